@@ -1,0 +1,55 @@
+cmake_minimum_required(VERSION 3.24)
+project(fewbits LANGUAGES C)
+
+option(FEWBITS_CPU "Build the CPU library" ON)
+set(FEWBITS_CUDA AUTO CACHE STRING "Build the CUDA library: ON, OFF, or AUTO if nvcc is found")
+option(FEWBITS_WERROR "Treat compiler warnings as errors" OFF)
+
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+
+set(FEWBITS_NATIVE ${PROJECT_SOURCE_DIR}/native)
+set(FEWBITS_LIBRARY_DIR fewbits/_lib)
+file(GLOB FEWBITS_COMMON_SOURCES CONFIGURE_DEPENDS ${FEWBITS_NATIVE}/common/*.c)
+
+# The formats are defined in rounded steps, so the compiler may not fuse them.
+set(FEWBITS_C_FLAGS -Wall -Wextra -ffp-contract=off -ffunction-sections)
+if(FEWBITS_WERROR)
+  list(APPEND FEWBITS_C_FLAGS -Werror)
+endif()
+
+# Adds libfewbits_<name>, with the shared entry points in it and nothing else exported.
+function(fewbits_add_library target name)
+  add_library(${target} MODULE ${FEWBITS_COMMON_SOURCES} ${ARGN})
+  set_target_properties(${target} PROPERTIES
+    OUTPUT_NAME fewbits_${name} PREFIX lib
+    C_STANDARD 11 C_STANDARD_REQUIRED ON C_VISIBILITY_PRESET hidden)
+  target_include_directories(${target} PRIVATE ${FEWBITS_NATIVE} ${FEWBITS_NATIVE}/include)
+  target_compile_options(${target} PRIVATE "$<$<COMPILE_LANGUAGE:C>:${FEWBITS_C_FLAGS}>")
+  if(CMAKE_SYSTEM_NAME STREQUAL Linux)
+    target_link_options(${target} PRIVATE
+      LINKER:--version-script=${FEWBITS_NATIVE}/exports.map LINKER:--gc-sections
+      LINKER:--no-undefined)
+  endif()
+  install(TARGETS ${target} DESTINATION ${FEWBITS_LIBRARY_DIR})
+endfunction()
+
+install(FILES ${FEWBITS_NATIVE}/include/fewbits.h DESTINATION ${FEWBITS_LIBRARY_DIR})
+
+if(FEWBITS_CPU AND EXISTS ${FEWBITS_NATIVE}/cpu/CMakeLists.txt)
+  add_subdirectory(native/cpu)
+endif()
+
+if(FEWBITS_CUDA)
+  include(CheckLanguage)
+  check_language(CUDA)
+  if(CMAKE_CUDA_COMPILER)
+    add_subdirectory(native/gpu)
+  elseif(FEWBITS_CUDA STREQUAL AUTO)
+    message(WARNING "fewbits: no working nvcc was found, so only the CPU library is built. "
+                    "For NVIDIA GPUs, put nvcc on PATH (or set CUDACXX) and install again.")
+  else()
+    message(FATAL_ERROR "fewbits: FEWBITS_CUDA=${FEWBITS_CUDA}, but no working nvcc was found.")
+  endif()
+endif()

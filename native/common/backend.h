@@ -1,0 +1,91 @@
+/* What each library supplies to the shared entry points. Those check the arguments, drop empty work
+ * and enter the target first, so nothing declared here needs to. */
+#ifndef FEWBITS_COMMON_BACKEND_H
+#define FEWBITS_COMMON_BACKEND_H
+
+#include <stdbool.h>
+
+#include "common/error.h"
+#include "common/numerics.h"
+#include "fewbits.h"
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+typedef struct fb_context {
+  int32_t target;
+  uintptr_t stream;
+  int64_t restore; /* what fb_leave puts back: the current GPU, or the CPU's floating-point mode */
+} fb_context;
+
+/* Refuses a target that cannot run; otherwise makes it current until fb_leave. */
+fb_status fb_enter(fb_context* context);
+void fb_leave(const fb_context* context);
+
+/* Ends an entry point: evaluates `call`, which may use `context`, on the target. */
+#define FB_RETURN_ON_TARGET(target, stream, call) \
+  do {                                            \
+    fb_context entered = {target, stream, 0};     \
+    const fb_context* context = &entered;         \
+    FB_TRY(fb_enter(&entered));                   \
+    const fb_status fb_result = (call);           \
+    fb_leave(context);                            \
+    return fb_result;                             \
+  } while (0)
+
+/* Scratch memory of a quantize call. A nested weight's exact scales open it, as float32. */
+int64_t fb_backend_quantize_workspace(const fb_weight* weight, const fb_quantize_options* options);
+
+/* Also called for an empty weight, which still has tables, an offset and a flag to fill. */
+fb_status fb_backend_quantize(const fb_context* context, const fb_weight* weight,
+                              const fb_quantize_options* options, const void* values,
+                              fb_dtype dtype, void* workspace);
+fb_status fb_backend_dequantize(const fb_context* context, const fb_weight* weight, void* out,
+                                fb_dtype dtype);
+fb_status fb_backend_embedding(const fb_context* context, const fb_weight* weight,
+                               const void* indices, int index_bytes, int64_t count, void* out,
+                               fb_dtype dtype);
+fb_status fb_backend_read(const fb_context* context, const void* address, int64_t bytes,
+                          void* sink);
+
+typedef struct fb_operands {
+  const void* x;
+  const void* bias;
+  const int32_t* offsets;
+  void* y;
+  void* workspace;
+} fb_operands;
+
+/* One row of the kernel table. Rows see only plans with a non-empty y; the sum may be empty. */
+typedef struct fb_kernel {
+  const char* name;
+  bool (*supports)(const fb_plan* plan);
+  /* Fills the plan's tuning and workspace_bytes, and returns the estimated microseconds. */
+  double (*cost)(fb_plan* plan);
+  /* Null in the row that stands for the caller's dense matmul. */
+  fb_status (*launch)(const fb_context* context, const fb_plan* plan, const fb_operands* operands);
+} fb_kernel;
+
+/* The table, in sections: each is an array ending in a row with no name. A null ends the list. */
+extern const fb_kernel* const fb_kernel_sections[];
+
+/* Rows of one expert, or of the whole weight. */
+FB_INLINE int64_t fb_plan_n(const fb_plan* plan) {
+  return plan->groups ? plan->weight->rows / plan->groups : plan->weight->rows;
+}
+
+/* Columns of x and of y. */
+FB_INLINE int64_t fb_plan_inputs(const fb_plan* plan) {
+  return plan->product == FB_LINEAR ? plan->weight->cols : fb_plan_n(plan);
+}
+
+FB_INLINE int64_t fb_plan_outputs(const fb_plan* plan) {
+  return plan->product == FB_LINEAR ? fb_plan_n(plan) : plan->weight->cols;
+}
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif

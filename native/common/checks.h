@@ -1,0 +1,15 @@
+/* A second line of defence: Python has already refused bad input in its callers' terms. */
+#ifndef FEWBITS_COMMON_CHECKS_H
+#define FEWBITS_COMMON_CHECKS_H
+
+#include "fewbits.h"
+
+fb_status fb_check_dtype(fb_dtype dtype);
+
+/* The format, shape and block sizes; not the addresses. */
+fb_status fb_check_layout(const fb_weight* weight);
+
+/* The layout, and that every part it needs has an address. */
+fb_status fb_check_weight(const fb_weight* weight);
+
+#endif

@@ -1,0 +1,101 @@
+/* The arithmetic that defines the formats, one element at a time, for host and device alike.
+ * Vector kernels must give the same bytes as these. */
+#ifndef FEWBITS_COMMON_NUMERICS_H
+#define FEWBITS_COMMON_NUMERICS_H
+
+#include <stdbool.h>
+#include <stdint.h>
+
+#include "fewbits.h"
+
+#if defined(__CUDACC__) || defined(__HIPCC__)
+#define FB_INLINE static inline __host__ __device__
+#else
+#define FB_INLINE static inline
+#endif
+
+/* Operations that round once and never fuse. Host code is built with -ffp-contract=off. */
+#if defined(__CUDA_ARCH__) || defined(__HIP_DEVICE_COMPILE__)
+#define FB_MUL(a, b) __fmul_rn(a, b)
+#define FB_ADD(a, b) __fadd_rn(a, b)
+#define FB_DIV(a, b) __fdiv_rn(a, b)
+#else
+#define FB_MUL(a, b) ((a) * (b))
+#define FB_ADD(a, b) ((a) + (b))
+#define FB_DIV(a, b) ((a) / (b))
+#endif
+
+/* A block is normalised by at least this, so an all-zero block divides safely. */
+#define FB_SMALLEST_SCALE 1e-38f
+#define FB_INT8_STEP (1.0f / 127.0f)
+
+enum {
+  FB_TABLE_LEVELS = 256,
+  FB_NESTED_BLOCKSIZE = 256, /* of the 4-bit formats */
+  FB_MIN_BLOCKSIZE_4BIT = 32,
+  FB_MAX_BLOCKSIZE_4BIT = 4096,
+  /* The nested offset is a float64 mean, summed in this fixed order: pad the scales with zeros to
+   * groups of FB_SUM_GROUP; in each, add the upper half onto the lower until one value is left;
+   * repeat on those sums until there is one. Then divide by the count and round to float32. */
+  FB_SUM_GROUP = 256
+};
+
+FB_INLINE int64_t fb_ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+FB_INLINE int64_t fb_round_up(int64_t a, int64_t b) { return fb_ceil_div(a, b) * b; }
+FB_INLINE int64_t fb_min(int64_t a, int64_t b) { return a < b ? a : b; }
+FB_INLINE int64_t fb_max(int64_t a, int64_t b) { return a > b ? a : b; }
+
+FB_INLINE int fb_dtype_bytes(fb_dtype dtype) { return dtype == FB_FLOAT32 ? 4 : 2; }
+FB_INLINE bool fb_is_4bit(fb_format format) { return format == FB_NF4 || format == FB_FP4; }
+FB_INLINE int64_t fb_element_count(const fb_weight* w) { return w->rows * w->cols; }
+
+FB_INLINE int64_t fb_block_count(const fb_weight* w) {
+  return w->format == FB_INT8 ? w->rows : fb_ceil_div(fb_element_count(w), w->blocksize);
+}
+
+FB_INLINE float fb_unnest(float level, float nested_scale, float offset) {
+  return FB_ADD(FB_MUL(level, nested_scale), offset);
+}
+
+FB_INLINE float fb_block_scale(const fb_weight* w, int64_t block) {
+  if (!w->nested_blocksize) return ((const float*)w->scales)[block];
+  const uint8_t code = ((const uint8_t*)w->scales)[block];
+  return fb_unnest(((const float*)w->nested_table)[code],
+                   ((const float*)w->nested_scales)[block / w->nested_blocksize],
+                   *(const float*)w->nested_offset);
+}
+
+FB_INLINE int fb_code_4bit(const uint8_t* codes, int64_t index) {
+  return codes[index / 2] >> (index % 2 ? 0 : 4) & 15;
+}
+
+FB_INLINE float fb_decode_int8(int8_t code, float scale) {
+  return FB_MUL(FB_MUL((float)code, scale), FB_INT8_STEP);
+}
+
+/* What a block's values are multiplied by before they are encoded. */
+FB_INLINE float fb_inverse_scale(float absmax) {
+  return FB_DIV(1.0f, absmax < FB_SMALLEST_SCALE ? FB_SMALLEST_SCALE : absmax);
+}
+
+/* The nearest of 256 ascending levels; a tie goes to the lower. Midpoints are exact in float64. */
+FB_INLINE int fb_nearest_level(const float* levels, float u) {
+  int code = 0;
+  for (int step = FB_TABLE_LEVELS / 2; step; step /= 2)
+    if (2.0 * u > (double)levels[code + step - 1] + levels[code + step]) code += step;
+  return code;
+}
+
+/* The nested code of a block's scale. `nested_scale` is the largest |scale - offset| of its run.
+ * Beside much larger neighbours the nearest code can decode to the wrong sign, which would negate
+ * the whole block, so it is moved until the sign is right. */
+FB_INLINE int fb_nest(const float* levels, float scale, float nested_scale, float offset) {
+  int code =
+      fb_nearest_level(levels, FB_MUL(FB_ADD(scale, -offset), fb_inverse_scale(nested_scale)));
+  while (scale > 0 && code < FB_TABLE_LEVELS - 1 &&
+         fb_unnest(levels[code], nested_scale, offset) <= 0)
+    code++;
+  return code;
+}
+
+#endif

@@ -1,0 +1,85 @@
+/* Entry points of the products, and the one place where a kernel is chosen. */
+#include <stddef.h>
+#include <string.h>
+
+#include "common/backend.h"
+#include "common/checks.h"
+
+static const fb_kernel* kernel_at(int32_t index) {
+  for (const fb_kernel* const* section = fb_kernel_sections; *section; section++)
+    for (const fb_kernel* row = *section; row->name; row++)
+      if (index-- == 0) return row;
+  return NULL;
+}
+
+const char* fb_kernel_name(int32_t kernel) {
+  const fb_kernel* row = kernel_at(kernel);
+  return row ? row->name : NULL;
+}
+
+static bool is_empty(const fb_plan* plan) { return !plan->m || !fb_plan_outputs(plan); }
+
+static fb_status check_request(const fb_plan* plan) {
+  FB_REQUIRE(plan && plan->size == sizeof *plan, "the plan is missing or of another version");
+  FB_TRY(fb_check_weight(plan->weight));
+  FB_TRY(fb_check_dtype(plan->dtype));
+  FB_TRY(fb_check_dtype(plan->bias_dtype));
+  FB_REQUIRE((unsigned)plan->product <= FB_MATMUL, "unknown product %d", (int)plan->product);
+  FB_REQUIRE(plan->m >= 0 && plan->threshold >= 0, "a negative row count or threshold");
+  FB_REQUIRE(!plan->groups || (plan->groups > 0 && plan->weight->rows % plan->groups == 0 &&
+                               plan->groups < INT32_MAX && plan->m <= INT32_MAX),
+             "%lld rows of x cannot meet %lld experts of %lld rows in all", (long long)plan->m,
+             (long long)plan->groups, (long long)plan->weight->rows);
+  FB_REQUIRE(plan->kernel == FB_ANY_KERNEL || kernel_at(plan->kernel), "unknown kernel %d",
+             plan->kernel);
+  return FB_OK;
+}
+
+static fb_status choose(const fb_context* context, fb_plan* plan) {
+  (void)context; /* rows read the target from the plan */
+  const fb_plan request = *plan;
+  bool found = false;
+  double lowest = 0;
+  const fb_kernel* row;
+  for (int32_t index = 0; (row = kernel_at(index)); index++) {
+    if (request.kernel != FB_ANY_KERNEL && request.kernel != index) continue;
+    if ((!row->launch && !request.has_dense) || !row->supports(&request)) continue;
+    fb_plan candidate = request;
+    const double cost = row->cost(&candidate);
+    if (found && cost >= lowest) continue;
+    found = true;
+    lowest = cost;
+    *plan = candidate;
+    plan->kernel = index;
+    plan->use_dense = !row->launch;
+  }
+  if (found) return FB_OK;
+  if (request.kernel == FB_ANY_KERNEL)
+    return fb_fail(FB_UNSUPPORTED, "no kernel can compute this product");
+  return fb_fail(FB_UNSUPPORTED, "kernel %s cannot compute this product",
+                 fb_kernel_name(request.kernel));
+}
+
+fb_status fb_make_plan(fb_plan* plan) {
+  FB_TRY(check_request(plan));
+  plan->use_dense = 0;
+  plan->workspace_bytes = 0;
+  memset(plan->tuning, 0, sizeof plan->tuning);
+  if (is_empty(plan)) return FB_OK;
+  FB_RETURN_ON_TARGET(plan->target, 0, choose(context, plan));
+}
+
+fb_status fb_multiply(const fb_plan* plan, uintptr_t x, uintptr_t bias, uintptr_t offsets,
+                      uintptr_t y, uintptr_t workspace, uintptr_t stream) {
+  FB_REQUIRE(plan && plan->size == sizeof *plan, "the plan is missing or of another version");
+  if (is_empty(plan)) return FB_OK;
+  const fb_kernel* row = kernel_at(plan->kernel);
+  FB_REQUIRE(row && row->launch, "the plan names no kernel of this library");
+  FB_REQUIRE((x || !fb_plan_inputs(plan)) && y, "multiply: no input or no output");
+  FB_REQUIRE(workspace || !plan->workspace_bytes, "multiply: no workspace");
+  FB_REQUIRE(!offsets == !plan->groups, "multiply: offsets and groups go together");
+  FB_REQUIRE(!bias || (plan->product == FB_LINEAR && !plan->groups), "multiply: a stray bias");
+  const fb_operands operands = {(const void*)x, (const void*)bias, (const int32_t*)offsets,
+                                (void*)y, (void*)workspace};
+  FB_RETURN_ON_TARGET(plan->target, stream, row->launch(context, plan, &operands));
+}

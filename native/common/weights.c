@@ -1,0 +1,63 @@
+/* Entry points that encode, decode and read weights. */
+#include "common/backend.h"
+#include "common/checks.h"
+
+static fb_status check_options(const fb_weight* weight, const fb_quantize_options* options) {
+  FB_REQUIRE(options && options->size == sizeof *options,
+             "the quantize options are missing or of another version");
+  FB_REQUIRE(
+      options->method == FB_ABSMAX || (options->method == FB_SEARCH && fb_is_4bit(weight->format)),
+      "format %d has no method %d", (int)weight->format, (int)options->method);
+  return FB_OK;
+}
+
+fb_status fb_quantize_workspace(const fb_weight* weight, const fb_quantize_options* options,
+                                int64_t* bytes) {
+  FB_TRY(fb_check_layout(weight));
+  FB_TRY(check_options(weight, options));
+  *bytes = fb_backend_quantize_workspace(weight, options);
+  return FB_OK;
+}
+
+fb_status fb_quantize(const fb_weight* weight, const fb_quantize_options* options, uintptr_t values,
+                      fb_dtype dtype, uintptr_t workspace, int32_t target, uintptr_t stream) {
+  FB_TRY(fb_check_weight(weight));
+  FB_TRY(check_options(weight, options));
+  FB_TRY(fb_check_dtype(dtype));
+  FB_REQUIRE(values || !fb_element_count(weight), "quantize: no values");
+  FB_REQUIRE(workspace || !fb_backend_quantize_workspace(weight, options),
+             "quantize: no workspace");
+  FB_RETURN_ON_TARGET(
+      target, stream,
+      fb_backend_quantize(context, weight, options, (const void*)values, dtype, (void*)workspace));
+}
+
+fb_status fb_dequantize(const fb_weight* weight, uintptr_t out, fb_dtype dtype, int32_t target,
+                        uintptr_t stream) {
+  FB_TRY(fb_check_weight(weight));
+  FB_TRY(fb_check_dtype(dtype));
+  if (!fb_element_count(weight)) return FB_OK;
+  FB_REQUIRE(out, "dequantize: no output");
+  FB_RETURN_ON_TARGET(target, stream, fb_backend_dequantize(context, weight, (void*)out, dtype));
+}
+
+fb_status fb_embedding(const fb_weight* weight, uintptr_t indices, int32_t index_bytes,
+                       int64_t count, uintptr_t out, fb_dtype dtype, int32_t target,
+                       uintptr_t stream) {
+  FB_TRY(fb_check_weight(weight));
+  FB_TRY(fb_check_dtype(dtype));
+  FB_REQUIRE(index_bytes == 4 || index_bytes == 8, "embedding: indices of %d bytes", index_bytes);
+  FB_REQUIRE(count >= 0, "embedding: a negative count");
+  if (!count || !weight->cols) return FB_OK;
+  FB_REQUIRE(indices && out, "embedding: no indices or no output");
+  FB_RETURN_ON_TARGET(target, stream,
+                      fb_backend_embedding(context, weight, (const void*)indices, index_bytes,
+                                           count, (void*)out, dtype));
+}
+
+fb_status fb_read(uintptr_t address, int64_t bytes, uintptr_t sink, int32_t target,
+                  uintptr_t stream) {
+  FB_REQUIRE(address && sink && bytes > 0, "read: nothing to read, or no sink");
+  FB_RETURN_ON_TARGET(target, stream,
+                      fb_backend_read(context, (const void*)address, bytes, (void*)sink));
+}

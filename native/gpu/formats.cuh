@@ -1,0 +1,36 @@
+// The encoders and decoders of each format, behind the dispatch in weights.cu. They are called only
+// for non-empty weights, after the not-finite flag has been cleared and any table written.
+// `scales` receives the exact float32 scales: the weight's own, or scratch that is nested
+// afterwards.
+#pragma once
+
+#include "gpu/device.cuh"
+
+namespace fb {
+
+struct QuantizeJob {
+  const fb_weight* weight;
+  const fb_quantize_options* options;
+  const void* values;
+  fb_dtype dtype;
+  float* scales;
+  void* scratch;  // (16), of the size that the format asked for
+};
+
+fb_status quantize_4bit(const fb_context* context, const QuantizeJob& job);
+fb_status dequantize_4bit(const fb_context* context, const fb_weight* weight, void* out,
+                          fb_dtype dtype);
+
+int64_t quantize_dynamic8_scratch(const fb_weight* weight, const fb_quantize_options* options);
+fb_status quantize_dynamic8(const fb_context* context, const QuantizeJob& job);
+fb_status dequantize_dynamic8(const fb_context* context, const fb_weight* weight, void* out,
+                              fb_dtype dtype);
+
+fb_status quantize_int8(const fb_context* context, const QuantizeJob& job);
+fb_status dequantize_int8(const fb_context* context, const fb_weight* weight, void* out,
+                          fb_dtype dtype);
+
+}  // namespace fb
+
+// The int8 section of the kernel table.
+extern "C" const fb_kernel fb_int8_kernels[];

@@ -1,0 +1,198 @@
+/* The C ABI between the Python loader and the fewbits libraries. It is private: the libraries ship
+ * with their loader. cffi parses this file too, less its preprocessor conditionals and the lines
+ * between them, so it holds only plain declarations and integer #defines.
+ *
+ * Rules for every call:
+ * - It returns a status. After a failure, fb_last_error() has this thread's message. Nothing
+ *   prints or exits.
+ * - `target` says where it runs: a GPU's ordinal, or an instruction set in the CPU library.
+ * - A uintptr_t is an address on the target, owned by the caller; 0 is null. Arrays are contiguous,
+ *   row-major and aligned to their element. On a GPU, those marked (16) are aligned to 16 bytes.
+ *   Outputs do not overlap inputs.
+ * - On a GPU, compute calls only enqueue work on `stream`. They neither allocate nor wait, and they
+ *   leave the current device as it was. The CPU library ignores `stream` and returns when done.
+ * - Workspace (16) need not be initialised and is free again once the call's work has run. */
+#ifndef FEWBITS_H
+#define FEWBITS_H
+
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+#ifdef __GNUC__
+#pragma GCC visibility push(default)
+#endif
+
+#define FB_ABI_VERSION 1
+
+typedef enum fb_status {
+  FB_OK = 0,
+  FB_BAD_ARGUMENT = 1,
+  FB_UNSUPPORTED = 2,
+  FB_OUT_OF_MEMORY = 3,
+  FB_DEVICE_ERROR = 4
+} fb_status;
+
+typedef enum fb_dtype { FB_FLOAT32 = 0, FB_FLOAT16 = 1, FB_BFLOAT16 = 2 } fb_dtype;
+
+typedef enum fb_format { FB_NF4 = 0, FB_FP4 = 1, FB_DYNAMIC8 = 2, FB_INT8 = 3 } fb_format;
+
+/* ---- The library. These calls touch no driver, so they work on a machine without one. ---- */
+
+int32_t fb_abi_version(void);
+
+/* Valid until this thread's next failing call. */
+const char* fb_last_error(void);
+
+/* A JSON object. Every library has "family". The CPU's adds "features" (names) and "targets":
+ * [{"name": "avx2", "usable": true, "reason": ""}, ...], slowest first, indexed by `target`.
+ * A GPU's adds "toolkit" ("13.0"), "machine_code" (["80", "90a"]) and "ptx" (["80"]). */
+const char* fb_describe(void);
+
+/* Threads the CPU library may use; 0 restores the default. GPU libraries ignore it and report 1. */
+fb_status fb_set_num_threads(int32_t count);
+int32_t fb_get_num_threads(void);
+
+/* ---- Memory, for callers with no framework. The CPU library answers FB_UNSUPPORTED. ---- */
+
+/* Pinned memory lives on the host; kernels on any GPU can use the same address. */
+typedef enum fb_memory { FB_DEVICE_MEMORY = 0, FB_PINNED_MEMORY = 1 } fb_memory;
+
+/* The address is aligned to 256 bytes. fb_free first waits for all work on the target. */
+fb_status fb_allocate(uintptr_t* address, int64_t bytes, fb_memory kind, int32_t target);
+fb_status fb_free(uintptr_t address, fb_memory kind, int32_t target);
+
+/* Between any two of host and device, in stream order. Synchronize before reading a host result. */
+fb_status fb_copy(uintptr_t to, uintptr_t from, int64_t bytes, int32_t target, uintptr_t stream);
+fb_status fb_zero(uintptr_t address, int64_t bytes, int32_t target, uintptr_t stream);
+fb_status fb_synchronize(int32_t target, uintptr_t stream);
+
+/* Later work on `stream` waits for the work now queued on `earlier`. The host does not wait. */
+fb_status fb_stream_wait(uintptr_t earlier, int32_t target, uintptr_t stream);
+
+/* Reads `bytes` at `address` (16) as fast as the target can: the floor of a benchmark. May write
+ * four meaningless bytes at `sink`. */
+fb_status fb_read(uintptr_t address, int64_t bytes, uintptr_t sink, int32_t target,
+                  uintptr_t stream);
+
+/* ---- Quantized weights. docs/formats.md defines the bytes. ---- */
+
+/* rows * cols elements, cut into runs of `blocksize` without regard to rows. `cols` is the last
+ * dimension. The CPU takes any alignment of the parts' addresses, and so does a GPU, more slowly.
+ */
+typedef struct fb_weight {
+  uint32_t size; /* sizeof(fb_weight) */
+  fb_format format;
+  int64_t rows;
+  int64_t cols;
+  int64_t blocksize;        /* equal to cols for FB_INT8 */
+  int64_t nested_blocksize; /* 0 unless nested; 256 for the 4-bit formats */
+  uintptr_t codes;
+  uintptr_t scales;        /* one per block: float32, or a uint8 code if nested */
+  uintptr_t table;         /* FB_DYNAMIC8 only: 256 float32 levels */
+  uintptr_t nested_scales; /* float32, one per nested_blocksize blocks */
+  uintptr_t nested_table;  /* 256 float32 levels */
+  uintptr_t nested_offset; /* one float32 */
+} fb_weight;
+
+typedef enum fb_method { FB_ABSMAX = 0, FB_SEARCH = 1 } fb_method;
+
+typedef struct fb_quantize_options {
+  uint32_t size;
+  fb_method method;
+  const float* levels;  /* FB_DYNAMIC8: 256 finite levels on the host, in any order; null for the
+                           signed dynamic map. Read before the call returns. */
+  uintptr_t importance; /* FB_SEARCH: `cols` non-negative float32 weights; may be null */
+  uintptr_t not_finite; /* an int32, set to 1 if a value is NaN or infinite, else 0; may be null */
+} fb_quantize_options;
+
+fb_status fb_quantize_workspace(const fb_weight* weight, const fb_quantize_options* options,
+                                int64_t* bytes);
+
+/* Fills every part that `weight` points to, tables and offset included, from `values` (16).
+ * Here the parts must be aligned as (16) too. */
+fb_status fb_quantize(const fb_weight* weight, const fb_quantize_options* options, uintptr_t values,
+                      fb_dtype dtype, uintptr_t workspace, int32_t target, uintptr_t stream);
+
+/* `out` (16) is (rows, cols). */
+fb_status fb_dequantize(const fb_weight* weight, uintptr_t out, fb_dtype dtype, int32_t target,
+                        uintptr_t stream);
+
+/* `out` (16) is (count, cols). Indices are signed, of `index_bytes` 4 or 8. One outside [0, rows)
+ * gives a row of NaN. */
+fb_status fb_embedding(const fb_weight* weight, uintptr_t indices, int32_t index_bytes,
+                       int64_t count, uintptr_t out, fb_dtype dtype, int32_t target,
+                       uintptr_t stream);
+
+/* ---- Products with a weight W of shape (N, K): planned once, then run any number of times. ----
+ */
+
+typedef enum fb_product {
+  FB_LINEAR = 0, /* y (M, N) = x (M, K) @ W.T + bias */
+  FB_MATMUL = 1  /* y (M, K) = x (M, N) @ W */
+} fb_product;
+
+#define FB_ANY_KERNEL -1
+
+typedef struct fb_plan {
+  /* The caller's request. */
+  uint32_t size;
+  fb_product product;
+  const fb_weight* weight; /* must outlive the plan */
+  int64_t m;
+  int64_t groups; /* 0, or E for a weight of E stacked experts, each of N = rows / E */
+  fb_dtype dtype; /* of x and y */
+  fb_dtype bias_dtype;
+  int32_t exact;     /* plain float32 arithmetic */
+  float threshold;   /* FB_INT8: an |x| this large marks an outlier column; 0 for none */
+  int32_t has_dense; /* the caller could decode the weight and use a dense matmul of its own */
+  int32_t target;
+  int32_t kernel; /* a row of the kernel table or FB_ANY_KERNEL; the row chosen on return */
+
+  /* The library's answer. */
+  int32_t use_dense; /* the caller's dense matmul is fastest: do not call fb_multiply */
+  int64_t workspace_bytes;
+  int32_t tuning[8]; /* the chosen kernel's own */
+} fb_plan;
+
+/* The name of a row of the kernel table, or null past its end. */
+const char* fb_kernel_name(int32_t kernel);
+
+/* FB_UNSUPPORTED if a forced kernel cannot do this work. */
+fb_status fb_make_plan(fb_plan* plan);
+
+/* x and y are (16). `bias` has N elements; it may be null, and must be for FB_MATMUL and groups.
+ * With groups, `offsets` is E + 1 int32: rows offsets[e] to offsets[e + 1] of x use expert e, and
+ * rows outside offsets[0] to offsets[E] become zero. Offsets that decrease or leave [0, M] give
+ * unspecified values in y but never an access out of bounds. */
+fb_status fb_multiply(const fb_plan* plan, uintptr_t x, uintptr_t bias, uintptr_t offsets,
+                      uintptr_t y, uintptr_t workspace, uintptr_t stream);
+
+/* ---- The primitives of LLM.int8. ---- */
+
+/* Quantizes `values` (16), of shape (rows, cols), into `codes` (16) with one float32 scale per row,
+ * or per column if `by_column`. With a threshold above 0, outliers are left out of the scales, and
+ * `outliers` (`cols` bytes) gets 1 for each column that holds one, else 0. By row, such columns are
+ * zeroed whole; by column, only the outliers are. */
+fb_status fb_int8_quantize(uintptr_t values, fb_dtype dtype, int64_t rows, int64_t cols,
+                           int32_t by_column, float threshold, uintptr_t codes, uintptr_t scales,
+                           uintptr_t outliers, int32_t target, uintptr_t stream);
+
+/* int32 sums (M, N) = int8 a (M, K) @ int8 b (N, K).T, all (16). Exact while they fit in int32. */
+fb_status fb_int8_matmul(uintptr_t a, uintptr_t b, uintptr_t sums, int64_t m, int64_t n, int64_t k,
+                         int32_t target, uintptr_t stream);
+
+/* out (16) = sums (16) * row_scales[i] * col_scales[j] / 127^2 + bias[j]; `bias` may be null. */
+fb_status fb_int8_rescale(uintptr_t sums, uintptr_t row_scales, uintptr_t col_scales,
+                          uintptr_t bias, fb_dtype bias_dtype, uintptr_t out, fb_dtype dtype,
+                          int64_t m, int64_t n, int32_t target, uintptr_t stream);
+
+#ifdef __GNUC__
+#pragma GCC visibility pop
+#endif
+#ifdef __cplusplus
+}
+#endif
+
+#endif
