@@ -1,0 +1,91 @@
+// PTX instructions of sm_75 and later. Shared memory is addressed by 32-bit offsets.
+#pragma once
+
+#include "gpu/elements.cuh"
+
+namespace fb {
+
+FB_DEVICE uint32_t shared_address(const void* pointer) {
+  return uint32_t(__cvta_generic_to_shared(pointer));
+}
+
+// sm_80. Copies `valid` bytes and fills the rest of kBytes with zeros; with 0, nothing is read.
+template <int kBytes>
+FB_DEVICE void copy_async(uint32_t shared, const void* global, int valid = kBytes) {
+  if constexpr (kBytes == 16)
+    asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(shared),
+                 "l"(global), "r"(valid)
+                 : "memory");
+  else
+    asm volatile("cp.async.ca.shared.global.L2::128B [%0], [%1], %2, %3;" ::"r"(shared),
+                 "l"(global), "n"(kBytes), "r"(valid)
+                 : "memory");
+}
+
+FB_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+// Waits until at most kPending of this thread's committed groups are still in flight.
+template <int kPending>
+FB_DEVICE void wait_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+}
+
+FB_DEVICE void prefetch_l2(const void* global) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(global));
+}
+
+// Four 8 x 8 matrices of 16-bit elements. Lane 8i + r names row r of matrix i, and lane 4g + t
+// receives elements 2t and 2t + 1 of row g, or of column g if transposed.
+template <bool kTransposed = false>
+FB_DEVICE void load_matrices(uint32_t (&r)[4], uint32_t shared) {
+  if constexpr (kTransposed)
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0,%1,%2,%3}, [%4];"
+                 : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3])
+                 : "r"(shared)
+                 : "memory");
+  else
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
+                 : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3])
+                 : "r"(shared)
+                 : "memory");
+}
+
+// c (16 x 8) += a (16 x 16) @ b (16 x 8). Before sm_80 there is only Half, in two steps.
+template <class T>
+FB_DEVICE void mma(float (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+#if __CUDA_ARCH__ >= 800
+#define FB_MMA(type)                                               \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type       \
+      ".f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};" \
+      : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])             \
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
+  if constexpr (std::is_same_v<T, Half>)
+    FB_MMA("f16");
+  else
+    FB_MMA("bf16");
+#undef FB_MMA
+#elif __CUDA_ARCH__ >= 750
+#pragma unroll
+  for (int half = 0; half < 2; half++)
+    asm("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {%4,%5}, {%6}, "
+        "{%0,%1,%2,%3};"
+        : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
+        : "r"(a[2 * half]), "r"(a[2 * half + 1]), "r"(half ? b1 : b0));
+#endif
+}
+
+// A kernel started by launch_overlapped may begin before the one ahead of it in the stream has
+// ended. Until this returns it may set up shared memory and prefetch, but not load or store.
+FB_DEVICE void wait_for_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+FB_DEVICE void let_next_kernel_start() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+}  // namespace fb
