@@ -1,0 +1,81 @@
+#include "cpu/codec4.h"
+
+#include "common/levels.h"
+#include "cpu/formats.h"
+#include "cpu/pool.h"
+
+#define ENCODE_NANOSECONDS 0.4 /* per element */
+
+static fb_code_book books[] = {
+    [FB_NF4] = {.levels = {FB_NF4_LEVELS},
+                .thresholds = {FB_NF4_THRESHOLDS},
+                .code_of_rank = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15}},
+    [FB_FP4] = {.levels = {FB_FP4_LEVELS},
+                .thresholds = {FB_FP4_THRESHOLDS},
+                .code_of_rank = {FB_FP4_CODE_OF_RANK}}};
+
+__attribute__((constructor)) static void split_levels(void) {
+  for (fb_code_book* book = books; book <= books + FB_FP4; book++)
+    for (int code = 0; code < FB_LEVELS_4BIT; code++)
+      for (int i = 0; i < 4; i++)
+        book->level_bytes[i][code] = (uint8_t)(fb_float_bits(book->levels[code]) >> 8 * i);
+}
+
+const fb_code_book* fb_code_book_of(fb_format format) { return &books[format]; }
+
+static const fb_codec4_kernels* kernels_of(int32_t target) {
+  (void)target;
+  return &fb_codec4_scalar;
+}
+
+static void encode_blocks(void* argument, int64_t begin, int64_t end, void* scratch) {
+  (void)scratch;
+  const fb_quantize_job* job = argument;
+  const int64_t size = job->weight->blocksize;
+  kernels_of(job->target)
+      ->encode(&books[job->weight->format], fb_at(job->values, begin * size, job->dtype), size,
+               end - begin, (uint8_t*)job->weight->codes + begin * size / 2, job->scales + begin,
+               job->dtype);
+}
+
+/* The format treats a short last block differently: it divides, and stores the clamped scale. */
+static void encode_short_block(const fb_quantize_job* job, int64_t block) {
+  const fb_code_book* book = &books[job->weight->format];
+  const int64_t first = block * job->weight->blocksize, end = fb_element_count(job->weight);
+  float scale = FB_SMALLEST_SCALE;
+  for (int64_t i = first; i < end; i++)
+    scale = fb_max_magnitude(scale, fb_load(job->values, i, job->dtype));
+  job->scales[block] = scale;
+  for (int64_t i = first; i < end; i += 2) {
+    const float high = fb_load(job->values, i, job->dtype) / scale;
+    const float low = i + 1 < end ? fb_load(job->values, i + 1, job->dtype) / scale : 0;
+    ((uint8_t*)job->weight->codes)[i / 2] =
+        (uint8_t)(fb_encode_value(book, high) << 4 | fb_encode_value(book, low));
+  }
+}
+
+fb_status fb_encode_4bit(const fb_quantize_job* job) {
+  const int64_t size = job->weight->blocksize, whole = fb_element_count(job->weight) / size;
+  if (whole < fb_block_count(job->weight)) encode_short_block(job, whole);
+  return fb_parallel(whole, (double)size * ENCODE_NANOSECONDS, 0, encode_blocks, (void*)job);
+}
+
+/* Part of one unit. */
+static void decode_part(const fb_weight* weight, int64_t first, int64_t count, void* out,
+                        fb_dtype dtype) {
+  const float* levels = books[weight->format].levels;
+  const float scale = fb_stored_scale(weight, first >> fb_block_shift(weight));
+  for (int64_t i = 0; i < count; i++)
+    fb_store(out, i, levels[fb_code_4bit((const uint8_t*)weight->codes, first + i)] * scale, dtype);
+}
+
+void fb_decode_range_4bit(int32_t target, const fb_weight* weight, int64_t first, int64_t count,
+                          void* out, fb_dtype dtype) {
+  const int64_t head = fb_min(count, -first & (FB_UNIT - 1));
+  const int64_t body = (count - head) & -FB_UNIT, done = head + body;
+  if (head) decode_part(weight, first, head, out, dtype);
+  if (body)
+    kernels_of(target)->decode(&books[weight->format], weight, first + head, body,
+                               fb_at(out, head, dtype), dtype);
+  if (done < count) decode_part(weight, first + done, count - done, fb_at(out, done, dtype), dtype);
+}

@@ -1,0 +1,47 @@
+/* What each format supplies. With its decoder, dequantize, embedding and the float32 products
+ * (linear, matmul, groups) all serve it. */
+#ifndef FEWBITS_CPU_FORMATS_H
+#define FEWBITS_CPU_FORMATS_H
+
+#include "common/backend.h"
+
+typedef struct fb_quantize_job {
+  int32_t target;
+  const fb_weight* weight;
+  const fb_quantize_options* options;
+  const void* values;
+  fb_dtype dtype;
+  float* scales; /* for the exact scales: the weight's own, or scratch that is nested afterwards */
+} fb_quantize_job;
+
+/* An encoder fills the codes and job->scales of a non-empty weight, using the pool. Any table has
+ * been written. A block that holds NaN or infinity must get a scale that is not finite, which is
+ * how the caller finds them. */
+fb_status fb_encode_4bit(const fb_quantize_job* job);
+fb_status fb_encode_search(const fb_quantize_job* job);
+fb_status fb_encode_dynamic8(const fb_quantize_job* job);
+fb_status fb_encode_int8(const fb_quantize_job* job);
+
+/* A decoder writes elements [first, first + count) of the flat weight to out[0, count), on the
+ * calling thread. The range is not empty and may start and end anywhere, across blocks and rows.
+ * The products ask for a few hundred elements at a time, so a call should start quickly. */
+typedef void fb_decoder(int32_t target, const fb_weight* weight, int64_t first, int64_t count,
+                        void* out, fb_dtype dtype);
+fb_decoder fb_decode_range_4bit, fb_decode_range_dynamic8, fb_decode_range_int8;
+
+FB_INLINE fb_decoder* fb_decoder_of(const fb_weight* weight) {
+  if (fb_is_4bit(weight->format)) return fb_decode_range_4bit;
+  return weight->format == FB_INT8 ? fb_decode_range_int8 : fb_decode_range_dynamic8;
+}
+
+/* The int8 section of the kernel table. It alone serves plans for which this is true; the rest
+ * multiply by the decoded weight. Costs are microseconds on one core, so that neither the choice
+ * nor the result depends on the number of threads. */
+extern const fb_kernel fb_int8_kernels[];
+
+FB_INLINE bool fb_quantizes_activations(const fb_plan* plan) {
+  return plan->weight->format == FB_INT8 && plan->product == FB_LINEAR && !plan->exact &&
+         !plan->groups;
+}
+
+#endif

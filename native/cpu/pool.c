@@ -1,0 +1,233 @@
+/* One job at a time is open to the workers. The caller works on it too, and waits only for those
+ * that joined before the items ran out, so a worker that is slow to wake delays nobody. A second
+ * caller, finding the pool busy, does its own work alone. */
+#include "cpu/pool.h"
+
+#include <pthread.h>
+#include <sched.h>
+#include <signal.h>
+#include <stdatomic.h>
+#include <stdlib.h>
+
+#include "cpu/system.h"
+#include "cpu/targets.h"
+
+enum {
+  MAX_THREADS = 1024,
+  SHARE_NANOSECONDS = 4000,  /* the least work that pays for another thread */
+  RANGE_NANOSECONDS = 2000,  /* the least work that pays for a trip to the shared counter */
+  SPIN_NANOSECONDS = 100000, /* an idle worker sleeps after this long */
+  SPINS_PER_CHECK = 64,
+  WORKER_STACK_BYTES = 1 << 20
+};
+
+/* The gate holds the number of free seats, and above it the number of workers in the job. */
+enum { SEAT = 1, SEATS = 0xffff, MEMBER = 0x10000 };
+
+typedef struct job {
+  fb_task* task;
+  void* argument;
+  int64_t count, least_range;
+  size_t scratch_bytes;
+  int threads;
+  _Alignas(FB_CACHE_LINE) _Atomic int64_t next;
+} job;
+
+static struct {
+  _Alignas(FB_CACHE_LINE) atomic_uint gate;
+  job* current;
+  _Alignas(FB_CACHE_LINE) atomic_bool busy;
+  atomic_int sleepers, requested, processors;
+  int workers; /* belongs to whoever set `busy` */
+  pthread_mutex_t lock;
+  pthread_cond_t wake;
+} pool = {.lock = PTHREAD_MUTEX_INITIALIZER, .wake = PTHREAD_COND_INITIALIZER};
+
+static pthread_once_t prepared = PTHREAD_ONCE_INIT;
+static pthread_key_t scratch_key;
+static bool has_scratch_key;
+
+/* Only the forking thread lives on in a child, which starts new workers when it needs them. */
+static void forget_workers(void) {
+  pool.gate = 0;
+  pool.busy = false;
+  pool.sleepers = pool.processors = pool.workers = 0;
+  pthread_mutex_init(&pool.lock, NULL);
+  pthread_cond_init(&pool.wake, NULL);
+}
+
+static void prepare(void) {
+  has_scratch_key = !pthread_key_create(&scratch_key, free);
+  pthread_atfork(NULL, NULL, forget_workers);
+}
+
+fb_status fb_allocate_aligned(void** memory, size_t bytes) {
+  if (!posix_memalign(memory, FB_CACHE_LINE, bytes ? bytes : 1)) return FB_OK;
+  return fb_fail(FB_OUT_OF_MEMORY, "out of host memory: %zu bytes were needed", bytes);
+}
+
+/* A thread keeps its scratch, which opens with its own size, until it exits. */
+static fb_status find_scratch(size_t bytes, void** scratch) {
+  *scratch = NULL;
+  if (!bytes) return FB_OK;
+  if (!has_scratch_key) return fb_fail(FB_OUT_OF_MEMORY, "out of thread-local storage");
+  void* held = pthread_getspecific(scratch_key);
+  if (!held || *(size_t*)held < bytes) {
+    void* larger;
+    FB_TRY(fb_allocate_aligned(&larger, FB_CACHE_LINE + bytes));
+    if (pthread_setspecific(scratch_key, larger)) {
+      free(larger);
+      return fb_fail(FB_OUT_OF_MEMORY, "out of thread-local storage");
+    }
+    free(held);
+    held = larger;
+    *(size_t*)held = bytes;
+  }
+  *scratch = (char*)held + FB_CACHE_LINE;
+  return FB_OK;
+}
+
+/* Ranges shrink as the job drains: long runs of memory first, an even finish last. */
+static void take_ranges(job* work, void* scratch) {
+  int64_t begin = atomic_load_explicit(&work->next, memory_order_relaxed);
+  while (begin < work->count) {
+    const int64_t share = (work->count - begin) / (2 * work->threads);
+    const int64_t end = fb_min(work->count, begin + fb_max(share, work->least_range));
+    if (!atomic_compare_exchange_weak(&work->next, &begin, end)) continue;
+    work->task(work->argument, begin, end, scratch);
+    begin = end;
+  }
+}
+
+static void help(job* work) {
+  void* scratch;
+  if (find_scratch(work->scratch_bytes, &scratch) != FB_OK) return; /* the others will manage */
+  const int64_t mode = fb_set_float_mode();
+  take_ranges(work, scratch);
+  fb_restore_float_mode(mode);
+}
+
+static void relax(void) {
+#if defined(__x86_64__)
+  __builtin_ia32_pause();
+#elif defined(__aarch64__)
+  __asm__ volatile("isb");
+#endif
+}
+
+static bool take_seat(void) {
+  unsigned gate = pool.gate;
+  while (gate & SEATS)
+    if (atomic_compare_exchange_weak(&pool.gate, &gate, gate - SEAT + MEMBER)) return true;
+  return false;
+}
+
+static bool spin_for_seat(void) {
+  const int64_t deadline = fb_nanoseconds() + SPIN_NANOSECONDS;
+  do {
+    for (int spin = 0; spin < SPINS_PER_CHECK; spin++) {
+      if (take_seat()) return true;
+      relax();
+    }
+  } while (fb_nanoseconds() < deadline);
+  return false;
+}
+
+static void sleep_until_called(void) {
+  pthread_mutex_lock(&pool.lock);
+  pool.sleepers++;
+  if (!(pool.gate & SEATS)) pthread_cond_wait(&pool.wake, &pool.lock);
+  pool.sleepers--;
+  pthread_mutex_unlock(&pool.lock);
+}
+
+static void* serve(void* unused) {
+  for (;;) {
+    if (spin_for_seat()) {
+      help(pool.current);
+      pool.gate -= MEMBER;
+    } else {
+      sleep_until_called();
+    }
+  }
+  return unused;
+}
+
+/* If the system refuses a thread, the job runs on those there are. */
+static void start_workers(int wanted) {
+  pthread_attr_t attributes;
+  if (pool.workers >= wanted || pthread_attr_init(&attributes)) return;
+  pthread_attr_setdetachstate(&attributes, PTHREAD_CREATE_DETACHED);
+  pthread_attr_setstacksize(&attributes, WORKER_STACK_BYTES);
+  sigset_t all, before; /* signals are for the application's threads */
+  sigfillset(&all);
+  pthread_sigmask(SIG_SETMASK, &all, &before);
+  for (pthread_t thread; pool.workers < wanted; pool.workers++)
+    if (pthread_create(&thread, &attributes, serve, NULL)) break;
+  pthread_sigmask(SIG_SETMASK, &before, NULL);
+  pthread_attr_destroy(&attributes);
+}
+
+static void wake_workers(int seats) {
+  const int missing = seats - (pool.workers - pool.sleepers);
+  if (missing <= 0) return;
+  pthread_mutex_lock(&pool.lock);
+  if (missing >= pool.sleepers)
+    pthread_cond_broadcast(&pool.wake);
+  else
+    for (int woken = 0; woken < missing; woken++) pthread_cond_signal(&pool.wake);
+  pthread_mutex_unlock(&pool.lock);
+}
+
+static void run_on_workers(job* work, void* scratch) {
+  start_workers(work->threads - 1);
+  const int seats = (int)fb_min(work->threads - 1, pool.workers);
+  pool.current = work;
+  pool.gate = (unsigned)seats;
+  wake_workers(seats);
+  take_ranges(work, scratch);
+  pool.gate &= ~(unsigned)SEATS;
+  for (unsigned spin = 1; pool.gate; spin++) {
+    relax();
+    if (spin % (16 * SPINS_PER_CHECK) == 0) sched_yield(); /* a member may be waiting for a core */
+  }
+}
+
+static int count_processors(void) {
+  pthread_once(&prepared, prepare);
+  if (!pool.processors) pool.processors = (int)fb_min(MAX_THREADS, fb_count_processors());
+  return pool.processors;
+}
+
+fb_status fb_set_num_threads(int32_t count) {
+  FB_REQUIRE(count >= 0 && count <= MAX_THREADS, "the number of threads must be at most %d, not %d",
+             MAX_THREADS, count);
+  pool.requested = count;
+  if (!count) pool.processors = 0; /* look again */
+  return FB_OK;
+}
+
+int32_t fb_get_num_threads(void) {
+  const int requested = pool.requested;
+  return requested ? requested : (int32_t)fb_max(1, count_processors());
+}
+
+fb_status fb_parallel(int64_t count, double nanoseconds, size_t scratch_bytes, fb_task* task,
+                      void* argument) {
+  if (count <= 0) return FB_OK;
+  pthread_once(&prepared, prepare);
+  void* scratch;
+  FB_TRY(find_scratch(scratch_bytes, &scratch));
+  const double shares = (double)count * nanoseconds / SHARE_NANOSECONDS;
+  int64_t threads = shares >= 2 ? fb_min(count, fb_get_num_threads()) : 1;
+  if (shares < (double)threads && shares >= 2) threads = (int64_t)shares;
+  if (threads == 1 || atomic_exchange(&pool.busy, true)) {
+    task(argument, 0, count, scratch);
+    return FB_OK;
+  }
+  const int64_t least_range = 1 + (int64_t)(RANGE_NANOSECONDS / nanoseconds);
+  job work = {task, argument, count, least_range, scratch_bytes, (int)threads, 0};
+  run_on_workers(&work, scratch);
+  pool.busy = false;
+  return FB_OK;
+}

@@ -1,0 +1,91 @@
+/* The kernel table, and the steps that all its rows share: bias, groups and long batches. */
+#include "cpu/products.h"
+
+#include <stdlib.h>
+
+#include "cpu/formats.h"
+
+static fb_problem problem_of(const fb_plan* plan) {
+  return (fb_problem){.target = plan->target,
+                      .product = plan->product,
+                      .weight = plan->weight,
+                      .m = plan->m,
+                      .inputs = fb_plan_inputs(plan),
+                      .outputs = fb_plan_outputs(plan),
+                      .dtype = plan->dtype};
+}
+
+static double estimate(const fb_multiplier* multiplier, const fb_plan* plan) {
+  fb_problem p = problem_of(plan);
+  const int64_t pieces = fb_max(fb_min(plan->groups, p.m), fb_ceil_div(p.m, FB_MAX_BATCH));
+  p.m = fb_ceil_div(p.m, pieces);
+  return (double)pieces * multiplier->cost(&p) / 1000;
+}
+
+/* Rows that no weight contributes to. */
+static void fill_with_bias(const fb_problem* p, int64_t begin, int64_t end) {
+  for (int64_t i = begin; i < end; i++)
+    for (int64_t j = 0; j < p->outputs; j++)
+      fb_store(p->y, i * p->outputs + j, p->bias ? p->bias[j] : 0, p->dtype);
+}
+
+static fb_status run_rows(const fb_multiplier* multiplier, const fb_problem* p, int64_t begin,
+                          int64_t end) {
+  for (int64_t row = begin; row < end; row += FB_MAX_BATCH) {
+    const fb_problem batch = fb_rows_of(p, row, fb_min(FB_MAX_BATCH, end - row));
+    FB_TRY(multiplier->run(&batch));
+  }
+  return FB_OK;
+}
+
+static fb_status run_groups(const fb_multiplier* multiplier, fb_problem* p, int64_t groups,
+                            const int32_t* offsets) {
+  int64_t begin = fb_min(p->m, fb_max(0, offsets[0]));
+  fill_with_bias(p, 0, begin);
+  for (int64_t group = 0; group < groups; group++) {
+    const int64_t end = fb_min(p->m, fb_max(begin, offsets[group + 1]));
+    p->first = group * p->inputs * p->outputs;
+    FB_TRY(run_rows(multiplier, p, begin, end));
+    begin = end;
+  }
+  fill_with_bias(p, begin, p->m);
+  return FB_OK;
+}
+
+static fb_status launch(const fb_multiplier* multiplier, const fb_plan* plan,
+                        const fb_operands* operands) {
+  fb_problem p = problem_of(plan);
+  p.x = operands->x;
+  p.y = operands->y;
+  void* wide_bias = NULL;
+  if (operands->bias && plan->bias_dtype != FB_FLOAT32) {
+    FB_TRY(fb_allocate_aligned(&wide_bias, (size_t)p.outputs * sizeof(float)));
+    fb_floats_of(p.target)->widen(operands->bias, wide_bias, p.outputs, plan->bias_dtype);
+  }
+  p.bias = wide_bias ? wide_bias : operands->bias;
+  fb_status status = FB_OK;
+  if (!p.inputs)
+    fill_with_bias(&p, 0, p.m);
+  else if (plan->groups)
+    status = run_groups(multiplier, &p, plan->groups, operands->offsets);
+  else
+    status = run_rows(multiplier, &p, 0, p.m);
+  free(wide_bias);
+  return status;
+}
+
+static bool decodes_weight(const fb_plan* plan) { return !fb_quantizes_activations(plan); }
+
+#define DEFINE_ROW(name)                                                          \
+  static double name##_cost(fb_plan* plan) { return estimate(&fb_##name, plan); } \
+  static fb_status name##_launch(const fb_context* context, const fb_plan* plan,  \
+                                 const fb_operands* operands) {                   \
+    (void)context;                                                                \
+    return launch(&fb_##name, plan, operands);                                    \
+  }
+
+DEFINE_ROW(stream)
+
+static const fb_kernel kernels[] = {{"stream", decodes_weight, stream_cost, stream_launch}, {0}};
+
+const fb_kernel* const fb_kernel_sections[] = {kernels, fb_int8_kernels, NULL};

@@ -1,0 +1,60 @@
+/* The ways to multiply. Each takes one dense problem: products.c has already cut groups and long
+ * batches into such pieces, none of them empty. */
+#ifndef FEWBITS_CPU_PRODUCTS_H
+#define FEWBITS_CPU_PRODUCTS_H
+
+#include "cpu/codec4.h"
+#include "cpu/floats.h"
+#include "cpu/pool.h"
+
+enum { FB_MAX_BATCH = 512 }; /* rows of x in one problem, which bounds every copy of x */
+
+typedef struct fb_problem {
+  int32_t target;
+  fb_product product;
+  const fb_weight* weight;
+  int64_t first; /* the weight's first element that takes part: an expert's, or 0 */
+  int64_t m, inputs, outputs;
+  const void* x;
+  const float* bias; /* may be null */
+  void* y;
+  fb_dtype dtype;
+} fb_problem;
+
+typedef struct fb_multiplier {
+  fb_status (*run)(const fb_problem* problem);
+  /* Nanoseconds on one core. It reads none of the addresses. */
+  double (*cost)(const fb_problem* problem);
+} fb_multiplier;
+
+extern const fb_multiplier fb_stream;
+
+/* The same problem for `count` rows of x and y, from `row` on. */
+FB_INLINE fb_problem fb_rows_of(const fb_problem* p, int64_t row, int64_t count) {
+  fb_problem part = *p;
+  part.m = count;
+  part.x = fb_at(p->x, row * p->inputs, p->dtype);
+  part.y = fb_at(p->y, row * p->outputs, p->dtype);
+  return part;
+}
+
+/* Asks for the codes of `count` elements, which may lie past the weight's end, and for the first
+ * scale of 4-bit ones. */
+FB_SPECIALISED void fb_prefetch_weight(const fb_weight* w, int64_t first, int64_t count) {
+  const int packed = fb_is_4bit(w->format);
+  for (int64_t at = 0; at < count >> packed; at += FB_CACHE_LINE)
+    fb_prefetch((const void*)w->codes, (first >> packed) + at);
+  if (packed)
+    fb_prefetch((const void*)w->scales,
+                (first >> fb_block_shift(w)) * (w->nested_blocksize ? 1 : 4));
+}
+
+/* Adds the bias to `count` sums, and rounds them into row `row` of y from column `output` on. */
+FB_INLINE void fb_finish(const fb_problem* p, const float* sums, int64_t row, int64_t output,
+                         int64_t count) {
+  fb_floats_of(p->target)->narrow(sums, p->bias ? p->bias + output : NULL,
+                                  fb_at(p->y, row * p->outputs + output, p->dtype), count,
+                                  p->dtype);
+}
+
+#endif
