@@ -1,1 +1,31 @@
-"""4- and 8-bit weights and optimizers for neural networks."""
+"""4- and 8-bit weights and optimizers for neural networks.
+
+Importing the package imports no framework and loads no native library.
+"""
+
+import importlib
+from types import ModuleType
+
+from fewbits._arrays import DeviceArray, to_device
+from fewbits._errors import BackendError, FewbitsError, FormatError
+from fewbits._loader import backends, set_num_threads
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "BackendError",
+    "DeviceArray",
+    "FewbitsError",
+    "FormatError",
+    "backends",
+    "set_num_threads",
+    "to_device",
+]
+
+_SUBMODULES = ("compat", "hf", "int8", "jax", "optim", "torch")
+
+
+def __getattr__(name: str) -> ModuleType:
+    if name in _SUBMODULES:
+        return importlib.import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,0 +1,94 @@
+"""Arrays of any library behind one interface. Only an adapter knows pointers and streams."""
+
+from __future__ import annotations
+
+import importlib
+
+import numpy as np
+
+from fewbits import _devices
+from fewbits._arrays import device_array, numpy_adapter
+from fewbits._arrays.adapter import Adapter, Array, HostArray
+from fewbits._arrays.device_array import DeviceArray, pinned_empty
+
+__all__ = [
+    "Adapter",
+    "Array",
+    "DeviceArray",
+    "HostArray",
+    "accept",
+    "adapter_of",
+    "default_adapter",
+    "move",
+    "pinned_empty",
+    "to_device",
+    "to_numpy",
+]
+
+NUMPY: Adapter = numpy_adapter.ADAPTER
+DEVICE_ARRAY: Adapter = device_array.ADAPTER
+
+# Recognised by the names of their base classes, so that no framework is imported to ask.
+_MODULES = {
+    ("torch", "Tensor"): "torch_adapter",
+    ("cupy", "ndarray"): "cupy_adapter",
+}
+_adapters: dict[type, Adapter] = {np.ndarray: NUMPY, DeviceArray: DEVICE_ARRAY}
+
+
+def adapter_of(array: object) -> Adapter | None:
+    """The adapter of a known library's array; None for anything else."""
+    kind = type(array)
+    if kind in _adapters:
+        return _adapters[kind]
+    if isinstance(array, (np.ndarray, np.generic, list, tuple, range, int, float)):
+        return NUMPY
+    for base in kind.__mro__:
+        module = _MODULES.get((base.__module__.partition(".")[0], base.__name__))
+        if module:
+            _adapters[kind] = importlib.import_module(f"{__name__}.{module}").ADAPTER
+            return _adapters[kind]
+    return None
+
+
+def accept(label: str, array: object) -> tuple[Adapter, Array]:
+    """An argument as a plain array, with its adapter. Nothing is copied."""
+    adapter = adapter_of(array)
+    if adapter is None:
+        raise TypeError(f"{label} must be an array, not {type(array).__name__}")
+    return adapter, adapter.unwrap(label, array)
+
+
+def default_adapter(device: str) -> Adapter:
+    """For results with no framework to follow."""
+    return NUMPY if device == _devices.CPU else DEVICE_ARRAY
+
+
+def to_numpy(array: object, label: str = "array") -> HostArray:
+    """Contiguous and in native byte order. It may share memory with a host array."""
+    adapter, plain = accept(label, array)
+    return np.asarray(adapter.to_numpy(plain), adapter.dtype(plain), order="C")
+
+
+def move(array: object, device: str, like: Adapter | None = None, label: str = "array") -> Array:
+    """The array on `device`, held by `like` or else its own library, if that can hold it there."""
+    adapter, plain = accept(label, array)
+    wanted = like or adapter
+    if not wanted.serves(device):
+        wanted = default_adapter(device)
+    if wanted is adapter and adapter.device(plain) == device:
+        return plain
+    return wanted.from_numpy(to_numpy(plain), device)
+
+
+def to_device(array: Array, device: str) -> Array:
+    """Copies an array of any library to a device: a DeviceArray on a GPU, NumPy on "cpu".
+
+    One that is already of that type and on that device is returned as it is.
+    """
+    device = _devices.resolve("to_device: device", device)
+    label = "to_device: array"
+    adapter, plain = accept(label, array)
+    if adapter.dtype(plain).hasobject:
+        raise TypeError(f"{label} holds Python objects, not numbers")
+    return move(plain, device, default_adapter(device), label)

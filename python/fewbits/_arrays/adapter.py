@@ -1,0 +1,94 @@
+"""What the package needs to know about an array library."""
+
+from __future__ import annotations
+
+import abc
+import contextlib
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from fewbits._dtypes import DType, Shape
+
+Array: TypeAlias = Any  # of any supported library
+HostArray: TypeAlias = "np.ndarray[Any, Any]"
+
+
+class Adapter(abc.ABC):
+    """One per library. Work on a GPU goes to the stream that `stream` reports."""
+
+    name: str
+
+    def unwrap(self, label: str, array: Array) -> Array:
+        """The plain array behind a subclass; a TypeError if it has no memory of its own."""
+        return array
+
+    @abc.abstractmethod
+    def device(self, array: Array) -> str: ...
+
+    def dtype(self, array: Array) -> DType:
+        dtype: DType = array.dtype
+        return dtype
+
+    @abc.abstractmethod
+    def address(self, array: Array) -> int:
+        """Of the first element."""
+
+    @abc.abstractmethod
+    def strides(self, array: Array) -> Shape:
+        """In bytes."""
+
+    @abc.abstractmethod
+    def is_contiguous(self, array: Array) -> bool:
+        """Whether its memory holds its values plainly, in row-major order."""
+
+    def is_writable(self, array: Array) -> bool:
+        return True
+
+    def mark_written(self, array: Array) -> None:  # noqa: B027
+        """Tells the library that native code has changed the array."""
+
+    @abc.abstractmethod
+    def empty(self, shape: Shape, dtype: DType, device: str) -> Array: ...
+
+    @abc.abstractmethod
+    def copy(self, array: Array, dtype: DType) -> Array:
+        """A new contiguous array, converted to `dtype`."""
+
+    def assign(self, to: Array, source: Array) -> None:
+        """Both are this library's, with one shape, dtype and device. `to` may be strided."""
+        to[...] = source
+
+    def view(self, array: Array, shape: Shape, dtype: DType) -> Array:
+        """The bytes of a contiguous array under another shape and dtype."""
+        return array.reshape(-1).view(dtype).reshape(shape)
+
+    @abc.abstractmethod
+    def to_numpy(self, array: Array) -> HostArray:
+        """Shares memory with a host array; waits for a device array and copies it."""
+
+    @abc.abstractmethod
+    def from_numpy(self, array: HostArray, device: str) -> Array:
+        """May share memory with `array`, which is contiguous."""
+
+    def serves(self, device: str) -> bool:
+        """Whether the library, as installed, can hold arrays on the device."""
+        return True
+
+    def stream(self, device: str) -> int:
+        """The library's current stream on a GPU."""
+        return 0
+
+    def use_stream(self, device: str, stream: int) -> contextlib.AbstractContextManager[object]:
+        """Makes a stream current, so that the library's copies and allocations follow it."""
+        return contextlib.nullcontext()
+
+    def has_dense(self, device: str, dtype: DType) -> bool:
+        """Whether `dense_product` is there, fast and as accurate as a kernel of ours."""
+        return False
+
+    def dense_product(
+        self, x: Array, w: Array, bias: Array | None, y: Array, *, transpose: bool
+    ) -> None:
+        """y = x @ w + bias, or x @ w.T + bias. All are contiguous and of one dtype."""
+        raise NotImplementedError

@@ -1,0 +1,158 @@
+"""PyTorch tensors. This module is imported when the first one arrives."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+
+import numpy as np
+import torch
+
+from fewbits import _devices, _dtypes
+from fewbits._arrays.adapter import Adapter, Array, HostArray
+from fewbits._dtypes import BFLOAT16, FLOAT16, UINT8, DType, Shape
+
+
+def _public_stream(ordinal: int) -> int:
+    return int(torch.cuda.current_stream(ordinal).cuda_stream)
+
+
+# The private form is some fifty times faster.
+current_stream: Callable[[int], int] = getattr(
+    torch._C, "_cuda_getCurrentRawStream", _public_stream
+)
+
+
+@functools.cache
+def torch_dtype(dtype: DType) -> torch.dtype:
+    found = getattr(torch, dtype.name, None)
+    if not isinstance(found, torch.dtype):
+        raise TypeError(f"PyTorch {torch.__version__} has no {dtype}")
+    return found
+
+
+@functools.cache
+def torch_device(device: str) -> torch.device:
+    return torch.device(device.replace("rocm", "cuda"))
+
+
+@functools.cache
+def _numpy_dtype(dtype: torch.dtype) -> DType:
+    return _dtypes.resolve("a tensor's dtype", dtype, None)
+
+
+@functools.cache
+def _device_name(device: torch.device) -> str:
+    return _devices.resolve("a tensor's device", device)
+
+
+class TorchAdapter(Adapter):
+    name = "torch"
+
+    def unwrap(self, label: str, array: Array) -> Array:
+        if array.layout is not torch.strided or array.is_nested or array.is_quantized:
+            raise TypeError(f"{label} is a sparse, nested or quantized tensor; it must be dense")
+        if array.is_meta:
+            raise ValueError(f"{label} is on the meta device, so it has no values")
+        if type(array) is torch.Tensor:
+            plain = array.detach() if array.requires_grad else array
+        elif type(array).__torch_dispatch__ is torch.Tensor.__torch_dispatch__:
+            plain = torch.Tensor.as_subclass(torch.Tensor.detach(array), torch.Tensor)
+        else:
+            raise TypeError(f"{label} is a {type(array).__name__}; it must be a plain tensor")
+        try:
+            has_memory = plain.data_ptr() or not plain.numel()
+        except RuntimeError:
+            has_memory = False
+        if not has_memory:
+            raise TypeError(f"{label} has no memory of its own: it is being traced, or was freed")
+        return plain
+
+    def device(self, array: Array) -> str:
+        return _device_name(array.device)
+
+    def dtype(self, array: Array) -> DType:
+        return _numpy_dtype(array.dtype)
+
+    def address(self, array: Array) -> int:
+        return int(array.data_ptr())
+
+    def strides(self, array: Array) -> Shape:
+        return tuple(stride * array.element_size() for stride in array.stride())
+
+    def is_contiguous(self, array: Array) -> bool:
+        return bool(array.is_contiguous() and not array.is_neg())
+
+    def mark_written(self, array: Array) -> None:
+        # So that autograd notices if it had saved the old values.
+        if not array.is_inference():
+            torch.autograd.graph.increment_version(array)
+
+    def empty(self, shape: Shape, dtype: DType, device: str) -> Array:
+        return torch.empty(shape, dtype=torch_dtype(dtype), device=torch_device(device))
+
+    def copy(self, array: Array, dtype: DType) -> Array:
+        return array.new_empty(array.shape, dtype=torch_dtype(dtype)).copy_(array)
+
+    def assign(self, to: Array, source: Array) -> None:
+        with torch.inference_mode(to.is_inference()):
+            to.copy_(source)
+
+    def view(self, array: Array, shape: Shape, dtype: DType) -> Array:
+        if not array.numel():
+            return array.new_empty(shape, dtype=torch_dtype(dtype))
+        return array.as_strided((array.numel(),), (1,)).view(torch_dtype(dtype)).view(shape)
+
+    def to_numpy(self, array: Array) -> HostArray:
+        host, dtype = array.resolve_neg().cpu(), self.dtype(array)
+        if dtype.isbuiltin == 1:
+            return np.asarray(host.numpy())
+        # PyTorch does not know the types of ml_dtypes, so they cross as integers.
+        return np.asarray(
+            host.view(torch_dtype(np.dtype(f"i{dtype.itemsize}"))).numpy().view(dtype)
+        )
+
+    def from_numpy(self, array: HostArray, device: str) -> Array:
+        if not array.size:
+            return self.empty(array.shape, array.dtype, device)
+        data = (array if array.flags.writeable else array.copy()).reshape(-1).view(UINT8)
+        tensor = torch.from_numpy(data).view(torch_dtype(array.dtype)).view(array.shape)
+        return tensor.to(torch_device(device))
+
+    def serves(self, device: str) -> bool:
+        if device == _devices.CPU:
+            return True
+        family = "rocm" if torch.version.hip else "cuda"
+        return _devices.family(device) == family and torch.cuda.is_available()
+
+    def stream(self, device: str) -> int:
+        return current_stream(_devices.ordinal(device))
+
+    @contextlib.contextmanager
+    def use_stream(self, device: str, stream: int) -> Iterator[None]:
+        where = torch_device(device)
+        # 1 is CUDA's other name for the default stream.
+        if stream in (0, 1):
+            wrapped = torch.cuda.default_stream(where)
+        else:
+            wrapped = torch.cuda.ExternalStream(stream, where)  # type: ignore[no-untyped-call]
+        with torch.cuda.stream(wrapped):
+            yield
+
+    def has_dense(self, device: str, dtype: DType) -> bool:
+        # In float32 the user's TF32 setting would decide the accuracy.
+        return device != _devices.CPU and dtype in (FLOAT16, BFLOAT16)
+
+    def dense_product(
+        self, x: Array, w: Array, bias: Array | None, y: Array, *, transpose: bool
+    ) -> None:
+        x, y, w = x.view(-1, x.shape[-1]), y.view(-1, y.shape[-1]), w.t() if transpose else w
+        # With out=, autocast leaves the dtype alone.
+        if bias is None:
+            torch.mm(x, w, out=y)
+        else:
+            torch.addmm(bias, x, w, out=y)
+
+
+ADAPTER = TorchAdapter()

@@ -1,0 +1,38 @@
+"""Checks of scalar arguments. Each takes a label such as "quantize: blocksize" for its error."""
+
+from __future__ import annotations
+
+import math
+import numbers
+from collections.abc import Collection
+
+import numpy as np
+
+
+def integer(label: str, value: object, low: int, high: int) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise TypeError(f"{label} must be an integer, not {value!r}")
+    if not low <= int(value) <= high:
+        raise ValueError(f"{label} is {value} but must be from {low} to {high}")
+    return int(value)
+
+
+def real(label: str, value: object, low: float = -math.inf, high: float = math.inf) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(f"{label} must be a number, not {value!r}")
+    if not low <= float(value) <= high:
+        raise ValueError(f"{label} is {value} but must be from {low:g} to {high:g}")
+    return float(value)
+
+
+def flag(label: str, value: object) -> bool:
+    if not isinstance(value, (int, np.bool_, np.integer)) or value not in (0, 1):
+        raise TypeError(f"{label} must be True or False, not {value!r}")
+    return bool(value)
+
+
+def choice(label: str, value: object, choices: Collection[str]) -> str:
+    if not isinstance(value, str) or value not in choices:
+        error = ValueError if isinstance(value, str) else TypeError
+        raise error(f"{label} is {value!r} but must be one of {', '.join(map(repr, choices))}")
+    return value

@@ -1,0 +1,107 @@
+"""Fixtures that spread a test over every backend and array library present."""
+
+import importlib
+import os
+
+import pytest
+from fewbits import _loader
+from places import BACKEND_PLACES, GPU_PLACES, PLACES
+
+# JAX would otherwise take three quarters of the GPU in every worker.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--slow", action="store_true", help="also run the tests marked slow")
+    parser.addoption(
+        "--require",
+        default="",
+        metavar="MODULES",
+        help="comma-separated packages whose absence fails a test instead of skipping it",
+    )
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--slow"):
+        for item in items:
+            if item.get_closest_marker("slow"):
+                item.add_marker(pytest.mark.skip(reason="slow: pass --slow"))
+
+
+@pytest.fixture(scope="session")
+def need(pytestconfig):
+    """need("torch") imports an optional package, or skips the test without it."""
+    required = pytestconfig.getoption("--require").split(",")
+
+    def load(name):
+        if name.partition(".")[0] in required:
+            return importlib.import_module(name)
+        return pytest.importorskip(name)
+
+    return load
+
+
+@pytest.fixture(scope="session")
+def torch(need):
+    return need("torch")
+
+
+@pytest.fixture(scope="session")
+def bnb(need):
+    return need("bitsandbytes")
+
+
+@pytest.fixture(scope="session")
+def transformers(need, torch):
+    return need("transformers")
+
+
+@pytest.fixture(scope="session")
+def peft(need, transformers):
+    return need("peft")
+
+
+@pytest.fixture(scope="session")
+def jax(need):
+    return need("jax")
+
+
+def _over(places):
+    marked = [
+        pytest.param(place, id=place.id, marks=[pytest.mark.gpu] if place.on_gpu else [])
+        for place in places
+    ]
+    return pytest.fixture(params=marked)
+
+
+def _enter(request, need):
+    place = request.param
+    place.require(need)
+    with _loader.override(place.setting):
+        yield place
+
+
+@_over(PLACES)
+def place(request, need):
+    """Every backend, and every array library on each device."""
+    yield from _enter(request, need)
+
+
+@_over(BACKEND_PLACES)
+def backend(request, need):
+    """Every backend once, through its fastest array library. For testing kernels."""
+    yield from _enter(request, need)
+
+
+@_over(GPU_PLACES)
+def gpu_place(request, need):
+    """Every array library that lives on a GPU."""
+    yield from _enter(request, need)
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)])
+def torch_device(request, torch):
+    """Every device that both PyTorch and fewbits can use."""
+    if request.param != "cpu" and not (GPU_PLACES and torch.cuda.is_available()):
+        pytest.skip("needs a GPU")
+    return request.param
