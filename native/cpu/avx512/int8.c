@@ -1,0 +1,21 @@
+#include "cpu/avx512/vector.h"
+
+enum { DOT_X = 6 };
+
+FB_SPECIALISED fb_vector load_codes(const int8_t* from) {
+  return _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(_mm_loadu_si128((const __m128i*)from)));
+}
+
+FB_SPECIALISED fb_vector load_sums(const int32_t* from) {
+  return _mm512_cvtepi32_ps(_mm512_loadu_si512(from));
+}
+
+FB_SPECIALISED void store_codes(int8_t* to, fb_vector a) {
+  _mm_storeu_si128((__m128i*)to, _mm512_cvtepi32_epi8(_mm512_cvtps_epi32(a)));
+}
+
+FB_SPECIALISED fb_vector drop_outliers(fb_vector a, fb_vector limit) {
+  return _mm512_maskz_mov_ps(_mm512_cmp_ps_mask(_mm512_abs_ps(a), limit, _CMP_NGE_UQ), a);
+}
+
+#include "cpu/generic/int8.h"

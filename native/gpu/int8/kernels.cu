@@ -1,0 +1,15 @@
+// The int8 section of the kernel table.
+#include "gpu/formats.cuh"
+#include "gpu/int8/int8.cuh"
+
+#define ROW(name) {"int8_" #name, name##_supports, name##_cost, name##_launch}
+
+using namespace fb::int8;
+
+const fb_kernel fb_int8_kernels[] = {ROW(few_fma),
+#ifndef FB_HIP
+                                     ROW(few_mma),
+                                     ROW(many_mma),
+                                     ROW(many_wgmma),
+#endif
+                                     {}};

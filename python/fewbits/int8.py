@@ -1,0 +1,125 @@
+"""The steps of LLM.int8, one at a time. `fewbits.linear` on an int8 weight fuses them."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from fewbits import _arrays, _checks, _dtypes
+from fewbits._arrays import Array
+from fewbits._calls import int8 as calls
+from fewbits._dtypes import FLOAT32, INT8, INT32
+from fewbits._site import Buffer, Site
+
+__all__ = ["Quantized", "matmul", "quantize_columns", "quantize_rows", "rescale"]
+
+_LONGEST_SUM = (2**31 - 1) // 128**2
+
+
+class Quantized(NamedTuple):
+    """An element decodes as code * scale / 127."""
+
+    codes: Array
+    """int8, in the shape of the input."""
+    scales: Array
+    """float32: the largest magnitude of each row or column, outliers left out."""
+    outliers: Array
+    """bool, one per column: whether it holds an outlier."""
+
+
+def quantize_rows(x: Array, *, threshold: float = 0.0, stream: object = None) -> Quantized:
+    """Quantizes `x`, of shape (..., K), with one scale per row.
+
+    With a threshold above 0, an element at least that large in magnitude is an outlier, and the
+    codes of its whole column are zero. A row with NaN gets a scale of NaN and codes of zero.
+    """
+    return _quantize("int8.quantize_rows", x, False, threshold, stream)
+
+
+def quantize_columns(x: Array, *, threshold: float = 0.0, stream: object = None) -> Quantized:
+    """Quantizes `x`, of shape (..., K), with K scales. Only the outliers themselves become zero."""
+    return _quantize("int8.quantize_columns", x, True, threshold, stream)
+
+
+def matmul(a: Array, b: Array, *, out: Array | None = None, stream: object = None) -> Array:
+    """The exact int32 product `a @ b.T` of int8 arrays of shapes (..., K) and (N, K)."""
+    with Site("int8.matmul", "a", a, stream) as site:
+        left, right = site.input("a", a, (INT8,)), site.input("b", b, (INT8,))
+        m, k = _as_matrix("int8.matmul: a", left)
+        if len(right.shape) != 2 or right.shape[1] != k:
+            raise ValueError(
+                f"int8.matmul: b has shape {right.shape} but a {left.shape} needs (N, {k})"
+            )
+        if k > _LONGEST_SUM:
+            raise ValueError(
+                f"int8.matmul: a sum of {k} products could overflow int32; "
+                f"split the columns into parts of at most {_LONGEST_SUM}"
+            )
+        n = right.shape[0]
+        sums = site.output("out", out, (*left.shape[:-1], n), INT32)
+        calls.matmul(site.backend, left.address, right.address, sums.address, m, n, k, site.stream)
+        return site.result(sums)
+
+
+def rescale(
+    sums: Array,
+    row_scales: Array,
+    col_scales: Array,
+    bias: Array | None = None,
+    *,
+    dtype: object = None,
+    out: Array | None = None,
+    stream: object = None,
+) -> Array:
+    """`sums * row_scales[..., None] * col_scales / 127**2 + bias`, for int32 sums (..., N).
+
+    The result has `dtype`, else that of `out`, else float32.
+    """
+    if dtype is None and out is not None:
+        adapter, plain = _arrays.accept("int8.rescale: out", out)
+        wanted = _dtypes.resolve("int8.rescale: out", adapter.dtype(plain))
+    else:
+        wanted = FLOAT32 if dtype is None else _dtypes.resolve("int8.rescale: dtype", dtype)
+    with Site("int8.rescale", "sums", sums, stream) as site:
+        values = site.input("sums", sums, (INT32,))
+        shape = _as_matrix("int8.rescale: sums", values)
+        rows = site.input("row_scales", row_scales, shape=values.shape[:-1], convert=FLOAT32)
+        cols = site.input("col_scales", col_scales, shape=shape[1:], convert=FLOAT32)
+        offsets = None if bias is None else site.input("bias", bias, shape=shape[1:])
+        result = site.output("out", out, values.shape, wanted)
+        inputs = (values.address, rows.address, cols.address, offsets.address if offsets else 0)
+        bias_dtype = offsets.dtype if offsets else FLOAT32
+        calls.rescale(site.backend, inputs, bias_dtype, result.address, wanted, shape, site.stream)
+        return site.result(result)
+
+
+def _as_matrix(label: str, buffer: Buffer) -> tuple[int, int]:
+    if not buffer.shape:
+        raise ValueError(f"{label} is a scalar but must have at least one dimension")
+    return math.prod(buffer.shape[:-1]), buffer.shape[-1]
+
+
+def _quantize(
+    operation: str, x: Array, by_column: bool, threshold: float, stream: object
+) -> Quantized:
+    threshold = _checks.real(f"{operation}: threshold", threshold, 0)
+    with Site(operation, "x", x, stream) as site:
+        values = site.input("x", x)
+        shape = _as_matrix(f"{operation}: x", values)
+        codes = site.empty(values.shape, INT8)
+        scales = site.empty(shape[1:] if by_column else values.shape[:-1], FLOAT32)
+        marks = site.empty(shape[1:], np.dtype(bool))
+        outputs = (codes.address, scales.address, marks.address)
+        calls.quantize(
+            site.backend,
+            values.address,
+            values.dtype,
+            shape,
+            by_column,
+            threshold,
+            outputs,
+            site.stream,
+        )
+        return Quantized(site.result(codes), site.result(scales), site.result(marks))
