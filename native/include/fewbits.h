@@ -188,6 +188,91 @@ fb_status fb_int8_rescale(uintptr_t sums, uintptr_t row_scales, uintptr_t col_sc
                           uintptr_t bias, fb_dtype bias_dtype, uintptr_t out, fb_dtype dtype,
                           int64_t m, int64_t n, int32_t target, uintptr_t stream);
 
+/* ---- Optimizers. docs/optimizers.md gives the rules. ---- */
+
+typedef enum fb_rule {
+  FB_ADAM = 0,
+  FB_ADEMAMIX = 1,
+  FB_LION = 2,
+  FB_SGD = 3,
+  FB_RMSPROP = 4,
+  FB_ADAGRAD = 5
+} fb_rule;
+
+/* How a tensor's norms scale its step. They make FB_ADAM into LAMB and FB_SGD into LARS. */
+typedef enum fb_trust { FB_NO_TRUST = 0, FB_TRUST_RATIO = 1, FB_TRUST_CLIP = 2 } fb_trust;
+
+/* A parameter has up to three states. Those in brackets are optional, and switch their feature on.
+ * In 8 bits, the ones marked + use the unsigned dynamic map and the rest the signed one.
+ *
+ *   slot          0            1                        2
+ *   FB_ADAM       average      + average square         [+ its maximum: AMSGrad]
+ *   FB_ADEMAMIX   average      + average square         slow average
+ *   FB_LION       average
+ *   FB_SGD        [momentum]
+ *   FB_RMSPROP    [momentum]   + average square         [average: slot 1 is then the variance]
+ *   FB_ADAGRAD                 + sum of squares */
+#define FB_SLOTS 3
+#define FB_STATE_BLOCKSIZE 256
+
+typedef struct fb_optimizer {
+  uint32_t size;
+  fb_rule rule;
+  fb_trust trust;
+  int32_t slots;               /* bit i is set if slot i is in use */
+  int32_t decoupled_decay;     /* else weight decay is added to the gradient */
+  int32_t bias_correction;     /* FB_ADAM and FB_ADEMAMIX */
+  int32_t nesterov;            /* FB_SGD */
+  int32_t skip_zeros;          /* an element whose gradient is zero is left alone */
+  int32_t stochastic_rounding; /* of bfloat16 parameters */
+  uint64_t seed;               /* of that rounding */
+  uintptr_t lr_address;        /* a float32 that stands in for `lr`; may be null */
+  double lr;
+  double gradient_scale; /* negative to maximize */
+  double weight_decay;
+  double eps;
+  double beta1; /* also the momentum of FB_SGD and FB_RMSPROP */
+  double beta2; /* also the smoothing constant of FB_RMSPROP */
+  double beta3;
+  double alpha;        /* FB_ADEMAMIX: the weight of the slow average */
+  double alpha_warmup; /* in steps; 0 for none */
+  double beta3_warmup;
+  double dampening;
+  double lr_decay;
+  double initial_accumulator; /* FB_ADAGRAD: added to the sum at step 1 */
+  double trust_coefficient;
+} fb_optimizer;
+
+/* Arrays that are all aligned as (16) are faster. States may be in pinned memory. */
+typedef struct fb_parameter {
+  uintptr_t values;
+  uintptr_t gradient;
+  int64_t count;
+  uintptr_t states[FB_SLOTS]; /* `count` float32, or uint8 codes if there are scales */
+  uintptr_t scales[FB_SLOTS]; /* a float32 per FB_STATE_BLOCKSIZE codes; for all slots or none */
+  int64_t step;               /* this step's number, from 1 */
+  uintptr_t
+      counter; /* if not null, an int64 of steps done, which a step advances and uses instead */
+  fb_dtype dtype;
+  fb_dtype gradient_dtype;
+} fb_parameter;
+
+/* In these calls, `parameters` is on the host and is read before the call returns. No two of its
+ * arrays or counters overlap. One workspace size serves both of the calls that follow. */
+fb_status fb_optimizer_workspace(const fb_optimizer* optimizer, const fb_parameter* parameters,
+                                 int32_t count, int64_t* bytes);
+
+/* Changes nothing but `norms`: two float64 per parameter, the sums of squares behind its trust
+ * ratio. Those of a parameter's shards add up to the whole's. */
+fb_status fb_optimizer_measure(const fb_optimizer* optimizer, const fb_parameter* parameters,
+                               int32_t count, uintptr_t norms, uintptr_t workspace, int32_t target,
+                               uintptr_t stream);
+
+/* Updates parameters and states in place. If `norms` is null, it measures any that it needs. */
+fb_status fb_optimizer_step(const fb_optimizer* optimizer, const fb_parameter* parameters,
+                            int32_t count, uintptr_t norms, uintptr_t workspace, int32_t target,
+                            uintptr_t stream);
+
 #ifdef __GNUC__
 #pragma GCC visibility pop
 #endif

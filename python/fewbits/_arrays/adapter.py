@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import abc
 import contextlib
+from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
 
-from fewbits._dtypes import DType, Shape
+from fewbits._dtypes import CODES, DType, Shape
 
 Array: TypeAlias = Any  # of any supported library
 HostArray: TypeAlias = "np.ndarray[Any, Any]"
@@ -18,6 +19,7 @@ class Adapter(abc.ABC):
     """One per library. Work on a GPU goes to the stream that `stream` reports."""
 
     name: str
+    plain_type: type | None = None  # of the arrays that `unwrap` has no need to look at
 
     def unwrap(self, label: str, array: Array) -> Array:
         """The plain array behind a subclass; a TypeError if it has no memory of its own."""
@@ -47,6 +49,31 @@ class Adapter(abc.ABC):
 
     def mark_written(self, array: Array) -> None:  # noqa: B027
         """Tells the library that native code has changed the array."""
+
+    def describe_all(
+        self, arrays: Sequence[Array], device: str, writable: bool
+    ) -> tuple[list[int], list[Shape], list[int]] | None:
+        """The addresses, shapes and fb_dtypes of a long list, quickly.
+
+        None unless all are plain, contiguous float arrays of this library on `device`.
+        """
+        addresses, shapes, codes = [], [], []
+        for array in arrays:
+            if type(array) is not self.plain_type or self.device(array) != device:
+                return None
+            dtype, address = self.dtype(array), self.address(array)
+            if dtype not in CODES or address % dtype.itemsize or not self.is_contiguous(array):
+                return None
+            if writable and not self.is_writable(array):
+                return None
+            addresses.append(address)
+            shapes.append(tuple(array.shape))
+            codes.append(CODES[dtype])
+        return addresses, shapes, codes
+
+    def mark_all_written(self, arrays: Sequence[Array]) -> None:
+        for array in arrays:
+            self.mark_written(array)
 
     @abc.abstractmethod
     def empty(self, shape: Shape, dtype: DType, device: str) -> Array: ...

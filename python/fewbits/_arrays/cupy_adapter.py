@@ -30,6 +30,7 @@ class _StreamHandle:
 
 class CupyAdapter(Adapter):
     name = "cupy"
+    plain_type = cupy.ndarray
 
     def device(self, array: Array) -> str:
         return f"{_FAMILY}:{array.device.id}"

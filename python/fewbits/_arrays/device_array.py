@@ -153,6 +153,7 @@ def pinned_empty(shape: Shape, dtype: DType, device: str) -> HostArray:
 
 class DeviceArrayAdapter(Adapter):
     name = "fewbits"
+    plain_type = DeviceArray
 
     def device(self, array: Array) -> str:
         return str(array._device)

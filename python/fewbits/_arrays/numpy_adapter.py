@@ -11,6 +11,7 @@ from fewbits._dtypes import DType, Shape
 
 class NumpyAdapter(Adapter):
     name = "numpy"
+    plain_type = np.ndarray
 
     def unwrap(self, label: str, array: Array) -> Array:
         if type(array) is np.ndarray:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 import torch
@@ -45,6 +45,11 @@ def _numpy_dtype(dtype: torch.dtype) -> DType:
 @functools.cache
 def _device_name(device: torch.device) -> str:
     return _devices.resolve("a tensor's device", device)
+
+
+_CODES = {torch_dtype(dtype): code for dtype, code in _dtypes.CODES.items()}
+_VERSIONS_TAKE_LISTS = torch.__version__ >= "2.5"
+_PLAIN_TYPES = {torch.Tensor, torch.nn.Parameter}
 
 
 class TorchAdapter(Adapter):
@@ -88,6 +93,31 @@ class TorchAdapter(Adapter):
         # So that autograd notices if it had saved the old values.
         if not array.is_inference():
             torch.autograd.graph.increment_version(array)
+
+    def describe_all(
+        self, arrays: Sequence[Array], device: str, writable: bool
+    ) -> tuple[list[int], list[Shape], list[int]] | None:
+        if not set(map(type, arrays)) <= _PLAIN_TYPES:
+            return None
+        try:
+            addresses = list(map(torch.Tensor.data_ptr, arrays))
+            codes = [_CODES[array.dtype] for array in arrays]
+            shapes = [array.shape for array in arrays]
+        except (RuntimeError, KeyError):  # sparse, traced, or not floats
+            return None
+        if (
+            {array.device for array in arrays} != {torch_device(device)}
+            or not all(map(torch.Tensor.is_contiguous, arrays))
+            or any(map(torch.Tensor.is_neg, arrays))
+        ):
+            return None
+        return addresses, shapes, codes
+
+    def mark_all_written(self, arrays: Sequence[Array]) -> None:
+        if _VERSIONS_TAKE_LISTS:
+            torch.autograd.graph.increment_version(arrays)
+        else:
+            super().mark_all_written(arrays)
 
     def empty(self, shape: Shape, dtype: DType, device: str) -> Array:
         return torch.empty(shape, dtype=torch_dtype(dtype), device=torch_device(device))

@@ -1,0 +1,177 @@
+"""Steps a list of parameters in one native call, for fb.optim and for the PyTorch optimizers.
+
+A model has hundreds of tensors, so the usual list is looked at in bulk, and the addresses of its
+states are worked out once.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from fewbits import _arrays, _dtypes
+from fewbits._arrays import Array, HostArray
+from fewbits._calls.optimizers import BLOCKSIZE, PARAMETER, Call
+from fewbits._dtypes import FLOAT16, FLOAT32, FLOATS, INT64, UINT8, DType, Shape
+from fewbits._site import Site
+from fewbits.optim._rules import Settings
+
+FLOAT64: DType = np.dtype(np.float64)
+
+
+class Moment(NamedTuple):
+    """One state of one parameter: float32 values, or 8-bit codes and a scale for each block."""
+
+    values: Array
+    scales: Array | None = None
+
+
+class Member(NamedTuple):
+    """All that is kept for one parameter. The arrays are contiguous, and of the right sizes."""
+
+    shape: Shape
+    moments: dict[int, Moment]  # by slot
+    counters: Array | None = None  # int64 counts of steps, if they are kept beside the states
+    counter: int = 0  # which of them is this parameter's
+
+
+def block_count(shape: Shape) -> int:
+    return -(-math.prod(shape) // BLOCKSIZE)
+
+
+def _address(array: Array) -> int:
+    adapter, plain = _arrays.accept("optimizer state", array)
+    return adapter.address(plain)
+
+
+def _make_table(members: Sequence[Member], address: Callable[[Array], int]) -> HostArray:
+    table = np.zeros(len(members), PARAMETER)
+    table["count"] = [math.prod(member.shape) for member in members]
+    states, scales, counters = table["states"], table["scales"], table["counter"]
+    for row, member in enumerate(members):
+        for slot, moment in member.moments.items():
+            states[row, slot] = address(moment.values)
+            scales[row, slot] = 0 if moment.scales is None else address(moment.scales)
+        if member.counters is not None:
+            counters[row] = address(member.counters) + member.counter * INT64.itemsize
+    return table
+
+
+def _stage(site: Site) -> Callable[[Array], int]:
+    """Copies each state to the GPU once, and back when the site closes."""
+    addresses: dict[int, int] = {}
+
+    def address(array: Array) -> int:
+        if id(array) not in addresses:
+            addresses[id(array)] = site.update("state", array, (FLOAT32, UINT8, INT64)).address
+        return addresses[id(array)]
+
+    return address
+
+
+class _Column(NamedTuple):
+    addresses: list[int]
+    dtypes: list[int]
+    in_bulk: bool
+
+
+class Team:
+    """Parameters on one device that step together."""
+
+    def __init__(self, members: Sequence[Member]) -> None:
+        self.members = members
+        self._shapes = [member.shape for member in members]
+        self._table = _make_table(members, _address)
+        self._disjoint: tuple[list[int], list[int]] = ([], [])  # the last parameters checked
+
+    def workspace_bytes(self, site: Site, settings: Settings) -> int:
+        return Call(site.backend, settings.fields, self._table).workspace_bytes()
+
+    def step(
+        self,
+        site: Site,
+        settings: Settings,
+        params: Sequence[Array],
+        grads: Sequence[Array],
+        *,
+        rows: Sequence[int] | None = None,
+        steps: Sequence[int] | None = None,
+        workspace: int = 0,
+        share_norms: Callable[[Array], None] | None = None,
+    ) -> None:
+        """`params` and `grads` belong to the members in `rows`, by default all.
+
+        `steps` numbers this step for members with no counter. `share_norms` may change, in place,
+        the float64 sums of squares (two for each parameter) behind the trust ratios.
+        """
+        values = self._column(site, "params", params, rows)
+        gradients = self._column(site, "grads", grads, rows)
+        if settings.fields["stochastic_rounding"] and _dtypes.CODES[FLOAT16] in values.dtypes:
+            raise ValueError(f"{site.operation}: stochastic_rounding is for bfloat16, not float16")
+        table = _make_table(self.members, _stage(site)) if site.staged else self._table
+        table = table if rows is None else table[rows]
+        table["values"], table["dtype"] = values.addresses, values.dtypes
+        table["gradient"], table["gradient_dtype"] = gradients.addresses, gradients.dtypes
+        if steps is not None:
+            table["step"] = steps
+        if self._disjoint != (values.addresses, values.dtypes):
+            _require_disjoint(site, table, rows)
+            self._disjoint = values.addresses, values.dtypes
+
+        fields = settings.fields
+        if settings.device_lr is not None:
+            fields = {**fields, "lr_address": _lr_address(site, settings.device_lr)}
+        call = Call(site.backend, fields, table)
+        workspace = workspace or site.workspace(call.workspace_bytes())
+        norms = 0
+        if share_norms and settings.measures:
+            measured = site.empty((len(table), 2), FLOAT64)
+            call.measure(measured.address, workspace, site.stream)
+            shared = site.result(measured)
+            share_norms(shared)
+            norms = site.input("norms", shared, (FLOAT64,)).address
+        call.step(norms, workspace, site.stream)
+        if values.in_bulk:
+            site.adapter.mark_all_written(params)
+
+    def _column(
+        self, site: Site, name: str, arrays: Sequence[Array], rows: Sequence[int] | None
+    ) -> _Column:
+        written = name == "params"
+        shapes = self._shapes if rows is None else [self._shapes[row] for row in rows]
+        found = None if site.staged else site.adapter.describe_all(arrays, site.device, written)
+        if found and found[1] == shapes:
+            return _Column(found[0], found[2], in_bulk=True)
+        # Something needs a copy, or an error of its own.
+        take = site.update if written else site.input
+        buffers = [
+            take(f"{name}[{row}]", array, FLOATS, shape=shape)
+            for row, array, shape in zip(rows or range(len(arrays)), arrays, shapes, strict=True)
+        ]
+        dtypes = [_dtypes.CODES[buffer.dtype] for buffer in buffers]
+        return _Column([buffer.address for buffer in buffers], dtypes, in_bulk=False)
+
+
+def _lr_address(site: Site, lr: Array) -> int:
+    buffer = site.input("lr", lr, (*FLOATS, FLOAT64), convert=FLOAT32)
+    if buffer.size != 1:
+        raise ValueError(f"{site.operation}: lr has shape {buffer.shape} but must be one number")
+    return buffer.address
+
+
+def _require_disjoint(site: Site, table: HostArray, rows: Sequence[int] | None) -> None:
+    """Two threads would race to update shared memory."""
+    order = np.flatnonzero(table["count"])
+    order = order[np.argsort(table["values"][order], kind="stable")]
+    starts = table["values"][order].astype(np.int64)
+    itemsizes = np.array([dtype.itemsize for dtype in FLOATS])[table["dtype"][order]]
+    clashes = np.flatnonzero((starts + table["count"][order] * itemsizes)[:-1] > starts[1:])
+    if len(clashes):
+        first, second = (rows[at] if rows else at for at in order[clashes[0] : clashes[0] + 2])
+        raise ValueError(
+            f"{site.operation}: params[{first}] and params[{second}] share memory; "
+            "list a tied parameter once"
+        )

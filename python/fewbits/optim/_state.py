@@ -1,0 +1,237 @@
+"""An optimizer's state, and the functions that make and advance it."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from fewbits import _arrays
+from fewbits._arrays import Array, HostArray
+from fewbits._calls import memory
+from fewbits._devices import CPU
+from fewbits._dtypes import FLOAT32, FLOATS, INT64, UINT8, DType, Shape, describe
+from fewbits._site import Site, stream_handle
+from fewbits.optim import _rules, _stored
+from fewbits.optim._engine import Member, Moment, Team, block_count
+from fewbits.optim._rules import Settings
+from fewbits.optim._stored import Contents, Layout
+
+
+class State:
+    """What an optimizer keeps between steps. `init` and `from_dict` make one.
+
+    It lives beside the parameters of its latest step. Do not step it from two threads at once.
+    """
+
+    def __init__(self, layout: Layout, contents: Contents) -> None:
+        self._layout = layout
+        self._contents = contents
+        self._teams: dict[tuple[int, ...], Team] = {}  # by the slots in use
+        # Kept for good, as a captured graph holds its address.
+        self._workspaces: dict[str, tuple[Array, int]] = {}
+        self._device = CPU
+
+    @property
+    def optimizer(self) -> str:
+        return self._layout.optimizer
+
+    @property
+    def bits(self) -> int:
+        return self._layout.bits
+
+    @property
+    def paged(self) -> bool:
+        return self._layout.paged
+
+    @property
+    def nbytes(self) -> int:
+        """Of the states and their scales, paged ones included."""
+        moments = (moment for column in self._contents.moments.values() for moment in column)
+        return sum(array.nbytes for moment in moments for array in moment if array is not None)
+
+    def __repr__(self) -> str:
+        count = len(self._layout.shapes)
+        return f"<fewbits.optim.State: {self.optimizer}, {self.bits}-bit, {count} parameters>"
+
+    def to_dict(self, prefix: str = "optimizer", *, stream: object = None) -> dict[str, HostArray]:
+        """A snapshot as NumPy arrays, under keys that start with `prefix`. Waits for the stream."""
+        waiting: contextlib.AbstractContextManager[object] = contextlib.nullcontext()
+        if stream is not None and self._device != CPU:
+            adapter, _ = _arrays.accept("to_dict: state", self._contents.steps)
+            waiting = adapter.use_stream(self._device, stream_handle("to_dict: stream", stream))
+        with waiting:
+            return _stored.write(self._layout, self._contents, prefix)
+
+    @classmethod
+    def from_dict(cls, tensors: Mapping[str, Array], prefix: str = "optimizer") -> State:
+        """Copies what `to_dict` gave, and ignores other keys. Bad data is a FormatError."""
+        if not isinstance(tensors, Mapping):
+            raise TypeError(f"from_dict: tensors must be a mapping, not {type(tensors).__name__}")
+        return cls(*_stored.read(tensors, prefix))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return State.from_dict, (self.to_dict(),)
+
+    def _pages_at(self, site: Site) -> bool:
+        return self.paged and site.device != CPU
+
+    def _add_slot(self, site: Site, slot: int) -> None:
+        paged = self._pages_at(site)
+        self._contents.moments[slot] = [
+            Moment(_zeros(site, shape, UINT8, paged), _zeros(site, (block_count(shape),), FLOAT32))
+            if self._layout.is_8bit(shape)
+            else Moment(_zeros(site, shape, FLOAT32, paged))
+            for shape in self._layout.shapes
+        ]
+
+    def _move_to(self, site: Site) -> None:
+        def move(array: Array, paged: bool = False) -> Array:
+            host = _arrays.to_numpy(array)
+            if not paged:
+                return (
+                    site.adapter.from_numpy(host, site.device)
+                    if site.device != CPU
+                    else host.copy()
+                )
+            pinned = _arrays.pinned_empty(host.shape, host.dtype, site.device)
+            pinned[...] = host
+            return pinned
+
+        steps = move(self._contents.steps)
+        moments = {
+            slot: [
+                Moment(move(values, self._pages_at(site)), None if scales is None else move(scales))
+                for values, scales in column
+            ]
+            for slot, column in self._contents.moments.items()
+        }
+        self._contents, self._device, self._teams = Contents(steps, moments), site.device, {}
+
+    def _team(self, site: Site, settings: Settings) -> Team:
+        slots = tuple(settings.slots)
+        missing = [slot for slot in slots if slot not in self._contents.moments]
+        if (missing or self._device != site.device) and site.on_gpu:
+            # This fails under graph capture, where every replay would clear the new state again.
+            memory.synchronize(site.backend, site.stream)
+        if self._device != site.device:
+            self._move_to(site)
+        for slot in missing:
+            self._add_slot(site, slot)
+        if slots not in self._teams:
+            steps, moments = self._contents
+            self._teams[slots] = Team(
+                [
+                    Member(shape, {slot: moments[slot][index] for slot in slots}, steps, index)
+                    for index, shape in enumerate(self._layout.shapes)
+                ]
+            )
+        return self._teams[slots]
+
+    def _workspace(self, site: Site, team: Team, settings: Settings) -> int:
+        device = site.backend.device
+        if device not in self._workspaces:
+            buffer = site.empty((team.workspace_bytes(site, settings),), UINT8)
+            self._workspaces[device] = buffer.array, buffer.address
+        return self._workspaces[device][1]
+
+
+def _zeros(site: Site, shape: Shape, dtype: DType, paged: bool = False) -> Array:
+    if site.device == CPU:
+        host = _arrays.NUMPY.empty(shape, dtype, CPU)
+    elif paged:
+        host = _arrays.pinned_empty(shape, dtype, site.device)
+    else:
+        return site.zeros(shape, dtype).array
+    host[...] = 0
+    return host
+
+
+def _as_list(label: str, arrays: Any) -> list[Array]:
+    if isinstance(arrays, (list, tuple)):
+        return list(arrays)
+    if _arrays.adapter_of(arrays) or isinstance(arrays, (str, Mapping, set, frozenset)):
+        raise TypeError(f"{label} must be a list of arrays, not one {type(arrays).__name__}")
+    try:
+        return list(arrays)
+    except TypeError:
+        raise TypeError(f"{label} must be a list of arrays, not {type(arrays).__name__}") from None
+
+
+def _shape_of(site: Site, name: str, param: Array) -> Shape:
+    adapter, plain = _arrays.accept(f"init: {name}", param)
+    if adapter.dtype(plain) not in FLOATS:
+        raise TypeError(f"init: {name} is {adapter.dtype(plain)} but must be {describe(FLOATS)}")
+    site.require_device(name, adapter.device(plain))
+    return tuple(plain.shape)
+
+
+def init(
+    optimizer: str,
+    params: Iterable[Array],
+    *,
+    bits: int = 8,
+    min_8bit_size: int = 0,
+    paged: bool = False,
+    stream: object = None,
+) -> State:
+    """Fresh state for `params`, which are on one device.
+
+    `optimizer` is "adam", "adamw", "ademamix", "lion", "sgd", "rmsprop", "adagrad", "lamb" or
+    "lars". A parameter of fewer than `min_8bit_size` elements keeps 32-bit state. With `paged`,
+    the state of GPU parameters stays in pinned host memory.
+    """
+    layout = _stored.checked_layout("init", optimizer, bits, min_8bit_size, paged, ())
+    params = _as_list("init: params", params)
+    if not params:
+        raise ValueError("init: params is empty")
+    with Site("init", "params[0]", params[0], stream) as site:
+        shapes = [_shape_of(site, f"params[{index}]", p) for index, p in enumerate(params)]
+        steps = _zeros(site, (len(params),), INT64)
+        state = State(layout._replace(shapes=shapes), Contents(steps, {}))
+        state._device = site.device
+        settings = _rules.settings("init", optimizer, {})
+        for slot in settings.slots:
+            state._add_slot(site, slot)
+        state._workspace(site, state._team(site, settings), settings)
+        return state
+
+
+def step(
+    state: State,
+    params: Iterable[Array],
+    grads: Iterable[Array | None],
+    *,
+    stream: object = None,
+    **options: Any,
+) -> None:
+    """Updates `params` and `state` in place. A parameter whose gradient is None sits the step out.
+
+    The options are named as in torch.optim, and docs/optimizers.md lists them. None is remembered
+    from one step to the next. On a GPU, `lr` may be an array there, of one element.
+    """
+    if not isinstance(state, State):
+        raise TypeError(f"step: state must come from fb.optim.init, not be {type(state).__name__}")
+    settings = _rules.settings("step", state.optimizer, options)
+    params, grads = _as_list("step: params", params), _as_list("step: grads", grads)
+    count = len(state._layout.shapes)
+    if not len(params) == len(grads) == count:
+        raise ValueError(
+            f"step: the state is for {count} parameters, but came with {len(params)} params and "
+            f"{len(grads)} grads"
+        )
+    rows = [row for row, grad in enumerate(grads) if grad is not None]
+    if not rows:
+        return
+    if len(rows) < count:
+        params, grads = [params[row] for row in rows], [grads[row] for row in rows]
+    with Site("step", f"params[{rows[0]}]", params[0], stream) as site:
+        team = state._team(site, settings)
+        team.step(
+            site,
+            settings,
+            params,
+            grads,
+            rows=rows if len(rows) < count else None,
+            workspace=state._workspace(site, team, settings),
+        )
