@@ -50,6 +50,11 @@ class Place:
         assert self.adapter.device(array) == self.device
         return _arrays.to_numpy(array).copy()
 
+    def stored(self, q, name="w"):
+        """The checkpoint keys of a quantized tensor, as NumPy arrays."""
+        assert q.device == self.device
+        return {key: _arrays.to_numpy(array) for key, array in q.to_dict(name).items()}
+
     def poisoned(self, shape, dtype):
         """An output with every bit set, which is NaN in each float type."""
         dtype = np.dtype(dtype)

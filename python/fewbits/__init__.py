@@ -8,7 +8,11 @@ from types import ModuleType
 
 from fewbits._arrays import DeviceArray, to_device
 from fewbits._errors import BackendError, FewbitsError, FormatError
+from fewbits._files import load, save
 from fewbits._loader import backends, set_num_threads
+from fewbits._ops.codec import dequantize, embedding, quantize
+from fewbits._ops.products import grouped_linear, grouped_matmul, linear, matmul
+from fewbits._tensor import QuantizedTensor
 
 __version__ = "0.1.0"
 
@@ -17,7 +21,17 @@ __all__ = [
     "DeviceArray",
     "FewbitsError",
     "FormatError",
+    "QuantizedTensor",
     "backends",
+    "dequantize",
+    "embedding",
+    "grouped_linear",
+    "grouped_matmul",
+    "linear",
+    "load",
+    "matmul",
+    "quantize",
+    "save",
     "set_num_threads",
     "to_device",
 ]

@@ -21,3 +21,7 @@ class FormatError(FewbitsError):
 
 class OutOfMemoryError(BackendError, MemoryError):
     """A library ran out of host or device memory. It can still be used afterwards."""
+
+
+class OutOfRangeError(IndexError, ValueError):
+    """An index or offset that points outside its array."""

@@ -127,6 +127,11 @@ class Site:
         self._occupied.append(_extent(adapter, plain, dtype))
         return buffer
 
+    def occupy(self, array: Array) -> None:
+        """Notes memory that is read without going through `input`."""
+        adapter, plain = _arrays.accept(self.operation, array)
+        self._occupied.append(_extent(adapter, plain, adapter.dtype(plain)))
+
     def update(
         self,
         name: str,

@@ -90,6 +90,10 @@ class Adapter(abc.ABC):
         """The bytes of a contiguous array under another shape and dtype."""
         return array.reshape(-1).view(dtype).reshape(shape)
 
+    def alias(self, array: Array) -> Array:
+        """Another object over a contiguous array's memory, read-only if the library allows."""
+        return self.view(array, tuple(array.shape), self.dtype(array))
+
     @abc.abstractmethod
     def to_numpy(self, array: Array) -> HostArray:
         """Shares memory with a host array; waits for a device array and copies it."""
@@ -109,6 +113,10 @@ class Adapter(abc.ABC):
     def use_stream(self, device: str, stream: int) -> contextlib.AbstractContextManager[object]:
         """Makes a stream current, so that the library's copies and allocations follow it."""
         return contextlib.nullcontext()
+
+    def tracks_gradient(self, array: Array) -> bool:
+        """Whether a result computed from this argument has to be differentiable."""
+        return False
 
     def has_dense(self, device: str, dtype: DType) -> bool:
         """Whether `dense_product` is there, fast and as accurate as a kernel of ours."""

@@ -48,6 +48,11 @@ class NumpyAdapter(Adapter):
     def copy(self, array: Array, dtype: DType) -> Array:
         return np.array(array, dtype, order="C")
 
+    def alias(self, array: Array) -> Array:
+        view = array.view()
+        view.flags.writeable = False
+        return view
+
     def to_numpy(self, array: Array) -> HostArray:
         return np.asarray(array)
 

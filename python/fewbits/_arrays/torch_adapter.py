@@ -134,6 +134,9 @@ class TorchAdapter(Adapter):
             return array.new_empty(shape, dtype=torch_dtype(dtype))
         return array.as_strided((array.numel(),), (1,)).view(torch_dtype(dtype)).view(shape)
 
+    def alias(self, array: Array) -> Array:
+        return array.detach()
+
     def to_numpy(self, array: Array) -> HostArray:
         host, dtype = array.resolve_neg().cpu(), self.dtype(array)
         if dtype.isbuiltin == 1:
@@ -169,6 +172,9 @@ class TorchAdapter(Adapter):
             wrapped = torch.cuda.ExternalStream(stream, where)  # type: ignore[no-untyped-call]
         with torch.cuda.stream(wrapped):
             yield
+
+    def tracks_gradient(self, array: Array) -> bool:
+        return bool(array.requires_grad) and torch.is_grad_enabled()
 
     def has_dense(self, device: str, dtype: DType) -> bool:
         # In float32 the user's TF32 setting would decide the accuracy.

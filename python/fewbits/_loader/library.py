@@ -39,11 +39,14 @@ class Backend:
         self.target = target
         self.device = device  # where the addresses given to it must be
 
+    def last_error(self) -> str:
+        return str(self.ffi.string(self.lib.fb_last_error()).decode(errors="replace"))
+
     def check(self, status: int) -> None:
         """Raises the exception that a call's status stands for."""
         if not status:
             return
-        text = self.ffi.string(self.lib.fb_last_error()).decode(errors="replace")
+        text = self.last_error()
         if status == self.lib.FB_BAD_ARGUMENT:
             raise ValueError(text)
         error = OutOfMemoryError if status == self.lib.FB_OUT_OF_MEMORY else BackendError

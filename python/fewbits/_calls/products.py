@@ -1,0 +1,92 @@
+"""Planning and running products with a quantized weight."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from fewbits._calls.weights import Weight
+from fewbits._dtypes import CODES, DType
+from fewbits._errors import BackendError
+from fewbits._loader import Backend
+
+
+class UnsupportedError(BackendError):
+    """No kernel, or not the one that was forced, can compute a product."""
+
+
+class Request(NamedTuple):
+    backward: bool  # x @ W instead of x @ W.T
+    m: int
+    groups: int
+    dtype: DType
+    bias_dtype: DType
+    exact: bool
+    threshold: float
+    has_dense: bool
+    kernel: str | None  # a row of the kernel table to force
+
+
+def kernel_names(backend: Backend) -> list[str]:
+    """The rows of the library's kernel table, including those of other targets."""
+    pointers = itertools.takewhile(bool, map(backend.lib.fb_kernel_name, itertools.count()))
+    return [backend.ffi.string(pointer).decode() for pointer in pointers]
+
+
+class Plan:
+    """An fb_plan, made. It keeps its weight alive."""
+
+    __slots__ = ("backend", "backward", "struct", "use_dense", "weight", "workspace_bytes")
+
+    def __init__(self, weight: Weight, request: Request) -> None:
+        self.weight, self.backward = weight, request.backward
+        self.backend = backend = weight.backend
+        lib = backend.lib
+        kernel = lib.FB_ANY_KERNEL
+        if request.kernel is not None:
+            kernel = kernel_names(backend).index(request.kernel)
+        fields = {
+            "size": backend.ffi.sizeof("fb_plan"),
+            "product": lib.FB_MATMUL if request.backward else lib.FB_LINEAR,
+            "weight": weight.struct,
+            "m": request.m,
+            "groups": request.groups,
+            "dtype": CODES[request.dtype],
+            "bias_dtype": CODES[request.bias_dtype],
+            "exact": request.exact,
+            "threshold": request.threshold,
+            "has_dense": request.has_dense,
+            "target": backend.target,
+            "kernel": kernel,
+        }
+        self.struct = backend.ffi.new("fb_plan*", fields)
+        status = lib.fb_make_plan(self.struct)
+        if status == lib.FB_UNSUPPORTED:
+            raise UnsupportedError(f"{backend.name}: {backend.last_error()}")
+        backend.check(status)
+        self.use_dense = bool(self.struct.use_dense)
+        self.workspace_bytes: int = self.struct.workspace_bytes
+
+    @property
+    def kernel(self) -> str | None:
+        """None if the result is empty."""
+        return kernel_names(self.backend)[self.struct.kernel] if self.struct.kernel >= 0 else None
+
+    def run(self, x: int, bias: int, offsets: int, y: int, workspace: int, stream: int) -> None:
+        status = self.backend.lib.fb_multiply(self.struct, x, bias, offsets, y, workspace, stream)
+        self.backend.check(status)
+
+    def by_address(self) -> Callable[..., int]:
+        """fb_multiply itself, for callers to whom one more Python frame matters."""
+        multiply: Callable[..., int] = self.backend.lib.fb_multiply
+        return multiply
+
+    def by_buffer(self) -> tuple[Callable[..., int], Callable[[Any], Any], Any]:
+        """fb_multiply taking pointers, what makes one from a contiguous buffer, and null.
+
+        NumPy takes five times longer to tell an array's address than to lend its buffer.
+        """
+        ffi = self.backend.ffi
+        signature = "int(*)(fb_plan*, void*, void*, uintptr_t, void*, void*, uintptr_t)"
+        return ffi.cast(signature, self.backend.lib.fb_multiply), ffi.from_buffer, ffi.NULL

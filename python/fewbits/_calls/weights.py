@@ -1,0 +1,86 @@
+"""Describing, encoding and decoding quantized weights."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from fewbits._arrays import HostArray
+from fewbits._dtypes import CODES, DType
+from fewbits._formats.layout import FORMATS, Layout
+from fewbits._loader import Backend
+
+METHODS = ("absmax", "search")  # in the order of fb_method
+
+
+class Weight:
+    """An fb_weight, together with whatever keeps its addresses valid."""
+
+    __slots__ = ("addresses", "backend", "owner", "struct")
+
+    def __init__(
+        self, backend: Backend, layout: Layout, addresses: dict[str, int], owner: object
+    ) -> None:
+        self.backend, self.addresses, self.owner = backend, addresses, owner
+        fields = {
+            "size": backend.ffi.sizeof("fb_weight"),
+            "format": FORMATS.index(layout.format),
+            "rows": layout.rows,
+            "cols": layout.cols,
+            "blocksize": layout.blocksize,
+            "nested_blocksize": layout.nested_blocksize,
+        }
+        self.struct = backend.ffi.new("fb_weight*", fields | addresses)
+
+
+class QuantizeOptions:
+    """An fb_quantize_options. `levels` is contiguous float32; the rest are addresses or 0."""
+
+    def __init__(
+        self,
+        backend: Backend,
+        method: str,
+        levels: HostArray | None = None,
+        importance: int = 0,
+        not_finite: int = 0,
+    ) -> None:
+        ffi = backend.ffi
+        self._levels: Any = ffi.NULL if levels is None else ffi.from_buffer("float[]", levels)
+        size = ffi.sizeof("fb_quantize_options")
+        fields = (size, METHODS.index(method), self._levels, importance, not_finite)
+        self.struct = ffi.new("fb_quantize_options*", fields)
+
+
+def quantize_workspace(weight: Weight, options: QuantizeOptions) -> int:
+    backend = weight.backend
+    nbytes = backend.ffi.new("int64_t*")
+    backend.check(backend.lib.fb_quantize_workspace(weight.struct, options.struct, nbytes))
+    return int(nbytes[0])
+
+
+def quantize(
+    weight: Weight, options: QuantizeOptions, values: int, dtype: DType, workspace: int, stream: int
+) -> None:
+    backend = weight.backend
+    backend.check(
+        backend.lib.fb_quantize(
+            weight.struct, options.struct, values, CODES[dtype], workspace, backend.target, stream
+        )
+    )
+
+
+def dequantize(weight: Weight, out: int, dtype: DType, stream: int) -> None:
+    backend = weight.backend
+    backend.check(
+        backend.lib.fb_dequantize(weight.struct, out, CODES[dtype], backend.target, stream)
+    )
+
+
+def embedding(
+    weight: Weight, indices: int, index_bytes: int, count: int, out: int, dtype: DType, stream: int
+) -> None:
+    backend = weight.backend
+    backend.check(
+        backend.lib.fb_embedding(
+            weight.struct, indices, index_bytes, count, out, CODES[dtype], backend.target, stream
+        )
+    )

@@ -1,0 +1,1 @@
+"""What a quantized tensor consists of, in memory and under a checkpoint's keys."""

@@ -1,0 +1,1 @@
+"""The functional API: argument checks, then native calls."""

@@ -1,0 +1,185 @@
+"""Encoding and decoding: quantize, dequantize and embedding."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from fewbits import _arrays, _checks, _dtypes, _tensor
+from fewbits._arrays import Array, HostArray
+from fewbits._calls import weights
+from fewbits._devices import CPU
+from fewbits._dtypes import BFLOAT16, FLOAT32, INT32, INT64, DType
+from fewbits._errors import OutOfRangeError
+from fewbits._formats import layout as layouts
+from fewbits._formats.layout import Layout
+from fewbits._ops import operands
+from fewbits._site import Site
+from fewbits._tensor import QuantizedTensor
+
+
+def quantize(
+    w: Array,
+    format: str = "nf4",
+    *,
+    blocksize: int | None = None,
+    nested: bool = False,
+    method: str = "absmax",
+    importance: Array | None = None,
+    table: Array | None = None,
+    check_finite: bool = True,
+    stream: object = None,
+) -> QuantizedTensor:
+    """Quantizes a float32, float16 or bfloat16 array of any shape, on its own device.
+
+    Args:
+        format: "nf4" or "fp4" (4 bits), "dynamic8" or "int8" (8 bits).
+        blocksize: How many elements share a scale: for 4 bits a power of two from 32 to 4096
+            (default 64), for dynamic8 any number (default 256). int8 has a scale per row.
+        nested: Quantize the scales too, from 32 bits to about 8.
+        method: "absmax" gives bitsandbytes' bytes. "search" finds 4-bit scales of lower error.
+        importance: For "search", how much each column's error counts: K non-negative numbers.
+        table: For dynamic8, its 256 levels. The default is the signed dynamic map.
+        check_finite: Refuse NaN and infinity. On a GPU this waits for the stream, so turn it
+            off under graph capture.
+    """
+    check_finite = _checks.flag("quantize: check_finite", check_finite)
+    with Site("quantize", "w", w, stream) as site:
+        values = site.input("w", w)
+        layout = layouts.choose(format, values.shape, values.dtype, blocksize, nested)
+        check_method(layout, method, importance)
+        levels = checked_table(layout, table)
+        importance_at = _importance(site, layout, importance, check_finite)
+        # The rows of an int8 weight with no columns have scales, but no block to set them.
+        allocate = site.empty if values.size else site.zeros
+        parts = {name: allocate(*spec) for name, spec in layout.parts().items()}
+        flag = site.empty((1,), INT32) if check_finite else None
+
+        addresses = {name: part.address for name, part in parts.items()}
+        weight = weights.Weight(site.backend, layout, addresses, parts)
+        flag_at = flag.address if flag else 0
+        options = weights.QuantizeOptions(site.backend, method, levels, importance_at, flag_at)
+        workspace = site.workspace(weights.quantize_workspace(weight, options))
+        weights.quantize(weight, options, values.address, values.dtype, workspace, site.stream)
+        if flag and site.download(flag)[0]:
+            raise not_finite_error()
+        return _tensor.assemble(layout, {name: site.result(part) for name, part in parts.items()})
+
+
+def not_finite_error() -> ValueError:
+    return ValueError(
+        "quantize: w holds NaN or infinity. Replace those values, or pass check_finite=False "
+        "to let them spoil their blocks"
+    )
+
+
+def check_method(layout: Layout, method: object, importance: Array | None) -> None:
+    _checks.choice("quantize: method", method, weights.METHODS)
+    if method == "search" and layout.format not in layouts.FOUR_BIT:
+        raise ValueError(f"quantize: method 'search' is for nf4 and fp4, not {layout.format}")
+    if importance is not None and method != "search":
+        raise ValueError("quantize: importance is only used by method='search'")
+
+
+def _real_vector(label: str, array: Array, length: int) -> tuple[_arrays.Adapter, Array]:
+    adapter, plain = _arrays.accept(label, array)
+    dtype = adapter.dtype(plain)
+    if dtype.kind not in "fiu" and dtype != BFLOAT16:
+        raise TypeError(f"{label} is {dtype} but must hold real numbers")
+    if tuple(plain.shape) != (length,):
+        raise ValueError(f"{label} has shape {tuple(plain.shape)} but must have {(length,)}")
+    return adapter, plain
+
+
+def _finite_float32(label: str, array: Array) -> HostArray:
+    with np.errstate(all="ignore"):
+        values = _arrays.to_numpy(array).astype(FLOAT32)
+    if not np.isfinite(values).all():
+        raise ValueError(f"{label} must be finite in float32")
+    return values
+
+
+def checked_table(layout: Layout, table: Array | None) -> HostArray | None:
+    if table is None:
+        return None
+    label = "quantize: table"
+    if layout.format != "dynamic8":
+        raise ValueError(f"{label} is only for dynamic8; {layout.format} has fixed levels")
+    return _finite_float32(label, _real_vector(label, table, layouts.TABLE_SIZE)[1])
+
+
+def checked_importance(layout: Layout, importance: Array, may_wait: bool) -> HostArray | None:
+    """Its values, unless reading them would wait for a GPU and that is not allowed."""
+    label = "quantize: importance"
+    adapter, plain = _real_vector(label, importance, layout.cols)
+    if not may_wait and adapter.device(plain) != CPU:
+        return None
+    values = _finite_float32(label, plain)
+    if (values < 0).any():
+        raise ValueError(f"{label} must not be negative")
+    return values
+
+
+def _importance(site: Site, layout: Layout, importance: Array | None, may_wait: bool) -> int:
+    if importance is None:
+        return 0
+    values = checked_importance(layout, importance, may_wait)
+    if values is None:
+        return site.input("importance", importance, None, convert=FLOAT32).address
+    return site.upload(values).address
+
+
+def dequantize(
+    q: QuantizedTensor, *, dtype: object = None, out: Array | None = None, stream: object = None
+) -> Array:
+    """Decodes `q` to an array of its shape: in `dtype`, else that of `out`, else the original's."""
+    _tensor.require("dequantize: q", q)
+    if dtype is None and out is not None:
+        adapter, plain = _arrays.accept("dequantize: out", out)
+        wanted = _dtypes.resolve("dequantize: out", adapter.dtype(plain))
+    else:
+        wanted = result_dtype("dequantize", q, dtype)
+    # The stream to follow is that of whoever will read the result.
+    name, leader = ("the weight", q._parts["codes"]) if out is None else ("out", out)
+    with Site("dequantize", name, leader, stream) as site:
+        weight = operands.weight_at(site, q)
+        if out is not None:
+            operands.protect(site, q)
+        result = site.output("out", out, q.shape, wanted)
+        weights.dequantize(weight, result.address, wanted, site.stream)
+        return site.result(result)
+
+
+def result_dtype(operation: str, q: QuantizedTensor, dtype: object) -> DType:
+    return q.dtype if dtype is None else _dtypes.resolve(f"{operation}: dtype", dtype)
+
+
+def embedding(
+    indices: Array, q: QuantizedTensor, *, dtype: object = None, stream: object = None
+) -> Array:
+    """Decodes the rows `indices` of a weight (N, K), giving shape `indices.shape + (K,)`.
+
+    An index outside 0 to N - 1 raises an IndexError on the host, and gives NaN on a GPU.
+    """
+    _tensor.require("embedding: q", q)
+    if len(q.shape) != 2:
+        raise ValueError(f"embedding: the weight has shape {q.shape} but must be a matrix")
+    wanted = result_dtype("embedding", q, dtype)
+    rows, cols = q.shape
+    array, values = operands.integers("embedding: indices", indices)
+    if values is not None and values.size:
+        for index in (int(values.min()), int(values.max())):
+            if not 0 <= index < rows:
+                raise OutOfRangeError(
+                    f"embedding: indices holds {index} but the weight {q.shape} has {rows} rows"
+                )
+    if isinstance(indices, operands.PYTHON_VALUES):
+        array = _arrays.move(array, q.device, q._adapter)
+    with Site("embedding", "indices", array, stream) as site:
+        weight = operands.weight_at(site, q)
+        width = INT32 if site.adapter.dtype(array) == INT32 else INT64
+        picks = site.input("indices", array, None, convert=width)
+        result = site.empty((*picks.shape, cols), wanted)
+        weights.embedding(
+            weight, picks.address, width.itemsize, picks.size, result.address, wanted, site.stream
+        )
+        return site.result(result)

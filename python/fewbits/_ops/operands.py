@@ -1,0 +1,48 @@
+"""Operands that several operations share: the weight, and arrays of indices."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from fewbits import _arrays
+from fewbits._arrays import Array, HostArray
+from fewbits._calls.weights import Weight
+from fewbits._devices import CPU
+from fewbits._dtypes import INT64
+from fewbits._site import Site
+from fewbits._tensor import QuantizedTensor
+
+PYTHON_VALUES = (list, tuple, range, int, np.generic)
+
+
+def weight_at(site: Site, q: QuantizedTensor) -> Weight:
+    """The descriptor of `q` for the site's backend. It is cached unless `q` had to be copied."""
+    adapter, codes = _arrays.accept(f"{site.operation}: q", q._parts["codes"])
+    site.require_device("the weight", adapter.device(codes))
+    if site.staged:
+        buffers = {name: site.input(name, part, None) for name, part in q._parts.items()}
+        return Weight(site.backend, q._layout, {n: b.address for n, b in buffers.items()}, buffers)
+    weight: Weight | None = q._weight
+    # PyTorch can move a tensor's memory, as share_memory_() does.
+    addresses = {name: adapter.address(part) for name, part in q._parts.items()}
+    if weight is None or weight.backend is not site.backend or weight.addresses != addresses:
+        weight = q._weight = Weight(site.backend, q._layout, addresses, q._parts)
+        q._shortcuts = {}
+    return weight
+
+
+def protect(site: Site, q: QuantizedTensor) -> None:
+    """Keeps an `out` that overlaps the weight from being written while the weight is read."""
+    for part in q._parts.values():
+        site.occupy(part)
+
+
+def integers(label: str, values: Array) -> tuple[Array, HostArray | None]:
+    """An array of any integer type, and its values too if they are on the host."""
+    adapter, array = _arrays.accept(label, values)
+    if isinstance(values, PYTHON_VALUES) and not array.size:
+        array = array.astype(INT64)
+    dtype = adapter.dtype(array)
+    if dtype.kind not in "iu":
+        raise TypeError(f"{label} is {dtype} but must be of an integer type")
+    return array, adapter.to_numpy(array) if adapter.device(array) == CPU else None

@@ -1,0 +1,290 @@
+"""Products with a quantized weight: linear, matmul and their grouped forms."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from fewbits import _arrays, _checks, _loader, _tensor
+from fewbits._arrays import Array
+from fewbits._calls import weights
+from fewbits._calls.products import Plan, Request, UnsupportedError, kernel_names
+from fewbits._dtypes import FLOAT32, INT32, Shape
+from fewbits._errors import OutOfRangeError
+from fewbits._ops import operands, shortcuts
+from fewbits._site import Buffer, Site
+from fewbits._tensor import QuantizedTensor
+
+__all__ = [
+    "Product",
+    "UnsupportedError",
+    "force_kernel",
+    "grouped_linear",
+    "grouped_matmul",
+    "kernel_names",
+    "linear",
+    "matmul",
+]
+
+_MAX_SHORTCUTS = 32  # per weight
+_MAX_GROUPED_ROWS = 2**31 - 1
+_FLOAT32_RANGE = float(np.finfo(FLOAT32).tiny), float(np.finfo(FLOAT32).max)
+
+
+class Product(NamedTuple):
+    backward: bool = False  # x @ W instead of x @ W.T
+    grouped: bool = False
+    threshold: float = 0.0
+    exact: bool = False
+
+    @property
+    def name(self) -> str:
+        return "grouped_" * self.grouped + ("matmul" if self.backward else "linear")
+
+    def transposed(self) -> Product:
+        """The product that carries gradients back through this one."""
+        return Product(not self.backward, self.grouped, 0.0, self.exact)
+
+    def checked(self, q: QuantizedTensor) -> Product:
+        name = self.name
+        if len(_tensor.require(f"{name}: q", q).shape) != 2 + self.grouped:
+            needed = "(E, N, K)" if self.grouped else "(N, K)"
+            raise ValueError(f"{name}: the weight has shape {q.shape} but must have {needed}")
+        threshold = _checks.real(f"{name}: threshold", self.threshold, 0)
+        if threshold and q.format != "int8":
+            raise ValueError(f"{name}: threshold is for int8 weights, not {q.format}")
+        if threshold:
+            threshold = min(max(threshold, _FLOAT32_RANGE[0]), _FLOAT32_RANGE[1])
+        exact = _checks.flag(f"{name}: exact", self.exact)
+        return Product(self.backward, self.grouped, threshold, exact)
+
+    def result_shape(self, shape: Shape, q: QuantizedTensor) -> Shape:
+        outputs, inputs = q.shape[-2:][:: -1 if self.backward else 1]
+        if not shape or shape[-1] != inputs:
+            found = f"{shape[-1]} columns" if shape else "no dimensions"
+            raise ValueError(f"{self.name}: x has {found} but the weight {q.shape} needs {inputs}")
+        if self.grouped and (len(shape) != 2 or shape[0] > _MAX_GROUPED_ROWS):
+            raise ValueError(
+                f"{self.name}: x has shape {shape} but must be (M, {inputs}), M < 2**31"
+            )
+        if self.grouped and not q.shape[0]:
+            raise ValueError(f"{self.name}: the weight {q.shape} has no experts")
+        return (*shape[:-1], outputs)
+
+
+def linear(
+    x: Array,
+    q: QuantizedTensor,
+    bias: Array | None = None,
+    *,
+    out: Array | None = None,
+    threshold: float = 0.0,
+    exact: bool = False,
+    stream: object = None,
+) -> Array:
+    """x @ W.T + bias, for x of shape (..., K) and a weight (N, K), without decoding the weight.
+
+    The result has the array type, dtype and device of x.
+
+    Args:
+        threshold: For int8, columns of x that hold a value this large are not quantized.
+        exact: Use plain float32 arithmetic, which is slower.
+    """
+    if out is None and stream is None:
+        try:
+            y = q._shortcuts[type(x), x.shape, x.dtype, bias is None, exact, threshold](x, bias)
+        except shortcuts.MISSES:
+            y = None
+        if y is not None:
+            return y
+    return multiply(Product(False, False, threshold, exact), x, q, bias, None, out, stream)
+
+
+def matmul(
+    x: Array,
+    q: QuantizedTensor,
+    *,
+    out: Array | None = None,
+    exact: bool = False,
+    stream: object = None,
+) -> Array:
+    """x @ W, for x of shape (..., N) and a weight (N, K): the backward pass of `linear`."""
+    if out is None and stream is None:
+        try:
+            y = q._shortcuts[type(x), x.shape, x.dtype, exact](x, None)
+        except shortcuts.MISSES:
+            y = None
+        if y is not None:
+            return y
+    return multiply(Product(True, False, 0.0, exact), x, q, None, None, out, stream)
+
+
+def grouped_linear(
+    x: Array,
+    q: QuantizedTensor,
+    offsets: Array,
+    *,
+    out: Array | None = None,
+    exact: bool = False,
+    stream: object = None,
+) -> Array:
+    """For E experts (E, N, K) and x (M, K): x[offsets[e]:offsets[e + 1]] @ W[e].T, stacked.
+
+    `offsets` is E + 1 integers that never decrease. Rows outside their range become zero. On a
+    GPU they are not checked: wrong ones give unspecified values, but touch no other memory.
+    """
+    return multiply(Product(False, True, 0.0, exact), x, q, None, offsets, out, stream)
+
+
+def grouped_matmul(
+    x: Array,
+    q: QuantizedTensor,
+    offsets: Array,
+    *,
+    out: Array | None = None,
+    exact: bool = False,
+    stream: object = None,
+) -> Array:
+    """The backward pass of `grouped_linear`: x[offsets[e]:offsets[e + 1]] @ W[e], for x (M, N)."""
+    return multiply(Product(True, True, 0.0, exact), x, q, None, offsets, out, stream)
+
+
+class Forcing:
+    """The row that products must use, if any, and the plans that were made meanwhile."""
+
+    current: Forcing | None = None
+
+    def __init__(self, kernel: str | None) -> None:
+        self.kernel = kernel
+        self.plans: list[Plan] = []
+
+
+@contextlib.contextmanager
+def force_kernel(kernel: str | None) -> Iterator[Forcing]:
+    """For tests and benchmarks: every product uses this row, or raises UnsupportedError.
+
+    None only records what is chosen.
+    """
+    before, forcing = Forcing.current, Forcing(kernel)
+    Forcing.current, _loader.state.epoch = forcing, object()
+    try:
+        yield forcing
+    finally:
+        Forcing.current, _loader.state.epoch = before, object()
+
+
+def multiply(
+    product: Product,
+    x: Array,
+    q: QuantizedTensor,
+    bias: Array | None,
+    offsets: Array | None,
+    out: Array | None,
+    stream: object,
+) -> Array:
+    """The general path of every product."""
+    product = product.checked(q)
+    if _tracks_gradient(x) or _tracks_gradient(bias):
+        from fewbits._ops import torch_gradients
+
+        return torch_gradients.multiply(product, x, q, bias, offsets, out, stream)
+
+    epoch = _loader.state.epoch
+    with Site(product.name, "x", x, stream) as site:
+        inputs = site.input("x", x)
+        shape = product.result_shape(inputs.shape, q)
+        weight = operands.weight_at(site, q)
+        added = None if bias is None else site.input("bias", bias, shape=shape[-1:])
+        rows = math.prod(shape[:-1])
+        offsets_at = _offsets(site, offsets, q, rows) if product.grouped else 0
+        if out is not None:
+            operands.protect(site, q)
+        result = site.output("out", out, shape, inputs.dtype)
+
+        forcing = Forcing.current
+        request = Request(
+            backward=product.backward,
+            m=rows,
+            groups=q.shape[0] if product.grouped else 0,
+            dtype=inputs.dtype,
+            bias_dtype=added.dtype if added else inputs.dtype,
+            exact=product.exact,
+            threshold=product.threshold,
+            has_dense=_has_dense(site, product, inputs, added, result),
+            kernel=forcing.kernel if forcing else None,
+        )
+        plan = Plan(weight, request)
+        if forcing:
+            forcing.plans.append(plan)
+        if plan.use_dense:
+            _multiply_densely(site, plan, q, inputs, added, result)
+        else:
+            workspace = site.workspace(plan.workspace_bytes)
+            bias_at = added.address if added else 0
+            plan.run(inputs.address, bias_at, offsets_at, result.address, workspace, site.stream)
+
+        if out is None and stream is None and not (site.staged or product.grouped):
+            call = shortcuts.Call(plan, epoch, q._parts, shape, inputs, added, q.shape)
+            _remember(q, product, x, call)
+        return site.result(result)
+
+
+def _tracks_gradient(array: Array) -> bool:
+    adapter = None if array is None else _arrays.adapter_of(array)
+    return adapter is not None and adapter.tracks_gradient(array)
+
+
+def checked_offsets(operation: str, offsets: Array, experts: int, rows: int) -> Array:
+    label = f"{operation}: offsets"
+    array, values = operands.integers(label, offsets)
+    if tuple(array.shape) != (experts + 1,):
+        raise ValueError(
+            f"{label} has shape {tuple(array.shape)} but {experts} experts need {(experts + 1,)}"
+        )
+    if values is not None:
+        if (values[1:] < values[:-1]).any():
+            raise ValueError(f"{label} must never decrease")
+        if int(values[0]) < 0 or int(values[-1]) > rows:
+            raise OutOfRangeError(
+                f"{label} runs from {values[0]} to {values[-1]} but x has {rows} rows"
+            )
+    return array
+
+
+def _offsets(site: Site, offsets: Array, q: QuantizedTensor, rows: int) -> int:
+    array = checked_offsets(site.operation, offsets, q.shape[0], rows)
+    if isinstance(offsets, operands.PYTHON_VALUES):
+        return site.upload(array.astype(INT32)).address
+    return site.input("offsets", array, None, convert=INT32).address
+
+
+def _has_dense(site: Site, product: Product, x: Buffer, bias: Buffer | None, y: Buffer) -> bool:
+    if site.staged or product.grouped or product.exact or not x.size:
+        return False
+    same_library = y.adapter is x.adapter and (bias is None or bias.adapter is x.adapter)
+    return same_library and x.adapter.has_dense(site.device, x.dtype)
+
+
+def _multiply_densely(
+    site: Site, plan: Plan, q: QuantizedTensor, x: Buffer, bias: Buffer | None, y: Buffer
+) -> None:
+    decoded = site.empty(q.shape, x.dtype)
+    weights.dequantize(plan.weight, decoded.address, x.dtype, site.stream)
+    added = bias and (bias.array if bias.dtype == x.dtype else x.adapter.copy(bias.array, x.dtype))
+    x.adapter.dense_product(x.array, decoded.array, added, y.array, transpose=not plan.backward)
+
+
+def _remember(q: QuantizedTensor, product: Product, x: Array, call: shortcuts.Call) -> None:
+    shortcut = shortcuts.make(x, call)
+    if shortcut is None:
+        return
+    if len(q._shortcuts) >= _MAX_SHORTCUTS:
+        q._shortcuts = {}
+    options: tuple[object, ...] = (product.exact,)
+    if not product.backward:
+        options = (call.bias is None, product.exact, product.threshold)
+    q._shortcuts[(type(x), x.shape, x.dtype, *options)] = shortcut

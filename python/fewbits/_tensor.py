@@ -1,0 +1,148 @@
+"""QuantizedTensor: packed codes and scales, in arrays of whichever library made them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import Any, NoReturn
+
+from fewbits import _arrays, _devices, _dtypes
+from fewbits._arrays import Adapter, Array
+from fewbits._dtypes import DType, Shape
+from fewbits._formats import keys
+from fewbits._formats.layout import Layout
+
+
+class QuantizedTensor:
+    """An immutable tensor in 4 or 8 bits. `quantize`, `load` and `from_dict` make one."""
+
+    __module__ = "fewbits"
+    __slots__ = ("__weakref__", "_layout", "_parts", "_shortcuts", "_weight")
+
+    _layout: Layout
+    _parts: keys.Parts  # contiguous, of one library and device, as the layout describes them
+    _weight: Any  # the native descriptor, once an operation has needed it
+    _shortcuts: dict[Any, Any]  # products that have been checked and planned before
+
+    def __init__(self) -> None:
+        raise TypeError("make a QuantizedTensor with quantize, load or QuantizedTensor.from_dict")
+
+    @property
+    def format(self) -> str:
+        """One of "nf4", "fp4", "dynamic8" and "int8"."""
+        return self._layout.format
+
+    @property
+    def shape(self) -> Shape:
+        return self._layout.shape
+
+    @property
+    def dtype(self) -> DType:
+        """The original's, as a NumPy dtype."""
+        return self._layout.dtype
+
+    @property
+    def blocksize(self) -> int:
+        """How many elements share a scale. For int8, a row."""
+        return self._layout.blocksize
+
+    @property
+    def device(self) -> str:
+        return self._adapter.device(self._parts["codes"])
+
+    @property
+    def nbytes(self) -> int:
+        """Of the codes, scales and tables together."""
+        specs = self._layout.parts().values()
+        return sum(math.prod(shape) * dtype.itemsize for shape, dtype in specs)
+
+    @property
+    def codes(self) -> Array:
+        """As stored: uint8 of shape (bytes, 1) for 4 bits, else of the tensor's shape."""
+        return self._adapter.alias(self._parts["codes"])
+
+    @property
+    def _adapter(self) -> Adapter:
+        return _arrays.accept("the weight", self._parts["codes"])[0]
+
+    def to(self, device: str) -> QuantizedTensor:
+        """The tensor on a device, in the same array library if that can hold it there."""
+        return moved(self, _devices.resolve("to: device", device))
+
+    def to_dict(self, name: str) -> dict[str, Array]:
+        """Plain arrays under bitsandbytes' checkpoint keys. They share the tensor's memory."""
+        if not isinstance(name, str):
+            raise TypeError(f"to_dict: name must be a string, not {name!r}")
+        parts = {part: self._adapter.alias(array) for part, array in self._parts.items()}
+        return keys.encode(name, self._layout, parts)
+
+    @staticmethod
+    def from_dict(tensors: Mapping[str, Array], name: str) -> QuantizedTensor:
+        """The inverse of `to_dict`. It shares the arrays' memory, and ignores other keys.
+
+        The keys of int8 do not hold the original dtype, which is taken to be float16.
+        """
+        if not isinstance(tensors, Mapping) or not isinstance(name, str):
+            raise TypeError("from_dict takes a mapping of arrays, and the name of a tensor in it")
+        return from_parts(*keys.decode(tensors, name))
+
+    def __array__(self, *arguments: object, **options: object) -> NoReturn:
+        raise TypeError("a QuantizedTensor is not an array: decode it with fewbits.dequantize")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _restore, (self.format, self.shape, self.dtype.name, *self._layout[3:], self._parts)
+
+    def __repr__(self) -> str:
+        nested = ", nested=True" if self._layout.nested_blocksize else ""
+        return (
+            f"QuantizedTensor({self.format!r}, shape={self.shape}, dtype={self.dtype}, "
+            f"blocksize={self.blocksize}{nested}, device={self.device!r})"
+        )
+
+
+def assemble(layout: Layout, parts: keys.Parts) -> QuantizedTensor:
+    """From parts that are known to be right."""
+    q = object.__new__(QuantizedTensor)
+    q._layout, q._parts, q._weight, q._shortcuts = layout, parts, None, {}
+    return q
+
+
+def from_parts(layout: Layout, parts: Mapping[str, Array]) -> QuantizedTensor:
+    """From arrays of one library and device, each with the bytes that `layout.parts()` says."""
+    adapter, codes = _arrays.accept("the weight's codes", parts["codes"])
+    checked = {}
+    for name, (shape, dtype) in layout.parts().items():
+        label = f"the weight's {name}"
+        holder, array = _arrays.accept(label, parts[name])
+        if holder is not adapter or adapter.device(array) != adapter.device(codes):
+            raise ValueError(f"{label} must be of the same library and device as its codes")
+        found = adapter.dtype(array)
+        fits = math.prod(array.shape) * found.itemsize == math.prod(shape) * dtype.itemsize
+        if not fits or (found != dtype and name != "codes"):
+            raise ValueError(
+                f"{label} must be {dtype} of shape {shape}, not {found} of {tuple(array.shape)}"
+            )
+        if not adapter.is_contiguous(array):
+            array = adapter.copy(array, found)
+        checked[name] = adapter.view(array, shape, dtype)
+    return assemble(layout, checked)
+
+
+def moved(q: QuantizedTensor, device: str, like: Adapter | None = None) -> QuantizedTensor:
+    if q.device == device and like in (None, q._adapter):
+        return q
+    parts = {name: _arrays.move(array, device, like) for name, array in q._parts.items()}
+    return assemble(q._layout, parts)
+
+
+def _restore(
+    format: str, shape: Shape, dtype: str, blocksize: int, nested: int, parts: keys.Parts
+) -> QuantizedTensor:
+    original = _dtypes.resolve("dtype", dtype)
+    return from_parts(Layout(format, shape, original, blocksize, nested), parts)
+
+
+def require(label: str, q: object) -> QuantizedTensor:
+    if not isinstance(q, QuantizedTensor):
+        raise TypeError(f"{label} must be a QuantizedTensor, not {type(q).__name__}")
+    return q

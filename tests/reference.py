@@ -1,0 +1,125 @@
+"""The formats and products in plain NumPy, written from docs/formats.md and sharing no code with
+the package. Encoding is float32, as the formats define it; products are float64."""
+
+import json
+
+import ml_dtypes
+import numpy as np
+
+BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
+DTYPES = [np.dtype(np.float32), np.dtype(np.float16), BFLOAT16]
+FORMATS = ["nf4", "fp4", "dynamic8", "int8"]
+
+# Bounds on the relative error of a product.
+TOLERANCE = {"float32": 2e-4, "float16": 1e-3, "bfloat16": 4e-3}
+EXACT_TOLERANCE = 1e-5
+INT8_TOLERANCE = 2e-2
+
+_NF4_NEGATIVE = [-1, -0.6961928, -0.52507305, -0.3949175, -0.28444138, -0.18477343, -0.091050036]
+_NF4_POSITIVE = [0.0795803, 0.1609302, 0.2461123, 0.33791524, 0.44070983, 0.562617, 0.72295684, 1]
+_FP4_POSITIVE = np.float32([0, 1 / 192, 2 / 3, 1, 1 / 3, 1 / 2, 1 / 6, 1 / 4])
+TABLES = {
+    "nf4": np.float32([*_NF4_NEGATIVE, 0, *_NF4_POSITIVE]),
+    "fp4": np.concatenate([_FP4_POSITIVE, -_FP4_POSITIVE]),
+}
+
+
+def gaussian(shape, dtype=np.float32, seed=0):
+    return np.asarray(np.random.default_rng(seed).standard_normal(shape, np.float32), dtype)
+
+
+def varied(shape, dtype=np.float32, seed=0):
+    """Gaussian, with a scale that changes every 32 values, so that a misplaced scale shows."""
+    values = gaussian(shape, seed=seed)
+    gains = np.random.default_rng(seed + 1).uniform(0.25, 1, -(-values.size // 32))
+    return np.asarray(values * _spread(np.float32(gains), 32, values.size).reshape(shape), dtype)
+
+
+def _spread(scales, blocksize, size):
+    return np.repeat(scales, min(blocksize, size))[:size]
+
+
+def block_maxima(values, blocksize):
+    flat = np.abs(np.float32(values)).reshape(-1)
+    return np.maximum.reduceat(flat, np.arange(0, flat.size, blocksize))
+
+
+def encode_4bit(values, format, blocksize):
+    """The packed bytes and the scales."""
+    flat = np.float32(values).reshape(-1)
+    whole = flat.size - flat.size % blocksize
+    scales = block_maxima(flat, blocksize)
+    floored = np.maximum(scales, np.float32(1e-38))
+    if whole < flat.size:
+        scales[-1] = floored[-1]
+    each = _spread(floored, blocksize, flat.size)
+    with np.errstate(all="ignore"):
+        unit = np.concatenate([flat[:whole] * (1 / each[:whole]), flat[whole:] / each[whole:]])
+    table = TABLES[format]
+    order = np.argsort(table, kind="stable")
+    midpoints = (table[order][1:] + table[order][:-1]) / 2
+    codes = order[np.searchsorted(midpoints, np.clip(unit, -1, 1), side="left")]
+    codes = np.append(codes, [7 if format == "nf4" else 0] * (flat.size % 2)).astype(np.uint8)
+    return codes[0::2] << 4 | codes[1::2], scales
+
+
+def state_of(tensors, name="w"):
+    (key,) = (key for key in tensors if key.startswith(f"{name}.quant_state."))
+    return json.loads(tensors[key].tobytes())
+
+
+def scales_of(tensors, name="w"):
+    state, scales = state_of(tensors, name), tensors[f"{name}.absmax"]
+    if "nested_offset" not in state:
+        return scales
+    outer = _spread(tensors[f"{name}.nested_absmax"], state["nested_blocksize"], scales.size)
+    return tensors[f"{name}.nested_quant_map"][scales] * outer + np.float32(state["nested_offset"])
+
+
+def decode(tensors, name="w"):
+    """float32 values, from NumPy arrays under a checkpoint's keys."""
+    codes = tensors[name]
+    if f"{name}.SCB" in tensors:
+        scales = tensors[f"{name}.SCB"].reshape(*codes.shape[:-1], *[1][: codes.ndim])
+        return codes * scales * np.float32(1 / 127)
+    state = state_of(tensors, name)
+    size, codes = int(np.prod(state["shape"])), codes.reshape(-1).view(np.uint8)
+    if state["quant_type"] == "dynamic8":
+        levels = tensors[f"{name}.quant_map"][codes]
+    else:
+        nibbles = np.stack([codes >> 4, codes & 15], axis=1).reshape(-1)
+        levels = TABLES[state["quant_type"]][nibbles[:size]]
+    scales = _spread(scales_of(tensors, name), state["blocksize"], size)
+    return (levels * scales).reshape(state["shape"])
+
+
+def product(x, w, bias=None, *, backward=False, offsets=None):
+    x, w = np.asarray(x, np.float64), np.asarray(w, np.float64)
+    w = w if backward else w.swapaxes(-1, -2)
+    if offsets is None:
+        return x @ w + (0 if bias is None else np.asarray(bias, np.float64))
+    y = np.zeros((len(x), w.shape[-1]))
+    for expert, begin, end in zip(w, offsets[:-1], offsets[1:], strict=True):
+        y[begin:end] = x[begin:end] @ expert
+    return y
+
+
+def relative_error(found, expected):
+    difference = np.asarray(found, np.float64) - expected
+    return float(np.sqrt(np.sum(difference**2) / max(np.sum(expected**2), 1e-300)))
+
+
+def product_bound(x, w, *, backward=False, blocksize=64):
+    """For each output, the sum over blocks of max|x| * sum|w|: what a tolerance multiplies."""
+    x, w = np.abs(np.asarray(x, np.float64)), np.abs(np.asarray(w, np.float64))
+    w = w if backward else w.T
+    starts = np.arange(0, len(w), blocksize)
+    return np.maximum.reduceat(x, starts, axis=-1) @ np.add.reduceat(w, starts, axis=0)
+
+
+def assert_same_bits(found, expected):
+    found, expected = np.asarray(found), np.asarray(expected)
+    assert (found.shape, found.dtype) == (expected.shape, expected.dtype)
+    if found.tobytes() != expected.tobytes():
+        bits = f"u{found.itemsize}"
+        np.testing.assert_array_equal(found.view(bits), expected.view(bits))
