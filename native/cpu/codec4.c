@@ -6,27 +6,32 @@
 
 #define ENCODE_NANOSECONDS 0.4 /* per element */
 
+/* Each fixed_one is the integer below 2^14 that rounds its levels best: NF4's to within 7.1e-5 of
+ * their own size, and FP4's exactly. */
 static fb_code_book books[] = {
     [FB_NF4] = {.levels = {FB_NF4_LEVELS},
                 .thresholds = {FB_NF4_THRESHOLDS},
-                .code_of_rank = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15}},
+                .code_of_rank = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15},
+                .fixed_one = 14640},
     [FB_FP4] = {.levels = {FB_FP4_LEVELS},
                 .thresholds = {FB_FP4_THRESHOLDS},
-                .code_of_rank = {FB_FP4_CODE_OF_RANK}}};
+                .code_of_rank = {FB_FP4_CODE_OF_RANK},
+                .fixed_one = 16320}};
 
 __attribute__((constructor)) static void split_levels(void) {
   for (fb_code_book* book = books; book <= books + FB_FP4; book++)
-    for (int code = 0; code < FB_LEVELS_4BIT; code++)
+    for (int code = 0; code < FB_LEVELS_4BIT; code++) {
+      const int16_t fixed = (int16_t)roundf(book->levels[code] * book->fixed_one);
+      book->fixed_levels[code] = fixed;
+      for (int i = 0; i < 2; i++) book->fixed_bytes[i][code] = (uint8_t)((uint16_t)fixed >> 8 * i);
       for (int i = 0; i < 4; i++)
         book->level_bytes[i][code] = (uint8_t)(fb_float_bits(book->levels[code]) >> 8 * i);
+    }
 }
 
 const fb_code_book* fb_code_book_of(fb_format format) { return &books[format]; }
 
-static const fb_codec4_kernels* kernels_of(int32_t target) {
-  (void)target;
-  return &fb_codec4_scalar;
-}
+static const fb_codec4_kernels* kernels_of(int32_t target) { return FB_BEST(target, fb_codec4); }
 
 static void encode_blocks(void* argument, int64_t begin, int64_t end, void* scratch) {
   (void)scratch;

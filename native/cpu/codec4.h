@@ -13,6 +13,9 @@ typedef struct fb_code_book {
   float thresholds[FB_LEVELS_4BIT]; /* ascending; the last is padding */
   uint8_t code_of_rank[FB_LEVELS_4BIT];
   uint8_t level_bytes[4][FB_LEVELS_4BIT]; /* byte i of each level, for byte shuffles */
+  float fixed_one;                        /* the level 1 in fixed point */
+  int16_t fixed_levels[FB_LEVELS_4BIT];
+  uint8_t fixed_bytes[2][FB_LEVELS_4BIT];
 } fb_code_book;
 
 const fb_code_book* fb_code_book_of(fb_format format);

@@ -6,11 +6,9 @@
 #include "cpu/targets.h"
 
 enum {
-  FB_STREAM_STEP = 16,    /* a multiple of every set's lanes */
-  FB_STREAM_ROWS = 4,     /* decoded rows that `dots` and `blend` take at a time */
-  FB_STREAM_WIDTH = 1024, /* their stride */
-  FB_PANEL_DEPTH = 256,
-  FB_PANEL_STRIDE = FB_PANEL_DEPTH + 16 /* so that rows do not share cache sets */
+  FB_STREAM_STEP = 16,   /* a multiple of every set's lanes */
+  FB_STREAM_ROWS = 4,    /* decoded rows that `dots` and `blend` take at a time */
+  FB_STREAM_WIDTH = 1024 /* their stride */
 };
 
 typedef struct fb_float_kernels {
@@ -19,9 +17,9 @@ typedef struct fb_float_kernels {
   void (*widen)(const void* from, float* to, int64_t count, fb_dtype dtype);
   /* to = from + addend, rounded to the dtype. `addend` may be null. */
   void (*narrow)(const float* from, const float* addend, void* to, int64_t count, fb_dtype dtype);
-  /* to[j][i] = from[i][j] for i < rows and j < cols. */
-  void (*transpose)(const void* from, int64_t from_stride, float* to, int64_t to_stride,
-                    int64_t rows, int64_t cols, fb_dtype dtype);
+  /* to[j][i] = from[i][j] for i < rows and j < cols. It only moves bits. */
+  void (*transpose)(const float* from, int64_t from_stride, float* to, int64_t to_stride,
+                    int64_t rows, int64_t cols);
   /* The largest |value|, or NaN. It is also the read floor. */
   float (*largest)(const float* values, int64_t count);
 
@@ -32,11 +30,6 @@ typedef struct fb_float_kernels {
                float* sums);
   void (*blend)(const float* w, const float* x, int64_t x_stride, int64_t m, int64_t count,
                 float* sums);
-
-  /* sums[j][i] += w[j][:depth] . x[:depth][i], for j < tile_outputs and i < tile_rows. The strides
-   * are FB_PANEL_STRIDE for w, and tile_rows for x and sums. With `fresh`, sums start at zero. */
-  int tile_outputs, tile_rows;
-  void (*tile)(const float* w, const float* x, int64_t depth, float* sums, bool fresh);
 } fb_float_kernels;
 
 extern const fb_float_kernels fb_floats_scalar, fb_floats_neon, fb_floats_avx2, fb_floats_avx512;

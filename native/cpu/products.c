@@ -12,7 +12,17 @@ static fb_problem problem_of(const fb_plan* plan) {
                       .m = plan->m,
                       .inputs = fb_plan_inputs(plan),
                       .outputs = fb_plan_outputs(plan),
-                      .dtype = plan->dtype};
+                      .dtype = plan->dtype,
+                      .exact = plan->exact};
+}
+
+static bool can_run(const fb_multiplier* multiplier, const fb_problem* p) {
+  return !multiplier->supports || multiplier->supports(p);
+}
+
+static bool supports(const fb_multiplier* multiplier, const fb_plan* plan) {
+  const fb_problem p = problem_of(plan);
+  return !fb_quantizes_activations(plan) && can_run(multiplier, &p);
 }
 
 static double estimate(const fb_multiplier* multiplier, const fb_plan* plan) {
@@ -74,18 +84,35 @@ static fb_status launch(const fb_multiplier* multiplier, const fb_plan* plan,
   return status;
 }
 
-static bool decodes_weight(const fb_plan* plan) { return !fb_quantizes_activations(plan); }
+static const fb_multiplier* cheapest(const fb_problem* p) {
+  const fb_multiplier* best = &fb_stream;
+  const fb_multiplier* const others[] = {&fb_panel, &fb_fixed, &fb_amx};
+  for (size_t i = 0; i < sizeof others / sizeof *others; i++)
+    if (can_run(others[i], p) && others[i]->cost(p) < best->cost(p)) best = others[i];
+  return best;
+}
 
-#define DEFINE_ROW(name)                                                          \
-  static double name##_cost(fb_plan* plan) { return estimate(&fb_##name, plan); } \
-  static fb_status name##_launch(const fb_context* context, const fb_plan* plan,  \
-                                 const fb_operands* operands) {                   \
-    (void)context;                                                                \
-    return launch(&fb_##name, plan, operands);                                    \
+fb_status fb_multiply_in_float32(const fb_problem* problem) {
+  fb_problem p = *problem;
+  p.exact = true;
+  return cheapest(&p)->run(&p);
+}
+
+#define DEFINE_ROW(name)                                                                  \
+  static bool name##_supports(const fb_plan* plan) { return supports(&fb_##name, plan); } \
+  static double name##_cost(fb_plan* plan) { return estimate(&fb_##name, plan); }         \
+  static fb_status name##_launch(const fb_context* context, const fb_plan* plan,          \
+                                 const fb_operands* operands) {                           \
+    (void)context;                                                                        \
+    return launch(&fb_##name, plan, operands);                                            \
   }
+#define ROW(name) {#name, name##_supports, name##_cost, name##_launch}
 
+DEFINE_ROW(fixed)
 DEFINE_ROW(stream)
+DEFINE_ROW(panel)
+DEFINE_ROW(amx)
 
-static const fb_kernel kernels[] = {{"stream", decodes_weight, stream_cost, stream_launch}, {0}};
+static const fb_kernel kernels[] = {ROW(fixed), ROW(stream), ROW(panel), ROW(amx), {0}};
 
 const fb_kernel* const fb_kernel_sections[] = {kernels, fb_int8_kernels, NULL};

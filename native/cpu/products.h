@@ -19,15 +19,20 @@ typedef struct fb_problem {
   const float* bias; /* may be null */
   void* y;
   fb_dtype dtype;
+  bool exact;
 } fb_problem;
 
+/* `supports`, which is null if always true, and `cost` read none of the problem's addresses. */
 typedef struct fb_multiplier {
+  bool (*supports)(const fb_problem* problem);
+  double (*cost)(const fb_problem* problem); /* nanoseconds on one core */
   fb_status (*run)(const fb_problem* problem);
-  /* Nanoseconds on one core. It reads none of the addresses. */
-  double (*cost)(const fb_problem* problem);
 } fb_multiplier;
 
-extern const fb_multiplier fb_stream;
+extern const fb_multiplier fb_fixed, fb_stream, fb_panel, fb_amx;
+
+/* Where the narrower kernels turn when they meet values outside their range. */
+fb_status fb_multiply_in_float32(const fb_problem* problem);
 
 /* The same problem for `count` rows of x and y, from `row` on. */
 FB_INLINE fb_problem fb_rows_of(const fb_problem* p, int64_t row, int64_t count) {

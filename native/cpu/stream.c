@@ -111,4 +111,4 @@ static fb_status run(const fb_problem* p) {
   return status;
 }
 
-const fb_multiplier fb_stream = {run, cost};
+const fb_multiplier fb_stream = {NULL, cost, run};

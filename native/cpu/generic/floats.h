@@ -1,6 +1,8 @@
-/* The kernels of floats.h. The including file supplies its vector.h and the tiles that fill its
- * registers: TILE_OUTPUTS by TILE_VECTORS for panels, and STREAM_X rows of x for streaming. */
+/* The kernels of floats.h and the float32 tile of panel.h. The including file supplies its vector.h
+ * and the tiles that fill its registers: TILE_OUTPUTS by TILE_VECTORS for panels, and STREAM_X rows
+ * of x for streaming. */
 #include "cpu/floats.h"
+#include "cpu/panel.h"
 
 #define LOAD(array, index) fb_vload(array, index, FB_FLOAT32)
 #define STORE(array, index, value) fb_vstore(array, index, value, FB_FLOAT32)
@@ -28,27 +30,21 @@ static void narrow(const float* from, const float* addend, void* to, int64_t cou
   FB_WITH_DTYPE(dtype, narrow_as, from, addend, to, count);
 }
 
-FB_SPECIALISED void transpose_as(const void* from, int64_t from_stride, float* to,
-                                 int64_t to_stride, int64_t rows, int64_t cols, fb_dtype dtype) {
+static void transpose(const float* from, int64_t from_stride, float* to, int64_t to_stride,
+                      int64_t rows, int64_t cols) {
   const int64_t whole_rows = rows & -FB_LANES, whole_cols = cols & -FB_LANES;
   for (int64_t i = 0; i < whole_rows; i += FB_LANES)
     for (int64_t j = 0; j < whole_cols; j += FB_LANES) {
       fb_vector square[FB_LANES];
       FB_UNROLL
-      for (int r = 0; r < FB_LANES; r++)
-        square[r] = fb_vload(from, (i + r) * from_stride + j, dtype);
+      for (int r = 0; r < FB_LANES; r++) square[r] = LOAD(from, (i + r) * from_stride + j);
       fb_vtranspose(square);
       FB_UNROLL
       for (int r = 0; r < FB_LANES; r++) STORE(to, (j + r) * to_stride + i, square[r]);
     }
   for (int64_t i = 0; i < rows; i++)
     for (int64_t j = i < whole_rows ? whole_cols : 0; j < cols; j++)
-      to[j * to_stride + i] = fb_load(from, i * from_stride + j, dtype);
-}
-
-static void transpose(const void* from, int64_t from_stride, float* to, int64_t to_stride,
-                      int64_t rows, int64_t cols, fb_dtype dtype) {
-  FB_WITH_DTYPE(dtype, transpose_as, from, from_stride, to, to_stride, rows, cols);
+      to[j * to_stride + i] = from[i * from_stride + j];
 }
 
 static float largest(const float* values, int64_t count) {
@@ -120,7 +116,9 @@ static void blend(const float* w, const float* x, int64_t x_stride, int64_t m, i
 
 enum { TILE_ROWS = TILE_VECTORS * FB_LANES, TILE_SIZE = TILE_OUTPUTS * TILE_VECTORS };
 
-static void tile(const float* w, const float* x, int64_t depth, float* sums, bool fresh) {
+static void tile(const float* w, const float* x, int64_t depth, float* sums, bool fresh,
+                 uintptr_t ahead) {
+  (void)ahead; /* the hardware keeps up with this kernel */
   fb_vector partial[TILE_SIZE];
   FB_UNROLL
   for (int at = 0; at < TILE_SIZE; at++) {
@@ -139,5 +137,16 @@ static void tile(const float* w, const float* x, int64_t depth, float* sums, boo
           fresh ? partial[at] : fb_vadd(partial[at], LOAD(sums, at * FB_LANES)));
 }
 
-const fb_float_kernels FB_NAMED(fb_floats) = {FB_LANES, widen, narrow,       transpose, largest,
-                                              dots,     blend, TILE_OUTPUTS, TILE_ROWS, tile};
+const fb_float_kernels FB_NAMED(fb_floats) = {FB_LANES, widen, narrow, transpose,
+                                              largest,  dots,  blend};
+
+enum { PANEL_OUTPUTS = 96 };
+#define FMA_NANOSECONDS 0.17
+
+const fb_panel_kernels FB_NAMED(fb_panel) = {.element = FB_FLOAT32,
+                                             .step = 1,
+                                             .tile_outputs = TILE_OUTPUTS,
+                                             .tile_rows = TILE_ROWS,
+                                             .panel_outputs = PANEL_OUTPUTS,
+                                             .word_nanoseconds = TILE_SIZE * FMA_NANOSECONDS,
+                                             .tile = tile};

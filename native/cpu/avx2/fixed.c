@@ -1,0 +1,72 @@
+/* Two byte shuffles look up a level's low and high bytes, and pmaddwd does sixteen products at
+ * once. The four registers of a unit hold its even elements below 16, the even ones from 16 up,
+ * and then the odd ones likewise. */
+#include "cpu/fixed.h"
+
+#include "cpu/avx2/vector.h"
+
+#define KERNELS fb_fixed_avx2
+#define DECODE_NANOSECONDS 0.5
+#define ROW_NANOSECONDS 0.45
+
+FB_SPECIALISED void store_unit(const fb_vector* values, float scale, char* out) {
+  const __m256i evens_first = _mm256_broadcastsi128_si256(
+      _mm_setr_epi8(0, 1, 4, 5, 8, 9, 12, 13, 2, 3, 6, 7, 10, 11, 14, 15));
+  __m128i* registers = (__m128i*)out; /* two to a register */
+  FB_UNROLL
+  for (int i = 0; i < 2; i++) {
+    const __m256i words = _mm256_packs_epi32(_mm256_cvtps_epi32(values[2 * i]),
+                                             _mm256_cvtps_epi32(values[2 * i + 1]));
+    const __m256i sorted = _mm256_permutevar8x32_epi32(_mm256_shuffle_epi8(words, evens_first),
+                                                       _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7));
+    registers[2 * i] = _mm256_castsi256_si128(sorted);
+    registers[2 * i + 4] = _mm256_extracti128_si256(sorted, 1);
+  }
+  registers[8] = _mm_castps_si128(_mm_set1_ps(scale));
+}
+
+typedef struct tables {
+  __m256i low, high;
+  int second_scale;
+} tables;
+
+FB_SPECIALISED tables make_tables(const fb_code_book* book, int scale_shift) {
+  return (tables){_mm256_broadcastsi128_si256(_mm_loadu_si128((const void*)book->fixed_bytes[0])),
+                  _mm256_broadcastsi128_si256(_mm_loadu_si128((const void*)book->fixed_bytes[1])),
+                  1 - scale_shift};
+}
+
+typedef struct weights {
+  __m256i levels[4];
+  fb_vector scales;
+} weights;
+
+FB_SPECIALISED weights decode_step(const tables* t, const uint8_t* codes,
+                                   const fb_stored_float* scales, int units) {
+  const __m256i bytes = units == 2
+                            ? _mm256_loadu_si256((const void*)codes)
+                            : _mm256_broadcastsi128_si256(_mm_loadu_si128((const void*)codes));
+  weights w;
+  w.scales =
+      _mm256_blend_ps(fb_vset(scales[0]), fb_vset(scales[units == 2 ? t->second_scale : 0]), 0xf0);
+  FB_UNROLL
+  for (int odd = 0; odd < 2; odd++) {
+    const __m256i index =
+        _mm256_and_si256(odd ? bytes : _mm256_srli_epi16(bytes, 4), _mm256_set1_epi8(15));
+    const __m256i low = _mm256_shuffle_epi8(t->low, index);
+    const __m256i high = _mm256_shuffle_epi8(t->high, index);
+    w.levels[2 * odd] = _mm256_unpacklo_epi8(low, high);
+    w.levels[2 * odd + 1] = _mm256_unpackhi_epi8(low, high);
+  }
+  return w;
+}
+
+FB_SPECIALISED fb_vector dot_step(const weights* w, const char* x) {
+  __m256i sum = _mm256_madd_epi16(w->levels[0], *(const __m256i*)x);
+  FB_UNROLL
+  for (int i = 1; i < 4; i++)
+    sum = _mm256_add_epi32(sum, _mm256_madd_epi16(w->levels[i], ((const __m256i*)x)[i]));
+  return _mm256_cvtepi32_ps(sum);
+}
+
+#include "cpu/generic/fixed.h"

@@ -1,0 +1,11 @@
+#include "cpu/avx512/vector.h"
+
+#define KERNELS fb_fixed_avx512
+#define DECODE_NANOSECONDS 0.45
+#define ROW_NANOSECONDS 0.5
+
+FB_SPECIALISED __m512i add_products(__m512i sum, __m512i a, __m512i b) {
+  return _mm512_add_epi32(sum, _mm512_madd_epi16(a, b));
+}
+
+#include "cpu/avx512/fixed_steps.h"

@@ -1,0 +1,46 @@
+/* Tile kernels that multiply 4-bit weights by x in 16-bit fixed point.
+ *
+ * A step is one register of codes, and each 128 bits of it are one unit. x is rounded per unit and
+ * stored, for each step and then each row of a tile, as four registers of integers in the order in
+ * which the kernel decodes weights, and one register of float32 scales. */
+#ifndef FEWBITS_CPU_FIXED_H
+#define FEWBITS_CPU_FIXED_H
+
+#include "cpu/codec4.h"
+
+enum {
+  FB_FIXED_ROWS = 8,      /* the most rows of x in a tile */
+  FB_FIXED_REGISTERS = 5, /* per step and row of x */
+  FB_FIXED_ONE = 16383    /* eight products of this size, a lane's share of a unit, fit in int32 */
+};
+
+/* Some rows of the weight, over some of their length, against one tile of x. */
+typedef struct fb_fixed_tile {
+  const fb_code_book* book;
+  const uint8_t* codes;
+  const fb_stored_float* scales; /* one for 1 << scale_shift units; the shift is 0 or 1 */
+  int scale_shift;
+  int64_t rows, units, row_units; /* `row_units` is the stride */
+  const char* x;
+  int m;
+  uintptr_t ahead; /* as many bytes as are read are prefetched from here on */
+  float* partial;  /* [m][partial_rows] registers, added to unless `fresh` */
+  int64_t partial_rows;
+  bool fresh;
+} fb_fixed_tile;
+
+typedef struct fb_fixed_kernels {
+  int lanes;
+  double decode_nanoseconds, row_nanoseconds; /* of a unit: once, and for each row of x */
+  /* Rounds one row of a tile of `m`. False if it holds values that fixed point cannot serve. */
+  bool (*pack)(const fb_code_book* book, const void* x, int64_t units, int m, char* packed,
+               fb_dtype dtype);
+  void (*multiply)(const fb_fixed_tile* tile);
+  /* sums[i] is the sum of register i. */
+  void (*reduce)(const float* partial, int64_t count, float* sums);
+} fb_fixed_kernels;
+
+extern const fb_fixed_kernels fb_fixed_avx2, fb_fixed_avx512, fb_fixed_vnni, fb_fixed_neon,
+    fb_fixed_dotprod, fb_fixed_i8mm;
+
+#endif

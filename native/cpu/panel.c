@@ -1,0 +1,212 @@
+/* Products with many rows of x, for any format and shape. A thread decodes a panel of the weight
+ * into its second-level cache and runs every tile of x past it, so each weight is decoded once. */
+#include "cpu/panel.h"
+
+#include <stdatomic.h>
+#include <stdlib.h>
+
+#include "cpu/formats.h"
+#include "cpu/products.h"
+
+enum {
+  PREFETCH_ROWS = 8,
+  SPARE_ROWS = 32,      /* at least any kernel's tile_rows */
+  MANY_OUTPUTS = 2048,  /* from here on, items can be larger and still share out evenly */
+  TRANSPOSED_WORDS = 16 /* of matmul's depth at a time */
+};
+#define DECODE_NANOSECONDS 1.0 /* per register of the weight */
+#define MOVE_NANOSECONDS 3.0   /* per register that is transposed */
+
+typedef struct panel_job {
+  const fb_problem* problem;
+  const fb_panel_kernels* kernels;
+  int64_t per_word; /* elements */
+  int64_t words, chunks, x_tiles, item_outputs;
+  float* x; /* [chunk][tile][word][tile_rows] */
+  atomic_bool unsuitable;
+} panel_job;
+
+/* A stretch of the summed dimension. */
+typedef struct chunk {
+  int64_t first, count; /* elements */
+  int64_t depth;        /* words, with padding */
+  float* x;
+} chunk;
+
+static chunk chunk_at(const panel_job* job, int64_t index) {
+  const int64_t word = index * FB_PANEL_DEPTH, first = word * job->per_word;
+  return (chunk){first, fb_min(FB_PANEL_DEPTH * job->per_word, job->problem->inputs - first),
+                 fb_min(FB_PANEL_DEPTH, job->words - word),
+                 job->x + word * job->x_tiles * job->kernels->tile_rows};
+}
+
+/* Pads `filled` rows to the chunk's depth and prepares them; zeroes the others. */
+static void complete_rows(panel_job* job, const chunk* c, float* row, int64_t filled,
+                          int64_t rows) {
+  const fb_panel_kernels* k = job->kernels;
+  for (int64_t i = 0; i < rows; i++, row += FB_PANEL_STRIDE) {
+    const int64_t used = i < filled ? c->count * fb_dtype_bytes(k->element) : 0;
+    const int64_t spare = c->depth * (int64_t)sizeof(float) - used;
+    if (spare) memset((char*)row + used, 0, (size_t)spare);
+    if (used && k->prepare && !k->prepare(row, c->depth)) job->unsuitable = true;
+  }
+}
+
+static void pack_tiles(void* argument, int64_t begin, int64_t end, void* scratch) {
+  panel_job* job = argument;
+  const fb_problem* p = job->problem;
+  const fb_float_kernels* floats = fb_floats_of(p->target);
+  const int64_t height = job->kernels->tile_rows;
+  for (int64_t item = begin; item < end; item++) {
+    const int64_t tile = item / job->chunks, rows = fb_min(height, p->m - tile * height);
+    const chunk c = chunk_at(job, item % job->chunks);
+    for (int64_t i = 0; i < rows; i++) {
+      const void* from = fb_at(p->x, (tile * height + i) * p->inputs + c.first, p->dtype);
+      float* to = (float*)scratch + i * FB_PANEL_STRIDE;
+      if (job->kernels->element == FB_FLOAT32)
+        floats->widen(from, to, c.count, p->dtype);
+      else
+        memcpy(to, from, (size_t)c.count * sizeof(uint16_t));
+    }
+    complete_rows(job, &c, scratch, rows, height);
+    floats->transpose(scratch, FB_PANEL_STRIDE, c.x + tile * c.depth * height, height, height,
+                      c.depth);
+  }
+}
+
+/* Decodes part of a row, and asks for the same part of a later one. */
+static void decode_run(const panel_job* job, int64_t row, int64_t col, int64_t count, void* out) {
+  const fb_problem* p = job->problem;
+  const int64_t cols = p->weight->cols, first = p->first + row * cols + col;
+  fb_prefetch_weight(p->weight, first + PREFETCH_ROWS * cols, count);
+  fb_decoder_of(p->weight)(p->target, p->weight, first, count, out, job->kernels->element);
+}
+
+/* One word of depth for each of matmul's outputs: a row of the weight, or two interleaved. */
+static void decode_words(const panel_job* job, int64_t row, int64_t output, int64_t outputs,
+                         float* words) {
+  if (job->per_word == 1) {
+    decode_run(job, row, output, outputs, words);
+    return;
+  }
+  uint16_t even[FB_PANEL_DEPTH], odd[FB_PANEL_DEPTH];
+  decode_run(job, row, output, outputs, even);
+  if (row + 1 < job->problem->inputs)
+    decode_run(job, row + 1, output, outputs, odd);
+  else
+    memset(odd, 0, sizeof odd);
+  uint16_t* pairs = (uint16_t*)words;
+  for (int64_t j = 0; j < outputs; j++) {
+    pairs[2 * j] = even[j];
+    pairs[2 * j + 1] = odd[j];
+  }
+}
+
+static void decode_panel(const panel_job* job, const chunk* c, int64_t output, int64_t outputs,
+                         float* panel, float* spare) {
+  const fb_problem* p = job->problem;
+  if (p->product == FB_LINEAR) {
+    for (int64_t j = 0; j < outputs; j++)
+      decode_run(job, output + j, c->first, c->count, panel + j * FB_PANEL_STRIDE);
+    return;
+  }
+  const int64_t words = fb_ceil_div(c->count, job->per_word);
+  for (int64_t word = 0; word < words; word += TRANSPOSED_WORDS) {
+    const int64_t count = fb_min(TRANSPOSED_WORDS, words - word);
+    for (int64_t i = 0; i < count; i++)
+      decode_words(job, c->first + (word + i) * job->per_word, output, outputs,
+                   spare + i * FB_PANEL_STRIDE);
+    fb_floats_of(p->target)->transpose(spare, FB_PANEL_STRIDE, panel + word, FB_PANEL_STRIDE, count,
+                                       outputs);
+  }
+}
+
+static void multiply_panel(panel_job* job, int64_t output, int64_t outputs, float* spare) {
+  const fb_problem* p = job->problem;
+  const fb_panel_kernels* k = job->kernels;
+  const int64_t height = k->tile_rows, padded = fb_round_up(outputs, k->tile_outputs);
+  float* panel = spare + SPARE_ROWS * FB_PANEL_STRIDE;
+  float* sums = panel + k->panel_outputs * FB_PANEL_STRIDE; /* [tile][output][tile_rows] */
+  for (int64_t index = 0; index < job->chunks && !job->unsuitable; index++) {
+    const chunk c = chunk_at(job, index);
+    const int64_t x_size = c.depth * height, x_share = x_size / k->panel_outputs;
+    decode_panel(job, &c, output, outputs, panel, spare);
+    complete_rows(job, &c, panel, outputs, padded);
+    for (int64_t tile = 0; tile < job->x_tiles; tile++)
+      for (int64_t j = 0; j < padded; j += k->tile_outputs)
+        k->tile(panel + j * FB_PANEL_STRIDE, c.x + tile * x_size, c.depth,
+                sums + (tile * padded + j) * height, !index,
+                (uintptr_t)c.x + (uintptr_t)((tile + 1) * x_size + j * x_share) * sizeof(float));
+  }
+  for (int64_t first = 0; first < p->m && !job->unsuitable; first += height) {
+    fb_floats_of(p->target)->transpose(sums + first * padded, height, spare, FB_PANEL_STRIDE,
+                                       outputs, height);
+    for (int64_t i = 0; i < fb_min(height, p->m - first); i++)
+      fb_finish(p, spare + i * FB_PANEL_STRIDE, first + i, output, outputs);
+  }
+}
+
+static void multiply_items(void* argument, int64_t begin, int64_t end, void* scratch) {
+  panel_job* job = argument;
+  const fb_panel_kernels* k = job->kernels;
+  const int64_t last = fb_min(job->problem->outputs, end * job->item_outputs);
+  if (k->enter) k->enter();
+  for (int64_t output = begin * job->item_outputs; output < last; output += k->panel_outputs)
+    multiply_panel(job, output, fb_min(k->panel_outputs, last - output), scratch);
+  if (k->leave) k->leave();
+}
+
+static int64_t elements_per_word(const fb_panel_kernels* k) {
+  return 4 / fb_dtype_bytes(k->element);
+}
+
+static double cost_with(const fb_problem* p, const fb_panel_kernels* k) {
+  const double lanes = fb_floats_of(p->target)->lanes, outputs = (double)p->outputs;
+  const double words = (double)fb_round_up(fb_ceil_div(p->inputs, elements_per_word(k)), k->step);
+  const double tiles = (double)fb_ceil_div(p->m, k->tile_rows);
+  const double decoding = DECODE_NANOSECONDS * (double)p->inputs * outputs;
+  const double moved = tiles * k->tile_rows * (words + outputs) +
+                       (p->product == FB_MATMUL || k->prepare ? words * outputs / 2 : 0);
+  return tiles * (double)fb_ceil_div(p->outputs, k->tile_outputs) * words * k->word_nanoseconds +
+         (decoding + MOVE_NANOSECONDS * moved) / lanes;
+}
+
+static fb_status run_with(const fb_problem* p, const fb_panel_kernels* k) {
+  panel_job job = {.problem = p, .kernels = k, .per_word = elements_per_word(k)};
+  job.words = fb_round_up(fb_ceil_div(p->inputs, job.per_word), k->step);
+  job.chunks = fb_ceil_div(job.words, FB_PANEL_DEPTH);
+  job.x_tiles = fb_ceil_div(p->m, k->tile_rows);
+  job.item_outputs = k->panel_outputs / (p->outputs < MANY_OUTPUTS ? 4 : 2);
+  const int64_t rows = job.x_tiles * k->tile_rows,
+                items = fb_ceil_div(p->outputs, job.item_outputs);
+  const size_t scratch =
+      (size_t)((SPARE_ROWS + k->panel_outputs) * FB_PANEL_STRIDE + rows * k->panel_outputs) *
+      sizeof(float);
+  const double packing = MOVE_NANOSECONDS * (double)(k->tile_rows * job.words / job.chunks) /
+                         fb_floats_of(p->target)->lanes;
+  void* x;
+  FB_TRY(fb_allocate_aligned(&x, (size_t)(rows * job.words) * sizeof(float)));
+  job.x = x;
+  fb_status status = fb_parallel(job.x_tiles * job.chunks, packing, scratch, pack_tiles, &job);
+  if (status == FB_OK)
+    status = fb_parallel(items, cost_with(p, k) / (double)items, scratch, multiply_items, &job);
+  free(x);
+  return job.unsuitable ? fb_multiply_in_float32(p) : status;
+}
+
+static double panel_cost(const fb_problem* p) { return cost_with(p, FB_BEST(p->target, fb_panel)); }
+static fb_status panel_run(const fb_problem* p) {
+  return run_with(p, FB_BEST(p->target, fb_panel));
+}
+
+const fb_multiplier fb_panel = {NULL, panel_cost, panel_run};
+
+static const fb_panel_kernels* amx_kernels(const fb_problem* p) {
+  return FB_AMX_OR(p->target, p->dtype == FB_BFLOAT16 ? &fb_panel_amx : &fb_panel_amx_split, NULL);
+}
+
+static bool amx_supports(const fb_problem* p) { return amx_kernels(p) && !p->exact; }
+static double amx_cost(const fb_problem* p) { return cost_with(p, amx_kernels(p)); }
+static fb_status amx_run(const fb_problem* p) { return run_with(p, amx_kernels(p)); }
+
+const fb_multiplier fb_amx = {amx_supports, amx_cost, amx_run};
