@@ -17,9 +17,9 @@ typedef struct fb_float_kernels {
   void (*widen)(const void* from, float* to, int64_t count, fb_dtype dtype);
   /* to = from + addend, rounded to the dtype. `addend` may be null. */
   void (*narrow)(const float* from, const float* addend, void* to, int64_t count, fb_dtype dtype);
-  /* to[j][i] = from[i][j] for i < rows and j < cols. It only moves bits. */
-  void (*transpose)(const float* from, int64_t from_stride, float* to, int64_t to_stride,
-                    int64_t rows, int64_t cols);
+  /* to[j][i] = from[i][j] for i < rows and j < cols. From float32, it only moves bits. */
+  void (*transpose)(const void* from, int64_t from_stride, float* to, int64_t to_stride,
+                    int64_t rows, int64_t cols, fb_dtype dtype);
   /* The largest |value|, or NaN. It is also the read floor. */
   float (*largest)(const float* values, int64_t count);
 

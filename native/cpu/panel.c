@@ -70,7 +70,7 @@ static void pack_tiles(void* argument, int64_t begin, int64_t end, void* scratch
     }
     complete_rows(job, &c, scratch, rows, height);
     floats->transpose(scratch, FB_PANEL_STRIDE, c.x + tile * c.depth * height, height, height,
-                      c.depth);
+                      c.depth, FB_FLOAT32);
   }
 }
 
@@ -117,7 +117,7 @@ static void decode_panel(const panel_job* job, const chunk* c, int64_t output, i
       decode_words(job, c->first + (word + i) * job->per_word, output, outputs,
                    spare + i * FB_PANEL_STRIDE);
     fb_floats_of(p->target)->transpose(spare, FB_PANEL_STRIDE, panel + word, FB_PANEL_STRIDE, count,
-                                       outputs);
+                                       outputs, FB_FLOAT32);
   }
 }
 
@@ -140,7 +140,7 @@ static void multiply_panel(panel_job* job, int64_t output, int64_t outputs, floa
   }
   for (int64_t first = 0; first < p->m && !job->unsuitable; first += height) {
     fb_floats_of(p->target)->transpose(sums + first * padded, height, spare, FB_PANEL_STRIDE,
-                                       outputs, height);
+                                       outputs, height, FB_FLOAT32);
     for (int64_t i = 0; i < fb_min(height, p->m - first); i++)
       fb_finish(p, spare + i * FB_PANEL_STRIDE, first + i, output, outputs);
   }

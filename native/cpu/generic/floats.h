@@ -30,21 +30,27 @@ static void narrow(const float* from, const float* addend, void* to, int64_t cou
   FB_WITH_DTYPE(dtype, narrow_as, from, addend, to, count);
 }
 
-static void transpose(const float* from, int64_t from_stride, float* to, int64_t to_stride,
-                      int64_t rows, int64_t cols) {
+FB_SPECIALISED void transpose_as(const void* from, int64_t from_stride, float* to,
+                                 int64_t to_stride, int64_t rows, int64_t cols, fb_dtype dtype) {
   const int64_t whole_rows = rows & -FB_LANES, whole_cols = cols & -FB_LANES;
   for (int64_t i = 0; i < whole_rows; i += FB_LANES)
     for (int64_t j = 0; j < whole_cols; j += FB_LANES) {
       fb_vector square[FB_LANES];
       FB_UNROLL
-      for (int r = 0; r < FB_LANES; r++) square[r] = LOAD(from, (i + r) * from_stride + j);
+      for (int r = 0; r < FB_LANES; r++)
+        square[r] = fb_vload(from, (i + r) * from_stride + j, dtype);
       fb_vtranspose(square);
       FB_UNROLL
       for (int r = 0; r < FB_LANES; r++) STORE(to, (j + r) * to_stride + i, square[r]);
     }
   for (int64_t i = 0; i < rows; i++)
     for (int64_t j = i < whole_rows ? whole_cols : 0; j < cols; j++)
-      to[j * to_stride + i] = from[i * from_stride + j];
+      to[j * to_stride + i] = fb_load(from, i * from_stride + j, dtype);
+}
+
+static void transpose(const void* from, int64_t from_stride, float* to, int64_t to_stride,
+                      int64_t rows, int64_t cols, fb_dtype dtype) {
+  FB_WITH_DTYPE(dtype, transpose_as, from, from_stride, to, to_stride, rows, cols);
 }
 
 static float largest(const float* values, int64_t count) {
