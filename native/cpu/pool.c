@@ -9,6 +9,7 @@
 #include <stdatomic.h>
 #include <stdlib.h>
 
+#include "cpu/openmp.h"
 #include "cpu/system.h"
 #include "cpu/targets.h"
 
@@ -31,6 +32,7 @@ typedef struct job {
   size_t scratch_bytes;
   int threads;
   _Alignas(FB_CACHE_LINE) _Atomic int64_t next;
+  atomic_int guests; /* members of a borrowed team that have come to help */
 } job;
 
 static struct {
@@ -199,6 +201,21 @@ static int count_processors(void) {
   return pool.processors;
 }
 
+/* A team serves unless it is smaller than the user asked for, or would crowd the processors. */
+static bool suits(int team) {
+  return team > 1 && team >= pool.requested && team <= count_processors();
+}
+
+static void help_as_guest(void* argument) {
+  job* work = argument;
+  if (work->guests++ < work->threads) help(work);
+}
+
+static void run_on_team(job* work, void* scratch) {
+  fb_openmp_run(help_as_guest, work);
+  take_ranges(work, scratch); /* any that were left for want of scratch */
+}
+
 fb_status fb_set_num_threads(int32_t count) {
   FB_REQUIRE(count >= 0 && count <= MAX_THREADS, "the number of threads must be at most %d, not %d",
              MAX_THREADS, count);
@@ -226,8 +243,11 @@ fb_status fb_parallel(int64_t count, double nanoseconds, size_t scratch_bytes, f
     return FB_OK;
   }
   const int64_t least_range = 1 + (int64_t)(RANGE_NANOSECONDS / nanoseconds);
-  job work = {task, argument, count, least_range, scratch_bytes, (int)threads, 0};
-  run_on_workers(&work, scratch);
+  job work = {task, argument, count, least_range, scratch_bytes, (int)threads, 0, 0};
+  if (suits(fb_openmp_team()))
+    run_on_team(&work, scratch);
+  else
+    run_on_workers(&work, scratch);
   pool.busy = false;
   return FB_OK;
 }
