@@ -8,6 +8,7 @@ import fewbits as fb
 import numpy as np
 import pytest
 from fewbits import _arrays
+from fewbits._arrays import device_array
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,6 +60,28 @@ class Place:
         """An output with every bit set, which is NaN in each float type."""
         dtype = np.dtype(dtype)
         return self.put(np.full(shape, -1, f"i{dtype.itemsize}").view(dtype))
+
+    def hold(self, tensors, name="w"):
+        """A quantized tensor here, from checkpoint keys held by NumPy."""
+        placed = {key: self.put(array) for key, array in tensors.items()}
+        return fb.QuantizedTensor.from_dict(placed, name)
+
+    def fenced(self, array, margin=1024):
+        """The array amid poison, and a function that asserts that the poison is still there."""
+        data = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+        whole = self.put(np.pad(data, margin, constant_values=255))
+        if self.library == "fewbits":
+            address = self.adapter.address(whole) + margin
+            inner = device_array.wrap(whole, address, array.shape, array.dtype, self.device)
+        else:
+            inner = self.adapter.view(whole[margin:-margin], array.shape, array.dtype)
+
+        def check():
+            now = self.get(whole)
+            assert (now[:margin] == 255).all(), "memory before the array was written"
+            assert (now[-margin:] == 255).all(), "memory after the array was written"
+
+        return inner, check
 
 
 _usable = [backend.name for backend in fb.backends() if backend.available]

@@ -1,0 +1,159 @@
+"""The products that every kernel is offered, and their float64 results."""
+
+import dataclasses
+import functools
+import itertools
+
+import fewbits as fb
+import numpy as np
+import reference
+from fewbits import _loader
+
+
+@dataclasses.dataclass(frozen=True)
+class Case:
+    m: int
+    n: int
+    k: int
+    dtype: str = "bfloat16"
+    format: str = "nf4"
+    blocksize: int | None = None
+    nested: bool = False
+    bias: str | None = None  # its dtype
+    backward: bool = False
+    experts: int = 0
+    exact: bool = False
+    threshold: float = 0.0
+
+    @property
+    def work(self):
+        """Multiply-adds, counting a weight's decoding as sixteen."""
+        return (self.m + 16 * max(self.experts, 1)) * self.n * self.k
+
+
+# (M, N, K). Most K suit tensor cores; N and M are round, or ragged against every tile size.
+_SHAPES = [
+    (1, 256, 256), (1, 1000, 4096), (1, 77, 576), (1, 8200, 512), (1, 64, 14336), (2, 130, 1024),
+    (3, 512, 192), (4, 576, 1536), (5, 33, 2304), (7, 264, 64), (8, 1024, 1024), (9, 200, 704),
+    (13, 320, 512), (16, 384, 4096), (17, 129, 256), (24, 72, 1088), (31, 640, 384),
+    (32, 256, 2048), (33, 1001, 128), (48, 136, 768), (64, 512, 1024), (65, 192, 320),
+    (100, 250, 512), (128, 128, 3072), (129, 264, 256), (200, 448, 640), (256, 256, 512),
+    (257, 131, 1280), (300, 64, 128), (512, 384, 256), (600, 520, 1024),
+]  # fmt: skip
+# Blocks straddle rows, rows start on half a byte, and nothing is a multiple of anything.
+_AWKWARD = [
+    (1, 1, 65), (1, 300, 33), (2, 257, 100), (3, 31, 1001), (6, 100, 96), (12, 67, 160),
+    (19, 129, 255), (40, 90, 72), (70, 35, 31), (140, 141, 143), (270, 48, 48),
+]  # fmt: skip
+# (M, N, K, E)
+_GROUPED = [
+    (1, 256, 128, 4), (8, 192, 512, 16), (13, 70, 256, 3), (40, 128, 320, 5), (37, 45, 51, 4),
+    (150, 136, 256, 7), (600, 256, 128, 3), (300, 64, 64, 40), (20, 128, 1024, 1),
+]  # fmt: skip
+
+
+def _cases():
+    rng = np.random.default_rng(0)
+
+    def pick(*options):
+        return options[rng.integers(len(options))]
+
+    def varied(shape, dtype, format, **options):
+        m, n, k, *experts = shape
+        if format != "int8":
+            sizes = (32, 64, 64, 128, 256, 4096) if format != "dynamic8" else (256, 100, 64)
+            options = {"blocksize": pick(*sizes), "nested": pick(False, True), **options}
+        if experts:
+            options["experts"] = experts[0]
+        elif not options.get("backward"):
+            options["bias"] = pick(None, dtype, dtype, "float32", "float16")
+        return Case(m, n, k, dtype, format, **options)
+
+    for shape, backward in itertools.product(_SHAPES + _AWKWARD + _GROUPED, (False, True)):
+        yield varied(shape, "bfloat16", "nf4", backward=backward, blocksize=64)
+        yield varied(shape, "float16", pick("nf4", "fp4"), backward=backward)
+        dtype, format = pick("float32", "float32", "bfloat16"), pick("nf4", "fp4")
+        yield varied(shape, dtype, format, backward=backward, exact=pick(False, False, True))
+        dtype, format = pick(*reference.TOLERANCE), pick("dynamic8", "int8")
+        if format == "dynamic8" or backward or len(shape) == 4:
+            yield varied(shape, dtype, format, backward=backward)
+        if not backward and len(shape) == 3:
+            yield varied(shape, dtype, "int8", threshold=pick(0.0, 3.5), exact=pick(*[0] * 7, 1))
+
+
+CASES = list(_cases())
+
+
+@dataclasses.dataclass
+class Problem:
+    x: np.ndarray
+    stored: dict  # the weight's checkpoint keys
+    bias: np.ndarray | None
+    offsets: np.ndarray | None
+    expected: np.ndarray
+    bound: np.ndarray  # of each output's error, once multiplied by the tolerance
+
+
+def _offsets(case, rng):
+    """Uneven, with empty experts, and sometimes with rows that belong to none."""
+    offsets = np.sort(rng.integers(0, case.m + 1, case.experts + 1)).astype(np.int32)
+    if case.m % 3 or case.m < 10:
+        offsets[0], offsets[-1] = 0, case.m
+    if case.experts > 2:
+        offsets[2] = offsets[1]
+    return offsets
+
+
+@functools.cache
+def problem(case):
+    rng = np.random.default_rng(case.work)
+    shape = (case.experts, case.n, case.k) if case.experts else (case.n, case.k)
+    with _loader.override("cpu"):
+        w = reference.varied(shape, seed=case.n) / 16
+        q = fb.quantize(w, case.format, blocksize=case.blocksize, nested=case.nested)
+    stored = q.to_dict("w")
+    w = reference.decode(stored)
+    x = reference.gaussian((case.m, case.n if case.backward else case.k), case.dtype, case.m + 1)
+    bias = case.bias and reference.gaussian(case.n, case.bias, seed=case.k + 2)
+    offsets = _offsets(case, rng) if case.experts else None
+    expected = reference.product(x, w, bias, backward=case.backward, offsets=offsets)
+    largest = np.abs(w).max(axis=0) if case.experts else w
+    bound = reference.product_bound(x, largest, backward=case.backward)
+    bound += 0 if bias is None else np.abs(np.float64(bias))
+    return Problem(x, stored, bias, offsets, expected, bound)
+
+
+def run(case, x, q, bias, offsets, out=None):
+    if case.experts:
+        product = fb.grouped_matmul if case.backward else fb.grouped_linear
+        return product(x, q, offsets, out=out, exact=case.exact)
+    if case.backward:
+        return fb.matmul(x, q, out=out, exact=case.exact)
+    return fb.linear(x, q, bias, out=out, exact=case.exact, threshold=case.threshold)
+
+
+def tolerance(case, kernel):
+    plain_linear = not (case.backward or case.experts or case.exact)
+    if case.format == "int8" and plain_linear and "few" not in kernel:
+        return reference.INT8_TOLERANCE
+    if case.exact and case.dtype == "float32":
+        return reference.EXACT_TOLERANCE
+    return reference.TOLERANCE[case.dtype]
+
+
+def assert_close(case, y, kernel):
+    given, limit = problem(case), tolerance(case, kernel)
+    assert (y.shape, y.dtype) == (given.expected.shape, np.dtype(case.dtype))
+    y = y.astype(np.float64)
+    wrong = np.argwhere(~(np.abs(y - given.expected) <= limit * given.bound))
+    assert not len(wrong), (
+        f"{len(wrong)} of {y.size} outputs are wrong, {np.isnan(y).sum()} of them NaN, within "
+        f"{wrong.min(axis=0)} to {wrong.max(axis=0)}; {wrong[0]} is {y[tuple(wrong[0])]:.4g}, "
+        f"not {given.expected[tuple(wrong[0])]:.4g}"
+    )
+    if np.count_nonzero(given.expected) >= 256:
+        error = reference.relative_error(y, given.expected)
+        assert error <= limit, f"relative error {error:.2e}, above {limit:.0e}"
+    if case.experts:
+        assert not y[: given.offsets[0]].any(), "rows before the first expert are not zero"
+        assert not y[given.offsets[-1] :].any(), "rows after the last expert are not zero"
