@@ -1,0 +1,5 @@
+import sys
+
+from fewbits._cli import main
+
+sys.exit(main())

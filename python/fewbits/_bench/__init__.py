@@ -1,0 +1,1 @@
+"""The machinery of `fewbits bench`. docs/performance.md describes the method."""

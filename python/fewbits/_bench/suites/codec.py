@@ -1,0 +1,61 @@
+"""Quantizing and decoding a weight."""
+
+from __future__ import annotations
+
+import argparse
+import functools
+from collections.abc import Iterator
+
+import fewbits as fb
+from fewbits._bench import arguments
+from fewbits._bench.report import FLOOR, OURS, PEER, Result
+from fewbits._bench.rig import Rig
+from fewbits._dtypes import Shape
+from fewbits._formats.layout import FOUR_BIT
+
+_ROUND_TRIP_TOLERANCE = 0.2  # FP4 loses about 0.12 of Gaussian data
+_AGREEMENT_TOLERANCE = 1e-6
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    arguments.add_weight_options(parser)
+
+
+def run(options: argparse.Namespace, rig: Rig) -> Iterator[Result]:
+    for shape in options.shapes or [(14336, 4096) if rig.on_gpu else (4096, 4096)]:
+        yield from _measure(options, rig, shape)
+
+
+def _measure(options: argparse.Namespace, rig: Rig, shape: Shape) -> Iterator[Result]:
+    w = rig.random(shape, rig.dtype(options.dtype))
+    quantize = functools.partial(
+        fb.quantize,
+        format=options.format,
+        blocksize=options.blocksize,
+        nested=options.nested,
+        check_finite=False,
+    )
+    q = quantize(w)
+    error = rig.check(OURS, fb.dequantize(q), w, _ROUND_TRIP_TOLERANCE)
+    plain, packed, floor = rig.copies(w), rig.copies(q), rig.floor(w.nbytes + q.nbytes)
+    encoding: dict[str, float | None] = {OURS: rig.time(quantize, plain), FLOOR: floor}
+    decoding: dict[str, float | None] = {OURS: rig.time(fb.dequantize, packed), FLOOR: floor}
+
+    if rig.bnb and q.format in FOUR_BIT:
+        decode = rig.bnb.functional.dequantize_4bit
+        encode = functools.partial(
+            rig.bnb.functional.quantize_4bit,
+            blocksize=q.blocksize,
+            compress_statistics=options.nested,
+            quant_type=q.format,
+        )
+        theirs = [rig.for_bitsandbytes(copy) for copy in packed]
+        rig.check(PEER, decode(*encode(rig.as_torch(w))), w, _ROUND_TRIP_TOLERANCE)
+        rig.check(PEER, decode(*theirs[0]), fb.dequantize(q), _AGREEMENT_TOLERANCE)
+        # Its quantizer copies a table from the host, which a graph cannot capture.
+        encoding[PEER] = rig.time(encode, [rig.as_torch(copy) for copy in plain], eager=True)
+        decoding[PEER] = rig.time(lambda pair: decode(*pair), theirs)
+
+    case = {"weight": arguments.weight_name(q), "dtype": q.dtype.name}
+    yield Result({"work": "quantize", **case}, encoding, {"error": error})
+    yield Result({"work": "dequantize", **case}, decoding, {"error": error})

@@ -1,0 +1,117 @@
+"""Products with a quantized weight, for a range of row counts."""
+
+from __future__ import annotations
+
+import argparse
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import fewbits as fb
+from fewbits._arrays import Array
+from fewbits._bench import arguments
+from fewbits._bench.report import DENSE, FLOOR, OURS, PEER, Result
+from fewbits._bench.rig import LOOSE_TOLERANCE, TOLERANCES, Rig
+from fewbits._dtypes import FLOAT32, Shape
+from fewbits._formats.layout import FOUR_BIT
+from fewbits._ops.products import UnsupportedError, force_kernel, kernel_names
+
+_GPU_SHAPES = [(4096, 4096), (14336, 4096), (4096, 14336), (28672, 8192)]
+_GPU_ROWS = [1, 4, 16, 32, 64, 128, 256, 512, 2048]
+_CPU_SHAPES = [(4096, 4096)]
+_CPU_ROWS = [1, 8, 64, 512]
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    arguments.add_weight_options(parser)
+    parser.add_argument("--rows", type=arguments.counts, metavar="M,...", help="of x")
+    parser.add_argument("--product", choices=["linear", "matmul"], default="linear")
+    parser.add_argument("--no-dense", action="store_true", help="leave out the dense product")
+    parser.add_argument(
+        "--kernels", metavar="TEXT,...", help="also force each kernel whose name has such a text"
+    )
+
+
+def run(options: argparse.Namespace, rig: Rig) -> Iterator[Result]:
+    for shape in options.shapes or (_GPU_SHAPES if rig.on_gpu else _CPU_SHAPES):
+        contest = _Contest(options, rig, shape)
+        for rows in options.rows or (_GPU_ROWS if rig.on_gpu else _CPU_ROWS):
+            yield contest.measure(rows)
+
+
+class _Contest:
+    """Every contender's copies of one weight."""
+
+    def __init__(self, options: argparse.Namespace, rig: Rig, shape: Shape) -> None:
+        self.options, self.rig, self.shape = options, rig, shape
+        self.dtype = rig.dtype(options.dtype)
+        self.backward = options.product == "matmul"
+        w = rig.random(shape, self.dtype)
+        q = fb.quantize(w, options.format, blocksize=options.blocksize, nested=options.nested)
+        self.floor = rig.floor(q.nbytes)
+        self.decoded = rig.floats(fb.dequantize(q, dtype=FLOAT32))
+        self.ours = rig.copies(q)
+        self.theirs = []
+        if rig.bnb and q.format in FOUR_BIT:
+            self.theirs = [rig.for_bitsandbytes(copy) for copy in self.ours]
+        self.dense = []
+        # NumPy has a fast product for float32 only.
+        self.numpy_dense = not rig.on_gpu and self.dtype == FLOAT32
+        if not options.no_dense and (self.numpy_dense or rig.torch):
+            w = fb.dequantize(q)
+            self.dense = rig.copies(w if self.numpy_dense else rig.as_torch(w))
+
+    def measure(self, rows: int) -> Result:
+        rig, options = self.rig, self.options
+        x = rig.random((rows, self.shape[0 if self.backward else 1]), self.dtype)
+        expected = rig.floats(x) @ self._oriented(self.decoded)
+        tolerance = LOOSE_TOLERANCE if options.format == "int8" else TOLERANCES[self.dtype.name]
+        product = fb.matmul if self.backward else fb.linear
+        errors = {}
+
+        def timed(name: str, call: Callable[[Any], Array], data: list[Any], limit: float) -> float:
+            errors[name] = rig.check(name, call(data[0]), expected, limit)
+            return rig.time(call, data)
+
+        times: dict[str, float | None] = {}
+        with force_kernel(None) as chosen:
+            times[OURS] = timed(OURS, lambda q: product(x, q), self.ours, tolerance)
+        times[FLOOR] = self.floor
+        tensor = rig.as_torch(x) if rig.torch else None
+        if self.dense:
+            left = x if self.numpy_dense else tensor
+            times[DENSE] = timed(
+                DENSE, lambda w: left @ self._oriented(w), self.dense, LOOSE_TOLERANCE
+            )
+        if self.theirs:
+            times[PEER] = timed(
+                PEER, lambda w: self._peer(tensor, *w), self.theirs, LOOSE_TOLERANCE
+            )
+        for kernel in self._forced_kernels():
+            name = f"[{kernel}]"
+            try:
+                with force_kernel(kernel):
+                    times[name] = timed(name, lambda q: product(x, q), self.ours, tolerance)
+            except UnsupportedError:
+                times[name] = None
+
+        weight = arguments.weight_name(self.ours[0])
+        case = {
+            "product": options.product,
+            "weight": weight,
+            "dtype": self.dtype.name,
+            "rows": rows,
+        }
+        return Result(case, times, {"error": errors[OURS], "kernel": chosen.plans[0].kernel})
+
+    def _oriented(self, w: Array) -> Array:
+        return w if self.backward else w.T
+
+    def _peer(self, x: Array, codes: Array, state: Any) -> Array:
+        bnb = self.rig.bnb
+        if self.backward:
+            return x @ bnb.functional.dequantize_4bit(codes, state)
+        return bnb.matmul_4bit(x, codes.t(), quant_state=state)
+
+    def _forced_kernels(self) -> list[str]:
+        wanted = [] if self.options.kernels is None else self.options.kernels.split(",")
+        return [name for name in kernel_names(self.rig.backend) if any(t in name for t in wanted)]
