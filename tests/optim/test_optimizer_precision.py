@@ -1,10 +1,23 @@
 """Long runs, where a small bias in rounding would add up."""
 
+import hashlib
+
 import fewbits as fb
 import ml_dtypes
 import numpy as np
 import pytest
+from fewbits.optim._maps import dynamic_map
 from optimizer_reference import NAMES, decoded, map_of, normal, run
+
+
+def test_the_maps_in_saved_state_are_those_of_the_format():
+    digests = [
+        hashlib.sha256(dynamic_map(signed).tobytes()).hexdigest() for signed in (True, False)
+    ]
+    assert digests == [
+        "e732639a65f497b4ad684bb166a4467708255edd5207757de8b8f0c7e1fda89c",
+        "305f002cc11278fb769d13b25b9fd0c7c83c8402c40a878fe086f4039fde6398",
+    ]
 
 
 def test_lion_does_not_move_weights_that_never_have_a_gradient(backend):

@@ -82,10 +82,14 @@ class Team:
     """Parameters on one device that step together."""
 
     def __init__(self, members: Sequence[Member]) -> None:
-        self.members = members
+        self._members = members
         self._shapes = [member.shape for member in members]
         self._table = _make_table(members, _address)
         self._disjoint: tuple[list[int], list[int]] = ([], [])  # the last parameters checked
+
+    def release(self) -> None:
+        """Keeps only the states' addresses. The caller then answers for them, and may not stage."""
+        self._members = ()
 
     def workspace_bytes(self, site: Site, settings: Settings) -> int:
         return Call(site.backend, settings.fields, self._table).workspace_bytes()
@@ -111,7 +115,7 @@ class Team:
         gradients = self._column(site, "grads", grads, rows)
         if settings.fields["stochastic_rounding"] and _dtypes.CODES[FLOAT16] in values.dtypes:
             raise ValueError(f"{site.operation}: stochastic_rounding is for bfloat16, not float16")
-        table = _make_table(self.members, _stage(site)) if site.staged else self._table
+        table = _make_table(self._members, _stage(site)) if site.staged else self._table
         table = table if rows is None else table[rows]
         table["values"], table["dtype"] = values.addresses, values.dtypes
         table["gradient"], table["gradient_dtype"] = gradients.addresses, gradients.dtypes
