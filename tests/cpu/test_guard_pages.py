@@ -1,0 +1,125 @@
+"""Every buffer touches a page that may not be read, so a kernel that strays ends the process.
+
+The calls go straight to the library, because the public functions would copy unaligned arrays.
+"""
+
+import ctypes
+import itertools
+import mmap
+
+import fewbits as fb
+import numpy as np
+import pytest
+import reference
+from fewbits._calls import products, weights
+
+pytestmark = pytest.mark.skipif(not hasattr(mmap, "PROT_READ"), reason="needs mprotect")
+
+# Whole and broken registers, units, tiles and bands; blocks that straddle rows; an odd count.
+SHAPES = [(1, 1), (3, 37), (5, 32), (17, 96), (35, 192), (33, 1120), (290, 65)]
+LAYOUTS = [
+    ("nf4", {}),
+    ("fp4", {"blocksize": 32, "nested": True}),
+    ("nf4", {"blocksize": 256, "nested": True}),
+    ("dynamic8", {}),
+    ("int8", {}),
+]
+each_layout = pytest.mark.parametrize(
+    ("format", "options"), LAYOUTS, ids=["nf4", "fp4-32", "nf4-256", "dynamic8", "int8"]
+)
+
+
+class Guards:
+    """Makes copies that start just after a forbidden page, or end just before one."""
+
+    def __init__(self, at_end):
+        self.at_end, self.held = at_end, []
+        self.mprotect = ctypes.CDLL(None).mprotect
+        self.mprotect.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
+
+    def copy(self, array):
+        page = mmap.PAGESIZE
+        room = -(-array.nbytes // page) * page
+        memory = np.frombuffer(mmap.mmap(-1, room + 2 * page), np.uint8)
+        for offset in (0, page + room):
+            assert self.mprotect(memory.ctypes.data + offset, page, 0) == 0
+        start = page + (room - array.nbytes if self.at_end else 0)
+        guarded = memory[start : start + array.nbytes].view(array.dtype).reshape(array.shape)
+        guarded[...] = array
+        self.held.append(guarded)
+        return guarded
+
+    def address(self, array):
+        return self.copy(array).ctypes.data
+
+    def output(self, shape, dtype):
+        return self.copy(np.full(shape, np.nan, dtype))
+
+    def workspace(self, nbytes):
+        return self.address(np.zeros(-(-nbytes // 16) * 16, np.uint8))
+
+    def weight(self, backend, q, fill=np.asarray):
+        parts = {name: self.copy(fill(part)) for name, part in q._parts.items()}
+        addresses = {name: part.ctypes.data for name, part in parts.items()}
+        return weights.Weight(backend, q._layout, addresses, parts)
+
+
+@pytest.fixture(params=["start", "end"])
+def guards(request):
+    return Guards(request.param == "end")
+
+
+@each_layout
+def test_codecs(cpu, guards, format, options):
+    for shape, dtype in itertools.product(SHAPES, reference.DTYPES):
+        values = reference.varied(shape, dtype)
+        q = fb.quantize(values, format, **options)
+        weight = guards.weight(cpu, q, np.ones_like)
+        settings = weights.QuantizeOptions(cpu, "absmax")
+        workspace = guards.workspace(weights.quantize_workspace(weight, settings))
+        weights.quantize(weight, settings, guards.address(values), dtype, workspace, 0)
+        for name, part in q._parts.items():
+            reference.assert_same_bits(weight.owner[name], part)
+
+        expected = reference.decode(q.to_dict("w")).astype(dtype)
+        out = guards.output(shape, dtype)
+        weights.dequantize(weight, out.ctypes.data, dtype, 0)
+        reference.assert_same_bits(out, expected)
+
+        indices = np.int32([shape[0] - 1, 0, shape[0] - 1])
+        out = guards.output((3, shape[1]), dtype)
+        weights.embedding(weight, guards.address(indices), 4, 3, out.ctypes.data, dtype, 0)
+        reference.assert_same_bits(out, expected[indices])
+
+
+def plans(weight, backward, m, dtype):
+    for kernel in products.kernel_names(weight.backend):
+        request = products.Request(backward, m, 0, dtype, dtype, False, 0.0, False, kernel)
+        try:
+            yield products.Plan(weight, request)
+        except products.UnsupportedError:
+            continue
+
+
+@each_layout
+@pytest.mark.parametrize("backward", [False, True], ids=["linear", "matmul"])
+def test_products(cpu, guards, format, options, backward):
+    dtypes = itertools.cycle(reference.DTYPES)
+    for shape in SHAPES:
+        q = fb.quantize(reference.varied(shape), format, **options)
+        weight, w = guards.weight(cpu, q), reference.decode(q.to_dict("w"))
+        inputs, outputs = shape if backward else shape[::-1]
+        for m, dtype in zip((1, 2, 7, 8, 35), dtypes, strict=False):
+            x = guards.copy(reference.gaussian((m, inputs), dtype))
+            bias = None if backward else guards.copy(reference.gaussian(outputs, dtype, 1))
+            expected = reference.product(x, w, bias, backward=backward)
+            rounds_x = format == "int8" and not backward
+            factor = reference.INT8_TOLERANCE if rounds_x else reference.TOLERANCE[dtype.name]
+            bound = factor * (reference.product_bound(x, w, backward=backward) + abs(expected))
+            found = list(plans(weight, backward, m, dtype))
+            assert found
+            for plan in found:
+                y = guards.output((m, outputs), dtype)
+                addresses = x.ctypes.data, 0 if backward else bias.ctypes.data, 0, y.ctypes.data
+                plan.run(*addresses, guards.workspace(plan.workspace_bytes), 0)
+                assert (abs(np.float64(y) - expected) <= bound).all(), (plan.kernel, shape, m)
