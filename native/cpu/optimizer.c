@@ -6,7 +6,7 @@
 #include "cpu/targets.h"
 
 enum { BLOCK = FB_STATE_BLOCKSIZE, TILE = 32 * BLOCK };
-#define TILE_NANOSECONDS (1.0 * TILE)
+#define BLOCK_NANOSECONDS 400.0
 
 typedef struct tensor {
   int64_t first_tile;
@@ -92,15 +92,18 @@ static void update_tiles(void* argument, int64_t begin, int64_t end, void* scrat
 
 static fb_status run_pass(const fb_context* context, const fb_optimizer_job* job, fb_norms* sums) {
   pass pass = {job, FB_BEST(context->target, fb_update), job->scratch, sums};
-  int64_t tiles = 0;
+  int64_t tiles = 0, blocks = 0;
   for (int32_t i = 0; i < job->count; i++) {
     const fb_parameter* parameter = job->parameters + i;
     pass.tensors[i].first_tile = tiles;
     pass.tensors[i].coefficients = fb_make_coefficients(
         job->optimizer, fb_take_step(parameter, sums), sums, job->norms ? job->norms + i : 0);
     tiles += fb_ceil_div(parameter->count, TILE);
+    blocks += fb_ceil_div(parameter->count, BLOCK);
   }
-  return fb_parallel(tiles, TILE_NANOSECONDS, 0, update_tiles, &pass);
+  if (!tiles) return FB_OK;
+  return fb_parallel(tiles, BLOCK_NANOSECONDS * (double)blocks / (double)tiles, 0, update_tiles,
+                     &pass);
 }
 
 int64_t fb_backend_optimizer_scratch(const fb_parameter* parameters, int32_t count) {

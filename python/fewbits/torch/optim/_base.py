@@ -136,8 +136,7 @@ class Optimizer(torch.optim.Optimizer):
         """Changes if the parameters do, or if anyone replaces or moves a tensor of their state."""
         keys = [key for part in parts for key in (part.values, part.scales)]
         keys += ["step"] * self._capturable
-        held = [entry.get(key) for key in keys for entry in entries]
-        tensors = [tensor for tensor in held if isinstance(tensor, torch.Tensor)]
+        tensors = [entry[key] for key in keys for entry in entries if key in entry]
         return [
             keys,
             list(map(id, batch.params)),
