@@ -273,6 +273,66 @@ fb_status fb_optimizer_step(const fb_optimizer* optimizer, const fb_parameter* p
                             int32_t count, uintptr_t norms, uintptr_t workspace, int32_t target,
                             uintptr_t stream);
 
+/* ---- JAX: XLA calls the functions above through one handler. ---- */
+
+typedef enum fb_xla_operation {
+  FB_XLA_QUANTIZE,
+  FB_XLA_DEQUANTIZE,
+  FB_XLA_EMBEDDING,
+  FB_XLA_MULTIPLY,
+  FB_XLA_STEP /* of one parameter */
+} fb_xla_operation;
+
+/* What a buffer is for. */
+typedef enum fb_xla_role {
+  FB_XLA_X, /* also the values to quantize, and a gradient */
+  FB_XLA_Y, /* also a parameter */
+  FB_XLA_WORKSPACE,
+  FB_XLA_CODES,
+  FB_XLA_SCALES,
+  FB_XLA_TABLE,
+  FB_XLA_NESTED_SCALES,
+  FB_XLA_NESTED_TABLE,
+  FB_XLA_NESTED_OFFSET,
+  FB_XLA_IMPORTANCE,
+  FB_XLA_NOT_FINITE,
+  FB_XLA_BIAS,
+  FB_XLA_INDICES, /* also offsets */
+  FB_XLA_LR,
+  FB_XLA_COUNTER,
+  FB_XLA_STATE,                                  /* one per slot */
+  FB_XLA_STATE_SCALES = FB_XLA_STATE + FB_SLOTS, /* likewise */
+  FB_XLA_ROLES = FB_XLA_STATE_SCALES + FB_SLOTS
+} fb_xla_role;
+
+#define FB_XLA_MOST_BUFFERS 24
+
+/* The bytes of a custom call's only attribute. It holds no addresses, and the sizes of the buffers
+ * are not checked against it. Fields mean what they do in the functions above. */
+typedef struct fb_xla_call {
+  fb_xla_operation operation;
+  int32_t cpu_target;                 /* -1 if the CPU may not be used */
+  int64_t workspace_bytes;            /* of that buffer; the CPU library allocates its own */
+  uint8_t roles[FB_XLA_MOST_BUFFERS]; /* of the arguments, then of the results */
+  fb_weight weight;
+  fb_optimizer optimizer;
+  int64_t m; /* also the number of indices, or of a parameter's elements */
+  int64_t groups;
+  fb_product product;
+  fb_dtype dtype;
+  fb_dtype bias_dtype;
+  fb_dtype gradient_dtype;
+  int32_t exact;
+  float threshold;
+  int32_t index_bytes;
+  fb_method method;
+  int32_t has_levels;
+  float levels[256];
+} fb_xla_call;
+
+/* An XLA_FFI_Handler. */
+void* fb_xla_handler(void* call_frame);
+
 #ifdef __GNUC__
 #pragma GCC visibility pop
 #endif

@@ -36,3 +36,21 @@ def choice(label: str, value: object, choices: Collection[str]) -> str:
         error = ValueError if isinstance(value, str) else TypeError
         raise error(f"{label} is {value!r} but must be one of {', '.join(map(repr, choices))}")
     return value
+
+
+def stream_handle(label: str, stream: object) -> int:
+    """Takes an integer, any object with __cuda_stream__, or a stream of PyTorch or CuPy."""
+    handle = stream
+    protocol = getattr(stream, "__cuda_stream__", None)
+    if protocol is not None:
+        version, handle = protocol() if callable(protocol) else protocol
+        if version != 0:
+            raise TypeError(f"{label} speaks version {version} of __cuda_stream__, not 0")
+    elif type(stream).__module__.startswith(("torch", "cupy")):
+        handle = getattr(stream, "cuda_stream", getattr(stream, "ptr", None))
+    if isinstance(handle, bool) or not isinstance(handle, numbers.Integral):
+        raise TypeError(f"{label} must be an integer or have __cuda_stream__, not {stream!r}")
+    # 0, 1 and 2 are the default streams. Any other handle is an address.
+    if not (0 <= int(handle) <= 2 or 4096 <= int(handle) < 2**64):
+        raise ValueError(f"{label} is {handle}, which is not the handle of a stream")
+    return int(handle)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import math
-import numbers
 from collections.abc import Collection
 from types import TracebackType
 
@@ -14,9 +13,12 @@ from fewbits import _arrays, _dtypes
 from fewbits._arrays import Adapter, Array
 from fewbits._arrays.device_array import span
 from fewbits._calls import memory
+from fewbits._checks import stream_handle
 from fewbits._devices import CPU
 from fewbits._dtypes import FLOATS, UINT8, DType, Shape
 from fewbits._loader import backend_for
+
+__all__ = ["GPU_ALIGNMENT", "Buffer", "Site", "stream_handle"]
 
 GPU_ALIGNMENT = 16
 
@@ -43,24 +45,6 @@ class Buffer:
         return self.size * self.dtype.itemsize
 
 
-def stream_handle(label: str, stream: object) -> int:
-    """Takes an integer, any object with __cuda_stream__, or a stream of PyTorch or CuPy."""
-    handle = stream
-    protocol = getattr(stream, "__cuda_stream__", None)
-    if protocol is not None:
-        version, handle = protocol() if callable(protocol) else protocol
-        if version != 0:
-            raise TypeError(f"{label} speaks version {version} of __cuda_stream__, not 0")
-    elif type(stream).__module__.startswith(("torch", "cupy")):
-        handle = getattr(stream, "cuda_stream", getattr(stream, "ptr", None))
-    if isinstance(handle, bool) or not isinstance(handle, numbers.Integral):
-        raise TypeError(f"{label} must be an integer or have __cuda_stream__, not {stream!r}")
-    # 0, 1 and 2 are the default streams. Any other handle is an address.
-    if not (0 <= int(handle) <= 2 or 4096 <= int(handle) < 2**64):
-        raise ValueError(f"{label} is {handle}, which is not the handle of a stream")
-    return int(handle)
-
-
 class Site:
     """Follows the library, device and stream of one leading array:
 
@@ -77,19 +61,21 @@ class Site:
     def __init__(self, operation: str, name: str, array: Array, stream: object = None) -> None:
         self.operation = operation
         self._leader = name
-        self.adapter, plain = _arrays.accept(f"{operation}: {name}", array)
+        self.stream = 0 if stream is None else stream_handle(f"{operation}: stream", stream)
+        self.adapter, plain = _arrays.accept(f"{operation}: {name}", array, self.stream)
         self.device = self.adapter.device(plain)  # of the caller's arrays
         self.backend = backend_for(self.device)
         self.on_gpu = self.backend.device != CPU
         self.staged = self.backend.device != self.device
-        self._allocator = _arrays.DEVICE_ARRAY if self.staged else self.adapter
-        self.stream = 0
-        if stream is not None:
-            self.stream = stream_handle(f"{operation}: stream", stream)
-            if self.stream and not self.on_gpu:
-                raise ValueError(f"{operation}: a stream was given, but {name} is on the cpu")
-        elif self.on_gpu:
+        self._allocator = self.adapter
+        if self.staged or self.adapter.is_immutable:
+            self._allocator = _arrays.default_adapter(self.backend.device)
+        if self.stream and not self.on_gpu:
+            raise ValueError(f"{operation}: a stream was given, but {name} is on the cpu")
+        if stream is None and self.on_gpu:
             self.stream = self._allocator.stream(self.backend.device)
+        self._caller_orders = stream is not None
+        self._must_wait = False
         self._streams: contextlib.ExitStack | None = None
         self._buffers: list[Buffer] = []
         self._occupied: list[tuple[int, int]] = []
@@ -108,6 +94,8 @@ class Site:
                     if buffer.array is not array:
                         adapter.assign(array, self._unstage(buffer, adapter))
                     adapter.mark_written(array)
+            if self._must_wait:
+                memory.synchronize(self.backend, self.stream)
         finally:
             if self._streams:
                 self._streams.close()
@@ -187,7 +175,10 @@ class Site:
 
     def result(self, buffer: Buffer) -> Array:
         """What the caller gets: their own `out`, or an array of the leading array's kind."""
-        return self._unstage(buffer, self.adapter) if buffer.given is None else buffer.given
+        if buffer.given is not None:
+            return buffer.given
+        result = self._unstage(buffer, self.adapter)
+        return result if self.staged else self.adapter.adopt(result)
 
     def require_device(self, name: str, device: str) -> None:
         if device != self.device:
@@ -200,7 +191,10 @@ class Site:
         self, name: str, array: Array, dtypes: Collection[DType] | None, shape: Shape | None
     ) -> tuple[Adapter, Array, DType]:
         label = f"{self.operation}: {name}"
-        adapter, plain = _arrays.accept(label, array)
+        adapter, plain = _arrays.accept(label, array, self.stream)
+        # A library whose streams are unknown could read or reuse the memory too early.
+        is_unordered = adapter.is_immutable or _arrays.adapter_of(array) is None
+        self._must_wait |= is_unordered and self.on_gpu and not self._caller_orders
         dtype = adapter.dtype(plain)
         if dtypes is not None and dtype not in dtypes:
             raise TypeError(f"{label} is {dtype} but must be {_dtypes.describe(dtypes)}")

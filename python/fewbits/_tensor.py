@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import importlib
 import math
+import sys
 from collections.abc import Mapping
 from typing import Any, NoReturn
 
@@ -94,38 +96,53 @@ class QuantizedTensor:
 
     def __repr__(self) -> str:
         nested = ", nested=True" if self._layout.nested_blocksize else ""
+        try:
+            device = f", device={self.device!r}"
+        except (TypeError, ValueError):  # as a pytree, it may hold tracers or anything else
+            device = ""
         return (
             f"QuantizedTensor({self.format!r}, shape={self.shape}, dtype={self.dtype}, "
-            f"blocksize={self.blocksize}{nested}, device={self.device!r})"
+            f"blocksize={self.blocksize}{nested}{device})"
         )
 
 
 def assemble(layout: Layout, parts: keys.Parts) -> QuantizedTensor:
-    """From parts that are known to be right."""
+    """The parts are checked when an operation first uses them."""
+    if "jax.numpy" in sys.modules and "fewbits.jax" not in sys.modules:
+        importlib.import_module("fewbits.jax")  # which makes it a pytree
     q = object.__new__(QuantizedTensor)
     q._layout, q._parts, q._weight, q._shortcuts = layout, parts, None, {}
     return q
 
 
 def from_parts(layout: Layout, parts: Mapping[str, Array]) -> QuantizedTensor:
-    """From arrays of one library and device, each with the bytes that `layout.parts()` says."""
+    """From arrays with the sizes that `layout.parts()` says. The codes may be of any dtype."""
+    shaped = {}
+    for name, (shape, dtype) in layout.parts().items():
+        adapter, array = _arrays.accept(f"the weight's {name}", parts[name])
+        found = adapter.dtype(array)
+        fits = math.prod(array.shape) * found.itemsize == math.prod(shape) * dtype.itemsize
+        if fits and (found == dtype or name == "codes"):
+            plain = array if adapter.is_contiguous(array) else adapter.copy(array, found)
+            array = adapter.view(plain, shape, dtype)
+        shaped[name] = array
+    check_parts(layout, shaped)
+    return assemble(layout, shaped)
+
+
+def check_parts(layout: Layout, parts: keys.Parts) -> None:
+    """Native code trusts the layout, and a pytree's leaves can be swapped for anything."""
     adapter, codes = _arrays.accept("the weight's codes", parts["codes"])
-    checked = {}
     for name, (shape, dtype) in layout.parts().items():
         label = f"the weight's {name}"
         holder, array = _arrays.accept(label, parts[name])
         if holder is not adapter or adapter.device(array) != adapter.device(codes):
             raise ValueError(f"{label} must be of the same library and device as its codes")
-        found = adapter.dtype(array)
-        fits = math.prod(array.shape) * found.itemsize == math.prod(shape) * dtype.itemsize
-        if not fits or (found != dtype and name != "codes"):
+        found = adapter.dtype(array), tuple(array.shape)
+        if found != (dtype, shape) or not adapter.is_contiguous(array):
             raise ValueError(
-                f"{label} must be {dtype} of shape {shape}, not {found} of {tuple(array.shape)}"
+                f"{label} must be contiguous {dtype} of shape {shape}, not {found[0]} of {found[1]}"
             )
-        if not adapter.is_contiguous(array):
-            array = adapter.copy(array, found)
-        checked[name] = adapter.view(array, shape, dtype)
-    return assemble(layout, checked)
 
 
 def moved(q: QuantizedTensor, device: str, like: Adapter | None = None) -> QuantizedTensor:

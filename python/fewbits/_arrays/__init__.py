@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import sys
 
 import numpy as np
 
@@ -32,6 +33,9 @@ DEVICE_ARRAY: Adapter = device_array.ADAPTER
 _MODULES = {
     ("torch", "Tensor"): "torch_adapter",
     ("cupy", "ndarray"): "cupy_adapter",
+    ("jax", "Array"): "jax_adapter",
+    ("jaxlib", "ArrayImpl"): "jax_adapter",
+    ("jax", "Tracer"): "jax_adapter",
 }
 _adapters: dict[type, Adapter] = {np.ndarray: NUMPY, DeviceArray: DEVICE_ARRAY}
 
@@ -44,19 +48,34 @@ def adapter_of(array: object) -> Adapter | None:
     if isinstance(array, (np.ndarray, np.generic, list, tuple, range, int, float)):
         return NUMPY
     for base in kind.__mro__:
-        module = _MODULES.get((base.__module__.partition(".")[0], base.__name__))
+        module = _MODULES.get((str(base.__module__).partition(".")[0], base.__name__))
         if module:
             _adapters[kind] = importlib.import_module(f"{__name__}.{module}").ADAPTER
             return _adapters[kind]
     return None
 
 
-def accept(label: str, array: object) -> tuple[Adapter, Array]:
-    """An argument as a plain array, with its adapter. Nothing is copied."""
+def accept(label: str, array: object, stream: int = 0) -> tuple[Adapter, Array]:
+    """An argument as a plain array, with its adapter. Nothing is copied.
+
+    An unknown library is told that its array will be used on `stream`.
+    """
     adapter = adapter_of(array)
     if adapter is None:
-        raise TypeError(f"{label} must be an array, not {type(array).__name__}")
+        from fewbits._arrays import foreign
+
+        view = foreign.borrow(label, array, stream)
+        return DEVICE_ARRAY if isinstance(view, DeviceArray) else NUMPY, view
     return adapter, adapter.unwrap(label, array)
+
+
+def needs_xla(leader: object, *others: object) -> bool:
+    """Whether the leading array is JAX's, or any other is being traced by JAX."""
+    tracer = getattr(sys.modules.get("jax.core"), "Tracer", None)
+    if tracer is None:
+        return False
+    adapter = adapter_of(leader)
+    return bool(adapter and adapter.name == "jax") or any(isinstance(a, tracer) for a in others)
 
 
 def default_adapter(device: str) -> Adapter:

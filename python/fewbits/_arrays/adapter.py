@@ -19,6 +19,7 @@ class Adapter(abc.ABC):
     """One per library. Work on a GPU goes to the stream that `stream` reports."""
 
     name: str
+    is_immutable = False  # then results are made as NumPy arrays or DeviceArrays, and adopted
     plain_type: type | None = None  # of the arrays that `unwrap` has no need to look at
 
     def unwrap(self, label: str, array: Array) -> Array:
@@ -101,6 +102,10 @@ class Adapter(abc.ABC):
     @abc.abstractmethod
     def from_numpy(self, array: HostArray, device: str) -> Array:
         """May share memory with `array`, which is contiguous."""
+
+    def adopt(self, array: Array) -> Array:
+        """A finished result as this library's array."""
+        return array
 
     def serves(self, device: str) -> bool:
         """Whether the library, as installed, can hold arrays on the device."""

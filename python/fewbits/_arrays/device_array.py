@@ -11,12 +11,20 @@ from typing import Any
 import numpy as np
 
 from fewbits import _devices
+from fewbits._arrays import dlpack
 from fewbits._arrays.adapter import Adapter, Array, HostArray
 from fewbits._calls import memory
+from fewbits._checks import stream_handle
 from fewbits._dtypes import UINT8, DType, Shape
 from fewbits._loader import backend_for
 
 _stream = contextvars.ContextVar("fewbits_stream", default=0)
+_NO_ORDERING = -1  # DLPack's stream for "the consumer sees to that"
+
+
+def exported_stream(device: str, stream: int) -> int:
+    """Both exchange protocols call CUDA's default stream 1, and forbid 0."""
+    return stream or int(_devices.family(device) == "cuda")
 
 
 def row_major_strides(shape: Shape, itemsize: int) -> Shape:
@@ -26,7 +34,8 @@ def row_major_strides(shape: Shape, itemsize: int) -> Shape:
 class DeviceArray:
     """An array in GPU memory, as `to_device` and the operations on its results return.
 
-    It has no arithmetic. `numpy()` copies it to the host.
+    It has no arithmetic. `numpy()` copies it to the host, and other libraries take it without a
+    copy through DLPack or the CUDA array interface.
     """
 
     __module__ = "fewbits"
@@ -88,6 +97,51 @@ class DeviceArray:
             raise ValueError(f"an array on {self._device} cannot reach the host without a copy")
         return np.asarray(self.numpy(), dtype)
 
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return dlpack.device_code(self._device)
+
+    def __dlpack__(
+        self,
+        *,
+        stream: int | None = None,
+        max_version: tuple[int, int] | None = None,
+        dl_device: tuple[int, int] | None = None,
+        copy: bool | None = None,
+    ) -> object:
+        if dl_device is not None and tuple(dl_device) != self.__dlpack_device__():
+            if copy is False or tuple(dl_device) != dlpack.device_code(_devices.CPU):
+                raise BufferError(f"an array on {self._device} can only be copied to the host")
+            host = self.numpy()
+            return dlpack.write(
+                dlpack.View(host, host.ctypes.data, *self._facts(_devices.CPU)), max_version
+            )
+        array = self
+        if copy:
+            with ADAPTER.use_stream(self._device, self._stream):
+                array = ADAPTER.copy(self, self._dtype)
+        if stream != _NO_ORDERING:
+            consumer = stream_handle("__dlpack__: stream", stream or 0)
+            memory.stream_wait(backend_for(self._device), self._stream, consumer)
+        return dlpack.write(
+            dlpack.View(array, array._address, *array._facts(self._device)), max_version
+        )
+
+    def _facts(self, device: str) -> tuple[Shape, DType, str, Shape | None, bool]:
+        return self._shape, self._dtype, device, self._strides, self._writable
+
+    @property
+    def __cuda_array_interface__(self) -> dict[str, Any]:
+        if _devices.family(self._device) != "cuda":
+            raise AttributeError(f"an array on {self._device} has no __cuda_array_interface__")
+        return {
+            "version": 3,
+            "shape": self._shape,
+            "strides": self._strides,
+            "typestr": self._dtype.str,
+            "data": (self._address if self.size else 0, not self._writable),
+            "stream": exported_stream(self._device, self._stream),
+        }
+
     def __reduce__(self) -> tuple[Any, ...]:
         return _upload, (self.numpy(), self._device)
 
@@ -132,23 +186,12 @@ def _upload(host: HostArray, device: str) -> DeviceArray:
     return array
 
 
-class _Pinned:
-    def __init__(self, allocation: memory.Allocation, nbytes: int) -> None:
-        self._allocation = allocation
-        data = (allocation.address, False)
-        self.__array_interface__ = {
-            "version": 3,
-            "shape": (nbytes,),
-            "typestr": "|u1",
-            "data": data,
-        }
-
-
 def pinned_empty(shape: Shape, dtype: DType, device: str) -> HostArray:
     """A NumPy array in pinned memory, whose address kernels on `device` can use."""
     nbytes = math.prod(shape) * dtype.itemsize
     allocation = memory.Allocation(backend_for(device), nbytes, pinned=True)
-    return np.asarray(_Pinned(allocation, nbytes)).view(dtype).reshape(shape)
+    view = dlpack.View(allocation, allocation.address, shape, dtype, _devices.CPU, None, True)
+    return dlpack.as_numpy(view)
 
 
 class DeviceArrayAdapter(Adapter):

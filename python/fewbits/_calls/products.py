@@ -27,6 +27,18 @@ class Request(NamedTuple):
     has_dense: bool
     kernel: str | None  # a row of the kernel table to force
 
+    def fields(self) -> dict[str, float]:
+        """Those of fb_plan that say what to compute."""
+        return {
+            "product": int(self.backward),
+            "m": self.m,
+            "groups": self.groups,
+            "dtype": CODES[self.dtype],
+            "bias_dtype": CODES[self.bias_dtype],
+            "exact": self.exact,
+            "threshold": self.threshold,
+        }
+
 
 def kernel_names(backend: Backend) -> list[str]:
     """The rows of the library's kernel table, including those of other targets."""
@@ -48,14 +60,8 @@ class Plan:
             kernel = kernel_names(backend).index(request.kernel)
         fields = {
             "size": backend.ffi.sizeof("fb_plan"),
-            "product": lib.FB_MATMUL if request.backward else lib.FB_LINEAR,
+            **request.fields(),
             "weight": weight.struct,
-            "m": request.m,
-            "groups": request.groups,
-            "dtype": CODES[request.dtype],
-            "bias_dtype": CODES[request.bias_dtype],
-            "exact": request.exact,
-            "threshold": request.threshold,
             "has_dense": request.has_dense,
             "target": backend.target,
             "kernel": kernel,

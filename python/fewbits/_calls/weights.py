@@ -12,6 +12,17 @@ from fewbits._loader import Backend
 METHODS = ("absmax", "search")  # in the order of fb_method
 
 
+def describe(layout: Layout) -> dict[str, int]:
+    """The fields of fb_weight that are not addresses."""
+    return {
+        "format": FORMATS.index(layout.format),
+        "rows": layout.rows,
+        "cols": layout.cols,
+        "blocksize": layout.blocksize,
+        "nested_blocksize": layout.nested_blocksize,
+    }
+
+
 class Weight:
     """An fb_weight, together with whatever keeps its addresses valid."""
 
@@ -21,15 +32,8 @@ class Weight:
         self, backend: Backend, layout: Layout, addresses: dict[str, int], owner: object
     ) -> None:
         self.backend, self.addresses, self.owner = backend, addresses, owner
-        fields = {
-            "size": backend.ffi.sizeof("fb_weight"),
-            "format": FORMATS.index(layout.format),
-            "rows": layout.rows,
-            "cols": layout.cols,
-            "blocksize": layout.blocksize,
-            "nested_blocksize": layout.nested_blocksize,
-        }
-        self.struct = backend.ffi.new("fb_weight*", fields | addresses)
+        size = {"size": backend.ffi.sizeof("fb_weight")}
+        self.struct = backend.ffi.new("fb_weight*", size | describe(layout) | addresses)
 
 
 class QuantizeOptions:

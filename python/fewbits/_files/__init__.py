@@ -110,7 +110,10 @@ def load(
         if isinstance(value, QuantizedTensor):
             loaded[name] = _tensor.moved(value, device, adapter)
         else:
-            loaded[name] = _arrays.move(value, device, adapter)
+            try:
+                loaded[name] = _arrays.move(value, device, adapter)
+            except TypeError as error:
+                raise TypeError(f"load: {name!r}: {error}") from None
     return loaded
 
 

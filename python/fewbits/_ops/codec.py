@@ -43,6 +43,12 @@ def quantize(
             off under graph capture.
     """
     check_finite = _checks.flag("quantize: check_finite", check_finite)
+    if _arrays.needs_xla(w, importance):
+        from fewbits.jax import _operations
+
+        return _operations.quantize(
+            w, format, blocksize, nested, method, importance, table, check_finite, stream
+        )
     with Site("quantize", "w", w, stream) as site:
         values = site.input("w", w)
         layout = layouts.choose(format, values.shape, values.dtype, blocksize, nested)
@@ -138,6 +144,10 @@ def dequantize(
         wanted = _dtypes.resolve("dequantize: out", adapter.dtype(plain))
     else:
         wanted = result_dtype("dequantize", q, dtype)
+    if out is None and _arrays.needs_xla(*q._parts.values()):
+        from fewbits.jax import _operations
+
+        return _operations.dequantize(q, wanted, stream)
     # The stream to follow is that of whoever will read the result.
     name, leader = ("the weight", q._parts["codes"]) if out is None else ("out", out)
     with Site("dequantize", name, leader, stream) as site:
@@ -164,22 +174,34 @@ def embedding(
     if len(q.shape) != 2:
         raise ValueError(f"embedding: the weight has shape {q.shape} but must be a matrix")
     wanted = result_dtype("embedding", q, dtype)
-    rows, cols = q.shape
-    array, values = operands.integers("embedding: indices", indices)
-    if values is not None and values.size:
-        for index in (int(values.min()), int(values.max())):
-            if not 0 <= index < rows:
-                raise OutOfRangeError(
-                    f"embedding: indices holds {index} but the weight {q.shape} has {rows} rows"
-                )
-    if isinstance(indices, operands.PYTHON_VALUES):
-        array = _arrays.move(array, q.device, q._adapter)
-    with Site("embedding", "indices", array, stream) as site:
+    is_literal = isinstance(indices, operands.PYTHON_VALUES)
+    if not _arrays.needs_xla(None, indices):
+        checked = _checked_indices(indices, q)
+        indices = checked if is_literal else indices
+    if _arrays.needs_xla(q._parts["codes"] if is_literal else indices, *q._parts.values()):
+        from fewbits.jax import _operations
+
+        return _operations.embedding(indices, q, wanted, stream)
+    if is_literal:
+        indices = _arrays.move(indices, q.device, q._adapter)
+    with Site("embedding", "indices", indices, stream) as site:
         weight = operands.weight_at(site, q)
-        width = INT32 if site.adapter.dtype(array) == INT32 else INT64
-        picks = site.input("indices", array, None, convert=width)
-        result = site.empty((*picks.shape, cols), wanted)
+        adapter, plain = _arrays.accept("embedding: indices", indices, site.stream)
+        width = INT32 if adapter.dtype(plain) == INT32 else INT64
+        picks = site.input("indices", indices, None, convert=width)
+        result = site.empty((*picks.shape, q.shape[1]), wanted)
         weights.embedding(
             weight, picks.address, width.itemsize, picks.size, result.address, wanted, site.stream
         )
         return site.result(result)
+
+
+def _checked_indices(indices: Array, q: QuantizedTensor) -> Array:
+    array, values = operands.integers("embedding: indices", indices)
+    if values is not None and values.size:
+        for index in (int(values.min()), int(values.max())):
+            if not 0 <= index < q.shape[0]:
+                raise OutOfRangeError(
+                    f"embedding: indices holds {index} but the weight has {q.shape[0]} rows"
+                )
+    return array

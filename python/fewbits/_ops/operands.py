@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from fewbits import _arrays
+from fewbits import _arrays, _tensor
 from fewbits._arrays import Array, HostArray
 from fewbits._calls.weights import Weight
 from fewbits._devices import CPU
@@ -19,6 +19,8 @@ def weight_at(site: Site, q: QuantizedTensor) -> Weight:
     """The descriptor of `q` for the site's backend. It is cached unless `q` had to be copied."""
     adapter, codes = _arrays.accept(f"{site.operation}: q", q._parts["codes"])
     site.require_device("the weight", adapter.device(codes))
+    if q._weight is None:
+        _tensor.check_parts(q._layout, q._parts)
     if site.staged:
         buffers = {name: site.input(name, part, None) for name, part in q._parts.items()}
         return Weight(site.backend, q._layout, {n: b.address for n, b in buffers.items()}, buffers)

@@ -62,17 +62,17 @@ class Product(NamedTuple):
         exact = _checks.flag(f"{name}: exact", self.exact)
         return Product(self.backward, self.grouped, threshold, exact)
 
-    def result_shape(self, shape: Shape, q: QuantizedTensor) -> Shape:
-        outputs, inputs = q.shape[-2:][:: -1 if self.backward else 1]
+    def result_shape(self, shape: Shape, weight: Shape) -> Shape:
+        outputs, inputs = weight[-2:][:: -1 if self.backward else 1]
         if not shape or shape[-1] != inputs:
             found = f"{shape[-1]} columns" if shape else "no dimensions"
-            raise ValueError(f"{self.name}: x has {found} but the weight {q.shape} needs {inputs}")
+            raise ValueError(f"{self.name}: x has {found} but the weight {weight} needs {inputs}")
         if self.grouped and (len(shape) != 2 or shape[0] > _MAX_GROUPED_ROWS):
             raise ValueError(
                 f"{self.name}: x has shape {shape} but must be (M, {inputs}), M < 2**31"
             )
-        if self.grouped and not q.shape[0]:
-            raise ValueError(f"{self.name}: the weight {q.shape} has no experts")
+        if self.grouped and not weight[0]:
+            raise ValueError(f"{self.name}: the weight {weight} has no experts")
         return (*shape[:-1], outputs)
 
 
@@ -188,6 +188,10 @@ def multiply(
 ) -> Array:
     """The general path of every product."""
     product = product.checked(q)
+    if _arrays.needs_xla(x, bias, offsets, *q._parts.values()):
+        from fewbits.jax import _operations
+
+        return _operations.multiply(product, x, q, bias, offsets, out, stream)
     if _tracks_gradient(x) or _tracks_gradient(bias):
         from fewbits._ops import torch_gradients
 
@@ -196,7 +200,7 @@ def multiply(
     epoch = _loader.state.epoch
     with Site(product.name, "x", x, stream) as site:
         inputs = site.input("x", x)
-        shape = product.result_shape(inputs.shape, q)
+        shape = product.result_shape(inputs.shape, q.shape)
         weight = operands.weight_at(site, q)
         added = None if bias is None else site.input("bias", bias, shape=shape[-1:])
         rows = math.prod(shape[:-1])

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fewbits._arrays import Array
+from fewbits._arrays import Array, accept
 from fewbits._calls import weights
 from fewbits._calls.products import Plan
 from fewbits._dtypes import UINT8, Shape
@@ -42,11 +42,12 @@ def make(x: Array, call: Call) -> Shortcut | None:
     library = call.x.adapter.name
     if not call.x.size or 0 in call.shape:
         return None
-    # Only PyTorch can move an array's memory, and only its shortcut watches for that.
+    # JAX can free a weight's memory and PyTorch can move it. Only its own shortcut watches that.
+    holder = accept("the weight", call.parts["codes"])[0].name
+    if holder == "jax" or (holder == "torch" and library != "torch"):
+        return None
     if library == "torch":
         return _for_torch(call) if _is_plain_tensor(x) else None
-    if hasattr(call.parts["codes"], "data_ptr"):
-        return None
     if type(x) is np.ndarray and x.dtype.isnative:
         return _for_numpy(call)
     return _for_cupy(call) if library == "cupy" else None

@@ -1,0 +1,62 @@
+"""A stand-in for a GPU: the CPU library, with its memory calls done on the host.
+
+It exercises DeviceArray, staging and the exchange protocols on machines without a GPU.
+"""
+
+import contextlib
+import ctypes
+
+from fewbits import _loader
+from fewbits._loader import Backend, cuda
+
+CAPACITY = 2**32
+
+
+class Library:
+    def __init__(self, real):
+        self._real = real
+        self.blocks = {}
+        self.waits = []  # (earlier, later) streams
+        self.synchronized = []
+
+    def __getattr__(self, name):
+        return getattr(self._real, name)
+
+    def fb_allocate(self, address, nbytes, kind, target):
+        if nbytes > CAPACITY:
+            return self._real.FB_OUT_OF_MEMORY
+        block = ctypes.create_string_buffer(nbytes + 256)
+        address[0] = -(-ctypes.addressof(block) // 256) * 256
+        self.blocks[address[0]] = block
+        return 0
+
+    def fb_free(self, address, kind, target):
+        del self.blocks[address]
+        return 0
+
+    def fb_copy(self, to, source, nbytes, target, stream):
+        ctypes.memmove(to, source, nbytes)
+        return 0
+
+    def fb_zero(self, address, nbytes, target, stream):
+        ctypes.memset(address, 0, nbytes)
+        return 0
+
+    def fb_synchronize(self, target, stream):
+        self.synchronized.append(stream)
+        return 0
+
+    def fb_stream_wait(self, earlier, target, stream):
+        self.waits.append((earlier, stream))
+        return 0
+
+
+@contextlib.contextmanager
+def gpu(monkeypatch, *, staged=False):
+    """Makes "cuda:0" the stand-in. With `staged`, host arrays are sent to it too."""
+    with _loader.override("cpu"):
+        cpu = _loader.backend_for("cpu")
+        backend = Backend("stand-in", Library(cpu.lib), cpu.target, "cuda:0")
+        _loader.state.chosen.update({"cuda:0": backend, "cpu": backend if staged else cpu})
+        monkeypatch.setattr(cuda, "ordinal_of", lambda address: 0)
+        yield backend.lib
