@@ -28,8 +28,7 @@ enum {
    * and the last starts at 1, which a normalised value passes only by a rounding. */
   FB_LOWEST_BUCKET = (127 - 24) << 7,
   FB_HIGHEST_BUCKET = 127 << 7,
-  FB_BUCKETS_PER_SIGN = FB_HIGHEST_BUCKET - FB_LOWEST_BUCKET + 1,
-  FB_BUCKETS = 2 * FB_BUCKETS_PER_SIGN, /* the positive ones, then the negative */
+  FB_BUCKETS = 2 * (FB_HIGHEST_BUCKET - FB_LOWEST_BUCKET + 1), /* positive and negative by turns */
   /* An entry is (limit << 16 | outer code << 8 | inner code). The outer code is for a value whose
    * low 16 bits are above the limit. Two equal codes come with a limit of 0xffff, unless crowded.
    */
@@ -55,19 +54,14 @@ FB_INLINE int fb_rank_of(const fb_ranking* ranking, float u) {
   return rank;
 }
 
-FB_INLINE uint32_t fb_bucket_sign(int bucket) {
-  return bucket < FB_BUCKETS_PER_SIGN ? 0 : 0x80000000u;
-}
-
 /* The two ends of a bucket: the nearer to zero, and the farther. */
 FB_INLINE float fb_bucket_inner(int bucket) {
-  const uint32_t top = bucket % FB_BUCKETS_PER_SIGN;
-  return fb_float_of(fb_bucket_sign(bucket) | (top ? (FB_LOWEST_BUCKET + top) << 16 : 0));
+  const uint32_t top = bucket < 2 ? 0 : FB_LOWEST_BUCKET + bucket / 2;
+  return fb_float_of((uint32_t)bucket << 31 | top << 16);
 }
 
 FB_INLINE float fb_bucket_outer(int bucket) {
-  const uint32_t top = bucket % FB_BUCKETS_PER_SIGN;
-  return fb_float_of(fb_bucket_sign(bucket) | (FB_LOWEST_BUCKET + top) << 16 | 0xffff);
+  return fb_float_of((uint32_t)bucket << 31 | (FB_LOWEST_BUCKET + bucket / 2) << 16 | 0xffff);
 }
 
 /* `inner` and `outer` are the ranks of the bucket's two ends. */
@@ -75,8 +69,7 @@ FB_INLINE uint32_t fb_bucket_entry(const fb_ranking* ranking, int bucket, int in
   const uint32_t codes = (uint32_t)ranking->codes[outer] << 8 | ranking->codes[inner];
   if (ranking->codes[outer] == ranking->codes[inner]) return 0xffff0000u | codes;
   const int lower = inner < outer ? inner : outer, upper = inner + outer - lower;
-  if (bucket % FB_BUCKETS_PER_SIGN == 0 || ranking->bounds[lower] != ranking->bounds[upper - 1])
-    return FB_CROWDED;
+  if (bucket < 2 || ranking->bounds[lower] != ranking->bounds[upper - 1]) return FB_CROWDED;
   /* A bound belongs to the lower rank, which among negative values is the outer one. */
   return (fb_bits_of(ranking->bounds[lower]) - (outer < inner)) << 16 | codes;
 }
@@ -87,7 +80,7 @@ FB_INLINE uint32_t fb_bucket_of(float u) {
   int top = bits >> 16 & 0x7fff;
   if (top < FB_LOWEST_BUCKET) top = FB_LOWEST_BUCKET;
   if (top > FB_HIGHEST_BUCKET) top = FB_HIGHEST_BUCKET;
-  return top - FB_LOWEST_BUCKET + (bits >> 31) * FB_BUCKETS_PER_SIGN;
+  return 2 * (top - FB_LOWEST_BUCKET) + (bits >> 31);
 }
 
 FB_INLINE uint8_t fb_code_in_bucket(uint32_t entry, float u) {

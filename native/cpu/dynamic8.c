@@ -6,17 +6,19 @@
 
 #define ENCODE_NANOSECONDS 0.6 /* per element */
 
-/* Buckets are visited outwards from zero, so each rank follows from the last. */
-static void fill_buckets(fb_encoding8* encoding) {
+/* Buckets are visited outwards from zero, and most lie within the same rank as the last. */
+static void fill_buckets(fb_encoding8* encoding, bool negative) {
   const fb_ranking* ranking = &encoding->ranking;
-  int inner = 0, outer = 0;
-  for (int bucket = 0; bucket < FB_BUCKETS; bucket++) {
-    const float near = fb_bucket_inner(bucket), far = fb_bucket_outer(bucket);
-    const bool same = bucket % FB_BUCKETS_PER_SIGN && inner == outer &&
-                      far <= ranking->bounds[outer] && (!outer || far > ranking->bounds[outer - 1]);
-    if (!same) inner = fb_rank_of(ranking, near), outer = fb_rank_of(ranking, far);
-    encoding->buckets[bucket] =
-        same ? encoding->buckets[bucket - 1] : fb_bucket_entry(ranking, bucket, inner, outer);
+  int inner = 0, outer = -1;
+  for (int bucket = negative; bucket < FB_BUCKETS; bucket += 2) {
+    const float end = fb_bucket_outer(bucket);
+    if (inner == outer && end <= ranking->bounds[outer] &&
+        (!outer || end > ranking->bounds[outer - 1])) {
+      encoding->buckets[bucket] = encoding->buckets[bucket - 2];
+      continue;
+    }
+    inner = fb_rank_of(ranking, fb_bucket_inner(bucket)), outer = fb_rank_of(ranking, end);
+    encoding->buckets[bucket] = fb_bucket_entry(ranking, bucket, inner, outer);
   }
 }
 
@@ -30,7 +32,8 @@ fb_status fb_encode_dynamic8(const fb_quantize_job* job) {
   fb_encoding8 encoding;
   encoding.job = job;
   fb_rank_levels(job->options->levels, &encoding.ranking);
-  fill_buckets(&encoding);
+  fill_buckets(&encoding, false);
+  fill_buckets(&encoding, true);
   const int64_t size = fb_min(job->weight->blocksize, fb_element_count(job->weight));
   return fb_parallel(fb_block_count(job->weight), ENCODE_NANOSECONDS * (double)size, 0,
                      encode_blocks, &encoding);

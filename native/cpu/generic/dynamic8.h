@@ -10,8 +10,8 @@ FB_SPECIALISED bool look_up(const uint32_t* buckets, fb_vector u, uint8_t* codes
   const fb_vector highest = fb_vset(fb_float_of(FB_HIGHEST_BUCKET << 16));
   const fb_words bits = fb_vbits(u);
   const fb_words top = fb_vbits(fb_vmin(fb_vmax(fb_vabs(u), lowest), highest)) >> 16;
-  const fb_words negative = -(bits >> 31) & (uint32_t)FB_BUCKETS_PER_SIGN;
-  const fb_words entry = fb_vbits(fb_vgather(buckets, top - (uint32_t)FB_LOWEST_BUCKET + negative));
+  const fb_words bucket = 2 * (top - (uint32_t)FB_LOWEST_BUCKET) + (bits >> 31);
+  const fb_words entry = fb_vbits(fb_vgather(buckets, bucket));
   const fb_mask outer = fb_vbelow(entry >> 16, bits & 0xffffu);
   fb_vstore_codes(codes,
                   fb_vbits(fb_vselect(outer, fb_vfrom_bits(entry >> 8), fb_vfrom_bits(entry))));

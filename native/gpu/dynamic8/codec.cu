@@ -68,18 +68,43 @@ __device__ __noinline__ uint32_t search_quad(const Lookup& lookup, float4 u) {
   return codes;
 }
 
-FB_DEVICE uint32_t encode_quad(const Lookup& lookup, const float (&x)[kQuad], float inverse) {
-  float u[kQuad];
-  uint32_t codes[kQuad];
-  bool crowded = false;
+// fb_nearest_code, arranged to spare the integer units, which set this kernel's pace.
+FB_DEVICE void encode_quads(const Lookup& lookup, const float (&u)[kQuads][kQuad],
+                            uint32_t (&packed)[kQuads]) {
+  uint32_t least = ~0u;
 #pragma unroll
-  for (int i = 0; i < kQuad; i++) {
-    u[i] = FB_MUL(x[i], inverse);
-    const uint32_t entry = lookup.buckets[fb_bucket_of(u[i])];
-    crowded |= entry == FB_CROWDED;
-    codes[i] = fb_code_in_bucket(entry, u[i]);
+  for (int q = 0; q < kQuads; q++) {
+    uint32_t codes[kQuad];
+#pragma unroll
+    for (int i = 0; i < kQuad; i++) {
+      const uint32_t bits = __float_as_uint(u[q][i]);
+      const float size = fmaxf(__saturatef(fabsf(u[q][i])), fb_float_of(FB_LOWEST_BUCKET << 16));
+      const uint32_t bucket = __funnelshift_l(bits, __float_as_uint(size) >> 16, 1);
+      const uint32_t entry = lookup.buckets[bucket - 2 * FB_LOWEST_BUCKET];
+      least = min(least, entry);
+      codes[i] = bits << 16 > entry ? entry >> 8 : entry;
+    }
+    packed[q] = pack_bytes(codes);
   }
-  return crowded ? search_quad(lookup, {u[0], u[1], u[2], u[3]}) : pack_bytes(codes);
+  if (least != FB_CROWDED) return;
+#pragma unroll
+  for (int q = 0; q < kQuads; q++)
+    packed[q] = search_quad(lookup, {u[q][0], u[q][1], u[q][2], u[q][3]});
+}
+
+FB_DEVICE void store_scales(const Encoding& job, int64_t tile, int mine, int left,
+                            const uint32_t (&largest)[kQuads]) {
+  const int within = int(job.blocksize) - 1;
+  if (mine & within & (kRow - 1)) return;
+  float* scales = job.scales + (tile >> job.shift);
+  uint32_t overall = 0;
+#pragma unroll
+  for (int q = 0; q < kQuads; q++) {
+    const int at = mine + q * kRow;
+    if (!(at & within) && q * kRow < left) scales[at >> job.shift] = __uint_as_float(largest[q]);
+    overall = max(overall, largest[q]);
+  }
+  if (overall >= kInfinityBits && job.not_finite) *job.not_finite = 1;
 }
 
 // Widens each quad's largest magnitude to that of its block.
@@ -140,22 +165,23 @@ __global__ __launch_bounds__(kThreads, kResident) void encode_tiles(const Encodi
 #pragma unroll
       for (int i = 0; i < kQuad; i++) largest[q] = max(largest[q], magnitude_bits(x[q][i]));
     reduce_blocks(largest, size, of_warp[turn]);
-    float* scales = job.scales + (tile >> job.shift);
+    store_scales(job, tile, mine, left, largest);
     float inverse = 0;
 #pragma unroll
     for (int q = 0; q < kQuads; q++) {
-      const int at = mine + q * kRow;
-      const float scale = __uint_as_float(largest[q]);
-      if (!(at & (size - 1)) && q * kRow < left) {
-        scales[at >> job.shift] = scale;
-        if (largest[q] >= kInfinityBits && job.not_finite) *job.not_finite = 1;
-      }
-      if (!(q * kRow & (size - 1))) inverse = fb_inverse_scale(scale);
-      const uint32_t codes = encode_quad(lookup, x[q], inverse);
-      if (whole)
-        *reinterpret_cast<uint32_t*>(job.codes + tile + at) = codes;
-      else
-        store_bytes(job.codes + tile + at, codes, left - q * kRow);
+      if (!(q * kRow & (size - 1))) inverse = fb_inverse_scale(__uint_as_float(largest[q]));
+#pragma unroll
+      for (int i = 0; i < kQuad; i++) x[q][i] = FB_MUL(x[q][i], inverse);
+    }
+    uint32_t packed[kQuads];
+    encode_quads(lookup, x, packed);
+    uint8_t* codes = job.codes + tile + mine;
+    if (whole) {
+#pragma unroll
+      for (int q = 0; q < kQuads; q++) *reinterpret_cast<uint32_t*>(codes + q * kRow) = packed[q];
+    } else {
+#pragma unroll
+      for (int q = 0; q < kQuads; q++) store_bytes(codes + q * kRow, packed[q], left - q * kRow);
     }
   }
 }
@@ -232,7 +258,8 @@ __global__ __launch_bounds__(kThreads) void decode_elements(const fb_weight weig
 int log2_or_zero(int64_t size) { return size & (size - 1) ? 0 : __builtin_ctzll(size); }
 
 unsigned grid_for(const fb_context* context, int64_t pieces, int per_block) {
-  return striding_grid(context, fb_ceil_div(pieces, per_block), 2 * kResident);
+  constexpr int kBlocksPerProcessor = 8;
+  return striding_grid(context, fb_ceil_div(pieces, per_block), kBlocksPerProcessor);
 }
 
 }  // namespace
