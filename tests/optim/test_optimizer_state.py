@@ -258,6 +258,21 @@ def test_step_refuses_and_changes_nothing(name, change, error, text):
     assert all((param == 1).all() for param in params)
 
 
+def test_shared_memory_is_refused_unless_a_parameter_is_its_own_gradient():
+    a, b = np.ones(600, np.float32), np.ones(300, np.float32)
+    for params, grads in [
+        ([a[1:]], [a[:-1]]),
+        ([a[:-1]], [a[1:]]),
+        ([a[:300], a[300:]], [b, a[:300]]),
+        ([a[::2], a[::2]], [b, b]),
+    ]:
+        with pytest.raises(ValueError, match="share memory"):
+            fb.optim.step(fb.optim.init("sgd", params), params, grads)
+    params = [a[:200], a[400:]]
+    fb.optim.step(fb.optim.init("sgd", params), params, [a[:200], a[200:400]], lr=0.25)
+    np.testing.assert_array_equal(a, np.repeat([0.75, 1, 0.75], 200))
+
+
 def test_autograd_notices_a_step(torch):
     param = torch.nn.Parameter(torch.ones(4))
     loss = (param * param).sum()

@@ -263,6 +263,14 @@ def test_options_that_cannot_be_honoured_are_refused(torch, optim, name, options
         getattr(optim, name)([torch.ones(2)], **options)
 
 
+def test_a_parameter_listed_twice_steps_once(torch, optim, make):
+    (param, _), (expected, _) = make(), make()
+    param.grad = torch.ones_like(param)
+    with pytest.warns(UserWarning, match="duplicate"):
+        optim.SGD([param, param], lr=1).step()
+    torch.testing.assert_close(param, expected - 1)
+
+
 def test_sparse_gradients_are_refused(torch, optim):
     layer = torch.nn.Embedding(4, 4, sparse=True)
     layer(torch.tensor([1])).sum().backward()

@@ -20,6 +20,7 @@ from fewbits._site import Site
 from fewbits.optim._rules import Settings
 
 FLOAT64: DType = np.dtype(np.float64)
+_ITEMSIZES = np.array([dtype.itemsize for dtype in FLOATS], np.uintp)  # by fb_dtype
 
 
 class Moment(NamedTuple):
@@ -85,7 +86,7 @@ class Team:
         self._members = members
         self._shapes = [member.shape for member in members]
         self._table = _make_table(members, _address)
-        self._disjoint: tuple[list[int], list[int]] = ([], [])  # the last parameters checked
+        self._disjoint: object = None  # the last arrays that were found to be so
 
     def release(self) -> None:
         """Keeps only the states' addresses. The caller then answers for them, and may not stage."""
@@ -121,9 +122,11 @@ class Team:
         table["gradient"], table["gradient_dtype"] = gradients.addresses, gradients.dtypes
         if steps is not None:
             table["step"] = steps
-        if self._disjoint != (values.addresses, values.dtypes):
-            _require_disjoint(site, table, rows)
-            self._disjoint = values.addresses, values.dtypes
+        if not values.in_bulk:
+            _require_distinct(site, params, rows or range(len(table)))
+        if self._disjoint != (values, gradients, rows):
+            _require_disjoint(site, table, rows or range(len(table)))
+            self._disjoint = values, gradients, rows
 
         fields = settings.fields
         if settings.device_lr is not None:
@@ -166,16 +169,39 @@ def _lr_address(site: Site, lr: Array) -> int:
     return buffer.address
 
 
-def _require_disjoint(site: Site, table: HostArray, rows: Sequence[int] | None) -> None:
-    """Two threads would race to update shared memory."""
+def _ends(table: HostArray, array: str, dtype: str) -> HostArray:
+    ends: HostArray = table[array] + table["count"].astype(np.uintp) * _ITEMSIZES[table[dtype]]
+    return ends
+
+
+def _require_disjoint(site: Site, table: HostArray, rows: Sequence[int]) -> None:
+    """Threads would race on memory that a parameter shares, unless as its own gradient."""
     order = np.flatnonzero(table["count"])
     order = order[np.argsort(table["values"][order], kind="stable")]
-    starts = table["values"][order].astype(np.int64)
-    itemsizes = np.array([dtype.itemsize for dtype in FLOATS])[table["dtype"][order]]
-    clashes = np.flatnonzero((starts + table["count"][order] * itemsizes)[:-1] > starts[1:])
-    if len(clashes):
-        first, second = (rows[at] if rows else at for at in order[clashes[0] : clashes[0] + 2])
-        raise ValueError(
-            f"{site.operation}: params[{first}] and params[{second}] share memory; "
-            "list a tied parameter once"
-        )
+    if not len(order):
+        return
+    table = table[order]
+    starts, ends = table["values"], _ends(table, "values", "dtype")
+    for at in np.flatnonzero(ends[:-1] > starts[1:]):
+        raise _sharing(site, rows[order[at]], "params", rows[order[at + 1]])
+    low, high = table["gradient"], _ends(table, "gradient", "gradient_dtype")
+    nearest = np.searchsorted(ends, low, "right").clip(max=len(order) - 1)
+    clashes = (starts[nearest] < high) & (low < ends[nearest]) & ((low != starts) | (high != ends))
+    for at in np.flatnonzero(clashes):
+        raise _sharing(site, rows[order[nearest[at]]], "grads", rows[order[at]])
+
+
+def _require_distinct(site: Site, params: Sequence[Array], rows: Sequence[int]) -> None:
+    """For parameters that are stepped as copies, of which only the last would be kept."""
+    seen: dict[int, int] = {}
+    for row, param in zip(rows, params, strict=True):
+        adapter, plain = _arrays.accept("params", param)
+        if 0 not in plain.shape and (first := seen.setdefault(adapter.address(plain), row)) != row:
+            raise _sharing(site, first, "params", row)
+
+
+def _sharing(site: Site, param: int, name: str, other: int) -> ValueError:
+    advice = "list a tied parameter once" if name == "params" else "copy the gradient"
+    return ValueError(
+        f"{site.operation}: params[{param}] and {name}[{other}] share memory; {advice}"
+    )

@@ -276,6 +276,8 @@ class Optimizer(torch.optim.Optimizer):
 def _batches(
     group: Sequence[Any], overrides: Mapping[int, Mapping[str, Any]]
 ) -> dict[object, _Batch]:
+    if len(set(map(id, group))) < len(group):  # torch.optim only warns of a parameter listed twice
+        group = list(dict.fromkeys(group))
     grads = [param.grad for param in group]
     present = [grad is not None for grad in grads]
     params, grads = (list(itertools.compress(each, present)) for each in (group, grads))
