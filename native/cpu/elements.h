@@ -99,6 +99,11 @@ FB_SPECIALISED void fb_prefetch(const void* address, int64_t ahead) {
   __builtin_prefetch((const void*)((uintptr_t)address + (uintptr_t)ahead));
 }
 
+/* The same, but only as far as the second-level cache. */
+FB_SPECIALISED void fb_prefetch_far(const void* address, int64_t ahead) {
+  __builtin_prefetch((const void*)((uintptr_t)address + (uintptr_t)ahead), 0, 2);
+}
+
 /* fb_block_scale for parts at any address, and without a division for the usual nesting. */
 FB_INLINE float fb_stored_scale(const fb_weight* w, int64_t block) {
   const int64_t run = w->nested_blocksize;

@@ -1,7 +1,9 @@
 /* linear on 4-bit weights in 16-bit fixed point. Weights are decoded in registers, and each decode
- * serves a tile of up to eight rows of x. With one row the weight is read once, in order, at memory
- * speed. With more, x is cut to fit the first-level cache and a band of the weight passes over it.
- */
+ * serves a tile of up to eight rows of x.
+ *
+ * With the fewest rows, memory is the limit, and a core draws more of it from several places at
+ * once than from one: equal parts of the weight are read side by side. With more rows, x is cut to
+ * fit the first-level cache and a band of the weight passes over each cut. */
 #include "cpu/fixed.h"
 
 #include <stdatomic.h>
@@ -10,11 +12,11 @@
 #include "cpu/products.h"
 
 enum {
-  BAND = 16,                /* rows of the weight in an item */
-  WIDE_BAND = 32,           /* the same, when there are several tiles of x to fetch for each */
+  BAND = 32,                /* rows of the weight, in all streams, between two reductions */
+  LEAST_BAND = 8,           /* rows in an item, which pay for fetching x */
   X_CACHE_BYTES = 20 << 10, /* of x in use at a time */
-  STREAM_AHEAD = 2048,      /* bytes of prefetch when the weight is read in order */
-  STREAM_UNITS = 256,       /* between two rounds of scales, which then overlap the prefetch */
+  STREAM_AHEAD = 2048,      /* bytes of prefetch in each stream */
+  STREAM_UNITS = 128, /* of a stream between two rounds of scales, which overlap the prefetch */
   MAX_LANES = 16
 };
 #define PACK_NANOSECONDS 6.0   /* per unit of x */
@@ -26,15 +28,15 @@ typedef struct fixed_job {
   const fb_fixed_kernels* kernels;
   const fb_code_book* book;
   int64_t units, step_units, step_bytes, row_bytes; /* the last two of one packed row of x */
-  int64_t band;
+  int streams;
   int scale_shift;
   char* x;
   atomic_bool unsuitable;
 } fixed_job;
 
 typedef struct buffers {
-  float partial[FB_FIXED_ROWS * WIDE_BAND * MAX_LANES];
-  float sums[WIDE_BAND];
+  float partial[FB_FIXED_ROWS * BAND * MAX_LANES];
+  float sums[FB_FIXED_ROWS * BAND];
   float scales[];
 } buffers;
 
@@ -62,20 +64,6 @@ static void pack_rows(void* argument, int64_t begin, int64_t end, void* scratch)
   }
 }
 
-static void unnest(const fb_weight* w, int64_t block, int64_t count, float* restrict out) {
-  const fb_stored_float* levels = (const fb_stored_float*)w->nested_table;
-  const float offset = *(const fb_stored_float*)w->nested_offset;
-  for (const int64_t end = block + count; block < end;) {
-    const int64_t run = block / FB_NESTED_BLOCKSIZE;
-    const int64_t length = fb_min(end, (run + 1) * FB_NESTED_BLOCKSIZE) - block;
-    const float scale = ((const fb_stored_float*)w->nested_scales)[run];
-    const uint8_t* codes = (const uint8_t*)w->scales + block;
-    for (int64_t i = 0; i < length; i++) out[i] = fb_unnest(levels[codes[i]], scale, offset);
-    out += length;
-    block += length;
-  }
-}
-
 /* The scales of some rows as the kernels want them: the stored ones if they will do. */
 static const fb_stored_float* find_scales(const fixed_job* job, int64_t row, int64_t rows,
                                           float* buffer) {
@@ -85,53 +73,69 @@ static const fb_stored_float* find_scales(const fixed_job* job, int64_t row, int
   const int spread = fb_block_shift(w) - __builtin_ctzll((unsigned long long)span);
   const int64_t size = w->nested_blocksize ? 1 : sizeof(float);
   for (int64_t at = 0; at < (count >> spread) * size; at += FB_CACHE_LINE)
-    fb_prefetch((const void*)w->scales, ((first + count) >> spread) * size + at);
+    fb_prefetch((const void*)w->scales, ((first + count) >> spread) * size + at + FB_CACHE_LINE);
   if (!spread && !w->nested_blocksize) return (const fb_stored_float*)w->scales + first;
   if (!spread)
-    unnest(w, first, count, buffer);
+    job->kernels->unnest(w, first, count, buffer);
   else
     for (int64_t i = 0; i < count; i++) buffer[i] = fb_stored_scale(w, (first + i) >> spread);
   return buffer;
 }
 
-static fb_fixed_tile tile_at(const fixed_job* job, int64_t row, int64_t rows, buffers* b) {
+/* `rows` rows from `row` on, and as many again at each multiple of `spacing` for the other streams.
+ */
+typedef struct band {
+  int64_t row, rows, spacing;
+} band;
+
+static fb_fixed_tile tile_at(const fixed_job* job, band at, buffers* b) {
   const fb_problem* p = job->problem;
-  const uint8_t* codes = (const uint8_t*)p->weight->codes + (p->first + row * p->inputs) / 2;
+  const uint8_t* codes = (const uint8_t*)p->weight->codes + (p->first + at.row * p->inputs) / 2;
+  const fb_stored_float* scales[FB_FIXED_STREAMS] = {0};
+  for (int s = 0; s < job->streams; s++)
+    scales[s] =
+        find_scales(job, at.row + s * at.spacing, at.rows, b->scales + s * at.rows * job->units);
   return (fb_fixed_tile){.book = job->book,
                          .codes = codes,
-                         .scales = find_scales(job, row, rows, b->scales),
+                         .scales = scales[0],
                          .scale_shift = job->scale_shift,
-                         .rows = rows,
+                         .rows = at.rows,
                          .units = job->units,
                          .row_units = job->units,
+                         .streams = job->streams,
+                         .code_spacing = at.spacing * job->units * FB_UNIT_BYTES,
+                         .scale_spacing = job->streams > 1 ? scales[1] - scales[0] : 0,
                          .x = job->x,
                          .m = tile_height(p, 0),
                          .ahead = (uintptr_t)codes + STREAM_AHEAD,
                          .partial = b->partial,
-                         .partial_rows = job->band,
+                         .partial_rows = at.rows,
                          .fresh = true};
 }
 
-static void finish_tile(const fixed_job* job, int64_t first, int64_t row, int64_t rows,
-                        buffers* b) {
-  for (int i = 0; i < tile_height(job->problem, first); i++) {
-    job->kernels->reduce(b->partial + i * job->band * job->kernels->lanes, rows, b->sums);
-    fb_finish(job->problem, b->sums, first + i, row, rows);
-  }
+static void finish_tile(const fixed_job* job, int64_t first, band at, buffers* b) {
+  const int m = tile_height(job->problem, first);
+  job->kernels->reduce(b->partial, job->streams * m * at.rows, b->sums);
+  for (int s = 0; s < job->streams; s++)
+    for (int i = 0; i < m; i++)
+      fb_finish(job->problem, b->sums + (s * m + i) * at.rows, first + i, at.row + s * at.spacing,
+                at.rows);
 }
 
-static void stream_band(const fixed_job* job, int64_t row, int64_t rows, buffers* b) {
+static void stream_band(const fixed_job* job, band at, buffers* b) {
   const int64_t group = fb_ceil_div(STREAM_UNITS, job->units);
-  for (int64_t done = 0; done < rows; done += group) {
-    fb_fixed_tile tile = tile_at(job, row + done, fb_min(group, rows - done), b);
+  for (int64_t done = 0; done < at.rows; done += group) {
+    fb_fixed_tile tile =
+        tile_at(job, (band){at.row + done, fb_min(group, at.rows - done), at.spacing}, b);
     tile.partial += done * job->kernels->lanes;
+    tile.partial_rows = at.rows;
     job->kernels->multiply(&tile);
   }
-  finish_tile(job, 0, row, rows, b);
+  finish_tile(job, 0, at, b);
 }
 
-static void block_band(const fixed_job* job, int64_t row, int64_t rows, buffers* b) {
-  const fb_fixed_tile whole = tile_at(job, row, rows, b);
+static void block_band(const fixed_job* job, band at, buffers* b) {
+  const fb_fixed_tile whole = tile_at(job, at, b);
   for (int64_t first = 0; first < job->problem->m; first += FB_FIXED_ROWS) {
     fb_fixed_tile tile = whole;
     tile.m = tile_height(job->problem, first);
@@ -146,21 +150,27 @@ static void block_band(const fixed_job* job, int64_t row, int64_t rows, buffers*
       /* The last tile fetches the next band; the others have nothing to fetch. */
       tile.ahead =
           first + tile.m == job->problem->m
-              ? (uintptr_t)whole.codes + (uintptr_t)((job->units + unit) * rows * FB_UNIT_BYTES)
+              ? (uintptr_t)whole.codes + (uintptr_t)((job->units + unit) * at.rows * FB_UNIT_BYTES)
               : (uintptr_t)tile.codes;
       job->kernels->multiply(&tile);
     }
-    finish_tile(job, first, row, rows, b);
+    finish_tile(job, first, at, b);
   }
 }
 
-static void multiply_bands(void* argument, int64_t begin, int64_t end, void* scratch) {
+static int64_t item_rows(const fixed_job* job) { return LEAST_BAND / job->streams; }
+
+static void multiply_items(void* argument, int64_t begin, int64_t end, void* scratch) {
   const fixed_job* job = argument;
   const fb_problem* p = job->problem;
-  const bool streams =
-      p->m == 1 || (p->m <= FB_FIXED_ROWS && p->m * job->row_bytes <= X_CACHE_BYTES);
-  for (int64_t row = begin * job->band; row < end * job->band; row += job->band)
-    (streams ? stream_band : block_band)(job, row, fb_min(job->band, p->outputs - row), scratch);
+  const int64_t spacing = p->outputs / job->streams, height = BAND / job->streams;
+  const int64_t last = fb_min(spacing, end * item_rows(job));
+  for (int64_t row = begin * item_rows(job); row < last; row += height)
+    (p->m <= FB_FIXED_FEWEST ? stream_band : block_band)(
+        job, (band){row, fb_min(height, last - row), spacing}, scratch);
+  /* The rows left over go to every stream at once. */
+  if (!begin && p->outputs % job->streams)
+    block_band(job, (band){job->streams * spacing, p->outputs % job->streams, 0}, scratch);
 }
 
 static bool supports(const fb_problem* p) {
@@ -180,9 +190,9 @@ static fb_status run(const fb_problem* p) {
   fixed_job job = {.problem = p,
                    .kernels = kernels_of(p->target),
                    .book = fb_code_book_of(p->weight->format),
-                   .units = p->inputs / FB_UNIT,
-                   .band = p->m > FB_FIXED_ROWS ? WIDE_BAND : BAND};
+                   .units = p->inputs / FB_UNIT};
   job.scale_shift = p->weight->blocksize > FB_UNIT && job.units % 2 == 0;
+  job.streams = p->m <= FB_FIXED_FEWEST ? job.kernels->fewest_streams : job.kernels->streams;
   job.step_units = job.kernels->lanes / 4;
   job.step_bytes = FB_FIXED_REGISTERS * job.step_units * FB_UNIT_BYTES;
   job.row_bytes = fb_ceil_div(job.units, job.step_units) * job.step_bytes;
@@ -190,11 +200,12 @@ static fb_status run(const fb_problem* p) {
   FB_TRY(fb_allocate_aligned(&x, (size_t)(p->m * job.row_bytes)));
   job.x = x;
   fb_status status = fb_parallel(p->m, (double)job.units * PACK_NANOSECONDS, 0, pack_rows, &job);
-  const int64_t bands = fb_ceil_div(p->outputs, job.band);
-  const size_t scales = (size_t)(fb_min(job.band, p->outputs) * job.units) * sizeof(float);
+  const int64_t items = fb_max(1, fb_ceil_div(p->outputs / job.streams, item_rows(&job)));
+  const size_t scales =
+      (size_t)(fb_min(BAND, job.streams * p->outputs) * job.units) * sizeof(float);
   if (status == FB_OK && !job.unsuitable)
     status =
-        fb_parallel(bands, cost(p) / (double)bands, sizeof(buffers) + scales, multiply_bands, &job);
+        fb_parallel(items, cost(p) / (double)items, sizeof(buffers) + scales, multiply_items, &job);
   free(x);
   return job.unsuitable ? fb_multiply_in_float32(p) : status;
 }

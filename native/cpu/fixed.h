@@ -10,6 +10,8 @@
 
 enum {
   FB_FIXED_ROWS = 8,      /* the most rows of x in a tile */
+  FB_FIXED_FEWEST = 2,    /* rows of x with which memory is the limit */
+  FB_FIXED_STREAMS = 4,   /* the most parts of the weight that are read side by side */
   FB_FIXED_REGISTERS = 5, /* per step and row of x */
   FB_FIXED_ONE = 16383    /* eight products of this size, a lane's share of a unit, fit in int32 */
 };
@@ -21,22 +23,27 @@ typedef struct fb_fixed_tile {
   const fb_stored_float* scales; /* one for 1 << scale_shift units; the shift is 0 or 1 */
   int scale_shift;
   int64_t rows, units, row_units; /* `row_units` is the stride */
+  int streams;                    /* there are this many such sets of rows, this far apart: */
+  int64_t code_spacing, scale_spacing;
   const char* x;
   int m;
   uintptr_t ahead; /* as many bytes as are read are prefetched from here on */
-  float* partial;  /* [m][partial_rows] registers, added to unless `fresh` */
+  float* partial;  /* [streams][m][partial_rows] registers, added to unless `fresh` */
   int64_t partial_rows;
   bool fresh;
 } fb_fixed_tile;
 
 typedef struct fb_fixed_kernels {
   int lanes;
+  int fewest_streams, streams;                /* up to FB_FIXED_FEWEST rows of x, and beyond */
   double decode_nanoseconds, row_nanoseconds; /* of a unit: once, and for each row of x */
   /* Rounds one row of a tile of `m`. False if it holds values that fixed point cannot serve. */
   bool (*pack)(const fb_code_book* book, const void* x, int64_t units, int m, char* packed,
                fb_dtype dtype);
+  /* The scales of `count` blocks of a nested weight. */
+  void (*unnest)(const fb_weight* weight, int64_t block, int64_t count, float* scales);
   void (*multiply)(const fb_fixed_tile* tile);
-  /* sums[i] is the sum of register i. */
+  /* sums[i] is the sum of register i. It writes up to a multiple of `lanes`. */
   void (*reduce)(const float* partial, int64_t count, float* sums);
 } fb_fixed_kernels;
 

@@ -29,6 +29,8 @@ typedef void fb_decoder(int32_t target, const fb_weight* weight, int64_t first, 
                         void* out, fb_dtype dtype);
 fb_decoder fb_decode_range_4bit, fb_decode_range_dynamic8, fb_decode_range_int8;
 
+#define FB_DECODE_NANOSECONDS 0.1 /* per element, roughly */
+
 FB_INLINE fb_decoder* fb_decoder_of(const fb_weight* weight) {
   if (fb_is_4bit(weight->format)) return fb_decode_range_4bit;
   return weight->format == FB_INT8 ? fb_decode_range_int8 : fb_decode_range_dynamic8;

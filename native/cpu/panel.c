@@ -14,8 +14,8 @@ enum {
   MANY_OUTPUTS = 2048,  /* from here on, items can be larger and still share out evenly */
   TRANSPOSED_WORDS = 16 /* of matmul's depth at a time */
 };
-#define DECODE_NANOSECONDS 1.0 /* per register of the weight */
-#define MOVE_NANOSECONDS 3.0   /* per register that is transposed */
+#define MOVE_NANOSECONDS 3.0 /* per register that is transposed or prepared */
+#define RUN_NANOSECONDS 25.0 /* to start the decoder on memory that is out of order */
 
 typedef struct panel_job {
   const fb_problem* problem;
@@ -102,12 +102,14 @@ static void decode_words(const panel_job* job, int64_t row, int64_t output, int6
   }
 }
 
-static void decode_panel(const panel_job* job, const chunk* c, int64_t output, int64_t outputs,
+static void decode_panel(panel_job* job, const chunk* c, int64_t output, int64_t outputs,
                          float* panel, float* spare) {
   const fb_problem* p = job->problem;
   if (p->product == FB_LINEAR) {
-    for (int64_t j = 0; j < outputs; j++)
-      decode_run(job, output + j, c->first, c->count, panel + j * FB_PANEL_STRIDE);
+    for (int64_t j = 0; j < outputs; j++, panel += FB_PANEL_STRIDE) {
+      decode_run(job, output + j, c->first, c->count, panel);
+      complete_rows(job, c, panel, 1, 1); /* while it is in the first-level cache */
+    }
     return;
   }
   const int64_t words = fb_ceil_div(c->count, job->per_word);
@@ -119,6 +121,7 @@ static void decode_panel(const panel_job* job, const chunk* c, int64_t output, i
     fb_floats_of(p->target)->transpose(spare, FB_PANEL_STRIDE, panel + word, FB_PANEL_STRIDE, count,
                                        outputs, FB_FLOAT32);
   }
+  complete_rows(job, c, panel, outputs, outputs);
 }
 
 static void multiply_panel(panel_job* job, int64_t output, int64_t outputs, float* spare) {
@@ -131,7 +134,7 @@ static void multiply_panel(panel_job* job, int64_t output, int64_t outputs, floa
     const chunk c = chunk_at(job, index);
     const int64_t x_size = c.depth * height, x_share = x_size / k->panel_outputs;
     decode_panel(job, &c, output, outputs, panel, spare);
-    complete_rows(job, &c, panel, outputs, padded);
+    complete_rows(job, &c, panel + outputs * FB_PANEL_STRIDE, 0, padded - outputs);
     for (int64_t tile = 0; tile < job->x_tiles; tile++)
       for (int64_t j = 0; j < padded; j += k->tile_outputs)
         k->tile(panel + j * FB_PANEL_STRIDE, c.x + tile * x_size, c.depth,
@@ -164,11 +167,14 @@ static double cost_with(const fb_problem* p, const fb_panel_kernels* k) {
   const double lanes = fb_floats_of(p->target)->lanes, outputs = (double)p->outputs;
   const double words = (double)fb_round_up(fb_ceil_div(p->inputs, elements_per_word(k)), k->step);
   const double tiles = (double)fb_ceil_div(p->m, k->tile_rows);
-  const double decoding = DECODE_NANOSECONDS * (double)p->inputs * outputs;
-  const double moved = tiles * k->tile_rows * (words + outputs) +
-                       (p->product == FB_MATMUL || k->prepare ? words * outputs / 2 : 0);
+  const bool linear = p->product == FB_LINEAR;
+  const double size = (double)p->inputs * outputs;
+  const double runs =
+      size / (double)(linear ? FB_PANEL_DEPTH * elements_per_word(k) : k->panel_outputs / 2);
+  const double moved =
+      tiles * k->tile_rows * (words + outputs) + (!linear + !!k->prepare) * words * outputs / 2;
   return tiles * (double)fb_ceil_div(p->outputs, k->tile_outputs) * words * k->word_nanoseconds +
-         (decoding + MOVE_NANOSECONDS * moved) / lanes;
+         size * FB_DECODE_NANOSECONDS + runs * RUN_NANOSECONDS + moved * MOVE_NANOSECONDS / lanes;
 }
 
 static fb_status run_with(const fb_problem* p, const fb_panel_kernels* k) {

@@ -20,11 +20,6 @@ static bool can_run(const fb_multiplier* multiplier, const fb_problem* p) {
   return !multiplier->supports || multiplier->supports(p);
 }
 
-static bool supports(const fb_multiplier* multiplier, const fb_plan* plan) {
-  const fb_problem p = problem_of(plan);
-  return !fb_quantizes_activations(plan) && can_run(multiplier, &p);
-}
-
 static double estimate(const fb_multiplier* multiplier, const fb_plan* plan) {
   fb_problem p = problem_of(plan);
   const int64_t pieces = fb_max(fb_min(plan->groups, p.m), fb_ceil_div(p.m, FB_MAX_BATCH));
@@ -92,10 +87,23 @@ static const fb_multiplier* cheapest(const fb_problem* p) {
   return best;
 }
 
+static double best_cost(const fb_problem* p) { return cheapest(p)->cost(p); }
+static fb_status run_best(const fb_problem* p) { return cheapest(p)->run(p); }
+
+/* Experts get different numbers of rows, and a long batch ends in a short one, so each piece takes
+ * the way that suits it. */
+static const fb_multiplier fb_mixed = {NULL, best_cost, run_best};
+
 fb_status fb_multiply_in_float32(const fb_problem* problem) {
   fb_problem p = *problem;
   p.exact = true;
-  return cheapest(&p)->run(&p);
+  return run_best(&p);
+}
+
+static bool supports(const fb_multiplier* multiplier, const fb_plan* plan) {
+  const fb_problem p = problem_of(plan);
+  if (multiplier == &fb_mixed && !plan->groups && plan->m <= FB_MAX_BATCH) return false;
+  return !fb_quantizes_activations(plan) && can_run(multiplier, &p);
 }
 
 #define DEFINE_ROW(name)                                                                  \
@@ -108,11 +116,13 @@ fb_status fb_multiply_in_float32(const fb_problem* problem) {
   }
 #define ROW(name) {#name, name##_supports, name##_cost, name##_launch}
 
+DEFINE_ROW(mixed)
 DEFINE_ROW(fixed)
 DEFINE_ROW(stream)
 DEFINE_ROW(panel)
 DEFINE_ROW(amx)
 
-static const fb_kernel kernels[] = {ROW(fixed), ROW(stream), ROW(panel), ROW(amx), {0}};
+/* A tie goes to the earlier row. */
+static const fb_kernel kernels[] = {ROW(mixed), ROW(fixed), ROW(stream), ROW(panel), ROW(amx), {0}};
 
 const fb_kernel* const fb_kernel_sections[] = {kernels, fb_int8_kernels, NULL};

@@ -13,6 +13,8 @@ enum {
   PREFETCH_ROWS = 2 * FB_STREAM_ROWS
 };
 
+#define ROW_NANOSECONDS 0.33 /* per register of the weight and row of x */
+
 typedef struct streaming {
   const fb_problem* problem;
   const float* x; /* padded with zeros */
@@ -82,8 +84,9 @@ static void matmul_strips(void* argument, int64_t begin, int64_t end, void* scra
 }
 
 static double cost(const fb_problem* p) {
-  const double per_vector = 0.6 * (double)fb_ceil_div(p->m, BATCH) + 0.25 * (double)p->m;
-  return (double)p->inputs * (double)p->outputs * per_vector / fb_floats_of(p->target)->lanes;
+  const double each = FB_DECODE_NANOSECONDS * (double)fb_ceil_div(p->m, BATCH) +
+                      ROW_NANOSECONDS * (double)p->m / fb_floats_of(p->target)->lanes;
+  return (double)p->inputs * (double)p->outputs * each;
 }
 
 static fb_status run_batch(const fb_problem* p, float* x, int64_t x_stride) {

@@ -5,8 +5,7 @@
 #include "cpu/nesting.h"
 #include "cpu/pool.h"
 
-enum { DECODE_RUN = 4096 };     /* elements; whole blocks and whole cache lines */
-#define DECODE_NANOSECONDS 0.15 /* per element */
+enum { DECODE_RUN = 4096 }; /* elements; whole blocks and whole cache lines */
 
 static const float signed_map[FB_TABLE_LEVELS] = {FB_SIGNED_MAP_LEVELS};
 
@@ -68,7 +67,7 @@ static void decode_runs(void* argument, int64_t begin, int64_t end, void* scratc
 fb_status fb_backend_dequantize(const fb_context* context, const fb_weight* weight, void* out,
                                 fb_dtype dtype) {
   return fb_parallel(fb_ceil_div(fb_element_count(weight), DECODE_RUN),
-                     DECODE_RUN * DECODE_NANOSECONDS, 0, decode_runs,
+                     DECODE_RUN * FB_DECODE_NANOSECONDS, 0, decode_runs,
                      &(decoding){context->target, weight, out, dtype, NULL, 0});
 }
 
@@ -90,6 +89,6 @@ static void decode_rows(void* argument, int64_t begin, int64_t end, void* scratc
 fb_status fb_backend_embedding(const fb_context* context, const fb_weight* weight,
                                const void* indices, int index_bytes, int64_t count, void* out,
                                fb_dtype dtype) {
-  return fb_parallel(count, (double)weight->cols * DECODE_NANOSECONDS, 0, decode_rows,
+  return fb_parallel(count, (double)weight->cols * FB_DECODE_NANOSECONDS, 0, decode_rows,
                      &(decoding){context->target, weight, out, dtype, indices, index_bytes});
 }

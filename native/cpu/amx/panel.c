@@ -111,7 +111,7 @@ FB_SPECIALISED void tile_of(const float* w, const float* x, int64_t depth, float
     add_products();
     FB_UNROLL
     for (int i = 0; i < step; i += WORDS_PER_PREFETCH, ahead += LINE_WORDS * sizeof(float))
-      __builtin_prefetch((const void*)ahead, 0, 2);
+      fb_prefetch_far((const void*)ahead, 0);
     if (!split) continue;
     load_w(w, k);
     add_products();
@@ -132,6 +132,6 @@ static void split_tile(const float* w, const float* x, int64_t depth, float* sum
 }
 
 const fb_panel_kernels fb_panel_amx = {FB_BFLOAT16, SIDE, TILE,      TILE,  PANEL_OUTPUTS,
-                                       3.0,         tile, check_row, enter, leave};
-const fb_panel_kernels fb_panel_amx_split = {FB_FLOAT32, TILE,      TILE,  TILE, PANEL_OUTPUTS, 4.0,
+                                       3.7,         tile, check_row, enter, leave};
+const fb_panel_kernels fb_panel_amx_split = {FB_FLOAT32, TILE,      TILE,  TILE, PANEL_OUTPUTS, 4.5,
                                              split_tile, split_row, enter, leave};

@@ -3,11 +3,13 @@
  * and then the odd ones likewise. */
 #include "cpu/fixed.h"
 
-#include "cpu/avx2/vector.h"
+#include "cpu/avx2/words.h"
 
 #define KERNELS fb_fixed_avx2
-#define DECODE_NANOSECONDS 0.5
-#define ROW_NANOSECONDS 0.45
+#define FEWEST_STREAMS 2
+#define STREAMS 1
+#define DECODE_NANOSECONDS 0.7
+#define ROW_NANOSECONDS 0.65
 
 FB_SPECIALISED void store_unit(const fb_vector* values, float scale, char* out) {
   const __m256i evens_first = _mm256_broadcastsi128_si256(
@@ -27,13 +29,13 @@ FB_SPECIALISED void store_unit(const fb_vector* values, float scale, char* out) 
 
 typedef struct tables {
   __m256i low, high;
-  int second_scale;
+  int scale_shift;
 } tables;
 
 FB_SPECIALISED tables make_tables(const fb_code_book* book, int scale_shift) {
   return (tables){_mm256_broadcastsi128_si256(_mm_loadu_si128((const void*)book->fixed_bytes[0])),
                   _mm256_broadcastsi128_si256(_mm_loadu_si128((const void*)book->fixed_bytes[1])),
-                  1 - scale_shift};
+                  scale_shift};
 }
 
 typedef struct weights {
@@ -47,8 +49,8 @@ FB_SPECIALISED weights decode_step(const tables* t, const uint8_t* codes,
                             ? _mm256_loadu_si256((const void*)codes)
                             : _mm256_broadcastsi128_si256(_mm_loadu_si128((const void*)codes));
   weights w;
-  w.scales =
-      _mm256_blend_ps(fb_vset(scales[0]), fb_vset(scales[units == 2 ? t->second_scale : 0]), 0xf0);
+  w.scales = fb_vset(scales[0]);
+  if (units == 2 && !t->scale_shift) w.scales = _mm256_blend_ps(w.scales, fb_vset(scales[1]), 0xf0);
   FB_UNROLL
   for (int odd = 0; odd < 2; odd++) {
     const __m256i index =

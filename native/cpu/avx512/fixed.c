@@ -1,4 +1,4 @@
-#include "cpu/avx512/vector.h"
+#include "cpu/avx512/words.h"
 
 #define KERNELS fb_fixed_avx512
 #define DECODE_NANOSECONDS 0.45

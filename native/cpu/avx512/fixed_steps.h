@@ -3,6 +3,9 @@
  * add_products(sum, a, b), which is one instruction with VNNI and two without. */
 #include "cpu/fixed.h"
 
+#define FEWEST_STREAMS 4
+#define STREAMS 2
+
 FB_SPECIALISED void store_unit(const fb_vector* values, float scale, char* out) {
   static const uint16_t order[FB_UNIT] = {0,  8,  16, 24, 32, 40, 48, 56, 2,  10, 18,
                                           26, 34, 42, 50, 58, 4,  12, 20, 28, 36, 44,
@@ -40,7 +43,9 @@ FB_SPECIALISED weights decode_step(const tables* t, const uint8_t* codes,
                             ? _mm512_loadu_si512(codes)
                             : _mm512_maskz_loadu_epi64((__mmask8)((1 << 2 * units) - 1), codes);
   const __m128 stored =
-      _mm_maskz_loadu_ps((__mmask8)((1 << (units >> t->scale_shift)) - 1), scales);
+      units < 4 ? _mm_maskz_loadu_ps((__mmask8)((1 << (units >> t->scale_shift)) - 1), scales)
+      : t->scale_shift ? _mm_castsi128_ps(_mm_loadl_epi64((const void*)scales))
+                       : _mm_loadu_ps((const void*)scales);
   return (weights){{_mm512_permutexvar_epi16(_mm512_srli_epi16(words, 4), t->levels),
                     _mm512_permutexvar_epi16(words, t->levels),
                     _mm512_permutexvar_epi16(_mm512_srli_epi16(words, 12), t->levels),

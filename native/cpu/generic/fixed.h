@@ -1,5 +1,5 @@
-/* The loops of the kernels in fixed.h. The including file supplies, after its vector.h:
- *   KERNELS, DECODE_NANOSECONDS, ROW_NANOSECONDS
+/* The loops of the kernels in fixed.h. The including file supplies, after its words.h:
+ *   KERNELS, FEWEST_STREAMS, STREAMS, DECODE_NANOSECONDS, ROW_NANOSECONDS
  *   store_unit(values, scale, out): rounds a unit into its 128 bits of each of the five registers
  *   tables, make_tables(book, scale_shift)
  *   weights, decode_step(&tables, codes, scales, units): with a member `scales`
@@ -12,6 +12,9 @@ enum {
   X_BYTES = FB_FIXED_REGISTERS * STEP_BYTES
 };
 
+#ifndef GATHER
+#define GATHER 16
+#endif
 /* Outside this range a unit's scale would underflow, or its sum overflow. */
 #define SMALLEST_UNIT 0x1p-96f
 #define LARGEST_UNIT 0x1p120f
@@ -43,67 +46,113 @@ static bool pack(const fb_code_book* book, const void* x, int64_t units, int m, 
   return FB_WITH_DTYPE(dtype, pack_as, book, x, units, m, packed);
 }
 
-/* x's scale goes first, so that no intermediate is much smaller than both x and the result. */
-FB_SPECIALISED void add_step(const weights* w, const char* x, fb_vector* sums, int m) {
-  FB_UNROLL
-  for (int i = 0; i < m; i++, x += X_BYTES) {
-    const fb_vector x_scales = fb_vload(x + X_BYTES - STEP_BYTES, 0, FB_FLOAT32);
-    sums[i] = fb_vfma(fb_vmul(dot_step(w, x), x_scales), w->scales, sums[i]);
+static void unnest(const fb_weight* w, int64_t block, int64_t count, float* restrict out) {
+  const fb_stored_float* levels = (const fb_stored_float*)w->nested_table;
+  const float offset = *(const fb_stored_float*)w->nested_offset;
+  for (const int64_t end = block + count; block < end;) {
+    const int64_t run = block / FB_NESTED_BLOCKSIZE;
+    const int64_t length = fb_min(end, (run + 1) * FB_NESTED_BLOCKSIZE) - block;
+    const float scale = ((const fb_stored_float*)w->nested_scales)[run];
+    const uint8_t* codes = (const uint8_t*)w->scales + block;
+    int64_t i = 0;
+    /* Narrower gathers are slower than plain loads. */
+    for (; FB_LANES >= GATHER && i + FB_LANES <= length; i += FB_LANES) {
+      const fb_vector found = fb_vgather((const void*)levels, fb_vload_codes(codes + i));
+      fb_vstore(out, i, fb_vadd(fb_vmul(found, fb_vset(scale)), fb_vset(offset)), FB_FLOAT32);
+    }
+    for (; i < length; i++) out[i] = fb_unnest(levels[codes[i]], scale, offset);
+    out += length;
+    block += length;
   }
 }
 
-FB_SPECIALISED void multiply_of(const fb_fixed_tile t, int m) {
-  const tables lookup = make_tables(t.book, t.scale_shift);
+/* What a variant of the kernel has as constants. */
+typedef struct shape {
+  int m, streams, scale_shift;
+} shape;
+
+FB_SPECIALISED void add_step(const fb_fixed_tile* t, const tables* lookup, const uint8_t* codes,
+                             int64_t ahead, const fb_stored_float* scales, int units, const char* x,
+                             fb_vector* sums, shape s) {
+  weights w[FB_FIXED_STREAMS];
+  FB_UNROLL
+  for (int i = 0; i < s.streams; i++) {
+    const uint8_t* stream = codes + i * t->code_spacing;
+    if (s.m <= FB_FIXED_FEWEST)
+      fb_prefetch(stream, ahead);
+    else
+      fb_prefetch_far(stream, ahead);
+    w[i] = decode_step(lookup, stream, scales + i * t->scale_spacing, units);
+  }
+  FB_UNROLL
+  for (int row = 0; row < s.m; row++, x += X_BYTES) {
+    /* x's scale goes first, so that no intermediate is much smaller than both x and the result. */
+    const fb_vector x_scales = fb_vload(x + X_BYTES - STEP_BYTES, 0, FB_FLOAT32);
+    FB_UNROLL
+    for (int i = 0; i < s.streams; i++) {
+      fb_vector* sum = &sums[i * s.m + row];
+      *sum = fb_vfma(fb_vmul(dot_step(&w[i], x), x_scales), w[i].scales, *sum);
+    }
+  }
+}
+
+FB_SPECIALISED void multiply_as(const fb_fixed_tile t, shape s) {
+  const tables lookup = make_tables(t.book, s.scale_shift);
   const int64_t whole = t.units & -STEP_UNITS;
   for (int64_t row = 0; row < t.rows; row++) {
     const uint8_t* codes = t.codes + row * t.row_units * FB_UNIT_BYTES;
-    const fb_stored_float* scales = t.scales + (row * t.row_units >> t.scale_shift);
+    const fb_stored_float* scales = t.scales + (row * t.row_units >> s.scale_shift);
     const int64_t ahead = (int64_t)(t.ahead - (uintptr_t)codes) + row * t.units * FB_UNIT_BYTES;
     const char* x = t.x;
-    fb_vector sums[FB_FIXED_ROWS];
+    fb_vector sums[FB_FIXED_ROWS * FB_FIXED_STREAMS];
     FB_UNROLL
-    for (int i = 0; i < m; i++)
+    for (int i = 0; i < s.m * s.streams; i++)
       sums[i] = t.fresh ? fb_vset(0)
                         : fb_vload(t.partial, (i * t.partial_rows + row) * FB_LANES, FB_FLOAT32);
     for (int64_t unit = 0; unit < whole; unit += STEP_UNITS) {
-      fb_prefetch(codes, ahead);
-      const weights w = decode_step(&lookup, codes, scales + (unit >> t.scale_shift), STEP_UNITS);
-      add_step(&w, x, sums, m);
+      add_step(&t, &lookup, codes, ahead, scales, STEP_UNITS, x, sums, s);
       codes += STEP_BYTES;
-      x += m * X_BYTES;
+      scales += STEP_UNITS == 1 && s.scale_shift ? unit & 1 : STEP_UNITS >> s.scale_shift;
+      x += s.m * X_BYTES;
     }
-    if (whole < t.units) {
-      fb_prefetch(codes, ahead);
-      const weights w =
-          decode_step(&lookup, codes, scales + (whole >> t.scale_shift), (int)(t.units - whole));
-      add_step(&w, x, sums, m);
-    }
+    if (whole < t.units)
+      add_step(&t, &lookup, codes, ahead, scales, (int)(t.units - whole), x, sums, s);
     FB_UNROLL
-    for (int i = 0; i < m; i++)
+    for (int i = 0; i < s.m * s.streams; i++)
       fb_vstore(t.partial, (i * t.partial_rows + row) * FB_LANES, sums[i], FB_FLOAT32);
   }
 }
 
-static void multiply(const fb_fixed_tile* tile) {
-  FB_UNROLL
-  for (int m = 1; m <= FB_FIXED_ROWS; m++)
-    if (tile->m == m) multiply_of(*tile, m);
+FB_SPECIALISED void multiply_if(const fb_fixed_tile* tile, int m, int streams) {
+  if (tile->m != m || tile->streams != streams) return;
+  if (tile->scale_shift)
+    multiply_as(*tile, (shape){m, streams, 1});
+  else
+    multiply_as(*tile, (shape){m, streams, 0});
 }
 
+static void multiply(const fb_fixed_tile* tile) {
+  FB_UNROLL
+  for (int m = 1; m <= FB_FIXED_ROWS; m++) {
+    if (FEWEST_STREAMS != STREAMS && m <= FB_FIXED_FEWEST) multiply_if(tile, m, FEWEST_STREAMS);
+    multiply_if(tile, m, STREAMS);
+  }
+}
+
+/* Every sum is taken in the same order, wherever a thread's share of the rows ends. */
 static void reduce(const float* partial, int64_t count, float* sums) {
-  int64_t i = 0;
-  for (; i + FB_LANES <= count; i += FB_LANES) {
+  for (int64_t i = 0; i < count; i += FB_LANES) {
     fb_vector square[FB_LANES];
     FB_UNROLL
     for (int r = 0; r < FB_LANES; r++)
-      square[r] = fb_vload(partial, (i + r) * FB_LANES, FB_FLOAT32);
+      square[r] = fb_vload(partial, fb_min(i + r, count - 1) * FB_LANES, FB_FLOAT32);
     fb_vtranspose(square);
     FB_UNROLL
     for (int r = 1; r < FB_LANES; r++) square[0] = fb_vadd(square[0], square[r]);
     fb_vstore(sums, i, square[0], FB_FLOAT32);
   }
-  for (; i < count; i++) sums[i] = fb_vsum(fb_vload(partial, i * FB_LANES, FB_FLOAT32));
 }
 
-const fb_fixed_kernels KERNELS = {FB_LANES, DECODE_NANOSECONDS, ROW_NANOSECONDS,
-                                  pack,     multiply,           reduce};
+const fb_fixed_kernels KERNELS = {FB_LANES,        FEWEST_STREAMS, STREAMS, DECODE_NANOSECONDS,
+                                  ROW_NANOSECONDS, pack,           unnest,  multiply,
+                                  reduce};

@@ -54,17 +54,22 @@ static void transpose(const void* from, int64_t from_stride, float* to, int64_t 
 }
 
 static float largest(const float* values, int64_t count) {
-  enum { LINE = 16, PREFETCH_BYTES = 2048 };
+  /* A core draws more from memory at several places than at one. */
+  enum { LINE = 16, STREAMS = 4, PREFETCH_BYTES = 1024 };
+  const int64_t share = count / STREAMS & -LINE;
   fb_vector top = fb_vset(0);
-  int64_t i = 0;
-  for (; i + LINE <= count; i += LINE) {
-    fb_prefetch(values + i, PREFETCH_BYTES);
+  for (int64_t at = 0; at < share; at += LINE) {
     FB_UNROLL
-    for (int lane = 0; lane < LINE; lane += FB_LANES)
-      top = fb_vmax_magnitude(top, LOAD(values, i + lane));
+    for (int stream = 0; stream < STREAMS; stream++) {
+      const float* line = values + stream * share + at;
+      fb_prefetch(line, PREFETCH_BYTES);
+      FB_UNROLL
+      for (int lane = 0; lane < LINE; lane += FB_LANES)
+        top = fb_vmax_magnitude(top, LOAD(line, lane));
+    }
   }
   float result = fb_vlargest(top);
-  for (; i < count; i++) result = fb_max_magnitude(result, values[i]);
+  for (int64_t i = STREAMS * share; i < count; i++) result = fb_max_magnitude(result, values[i]);
   return result;
 }
 
@@ -147,7 +152,7 @@ const fb_float_kernels FB_NAMED(fb_floats) = {FB_LANES, widen, narrow, transpose
                                               largest,  dots,  blend};
 
 enum { PANEL_OUTPUTS = 96 };
-#define FMA_NANOSECONDS 0.17
+#define FMA_NANOSECONDS 0.2
 
 const fb_panel_kernels FB_NAMED(fb_panel) = {.element = FB_FLOAT32,
                                              .step = 1,

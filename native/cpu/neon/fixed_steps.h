@@ -1,7 +1,10 @@
 /* What the three Arm fixed-point kernels share. A step is one unit, which two table look-ups turn
  * into low and high bytes: of its even elements, and of its odd ones. */
 #include "cpu/fixed.h"
-#include "cpu/neon/vector.h"
+#include "cpu/neon/words.h"
+
+#define FEWEST_STREAMS 2
+#define STREAMS 2
 
 /* The rounded values: even elements below 16, even ones from 16 up, then the odd ones likewise. */
 FB_SPECIALISED int16x8x4_t round_unit(const fb_vector* values) {
