@@ -18,9 +18,11 @@ typedef struct fb_quantize_job {
  * been written. A block that holds NaN or infinity must get a scale that is not finite, which is
  * how the caller finds them. */
 fb_status fb_encode_4bit(const fb_quantize_job* job);
-fb_status fb_encode_search(const fb_quantize_job* job);
 fb_status fb_encode_dynamic8(const fb_quantize_job* job);
 fb_status fb_encode_int8(const fb_quantize_job* job);
+
+/* Improves a weight that has been encoded by absmax, and nested if it is to be. */
+fb_status fb_search_4bit(const fb_quantize_job* job);
 
 /* A decoder writes elements [first, first + count) of the flat weight to out[0, count), on the
  * calling thread. The range is not empty and may start and end anywhere, across blocks and rows.

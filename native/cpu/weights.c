@@ -17,7 +17,7 @@ static fb_status encode(const fb_quantize_job* job) {
   }
   if (weight->format == FB_INT8) return fb_encode_int8(job);
   if (weight->format == FB_DYNAMIC8) return fb_encode_dynamic8(job);
-  return job->options->method == FB_SEARCH ? fb_encode_search(job) : fb_encode_4bit(job);
+  return fb_encode_4bit(job);
 }
 
 static bool all_finite(const float* scales, int64_t count) {
@@ -38,12 +38,15 @@ fb_status fb_backend_quantize(const fb_context* context, const fb_weight* weight
     memmove((void*)weight->table, options->levels ? options->levels : signed_map,
             sizeof signed_map);
   float* scales = weight->nested_blocksize ? workspace : (float*)weight->scales;
-  FB_TRY(encode(&(fb_quantize_job){context->target, weight, options, values, dtype, scales}));
+  const fb_quantize_job job = {context->target, weight, options, values, dtype, scales};
+  FB_TRY(encode(&job));
   if (options->not_finite)
     *(int32_t*)options->not_finite = !all_finite(scales, fb_block_count(weight));
-  if (!weight->nested_blocksize) return FB_OK;
-  memcpy((void*)weight->nested_table, signed_map, sizeof signed_map);
-  return fb_nest_scales(weight, scales);
+  if (weight->nested_blocksize) {
+    memcpy((void*)weight->nested_table, signed_map, sizeof signed_map);
+    FB_TRY(fb_nest_scales(weight, scales));
+  }
+  return options->method == FB_SEARCH ? fb_search_4bit(&job) : FB_OK;
 }
 
 typedef struct decoding {

@@ -1,0 +1,3 @@
+#include "cpu/neon/words.h"
+/* After the names that it is written over. */
+#include "cpu/generic/search.h"

@@ -1,0 +1,3 @@
+#include "cpu/scalar/words.h"
+/* After the names that it is written over. */
+#include "cpu/generic/search.h"
