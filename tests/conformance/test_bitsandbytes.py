@@ -1,5 +1,7 @@
 """Interchange with the bitsandbytes package, which is only ever called."""
 
+import contextlib
+
 import fewbits as fb
 import numpy as np
 import pytest
@@ -15,6 +17,22 @@ pytestmark = [
     pytest.mark.parametrize("format", ["nf4", "fp4"]),
     pytest.mark.parametrize("dtype", DTYPES, ids=str),
 ]
+
+
+@pytest.fixture(autouse=True)
+def _without_compiling(torch):
+    """bitsandbytes would compile its quantizer for each shape, which takes seconds."""
+    with getattr(torch.compiler, "set_stance", contextlib.nullcontext)("force_eager"):
+        yield
+
+
+def _assert_same_values(place, q, theirs):
+    """Equal, except for the sign of zero and where a float32 value lies exactly between two
+    float16 ones: bitsandbytes' AVX-512 decoder rounds those away from zero, not to even."""
+    ours = np.float32(place.get(fb.dequantize(q)))
+    exact, theirs = place.get(fb.dequantize(q, dtype="float32")), np.float32(theirs)
+    is_tie = (q.dtype == np.float16) & (exact - ours == theirs - exact) & (abs(theirs) > abs(ours))
+    np.testing.assert_array_equal(ours[~is_tie], theirs[~is_tie])
 
 
 def _theirs(bnb, w, format, **options):
@@ -39,17 +57,14 @@ def test_each_decodes_the_other(backend, bnb, format, dtype, nested):
     for shape in SHAPES:
         w = reference.varied(shape, dtype)
         theirs, decoded = _theirs(bnb, w, format, compress_statistics=nested)
-        # Values, not bits: the sign of bitsandbytes' zeros depends on the shape and the CPU.
-        found = backend.get(fb.dequantize(backend.hold(theirs)))
-        np.testing.assert_array_equal(np.float32(found), np.float32(decoded))
+        _assert_same_values(backend, backend.hold(theirs), decoded)
 
         q = fb.quantize(backend.put(w), format, nested=nested)
         ours = {key: HOST.put(array) for key, array in backend.stored(q).items()}
         assert sorted(ours) == sorted(theirs)
         codes = ours.pop("w")
         state = bnb.functional.QuantState.from_dict(ours, codes.device)
-        found = HOST.get(bnb.functional.dequantize_4bit(codes, state))
-        np.testing.assert_array_equal(np.float32(found), np.float32(backend.get(fb.dequantize(q))))
+        _assert_same_values(backend, q, HOST.get(bnb.functional.dequantize_4bit(codes, state)))
 
 
 def test_codes_stored_as_floats(bnb, torch, format, dtype):

@@ -1,0 +1,206 @@
+"""Choosing a library, with stand-ins compiled for the NVIDIA driver and the CUDA libraries."""
+
+import json
+import shutil
+import subprocess
+import sys
+
+import fewbits as fb
+import numpy as np
+import pytest
+from children import run, run_python
+from fewbits import _loader
+from fewbits._cli import info
+from fewbits._loader import cuda, library
+
+_DRIVER = """
+#include <stdio.h>
+static const int gpus[] = {GPUS};
+int cuInit(unsigned flags) { return STATUS; }
+int cuGetErrorName(int status, const char** name) { *name = "CUDA_ERROR_NO_DEVICE"; return 0; }
+int cuDriverGetVersion(int* version) { *version = VERSION; return 0; }
+int cuDeviceGetCount(int* count) { *count = sizeof gpus / sizeof *gpus; return 0; }
+int cuDeviceGet(int* device, int ordinal) { *device = ordinal; return 0; }
+int cuDeviceGetName(char* name, int size, int d) { snprintf(name, size, "Card %d", d); return 0; }
+int cuDeviceTotalMem_v2(size_t* bytes, int device) { *bytes = 8ull << 30; return 0; }
+int cuDeviceGetAttribute(int* value, int attribute, int device) {
+  *value = attribute == 75 ? gpus[device] / 10 : gpus[device] % 10;
+  return 0;
+}
+"""
+_LIBRARY = """
+int fb_abi_version(void) { return ABI; }
+const char* fb_describe(void) { return DESCRIPTION; }
+const char* fb_last_error(void) { return "only a stand-in"; }
+int fb_allocate(void) { return 4; }
+"""
+_TOOLKITS = {
+    "11.8": (["75", "80"], ["80"]),
+    "12.8": (["75", "80", "90a", "120"], ["120"]),
+    "12.10": (["80"], []),
+    "13.0": (["80", "90a", "100"], ["100"]),
+}
+BEST_CPU = next(backend.name for backend in fb.backends() if backend.available)
+
+
+def _compile(path, source, **macros):
+    if sys.platform != "linux" or not shutil.which("cc"):
+        pytest.skip("needs Linux and a C compiler")
+    defines = [f"-D{name}={value}" for name, value in macros.items()]
+    command = ["cc", "-shared", "-fPIC", *defines, "-o", path, "-xc", "-"]
+    subprocess.run(command, input=source, text=True, check=True)
+    return str(path)
+
+
+@pytest.fixture(scope="module")
+def libraries(tmp_path_factory):
+    folder, abi = tmp_path_factory.mktemp("libraries"), library.ffi().dlopen(None).FB_ABI_VERSION
+    for toolkit, (machine_code, ptx) in _TOOLKITS.items():
+        facts = {"family": "cuda", "toolkit": toolkit, "machine_code": machine_code, "ptx": ptx}
+        text = json.dumps(json.dumps(facts))
+        _compile(folder / f"libfewbits_cuda{toolkit}.so", _LIBRARY, ABI=abi, DESCRIPTION=text)
+    _compile(folder / "libfewbits_cuda14.0.so", _LIBRARY, ABI=abi + 1, DESCRIPTION=0)
+    (folder / "libfewbits_cuda15.0.so").write_bytes(b"cut short")
+    (folder / "libfewbits_cpu.so").symlink_to(library.installed("cpu")[0].path)
+    return folder
+
+
+@pytest.fixture
+def machine(libraries, tmp_path, monkeypatch):
+    def install(version, *gpus, status=0):
+        path = str(tmp_path / "missing.so")
+        if version:
+            macros = {"VERSION": version, "GPUS": ",".join(map(str, gpus)), "STATUS": status}
+            path = _compile(tmp_path / "driver.so", _DRIVER, **macros)
+        monkeypatch.setattr(cuda, "_DRIVER_FILE", path)
+
+    def forget():
+        cuda._open.cache_clear()
+        cuda.driver.cache_clear()
+
+    monkeypatch.setattr(library, "folders", lambda: [str(libraries)])
+    forget()
+    with _loader.override(""):
+        yield install
+    forget()
+
+
+def chosen(setting, device):
+    with _loader.override(setting):
+        backend = _loader.backend_for(device)
+    return backend.name, backend.device
+
+
+@pytest.mark.parametrize(
+    ("driver", "gpu", "expected"),
+    [
+        (13000, 90, "cuda13.0"),
+        (13000, 75, "cuda12.8"),  # the newer ones lack Turing
+        (12020, 90, "cuda12.8"),  # machine code runs on an older minor driver
+        (12080, 86, "cuda12.10"),  # versions are numbers, and sm_80 serves sm_86
+        (11040, 89, "cuda11.8"),
+        (13000, 110, "cuda13.0"),  # by PTX
+        (12040, 130, "cuda11.8"),  # PTX does not run on an older driver
+    ],
+)
+def test_newest_library_that_driver_and_gpu_can_run(machine, driver, gpu, expected):
+    machine(driver, gpu)
+    assert chosen("", "cuda:0") == (expected, "cuda:0")
+    assert chosen("", "cpu") == (BEST_CPU, "cpu")
+
+
+def test_each_gpu_gets_its_own_library(machine):
+    machine(13000, 75, 90)
+    assert [chosen("", f"cuda:{i}")[0] for i in (0, 1)] == ["cuda12.8", "cuda13.0"]
+    assert ("cuda13.0", True, "") in fb.backends()
+    with pytest.raises(fb.BackendError, match="there is no GPU 2: the driver shows 2"):
+        chosen("", "cuda:2")
+
+
+@pytest.mark.parametrize(
+    ("setting", "device", "expected"),
+    [
+        (" AUTO ", "cpu", (BEST_CPU, "cpu")),
+        ("Cpu - Scalar", "cpu", ("cpu-scalar", "cpu")),
+        ("cuda,cpu-scalar,", "cpu", ("cpu-scalar", "cpu")),
+        ("cuda12", "cuda:0", ("cuda12.8", "cuda:0")),
+        ("cpu,cuda11.8", "cuda:0", ("cuda11.8", "cuda:0")),
+        ("cuda11,cuda13", "cpu", ("cuda11.8", "cuda:0")),  # host arrays go to the first entry
+    ],
+)
+def test_settings(machine, setting, device, expected):
+    machine(13000, 90)
+    assert chosen(setting, device) == expected
+
+
+@pytest.mark.parametrize(
+    ("setting", "device", "message"),
+    [
+        ("cpu,gpu", "cpu", "names 'gpu', which is not a backend"),
+        ("cpu", "cuda:0", "allows no cuda backend: add cuda"),
+        ("cuda13", "cpu", "needs a driver for CUDA 13, but the driver supports CUDA 12.4"),
+        ("cuda12.1", "cuda:0", "this installation does not have it"),
+        ("cuda12.10", "cuda:0", r"no machine code for Card 0 \(sm_90\), only for sm_80"),
+        ("cuda14", "cuda:0", "has ABI version"),
+        ("cuda15", "cuda:0", "does not load"),
+        ("rocm6", "cpu", "no rocm library is installed"),
+    ],
+)
+def test_refusals_say_why_and_what_would_work(machine, setting, device, message):
+    machine(12040, 90)
+    with pytest.raises(fb.BackendError, match=f"{message}.*can run here: cpu-.*cuda12.8, cuda11.8"):
+        chosen(setting, device)
+
+
+@pytest.mark.parametrize(
+    ("version", "message"), [(0, "no NVIDIA driver"), (13000, "cuInit with CUDA_ERROR_NO_DEVICE")]
+)
+def test_without_a_working_driver(machine, version, message):
+    machine(version, 90, status=100)
+    assert fb.quantize(np.ones(8, np.float32)).device == "cpu"
+    with pytest.raises(fb.BackendError, match=message):
+        fb.to_device(np.ones(8), "cuda")
+    assert message in info.gather()["drivers"]["cuda"]["reason"]
+
+
+def test_info_explains_every_library(machine):
+    machine(12040, 90)
+    facts = info.gather()
+    cpu, gpu = facts["devices"]
+    assert (cpu["backend"], cpu["self_test"]) == (BEST_CPU, "passed")
+    assert (gpu["name"], gpu["backend"]) == ("Card 0", "cuda12.8")
+    assert gpu["self_test"] == "failed: cuda12.8: only a stand-in"
+    reasons = {backend["name"]: backend["reason"] for backend in facts["backends"]}
+    assert reasons["cuda11.8"] == "cuda12.8 is newer"
+    assert "needs a driver for CUDA 13" in reasons["cuda13.0"]
+
+
+def test_a_cpu_target_that_cannot_run_is_never_replaced():
+    lacking = next(b for b in fb.backends() if b.name.startswith("cpu-") and not b.available)
+    with _loader.override(lacking.name), pytest.raises(fb.BackendError, match=lacking.reason):
+        fb.quantize(np.ones(8, np.float32))
+
+
+def test_the_variables_are_read_once_at_first_use():
+    script = """
+import os, fewbits as fb
+from fewbits._loader import backend_for
+os.environ["FEWBITS_BACKEND"] = "cpu-scalar"
+first = backend_for("cpu")
+os.environ["FEWBITS_BACKEND"] = "nonsense"
+print(backend_for("cpu").name, first.lib.fb_get_num_threads())
+fb.set_num_threads(5)
+print(first.lib.fb_get_num_threads())
+"""
+    assert run_python(script, FEWBITS_NUM_THREADS=" 3 ").split() == ["cpu-scalar", "3", "5"]
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [("FEWBITS_BACKEND", "caf\xe9,;\udcff"), ("FEWBITS_NUM_THREADS", "-9" * 30)],
+    ids=["backend", "threads"],
+)
+def test_no_value_breaks_info(name, value):
+    done = run("-m", "fewbits", "info", PYTHONIOENCODING="ascii", **{name: value})
+    assert (done.returncode, done.stderr) == (0, "")
+    assert done.stdout.count(name) >= 2
