@@ -1,0 +1,20 @@
+"""`fewbits run` puts this folder on PYTHONPATH, so that Python processes run it as they start."""
+
+import importlib.machinery
+import importlib.util
+import os
+import sys
+
+_here = os.path.dirname(os.path.abspath(__file__))
+sys.path[:] = [folder for folder in sys.path if os.path.abspath(folder) != _here]
+
+# A process of another environment may have no fewbits.
+if importlib.util.find_spec("fewbits") is not None:
+    import fewbits.compat
+
+    fewbits.compat.install()
+
+_hidden = importlib.machinery.PathFinder.find_spec("sitecustomize")
+if _hidden is not None and _hidden.loader is not None:
+    sys.modules["sitecustomize"] = importlib.util.module_from_spec(_hidden)
+    _hidden.loader.exec_module(sys.modules["sitecustomize"])

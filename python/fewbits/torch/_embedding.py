@@ -1,0 +1,156 @@
+"""Embeddings: frozen ones stored in 4 or 8 bits, and trainable ones for 8-bit optimizers."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fewbits.torch import _functions
+from fewbits.torch._holders import Holder4bit, Holder8bit
+from fewbits.torch._linear import Device
+from fewbits.torch._packed import Packed
+from fewbits.torch._parameters import Conversion
+
+
+class _Lookup(nn.Embedding):
+    dtype: torch.dtype  # of the output; it follows the model's casts, as the codes cannot
+
+    def _packed(self) -> Packed:
+        raise NotImplementedError
+
+    def _shape(self) -> tuple[int, int]:
+        return self.num_embeddings, self.embedding_dim
+
+    def _apply(self, fn: Conversion, recurse: bool = True) -> Any:
+        self.dtype = fn(torch.empty(0, dtype=self.dtype)).dtype
+        apply_to_rest: Any = super()._apply
+        return apply_to_rest(fn, recurse)
+
+    def forward(self, input: Tensor) -> Tensor:
+        return _functions.embedding(input, self._packed(), self.dtype)
+
+
+class Embedding4bit(Holder4bit, _Lookup):
+    """nn.Embedding with a frozen NF4 or FP4 table, quantized as Linear4bit's weight is."""
+
+    __module__ = "fewbits.torch"
+    _shape = _Lookup._shape
+
+    def __init__(
+        self,
+        num_embeddings: int,
+        embedding_dim: int,
+        dtype: torch.dtype | None = None,
+        quant_type: str = "fp4",
+        quant_storage: torch.dtype = torch.uint8,
+        device: Device = None,
+    ) -> None:
+        super().__init__(num_embeddings, embedding_dim, device=device, dtype=dtype)
+        self.dtype = self.weight.dtype
+        self._start(quant_type, False, quant_storage)
+
+
+class _NamedEmbedding4bit(Embedding4bit):
+    _format: str
+
+    def __init__(
+        self,
+        num_embeddings: int,
+        embedding_dim: int,
+        dtype: torch.dtype | None = None,
+        quant_storage: torch.dtype = torch.uint8,
+        device: Device = None,
+    ) -> None:
+        super().__init__(num_embeddings, embedding_dim, dtype, self._format, quant_storage, device)
+
+
+class EmbeddingNF4(_NamedEmbedding4bit):
+    """Embedding4bit with quant_type="nf4"."""
+
+    __module__ = "fewbits.torch"
+    _format = "nf4"
+
+
+class EmbeddingFP4(_NamedEmbedding4bit):
+    """Embedding4bit with quant_type="fp4"."""
+
+    __module__ = "fewbits.torch"
+    _format = "fp4"
+
+
+class Embedding8bit(Holder8bit, _Lookup):
+    """nn.Embedding with a frozen int8 table, quantized when it is sent to a device or called."""
+
+    __module__ = "fewbits.torch"
+    _shape = _Lookup._shape
+
+    def __init__(
+        self,
+        num_embeddings: int,
+        embedding_dim: int,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__(num_embeddings, embedding_dim, device=device, dtype=dtype)
+        self.dtype = self.weight.dtype
+        self._start(False)
+
+
+class Embedding(nn.Embedding):
+    """nn.Embedding with Xavier initialisation, whose optimizer state stays in 32 bits."""
+
+    __module__ = "fewbits.torch"
+
+    def __init__(
+        self,
+        num_embeddings: int,
+        embedding_dim: int,
+        padding_idx: int | None = None,
+        max_norm: float | None = None,
+        norm_type: float = 2.0,
+        scale_grad_by_freq: bool = False,
+        sparse: bool = False,
+        _weight: Tensor | None = None,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        from fewbits.torch.optim import GlobalOptimManager
+
+        options = (padding_idx, max_norm, norm_type, scale_grad_by_freq, sparse, _weight)
+        super().__init__(num_embeddings, embedding_dim, *options, device=device, dtype=dtype)
+        manager = GlobalOptimManager.get_instance()
+        manager.register_module_override(self, "weight", {"optim_bits": 32})
+
+    def reset_parameters(self) -> None:
+        nn.init.xavier_uniform_(self.weight)
+        self._fill_padding_idx_with_zero()
+
+
+class StableEmbedding(Embedding):
+    """Embedding followed by a layer norm in float32, which steadies training in 8 bits."""
+
+    __module__ = "fewbits.torch"
+
+    def __init__(
+        self,
+        num_embeddings: int,
+        embedding_dim: int,
+        padding_idx: int | None = None,
+        max_norm: float | None = None,
+        norm_type: float = 2.0,
+        scale_grad_by_freq: bool = False,
+        sparse: bool = False,
+        _weight: Tensor | None = None,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        options = (padding_idx, max_norm, norm_type, scale_grad_by_freq, sparse, _weight)
+        super().__init__(num_embeddings, embedding_dim, *options, device, dtype)
+        self.norm = nn.LayerNorm(embedding_dim, device=self.weight.device)
+
+    def forward(self, input: Tensor) -> Tensor:
+        rows = super().forward(input)
+        normed: Tensor = self.norm(rows.to(self.norm.weight.dtype))
+        return normed.to(rows.dtype)

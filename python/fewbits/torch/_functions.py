@@ -1,0 +1,229 @@
+"""Differentiable operations on a packed weight.
+
+Each is registered with PyTorch, for torch.compile and other tracers. An eager call goes straight
+to the kernel instead, because the dispatcher would cost as much as all the rest.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, is_grad_enabled
+from torch._C import _get_tracing_state, _len_torch_dispatch_stack  # type: ignore[attr-defined]
+from torch.compiler import is_compiling
+
+from fewbits._ops import codec, products
+from fewbits.torch._packed import Packed, view
+
+is_any_autocast_enabled: Callable[[], bool] = torch._C._is_any_autocast_enabled
+
+_WEIGHT = (
+    "Tensor codes, Tensor scales, Tensor? nested_scales, Tensor? nested_table, "
+    "Tensor? nested_offset, str format, SymInt[] shape, SymInt blocksize"
+)
+_library = torch.library.Library("fewbits", "FRAGMENT")
+
+
+def autocast_dtype(x: Tensor) -> torch.dtype | None:
+    kind = x.device.type
+    if kind != "meta" and x.is_floating_point() and torch.is_autocast_enabled(kind):
+        return torch.get_autocast_dtype(kind)
+    return None
+
+
+def multiply(
+    x: Tensor,
+    weight: Packed,
+    bias: Tensor | None = None,
+    threshold: float = 0.0,
+    backward: bool = False,
+) -> Tensor:
+    """x @ W.T + bias, or x @ W if `backward`. Its gradient keeps only the codes."""
+    y: Tensor
+    if _is_traced(x):
+        y = torch.ops.fewbits.multiply(x, bias, threshold, backward, *weight)
+    elif (x.requires_grad or (bias is not None and bias.requires_grad)) and is_grad_enabled():
+        y = _Multiply.apply(x, bias, threshold, backward, weight)  # type: ignore[no-untyped-call]
+    elif backward:
+        y = products.matmul(x, view(weight))
+    else:
+        y = products.linear(x, view(weight), bias, threshold=threshold)
+    return y
+
+
+def dequantize(weight: Packed, dtype: torch.dtype) -> Tensor:
+    run = torch.ops.fewbits.dequantize if _is_traced(weight.scales) else _dequantize
+    values: Tensor = run(dtype, *weight)
+    return values
+
+
+def embedding(indices: Tensor, weight: Packed, dtype: torch.dtype) -> Tensor:
+    run = torch.ops.fewbits.embedding if _is_traced(indices) else _embedding
+    rows: Tensor = run(indices, dtype, *weight)
+    return rows
+
+
+def trainable_int8(x: Tensor, weight: Tensor, bias: Tensor | None, threshold: float) -> Tensor:
+    """LLM.int8 with a weight of floats, whose gradients are those of the plain product."""
+    y: Tensor = torch.ops.fewbits.trainable_int8(x, weight, bias, threshold)
+    return y
+
+
+def _is_traced(x: Tensor) -> bool:
+    return (
+        is_compiling()
+        or type(x) is not Tensor
+        or x.is_meta
+        or _len_torch_dispatch_stack() > 0
+        or _get_tracing_state() is not None
+    )
+
+
+def _view(parts: Sequence[Any]) -> Any:
+    *tensors, format, shape, blocksize = parts
+    return view(Packed._make((*tensors, format, tuple(shape), blocksize)))
+
+
+def _bias_gradient(gradient: Tensor, dtype: torch.dtype) -> Tensor:
+    return gradient.unsqueeze(0).flatten(0, -2).sum(0, dtype=torch.float32).to(dtype)
+
+
+def _input_gradients(context: Any, gradient: Tensor, weight: Packed) -> tuple[Tensor | None, ...]:
+    for_x = for_bias = None
+    if context.needs_input_grad[0]:
+        for_x = multiply(gradient, weight, None, 0.0, not context.transposed)
+    if context.bias_dtype is not None and context.needs_input_grad[1]:
+        for_bias = _bias_gradient(gradient, context.bias_dtype)
+    return for_x, for_bias
+
+
+class _Multiply(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        context: Any,
+        x: Tensor,
+        bias: Tensor | None,
+        threshold: float,
+        backward: bool,
+        weight: Packed,
+    ) -> Tensor:
+        # Not save_for_backward: hooks that offload activations would copy the frozen weight too.
+        context.weight, context.transposed = weight, backward
+        context.bias_dtype = None if bias is None else bias.dtype
+        return multiply(x, weight, bias, threshold, backward)
+
+    @staticmethod
+    def backward(context: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        return *_input_gradients(context, gradients[0], context.weight), None, None, None
+
+
+def _multiply(x: Tensor, bias: Tensor | None, threshold: float, backward: bool, *parts: Any) -> Any:
+    if backward:
+        return products.matmul(x, _view(parts))
+    return products.linear(x, _view(parts), bias, threshold=threshold)
+
+
+def _multiply_shape(
+    x: Tensor, bias: Tensor | None, threshold: float, backward: bool, *parts: Any
+) -> Tensor:
+    shape = Packed._make(parts).shape
+    inputs, outputs = shape if backward else shape[::-1]
+    if x.shape[-1] != inputs:
+        raise ValueError(
+            f"x has {x.shape[-1]} columns but the weight {tuple(shape)} needs {inputs}"
+        )
+    return x.new_empty((*x.shape[:-1], outputs))
+
+
+def _multiply_keep(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    _, bias, _, ctx.transposed, *parts = inputs
+    ctx.bias_dtype = None if bias is None else bias.dtype
+    ctx.save_for_backward(*parts[:5])
+    ctx.layout = parts[5:]
+
+
+def _multiply_backward(context: Any, gradient: Tensor) -> tuple[Any, ...]:
+    format, shape, blocksize = context.layout
+    weight = Packed._make((*context.saved_tensors, format, tuple(shape), blocksize))
+    unused = (None,) * (len(context.needs_input_grad) - 2)
+    return *_input_gradients(context, gradient, weight), *unused
+
+
+def _dequantize(dtype: torch.dtype, *parts: Any) -> Any:
+    return codec.dequantize(_view(parts), dtype=dtype)
+
+
+def _dequantize_shape(dtype: torch.dtype, *parts: Any) -> Tensor:
+    weight = Packed._make(parts)
+    return weight.codes.new_empty(weight.shape, dtype=dtype)
+
+
+def _embedding(indices: Tensor, dtype: torch.dtype, *parts: Any) -> Any:
+    return codec.embedding(indices, _view(parts), dtype=dtype)
+
+
+def _embedding_shape(indices: Tensor, dtype: torch.dtype, *parts: Any) -> Tensor:
+    return indices.new_empty((*indices.shape, Packed._make(parts).shape[1]), dtype=dtype)
+
+
+def _trainable_int8(x: Tensor, weight: Tensor, bias: Tensor | None, threshold: float) -> Any:
+    q = codec.quantize(weight, "int8", check_finite=False)
+    return products.linear(x, q, bias, threshold=threshold)
+
+
+def _trainable_int8_shape(x: Tensor, weight: Tensor, *_: object) -> Tensor:
+    return x.new_empty((*x.shape[:-1], weight.shape[0]))
+
+
+def _trainable_int8_keep(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    x, weight, bias, _ = inputs
+    ctx.bias_dtype = None if bias is None else bias.dtype
+    ctx.save_for_backward(x if weight.requires_grad else None, weight)
+
+
+def _trainable_int8_backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+    x, weight = context.saved_tensors
+    for_x = for_weight = for_bias = None
+    if context.needs_input_grad[0]:
+        for_x = gradient @ weight.to(gradient.dtype)
+    if context.needs_input_grad[1]:
+        rows, cols = weight.shape
+        for_weight = (gradient.reshape(-1, rows).t() @ x.reshape(-1, cols)).to(weight.dtype)
+    if context.needs_input_grad[2]:
+        for_bias = _bias_gradient(gradient, context.bias_dtype)
+    return for_x, for_weight, for_bias, None
+
+
+def _register(
+    name: str, arguments: str, run: Callable[..., Tensor], shape: Callable[..., Tensor]
+) -> None:
+    _library.define(f"{name}({arguments}) -> Tensor")
+    _library.impl(name, run, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"fewbits::{name}", shape, lib=_library)
+
+
+_register(
+    "multiply",
+    f"Tensor x, Tensor? bias, float threshold, bool backward, {_WEIGHT}",
+    _multiply,
+    _multiply_shape,
+)
+_register("dequantize", f"ScalarType dtype, {_WEIGHT}", _dequantize, _dequantize_shape)
+_register("embedding", f"Tensor indices, ScalarType dtype, {_WEIGHT}", _embedding, _embedding_shape)
+_register(
+    "trainable_int8",
+    "Tensor x, Tensor weight, Tensor? bias, float threshold",
+    _trainable_int8,
+    _trainable_int8_shape,
+)
+torch.library.register_autograd(
+    "fewbits::multiply", _multiply_backward, setup_context=_multiply_keep, lib=_library
+)
+torch.library.register_autograd(
+    "fewbits::trainable_int8",
+    _trainable_int8_backward,
+    setup_context=_trainable_int8_keep,
+    lib=_library,
+)

@@ -1,0 +1,154 @@
+"""Linear layers over 4-bit and int8 weights. Their arguments are those of bitsandbytes."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fewbits import _checks
+from fewbits.torch import _functions
+from fewbits.torch._functions import autocast_dtype, is_any_autocast_enabled, multiply
+from fewbits.torch._holders import Holder4bit, Holder8bit
+
+Device = torch.device | str | int | None
+
+
+class Linear4bit(Holder4bit, nn.Linear):
+    """nn.Linear with a frozen NF4 or FP4 weight.
+
+    The weight is quantized when the layer is sent to a device, or else at its first call. The input
+    is cast to `compute_dtype` if there is one, and the output has the dtype of the input.
+    """
+
+    __module__ = "fewbits.torch"
+
+    def __init__(
+        self,
+        input_features: int,
+        output_features: int,
+        bias: bool = True,
+        compute_dtype: torch.dtype | None = None,
+        compress_statistics: bool = True,
+        quant_type: str = "fp4",
+        quant_storage: torch.dtype = torch.uint8,
+        device: Device = None,
+    ) -> None:
+        if compute_dtype not in (None, torch.float32, torch.float16, torch.bfloat16):
+            raise TypeError(
+                f"compute_dtype is {compute_dtype!r} but must be None, torch.float32, "
+                "torch.float16 or torch.bfloat16"
+            )
+        super().__init__(input_features, output_features, bias, device)
+        self.compute_dtype = compute_dtype
+        self._start(quant_type, compress_statistics, quant_storage)
+
+    def _shape(self) -> tuple[int, int]:
+        return self.out_features, self.in_features
+
+    def forward(self, x: Tensor) -> Tensor:
+        given, wanted = x.dtype, self.compute_dtype
+        if is_any_autocast_enabled():
+            wanted = autocast_dtype(x) or wanted
+        if wanted is None or wanted is given:
+            return multiply(x, self._packed(), self.bias)
+        return multiply(x.to(wanted), self._packed(), self.bias).to(given)
+
+
+class _NamedLinear4bit(Linear4bit):
+    _format: str
+
+    def __init__(
+        self,
+        input_features: int,
+        output_features: int,
+        bias: bool = True,
+        compute_dtype: torch.dtype | None = None,
+        compress_statistics: bool = True,
+        quant_storage: torch.dtype = torch.uint8,
+        device: Device = None,
+    ) -> None:
+        options = (compute_dtype, compress_statistics, self._format, quant_storage, device)
+        super().__init__(input_features, output_features, bias, *options)
+
+
+class LinearNF4(_NamedLinear4bit):
+    """Linear4bit with quant_type="nf4"."""
+
+    __module__ = "fewbits.torch"
+    _format = "nf4"
+
+
+class LinearFP4(_NamedLinear4bit):
+    """Linear4bit with quant_type="fp4"."""
+
+    __module__ = "fewbits.torch"
+    _format = "fp4"
+
+
+@dataclasses.dataclass(eq=False)
+class MatmulLtState:
+    """The options of an LLM.int8 product, and where PEFT and transformers look for its scales."""
+
+    force_no_igemmlt: bool = False
+    CB: Tensor | None = None
+    SB: Any = None
+    SCB: Tensor | None = None
+    SBt: Any = None
+    CBt: Tensor | None = None
+    subB: Tensor | None = None
+    outlier_pool: Any = None
+    idx: Tensor | None = None
+    threshold: float = dataclasses.field(default=0.0, init=False)
+    has_fp16_weights: bool = dataclasses.field(default=True, init=False)
+    is_training: bool = dataclasses.field(default=True, init=False)
+    use_pool: bool = dataclasses.field(default=False, init=False)
+
+    def reset_grads(self) -> None:
+        self.CB = self.SB = self.SCB = self.SBt = self.CBt = None
+
+
+MatmulLtState.__module__ = "fewbits.torch"
+
+
+class Linear8bitLt(Holder8bit, nn.Linear):
+    """nn.Linear by LLM.int8. Input columns that reach `threshold` are multiplied as floats.
+
+    With `has_fp16_weights=False` the weight is frozen and stored as int8 once the layer is sent to
+    a device or called. Otherwise it stays trainable floats, and each call quantizes it.
+    """
+
+    __module__ = "fewbits.torch"
+
+    def __init__(
+        self,
+        input_features: int,
+        output_features: int,
+        bias: bool = True,
+        has_fp16_weights: bool = True,
+        threshold: float = 0.0,
+        index: object = None,
+        device: Device = None,
+    ) -> None:
+        super().__init__(input_features, output_features, bias, device)
+        self.index = index
+        self.state = MatmulLtState()
+        self.state.threshold = _checks.real("threshold", threshold, 0)
+        self.state.has_fp16_weights = has_fp16_weights
+        self._start(has_fp16_weights)
+
+    def _shape(self) -> tuple[int, int]:
+        return self.out_features, self.in_features
+
+    def _remember(self, scales: Tensor | None) -> None:
+        super()._remember(scales)
+        self.state.SCB = scales
+
+    def forward(self, x: Tensor) -> Tensor:
+        if is_any_autocast_enabled():
+            x = x.to(autocast_dtype(x) or x.dtype)
+        if self._keeps_floats and self.weight.is_floating_point():
+            return _functions.trainable_int8(x, self.weight, self.bias, self.state.threshold)
+        return multiply(x, self._packed(), self.bias, self.state.threshold)

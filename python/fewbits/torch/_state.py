@@ -1,0 +1,224 @@
+"""QuantState: all of a blockwise-quantized tensor but its codes, as bitsandbytes lays it out."""
+
+from __future__ import annotations
+
+import copy
+import json
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fewbits import _checks
+from fewbits._arrays.torch_adapter import torch_dtype
+from fewbits._dtypes import FLOATS
+from fewbits._errors import FormatError
+from fewbits._formats import keys
+from fewbits._formats.layout import FOUR_BIT, NESTED_BLOCKSIZE
+from fewbits._formats.levels import four_bit_table
+from fewbits.torch import _packed
+from fewbits.torch._packed import Packed
+
+_JSON_KEY = "quant_state.bitsandbytes__"
+_TENSOR_KEYS = ("absmax", "quant_map", "nested_absmax", "nested_quant_map")
+_DTYPES = {dtype.name: torch_dtype(dtype) for dtype in FLOATS}
+
+
+def is_saved_key(key: str) -> bool:
+    """Whether `weight.<key>` in a state_dict belongs to the weight's QuantState."""
+    return key in _TENSOR_KEYS or key.startswith(_JSON_KEY)
+
+
+def stationary(tensor: Tensor) -> Tensor:
+    """Marks a tensor as parameters are, or compiled CUDA graphs would copy it at every replay.
+
+    This is torch._dynamo.mark_static_address, less the seconds that importing it takes.
+    """
+    vars(tensor)["_dynamo_static_input_type"] = "unguarded"
+    return tensor
+
+
+def store(codes: Tensor, storage: torch.dtype) -> Tensor:
+    """The same bytes as a column of another type: FSDP shards only floats."""
+    if codes.numel() % storage.itemsize:
+        raise ValueError(
+            f"quant_storage is {storage}, but {codes.numel()} bytes of codes do not fill a whole "
+            "number of those; use torch.uint8"
+        )
+    return codes.view(-1).view(storage).unsqueeze(1)
+
+
+def pack_dict_to_tensor(source_dict: Mapping[str, Any]) -> Tensor:
+    """JSON text as uint8, which safetensors can hold."""
+    return torch.frombuffer(bytearray(json.dumps(source_dict).encode()), dtype=torch.uint8)
+
+
+def unpack_tensor_to_dict(tensor_data: Tensor) -> dict[str, Any]:
+    """The inverse of pack_dict_to_tensor."""
+    if tensor_data.dtype != torch.uint8:
+        raise ValueError(f"packed JSON must be uint8, not {tensor_data.dtype}")
+    fields: dict[str, Any] = json.loads(tensor_data.cpu().numpy().tobytes())
+    return fields
+
+
+class QuantState:
+    """The scales (`absmax`), table (`code`) and layout of a quantized tensor.
+
+    If it is nested, `absmax` holds 8-bit codes, which `state2` decodes and `offset` is added to.
+    """
+
+    __module__ = "fewbits.torch"
+
+    valid_quant_types = FOUR_BIT
+
+    def __init__(
+        self,
+        absmax: Tensor,
+        shape: Sequence[int] | None = None,
+        code: Tensor | None = None,
+        blocksize: int | None = None,
+        quant_type: str | None = None,
+        dtype: torch.dtype | None = None,
+        offset: Tensor | float | None = None,
+        state2: QuantState | None = None,
+    ) -> None:
+        if offset is not None and not isinstance(offset, Tensor):
+            offset = torch.tensor(offset, dtype=torch.float32, device=absmax.device)
+        if code is None and quant_type in FOUR_BIT:
+            code = torch.from_numpy(four_bit_table(quant_type)).to(absmax.device)
+        self.absmax = absmax
+        self.shape: Any = None if shape is None else torch.Size(shape)
+        self.code = code
+        self.blocksize: Any = blocksize
+        self.quant_type: Any = quant_type
+        self.dtype = dtype
+        self.offset = offset
+        self.state2 = state2
+        self.nested = state2 is not None
+        self._convert(lambda part: part.float() if part.is_floating_point() else part)
+
+    @classmethod
+    def from_dict(
+        cls, qs_dict: Mapping[str, Any], device: torch.device | str | int | None
+    ) -> QuantState:
+        """The inverse of `as_dict`. Keys may start with the weight's name."""
+        fields = {key.rpartition(".")[2]: value for key, value in qs_dict.items()}
+        texts = [value for key, value in qs_dict.items() if _JSON_KEY in key]
+        if len(texts) > 1 or not (texts or "quant_type" in fields):
+            raise FormatError(f"expected one {_JSON_KEY}nf4 or ..fp4 among {list(qs_dict)}")
+        try:
+            for text in texts:
+                fields.update(unpack_tensor_to_dict(text))
+            state = cls._from_fields(fields)
+        except KeyError as error:
+            raise FormatError(f"the quantization state lacks {error}") from None
+        except (AttributeError, RuntimeError, TypeError, ValueError) as error:
+            raise FormatError(f"the quantization state is malformed: {error}") from None
+        if device is not None:
+            state.to(device)
+        return state
+
+    def as_dict(self, packed: bool = False) -> dict[str, Any]:
+        """With `packed`, only tensors: what a checkpoint holds beside the codes."""
+        fields = {
+            "quant_type": self.quant_type,
+            "absmax": self.absmax,
+            "blocksize": self.blocksize,
+            "quant_map": self.code,
+            "dtype": str(self.dtype).removeprefix("torch."),
+            "shape": None if self.shape is None else tuple(self.shape),
+        }
+        if self.state2 is not None and self.offset is not None:
+            fields["nested_absmax"] = self.state2.absmax
+            fields["nested_blocksize"] = self.state2.blocksize
+            # safetensors refuses tensors that share memory, as one table for all layers would.
+            fields["nested_quant_map"] = copy.deepcopy(self.state2.code)
+            fields["nested_dtype"] = str(self.state2.dtype).removeprefix("torch.")
+            fields["nested_offset"] = math.nan if self.offset.is_meta else self.offset.item()
+        if not packed:
+            return fields
+        tensors = {key: fields.pop(key) for key in _TENSOR_KEYS if key in fields}
+        return tensors | {f"{_JSON_KEY}{self.quant_type}": pack_dict_to_tensor(fields)}
+
+    def to(self, device: torch.device | str | int) -> QuantState:
+        """Moves it, in place."""
+        self._convert(lambda part: part.to(device))
+        return self
+
+    def __getitem__(self, index: int) -> Any:
+        """The state was once a list, and old programs unpack it."""
+        nesting = [self.offset, self.state2] if self.nested else None
+        fields = [self.absmax, self.shape, self.dtype, self.blocksize, nesting, self.quant_type]
+        return fields[index]
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, QuantState):
+            return NotImplemented
+        pairs = ((value, vars(other).get(name)) for name, value in vars(self).items())
+        return all(
+            isinstance(b, Tensor) and torch.equal(a.cpu(), b.cpu())
+            if isinstance(a, Tensor)
+            else a == b
+            for a, b in pairs
+        )
+
+    # Keys of a state_dict as attributes, for torch.distributed.checkpoint.
+    @property
+    def bitsandbytes__nf4(self) -> Tensor:
+        text: Tensor = self.as_dict(packed=True)[f"{_JSON_KEY}{self.quant_type}"]
+        return text
+
+    bitsandbytes__fp4 = bitsandbytes__nf4
+
+    @classmethod
+    def _from_fields(cls, fields: Mapping[str, Any]) -> QuantState:
+        offset = inner = None
+        if "nested_absmax" in fields or "nested_offset" in fields:
+            offset = float(fields["nested_offset"])
+            table, size = fields["nested_quant_map"], fields["nested_blocksize"]
+            inner = cls(fields["nested_absmax"], None, table, size, None, torch.float32)
+        dtype = _DTYPES[_checks.choice("dtype", fields["dtype"], _DTYPES)]
+        names = ("absmax", "shape", "quant_map", "blocksize", "quant_type")
+        absmax, shape, code, blocksize, quant_type = (fields[name] for name in names)
+        return cls(absmax, shape, code, blocksize, quant_type, dtype, offset, inner)
+
+    @classmethod
+    def _quantize(cls, values: Tensor, format: str, **options: Any) -> tuple[Tensor, QuantState]:
+        weight = _packed.quantize(values, _checks.choice("quant_type", format, FOUR_BIT), **options)
+        offset = inner = None
+        if weight.nested_scales is not None and weight.nested_offset is not None:
+            offset, table = weight.nested_offset.view(()), weight.nested_table
+            inner = cls(weight.nested_scales, None, table, NESTED_BLOCKSIZE, None, torch.float32)
+        layout = (weight.shape, None, weight.blocksize, format, values.dtype)
+        return weight.codes, cls(weight.scales, *layout, offset, inner)
+
+    def _check(self, codes: Tensor) -> None:
+        """Raises a FormatError unless the state is whole and fits these codes."""
+        if self.absmax.is_meta:
+            return
+        if codes.is_meta or hasattr(codes, "device_mesh"):
+            codes = torch.empty(codes.shape, dtype=codes.dtype, device=self.absmax.device)
+        saved = {f"weight.{key}": value for key, value in self.as_dict(packed=True).items()}
+        keys.decode({"weight": codes, **saved}, "weight")
+
+    def _pack(self, codes: Tensor) -> Packed:
+        inner, format, shape, blocksize = self.state2, self.quant_type, self.shape, self.blocksize
+        if inner is None:
+            return Packed(codes, self.absmax, None, None, None, format, shape, blocksize)
+        scales, offset = self.absmax, self.offset
+        return Packed(codes, scales, inner.absmax, inner.code, offset, format, shape, blocksize)
+
+    def _convert(self, convert: Callable[[Tensor], Tensor]) -> None:
+        for name in ("absmax", "code", "offset"):
+            part = getattr(self, name)
+            if part is not None:
+                setattr(self, name, stationary(convert(part)))
+        if self.state2 is not None:
+            self.state2 = self.state2._map(convert)
+
+    def _map(self, convert: Callable[[Tensor], Tensor]) -> QuantState:
+        twin = copy.copy(self)
+        twin._convert(convert)
+        return twin
