@@ -53,3 +53,9 @@ def decoded(ft, torch):
         return fb.dequantize(q, dtype="float32")
 
     return decode
+
+
+@pytest.fixture
+def on_gpu(torch_device):
+    if torch_device == "cpu":
+        pytest.skip("needs a GPU")

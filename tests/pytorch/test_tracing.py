@@ -13,12 +13,6 @@ def model(torch, torch_device, build):
     return torch.nn.Sequential(build(), torch.nn.ReLU(), build(128, 64)).to(torch_device)
 
 
-@pytest.fixture
-def on_gpu(torch_device):
-    if torch_device == "cpu":
-        pytest.skip("needs a GPU")
-
-
 def test_one_graph_forward_and_backward(torch, torch_device, model):
     compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
     for rows in (4, 7, 9):

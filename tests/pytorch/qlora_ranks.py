@@ -1,0 +1,146 @@
+"""One of two gloo ranks: `python qlora_ranks.py RANK FOLDER`. It prints each check that passes."""
+
+import datetime
+import sys
+
+import fewbits.torch as ft
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint import state_dict as states
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+
+RANK, FOLDER = int(sys.argv[1]), sys.argv[2]
+KINDS = [
+    {"quant_storage": torch.float32, "nested": True},
+    {"quant_storage": torch.bfloat16},
+    {"quant_storage": torch.uint8},
+    {"format": "int8"},
+]
+
+
+class Adapted(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.base = torch.nn.Linear(128, 128).requires_grad_(False)
+        self.down, self.up = torch.nn.Linear(128, 64), torch.nn.Linear(64, 128)
+
+    def forward(self, x):
+        return torch.tanh(self.base(x) + self.up(self.down(x)))
+
+
+def network(kind, seed=0):
+    torch.manual_seed(seed)
+    model = torch.nn.Sequential(Adapted(), Adapted())
+    if kind.get("quant_storage") == torch.bfloat16:
+        model.bfloat16()
+    return ft.quantize_model(model, skip=["down", "up"], **kind)
+
+
+def sharded(kind, seed=0, **options):
+    model, mesh = network(kind, seed), init_device_mesh("cpu", (2,))
+    for module in (*model, model):
+        fully_shard(module, mesh=mesh, **options)
+    return model
+
+
+def adamw(model):
+    return ft.optim.PagedAdamW8bit([p for p in model.parameters() if p.requires_grad])
+
+
+def batch(model, step):
+    dtype = next(p.dtype for p in model.parameters() if p.requires_grad)
+    return torch.randn(2, 8, 128, generator=torch.Generator().manual_seed(step)).to(dtype)
+
+
+def train(model, optimizer, steps, ranks=(RANK,)):
+    for step in steps:
+        x = batch(model, step)[list(ranks)]
+        optimizer.zero_grad()
+        (model(x) - x).square().mean().backward()
+        optimizer.step()
+    with torch.no_grad():
+        return model(batch(model, 99)).float()
+
+
+def assert_trains_as_one_process_does(found, kind):
+    model = network(kind)
+    start, expected = train(model, None, []), train(model, adamw(model), range(4), (0, 1))
+    assert (found - expected).norm() < 0.1 * (expected - start).norm()
+
+
+def ddp_trains_and_resumes():
+    for kind in KINDS:
+        model = torch.nn.parallel.DistributedDataParallel(network(kind))
+        optimizer, file = adamw(model), f"{FOLDER}/{RANK}.pt"
+        train(model, optimizer, range(2))
+        torch.save([model.state_dict(), optimizer.state_dict()], file)
+        expected = train(model, optimizer, range(2, 4))
+        assert_trains_as_one_process_does(expected, kind)
+        model = torch.nn.parallel.DistributedDataParallel(network(kind, seed=1))
+        optimizer = adamw(model)
+        for part, saved in zip((model, optimizer), torch.load(file), strict=True):
+            part.load_state_dict(saved)
+        assert torch.equal(train(model, optimizer, range(2, 4)), expected)
+
+
+def checkpoint(model, optimizer):
+    both = states.get_state_dict(model, optimizer)
+    return dict(zip(("model_state_dict", "optim_state_dict"), both, strict=True))
+
+
+def fsdp_trains_and_resumes():
+    for number, kind in enumerate(KINDS):
+        model, folder = sharded(kind), f"{FOLDER}/{number}"
+        codes = model[0].base.weight
+        assert codes.to_local().numel() * 2 == codes.numel()
+        optimizer = adamw(model)
+        train(model, optimizer, range(2))
+        dcp.save(checkpoint(model, optimizer), checkpoint_id=folder)
+        expected = train(model, optimizer, range(2, 4))
+        assert_trains_as_one_process_does(expected, kind)
+        # A distributed checkpoint loads into tensors of the saved sizes, and the length of a
+        # nested weight's JSON depends on its values.
+        model = sharded(kind, seed=0 if kind.get("nested") else 1)
+        optimizer = adamw(model)
+        loaded = checkpoint(model, optimizer)
+        dcp.load(loaded, checkpoint_id=folder)
+        states.set_state_dict(model, optimizer, **loaded)
+        assert torch.equal(train(model, optimizer, range(2, 4)), expected)
+
+
+def fsdp_gathers_and_loads_a_full_state_dict():
+    for kind in KINDS:
+        options = states.StateDictOptions(full_state_dict=True)
+        saved = states.get_model_state_dict(sharded(kind), options=options)
+        alone, again = network(kind, seed=1), sharded(kind, seed=2)
+        alone.load_state_dict(saved)
+        states.set_model_state_dict(again, saved, options=options)
+        for model in (alone, again):
+            assert torch.equal(train(model, None, []), train(network(kind), None, []))
+
+
+def fsdp_mixed_precision_needs_the_same_storage():
+    policy = MixedPrecisionPolicy(param_dtype=torch.bfloat16)
+    found = train(sharded(KINDS[1], mp_policy=policy), None, [])
+    assert torch.equal(found, train(network(KINDS[1]), None, []))
+    try:
+        train(sharded(KINDS[0], mp_policy=policy), None, [])
+    except TypeError as error:
+        if "quant_storage" in str(error):
+            return
+    raise AssertionError("codes that were cast must be refused")
+
+
+timeout = datetime.timedelta(seconds=120)
+dist.init_process_group("gloo", f"file://{FOLDER}/store", timeout, world_size=2, rank=RANK)
+for check in (
+    ddp_trains_and_resumes,
+    fsdp_trains_and_resumes,
+    fsdp_gathers_and_loads_a_full_state_dict,
+    fsdp_mixed_precision_needs_the_same_storage,
+):
+    check()
+    print("passed", check.__name__, flush=True)
+dist.destroy_process_group()

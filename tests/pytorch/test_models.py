@@ -1,0 +1,95 @@
+"""quantize_model, dequantize_model and merge_lora."""
+
+import copy
+
+import pytest
+
+
+def names_of(model, kind):
+    return {name for name, module in model.named_modules() if isinstance(module, kind)}
+
+
+@pytest.fixture
+def tokens(torch):
+    return torch.randint(128, (2, 16))
+
+
+@pytest.fixture(params=["llama", "gpt2"])
+def model(request, transformers):
+    from tiny_models import tiny
+
+    return tiny(request.param)
+
+
+@pytest.mark.parametrize("format", ["nf4", "fp4", "int8"])
+def test_round_trip(torch, ft, torch_device, model, tokens, error, format):
+    expected, kinds = model(tokens).logits, [type(module) for module in model.modules()]
+    assert ft.quantize_model(model, format, device=torch_device) is model
+    layers = names_of(model, (ft.Linear4bit, ft.Linear8bitLt))
+    assert len(layers) == (4 if model.config.model_type == "gpt2" else 7)
+    assert type(model.lm_head) is torch.nn.Linear
+    found = model(tokens.to(torch_device)).logits
+    assert 0 < error(found, expected) < 0.2
+
+    ft.dequantize_model(model)
+    assert [type(module) for module in model.modules()] == kinds
+    assert error(model(tokens.to(torch_device)).logits, found) < (
+        2e-2 if format == "int8" else 1e-3
+    )
+    assert not hasattr(model.config, "quantization_config")
+
+
+def test_skip_and_tied_heads(torch, ft, model):
+    tied = model.lm_head.weight is model.get_input_embeddings().weight
+    with pytest.raises(ValueError, match="'ml'"):
+        ft.quantize_model(model, skip=["ml"])
+    layers = names_of(ft.quantize_model(model, skip=["mlp"]), ft.Linear4bit)
+    assert not any("mlp" in name for name in layers)
+    assert ("lm_head" in layers) != tied
+
+
+def test_a_meta_model_loads_a_quantized_state(torch, ft):
+    def network():
+        shared = torch.nn.Linear(64, 64)
+        return torch.nn.Sequential(shared, torch.nn.Tanh(), shared)
+
+    source, x = ft.quantize_model(network(), nested=True, blocksize=128), torch.randn(2, 64)
+    assert source[0] is source[2]
+    with torch.device("meta"):
+        empty = ft.quantize_model(network())
+    empty.load_state_dict(source.state_dict(), assign=True)
+    assert torch.equal(empty(x), source(x))
+
+
+def test_pytorchs_own_transformer(torch, ft, error):
+    layer = torch.nn.TransformerEncoderLayer(64, 4, 128, batch_first=True)
+    encoder, x, calls = torch.nn.TransformerEncoder(layer, 2).eval(), torch.randn(2, 5, 64), []
+    with torch.no_grad():
+        expected = encoder(x)
+        encoder.layers[0].linear1.register_forward_hook(lambda *_: calls.append(1))
+        assert 0 < error(ft.quantize_model(encoder)(x), expected) < 0.1
+    assert calls == [1]
+
+
+def test_an_error_leaves_the_model_as_it_was(torch, ft):
+    model = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.Linear(8, 8))
+    model[1].weight.data[0, 0] = torch.inf
+    with pytest.raises(ValueError, match=r"quantize_model: 1: .*infinity"):
+        ft.quantize_model(model)
+    assert not names_of(model, ft.Linear4bit)
+    with pytest.raises(ValueError, match="lone layer"):
+        ft.quantize_model(model[0])
+    with pytest.raises(TypeError, match="LoRA"):
+        ft.merge_lora(model)
+
+
+@pytest.mark.filterwarnings("ignore:.*fan_in_fan_out")
+def test_merging_keeps_a_light_adapter(torch, ft, peft, model, tokens, error):
+    from tiny_models import lightly_tuned
+
+    base = ft.quantize_model(model)(tokens).logits
+    tuned = lightly_tuned(model, tokens)
+    effect = tuned(tokens).logits - base
+    merged = ft.merge_lora(tuned)
+    assert error(merged(tokens).logits - base, effect) < 0.02
+    assert error(ft.quantize_model(copy.deepcopy(merged))(tokens).logits - base, effect) > 0.5

@@ -1,0 +1,31 @@
+"""Runs a script as two gloo ranks, over the loopback interface."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+
+
+def run_two(torch, script, folder):
+    """Runs `python script RANK folder` for each, and gives what they printed."""
+    if not torch.distributed.is_available() or torch.__version__ < "2.6":
+        pytest.skip("needs torch.distributed.fsdp.fully_shard")
+    loopback = "lo0" if sys.platform == "darwin" else "lo"
+    environment = {**os.environ, "GLOO_SOCKET_IFNAME": loopback, "CUDA_VISIBLE_DEVICES": ""}
+    environment |= {"OMP_NUM_THREADS": "1", "FEWBITS_NUM_THREADS": "1"}
+    logs, ranks = [folder / "log0", folder / "log1"], []
+    try:
+        for number, log in enumerate(logs):
+            with log.open("w") as output:
+                command = [sys.executable, script, str(number), folder]
+                ranks.append(
+                    subprocess.Popen(command, env=environment, stdout=output, stderr=output)
+                )
+        codes = [rank.wait(timeout=600) for rank in ranks]
+    finally:
+        for rank in ranks:
+            rank.kill()
+    texts = [log.read_text() for log in logs]
+    assert codes == [0, 0], "\n".join(texts)
+    return texts

@@ -1,0 +1,84 @@
+"""fewbits.compat.install() and `fewbits run`, each in a process of its own."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+
+REPORT = """
+import importlib.metadata, importlib.util, sys
+print(importlib.util.find_spec("bitsandbytes").origin, importlib.metadata.version("bitsandbytes"))
+"""
+STANDING_IN = "fewbits.compat 0.50.2\n"
+HIDE = "import sys; sys.modules['bitsandbytes'] = None\n"
+
+
+def python(*arguments, cwd=None):
+    folders = filter(None, os.getenv("PYTHONPATH", "").split(os.pathsep))
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, folders))}
+    return subprocess.run(
+        [sys.executable, *arguments], cwd=cwd, env=environment, capture_output=True, text=True
+    )
+
+
+def test_install_imports_no_framework_and_may_be_repeated():
+    program = "import fewbits.compat as c; c.install(); c.install()" + REPORT
+    assert python("-c", program + "print('torch' in sys.modules)").stdout == STANDING_IN + "False\n"
+
+
+@pytest.mark.parametrize(
+    "early", ["bitsandbytes", "peft", "transformers.integrations.bitsandbytes"]
+)
+def test_install_says_when_it_is_too_late(early):
+    program = f"{HIDE}sys.modules[{early!r}] = sys; import fewbits.compat as c; c.install()"
+    assert f"too late: {early} is already imported" in python("-c", program).stderr
+
+
+def test_install_after_transformers_found_none(transformers):
+    program = f"""{HIDE}
+from transformers.utils import is_bitsandbytes_available as available
+assert not available()
+import fewbits.compat
+fewbits.compat.install()
+from bitsandbytes.nn.modules import Params4bit
+from bitsandbytes.optim.adamw import AdamW8bit
+import bitsandbytes.nn.parametrize, pickle
+print(available(), Params4bit.__module__, pickle.loads(pickle.dumps(AdamW8bit)) is AdamW8bit)
+"""
+    done = python("-c", program)
+    assert done.stdout == "True fewbits.torch True\n", done.stderr
+
+
+@pytest.mark.parametrize("program", [["a b/script.py"], ["-m", "a b.script"]])
+def test_run_behaves_as_python_does(tmp_path, program):
+    (tmp_path / "a b").mkdir()
+    script = REPORT + "print(__name__, sys.argv[1:], sys.path[0], __file__); sys.exit(3)"
+    (tmp_path / "a b" / "script.py").write_text(script)
+    arguments = [*program, "--help", "-m", "--", "$x y"]
+    done = python("-m", "fewbits", "run", *arguments, cwd=tmp_path)
+    (tmp_path / "a b" / "script.py").write_text(script.replace(REPORT, "import sys\n"))
+    assert done.stdout == STANDING_IN + python(*arguments, cwd=tmp_path).stdout
+    assert done.returncode == 3
+
+
+def test_run_reaches_child_processes_and_keeps_their_sitecustomize(tmp_path, monkeypatch):
+    (tmp_path / "sitecustomize.py").write_text("print('theirs')")
+    child = f"import subprocess, sys; subprocess.run([sys.executable, '-c', {REPORT!r}])"
+    (tmp_path / "script.py").write_text(child)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    lines = python("-m", "fewbits", "run", tmp_path / "script.py").stdout.splitlines(True)
+    assert sorted(lines) == [STANDING_IN, "theirs\n", "theirs\n"]
+
+
+def test_run_errors(tmp_path):
+    assert "name a script" in python("-m", "fewbits", "run").stderr
+    missing = python("-m", "fewbits", "run", "missing.py", cwd=tmp_path)
+    assert (missing.returncode, missing.stderr) == (
+        2,
+        "fewbits run: there is no file 'missing.py'\n",
+    )
+    (tmp_path / "script.py").write_text("raise ValueError('mine')")
+    failed = python("-m", "fewbits", "run", "script.py", cwd=tmp_path)
+    assert failed.returncode == 1
+    assert 'script.py", line 1' in failed.stderr
