@@ -52,7 +52,7 @@ def create_dynamic_map(
 
     def centres(cells: int, decade: int) -> list[float]:
         edges = torch.linspace(0.1, 1, cells + 1, dtype=torch.float32)
-        return ((edges[:-1] + edges[1:]) / 2 * 10 ** (decade + 1 - decades)).tolist()
+        return list(((edges[:-1] + edges[1:]) / 2 * 10 ** (decade + 1 - decades)).tolist())
 
     per_sign = 1 if signed else 2
     levels = [level for e in range(decades) for level in centres(per_sign * fewest << e, e)]

@@ -11,11 +11,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, is_grad_enabled
-from torch._C import _get_tracing_state, _len_torch_dispatch_stack  # type: ignore[attr-defined]
+from torch._C import _get_tracing_state, _len_torch_dispatch_stack
 from torch.compiler import is_compiling
 
 from fewbits._ops import codec, products
-from fewbits.torch._packed import Packed, view
+from fewbits.torch._packed import TENSORS, Packed, view
 
 is_any_autocast_enabled: Callable[[], bool] = torch._C._is_any_autocast_enabled
 
@@ -23,7 +23,7 @@ _WEIGHT = (
     "Tensor codes, Tensor scales, Tensor? nested_scales, Tensor? nested_table, "
     "Tensor? nested_offset, str format, SymInt[] shape, SymInt blocksize"
 )
-_library = torch.library.Library("fewbits", "FRAGMENT")
+_library: Any = torch.library.Library("fewbits", "FRAGMENT")  # type: ignore[no-untyped-call]
 
 
 def autocast_dtype(x: Tensor) -> torch.dtype | None:
@@ -140,8 +140,8 @@ def _multiply_shape(
 def _multiply_keep(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     _, bias, _, ctx.transposed, *parts = inputs
     ctx.bias_dtype = None if bias is None else bias.dtype
-    ctx.save_for_backward(*parts[:5])
-    ctx.layout = parts[5:]
+    ctx.save_for_backward(*parts[:TENSORS])
+    ctx.layout = parts[TENSORS:]
 
 
 def _multiply_backward(context: Any, gradient: Tensor) -> tuple[Any, ...]:

@@ -72,11 +72,13 @@ class Holder(nn.Module, Generic[Scales]):
         weight, scales = self.weight, self._scales()
         if self._is_dense(weight):
             if weight.is_meta:
-                raise ValueError(f"{self._get_name()}: the weight is on the meta device; load it")
+                raise ValueError(
+                    f"{type(self).__name__}: the weight is on the meta device; load it"
+                )
             self._install(self._parameter(weight.data, None).to(weight.device))
             weight, scales = self.weight, self._scales()
         if scales is None:
-            raise FormatError(f"{self._get_name()}: the weight has codes but no scales")
+            raise FormatError(f"{type(self).__name__}: the weight has codes but no scales")
         return self._pack(weight, scales)
 
     def _install(self, new: QuantizingParameter) -> None:
@@ -206,7 +208,7 @@ class Holder(nn.Module, Generic[Scales]):
         if _packed.layout(old) != _packed.layout(new):
             return False
         for target, source in zip(old, new, strict=True):
-            if isinstance(target, Tensor):
+            if isinstance(target, Tensor) and isinstance(source, Tensor):
                 target.copy_(source)
         return True
 
@@ -231,7 +233,7 @@ class Holder4bit(Holder[QuantState]):
 
     def _packed(self) -> Packed:
         weight = self.weight
-        state = getattr(weight, "quant_state", None)
+        state: QuantState | None = getattr(weight, "quant_state", None)
         if state is None or not isinstance(weight, Params4bit):
             return self._packed_slowly()
         return state._pack(weight)
@@ -253,7 +255,7 @@ class Holder4bit(Holder[QuantState]):
 
     def _parameter(self, data: Tensor, scales: QuantState | None) -> Params4bit:
         old = self.weight
-        options = self._options | {"quant_storage": self.quant_storage}
+        options: dict[str, Any] = self._options | {"quant_storage": self.quant_storage}
         if isinstance(old, Params4bit):
             options = {name: getattr(old, name) for name in (*options, "blocksize")}
         return Params4bit(data, quant_state=scales, bnb_quantized=scales is not None, **options)
@@ -261,7 +263,7 @@ class Holder4bit(Holder[QuantState]):
     def _pack(self, codes: Tensor, scales: QuantState) -> Packed:
         if codes.dtype != self.quant_storage and not isinstance(codes, Params4bit):
             raise TypeError(
-                f"{self._get_name()}: the codes were cast from {self.quant_storage} to "
+                f"{type(self).__name__}: the codes were cast from {self.quant_storage} to "
                 f"{codes.dtype}, which destroys them; under FSDP's mixed precision, "
                 "quant_storage must be the same as param_dtype"
             )

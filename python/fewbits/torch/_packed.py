@@ -13,6 +13,7 @@ from fewbits._formats.layout import FOUR_BIT, NESTED_BLOCKSIZE, Layout, check_bl
 from fewbits._ops import codec
 from fewbits._tensor import QuantizedTensor
 
+TENSORS = 5  # the first fields of Packed
 _MAX_VIEWS = 2**15  # enough for the layers of a large mixture of experts
 
 _views: dict[tuple[Any, ...], QuantizedTensor] = {}
@@ -36,8 +37,8 @@ def int8(codes: Tensor, scales: Tensor) -> Packed:
 
 def quantize(values: Tensor, format: str, **options: Any) -> Packed:
     q = codec.quantize(values, format, **options)
-    parts = (q._parts.get(name) for name in Packed._fields[2:5])
-    return Packed(q._parts["codes"], q._parts["scales"], *parts, format, q.shape, q.blocksize)
+    parts = (q._parts.get(name) for name in Packed._fields[:TENSORS])
+    return Packed._make((*parts, format, q.shape, q.blocksize))
 
 
 def layout(weight: Packed) -> list[object]:
