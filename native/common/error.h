@@ -14,10 +14,10 @@ __attribute__((format(printf, 2, 3)))
 #endif
 fb_status fb_fail(fb_status status, const char* format, ...);
 
-#define FB_TRY(call)                        \
-  do {                                      \
-    const fb_status fb_tried = (call);      \
-    if (fb_tried != FB_OK) return fb_tried; \
+#define FB_TRY(...)                           \
+  do {                                        \
+    const fb_status fb_tried = (__VA_ARGS__); \
+    if (fb_tried != FB_OK) return fb_tried;   \
   } while (0)
 
 #define FB_REQUIRE(condition, ...)                                  \

@@ -15,6 +15,13 @@
 
 #define FB_DEVICE __device__ __forceinline__
 
+// A kernel parameter whose address may be taken without a copy being made.
+#if !defined(FB_HIP) && (!defined(__CUDA_ARCH__) || __CUDA_ARCH__ >= 700)
+#define FB_IN_PLACE __grid_constant__
+#else
+#define FB_IN_PLACE
+#endif
+
 namespace fb {
 
 // Kernels work in groups of 32 lanes. A 64-lane wave is two of them.

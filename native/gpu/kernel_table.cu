@@ -1,0 +1,270 @@
+// The kernel table: what each product kernel accepts, and a model of its time in microseconds.
+// The constants were fitted on an H100; other GPUs scale them by processors and bandwidth.
+#include <algorithm>
+#include <cmath>
+
+#include "gpu/formats.cuh"
+#include "gpu/kernels.cuh"
+#include "gpu/product.cuh"
+
+namespace fb {
+namespace {
+
+constexpr double kClocksPerMicrosecond = 1700;
+constexpr double kLaunch = 2.5;
+constexpr double kUsableBandwidth = 0.9;
+
+double memory_time(const fb_plan* plan, double bytes) {
+  return bytes / (kUsableBandwidth * device_of(plan->target).bytes_per_microsecond);
+}
+
+// Slots that are likely to have rows: each active expert is guessed to waste half a slot.
+int64_t busy_slots(const fb_plan* plan, int tile_rows) {
+  return std::min(slot_count(plan, tile_rows), fb_ceil_div(plan->m, tile_rows) + plan->groups / 2);
+}
+
+double weight_time(const fb_plan* plan) {
+  const double bytes = fb_is_4bit(plan->weight->format) ? 0.5625 : 1;
+  const double experts = double(fb_max(1, fb_min(plan->groups, plan->m)));
+  return memory_time(plan, bytes * experts * fb_plan_n(plan) * plan->weight->cols);
+}
+
+// Of two things that overlap, though never perfectly.
+double overlapped(double a, double b) { return std::pow(std::pow(a, 4) + std::pow(b, 4), 0.25); }
+
+bool grid_fits(const fb_plan* plan, int tile_outputs, int tile_rows) {
+  return double(fb_ceil_div(fb_plan_outputs(plan), tile_outputs)) * slot_count(plan, tile_rows) <=
+         INT32_MAX;
+}
+
+// Fills the plan with the cheapest of the tunings offered.
+struct Best {
+  fb_plan* plan;
+  double time = HUGE_VAL;
+
+  bool offer(double estimate, int tile_rows, int tile_outputs, int splits) {
+    if (estimate >= time) return false;
+    time = estimate;
+    plan->tuning[kTileRows] = tile_rows;
+    plan->tuning[kTileOutputs] = tile_outputs;
+    plan->tuning[kSplits] = splits;
+    return true;
+  }
+};
+
+// A split kernel counts its steps in 32 bits, and more splits only help a grid that is small.
+int most_splits(const fb_plan* plan, int tile_outputs, int tile_rows, int depth, int limit) {
+  const int64_t steps = fb_ceil_div(fb_plan_inputs(plan), depth);
+  const int64_t blocks =
+      fb_ceil_div(fb_plan_outputs(plan), tile_outputs) * slot_count(plan, tile_rows);
+  if (steps > INT32_MAX / limit || blocks > 8 * device_of(plan->target).processors) return 1;
+  return int(fb_max(1, fb_min(steps, limit)));
+}
+
+// For the kernels that decode tiles into shared memory and split the sum through workspace.
+// `clocks` is one processor's time for one step, with two blocks there to hide each other's waits.
+double tiles_cost(fb_plan* plan, int tile_rows, int tile_outputs, int depth, double clocks) {
+  constexpr double kLoneStepClocks = 1800;
+  const int processors = device_of(plan->target).processors;
+  const int64_t outputs = fb_plan_outputs(plan), steps = fb_ceil_div(fb_plan_inputs(plan), depth);
+  const int64_t blocks = fb_ceil_div(outputs, tile_outputs) * busy_slots(plan, tile_rows);
+  const double partial_bytes = double(plan->m) * outputs * sizeof(float);
+  Best best = {plan};
+  for (int splits = 1; splits <= most_splits(plan, tile_outputs, tile_rows, depth, 16); splits++) {
+    const double each =
+        std::max(fb_ceil_div(blocks * splits, processors) * clocks, kLoneStepClocks + clocks / 2);
+    const double work = each * (fb_ceil_div(steps, splits) + 1) / kClocksPerMicrosecond;
+    const double adding = splits == 1 ? 0 : kLaunch + memory_time(plan, 2 * splits * partial_bytes);
+    best.offer(kLaunch + overlapped(work, weight_time(plan)) + adding, tile_rows, tile_outputs,
+               splits);
+  }
+  if (plan->tuning[kSplits] > 1)
+    plan->workspace_bytes = int64_t(partial_bytes) * plan->tuning[kSplits];
+  return best.time;
+}
+
+template <int kRows>
+struct FmaRows {
+  static bool supports(const fb_plan* plan) {
+    return plan->product == FB_LINEAR && (kRows == 4 || is_whole_words(plan)) &&
+           grid_fits(plan, fma_rows::kOutputs, kRows);
+  }
+  static double cost(fb_plan* plan) {
+    const double clocks_per_weight = 0.08 + 0.02 * kRows;
+    const double weights =
+        double(busy_slots(plan, kRows)) * fb_plan_n(plan) * fb_round_up(plan->weight->cols, 1024);
+    plan->tuning[kTileRows] = kRows;
+    return kLaunch +
+           overlapped(weight_time(plan), weights * clocks_per_weight / kClocksPerMicrosecond /
+                                             device_of(plan->target).processors);
+  }
+};
+
+template <int kRows>
+struct FmaTiles {
+  static bool supports(const fb_plan* plan) {
+    return (kRows == 128 || is_whole_words(plan)) && grid_fits(plan, fma_tiles::kOutputs, kRows);
+  }
+  static double cost(fb_plan* plan) {
+    return tiles_cost(plan, kRows, fma_tiles::kOutputs, fma_tiles::kDepth, 600 + 42 * kRows);
+  }
+};
+
+#ifndef FB_HIP
+
+// Tensor cores multiply rounded levels and truncate their sums, which is not plain float32.
+bool may_round(const fb_plan* plan) { return plan->dtype != FB_FLOAT32 && !plan->exact; }
+
+// Rounding a scaled weight too is only within the error bound when a sum has many terms.
+bool may_round_weights(const fb_plan* plan) {
+  return may_round(plan) && fb_plan_inputs(plan) >= kUnit;
+}
+
+bool is_whole_units(const fb_plan* plan) {
+  constexpr int64_t kMostCols = 1 << 24, kMostElements = int64_t(kUnit) << 31, kMostRows = 1 << 30;
+  const fb_weight* w = plan->weight;
+  return fb_is_4bit(w->format) && w->blocksize >= kUnit && w->cols % kUnit == 0 && w->cols &&
+         w->rows && w->cols < kMostCols && w->rows < kMostRows && plan->m < kMostRows &&
+         fb_element_count(w) < kMostElements && w->codes % 16 == 0 && w->scales % 4 == 0;
+}
+
+// 16-bit multiply-adds a processor does in a clock, by mma and at best.
+double mma_rate(const Device& device) {
+  return device.capability == 80 || (device.capability >= 90 && device.capability < 120) ? 1024
+                                                                                         : 384;
+}
+double dense_rate(const Device& device) {
+  return device.capability == 90 ? 1850 : device.capability / 10 == 10 ? 3700 : mma_rate(device);
+}
+
+template <int kRows>
+struct MmaTiles {
+  static bool supports(const fb_plan* plan) {
+    return may_round_weights(plan) && (kRows == 64 || is_whole_words(plan)) &&
+           device_of(plan->target).code >= (plan->dtype == FB_FLOAT16 ? 75 : 80) &&
+           grid_fits(plan, mma_tiles::kOutputs, kRows);
+  }
+  static double cost(fb_plan* plan) {
+    using namespace mma_tiles;
+    constexpr double kDecodeClocks = 800;
+    return tiles_cost(
+        plan, kRows, kOutputs, kDepth,
+        kDecodeClocks + kRows * kOutputs * kDepth / mma_rate(device_of(plan->target)));
+  }
+};
+
+template <int kRows>
+struct MmaRows {
+  static bool supports(const fb_plan* plan) {
+    const Device& device = device_of(plan->target);
+    return plan->product == FB_LINEAR && may_round(plan) && is_whole_units(plan) &&
+           device.code >= 80 &&
+           device.shared_bytes >=
+               mma_rows::shared_bytes(mma_rows::kFewestWarps, 1, mma_rows::kOutputStep, kRows) &&
+           grid_fits(plan, mma_rows::kOutputStep, kRows);
+  }
+  static double cost(fb_plan* plan) {
+    using namespace mma_rows;
+    const Device& device = device_of(plan->target);
+    constexpr int kMostOutputs = 256;
+    const int rows = int(fb_min(plan->m, kRows));
+    const int64_t chunks = fb_ceil_div(plan->weight->cols, kDepth), slots = busy_slots(plan, kRows);
+    // A step takes a warp this long alone, and this much of its processor.
+    constexpr double kLoneClocks = 1300;
+    const double step_clocks =
+        std::max(130.0 + 2 * rows, kRows * kOutputStep * kDepth / mma_rate(device));
+    const double input_clocks = 30 + 8 * rows;
+    Best best = {plan};
+    for (int outputs = kOutputStep; outputs <= kMostOutputs; outputs += kOutputStep) {
+      const int64_t waves =
+          fb_ceil_div(fb_ceil_div(fb_plan_n(plan), outputs) * slots, device.processors);
+      for (int splits = 1; splits <= fb_min(chunks, kMostWarps); splits++) {
+        int teams = kMostWarps / splits;
+        while (teams && shared_bytes(teams * splits, splits, outputs, rows) > device.shared_bytes)
+          teams--;
+        if (teams * splits < kFewestWarps) continue;
+        const int64_t tiles = outputs / kOutputStep, rounds = fb_ceil_div(chunks, splits);
+        const double busy = chunks * (fb_min(teams, tiles) * input_clocks + tiles * step_clocks);
+        const double longest = rounds * (fb_ceil_div(tiles, teams) + 0.25) * kLoneClocks;
+        const double work = waves * (2500 + overlapped(busy, longest)) / kClocksPerMicrosecond;
+        if (best.offer(kLaunch / 2 + overlapped(work, weight_time(plan)), kRows, outputs, splits))
+          plan->tuning[kWarps] = teams * splits;
+      }
+    }
+    plan->tuning[7] = 1;
+    return best.time;
+  }
+};
+
+template <int kRows>
+struct WgmmaTiles {
+  static bool supports(const fb_plan* plan) {
+    return may_round_weights(plan) && is_whole_units(plan) && device_of(plan->target).has_wgmma &&
+           fb_plan_inputs(plan) % kPiece == 0 && grid_fits(plan, wgmma_tiles::kOutputs, kRows);
+  }
+  static double cost(fb_plan* plan) {
+    using namespace wgmma_tiles;
+    const double stage_clocks = overlapped(1100 + 8 * kRows, 17.5 * kRows);
+    const int64_t blocks = fb_ceil_div(fb_plan_outputs(plan), kOutputs) * busy_slots(plan, kRows);
+    const int64_t stages = fb_ceil_div(fb_plan_inputs(plan), kDepth);
+    Best best = {plan};
+    for (int splits = 1; splits <= most_splits(plan, kOutputs, kRows, kDepth, kMostSplits);
+         splits++) {
+      const int resident = resident_blocks(plan->target, splits);
+      if (!resident) continue;
+      const double block_clocks = 3000 + 12 * kRows + (splits > 1 ? 1200 + 12 * kRows : 0);
+      const double clocks = block_clocks + fb_ceil_div(stages, splits) * stage_clocks;
+      const double work = fb_ceil_div(blocks * splits, resident) * clocks / kClocksPerMicrosecond;
+      best.offer(kLaunch + overlapped(work, weight_time(plan)), kRows, kOutputs, splits);
+    }
+    plan->tuning[7] = 1;
+    return best.time;
+  }
+};
+
+// Decoding once, for the caller's own matmul.
+struct Dense {
+  static bool supports(const fb_plan* plan) { return may_round_weights(plan) && !plan->groups; }
+  static double cost(fb_plan* plan) {
+    const Device& device = device_of(plan->target);
+    const double weights = double(fb_element_count(plan->weight));
+    const double multiplying =
+        weights * plan->m / (dense_rate(device) * device.processors) / kClocksPerMicrosecond;
+    const double decoded = memory_time(plan, 2 * weights);
+    return 3 * kLaunch + weight_time(plan) + decoded + overlapped(multiplying, decoded);
+  }
+};
+
+#endif
+
+template <class Model>
+constexpr fb_kernel row(const char* name, Launcher* launcher) {
+  return {name, Model::supports, Model::cost, launcher};
+}
+
+const fb_kernel kernels[] = {
+    row<FmaRows<1>>("fma_rows_1", fma_rows::run),
+    row<FmaRows<4>>("fma_rows_4", fma_rows::run),
+    row<FmaTiles<32>>("fma_tiles_32", fma_tiles::run),
+    row<FmaTiles<128>>("fma_tiles_128", fma_tiles::run),
+#ifndef FB_HIP
+    row<MmaRows<8>>("mma_rows_8", mma_rows::run),
+    row<MmaRows<16>>("mma_rows_16", mma_rows::run),
+    row<MmaTiles<32>>("mma_tiles_32", mma_tiles::run),
+    row<MmaTiles<64>>("mma_tiles_64", mma_tiles::run),
+    row<MmaTiles<128>>("mma_tiles_128", mma_tiles::run),
+    row<WgmmaTiles<16>>("wgmma_tiles_16", wgmma_tiles::run),
+    row<WgmmaTiles<32>>("wgmma_tiles_32", wgmma_tiles::run),
+    row<WgmmaTiles<64>>("wgmma_tiles_64", wgmma_tiles::run),
+    row<WgmmaTiles<128>>("wgmma_tiles_128", wgmma_tiles::run),
+    row<WgmmaTiles<192>>("wgmma_tiles_192", wgmma_tiles::run),
+    row<WgmmaTiles<256>>("wgmma_tiles_256", wgmma_tiles::run),
+    row<Dense>("decode_then_dense", nullptr),
+#endif
+    {},
+};
+
+}  // namespace
+}  // namespace fb
+
+const fb_kernel* const fb_kernel_sections[] = {fb::kernels, fb_int8_kernels, nullptr};

@@ -1,0 +1,65 @@
+// The product kernels as the kernel table sees them: their geometry and their launchers.
+#pragma once
+
+#include "gpu/device.cuh"
+
+namespace fb {
+
+// What a cost function leaves in the plan for its launcher.
+enum Tuning { kTileRows, kTileOutputs, kSplits, kWarps };
+
+using Launcher = fb_status(const fb_context*, const fb_plan*, const fb_operands*);
+
+// The kernels that take any weight read it faster if this holds. Otherwise they have one tile size.
+inline bool is_whole_words(const fb_plan* plan) {
+  const fb_weight* w = plan->weight;
+  return fb_is_4bit(w->format) && w->codes % 4 == 0 && w->cols % 8 == 0 &&
+         fb_plan_inputs(plan) % 8 == 0;
+}
+
+// Adds the splits' partial sums in order, and the bias.
+Launcher add_partials;
+
+namespace fma_rows {
+constexpr int kOutputs = 4;
+Launcher run;  // tiles of 4 rows; for whole words also 1
+}  // namespace fma_rows
+
+namespace fma_tiles {
+constexpr int kOutputs = 128;
+constexpr int kDepth = 32;
+Launcher run;  // tiles of 128 rows; for whole words also 32
+}  // namespace fma_tiles
+
+namespace mma_tiles {
+constexpr int kOutputs = 128;
+constexpr int kDepth = 64;
+Launcher run;  // tiles of 64 rows; for whole words also 32 or 128
+}  // namespace mma_tiles
+
+// The two fast kernels take 4-bit weights whose rows and blocks are made of whole units.
+constexpr int kUnit = 64;
+constexpr int kUnitShift = 6;
+
+namespace mma_rows {
+constexpr int kFewestWarps = 8;
+constexpr int kMostWarps = 16;  // a multiple of the splits, each of which has part of the sum
+constexpr int kDepth = 256;
+constexpr int kOutputStep = 16;
+// Tables, two buffers a warp, and each split's sums.
+constexpr int shared_bytes(int warps, int splits, int outputs, int rows) {
+  return 33 * 1024 + warps * kOutputStep * kDepth + splits * outputs * ((rows + 1) / 2) * 8;
+}
+Launcher run;  // tiles of 8 or 16 rows
+}  // namespace mma_rows
+
+namespace wgmma_tiles {
+constexpr int kOutputs = 128;
+constexpr int kDepth = 256;
+constexpr int kMostSplits = 8;
+Launcher run;  // tiles of 16, 32, 64, 128, 192 or 256 rows
+// How many blocks can run at once in clusters of this size.
+int resident_blocks(int32_t target, int splits);
+}  // namespace wgmma_tiles
+
+}  // namespace fb

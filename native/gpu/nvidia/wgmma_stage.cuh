@@ -1,0 +1,117 @@
+// One stage of the wgmma kernel's weight ring: 128 outputs by 256 steps of the sum, in the stored
+// layout, and how a warp turns its 16 outputs into wgmma's register operand.
+#pragma once
+
+#include "gpu/kernels.cuh"
+#include "gpu/nvidia/hopper.cuh"
+#include "gpu/nvidia/pair_table.cuh"
+
+namespace fb::wgmma_tiles {
+
+constexpr int kUnits = kDepth / kUnit;
+constexpr int kCodeBytes = kOutputs * kDepth / 2;
+constexpr int kScaleWords = 8;  // for each lane of the loading warp; a word is two 16-bit scales
+
+// The box that the copy engine moves: rows of the weight, and bytes of each.
+template <bool kTransposed>
+constexpr int kBoxRows = kTransposed ? kDepth : kOutputs;
+template <bool kTransposed>
+constexpr int kBoxBytes = kCodeBytes / kBoxRows<kTransposed>;
+
+#if FB_HOPPER
+
+template <class T>
+FB_DEVICE uint32_t multiply_pairs(uint32_t a, uint32_t b) {
+  uint32_t product;
+  if constexpr (std::is_same_v<T, Half>)
+    asm("mul.f16x2 %0, %1, %2;" : "=r"(product) : "r"(a), "r"(b));
+  else
+    asm("mul.bf16x2 %0, %1, %2;" : "=r"(product) : "r"(a), "r"(b));
+  return product;
+}
+
+constexpr uint32_t kLowHalves = 0x5410, kHighHalves = 0x7632;
+
+template <class T, bool kTransposed>
+struct Decoder;
+
+// `linear`. x arrives in its natural order, in which the four lanes of a row need every fourth
+// byte. So they all read the same words, a broadcast, and each looks up its own byte.
+template <class T>
+struct Decoder<T, false> {
+  // Within the box: the row and unit of one half of a scale word, and where that word goes.
+  static FB_DEVICE int scale_row(int lane, int word, int half) {
+    return word * 16 + half * 8 + lane / 4;
+  }
+  static FB_DEVICE int scale_unit(int lane) { return lane % 4; }
+  static FB_DEVICE int scale_place(int lane, int word) { return word * kLanes + lane; }
+
+  // The output that accumulator row g + 8 half of this warp stands for.
+  static FB_DEVICE int output(int warp, int g, int half) { return warp * 16 + half * 8 + g; }
+
+  static FB_DEVICE void decode(uint32_t (&w)[4][4], const uint8_t* codes, const uint32_t* scales,
+                               const PairTable& table, int warp, int lane, int unit) {
+    const int g = lane / 4;
+    const uint32_t selector = PairTable::selector(lane % 4);
+    const uint32_t both = scales[warp * kLanes + g * kUnits + unit];
+#pragma unroll
+    for (int half = 0; half < 2; half++) {
+      const uint32_t scale = __byte_perm(both, both, half ? kHighHalves : kLowHalves);
+      const uint4* row =
+          reinterpret_cast<const uint4*>(codes + output(warp, g, half) * kBoxBytes<false>);
+#pragma unroll
+      for (int piece = 0; piece < 2; piece++) {
+        const uint4 loaded = row[(2 * unit + piece) ^ g];
+        const uint32_t words[] = {loaded.x, loaded.y, loaded.z, loaded.w};
+#pragma unroll
+        for (int i = 0; i < 4; i++)
+          w[2 * piece + i / 2][i % 2 * 2 + half] =
+              multiply_pairs<T>(table.pair(words[i], selector), scale);
+      }
+    }
+  }
+};
+
+// `matmul`. A register needs one output of two adjacent weight rows. A transposing ldmatrix gives a
+// lane two bytes of each such row; two warps share them, a byte each, and swap the decoded halves.
+template <class T>
+struct Decoder<T, true> {
+  static FB_DEVICE int scale_row(int lane, int word, int half) {
+    return word * 32 + lane / 2 * 2 + half;
+  }
+  static FB_DEVICE int scale_unit(int lane) { return lane % 2; }
+  static FB_DEVICE int scale_place(int lane, int word) {
+    return word * kLanes + lane % 2 * 16 + lane / 2 % 4 * 4 + lane / 8;
+  }
+
+  static FB_DEVICE int output(int warp, int g, int half) {
+    return warp / 2 * 32 + g * 4 + warp % 2 * 2 + half;
+  }
+
+  static FB_DEVICE void decode(uint32_t (&w)[4][4], const uint8_t* codes, const uint32_t* scales,
+                               const PairTable& table, int warp, int lane, int unit) {
+    const uint32_t even = PairTable::selector(warp % 2), odd = even << 16;
+#pragma unroll
+    for (int piece = 0; piece < 2; piece++) {
+      const int word = 2 * unit + piece;
+      uint32_t loaded[4];
+      load_matrices<true>(loaded, shared_address(codes + (word * 32 + lane) * kBoxBytes<true> +
+                                                 (warp / 2 ^ lane / 2 % 4) * 16));
+      const uint4 four =
+          *reinterpret_cast<const uint4*>(scales + word * kLanes + warp / 4 * 16 + lane % 4 * 4);
+      const uint32_t scale[] = {four.x, four.y, four.z, four.w};
+#pragma unroll
+      for (int i = 0; i < 4; i++) {
+        const uint32_t a = table.pair(loaded[i], even), b = table.pair(loaded[i], odd);
+#pragma unroll
+        for (int half = 0; half < 2; half++)
+          w[2 * piece + i / 2][i % 2 * 2 + half] =
+              multiply_pairs<T>(__byte_perm(a, b, half ? kHighHalves : kLowHalves), scale[i]);
+      }
+    }
+  }
+};
+
+#endif
+
+}  // namespace fb::wgmma_tiles

@@ -1,0 +1,234 @@
+// What every product kernel shares: its arguments, which rows of x a block takes, and its last
+// step.
+#pragma once
+
+#include "gpu/device.cuh"
+#include "gpu/reader.cuh"
+
+namespace fb {
+
+struct Product {
+  const void* x;
+  const void* bias;
+  const int32_t* offsets;
+  void* y;
+  float* partials;  // (splits, m, outputs), for kernels that split the sum through workspace
+  int64_t m;
+  int64_t n;  // weight rows of one expert
+  int64_t inputs;
+  int64_t outputs;
+  int groups;
+  fb_dtype dtype;
+  fb_dtype bias_dtype;
+  bool transposed;  // the sum runs over the weight's rows
+
+  Product(const fb_plan* plan, const fb_operands* operands)
+      : x(operands->x),
+        bias(operands->bias),
+        offsets(operands->offsets),
+        y(operands->y),
+        partials(static_cast<float*>(operands->workspace)),
+        m(plan->m),
+        n(fb_plan_n(plan)),
+        inputs(fb_plan_inputs(plan)),
+        outputs(fb_plan_outputs(plan)),
+        groups(int(plan->groups)),
+        dtype(plan->dtype),
+        bias_dtype(plan->bias_dtype),
+        transposed(plan->product == FB_MATMUL) {}
+
+  FB_DEVICE float bias_at(int64_t col) const { return bias ? load_any(bias, bias_dtype, col) : 0; }
+
+  FB_DEVICE void finish(int64_t row, int64_t col, float sum) const {
+    store_any(y, dtype, row * outputs + col, sum + bias_at(col));
+  }
+
+  // Four adjacent outputs, `col` a multiple of 4, as far as they exist.
+  FB_DEVICE void finish(int64_t row, int64_t col, float4 sums) const {
+    if (col >= outputs) return;
+    if (outputs % 4) {
+      const float each[] = {sums.x, sums.y, sums.z, sums.w};
+#pragma unroll
+      for (int i = 0; i < 4; i++)
+        if (col + i < outputs) finish(row, col + i, each[i]);
+      return;
+    }
+    if (bias)
+      sums = {sums.x + bias_at(col), sums.y + bias_at(col + 1), sums.z + bias_at(col + 2),
+              sums.w + bias_at(col + 3)};
+    const int64_t at = (row * outputs + col) / 4;
+    if (dtype == FB_FLOAT32)
+      static_cast<float4*>(y)[at] = sums;
+    else if (dtype == FB_FLOAT16)
+      static_cast<uint2*>(y)[at] = {pack_pair<Half>(sums.x, sums.y),
+                                    pack_pair<Half>(sums.z, sums.w)};
+    else
+      static_cast<uint2*>(y)[at] = {pack_pair<BFloat>(sums.x, sums.y),
+                                    pack_pair<BFloat>(sums.z, sums.w)};
+  }
+
+  // Sixteen bytes of a row of x from `col` on, with zeros past its end or if it does not exist.
+  template <class Bits, bool kAligned>
+  FB_DEVICE uint4 fetch_x(int64_t row, int64_t col, bool exists) const {
+    constexpr int kCount = 16 / sizeof(Bits);
+    const Bits* first = static_cast<const Bits*>(x) + row * inputs + col;
+    exists &= col < inputs;
+    if (kAligned || inputs % kCount == 0)
+      return exists ? *reinterpret_cast<const uint4*>(first) : uint4{};
+    return exists ? gather(first, int(fb_min(inputs - col, kCount))) : uint4{};
+  }
+
+ private:
+  template <class Bits>
+  static __device__ __noinline__ uint4 gather(const Bits* first, int valid) {
+    constexpr int kPerWord = 4 / sizeof(Bits);
+    uint32_t words[4] = {};
+#pragma unroll
+    for (int i = 0; i < 4 * kPerWord; i++)
+      if (i < valid) words[i / kPerWord] |= uint32_t(first[i]) << 16 * (i % kPerWord);
+    return {words[0], words[1], words[2], words[3]};
+  }
+};
+
+// Eight elements of x of any type. As with a Piece, fetching does not wait for the load.
+template <bool kAligned>
+struct InputPiece {
+  uint4 low, high;
+
+  FB_DEVICE void fetch(const Product& p, int64_t row, int64_t col, bool exists) {
+    if constexpr (kAligned) {
+      const bool wide = p.dtype == FB_FLOAT32;
+      const uint4* first =
+          static_cast<const uint4*>(p.x) + (uint64_t(row * p.inputs + col) / kPiece << wide);
+      exists &= col < p.inputs;
+      low = exists ? first[0] : uint4{};
+      high = exists && wide ? first[1] : uint4{};
+    } else if (p.dtype == FB_FLOAT32) {
+      low = p.fetch_x<uint32_t, false>(row, col, exists);
+      high = p.fetch_x<uint32_t, false>(row, col + kPiece / 2, exists);
+    } else {
+      low = p.fetch_x<uint16_t, false>(row, col, exists);
+    }
+  }
+
+  FB_DEVICE void decode(fb_dtype dtype, float (&values)[kPiece]) const {
+    const uint32_t words[] = {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
+#pragma unroll
+    for (int i = 0; i < kPiece; i += 2) {
+      const float2 pair = dtype == FB_FLOAT32
+                              ? float2{__uint_as_float(words[i]), __uint_as_float(words[i + 1])}
+                          : dtype == FB_FLOAT16 ? unpack_pair<Half>(words[i / 2])
+                                                : unpack_pair<BFloat>(words[i / 2]);
+      values[i] = pair.x, values[i + 1] = pair.y;
+    }
+  }
+};
+
+// The rows of x are dealt out in slots of up to `tile` rows, each within one expert.
+struct Slot {
+  int64_t first;
+  int count;   // 0 for a spare slot
+  int expert;  // -1 for rows that no expert takes, which become zero
+};
+
+// Offsets stay on the device, so a grouped launch has slots for the most uneven split.
+inline int64_t slot_count(const fb_plan* plan, int tile) {
+  if (!plan->groups) return fb_ceil_div(plan->m, tile);
+  return fb_min(plan->m, plan->m / tile + plan->groups + 2);
+}
+
+// The whole warp calls this together. Segment s ends at offsets[s]; the first and last have no
+// expert.
+FB_DEVICE Slot find_slot(const Product& p, int64_t slot, int tile) {
+  if (!p.groups) return {slot * tile, int(fb_min(tile, p.m - slot * tile)), 0};
+  constexpr int kPerLane = 4;
+  const int lane = threadIdx.x % kLanes;
+  for (int64_t base = 0; base < int64_t(p.groups) + 2; base += kPerLane * kLanes) {
+    const int64_t segment = base + lane * kPerLane;
+    int edges[kPerLane + 1];
+#pragma unroll
+    for (int i = 0; i <= kPerLane; i++) {
+      const int64_t at = segment + i - 1;
+      edges[i] = at < 0 ? 0 : at > p.groups ? int(p.m) : min(max(p.offsets[at], 0), int(p.m));
+    }
+    auto slots_of = [&](int i) {
+      return (uint32_t(max(edges[i + 1] - edges[i], 0)) + tile - 1) / tile;
+    };
+    int64_t mine = 0;
+#pragma unroll
+    for (int i = 0; i < kPerLane; i++) mine += slots_of(i);
+    int64_t through = mine;
+#pragma unroll
+    for (int step = 1; step < kLanes; step *= 2) {
+      const int64_t lower = shuffle(through, lane - step);
+      if (lane >= step) through += lower;
+    }
+    const int64_t total = shuffle(through, kLanes - 1);
+    if (slot >= total) {
+      slot -= total;
+      continue;
+    }
+    // One lane holds the slot and the others zeros, so sums hand it round.
+    int first = 0, count = 0, found = 0;
+    int64_t left = slot - (through - mine);
+#pragma unroll
+    for (int i = 0; i < kPerLane; i++) {
+      if (left >= 0 && left < slots_of(i)) {
+        first = edges[i] + int(left) * tile;
+        count = min(tile, edges[i + 1] - first);
+        found = int(segment) + i;
+      }
+      left -= slots_of(i);
+    }
+    found = lanes_sum(found);
+    return {lanes_sum(first), lanes_sum(count), found > p.groups ? -1 : found - 1};
+  }
+  return {0, 0, -1};
+}
+
+// A grid of output tiles by slots by splits of the sum, flattened into x with the split fastest.
+// Blocks run through bands of slots, so those running together share their x and weights in L2.
+struct Tiling {
+  static constexpr uint32_t kBand = 8;
+  uint32_t tiles;
+  uint32_t slots;
+  uint32_t splits;
+
+  struct Place {
+    uint32_t tile, slot, split;
+  };
+
+  Tiling(const fb_plan* plan, int64_t tile_outputs, int tile_rows, int split_count)
+      : tiles(uint32_t(fb_ceil_div(fb_plan_outputs(plan), tile_outputs))),
+        slots(uint32_t(slot_count(plan, tile_rows))),
+        splits(split_count) {}
+
+  unsigned blocks() const { return tiles * slots * splits; }
+
+  FB_DEVICE Place place() const {
+    const uint32_t index = blockIdx.x / splits, split = blockIdx.x % splits;
+    if (slots == 1) return {index, 0, split};
+    const uint32_t band = index / tiles / kBand * kBand, within = index - band * tiles;
+    const uint32_t width = min(kBand, slots - band);
+    return {within / width, band + within % width, split};
+  }
+
+  // Where a split's share of `steps` begins.
+  FB_DEVICE int64_t share(int64_t steps, uint32_t split) const {
+    return splits == 1 ? steps * split : uint32_t(steps) * split / splits;
+  }
+};
+
+// Four adjacent sums go to y, or to the workspace if the sum is split. Kernels have dozens of call
+// sites for this, hence out of line.
+inline __device__ __noinline__ void deliver(const Product& p, uint32_t splits, uint32_t split,
+                                            int64_t row, int64_t col, float4 sums) {
+  if (splits == 1) return p.finish(row, col, sums);
+  float* partials = p.partials + (split * p.m + row) * p.outputs;
+  const float each[] = {sums.x, sums.y, sums.z, sums.w};
+#pragma unroll
+  for (int i = 0; i < 4; i++)
+    if (col + i < p.outputs) partials[col + i] = each[i];
+}
+
+}  // namespace fb
