@@ -57,6 +57,7 @@ def test_operators_keep_pytorchs_rules(torch, ft):
     checks = ("test_schema", "test_autograd_registration", "test_faketensor")
     for name, arguments in {
         "multiply": (x, bias, 0.0, False, *weight),
+        "product": (x.detach(), None, 0.0, False, *weight),
         "dequantize": (torch.float16, *weight),
         "embedding": (torch.tensor([1]), torch.float32, *weight),
         "trainable_int8": (x, torch.randn(32, 64), bias, 6.0),
@@ -78,6 +79,14 @@ def test_eager_calls_skip_the_dispatcher(torch, build):
 def test_export(torch, torch_device, model):
     x, other = torch.randn(2, 4, 64, device=torch_device)
     assert torch.equal(torch.export.export(model, (x,)).module()(other), model(other))
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_vmap_and_jit_trace(torch, ft):
+    layer = ft.LinearNF4(64, 32).to("cpu").requires_grad_(False)
+    x, other = torch.randn(2, 3, 4, 64)
+    assert torch.equal(torch.vmap(layer)(x), torch.stack([layer(rows) for rows in x]))
+    assert torch.equal(torch.jit.trace(lambda x: layer(x), x)(other), layer(other))
 
 
 def test_cuda_graph(torch, on_gpu, model):

@@ -126,7 +126,7 @@ def _for_torch(call: Call) -> Shortcut:
                 return None
             if not bias.is_contiguous() or (bias.requires_grad and grad_enabled()):
                 return None
-        y = x.new_empty(shape)
+        y = x.new_empty(*shape)  # PyTorch parses loose integers faster than a tuple
         stream = current_stream(ordinal) if on_gpu else 0
         if use_dense:
             w = x.new_empty(weight_shape)

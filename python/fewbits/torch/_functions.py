@@ -11,11 +11,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, is_grad_enabled
-from torch._C import _get_tracing_state, _len_torch_dispatch_stack
+from torch._C import _are_functorch_transforms_active, _get_tracing_state, _len_torch_dispatch_stack
 from torch.compiler import is_compiling
 
 from fewbits._ops import codec, products
-from fewbits.torch._packed import TENSORS, Packed, view
+from fewbits.torch._packed import Packed, view
 
 is_any_autocast_enabled: Callable[[], bool] = torch._C._is_any_autocast_enabled
 
@@ -23,6 +23,7 @@ _WEIGHT = (
     "Tensor codes, Tensor scales, Tensor? nested_scales, Tensor? nested_table, "
     "Tensor? nested_offset, str format, SymInt[] shape, SymInt blocksize"
 )
+_PRODUCT = f"Tensor x, Tensor? bias, float threshold, bool backward, {_WEIGHT}"
 _library: Any = torch.library.Library("fewbits", "FRAGMENT")  # type: ignore[no-untyped-call]
 
 
@@ -45,7 +46,7 @@ def multiply(
     if _is_traced(x):
         y = torch.ops.fewbits.multiply(x, bias, threshold, backward, *weight)
     elif (x.requires_grad or (bias is not None and bias.requires_grad)) and is_grad_enabled():
-        y = _Multiply.apply(x, bias, threshold, backward, weight)  # type: ignore[no-untyped-call]
+        y = _record(x, bias, threshold, backward, weight, False)
     elif backward:
         y = products.matmul(x, view(weight))
     else:
@@ -78,6 +79,7 @@ def _is_traced(x: Tensor) -> bool:
         or x.is_meta
         or _len_torch_dispatch_stack() > 0
         or _get_tracing_state() is not None
+        or _are_functorch_transforms_active()
     )
 
 
@@ -90,15 +92,6 @@ def _bias_gradient(gradient: Tensor, dtype: torch.dtype) -> Tensor:
     return gradient.unsqueeze(0).flatten(0, -2).sum(0, dtype=torch.float32).to(dtype)
 
 
-def _input_gradients(context: Any, gradient: Tensor, weight: Packed) -> tuple[Tensor | None, ...]:
-    for_x = for_bias = None
-    if context.needs_input_grad[0]:
-        for_x = multiply(gradient, weight, None, 0.0, not context.transposed)
-    if context.bias_dtype is not None and context.needs_input_grad[1]:
-        for_bias = _bias_gradient(gradient, context.bias_dtype)
-    return for_x, for_bias
-
-
 class _Multiply(torch.autograd.Function):
     @staticmethod
     def forward(
@@ -108,24 +101,46 @@ class _Multiply(torch.autograd.Function):
         threshold: float,
         backward: bool,
         weight: Packed,
-    ) -> Tensor:
+        traced: bool,
+    ) -> Any:
         # Not save_for_backward: hooks that offload activations would copy the frozen weight too.
         context.weight, context.transposed = weight, backward
         context.bias_dtype = None if bias is None else bias.dtype
-        return multiply(x, weight, bias, threshold, backward)
+        if traced:
+            return torch.ops.fewbits.product(x, bias, threshold, backward, *weight)
+        if backward:
+            return products.matmul(x, view(weight))
+        return products.linear(x, view(weight), bias, threshold=threshold)
 
     @staticmethod
     def backward(context: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        return *_input_gradients(context, gradients[0], context.weight), None, None, None
+        (gradient,), for_x, for_bias = gradients, None, None
+        if context.needs_input_grad[0]:
+            for_x = multiply(gradient, context.weight, None, 0.0, not context.transposed)
+        if context.bias_dtype is not None and context.needs_input_grad[1]:
+            for_bias = _bias_gradient(gradient, context.bias_dtype)
+        return for_x, for_bias, None, None, None, None
+
+
+# Function.apply less its Python wrapper, which serves only torch.func and is slow.
+_record: Any = super(torch.autograd.Function, _Multiply).apply  # type: ignore[misc]
 
 
 def _multiply(x: Tensor, bias: Tensor | None, threshold: float, backward: bool, *parts: Any) -> Any:
+    """The compiler dissolves this into `product`, which has no autograd wrapper to slow it down."""
+    if is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad)):
+        apply: Any = _Multiply.apply
+        return apply(x, bias, threshold, backward, Packed._make(parts), True)
+    return torch.ops.fewbits.product(x, bias, threshold, backward, *parts)
+
+
+def _product(x: Tensor, bias: Tensor | None, threshold: float, backward: bool, *parts: Any) -> Any:
     if backward:
         return products.matmul(x, _view(parts))
     return products.linear(x, _view(parts), bias, threshold=threshold)
 
 
-def _multiply_shape(
+def _product_shape(
     x: Tensor, bias: Tensor | None, threshold: float, backward: bool, *parts: Any
 ) -> Tensor:
     shape = Packed._make(parts).shape
@@ -135,20 +150,6 @@ def _multiply_shape(
             f"x has {x.shape[-1]} columns but the weight {tuple(shape)} needs {inputs}"
         )
     return x.new_empty((*x.shape[:-1], outputs))
-
-
-def _multiply_keep(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    _, bias, _, ctx.transposed, *parts = inputs
-    ctx.bias_dtype = None if bias is None else bias.dtype
-    ctx.save_for_backward(*parts[:TENSORS])
-    ctx.layout = parts[TENSORS:]
-
-
-def _multiply_backward(context: Any, gradient: Tensor) -> tuple[Any, ...]:
-    format, shape, blocksize = context.layout
-    weight = Packed._make((*context.saved_tensors, format, tuple(shape), blocksize))
-    unused = (None,) * (len(context.needs_input_grad) - 2)
-    return *_input_gradients(context, gradient, weight), *unused
 
 
 def _dequantize(dtype: torch.dtype, *parts: Any) -> Any:
@@ -204,12 +205,9 @@ def _register(
     torch.library.register_fake(f"fewbits::{name}", shape, lib=_library)
 
 
-_register(
-    "multiply",
-    f"Tensor x, Tensor? bias, float threshold, bool backward, {_WEIGHT}",
-    _multiply,
-    _multiply_shape,
-)
+_library.define(f"multiply({_PRODUCT}) -> Tensor")
+_library.impl("multiply", _multiply, "CompositeImplicitAutograd")
+_register("product", _PRODUCT, _product, _product_shape)
 _register("dequantize", f"ScalarType dtype, {_WEIGHT}", _dequantize, _dequantize_shape)
 _register("embedding", f"Tensor indices, ScalarType dtype, {_WEIGHT}", _embedding, _embedding_shape)
 _register(
@@ -217,9 +215,6 @@ _register(
     "Tensor x, Tensor weight, Tensor? bias, float threshold",
     _trainable_int8,
     _trainable_int8_shape,
-)
-torch.library.register_autograd(
-    "fewbits::multiply", _multiply_backward, setup_context=_multiply_keep, lib=_library
 )
 torch.library.register_autograd(
     "fewbits::trainable_int8",

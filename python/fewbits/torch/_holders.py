@@ -232,7 +232,7 @@ class Holder4bit(Holder[QuantState]):
         self._remember(state)
 
     def _packed(self) -> Packed:
-        weight = self.weight
+        weight = self._parameters.get("weight")  # self.weight takes a microsecond
         state: QuantState | None = getattr(weight, "quant_state", None)
         if state is None or not isinstance(weight, Params4bit):
             return self._packed_slowly()
@@ -304,9 +304,11 @@ class Holder8bit(Holder[Tensor]):
         return self._scales()
 
     def _packed(self) -> Packed:
-        weight = self.weight
+        weight = self._parameters.get("weight")
         scales = getattr(weight, "SCB", None)
-        return self._packed_slowly() if scales is None else self._pack(weight, scales)
+        if weight is None or scales is None:
+            return self._packed_slowly()
+        return _packed.int8(weight, scales)
 
     def _scales(self) -> Tensor | None:
         weight = self.weight

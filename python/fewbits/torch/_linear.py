@@ -49,12 +49,14 @@ class Linear4bit(Holder4bit, nn.Linear):
         return self.out_features, self.in_features
 
     def forward(self, x: Tensor) -> Tensor:
-        given, wanted = x.dtype, self.compute_dtype
+        given, wanted, own = x.dtype, self.compute_dtype, self._parameters
+        # self.bias takes a microsecond, but a parametrization or FSDP may have taken it over.
+        bias = own["bias"] if "bias" in own else self.bias  # noqa: SIM401
         if is_any_autocast_enabled():
             wanted = autocast_dtype(x) or wanted
         if wanted is None or wanted is given:
-            return multiply(x, self._packed(), self.bias)
-        return multiply(x.to(wanted), self._packed(), self.bias).to(given)
+            return multiply(x, self._packed(), bias)
+        return multiply(x.to(wanted), self._packed(), bias).to(given)
 
 
 class _NamedLinear4bit(Linear4bit):

@@ -13,7 +13,6 @@ from fewbits._formats.layout import FOUR_BIT, NESTED_BLOCKSIZE, Layout, check_bl
 from fewbits._ops import codec
 from fewbits._tensor import QuantizedTensor
 
-TENSORS = 5  # the first fields of Packed
 _MAX_VIEWS = 2**15  # enough for the layers of a large mixture of experts
 
 _views: dict[tuple[Any, ...], QuantizedTensor] = {}
@@ -37,7 +36,7 @@ def int8(codes: Tensor, scales: Tensor) -> Packed:
 
 def quantize(values: Tensor, format: str, **options: Any) -> Packed:
     q = codec.quantize(values, format, **options)
-    parts = (q._parts.get(name) for name in Packed._fields[:TENSORS])
+    parts = (q._parts.get(name) for name in Packed._fields[: Packed._fields.index("format")])
     return Packed._make((*parts, format, q.shape, q.blocksize))
 
 
