@@ -1,6 +1,7 @@
 """Fixtures that spread a test over every backend and array library present."""
 
 import importlib
+import importlib.util
 import os
 
 import pytest
@@ -19,6 +20,12 @@ def pytest_addoption(parser):
         metavar="MODULES",
         help="comma-separated packages whose absence fails a test instead of skipping it",
     )
+
+
+def pytest_configure(config):
+    for name in filter(None, config.getoption("--require").split(",")):
+        if not importlib.util.find_spec(name):
+            raise pytest.UsageError(f"--require: {name} is not installed")
 
 
 def pytest_collection_modifyitems(config, items):

@@ -112,7 +112,8 @@ def test_newest_library_that_driver_and_gpu_can_run(machine, driver, gpu, expect
 def test_each_gpu_gets_its_own_library(machine):
     machine(13000, 75, 90)
     assert [chosen("", f"cuda:{i}")[0] for i in (0, 1)] == ["cuda12.8", "cuda13.0"]
-    assert ("cuda13.0", True, "") in fb.backends()
+    uses = {backend.name: backend.chosen_for for backend in fb.backends() if backend.chosen_for}
+    assert uses == {BEST_CPU: ("cpu",), "cuda12.8": ("cuda:0",), "cuda13.0": ("cuda:1",)}
     with pytest.raises(fb.BackendError, match="there is no GPU 2: the driver shows 2"):
         chosen("", "cuda:2")
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from typing import Any
 
 import numpy as np
@@ -29,7 +28,7 @@ def borrow(label: str, array: Any, stream: int) -> Array:
         return converted
     else:
         raise TypeError(f"{label} must be an array, not {type(array).__name__}")
-    if not view.address and math.prod(view.shape):
+    if not view.address and 0 not in view.shape:
         raise ValueError(f"{label} has a null address")
     if view.device == _devices.CPU:
         return dlpack.as_numpy(view)

@@ -120,7 +120,7 @@ class Rig:
         error = (float(((found - expected) ** 2).sum()) / (float((expected**2).sum()) or 1)) ** 0.5
         if not error <= tolerance:
             raise fb.FewbitsError(f"{name} is wrong: error {error:.1e}, above {tolerance:.0e}")
-        return error
+        return float(error)
 
     def time(self, call: Callable[[Any], object], data: list[Any], *, eager: bool = False) -> float:
         """Microseconds per call(item). On a GPU only `eager` counts the host's time."""

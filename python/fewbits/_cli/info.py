@@ -41,7 +41,7 @@ def hardware_of(device: str) -> str:
     if device == _devices.CPU:
         return f"{cpu_name()}, {_threads()} threads"
     driver = candidates.DRIVERS[_devices.family(device)].driver()
-    return driver.gpus[_devices.ordinal(device)].name
+    return str(driver.gpus[_devices.ordinal(device)].name)
 
 
 def gather() -> dict[str, Any]:

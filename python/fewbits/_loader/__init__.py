@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+import contextlib
+import dataclasses
 
 from fewbits import _checks, _devices
 from fewbits._errors import BackendError
@@ -13,18 +14,26 @@ from fewbits._loader.selection import MAX_THREADS, backend_for, override, state
 __all__ = ["Backend", "backend_for", "backends", "override", "set_num_threads", "state"]
 
 
-class BackendInfo(NamedTuple):
-    name: str
+@dataclasses.dataclass(frozen=True)
+class BackendInfo:
+    name: str  # a valid value of FEWBITS_BACKEND
     available: bool
     reason: str  # why not; empty if available
+    chosen_for: tuple[str, ...]  # the devices whose arrays it computes on
 
 
 def backends() -> list[BackendInfo]:
-    """Every backend, best first within its family: its name, whether it can run, and if not, why.
-
-    Each name is a valid value of FEWBITS_BACKEND, which has no effect on this list.
-    """
-    return [BackendInfo(c.name, c.backend is not None, c.reason) for c in candidates.everything()]
+    """Every backend, best first within its family: whether it can run, and if not, why."""
+    chosen: dict[str, tuple[str, ...]] = {}
+    gpus = (device for family in candidates.DRIVERS for device in candidates.gpu_devices(family))
+    for device in (_devices.CPU, *gpus):
+        with contextlib.suppress(BackendError):
+            name = backend_for(device).name
+            chosen[name] = (*chosen.get(name, ()), device)
+    return [
+        BackendInfo(found.name, found.backend is not None, found.reason, chosen.get(found.name, ()))
+        for found in candidates.everything()
+    ]
 
 
 def set_num_threads(n: int) -> None:

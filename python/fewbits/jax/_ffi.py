@@ -33,7 +33,7 @@ def is_traced(array: Array) -> bool:
 
 @functools.cache
 def _register(family: str, handler: int) -> None:
-    capsule = jax.ffi.pycapsule(ctypes.c_void_p(handler))
+    capsule = jax.ffi.pycapsule(ctypes.c_void_p(handler))  # type: ignore[no-untyped-call]
     jax.ffi.register_ffi_target(_TARGET, capsule, platform=_PLATFORMS[family])
 
 
@@ -90,7 +90,7 @@ def call(
     fields = {**fields, "cpu_target": cpu_target, "workspace_bytes": nbytes}
     results = jax.ffi.ffi_call(
         _TARGET,
-        [jax.ShapeDtypeStruct(*spec) for spec in outputs.values()],
+        [jax.ShapeDtypeStruct(*spec) for spec in outputs.values()],  # type: ignore[no-untyped-call]
         vmap_method="sequential",
         input_output_aliases={
             index: list(outputs).index(role) for index, role in enumerate(given) if role in outputs

@@ -23,7 +23,7 @@ from fewbits.optim._engine import block_count
 class OptimizerState(NamedTuple):
     """The steps taken, and for each parameter a dict of arrays."""
 
-    count: Array  # type: ignore[assignment]
+    count: Array
     moments: Any
 
 
@@ -69,6 +69,7 @@ def optimizer(
             raise ValueError("optimizer: update needs `params`")
         lr = learning_rate(state.count) if callable(learning_rate) else learning_rate
         lr = jnp.asarray(lr, FLOAT32).reshape(1) if is_dynamic else None
+        tree: Any
         leaves, tree = jax.tree.flatten(params)
         columns = leaves, tree.flatten_up_to(gradients), tree.flatten_up_to(state.moments)
         updates, moments = [], []
