@@ -19,6 +19,8 @@ MODULES = {
     "fewbits.int8": None,
     "fewbits.optim": None,
     "fewbits.jax": "jax",
+    "fewbits.compat": None,
+    "fewbits.torch": "torch",
     "fewbits.torch.optim": "torch",
 }
 # How each tensor of weights.safetensors was made from its "original".

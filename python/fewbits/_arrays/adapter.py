@@ -20,7 +20,7 @@ class Adapter(abc.ABC):
 
     name: str
     is_immutable = False  # then results are made as NumPy arrays or DeviceArrays, and adopted
-    plain_type: type | None = None  # of the arrays that `unwrap` has no need to look at
+    plain_type: Any = None  # of the arrays that `unwrap` has no need to look at
 
     def unwrap(self, label: str, array: Array) -> Array:
         """The plain array behind a subclass; a TypeError if it has no memory of its own."""
