@@ -7,7 +7,13 @@ FB_SPECIALISED fb_words fb_vbits(fb_vector a) { return (fb_words)a; }
 FB_SPECIALISED fb_vector fb_vfrom_bits(fb_words a) { return (fb_vector)a; }
 
 FB_SPECIALISED fb_vector fb_vfrom_integers(fb_words a) {
+#if defined(__clang__) || __GNUC__ >= 9
   return __builtin_convertvector((fb_integers)a, fb_vector);
+#else
+  fb_vector floats = fb_vset(0);
+  for (int i = 0; i < FB_LANES; i++) floats[i] = (float)((fb_integers)a)[i];
+  return floats;
+#endif
 }
 
 FB_SPECIALISED fb_words fb_vcount_from(uint32_t first) {
