@@ -24,7 +24,17 @@ w, x = rng.standard_normal((1024, 1024), "f4"), rng.standard_normal((3, 1024), "
 
 def test_importing_loads_nothing_heavy():
     loaded = run_python("import sys, fewbits; print(*sys.modules)").split()
-    assert not {"torch", "jax", "cupy", "cffi", "safetensors", "pycparser"} & set(loaded)
+    assert not {"torch", "jax", "cupy", "cffi", "safetensors", "ml_dtypes"} & set(loaded)
+
+
+def test_ml_dtypes_is_loaded_when_needed_and_no_sooner(tmp_path):
+    script = """
+import sys
+fb.save("a", {"w": fb.quantize(w, "int8"), "v": fb.quantize(w)})
+fb.linear(x, fb.load("a")["w"])
+print("ml_dtypes" in sys.modules, fb.dequantize(fb.quantize(w), dtype="bfloat16").dtype)
+"""
+    assert run_python(_SETUP + script, folder=tmp_path) == "False bfloat16\n"
 
 
 def test_many_threads_share_a_weight(place):

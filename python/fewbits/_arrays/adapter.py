@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from fewbits._dtypes import CODES, DType, Shape
+from fewbits._dtypes import CODES, FLOATS, DType, Shape
 
 Array: TypeAlias = Any  # of any supported library
 HostArray: TypeAlias = "np.ndarray[Any, Any]"
@@ -63,7 +63,7 @@ class Adapter(abc.ABC):
             if type(array) is not self.plain_type or self.device(array) != device:
                 return None
             dtype, address = self.dtype(array), self.address(array)
-            if dtype not in CODES or address % dtype.itemsize or not self.is_contiguous(array):
+            if dtype not in FLOATS or address % dtype.itemsize or not self.is_contiguous(array):
                 return None
             if writable and not self.is_writable(array):
                 return None

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fewbits import _devices
-from fewbits._dtypes import BFLOAT16, DType, Shape
+from fewbits._dtypes import DType, Shape, is_bfloat16, named
 
 VERSION = (1, 0)
 
@@ -108,7 +108,7 @@ def _open(label: str, capsule: object) -> tuple[_Tensor, int]:
 
 def _dtype(label: str, tensor: _Tensor) -> DType:
     if (tensor.code, tensor.bits, tensor.lanes) == (_BFLOAT, 16, 1):
-        return BFLOAT16
+        return named("bfloat16")
     if tensor.code in _KINDS and tensor.bits in (8, 16, 32, 64) and tensor.lanes == 1:
         return np.dtype(f"{_KINDS[tensor.code]}{tensor.bits // 8}")
     raise TypeError(f"{label} has the unknown DLPack type {tensor.code} of {tensor.bits} bits")
@@ -131,7 +131,7 @@ def write(view: View, max_version: tuple[int, int] | None) -> object:
     """NumPy makes the capsule, as its deleter is safe on any thread and at exit. Then the
     device and the type are put right."""
     carrier = as_numpy(view)
-    if view.dtype == BFLOAT16:
+    if is_bfloat16(view.dtype):
         carrier = carrier.view(np.uint16)
     try:
         capsule = carrier.__dlpack__(max_version=max_version)
@@ -140,6 +140,6 @@ def write(view: View, max_version: tuple[int, int] | None) -> object:
     tensor, _ = _open("the array", capsule)
     tensor.data, tensor.byte_offset = view.address if carrier.size else 0, 0
     tensor.device_type, tensor.device_id = device_code(view.device)
-    if view.dtype == BFLOAT16:
+    if is_bfloat16(view.dtype):
         tensor.code = _BFLOAT
     return capsule

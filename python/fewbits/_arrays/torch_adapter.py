@@ -11,7 +11,7 @@ import torch
 
 from fewbits import _devices, _dtypes
 from fewbits._arrays.adapter import Adapter, Array, HostArray
-from fewbits._dtypes import BFLOAT16, FLOAT16, UINT8, DType, Shape
+from fewbits._dtypes import FLOAT16, UINT8, DType, Shape
 
 
 def _public_stream(ordinal: int) -> int:
@@ -47,7 +47,7 @@ def _device_name(device: torch.device) -> str:
     return _devices.resolve("a tensor's device", device)
 
 
-_CODES = {torch_dtype(dtype): code for dtype, code in _dtypes.CODES.items()}
+_CODES = {getattr(torch, name): code for code, name in enumerate(_dtypes.FLOAT_NAMES)}
 _VERSIONS_TAKE_LISTS = torch.__version__ >= "2.5"
 _PLAIN_TYPES = {torch.Tensor, torch.nn.Parameter}
 
@@ -178,7 +178,7 @@ class TorchAdapter(Adapter):
 
     def has_dense(self, device: str, dtype: DType) -> bool:
         # In float32 the user's TF32 setting would decide the accuracy.
-        return device != _devices.CPU and dtype in (FLOAT16, BFLOAT16)
+        return device != _devices.CPU and (dtype == FLOAT16 or _dtypes.is_bfloat16(dtype))
 
     def dense_product(
         self, x: Array, w: Array, bias: Array | None, y: Array, *, transpose: bool

@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 import re
 
-from fewbits._dtypes import FLOATS, Shape
+from fewbits._dtypes import FLOAT_NAMES, Shape
 from fewbits._formats.layout import FORMATS
 from fewbits._tensor import QuantizedTensor
 
@@ -36,7 +36,7 @@ def add_weight_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--nested", action="store_true")
     parser.add_argument(
         "--dtype",
-        choices=[dtype.name for dtype in FLOATS],
+        choices=FLOAT_NAMES,
         help="default: bfloat16 on a GPU, float32 on the CPU",
     )
 

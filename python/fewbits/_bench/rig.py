@@ -15,7 +15,7 @@ from fewbits import _arrays, _devices, _dtypes, _loader, _tensor
 from fewbits._arrays import Array
 from fewbits._bench import timers
 from fewbits._calls import memory
-from fewbits._dtypes import BFLOAT16, FLOAT32, UINT8, DType, Shape
+from fewbits._dtypes import FLOAT32, UINT8, DType, Shape
 from fewbits._loader import candidates
 
 # Rotating over this much data keeps the caches from serving it.
@@ -75,8 +75,7 @@ class Rig:
         return {m.__name__: str(m.__version__) for m in (np, self.torch, self.bnb) if m}
 
     def dtype(self, name: str | None) -> DType:
-        default = BFLOAT16 if self.on_gpu else FLOAT32
-        return _dtypes.resolve("--dtype", name) if name else default
+        return _dtypes.resolve("--dtype", name or ("bfloat16" if self.on_gpu else "float32"))
 
     def random(self, shape: Shape, dtype: DType) -> Array:
         if self._graph_timer:

@@ -8,9 +8,9 @@ import os
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from fewbits import _arrays, _devices, _tensor
+from fewbits import _arrays, _checks, _devices, _tensor
 from fewbits._arrays import Array, HostArray
-from fewbits._dtypes import FLOAT16, FLOATS, DType
+from fewbits._dtypes import FLOAT16, FLOAT_NAMES, DType, named
 from fewbits._errors import FormatError
 from fewbits._files.reader import DTYPE_NAMES, Checkpoint
 from fewbits._formats import keys
@@ -137,13 +137,13 @@ def read_tensors(checkpoint: Checkpoint) -> Iterator[tuple[str, QuantizedTensor 
 
 
 def _int8_dtypes(checkpoint: Checkpoint) -> dict[str, DType]:
-    by_name = {dtype.name: dtype for dtype in FLOATS}
     found = {}
     for file, metadata in checkpoint.metadata.items():
         try:
             recorded = json.loads(metadata.get(_METADATA_KEY, "{}")).get("int8_dtypes", {})
-            found.update({name: by_name[dtype] for name, dtype in recorded.items()})
-        except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
+            for name, dtype in recorded.items():
+                found[name] = named(_checks.choice("dtype", dtype, FLOAT_NAMES))
+        except (ValueError, TypeError, AttributeError, RecursionError):
             raise FormatError(f"{file}: the metadata {_METADATA_KEY!r} is damaged") from None
     # Another tool may have dropped tensors and kept the metadata.
     return {n: d for n, d in found.items() if keys.int8_keys(n)[0] in checkpoint}

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fewbits._arrays import HostArray
-from fewbits._dtypes import UINT8, Shape
+from fewbits._dtypes import UINT8, Shape, named
 from fewbits._errors import FormatError
 
 MAX_INDEX_BYTES = 100 * 2**20
@@ -69,7 +69,7 @@ class Checkpoint(Mapping[str, HostArray]):
         if entry.dtype not in DTYPE_NAMES:
             raise FormatError(f"{entry.file}: {key!r} has the unsupported dtype {entry.dtype}")
         try:
-            array: HostArray = np.empty(entry.shape, DTYPE_NAMES[entry.dtype])
+            array: HostArray = np.empty(entry.shape, named(DTYPE_NAMES[entry.dtype]))
         except ValueError:
             raise FormatError(f"{entry.file}: {key!r} has a shape beyond NumPy's limits") from None
         with open(entry.file, "rb") as file:

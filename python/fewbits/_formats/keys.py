@@ -12,7 +12,7 @@ import numpy as np
 from fewbits import _arrays, _checks, _dtypes
 from fewbits._arrays import Array
 from fewbits._devices import CPU
-from fewbits._dtypes import FLOAT16, FLOAT32, FLOATS, INT8, UINT8, DType, Shape
+from fewbits._dtypes import FLOAT16, FLOAT32, FLOAT_NAMES, FLOATS, INT8, UINT8, DType, Shape
 from fewbits._errors import FormatError
 from fewbits._formats import layout as layouts
 from fewbits._formats.layout import FOUR_BIT, Layout
@@ -230,7 +230,7 @@ def _layout_of(state: dict[str, Any], nested: bool) -> Layout:
     format = _checks.choice("quant_type", state["quant_type"], _STATE_SUFFIXES)
     if format == "dynamic8" and state["version"] != VERSION:
         raise ValueError(f"version is {state['version']!r}, not {VERSION}: upgrade fewbits")
-    dtype = _checks.choice("dtype", state["dtype"], [dtype.name for dtype in FLOATS])
+    dtype = _checks.choice("dtype", state["dtype"], FLOAT_NAMES)
     if not isinstance(state["shape"], list) or len(state["shape"]) > layouts.MAX_DIMENSIONS:
         raise ValueError(f"shape must be a list of at most {layouts.MAX_DIMENSIONS} integers")
     shape = tuple(_checks.integer("shape", n, 0, layouts.MAX_ELEMENTS) for n in state["shape"])

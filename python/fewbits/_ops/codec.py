@@ -8,7 +8,7 @@ from fewbits import _arrays, _checks, _dtypes, _tensor
 from fewbits._arrays import Array, HostArray
 from fewbits._calls import weights
 from fewbits._devices import CPU
-from fewbits._dtypes import BFLOAT16, FLOAT32, INT32, INT64, DType
+from fewbits._dtypes import FLOAT32, INT32, INT64, DType
 from fewbits._errors import OutOfRangeError
 from fewbits._formats import layout as layouts
 from fewbits._formats.layout import Layout
@@ -89,7 +89,7 @@ def check_method(layout: Layout, method: object, importance: Array | None) -> No
 def _real_vector(label: str, array: Array, length: int) -> tuple[_arrays.Adapter, Array]:
     adapter, plain = _arrays.accept(label, array)
     dtype = adapter.dtype(plain)
-    if dtype.kind not in "fiu" and dtype != BFLOAT16:
+    if dtype.kind not in "fiu" and not _dtypes.is_bfloat16(dtype):
         raise TypeError(f"{label} is {dtype} but must hold real numbers")
     if tuple(plain.shape) != (length,):
         raise ValueError(f"{label} has shape {tuple(plain.shape)} but must have {(length,)}")

@@ -20,7 +20,7 @@ from fewbits._site import Site
 from fewbits.optim._rules import Settings
 
 FLOAT64: DType = np.dtype(np.float64)
-_ITEMSIZES = np.array([dtype.itemsize for dtype in FLOATS], np.uintp)  # by fb_dtype
+_ITEMSIZES = np.array([4, 2, 2], np.uintp)  # by fb_dtype
 
 
 class Moment(NamedTuple):

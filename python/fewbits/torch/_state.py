@@ -12,8 +12,7 @@ import torch
 from torch import Tensor
 
 from fewbits import _checks
-from fewbits._arrays.torch_adapter import torch_dtype
-from fewbits._dtypes import FLOATS
+from fewbits._dtypes import FLOAT_NAMES
 from fewbits._errors import FormatError
 from fewbits._formats import keys
 from fewbits._formats.layout import FOUR_BIT, NESTED_BLOCKSIZE
@@ -23,7 +22,7 @@ from fewbits.torch._packed import Packed
 
 _JSON_KEY = "quant_state.bitsandbytes__"
 _TENSOR_KEYS = ("absmax", "quant_map", "nested_absmax", "nested_quant_map")
-_DTYPES = {dtype.name: torch_dtype(dtype) for dtype in FLOATS}
+_DTYPES = {name: getattr(torch, name) for name in FLOAT_NAMES}
 
 
 def is_saved_key(key: str) -> bool:
