@@ -12,6 +12,7 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
+
 from fewbits import _checks
 from fewbits.compat.optim_functional import FAMILY_OF, rule_options
 from fewbits.torch import optim as _optim

@@ -7,6 +7,8 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch.utils.weak import WeakIdKeyDictionary
+
 from fewbits import _checks
 from fewbits._site import Site
 from fewbits.optim import _rules
@@ -14,7 +16,6 @@ from fewbits.optim._engine import Team
 from fewbits.optim._stored import LARGEST_COUNT
 from fewbits.torch.optim import _layout, _saved
 from fewbits.torch.optim._layout import Entry, Part
-from torch.utils.weak import WeakIdKeyDictionary
 
 FAMILY_OF = {
     "adam": "lamb",

@@ -9,6 +9,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
+from torch._compile import _disable_dynamo
+
 from fewbits import _checks
 from fewbits._errors import FormatError
 from fewbits._site import Site
@@ -18,7 +20,6 @@ from fewbits.torch.optim import _groups, _layout, _saved, _sharding
 from fewbits.torch.optim._groups import Config
 from fewbits.torch.optim._layout import Entry, Part
 from fewbits.torch.optim._overrides import GlobalOptimManager
-from torch._compile import _disable_dynamo
 
 Group = dict[str, Any]
 _ARGS = {"optim_bits": 32, "min_8bit_size": 4096, "max_unorm": 0.0, "skip_zeros": False}

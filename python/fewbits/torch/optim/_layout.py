@@ -11,6 +11,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
+
 from fewbits import _arrays
 from fewbits._arrays.torch_adapter import ADAPTER
 from fewbits._dtypes import Shape

@@ -6,8 +6,9 @@ import numbers
 from collections.abc import Mapping
 from typing import Any
 
-import fewbits
 import torch
+
+import fewbits
 from fewbits._calls.optimizers import BLOCKSIZE
 from fewbits._errors import FormatError
 from fewbits.optim._rules import FAMILIES, Rule

@@ -10,6 +10,7 @@ import math
 from typing import Any
 
 import torch
+
 from fewbits._calls.optimizers import BLOCKSIZE
 from fewbits._errors import FormatError
 from fewbits.optim._engine import block_count
