@@ -41,9 +41,10 @@ def sample_text():
 
 
 def perplexity(model, tokens):
+    rows = [row[None].to(model.device) for row in tokens.split(512) if len(row) > 1]
     with torch.no_grad():
-        tokens = tokens[None].to(model.device)
-        return model.eval()(tokens, labels=tokens).loss.exp().item()
+        total = sum(model.eval()(row, labels=row).loss * (row.numel() - 1) for row in rows)
+    return (total / sum(row.numel() - 1 for row in rows)).exp().item()
 
 
 def generate(model, tokenizer, length):
@@ -105,6 +106,7 @@ def main():
     )
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--formats", nargs="+", choices=FORMATS, default=list(FORMATS))
+    parser.add_argument("--text", type=pathlib.Path, help="a file to train and evaluate on")
     parser.add_argument("--output", help="where to save; by default nothing is kept")
     parser.add_argument("--small", action="store_true", help="less text, and one short training")
     parser.add_argument("--evaluate", action="store_true")
@@ -113,7 +115,8 @@ def main():
         parser.error("--evaluate needs --output")
 
     tokenizer = AutoTokenizer.from_pretrained(options.model)
-    tokens = tokenizer(sample_text(), return_tensors="pt").input_ids[0]
+    text = options.text.read_text(encoding="utf-8") if options.text else sample_text()
+    tokens = tokenizer(text, return_tensors="pt").input_ids[0]
     tokens = tokens[:32] if options.small else tokens
     with tempfile.TemporaryDirectory() as scratch:
         for name in options.formats:
