@@ -79,6 +79,9 @@ class Holder(nn.Module, Generic[Scales]):
             weight, scales = self.weight, self._scales()
         if scales is None:
             raise FormatError(f"{type(self).__name__}: the weight has codes but no scales")
+        if self._pack(weight, scales).scales.device != weight.device:  # FSDP moved only the codes
+            scales = self._move_scales(scales, lambda part: part.to(weight.device))
+            self._remember(scales)
         return self._pack(weight, scales)
 
     def _install(self, new: QuantizingParameter) -> None:

@@ -21,6 +21,9 @@ from fewbits.torch._state import QuantState, store
 
 Model = TypeVar("Model", bound=nn.Module)
 _QUANTIZED = (Linear4bit, Linear8bitLt, Embedding4bit, Embedding8bit)
+# How transformers knows these layers, and the attributes that it puts on a model that has them.
+_METHODS = ("bitsandbytes", "fewbits")
+_MARKS = ("quantization_method", "is_quantized", "is_loaded_in_4bit", "is_loaded_in_8bit")
 
 
 def quantize_model(
@@ -270,15 +273,10 @@ def _forget(module: Any) -> None:
     settings = getattr(own.get("config"), "__dict__", {})
     config = settings.get("quantization_config")
     method = getattr(config, "__dict__", config or {}).get("quant_method")
-    if method == "bitsandbytes":
+    if method in _METHODS:
         del settings["quantization_config"]
-    if own.get("quantization_method", "bitsandbytes") == "bitsandbytes":
+    if own.get("quantization_method", _METHODS[0]) in _METHODS:
         if own.pop("hf_quantizer", None) is not None:
             own.pop("_weight_conversions", None)
-        for name in (
-            "quantization_method",
-            "is_quantized",
-            "is_loaded_in_4bit",
-            "is_loaded_in_8bit",
-        ):
+        for name in _MARKS:
             own.pop(name, None)
