@@ -18,6 +18,8 @@ struct QuantizeJob {
 };
 
 fb_status quantize_4bit(const fb_context* context, const QuantizeJob& job);
+// Improves a weight that has been encoded by absmax, and nested if it is to be. It may be empty.
+fb_status search_4bit(const fb_context* context, const QuantizeJob& job);
 fb_status dequantize_4bit(const fb_context* context, const fb_weight* weight, void* out,
                           fb_dtype dtype);
 

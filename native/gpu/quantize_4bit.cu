@@ -125,8 +125,6 @@ __global__ __launch_bounds__(kThreads, 4) void quantize(const Source<T> s) {
 
 fb_status quantize_4bit(const fb_context* context, const QuantizeJob& job) {
   const fb_weight* weight = job.weight;
-  if (job.options->method != FB_ABSMAX)
-    return fb_fail(FB_UNSUPPORTED, "this method has no GPU kernel");
   const int64_t count = fb_element_count(weight);
   const int64_t runs = fb_ceil_div(count, fb_max(kBatch, weight->blocksize));
   const unsigned grid = striding_grid(context, fb_ceil_div(runs, kThreads / kLanes), 16);

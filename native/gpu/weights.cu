@@ -59,11 +59,13 @@ fb_status fb_backend_quantize(const fb_context* context, const fb_weight* weight
   const bool nested = weight->nested_blocksize;
   float* scales = static_cast<float*>(nested ? workspace : reinterpret_cast<void*>(weight->scales));
   char* nesting = static_cast<char*>(workspace) + exact_scale_bytes(weight);
-  FB_TRY(
-      encode(context, {weight, options, values, dtype, scales, nesting + nesting_bytes(weight)}));
-  if (!nested) return FB_OK;
-  FB_TRY(store_table(context, nullptr, weight->nested_table));
-  return nest_scales(context, weight, scales, nesting);
+  const QuantizeJob job{weight, options, values, dtype, scales, nesting + nesting_bytes(weight)};
+  FB_TRY(encode(context, job));
+  if (nested) {
+    FB_TRY(store_table(context, nullptr, weight->nested_table));
+    FB_TRY(nest_scales(context, weight, scales, nesting));
+  }
+  return options->method == FB_SEARCH ? search_4bit(context, job) : FB_OK;
 }
 
 fb_status fb_backend_dequantize(const fb_context* context, const fb_weight* weight, void* out,
