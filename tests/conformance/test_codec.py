@@ -76,7 +76,7 @@ def test_nested_scales(backend, format, shape):
     outer = reference.block_maxima(scales - offset, 256)
     assert_same_bits(stored["w.nested_absmax"], outer)
     unit = (scales - offset) / np.repeat(np.maximum(outer, 1e-38), 256)[: scales.size]
-    distances = np.abs(np.float64(unit)[:, None] - table)
+    distances = np.abs(unit.astype(np.float64)[:, None] - table)
     chosen = distances[np.arange(scales.size), stored["w.absmax"]]
     assert (chosen <= distances.min(axis=1) + 3e-7 * np.abs(unit)).all()
 

@@ -16,6 +16,7 @@ _DEVICE_TYPES = {"cpu": 1, "cuda": 2, "rocm": 10, "xpu": 14}
 # Pinned memory counts as the host's, and managed memory as its GPU's.
 _FAMILIES = {code: name for name, code in _DEVICE_TYPES.items()} | {3: "cpu", 11: "cpu", 13: "cuda"}
 _KINDS = {0: "i", 1: "u", 2: "f", 5: "c", 6: "b"}
+_CODES = {kind: code for code, kind in _KINDS.items()}
 _BFLOAT = 4
 _READ_ONLY, _IS_COPY = 1, 2
 
@@ -130,9 +131,10 @@ def read(label: str, capsule: object) -> View:
 def write(view: View, max_version: tuple[int, int] | None) -> object:
     """NumPy makes the capsule, as its deleter is safe on any thread and at exit. Then the
     device and the type are put right."""
-    carrier = as_numpy(view)
-    if is_bfloat16(view.dtype):
-        carrier = carrier.view(np.uint16)
+    code = _BFLOAT if is_bfloat16(view.dtype) else _CODES.get(view.dtype.kind)
+    if code is None or view.dtype.itemsize > 8 or view.dtype.name.startswith("float8"):
+        raise BufferError(f"{view.dtype} cannot be exported through DLPack")
+    carrier = as_numpy(view).view(f"u{view.dtype.itemsize}")
     try:
         capsule = carrier.__dlpack__(max_version=max_version)
     except TypeError:  # before NumPy 2.1
@@ -140,6 +142,5 @@ def write(view: View, max_version: tuple[int, int] | None) -> object:
     tensor, _ = _open("the array", capsule)
     tensor.data, tensor.byte_offset = view.address if carrier.size else 0, 0
     tensor.device_type, tensor.device_id = device_code(view.device)
-    if is_bfloat16(view.dtype):
-        tensor.code = _BFLOAT
+    tensor.code = code
     return capsule
