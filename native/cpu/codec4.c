@@ -31,13 +31,11 @@ __attribute__((constructor)) static void split_levels(void) {
 
 const fb_code_book* fb_code_book_of(fb_format format) { return &books[format]; }
 
-static const fb_codec4_kernels* kernels_of(int32_t target) { return FB_BEST(target, fb_codec4); }
-
 static void encode_blocks(void* argument, int64_t begin, int64_t end, void* scratch) {
   (void)scratch;
   const fb_quantize_job* job = argument;
   const int64_t size = job->weight->blocksize;
-  kernels_of(job->target)
+  fb_codec4_of(job->target)
       ->encode(&books[job->weight->format], fb_at(job->values, begin * size, job->dtype), size,
                end - begin, (uint8_t*)job->weight->codes + begin * size / 2, job->scales + begin,
                job->dtype);
@@ -65,9 +63,16 @@ fb_status fb_encode_4bit(const fb_quantize_job* job) {
   return fb_parallel(whole, (double)size * ENCODE_NANOSECONDS, 0, encode_blocks, (void*)job);
 }
 
-/* Part of one unit. */
-static void decode_part(const fb_weight* weight, int64_t first, int64_t count, void* out,
-                        fb_dtype dtype) {
+/* Part of one unit, which is quickest to cut from the whole if the weight has all of it. */
+static void decode_part(int32_t target, const fb_weight* weight, int64_t first, int64_t count,
+                        void* out, fb_dtype dtype) {
+  const int64_t start = first & -FB_UNIT;
+  if (start + FB_UNIT <= fb_element_count(weight)) {
+    float unit[FB_UNIT];
+    fb_codec4_of(target)->decode(&books[weight->format], weight, start, FB_UNIT, unit, dtype);
+    memcpy(out, fb_at(unit, first - start, dtype), (size_t)(count * fb_dtype_bytes(dtype)));
+    return;
+  }
   const float* levels = books[weight->format].levels;
   const float scale = fb_stored_scale(weight, first >> fb_block_shift(weight));
   for (int64_t i = 0; i < count; i++)
@@ -78,9 +83,10 @@ void fb_decode_range_4bit(int32_t target, const fb_weight* weight, int64_t first
                           void* out, fb_dtype dtype) {
   const int64_t head = fb_min(count, -first & (FB_UNIT - 1));
   const int64_t body = (count - head) & -FB_UNIT, done = head + body;
-  if (head) decode_part(weight, first, head, out, dtype);
+  if (head) decode_part(target, weight, first, head, out, dtype);
   if (body)
-    kernels_of(target)->decode(&books[weight->format], weight, first + head, body,
-                               fb_at(out, head, dtype), dtype);
-  if (done < count) decode_part(weight, first + done, count - done, fb_at(out, done, dtype), dtype);
+    fb_codec4_of(target)->decode(&books[weight->format], weight, first + head, body,
+                                 fb_at(out, head, dtype), dtype);
+  if (done < count)
+    decode_part(target, weight, first + done, count - done, fb_at(out, done, dtype), dtype);
 }

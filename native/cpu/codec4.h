@@ -43,4 +43,8 @@ typedef struct fb_codec4_kernels {
 
 extern const fb_codec4_kernels fb_codec4_scalar, fb_codec4_neon, fb_codec4_avx2, fb_codec4_avx512;
 
+FB_INLINE const fb_codec4_kernels* fb_codec4_of(int32_t target) {
+  return FB_BEST(target, fb_codec4);
+}
+
 #endif

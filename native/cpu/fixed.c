@@ -29,7 +29,6 @@ typedef struct fixed_job {
   const fb_code_book* book;
   int64_t units, step_units, step_bytes, row_bytes; /* the last two of one packed row of x */
   int streams;
-  int scale_shift;
   char* x;
   atomic_bool unsuitable;
 } fixed_job;
@@ -40,7 +39,7 @@ typedef struct buffers {
   float scales[];
 } buffers;
 
-static const fb_fixed_kernels* kernels_of(int32_t t) {
+const fb_fixed_kernels* fb_fixed_of(int32_t t) {
   const fb_fixed_kernels* arm = FB_I8MM_OR(
       t, &fb_fixed_i8mm, FB_DOTPROD_OR(t, &fb_fixed_dotprod, FB_NEON_OR(t, &fb_fixed_neon, NULL)));
   return FB_VNNI_OR(t, &fb_fixed_vnni,
@@ -64,22 +63,28 @@ static void pack_rows(void* argument, int64_t begin, int64_t end, void* scratch)
   }
 }
 
-/* The scales of some rows as the kernels want them: the stored ones if they will do. */
-static const fb_stored_float* find_scales(const fixed_job* job, int64_t row, int64_t rows,
-                                          float* buffer) {
-  const fb_weight* w = job->problem->weight;
-  const int64_t span = FB_UNIT << job->scale_shift, count = rows * job->units >> job->scale_shift;
-  const int64_t first = (job->problem->first / FB_UNIT + row * job->units) >> job->scale_shift;
-  const int spread = fb_block_shift(w) - __builtin_ctzll((unsigned long long)span);
+fb_fixed_rows fb_fixed_rows_at(const fb_fixed_kernels* kernels, const fb_weight* w, int64_t element,
+                               int64_t rows, float* buffer) {
+  const int64_t units = w->cols / FB_UNIT;
+  const int shift = w->blocksize > FB_UNIT && units % 2 == 0;
+  fb_fixed_rows found = {fb_code_book_of(w->format),
+                         (const uint8_t*)w->codes + element / 2,
+                         buffer,
+                         shift,
+                         rows,
+                         units};
+  const int64_t first = element / FB_UNIT >> shift, count = rows * units >> shift;
+  const int spread = fb_block_shift(w) - __builtin_ctz(FB_UNIT) - shift;
   const int64_t size = w->nested_blocksize ? 1 : sizeof(float);
   for (int64_t at = 0; at < (count >> spread) * size; at += FB_CACHE_LINE)
     fb_prefetch((const void*)w->scales, ((first + count) >> spread) * size + at + FB_CACHE_LINE);
-  if (!spread && !w->nested_blocksize) return (const fb_stored_float*)w->scales + first;
-  if (!spread)
-    job->kernels->unnest(w, first, count, buffer);
+  if (!spread && !w->nested_blocksize)
+    found.scales = (const fb_stored_float*)w->scales + first;
+  else if (!spread)
+    kernels->unnest(w, first, count, buffer);
   else
     for (int64_t i = 0; i < count; i++) buffer[i] = fb_stored_scale(w, (first + i) >> spread);
-  return buffer;
+  return found;
 }
 
 /* `rows` rows from `row` on, and as many again at each multiple of `spacing` for the other streams.
@@ -90,24 +95,21 @@ typedef struct band {
 
 static fb_fixed_tile tile_at(const fixed_job* job, band at, buffers* b) {
   const fb_problem* p = job->problem;
-  const uint8_t* codes = (const uint8_t*)p->weight->codes + (p->first + at.row * p->inputs) / 2;
-  const fb_stored_float* scales[FB_FIXED_STREAMS] = {0};
-  for (int s = 0; s < job->streams; s++)
-    scales[s] =
-        find_scales(job, at.row + s * at.spacing, at.rows, b->scales + s * at.rows * job->units);
-  return (fb_fixed_tile){.book = job->book,
-                         .codes = codes,
-                         .scales = scales[0],
-                         .scale_shift = job->scale_shift,
-                         .rows = at.rows,
+  fb_fixed_rows w[FB_FIXED_STREAMS];
+  int s = 0;
+  do {
+    w[s] =
+        fb_fixed_rows_at(job->kernels, p->weight, p->first + (at.row + s * at.spacing) * p->inputs,
+                         at.rows, b->scales + s * at.rows * job->units);
+  } while (++s < job->streams);
+  return (fb_fixed_tile){.w = w[0],
                          .units = job->units,
-                         .row_units = job->units,
                          .streams = job->streams,
                          .code_spacing = at.spacing * job->units * FB_UNIT_BYTES,
-                         .scale_spacing = job->streams > 1 ? scales[1] - scales[0] : 0,
+                         .scale_spacing = job->streams > 1 ? w[1].scales - w[0].scales : 0,
                          .x = job->x,
                          .m = tile_height(p, 0),
-                         .ahead = (uintptr_t)codes + STREAM_AHEAD,
+                         .ahead = (uintptr_t)w[0].codes + STREAM_AHEAD,
                          .partial = b->partial,
                          .partial_rows = at.rows,
                          .fresh = true};
@@ -142,16 +144,16 @@ static void block_band(const fixed_job* job, band at, buffers* b) {
     /* An even count, so that no cut falls inside a scale's span. */
     const int64_t chunk = (X_CACHE_BYTES / (tile.m * job->step_bytes) & -2) * job->step_units;
     for (int64_t unit = 0; unit < job->units; unit += chunk) {
-      tile.codes = whole.codes + unit * FB_UNIT_BYTES;
-      tile.scales = whole.scales + (unit >> job->scale_shift);
+      tile.w.codes = whole.w.codes + unit * FB_UNIT_BYTES;
+      tile.w.scales = whole.w.scales + (unit >> whole.w.scale_shift);
       tile.units = fb_min(chunk, job->units - unit);
       tile.x = job->x + first * job->row_bytes + unit / job->step_units * tile.m * job->step_bytes;
       tile.fresh = !unit;
       /* The last tile fetches the next band; the others have nothing to fetch. */
-      tile.ahead =
-          first + tile.m == job->problem->m
-              ? (uintptr_t)whole.codes + (uintptr_t)((job->units + unit) * at.rows * FB_UNIT_BYTES)
-              : (uintptr_t)tile.codes;
+      tile.ahead = first + tile.m == job->problem->m
+                       ? (uintptr_t)whole.w.codes +
+                             (uintptr_t)((job->units + unit) * at.rows * FB_UNIT_BYTES)
+                       : (uintptr_t)tile.w.codes;
       job->kernels->multiply(&tile);
     }
     finish_tile(job, first, at, b);
@@ -174,12 +176,12 @@ static void multiply_items(void* argument, int64_t begin, int64_t end, void* scr
 }
 
 static bool supports(const fb_problem* p) {
-  return kernels_of(p->target) && fb_is_4bit(p->weight->format) && p->product == FB_LINEAR &&
+  return fb_fixed_of(p->target) && fb_is_4bit(p->weight->format) && p->product == FB_LINEAR &&
          p->inputs % FB_UNIT == 0 && !p->exact;
 }
 
 static double cost(const fb_problem* p) {
-  const fb_fixed_kernels* kernels = kernels_of(p->target);
+  const fb_fixed_kernels* kernels = fb_fixed_of(p->target);
   const double m = (double)p->m, units = (double)p->inputs / FB_UNIT;
   const double per_unit = kernels->decode_nanoseconds * (double)fb_ceil_div(p->m, FB_FIXED_ROWS) +
                           kernels->row_nanoseconds * m;
@@ -188,10 +190,9 @@ static double cost(const fb_problem* p) {
 
 static fb_status run(const fb_problem* p) {
   fixed_job job = {.problem = p,
-                   .kernels = kernels_of(p->target),
+                   .kernels = fb_fixed_of(p->target),
                    .book = fb_code_book_of(p->weight->format),
                    .units = p->inputs / FB_UNIT};
-  job.scale_shift = p->weight->blocksize > FB_UNIT && job.units % 2 == 0;
   job.streams = p->m <= FB_FIXED_FEWEST ? job.kernels->fewest_streams : job.kernels->streams;
   job.step_units = job.kernels->lanes / 4;
   job.step_bytes = FB_FIXED_REGISTERS * job.step_units * FB_UNIT_BYTES;

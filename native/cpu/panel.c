@@ -9,7 +9,7 @@
 #include "cpu/products.h"
 
 enum {
-  PREFETCH_ROWS = 8,
+  PREFETCH_ROWS = 12,
   SPARE_ROWS = 32,      /* at least any kernel's tile_rows */
   MANY_OUTPUTS = 2048,  /* from here on, items can be larger and still share out evenly */
   TRANSPOSED_WORDS = 16 /* of matmul's depth at a time */

@@ -19,7 +19,7 @@ typedef struct fb_panel_kernels {
   int tile_outputs, tile_rows;
   int panel_outputs;       /* a multiple of 4 * tile_outputs, at most FB_PANEL_DEPTH */
   double word_nanoseconds; /* of a tile */
-  /* sums += w . x, from zero if `fresh`. `ahead` is memory worth prefetching. */
+  /* sums += w . x, from zero if `fresh`. `ahead` is this call's share of the next tile of x. */
   void (*tile)(const float* w, const float* x, int64_t depth, float* sums, bool fresh,
                uintptr_t ahead);
 

@@ -29,7 +29,7 @@ typedef struct fb_multiplier {
   fb_status (*run)(const fb_problem* problem);
 } fb_multiplier;
 
-extern const fb_multiplier fb_fixed, fb_stream, fb_panel, fb_amx;
+extern const fb_multiplier fb_fixed, fb_slabs, fb_stream, fb_panel, fb_amx;
 
 /* Where the narrower kernels turn when they meet values outside their range. */
 fb_status fb_multiply_in_float32(const fb_problem* problem);
@@ -49,6 +49,7 @@ FB_SPECIALISED void fb_prefetch_weight(const fb_weight* w, int64_t first, int64_
   const int packed = fb_is_4bit(w->format);
   for (int64_t at = 0; at < count >> packed; at += FB_CACHE_LINE)
     fb_prefetch((const void*)w->codes, (first >> packed) + at);
+  fb_prefetch((const void*)w->codes, (first + count - 1) >> packed);
   if (packed)
     fb_prefetch((const void*)w->scales,
                 (first >> fb_block_shift(w)) * (w->nested_blocksize ? 1 : 4));

@@ -13,7 +13,8 @@ enum {
   PREFETCH_ROWS = 2 * FB_STREAM_ROWS
 };
 
-#define ROW_NANOSECONDS 0.33 /* per register of the weight and row of x */
+#define DECODE_NANOSECONDS 0.13 /* per element, in short runs */
+#define ROW_NANOSECONDS 0.37    /* per register of the weight and row of x */
 
 typedef struct streaming {
   const fb_problem* problem;
@@ -84,7 +85,7 @@ static void matmul_strips(void* argument, int64_t begin, int64_t end, void* scra
 }
 
 static double cost(const fb_problem* p) {
-  const double each = FB_DECODE_NANOSECONDS * (double)fb_ceil_div(p->m, BATCH) +
+  const double each = DECODE_NANOSECONDS * (double)fb_ceil_div(p->m, BATCH) +
                       ROW_NANOSECONDS * (double)p->m / fb_floats_of(p->target)->lanes;
   return (double)p->inputs * (double)p->outputs * each;
 }

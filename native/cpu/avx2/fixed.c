@@ -6,6 +6,7 @@
 #include "cpu/avx2/words.h"
 
 #define KERNELS fb_fixed_avx2
+#define ELEMENT(r, j) ((r) % 2 * 16 + 2 * (j) + (r) / 2)
 #define FEWEST_STREAMS 2
 #define STREAMS 1
 #define DECODE_NANOSECONDS 0.7

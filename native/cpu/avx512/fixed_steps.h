@@ -3,6 +3,7 @@
  * add_products(sum, a, b), which is one instruction with VNNI and two without. */
 #include "cpu/fixed.h"
 
+#define ELEMENT(r, j) (4 * (j) + (r))
 #define FEWEST_STREAMS 4
 #define STREAMS 2
 

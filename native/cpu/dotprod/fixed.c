@@ -19,8 +19,8 @@ FB_SPECIALISED void store_unit(const fb_vector* values, float scale, char* out) 
 /* Adds one byte of the levels times one byte of x: 0 is the low byte and 1 the high. */
 FB_SPECIALISED int32x4_t add_products(int32x4_t sum, const weights* w, int of_w, const char* x,
                                       int of_x) {
-  sum = vdotq_s32(sum, w->bytes[of_w], x_register(x, of_x));
-  return vdotq_s32(sum, w->bytes[2 + of_w], x_register(x, 2 + of_x));
+  sum = vdotq_s32(sum, w->levels[of_w], x_register(x, of_x));
+  return vdotq_s32(sum, w->levels[2 + of_w], x_register(x, 2 + of_x));
 }
 
 FB_SPECIALISED int32x4_t shift_byte(int32x4_t sum) {

@@ -3,7 +3,9 @@
  *   store_unit(values, scale, out): rounds a unit into its 128 bits of each of the five registers
  *   tables, make_tables(book, scale_shift)
  *   weights, decode_step(&tables, codes, scales, units): with a member `scales`
- *   dot_step(&weights, x): the lanes' integer sums, as float32 */
+ *   dot_step(&weights, x): the lanes' integer sums, as float32
+ *   ELEMENT(r, j), if the member `levels` holds words: which of its unit is in word j of register r
+ */
 #include "cpu/fixed.h"
 
 enum {
@@ -97,11 +99,11 @@ FB_SPECIALISED void add_step(const fb_fixed_tile* t, const tables* lookup, const
 }
 
 FB_SPECIALISED void multiply_as(const fb_fixed_tile t, shape s) {
-  const tables lookup = make_tables(t.book, s.scale_shift);
+  const tables lookup = make_tables(t.w.book, s.scale_shift);
   const int64_t whole = t.units & -STEP_UNITS;
-  for (int64_t row = 0; row < t.rows; row++) {
-    const uint8_t* codes = t.codes + row * t.row_units * FB_UNIT_BYTES;
-    const fb_stored_float* scales = t.scales + (row * t.row_units >> s.scale_shift);
+  for (int64_t row = 0; row < t.w.count; row++) {
+    const uint8_t* codes = t.w.codes + row * t.w.units * FB_UNIT_BYTES;
+    const fb_stored_float* scales = t.w.scales + (row * t.w.units >> s.scale_shift);
     const int64_t ahead = (int64_t)(t.ahead - (uintptr_t)codes) + row * t.units * FB_UNIT_BYTES;
     const char* x = t.x;
     fb_vector sums[FB_FIXED_ROWS * FB_FIXED_STREAMS];
@@ -125,7 +127,7 @@ FB_SPECIALISED void multiply_as(const fb_fixed_tile t, shape s) {
 
 FB_SPECIALISED void multiply_if(const fb_fixed_tile* tile, int m, int streams) {
   if (tile->m != m || tile->streams != streams) return;
-  if (tile->scale_shift)
+  if (tile->w.scale_shift)
     multiply_as(*tile, (shape){m, streams, 1});
   else
     multiply_as(*tile, (shape){m, streams, 0});
@@ -153,6 +155,68 @@ static void reduce(const float* partial, int64_t count, float* sums) {
   }
 }
 
+#ifdef ELEMENT
+
+enum { HALVES = 8 }; /* registers of float32 that a step's levels fill */
+#define HIGH_WORD 65536.0f
+
+/* Each word is converted from the top of its lane. */
+FB_SPECIALISED void blend_step(const fb_fixed_rows* w, const tables* lookup, int shift,
+                               int64_t unit, int units, const float* factors, float* sums) {
+  fb_vector total[HALVES];
+  FB_UNROLL
+  for (int i = 0; i < HALVES; i++) total[i] = fb_vload(sums, i * FB_LANES, FB_FLOAT32);
+  for (int64_t j = 0; j < w->count; j++) {
+    const int64_t at = j * w->units + unit;
+    /* These cover the next rows in order. */
+    fb_prefetch(w->codes, (w->count * (w->units + unit) + j * STEP_UNITS) * FB_UNIT_BYTES);
+    const weights row =
+        decode_step(lookup, w->codes + at * FB_UNIT_BYTES, w->scales + (at >> shift), units);
+    const fb_vector factor = fb_vmul(row.scales, fb_vset(factors[j]));
+    FB_UNROLL
+    for (int i = 0; i < HALVES; i++) {
+      const fb_words pairs = (fb_words)row.levels[i / 2];
+      const fb_words level = i % 2 ? pairs & 0xffff0000 : pairs << 16;
+      total[i] = fb_vfma(fb_vfrom_integers(level), factor, total[i]);
+    }
+  }
+  FB_UNROLL
+  for (int i = 0; i < HALVES; i++) fb_vstore(sums, i * FB_LANES, total[i], FB_FLOAT32);
+}
+
+FB_SPECIALISED void blend_as(const fb_fixed_rows w, const float* factors, float* sums, int shift) {
+  const tables lookup = make_tables(w.book, shift);
+  const int64_t whole = w.units & -STEP_UNITS;
+  for (int64_t unit = 0; unit < whole; unit += STEP_UNITS)
+    blend_step(&w, &lookup, shift, unit, STEP_UNITS, factors, sums + unit * FB_UNIT);
+  if (whole < w.units)
+    blend_step(&w, &lookup, shift, whole, (int)(w.units - whole), factors, sums + whole * FB_UNIT);
+}
+
+static void blend(const fb_fixed_rows* w, const float* factors, float* sums) {
+  if (w->scale_shift)
+    blend_as(*w, factors, sums, 1);
+  else
+    blend_as(*w, factors, sums, 0);
+}
+
+static void sort(const fb_code_book* book, const float* sums, int64_t units, float* sorted) {
+  const float step = 1 / (book->fixed_one * HIGH_WORD);
+  for (int64_t unit = 0; unit < units; unit++, sorted += FB_UNIT) {
+    const float* from = sums + unit / STEP_UNITS * HALVES * FB_LANES + unit % STEP_UNITS * 4;
+    FB_UNROLL
+    for (int i = 0; i < FB_UNIT; i++) {
+      const int half = i / 4, lane = i % 4;
+      sorted[ELEMENT(half / 2, 2 * lane + half % 2)] = from[half * FB_LANES + lane] * step;
+    }
+  }
+}
+
+#else
+#define blend NULL
+#define sort NULL
+#endif
+
 const fb_fixed_kernels KERNELS = {FB_LANES,        FEWEST_STREAMS, STREAMS, DECODE_NANOSECONDS,
                                   ROW_NANOSECONDS, pack,           unnest,  multiply,
-                                  reduce};
+                                  reduce,          blend,          sort};

@@ -3,6 +3,7 @@
  * of x for streaming. */
 #include "cpu/floats.h"
 #include "cpu/panel.h"
+#include "cpu/pool.h"
 
 #define LOAD(array, index) fb_vload(array, index, FB_FLOAT32)
 #define STORE(array, index, value) fb_vstore(array, index, value, FB_FLOAT32)
@@ -125,11 +126,16 @@ static void blend(const float* w, const float* x, int64_t x_stride, int64_t m, i
   for (; i < m; i++) blend_of(w, x + i * x_stride, x_stride, count, sums + i * FB_STREAM_WIDTH, 1);
 }
 
-enum { TILE_ROWS = TILE_VECTORS * FB_LANES, TILE_SIZE = TILE_OUTPUTS * TILE_VECTORS };
+enum {
+  PANEL_OUTPUTS = 192,
+  TILE_ROWS = TILE_VECTORS * FB_LANES,
+  TILE_SIZE = TILE_OUTPUTS * TILE_VECTORS
+};
 
 static void tile(const float* w, const float* x, int64_t depth, float* sums, bool fresh,
                  uintptr_t ahead) {
-  (void)ahead; /* the hardware keeps up with this kernel */
+  enum { AHEAD_BYTES = FB_PANEL_DEPTH * TILE_ROWS * sizeof(float) * TILE_OUTPUTS / PANEL_OUTPUTS };
+  for (int at = 0; at < AHEAD_BYTES; at += FB_CACHE_LINE) fb_prefetch_far((const void*)ahead, at);
   fb_vector partial[TILE_SIZE];
   FB_UNROLL
   for (int at = 0; at < TILE_SIZE; at++) {
@@ -151,7 +157,6 @@ static void tile(const float* w, const float* x, int64_t depth, float* sums, boo
 const fb_float_kernels FB_NAMED(fb_floats) = {FB_LANES, widen, narrow, transpose,
                                               largest,  dots,  blend};
 
-enum { PANEL_OUTPUTS = 96 };
 #define FMA_NANOSECONDS 0.2
 
 const fb_panel_kernels FB_NAMED(fb_panel) = {.element = FB_FLOAT32,

@@ -28,15 +28,15 @@ FB_SPECIALISED weights decode_step(const tables* t, const uint8_t* codes,
                                    const fb_stored_float* scales, int units) {
   (void)units;
   weights w = look_up(t, codes, *scales);
-  pair_halves(w.bytes[0], w.bytes[1], w.bytes);
-  pair_halves(w.bytes[2], w.bytes[3], w.bytes + 2);
+  pair_halves(w.levels[0], w.levels[1], w.levels);
+  pair_halves(w.levels[2], w.levels[3], w.levels + 2);
   return w;
 }
 
 FB_SPECIALISED fb_vector dot_step(const weights* w, const char* x) {
   int32x4_t sum = vdupq_n_s32(0);
   FB_UNROLL
-  for (int i = 0; i < 4; i++) sum = vmmlaq_s32(sum, w->bytes[i], x_register(x, i));
+  for (int i = 0; i < 4; i++) sum = vmmlaq_s32(sum, w->levels[i], x_register(x, i));
   return vcvtq_f32_s32(sum);
 }
 

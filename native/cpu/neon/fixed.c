@@ -2,6 +2,7 @@
 #include "cpu/neon/fixed_steps.h"
 
 #define KERNELS fb_fixed_neon
+#define ELEMENT(r, j) ((r) % 2 * 16 + 2 * (j) + (r) / 2)
 #define DECODE_NANOSECONDS 2.0
 #define ROW_NANOSECONDS 2.5
 
@@ -20,8 +21,8 @@ FB_SPECIALISED weights decode_step(const tables* t, const uint8_t* codes,
                                    const fb_stored_float* scales, int units) {
   (void)units;
   const weights w = look_up(t, codes, *scales);
-  return (weights){{vzip1q_s8(w.bytes[0], w.bytes[1]), vzip2q_s8(w.bytes[0], w.bytes[1]),
-                    vzip1q_s8(w.bytes[2], w.bytes[3]), vzip2q_s8(w.bytes[2], w.bytes[3])},
+  return (weights){{vzip1q_s8(w.levels[0], w.levels[1]), vzip2q_s8(w.levels[0], w.levels[1]),
+                    vzip1q_s8(w.levels[2], w.levels[3]), vzip2q_s8(w.levels[2], w.levels[3])},
                    w.scales};
 }
 
@@ -29,7 +30,7 @@ FB_SPECIALISED fb_vector dot_step(const weights* w, const char* x) {
   int32x4_t sum = vdupq_n_s32(0);
   FB_UNROLL
   for (int i = 0; i < 4; i++) {
-    const int16x8_t a = vreinterpretq_s16_s8(w->bytes[i]),
+    const int16x8_t a = vreinterpretq_s16_s8(w->levels[i]),
                     b = vreinterpretq_s16_s8(x_register(x, i));
     sum = vmlal_high_s16(vmlal_s16(sum, vget_low_s16(a), vget_low_s16(b)), a, b);
   }

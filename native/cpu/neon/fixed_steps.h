@@ -30,7 +30,7 @@ FB_SPECIALISED tables signed_tables(const fb_code_book* book) {
 }
 
 typedef struct weights {
-  int8x16_t bytes[4];
+  int8x16_t levels[4];
   fb_vector scales;
 } weights;
 
