@@ -16,7 +16,6 @@ enum {
   LEAST_BAND = 8,           /* rows in an item, which pay for fetching x */
   X_CACHE_BYTES = 20 << 10, /* of x in use at a time */
   STREAM_AHEAD = 2048,      /* bytes of prefetch in each stream */
-  STREAM_UNITS = 128, /* of a stream between two rounds of scales, which overlap the prefetch */
   MAX_LANES = 16
 };
 #define PACK_NANOSECONDS 6.0   /* per unit of x */
@@ -64,9 +63,8 @@ static void pack_rows(void* argument, int64_t begin, int64_t end, void* scratch)
 }
 
 fb_fixed_rows fb_fixed_rows_at(const fb_fixed_kernels* kernels, const fb_weight* w, int64_t element,
-                               int64_t rows, float* buffer) {
-  const int64_t units = w->cols / FB_UNIT;
-  const int shift = w->blocksize > FB_UNIT && units % 2 == 0;
+                               int64_t rows, int64_t units, float* buffer) {
+  const int shift = w->blocksize > FB_UNIT && w->cols % (2 * FB_UNIT) == 0;
   fb_fixed_rows found = {fb_code_book_of(w->format),
                          (const uint8_t*)w->codes + element / 2,
                          buffer,
@@ -100,7 +98,7 @@ static fb_fixed_tile tile_at(const fixed_job* job, band at, buffers* b) {
   do {
     w[s] =
         fb_fixed_rows_at(job->kernels, p->weight, p->first + (at.row + s * at.spacing) * p->inputs,
-                         at.rows, b->scales + s * at.rows * job->units);
+                         at.rows, job->units, b->scales + s * at.rows * job->units);
   } while (++s < job->streams);
   return (fb_fixed_tile){.w = w[0],
                          .units = job->units,
@@ -111,7 +109,7 @@ static fb_fixed_tile tile_at(const fixed_job* job, band at, buffers* b) {
                          .m = tile_height(p, 0),
                          .ahead = (uintptr_t)w[0].codes + STREAM_AHEAD,
                          .partial = b->partial,
-                         .partial_rows = at.rows,
+
                          .fresh = true};
 }
 
@@ -124,25 +122,15 @@ static void finish_tile(const fixed_job* job, int64_t first, band at, buffers* b
                 at.rows);
 }
 
-static void stream_band(const fixed_job* job, band at, buffers* b) {
-  const int64_t group = fb_ceil_div(STREAM_UNITS, job->units);
-  for (int64_t done = 0; done < at.rows; done += group) {
-    fb_fixed_tile tile =
-        tile_at(job, (band){at.row + done, fb_min(group, at.rows - done), at.spacing}, b);
-    tile.partial += done * job->kernels->lanes;
-    tile.partial_rows = at.rows;
-    job->kernels->multiply(&tile);
-  }
-  finish_tile(job, 0, at, b);
-}
-
-static void block_band(const fixed_job* job, band at, buffers* b) {
+static void multiply_band(const fixed_job* job, band at, buffers* b) {
   const fb_fixed_tile whole = tile_at(job, at, b);
   for (int64_t first = 0; first < job->problem->m; first += FB_FIXED_ROWS) {
     fb_fixed_tile tile = whole;
     tile.m = tile_height(job->problem, first);
+    const bool cut = job->problem->m > FB_FIXED_FEWEST;
     /* An even count, so that no cut falls inside a scale's span. */
-    const int64_t chunk = (X_CACHE_BYTES / (tile.m * job->step_bytes) & -2) * job->step_units;
+    const int64_t chunk =
+        !cut ? job->units : (X_CACHE_BYTES / (tile.m * job->step_bytes) & -2) * job->step_units;
     for (int64_t unit = 0; unit < job->units; unit += chunk) {
       tile.w.codes = whole.w.codes + unit * FB_UNIT_BYTES;
       tile.w.scales = whole.w.scales + (unit >> whole.w.scale_shift);
@@ -150,10 +138,11 @@ static void block_band(const fixed_job* job, band at, buffers* b) {
       tile.x = job->x + first * job->row_bytes + unit / job->step_units * tile.m * job->step_bytes;
       tile.fresh = !unit;
       /* The last tile fetches the next band; the others have nothing to fetch. */
-      tile.ahead = first + tile.m == job->problem->m
-                       ? (uintptr_t)whole.w.codes +
-                             (uintptr_t)((job->units + unit) * at.rows * FB_UNIT_BYTES)
-                       : (uintptr_t)tile.w.codes;
+      if (cut)
+        tile.ahead = first + tile.m == job->problem->m
+                         ? (uintptr_t)whole.w.codes +
+                               (uintptr_t)((job->units + unit) * at.rows * FB_UNIT_BYTES)
+                         : (uintptr_t)tile.w.codes;
       job->kernels->multiply(&tile);
     }
     finish_tile(job, first, at, b);
@@ -168,11 +157,10 @@ static void multiply_items(void* argument, int64_t begin, int64_t end, void* scr
   const int64_t spacing = p->outputs / job->streams, height = BAND / job->streams;
   const int64_t last = fb_min(spacing, end * item_rows(job));
   for (int64_t row = begin * item_rows(job); row < last; row += height)
-    (p->m <= FB_FIXED_FEWEST ? stream_band : block_band)(
-        job, (band){row, fb_min(height, last - row), spacing}, scratch);
+    multiply_band(job, (band){row, fb_min(height, last - row), spacing}, scratch);
   /* The rows left over go to every stream at once. */
   if (!begin && p->outputs % job->streams)
-    block_band(job, (band){job->streams * spacing, p->outputs % job->streams, 0}, scratch);
+    multiply_band(job, (band){job->streams * spacing, p->outputs % job->streams, 0}, scratch);
 }
 
 static bool supports(const fb_problem* p) {

@@ -35,8 +35,7 @@ typedef struct fb_fixed_tile {
   const char* x;
   int m;
   uintptr_t ahead; /* as many bytes as are read are prefetched from here on */
-  float* partial;  /* [streams][m][partial_rows] registers, added to unless `fresh` */
-  int64_t partial_rows;
+  float* partial;  /* [streams][m][w.count] registers, added to unless `fresh` */
   bool fresh;
 } fb_fixed_tile;
 
@@ -65,9 +64,9 @@ extern const fb_fixed_kernels fb_fixed_avx2, fb_fixed_avx512, fb_fixed_vnni, fb_
 /* Null if the target has none. */
 const fb_fixed_kernels* fb_fixed_of(int32_t target);
 
-/* `count` rows from element `first` on. Scales that cannot be used as stored are written to
- * `buffer`, which has room for one per unit. */
+/* `count` whole rows, or `units` units of one, from element `first` on. Scales that cannot be used
+ * as stored are written to `buffer`, which has room for one per unit. */
 fb_fixed_rows fb_fixed_rows_at(const fb_fixed_kernels* kernels, const fb_weight* weight,
-                               int64_t first, int64_t count, float* buffer);
+                               int64_t first, int64_t count, int64_t units, float* buffer);
 
 #endif

@@ -33,42 +33,60 @@ typedef struct chunk {
   float* x;
 } chunk;
 
-static chunk chunk_at(const panel_job* job, int64_t index) {
-  const int64_t word = index * FB_PANEL_DEPTH, first = word * job->per_word;
-  return (chunk){first, fb_min(FB_PANEL_DEPTH * job->per_word, job->problem->inputs - first),
-                 fb_min(FB_PANEL_DEPTH, job->words - word),
-                 job->x + word * job->x_tiles * job->kernels->tile_rows};
+static int64_t words_of(const fb_panel_kernels* k, int64_t elements) {
+  return fb_ceil_div(elements, k->group) * k->group_words;
 }
 
-/* Pads `filled` rows to the chunk's depth and prepares them; zeroes the others. */
-static void complete_rows(panel_job* job, const chunk* c, float* row, int64_t filled,
-                          int64_t rows) {
+static int64_t chunk_elements(const fb_panel_kernels* k) {
+  return FB_PANEL_DEPTH / k->group_words * k->group;
+}
+
+static chunk chunk_at(const panel_job* job, int64_t index) {
   const fb_panel_kernels* k = job->kernels;
+  const int64_t first = index * chunk_elements(k),
+                count = fb_min(chunk_elements(k), job->problem->inputs - first);
+  return (chunk){first, count, words_of(k, count),
+                 job->x + words_of(k, first) * job->x_tiles * k->tile_rows};
+}
+
+/* Pads rows of elements to the chunk's depth, and prepares them. */
+static void complete_rows(panel_job* job, const chunk* c, float* row, int64_t rows) {
+  const fb_panel_kernels* k = job->kernels;
+  const int64_t used = c->count * fb_dtype_bytes(k->element);
+  const int64_t spare = c->depth * (int64_t)sizeof(float) - used;
   for (int64_t i = 0; i < rows; i++, row += FB_PANEL_STRIDE) {
-    const int64_t used = i < filled ? c->count * fb_dtype_bytes(k->element) : 0;
-    const int64_t spare = c->depth * (int64_t)sizeof(float) - used;
     if (spare) memset((char*)row + used, 0, (size_t)spare);
-    if (used && k->prepare && !k->prepare(row, c->depth)) job->unsuitable = true;
+    if (k->prepare && !k->prepare(row, c->depth)) job->unsuitable = true;
   }
+}
+
+static void clear_rows(float* rows, int64_t begin, int64_t end) {
+  memset(rows + begin * FB_PANEL_STRIDE, 0, (size_t)(end - begin) * FB_PANEL_STRIDE * sizeof *rows);
 }
 
 static void pack_tiles(void* argument, int64_t begin, int64_t end, void* scratch) {
   panel_job* job = argument;
   const fb_problem* p = job->problem;
   const fb_float_kernels* floats = fb_floats_of(p->target);
-  const int64_t height = job->kernels->tile_rows;
+  const fb_panel_kernels* k = job->kernels;
+  const int64_t height = k->tile_rows;
   for (int64_t item = begin; item < end; item++) {
     const int64_t tile = item / job->chunks, rows = fb_min(height, p->m - tile * height);
     const chunk c = chunk_at(job, item % job->chunks);
     for (int64_t i = 0; i < rows; i++) {
       const void* from = fb_at(p->x, (tile * height + i) * p->inputs + c.first, p->dtype);
       float* to = (float*)scratch + i * FB_PANEL_STRIDE;
-      if (job->kernels->element == FB_FLOAT32)
+      if (k->load_x) {
+        if (!k->load_x(p->weight, from, c.count, to, p->dtype)) job->unsuitable = true;
+        continue;
+      }
+      if (k->element == FB_FLOAT32)
         floats->widen(from, to, c.count, p->dtype);
       else
         memcpy(to, from, (size_t)c.count * sizeof(uint16_t));
+      complete_rows(job, &c, to, 1);
     }
-    complete_rows(job, &c, scratch, rows, height);
+    clear_rows(scratch, rows, height);
     floats->transpose(scratch, FB_PANEL_STRIDE, c.x + tile * c.depth * height, height, height,
                       c.depth, FB_FLOAT32);
   }
@@ -79,7 +97,10 @@ static void decode_run(const panel_job* job, int64_t row, int64_t col, int64_t c
   const fb_problem* p = job->problem;
   const int64_t cols = p->weight->cols, first = p->first + row * cols + col;
   fb_prefetch_weight(p->weight, first + PREFETCH_ROWS * cols, count);
-  fb_decoder_of(p->weight)(p->target, p->weight, first, count, out, job->kernels->element);
+  if (job->kernels->load_w)
+    job->kernels->load_w(p->weight, first, count, out);
+  else
+    fb_decoder_of(p->weight)(p->target, p->weight, first, count, out, job->kernels->element);
 }
 
 /* One word of depth for each of matmul's outputs: a row of the weight, or two interleaved. */
@@ -108,7 +129,8 @@ static void decode_panel(panel_job* job, const chunk* c, int64_t output, int64_t
   if (p->product == FB_LINEAR) {
     for (int64_t j = 0; j < outputs; j++, panel += FB_PANEL_STRIDE) {
       decode_run(job, output + j, c->first, c->count, panel);
-      complete_rows(job, c, panel, 1, 1); /* while it is in the first-level cache */
+      if (!job->kernels->load_w)
+        complete_rows(job, c, panel, 1); /* while it is in the first-level cache */
     }
     return;
   }
@@ -121,7 +143,7 @@ static void decode_panel(panel_job* job, const chunk* c, int64_t output, int64_t
     fb_floats_of(p->target)->transpose(spare, FB_PANEL_STRIDE, panel + word, FB_PANEL_STRIDE, count,
                                        outputs, FB_FLOAT32);
   }
-  complete_rows(job, c, panel, outputs, outputs);
+  complete_rows(job, c, panel, outputs);
 }
 
 static void multiply_panel(panel_job* job, int64_t output, int64_t outputs, float* spare) {
@@ -134,7 +156,7 @@ static void multiply_panel(panel_job* job, int64_t output, int64_t outputs, floa
     const chunk c = chunk_at(job, index);
     const int64_t x_size = c.depth * height, x_share = x_size / k->panel_outputs;
     decode_panel(job, &c, output, outputs, panel, spare);
-    complete_rows(job, &c, panel + outputs * FB_PANEL_STRIDE, 0, padded - outputs);
+    clear_rows(panel, outputs, padded);
     for (int64_t tile = 0; tile < job->x_tiles; tile++)
       for (int64_t j = 0; j < padded; j += k->tile_outputs)
         k->tile(panel + j * FB_PANEL_STRIDE, c.x + tile * x_size, c.depth,
@@ -159,28 +181,24 @@ static void multiply_items(void* argument, int64_t begin, int64_t end, void* scr
   if (k->leave) k->leave();
 }
 
-static int64_t elements_per_word(const fb_panel_kernels* k) {
-  return 4 / fb_dtype_bytes(k->element);
-}
-
 static double cost_with(const fb_problem* p, const fb_panel_kernels* k) {
   const double lanes = fb_floats_of(p->target)->lanes, outputs = (double)p->outputs;
-  const double words = (double)fb_round_up(fb_ceil_div(p->inputs, elements_per_word(k)), k->step);
+  const double words = (double)words_of(k, p->inputs);
   const double tiles = (double)fb_ceil_div(p->m, k->tile_rows);
   const bool linear = p->product == FB_LINEAR;
   const double size = (double)p->inputs * outputs;
-  const double runs =
-      size / (double)(linear ? FB_PANEL_DEPTH * elements_per_word(k) : k->panel_outputs / 2);
+  const double runs = size / (double)(linear ? chunk_elements(k) : k->panel_outputs / 2);
   const double moved =
       tiles * k->tile_rows * (words + outputs) + (!linear + !!k->prepare) * words * outputs / 2;
   return tiles * (double)fb_ceil_div(p->outputs, k->tile_outputs) * words * k->word_nanoseconds +
-         size * FB_DECODE_NANOSECONDS + runs * RUN_NANOSECONDS + moved * MOVE_NANOSECONDS / lanes;
+         size * FB_DECODE_NANOSECONDS / (k->load_w ? 3 : 1) + runs * RUN_NANOSECONDS +
+         moved * MOVE_NANOSECONDS / lanes;
 }
 
 static fb_status run_with(const fb_problem* p, const fb_panel_kernels* k) {
-  panel_job job = {.problem = p, .kernels = k, .per_word = elements_per_word(k)};
-  job.words = fb_round_up(fb_ceil_div(p->inputs, job.per_word), k->step);
-  job.chunks = fb_ceil_div(job.words, FB_PANEL_DEPTH);
+  panel_job job = {.problem = p, .kernels = k, .per_word = 4 / fb_dtype_bytes(k->element)};
+  job.words = words_of(k, p->inputs);
+  job.chunks = fb_ceil_div(p->inputs, chunk_elements(k));
   job.x_tiles = fb_ceil_div(p->m, k->tile_rows);
   job.item_outputs = k->panel_outputs / (p->outputs < MANY_OUTPUTS ? 4 : 2);
   const int64_t rows = job.x_tiles * k->tile_rows,
@@ -206,6 +224,20 @@ static fb_status panel_run(const fb_problem* p) {
 }
 
 const fb_multiplier fb_panel = {NULL, panel_cost, panel_run};
+
+static const fb_panel_kernels* fixed_kernels(const fb_problem* p) {
+  const int32_t t = p->target;
+  const fb_panel_kernels* both = FB_VNNI_OR(
+      t, fb_fixed_panels_vnni,
+      FB_AVX512_OR(t, fb_fixed_panels_avx512, FB_AVX2_OR(t, fb_fixed_panels_avx2, NULL)));
+  return both && cost_with(p, both + 1) < cost_with(p, both) ? both + 1 : both;
+}
+
+static bool fixed_supports(const fb_problem* p) { return fb_fixed.supports(p) && fixed_kernels(p); }
+static double fixed_cost(const fb_problem* p) { return cost_with(p, fixed_kernels(p)); }
+static fb_status fixed_run(const fb_problem* p) { return run_with(p, fixed_kernels(p)); }
+
+const fb_multiplier fb_fixed_panel = {fixed_supports, fixed_cost, fixed_run};
 
 static const fb_panel_kernels* amx_kernels(const fb_problem* p) {
   return FB_AMX_OR(p->target, p->dtype == FB_BFLOAT16 ? &fb_panel_amx : &fb_panel_amx_split, NULL);

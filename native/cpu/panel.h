@@ -1,12 +1,13 @@
 /* Tile kernels for products on decoded panels.
  *
- * Depth is counted in 32-bit words, each a float32 or a pair of bfloat16. A panel has one row of
- * words per output. x is transposed, in tiles of [word][tile_rows]. So the weight needs no
+ * Depth is counted in 32-bit words, each a float32 or a pair of 16-bit values. A panel has one row
+ * of words per output. x is transposed, in tiles of [word][tile_rows]. So the weight needs no
  * rearranging for linear, and a tile of sums, [tile_outputs][tile_rows], is y transposed. */
 #ifndef FEWBITS_CPU_PANEL_H
 #define FEWBITS_CPU_PANEL_H
 
 #include "cpu/elements.h"
+#include "cpu/pool.h"
 
 enum {
   FB_PANEL_DEPTH = 256,
@@ -15,7 +16,7 @@ enum {
 
 typedef struct fb_panel_kernels {
   fb_dtype element;
-  int step; /* words; the depth is padded with zeros to a multiple */
+  int group, group_words; /* the depth is padded with zeros to groups of elements, of this size */
   int tile_outputs, tile_rows;
   int panel_outputs;       /* a multiple of 4 * tile_outputs, at most FB_PANEL_DEPTH */
   double word_nanoseconds; /* of a tile */
@@ -28,9 +29,21 @@ typedef struct fb_panel_kernels {
   bool (*prepare)(float* row, int64_t depth);
   void (*enter)(void);
   void (*leave)(void);
+  /* For linear, these may fill a row in place of `element`, the decoder and `prepare`. */
+  bool (*load_x)(const fb_weight* weight, const void* x, int64_t count, float* row, fb_dtype dtype);
+  void (*load_w)(const fb_weight* weight, int64_t first, int64_t count, float* row);
 } fb_panel_kernels;
 
 extern const fb_panel_kernels fb_panel_scalar, fb_panel_neon, fb_panel_avx2, fb_panel_avx512,
     fb_panel_amx, fb_panel_amx_split;
+
+/* Each has a tile of one register of rows, and one of two. */
+extern const fb_panel_kernels fb_fixed_panels_avx2[2], fb_fixed_panels_avx512[2],
+    fb_fixed_panels_vnni[2];
+
+FB_SPECIALISED void fb_prefetch_share(uintptr_t ahead, int tile_size, int panel_outputs) {
+  const int bytes = FB_PANEL_DEPTH * tile_size / panel_outputs * (int)sizeof(float);
+  for (int at = 0; at < bytes; at += FB_CACHE_LINE) fb_prefetch_far((const void*)ahead, at);
+}
 
 #endif

@@ -38,8 +38,8 @@ static void sum_slabs(void* argument, int64_t begin, int64_t end, void* scratch)
       float factors[FB_BLEND_ROWS];
       const int64_t rows = fb_min(FB_BLEND_ROWS, last - row);
       for (int j = 0; j < rows; j++) factors[j] = fb_load(p->x, row + j, p->dtype);
-      const fb_fixed_rows w =
-          fb_fixed_rows_at(job->kernels, p->weight, p->first + row * p->outputs, rows, scratch);
+      const fb_fixed_rows w = fb_fixed_rows_at(job->kernels, p->weight, p->first + row * p->outputs,
+                                               rows, p->outputs / FB_UNIT, scratch);
       job->kernels->blend(&w, factors, sums);
     }
   }

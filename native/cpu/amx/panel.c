@@ -131,7 +131,16 @@ static void split_tile(const float* w, const float* x, int64_t depth, float* sum
   tile_of(w, x, depth, sums, fresh, ahead, true);
 }
 
-const fb_panel_kernels fb_panel_amx = {FB_BFLOAT16, SIDE, TILE,      TILE,  PANEL_OUTPUTS,
-                                       3.7,         tile, check_row, enter, leave};
-const fb_panel_kernels fb_panel_amx_split = {FB_FLOAT32, TILE,      TILE,  TILE, PANEL_OUTPUTS, 4.5,
-                                             split_tile, split_row, enter, leave};
+#define SHARED                                                                            \
+  .group = TILE, .tile_outputs = TILE, .tile_rows = TILE, .panel_outputs = PANEL_OUTPUTS, \
+  .enter = enter, .leave = leave
+
+const fb_panel_kernels fb_panel_amx = {
+    SHARED,       .element = FB_BFLOAT16, .group_words = SIDE, .word_nanoseconds = 3.7,
+    .tile = tile, .prepare = check_row};
+const fb_panel_kernels fb_panel_amx_split = {SHARED,
+                                             .element = FB_FLOAT32,
+                                             .group_words = TILE,
+                                             .word_nanoseconds = 4.5,
+                                             .tile = split_tile,
+                                             .prepare = split_row};

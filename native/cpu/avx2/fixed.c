@@ -7,6 +7,9 @@
 
 #define KERNELS fb_fixed_avx2
 #define ELEMENT(r, j) ((r) % 2 * 16 + 2 * (j) + (r) / 2)
+#define PANELS fb_fixed_panels_avx2
+#define TILE_SIZE 12
+#define WORD_NANOSECONDS 0.18
 #define FEWEST_STREAMS 2
 #define STREAMS 1
 #define DECODE_NANOSECONDS 0.7
@@ -72,4 +75,12 @@ FB_SPECIALISED fb_vector dot_step(const weights* w, const char* x) {
   return _mm256_cvtepi32_ps(sum);
 }
 
+FB_SPECIALISED fb_words products(fb_words a, fb_words b) {
+  return (fb_words)_mm256_madd_epi16((__m256i)a, (__m256i)b);
+}
+FB_SPECIALISED fb_words add_products(fb_words sum, fb_words a, fb_words b) {
+  return sum + products(a, b);
+}
+
 #include "cpu/generic/fixed.h"
+#include "cpu/generic/fixed_panel.h"

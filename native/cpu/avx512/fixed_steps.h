@@ -4,6 +4,7 @@
 #include "cpu/fixed.h"
 
 #define ELEMENT(r, j) (4 * (j) + (r))
+#define TILE_SIZE 24
 #define FEWEST_STREAMS 4
 #define STREAMS 2
 
@@ -54,11 +55,17 @@ FB_SPECIALISED weights decode_step(const tables* t, const uint8_t* codes,
                    _mm512_permutexvar_ps(t->scale_of_lane, _mm512_castps128_ps512(stored))};
 }
 
+FB_SPECIALISED fb_words products(fb_words a, fb_words b) {
+  return (fb_words)_mm512_madd_epi16((__m512i)a, (__m512i)b);
+}
+
 FB_SPECIALISED fb_vector dot_step(const weights* w, const char* x) {
-  __m512i sum = _mm512_madd_epi16(w->levels[0], *(const __m512i*)x);
+  fb_words sum = products((fb_words)w->levels[0], *(const fb_words*)x);
   FB_UNROLL
-  for (int i = 1; i < 4; i++) sum = add_products(sum, w->levels[i], ((const __m512i*)x)[i]);
-  return _mm512_cvtepi32_ps(sum);
+  for (int i = 1; i < 4; i++)
+    sum = add_products(sum, (fb_words)w->levels[i], ((const fb_words*)x)[i]);
+  return fb_vfrom_integers(sum);
 }
 
 #include "cpu/generic/fixed.h"
+#include "cpu/generic/fixed_panel.h"

@@ -21,23 +21,29 @@ enum {
 #define SMALLEST_UNIT 0x1p-96f
 #define LARGEST_UNIT 0x1p120f
 
+/* With `whole_units`, the sum of all of a unit's products fits in int32, and not only a lane's. */
 FB_SPECIALISED bool pack_as(const fb_code_book* book, const void* x, int64_t units, int m,
-                            char* packed, fb_dtype dtype) {
-  const float step = 1 / (book->fixed_one * FB_FIXED_ONE);
+                            char* packed, bool whole_units, fb_dtype dtype) {
+  const float level_step = 1 / book->fixed_one;
+  const float room =
+      0x1p31f * level_step - FB_UNIT; /* for a unit's sum of |x|, less its rounding */
   if (units % STEP_UNITS) memset(packed + units / STEP_UNITS * m * X_BYTES, 0, X_BYTES);
   for (int64_t unit = 0; unit < units; unit++) {
-    fb_vector values[FB_UNIT / FB_LANES], top = fb_vset(0);
+    fb_vector values[FB_UNIT / FB_LANES], top = fb_vset(0), total = fb_vset(0);
     FB_UNROLL
     for (int i = 0; i < FB_UNIT / FB_LANES; i++) {
       values[i] = fb_vload(x, unit * FB_UNIT + i * FB_LANES, dtype);
       top = fb_vmax_magnitude(top, values[i]);
+      total = fb_vadd(total, fb_vabs(values[i]));
     }
     const float largest = fb_vlargest(top);
     if (largest != 0 && !(largest >= SMALLEST_UNIT && largest <= LARGEST_UNIT)) return false;
-    const fb_vector inverse = fb_vset(largest != 0 ? FB_FIXED_ONE / largest : 0);
+    const float step = whole_units ? fb_max_magnitude(largest / INT16_MAX, fb_vsum(total) / room)
+                                   : largest / FB_FIXED_ONE;
+    const fb_vector inverse = fb_vset(largest != 0 ? 1 / step : 0);
     FB_UNROLL
     for (int i = 0; i < FB_UNIT / FB_LANES; i++) values[i] = fb_vmul(values[i], inverse);
-    store_unit(values, largest * step,
+    store_unit(values, step * level_step,
                packed + unit / STEP_UNITS * m * X_BYTES + unit % STEP_UNITS * FB_UNIT_BYTES);
   }
   return true;
@@ -45,7 +51,7 @@ FB_SPECIALISED bool pack_as(const fb_code_book* book, const void* x, int64_t uni
 
 static bool pack(const fb_code_book* book, const void* x, int64_t units, int m, char* packed,
                  fb_dtype dtype) {
-  return FB_WITH_DTYPE(dtype, pack_as, book, x, units, m, packed);
+  return FB_WITH_DTYPE(dtype, pack_as, book, x, units, m, packed, false);
 }
 
 static void unnest(const fb_weight* w, int64_t block, int64_t count, float* restrict out) {
@@ -109,8 +115,8 @@ FB_SPECIALISED void multiply_as(const fb_fixed_tile t, shape s) {
     fb_vector sums[FB_FIXED_ROWS * FB_FIXED_STREAMS];
     FB_UNROLL
     for (int i = 0; i < s.m * s.streams; i++)
-      sums[i] = t.fresh ? fb_vset(0)
-                        : fb_vload(t.partial, (i * t.partial_rows + row) * FB_LANES, FB_FLOAT32);
+      sums[i] =
+          t.fresh ? fb_vset(0) : fb_vload(t.partial, (i * t.w.count + row) * FB_LANES, FB_FLOAT32);
     for (int64_t unit = 0; unit < whole; unit += STEP_UNITS) {
       add_step(&t, &lookup, codes, ahead, scales, STEP_UNITS, x, sums, s);
       codes += STEP_BYTES;
@@ -121,7 +127,7 @@ FB_SPECIALISED void multiply_as(const fb_fixed_tile t, shape s) {
       add_step(&t, &lookup, codes, ahead, scales, (int)(t.units - whole), x, sums, s);
     FB_UNROLL
     for (int i = 0; i < s.m * s.streams; i++)
-      fb_vstore(t.partial, (i * t.partial_rows + row) * FB_LANES, sums[i], FB_FLOAT32);
+      fb_vstore(t.partial, (i * t.w.count + row) * FB_LANES, sums[i], FB_FLOAT32);
   }
 }
 

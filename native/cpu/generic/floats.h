@@ -3,7 +3,6 @@
  * of x for streaming. */
 #include "cpu/floats.h"
 #include "cpu/panel.h"
-#include "cpu/pool.h"
 
 #define LOAD(array, index) fb_vload(array, index, FB_FLOAT32)
 #define STORE(array, index, value) fb_vstore(array, index, value, FB_FLOAT32)
@@ -134,8 +133,7 @@ enum {
 
 static void tile(const float* w, const float* x, int64_t depth, float* sums, bool fresh,
                  uintptr_t ahead) {
-  enum { AHEAD_BYTES = FB_PANEL_DEPTH * TILE_ROWS * sizeof(float) * TILE_OUTPUTS / PANEL_OUTPUTS };
-  for (int at = 0; at < AHEAD_BYTES; at += FB_CACHE_LINE) fb_prefetch_far((const void*)ahead, at);
+  fb_prefetch_share(ahead, TILE_SIZE * FB_LANES, PANEL_OUTPUTS);
   fb_vector partial[TILE_SIZE];
   FB_UNROLL
   for (int at = 0; at < TILE_SIZE; at++) {
@@ -160,7 +158,8 @@ const fb_float_kernels FB_NAMED(fb_floats) = {FB_LANES, widen, narrow, transpose
 #define FMA_NANOSECONDS 0.2
 
 const fb_panel_kernels FB_NAMED(fb_panel) = {.element = FB_FLOAT32,
-                                             .step = 1,
+                                             .group = 1,
+                                             .group_words = 1,
                                              .tile_outputs = TILE_OUTPUTS,
                                              .tile_rows = TILE_ROWS,
                                              .panel_outputs = PANEL_OUTPUTS,
