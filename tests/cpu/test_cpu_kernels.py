@@ -21,11 +21,14 @@ def by_each_kernel(backend, function, x, q):
     return results
 
 
-def check_linear(backend, x, q):
+def check_products(backend, x, q):
+    """The weight is square, so that x serves both."""
     w = reference.decode(q.to_dict("w"))
-    bound = reference.TOLERANCE[x.dtype.name] * reference.product_bound(x, w)
-    for name, y in by_each_kernel(backend, fb.linear, x, q).items():
-        assert (abs(np.float64(y) - reference.product(x, w)) <= bound).all(), name
+    for function, backward in [(fb.linear, False), (fb.matmul, True)]:
+        expected = reference.product(x, w, backward=backward)
+        bound = reference.TOLERANCE[x.dtype.name] * reference.product_bound(x, w, backward=backward)
+        for name, y in by_each_kernel(backend, function, x, q).items():
+            assert (abs(np.float64(y) - expected) <= bound).all(), (name, backward)
 
 
 @pytest.mark.parametrize("dtype", WIDE_DTYPES, ids=str)
@@ -42,15 +45,16 @@ def check_linear(backend, x, q):
     ],
 )
 def test_extreme_magnitudes_keep_the_bound(cpu, dtype, x_size, w_size):
-    q = fb.quantize(reference.varied((40, 256)) * np.float32(w_size))
-    check_linear(cpu, (reference.gaussian((9, 256)) * np.float32(x_size)).astype(dtype), q)
+    q = fb.quantize(reference.varied((256, 256)) * np.float32(w_size))
+    check_products(cpu, (reference.gaussian((9, 256)) * np.float32(x_size)).astype(dtype), q)
 
 
 @pytest.mark.parametrize("format", ["nf4", "fp4"])
 def test_every_level_keeps_the_bound_when_errors_line_up(cpu, format):
-    w = np.repeat(reference.TABLES[format][:, None], 4096, axis=1)
+    """Equal values of x are also the worst case for overflow in fixed point."""
+    w = np.tile(reference.TABLES[format][:, None], (32, 512))
     w[:, 0] = 1
-    check_linear(cpu, np.ones((2, 4096), np.float32), fb.quantize(w, format, blocksize=4096))
+    check_products(cpu, np.ones((2, 512), np.float32), fb.quantize(w, format, blocksize=512))
 
 
 @pytest.mark.parametrize("dtype", reference.DTYPES, ids=str)

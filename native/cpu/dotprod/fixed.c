@@ -14,7 +14,7 @@ FB_SPECIALISED void store_unit(const fb_vector* values, float scale, char* out) 
 }
 
 #define make_tables(book, scale_shift) signed_tables(book)
-#define decode_step(t, codes, scales, units) look_up(t, codes, *(scales))
+#define decode_step(t, codes, scales, units) ((void)(units), look_up(t, codes, *(scales)))
 
 /* Adds one byte of the levels times one byte of x: 0 is the low byte and 1 the high. */
 FB_SPECIALISED int32x4_t add_products(int32x4_t sum, const weights* w, int of_w, const char* x,
