@@ -1,10 +1,9 @@
 """fewbits.compat.install() and `fewbits run`, each in a process of its own."""
 
 import os
-import subprocess
-import sys
 
 import pytest
+from children import run
 
 REPORT = """
 import importlib.metadata, importlib.util, sys
@@ -16,10 +15,7 @@ HIDE = "import sys; sys.modules['bitsandbytes'] = None\n"
 
 def python(*arguments, cwd=None):
     folders = filter(None, os.getenv("PYTHONPATH", "").split(os.pathsep))
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, folders))}
-    return subprocess.run(
-        [sys.executable, *arguments], cwd=cwd, env=environment, capture_output=True, text=True
-    )
+    return run(*arguments, folder=cwd, PYTHONPATH=os.pathsep.join(map(os.path.abspath, folders)))
 
 
 def test_install_imports_no_framework_and_may_be_repeated():

@@ -2,10 +2,9 @@
 
 import os
 import pathlib
-import subprocess
-import sys
 
 import pytest
+from children import run
 
 HERE = pathlib.Path(__file__).parent
 CHECKS = (
@@ -20,11 +19,7 @@ CHECKS = (
 def run_program(folder, device):
     path = os.pathsep.join(filter(None, [str(HERE.parent), os.getenv("PYTHONPATH")]))
     command = ["-m", "fewbits", "run", HERE / "hugging_face_program.py", folder, device]
-    environment = os.environ | {"PYTHONPATH": path, "OMP_NUM_THREADS": "1"}
-    environment["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
-    return subprocess.run(
-        [sys.executable, *command], env=environment, capture_output=True, text=True, timeout=600
-    )
+    return run(*command, PYTHONPATH=path, OMP_NUM_THREADS="1", HF_HUB_DISABLE_PROGRESS_BARS="1")
 
 
 @pytest.fixture(scope="module")

@@ -123,7 +123,7 @@ class _Multiply(torch.autograd.Function):
 
 
 # Function.apply less its Python wrapper, which serves only torch.func and is slow.
-_record: Any = super(torch.autograd.Function, _Multiply).apply  # type: ignore[misc]
+_record: Any = super(torch.autograd.Function, _Multiply).apply
 
 
 def _multiply(x: Tensor, bias: Tensor | None, threshold: float, backward: bool, *parts: Any) -> Any:

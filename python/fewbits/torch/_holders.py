@@ -236,10 +236,9 @@ class Holder4bit(Holder[QuantState]):
 
     def _packed(self) -> Packed:
         weight = self._parameters.get("weight")  # self.weight takes a microsecond
-        state: QuantState | None = getattr(weight, "quant_state", None)
-        if state is None or not isinstance(weight, Params4bit):
-            return self._packed_slowly()
-        return state._pack(weight)
+        if isinstance(weight, Params4bit) and weight.quant_state is not None:
+            return weight.quant_state._pack(weight)
+        return self._packed_slowly()
 
     def _scales(self) -> QuantState | None:
         weight = self.weight
@@ -308,10 +307,9 @@ class Holder8bit(Holder[Tensor]):
 
     def _packed(self) -> Packed:
         weight = self._parameters.get("weight")
-        scales = getattr(weight, "SCB", None)
-        if weight is None or scales is None:
-            return self._packed_slowly()
-        return _packed.int8(weight, scales)
+        if isinstance(weight, Int8Params) and weight.SCB is not None:
+            return _packed.int8(weight, weight.SCB)
+        return self._packed_slowly()
 
     def _scales(self) -> Tensor | None:
         weight = self.weight

@@ -7,6 +7,7 @@ transformers, PEFT and accelerate know them by class name and rebuild one as
 from __future__ import annotations
 
 import copy
+import importlib
 import math
 import operator
 from collections.abc import Callable, Mapping
@@ -266,3 +267,9 @@ class Int8Params(QuantizingParameter):
     def _move_scales(self, convert: Conversion) -> None:
         if self.SCB is not None and not self.is_meta:
             self.SCB = stationary(keep_bits(convert, self.SCB))
+
+
+# Older compilers take a subclass for a tensor only if they are told to.
+if torch.__version__ < "2.8":
+    _traceable = importlib.import_module("torch._dynamo.config").traceable_tensor_subclasses
+    _traceable.update((Params4bit, Int8Params))
