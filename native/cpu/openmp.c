@@ -4,6 +4,7 @@
 
 #include <dlfcn.h>
 #include <pthread.h>
+#include <stdatomic.h>
 #include <stdbool.h>
 #include <stdio.h>
 #include <string.h>
@@ -15,10 +16,13 @@
 enum { LOOKUP_NANOSECONDS = 50 * 1000 * 1000 };
 
 /* GNU's entry point, which LLVM's and Intel's runtimes have too. */
-static void (*parallel)(void (*function)(void*), void* argument, unsigned threads, unsigned flags);
+typedef void parallel_entry(void (*function)(void*), void* argument, unsigned threads,
+                            unsigned flags);
+static parallel_entry* _Atomic parallel; /* set last */
 static int (*max_threads)(void);
 static int (*in_parallel)(void);
-static int64_t next_lookup;
+static int (*binding)(void);
+static _Atomic int64_t next_lookup; /* INT64_MAX while a thread is looking */
 
 /* GNU's runtime hangs in a child whose parent had used it. */
 static bool forked;
@@ -54,9 +58,6 @@ static bool forked_without_exec(void) {
 }
 
 static void look_up(void) {
-  const int64_t now = fb_nanoseconds();
-  if (now < next_lookup) return;
-  next_lookup = now + LOOKUP_NANOSECONDS;
   /* Only a runtime in the global scope: one that a package keeps to itself is not running the
    * model. */
   void* entry = dlsym(RTLD_DEFAULT, "GOMP_parallel");
@@ -66,14 +67,26 @@ static void look_up(void) {
   if (!runtime) return;
   *(void**)&max_threads = dlsym(runtime, "omp_get_max_threads");
   *(void**)&in_parallel = dlsym(runtime, "omp_in_parallel");
-  if (!max_threads || !in_parallel) return;
+  *(void**)&binding = dlsym(runtime, "omp_get_proc_bind");
+  if (!max_threads || !in_parallel || !binding) return;
   forked = pthread_atfork(NULL, NULL, note_fork) || forked_without_exec();
-  *(void**)&parallel = entry;
+  parallel = (parallel_entry*)entry;
 }
 
-int fb_openmp_team(void) {
-  if (!parallel) look_up();
-  return parallel && !forked && !in_parallel() ? max_threads() : 0;
+static void look_up_when_due(void) {
+  const int64_t now = fb_nanoseconds();
+  int64_t due = next_lookup;
+  if (now < due || !atomic_compare_exchange_strong(&next_lookup, &due, INT64_MAX)) return;
+  look_up();
+  if (!parallel) next_lookup = now + LOOKUP_NANOSECONDS;
+}
+
+int fb_openmp_team(int processors) {
+  if (!parallel) look_up_when_due();
+  if (!parallel || forked || in_parallel()) return 0;
+  /* A runtime that binds its threads has narrowed the main thread's affinity to one place. */
+  const int team = max_threads();
+  return team <= processors || binding() ? team : 0;
 }
 
 /* Always the host's own team size: a change of size makes the runtime end or start threads. */
@@ -81,7 +94,10 @@ void fb_openmp_run(void (*function)(void*), void* argument) { parallel(function,
 
 #else
 
-int fb_openmp_team(void) { return 0; }
+int fb_openmp_team(int processors) {
+  (void)processors;
+  return 0;
+}
 void fb_openmp_run(void (*function)(void*), void* argument) { function(argument); }
 
 #endif

@@ -3,10 +3,9 @@
 #ifndef FEWBITS_CPU_OPENMP_H
 #define FEWBITS_CPU_OPENMP_H
 
-/* Neither may be called by two threads at once. */
-
-/* The size of the calling thread's team, or 0 if there is none that is safe to use. */
-int fb_openmp_team(void);
+/* The size of the calling thread's team, or 0 if there is none that is safe to use or it would
+ * crowd the process's `processors`. */
+int fb_openmp_team(int processors);
 
 /* Runs `function` on every member of that team, the caller included, and waits for them. */
 void fb_openmp_run(void (*function)(void* argument), void* argument);

@@ -11,7 +11,6 @@
 enum {
   PREFETCH_ROWS = 12,
   SPARE_ROWS = 32,      /* at least any kernel's tile_rows */
-  MANY_OUTPUTS = 2048,  /* from here on, items can be larger and still share out evenly */
   TRANSPOSED_WORDS = 16 /* of matmul's depth at a time */
 };
 #define MOVE_NANOSECONDS 3.0 /* per register that is transposed or prepared */
@@ -195,12 +194,21 @@ static double cost_with(const fb_problem* p, const fb_panel_kernels* k) {
          moved * MOVE_NANOSECONDS / lanes;
 }
 
+/* As wide as a panel if that leaves each thread two items, and the same number to all. An output's
+ * sum does not depend on its item. matmul's items are runs of a row, so they are kept longer. */
+static int64_t item_outputs(const fb_problem* p, const fb_panel_kernels* k) {
+  const int64_t share = fb_ceil_div(p->outputs, fb_get_num_threads());
+  const int64_t items = fb_max(2, fb_ceil_div(share, k->panel_outputs));
+  return fb_round_up(fb_ceil_div(share, items),
+                     p->product == FB_LINEAR ? k->tile_outputs : k->panel_outputs / 4);
+}
+
 static fb_status run_with(const fb_problem* p, const fb_panel_kernels* k) {
   panel_job job = {.problem = p, .kernels = k, .per_word = 4 / fb_dtype_bytes(k->element)};
   job.words = words_of(k, p->inputs);
   job.chunks = fb_ceil_div(p->inputs, chunk_elements(k));
   job.x_tiles = fb_ceil_div(p->m, k->tile_rows);
-  job.item_outputs = k->panel_outputs / (p->outputs < MANY_OUTPUTS ? 4 : 2);
+  job.item_outputs = item_outputs(p, k);
   const int64_t rows = job.x_tiles * k->tile_rows,
                 items = fb_ceil_div(p->outputs, job.item_outputs);
   const size_t scratch =

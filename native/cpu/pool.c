@@ -144,6 +144,7 @@ static void sleep_until_called(void) {
 }
 
 static void* serve(void* unused) {
+  fb_widen_affinity();
   for (;;) {
     if (spin_for_seat()) {
       help(pool.current);
@@ -197,13 +198,15 @@ static void run_on_workers(job* work, void* scratch) {
 
 static int count_processors(void) {
   pthread_once(&prepared, prepare);
-  if (!pool.processors) pool.processors = (int)fb_min(MAX_THREADS, fb_count_processors());
-  return pool.processors;
+  int count = pool.processors;
+  if (!count) pool.processors = count = (int)fb_min(MAX_THREADS, fb_count_processors());
+  return count;
 }
 
-/* A team serves unless it is smaller than the user asked for, or would crowd the processors. */
-static bool suits(int team) {
-  return team > 1 && team >= pool.requested && team <= count_processors();
+/* The size of the host's team, or 0 if it has no help to give or less than the user asked for. */
+static int find_team(void) {
+  const int team = fb_openmp_team(count_processors());
+  return team > 1 && team >= pool.requested ? team : 0;
 }
 
 static void help_as_guest(void* argument) {
@@ -226,7 +229,9 @@ fb_status fb_set_num_threads(int32_t count) {
 
 int32_t fb_get_num_threads(void) {
   const int requested = pool.requested;
-  return requested ? requested : (int32_t)fb_max(1, count_processors());
+  if (requested) return requested;
+  const int team = find_team();
+  return team ? (int32_t)fb_min(team, MAX_THREADS) : count_processors();
 }
 
 fb_status fb_parallel(int64_t count, double nanoseconds, size_t scratch_bytes, fb_task* task,
@@ -244,7 +249,7 @@ fb_status fb_parallel(int64_t count, double nanoseconds, size_t scratch_bytes, f
   }
   const int64_t least_range = 1 + (int64_t)(RANGE_NANOSECONDS / nanoseconds);
   job work = {task, argument, count, least_range, scratch_bytes, (int)threads, 0, 0};
-  if (suits(fb_openmp_team()))
+  if (find_team())
     run_on_team(&work, scratch);
   else
     run_on_workers(&work, scratch);

@@ -33,6 +33,11 @@ static int count_allowed(void) {
   return CPU_COUNT_S(sizeof sets, sets);
 }
 
+void fb_widen_affinity(void) {
+  cpu_set_t sets[MAX_PROCESSORS / CPU_SETSIZE];
+  if (!sched_getaffinity(getpid(), sizeof sets, sets)) sched_setaffinity(0, sizeof sets, sets);
+}
+
 /* Reads up to two numbers, and leaves alone those that the file does not have. */
 static void read_numbers(const char* mount, const char* group, const char* name, long long* first,
                          long long* second) {
@@ -89,6 +94,8 @@ static int64_t count_quota(void) {
 int fb_count_processors(void) { return (int)fb_max(1, fb_min(count_allowed(), count_quota())); }
 
 #else
+
+void fb_widen_affinity(void) {}
 
 int fb_count_processors(void) { return (int)fb_max(1, sysconf(_SC_NPROCESSORS_ONLN)); }
 

@@ -30,11 +30,11 @@ def holds_in_a_fork(check):
 """
 
 
-def run(script):
+def run(script, **settings):
     environment = {k: v for k, v in os.environ.items() if not k.startswith(("FEWBITS_", "OMP_"))}
     done = subprocess.run(
         [sys.executable, "-c", PRELUDE + textwrap.dedent(script)],
-        env=environment | {"OPENBLAS_NUM_THREADS": "1"},
+        env=environment | {"OPENBLAS_NUM_THREADS": "1"} | settings,
         capture_output=True,
         text=True,
         timeout=300,
@@ -101,9 +101,25 @@ def test_concurrent_callers_get_their_own_results():
     """)
 
 
-def test_pytorchs_threads_are_borrowed_but_never_after_a_fork(torch):
+@pytest.fixture
+def _openmp(torch):
     if "OpenMP" not in torch.__config__.parallel_info() or len(os.sched_getaffinity(0)) < 2:
         pytest.skip("needs OpenMP and two processors")
+
+
+@pytest.mark.usefixtures("_openmp")
+def test_a_bound_team_is_used_although_it_pins_the_main_thread():
+    script = """
+        import torch
+        from fewbits import _loader
+        assert len(os.sched_getaffinity(0)) == 1
+        assert _loader.backend_for("cpu").lib.fb_get_num_threads() == 2
+    """
+    run(script, OMP_PROC_BIND="true", OMP_NUM_THREADS="2")
+
+
+@pytest.mark.usefixtures("_openmp")
+def test_pytorchs_threads_are_borrowed_but_never_after_a_fork():
     run("""
         import torch
         torch.set_num_threads(2)
