@@ -123,6 +123,19 @@ def test_vmap_and_scan_over_weights(jax):
     assert_near(y, X[0] @ np.linalg.multi_dot(list(decoded.swapaxes(1, 2))))
 
 
+def test_a_long_chain_of_calls(jax, jnp, q):
+    """On a GPU, XLA makes a CUDA graph of this."""
+
+    def chain(x, q):
+        for _ in range(6):
+            x = fb.matmul(fb.linear(x, q), q) / 64
+        return x
+
+    compiled = jax.jit(chain)
+    for x in X:
+        assert_near(compiled(x, q), np.float64(chain(jnp.asarray(x), q)))
+
+
 def test_refusals(jax, jnp, q):
     x = jnp.asarray(X)
     with pytest.raises(ValueError, match="w holds NaN"):

@@ -15,7 +15,7 @@ def device_name(device: Array) -> str:
     if device.platform == "cpu":
         return _devices.CPU
     family = "rocm" if "rocm" in device.client.platform_version.lower() else "cuda"
-    if device.platform != "gpu":
+    if device.platform not in ("gpu", family):
         raise ValueError(f"fewbits has no backend for JAX's {device.platform} devices")
     return f"{family}:{device.local_hardware_id}"
 
