@@ -1,0 +1,200 @@
+"""Quantizing and decoding a whole model, from a source to a destination."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fewbits import _files
+from fewbits._arrays import HostArray
+from fewbits._convert import destination, selection
+from fewbits._convert.progress import Progress
+from fewbits._convert.source import Source, read_text
+from fewbits._dtypes import FLOAT32, FLOAT_NAMES, FLOATS, named
+from fewbits._errors import FewbitsError
+from fewbits._files.reader import DTYPE_NAMES
+from fewbits._formats import keys
+from fewbits._formats.layout import FOUR_BIT
+from fewbits._ops import codec
+from fewbits._tensor import QuantizedTensor
+
+SETTINGS = "quantization_config"
+MAX_CALIBRATION_BYTES = 2**20
+
+_SAMPLED_VALUES = 2**18  # of each weight, for its error
+_OUTLIER_THRESHOLD = 6.0
+
+
+@dataclasses.dataclass(frozen=True)
+class Recipe:
+    format: str = "nf4"
+    nested: bool = False
+    method: str = "absmax"
+    skip: Sequence[str] = ()
+    calibration: Path | None = None
+    device: str = "cpu"  # of the calibration
+
+
+@dataclasses.dataclass
+class Outcome:
+    errors: dict[str, float]  # of each quantized weight, relative to its norm
+    kept: dict[str, str]  # the reason for each other tensor
+    nbytes: int
+    uncalibrated: list[str]
+
+
+def quantize(source: Source, target: str, recipe: Recipe, replace: bool) -> Outcome:
+    architecture = selection.Architecture(source.config)
+    architecture.require_loadable()
+    kept = _kept(source, architecture, recipe.skip)
+    chosen = [name for name in source.tensors if name not in kept]
+    config = source.config and source.config | {SETTINGS: _settings(source, recipe, kept, chosen)}
+    outcome = Outcome({}, kept, 0, [])
+    with destination.writing(target, source, config, replace) as writer:
+        encode = _encoder(source, recipe, chosen, outcome)
+        with Progress(source.nbytes) as progress:
+            for name, entry in source.tensors.entries.items():
+                values = source.tensors[name]
+                if name in kept:
+                    writer.add(name, values)
+                else:
+                    if architecture.is_transposed(name):
+                        values = np.ascontiguousarray(values.T)
+                    q = _naming_faults(encode, name, values)
+                    outcome.errors[name] = _error(values, q)
+                    writer.add(name, q)
+                del values  # before the next is read
+                progress.advance(entry.nbytes)
+    outcome.nbytes = writer.nbytes
+    return outcome
+
+
+def _kept(
+    source: Source, architecture: selection.Architecture, skip: Sequence[str]
+) -> dict[str, str]:
+    entries = source.tensors.entries
+    if (source.config or {}).get(SETTINGS) or keys.quantized_names(entries):
+        raise ValueError(
+            "the source is already quantized. Start from the original, or, if it is in "
+            "bitsandbytes' format, from the output of `fewbits dequantize`"
+        )
+    for pattern in skip:
+        if not any(selection.matches(name, pattern) for name in entries):
+            raise ValueError(f"--skip {pattern!r} matches no tensor; `fewbits inspect` lists them")
+    reasons = {name: architecture.reason_to_keep(name, entries[name], skip) for name in entries}
+    kept = {name: reason for name, reason in reasons.items() if reason}
+    if len(kept) == len(entries):
+        found = "; ".join(sorted(set(kept.values()))) or "no tensors"
+        raise ValueError(f"the source has no linear weights to quantize, only: {found}")
+    return kept
+
+
+def _settings(
+    source: Source, recipe: Recipe, kept: dict[str, str], chosen: list[str]
+) -> dict[str, Any]:
+    """What transformers' BitsAndBytesConfig saves."""
+    entries = source.tensors.entries
+    floats = [
+        name.removesuffix(".weight")
+        for name in kept
+        if name.endswith(".weight") and len(entries[name].shape) == 2
+    ]
+    config, four_bit = source.config or {}, recipe.format in FOUR_BIT
+    dtype = config.get("dtype") or config.get("torch_dtype")
+    if dtype not in FLOAT_NAMES:
+        dtype = DTYPE_NAMES[entries[chosen[0]].dtype]
+    return {
+        "quant_method": "bitsandbytes",
+        "load_in_4bit": four_bit,
+        "load_in_8bit": not four_bit,
+        "bnb_4bit_quant_type": recipe.format if four_bit else "fp4",
+        "bnb_4bit_use_double_quant": recipe.nested,
+        "bnb_4bit_compute_dtype": dtype,
+        "bnb_4bit_quant_storage": "uint8",
+        "llm_int8_threshold": _OUTLIER_THRESHOLD,
+        "llm_int8_has_fp16_weight": False,
+        "llm_int8_enable_fp32_cpu_offload": False,
+        "llm_int8_skip_modules": selection.exemptions(
+            floats, [name.removesuffix(".weight") for name in chosen]
+        ),
+    }
+
+
+Encoder = Callable[[str, HostArray], QuantizedTensor]
+
+
+def _encoder(source: Source, recipe: Recipe, chosen: list[str], outcome: Outcome) -> Encoder:
+    def plain(name: str, values: HostArray) -> QuantizedTensor:
+        return codec.quantize(values, recipe.format, nested=recipe.nested, method=recipe.method)
+
+    if recipe.calibration is None:
+        return plain
+    text = read_text(recipe.calibration, MAX_CALIBRATION_BYTES).strip()
+    if not text:
+        raise ValueError(f"{recipe.calibration} holds no text to calibrate on")
+    if source.folder is None or source.config is None:
+        raise ValueError("--calibrate runs the model, so it needs a folder with a config.json")
+    try:
+        from fewbits._convert import calibration
+    except ImportError as error:
+        raise FewbitsError(f"--calibrate needs {error.name}: pip install 'fewbits[hf]'") from None
+    calibrator = calibration.for_checkpoint(
+        source.folder, source.config, text, chosen, recipe.device
+    )
+
+    def calibrated(name: str, values: HostArray) -> QuantizedTensor:
+        q = calibrator.quantize(name, values, recipe.format, nested=recipe.nested)
+        if q is None:
+            outcome.uncalibrated.append(name)
+        return q or plain(name, values)
+
+    return calibrated
+
+
+def _naming_faults(encode: Encoder, name: str, values: HostArray) -> QuantizedTensor:
+    try:
+        return encode(name, values)
+    except ValueError:
+        if np.isfinite(values).all():
+            raise
+        raise ValueError(f"{name!r} holds NaN or infinity: repair it, or --skip it") from None
+
+
+def _error(values: HostArray, q: QuantizedTensor) -> float:
+    """Over evenly spaced rows: measuring all would cost more than quantizing them."""
+    rows = np.arange(0, len(values), math.ceil(values.size / _SAMPLED_VALUES))
+    original = values[rows].astype(FLOAT32)
+    unit = float(np.abs(original).max()) or 1.0
+    difference = (codec.embedding(rows, q, dtype=FLOAT32) - original) / unit
+    return math.sqrt(np.square(difference).sum() / max(np.square(original / unit).sum(), 1))
+
+
+def dequantize(source: Source, target: str, dtype: str | None, replace: bool) -> tuple[int, int]:
+    """Returns how many tensors were decoded, and the bytes written."""
+    count = len(keys.quantized_names(source.tensors))
+    if not count:
+        raise ValueError("the source has no tensors in a quantized format that fewbits knows")
+    architecture = selection.Architecture(source.config)
+    config = source.config and {key: item for key, item in source.config.items() if key != SETTINGS}
+    if config and dtype:
+        config |= {key: dtype for key in ("dtype", "torch_dtype") if key in config}
+    with (
+        destination.writing(target, source, config, replace) as writer,
+        Progress(source.nbytes) as progress,
+    ):
+        for name, tensor in _files.read_tensors(source.tensors):
+            if isinstance(tensor, QuantizedTensor):
+                values = codec.dequantize(tensor, dtype=dtype)
+                if architecture.is_transposed(name):
+                    values = np.ascontiguousarray(values.T)
+            else:
+                values = tensor.astype(named(dtype)) if dtype and tensor.dtype in FLOATS else tensor
+            writer.add(name, values)
+            progress.advance(tensor.nbytes)
+        progress.advance(source.nbytes)  # the keys that only describe a tensor
+    return count, writer.nbytes

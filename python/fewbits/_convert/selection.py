@@ -1,0 +1,134 @@
+"""Which tensors of a checkpoint are the weights of linear layers, judged without PyTorch.
+
+transformers turns every nn.Linear that the config does not exempt into a quantized layer. Keeping a
+weight as floats is therefore always safe, provided that it is listed, so doubtful ones are kept.
+"""
+
+from __future__ import annotations
+
+import fnmatch
+import re
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+from fewbits._files.reader import Entry
+
+EXPERTS = "experts, which bitsandbytes cannot load quantized (fewbits.hf can)"
+NOT_MATRICES = "norms, biases and others that are not a layer's matrix"
+
+_FLOATS = ("F32", "F16", "BF16")
+_SMALLEST_SIDE = 8
+
+_EMBEDDING = re.compile(
+    r".*emb(ed(ding)?s?)?([_\d].*)?|w[tp]e|shared|.*relative_attention_bias|.*codebook.*"
+)
+_ROUTER = re.compile(r"(.*\.)?(\w*router(\..*)?|gate|shared_expert_gate|gate\.wg)")
+_EXPERT = re.compile(r"(.*\.)?experts(\..*)?")
+_HEADS = (
+    *("lm_head", "embed_out", "proj_out", "output_projection", "vocab_projector", "cls"),
+    *("vocab_transform", "predictions", "generator_lm_head", "classifier", "pre_classifier"),
+    *("classification_head", "score", "qa_outputs", "pooler", "head", "decoder"),
+    *("lm_loss", "pred_layer", "predictions.decoder"),
+)
+
+# The models built of Conv1D, a linear layer that stores its weight as (in, out).
+_CONV1D_MODELS = {"gpt2", "gpt-sw3", "openai-gpt", "imagegpt", "decision_transformer", "clvp"}
+_CONV1D_LAYERS = ("c_attn", "q_attn", "c_proj", "c_fc")
+
+# Layers that transformers will not load quantized, by model type.
+_FLOAT_LAYERS = {
+    "wo": {"t5", "mt5", "umt5", "udop", "pop2piano"},
+    "weights_proj": {"axk2", "deepseek_v32", "glm_moe_dsa"},
+    "compressor": {"deepseek_v4"},
+}
+# Models whose stored weights transformers splits as it loads them, which codes do not allow.
+_SPLIT_MODELS = {
+    *("gte", "hrm_text", "jina_embeddings_v3", "lara_mini", "llama4", "llama4_text"),
+    *("nemo_speechlm", "nomic_bert", "param2moe", "sarvam_moe"),
+}
+# Models with linear layers of their own kind, which transformers never quantizes.
+_CLOSED_MODELS = {"falcon", "ibert"}
+
+
+def matches(name: str, pattern: str) -> bool:
+    """Whether the pattern, which may have wildcards, is a dotted run of the name."""
+    return fnmatch.fnmatchcase(f".{name}.", f"*.{pattern}.*")
+
+
+def is_head(layer: str) -> bool:
+    steps = layer.split(".")
+    is_repeated = any(step.isdigit() for step in steps)
+    return "lm_head" in layer or (not is_repeated and (steps[-1] in _HEADS or "pooler" in steps))
+
+
+def is_router(layer: str) -> bool:
+    return bool(_ROUTER.fullmatch(layer))
+
+
+def _settings(config: object, key: str) -> Iterator[Any]:
+    """The key's values in a config and in those of its parts."""
+    if isinstance(config, dict):
+        for name, value in config.items():
+            yield from [value] if name == key else _settings(value, key)
+
+
+class Architecture:
+    """What a transformers config, if there is one, says about the tensors."""
+
+    def __init__(self, config: Mapping[str, Any] | None) -> None:
+        self.types = {kind for kind in _settings(config, "model_type") if isinstance(kind, str)}
+
+    def require_loadable(self) -> None:
+        for kind in sorted(self.types & (_SPLIT_MODELS | _CLOSED_MODELS)):
+            advice = "; fewbits.hf can quantize it as it loads" if kind in _SPLIT_MODELS else ""
+            raise ValueError(f"transformers could not load a converted {kind} model{advice}")
+
+    def is_transposed(self, name: str) -> bool:
+        layer = name.removesuffix(".weight").rpartition(".")[2]
+        return layer in _CONV1D_LAYERS and bool(self.types & _CONV1D_MODELS)
+
+    def reason_to_keep(self, name: str, entry: Entry, skip: Sequence[str]) -> str | None:
+        """Why the tensor stays as it is, or None if it is to be quantized."""
+        layer, _, last = name.rpartition(".")
+        steps = layer.split(".")
+        if _EXPERT.fullmatch(layer) and self.types and len(entry.shape) > 1:
+            return EXPERTS
+        if len(entry.shape) != 2 or last != "weight":
+            return NOT_MATRICES
+        if entry.dtype not in _FLOATS:
+            return f"of dtype {entry.dtype}"
+        for pattern in skip:
+            if matches(name, pattern):
+                return f"matching --skip {pattern}"
+        if is_head(layer):
+            return "output heads"
+        named = [step for step in steps if not step.isdigit()]
+        if named and _EMBEDDING.fullmatch(named[-1]):
+            return "embeddings"
+        if is_router(layer):
+            return "routers"
+        if min(entry.shape) < _SMALLEST_SIDE:
+            return "too small to gain"
+        if self.types and len(named) == len(steps):
+            return "outside the repeated layers"
+        for pattern, types in _FLOAT_LAYERS.items():
+            if self.types & types and matches(name, pattern):
+                return "layers that transformers needs as floats"
+        return None
+
+
+def exemptions(kept: Iterable[str], quantized: Collection[str]) -> list[str]:
+    """`llm_int8_skip_modules` for these layers.
+
+    transformers may add, drop or rename the start of a name, and compares both ends of it with
+    each entry. So an entry is the shortest ending that no quantized layer's name contains. Heads
+    are listed even if absent, since they may be tied, or be added for another task.
+    """
+    taken = "\n".join(quantized)
+    entries = [head for head in _HEADS if head not in taken]
+    for layer in kept:
+        steps = layer.split(".")
+        endings = (".".join(steps[i:]) for i in reversed(range(len(steps))))
+        usable = (e for e in endings if re.fullmatch(r"[\w.]*[a-zA-Z][\w.]*", e) and e not in taken)
+        entries.append(next(usable, rf"(\w+\.)?{re.escape(layer)}$"))
+    return sorted(set(entries))

@@ -1,0 +1,76 @@
+"""Reads every tensor of a checkpoint, and collects all that is wrong with it."""
+
+from __future__ import annotations
+
+import re
+from typing import NamedTuple
+
+import numpy as np
+
+from fewbits import _files
+from fewbits._arrays import HostArray
+from fewbits._convert.models import SETTINGS
+from fewbits._convert.source import CONFIG, Source
+from fewbits._dtypes import FLOAT16, Shape, is_bfloat16
+from fewbits._errors import FormatError
+from fewbits._files.reader import DTYPE_NAMES
+from fewbits._formats import keys
+from fewbits._formats.layout import FOUR_BIT
+
+
+class Listing(NamedTuple):
+    name: str
+    shape: Shape
+    dtype: str
+    nbytes: int
+    format: str | None = None
+    blocksize: int | None = None
+    nested: bool = False
+
+
+def examine(source: Source) -> tuple[list[Listing], list[str]]:
+    checkpoint, entries = source.tensors, source.tensors.entries
+    int8_dtypes = _files._int8_dtypes(checkpoint)
+    tensors, problems, plain = [], [], dict(entries)
+    for name in keys.quantized_names(entries):
+        own = [*keys.keys_of(name, "nf4"), *keys.int8_keys(name)]
+        nbytes = sum(plain.pop(key).nbytes for key in own if key in plain)
+        try:
+            layout, parts = keys.decode(checkpoint, name, int8_dtypes.get(name, FLOAT16))
+        except FormatError as error:
+            problems.append(str(error))
+            continue
+        if not all(np.isfinite(part).all() for part in parts.values() if part.dtype.kind == "f"):
+            problems.append(f"{name!r} has scales that are NaN or infinite")
+        form = (layout.format, layout.blocksize, bool(layout.nested_blocksize))
+        tensors.append(Listing(name, layout.shape, layout.dtype.name, nbytes, *form))
+    for name, entry in plain.items():
+        dtype = DTYPE_NAMES.get(entry.dtype)
+        if dtype and _has_nan(checkpoint[name]):  # infinity is at home in a mask
+            problems.append(f"{name!r} holds NaN")
+        tensors.append(Listing(name, entry.shape, dtype or entry.dtype, entry.nbytes))
+    tensors.sort(key=lambda tensor: re.sub(r"\d+", lambda n: n[0].zfill(12), tensor.name))
+    formats = {tensor.format for tensor in tensors if tensor.format}
+    return tensors, problems + _disagreements(source, formats)
+
+
+def _has_nan(values: HostArray) -> bool:
+    return (values.dtype.kind == "f" or is_bfloat16(values.dtype)) and bool(np.isnan(values).any())
+
+
+def _disagreements(source: Source, formats: set[str]) -> list[str]:
+    if source.config is None:
+        return []
+    settings = source.config.get(SETTINGS)
+    if not isinstance(settings, dict):
+        return [f"{CONFIG} has no {SETTINGS}, but tensors are quantized"] if formats else []
+    if settings.get("load_in_4bit"):
+        expected = set(FOUR_BIT)  # each weight's own state decides between them
+    elif settings.get("load_in_8bit"):
+        expected = {"int8"}
+    else:
+        return []
+    if formats and formats <= expected:
+        return []
+    found = " and ".join(sorted(formats)) or "not quantized"
+    return [f"{CONFIG} asks for {' or '.join(sorted(expected))}, but the tensors are {found}"]
