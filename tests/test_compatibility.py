@@ -19,6 +19,7 @@ MODULES = {
     "fewbits.int8": None,
     "fewbits.optim": None,
     "fewbits.jax": "jax",
+    "fewbits.hf": "transformers",
     "fewbits.compat": None,
     "fewbits.torch": "torch",
     "fewbits.torch.optim": "torch",

@@ -1,0 +1,6 @@
+"""fewbits as a quantization method of transformers. Importing this module registers it."""
+
+from fewbits.hf._config import FewbitsConfig
+from fewbits.hf._loading import from_pretrained
+
+__all__ = ["FewbitsConfig", "from_pretrained"]

@@ -1,0 +1,236 @@
+"""The quantizer that transformers calls while it loads a model."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor, nn
+from transformers.core_model_loading import ConversionOps, WeightConverter
+from transformers.quantizers.auto import register_quantizer
+from transformers.quantizers.base import HfQuantizer
+
+from fewbits._convert import calibration, feedback
+from fewbits._errors import FormatError
+from fewbits._formats import keys
+from fewbits._ops import codec
+from fewbits._tensor import QuantizedTensor
+from fewbits.hf import _experts, _weights
+from fewbits.hf._config import METHOD, Calibration, FewbitsConfig
+from fewbits.hf._weights import ExpertsSlot, LinearSlot, Slot
+from fewbits.torch import dequantize_model
+
+
+class Quantizer(HfQuantizer):
+    quantization_config: FewbitsConfig
+
+    def __init__(self, quantization_config: FewbitsConfig, **options: Any) -> None:
+        super().__init__(quantization_config, **options)
+        # A copy, since the caller may load another model with theirs.
+        self.quantization_config = FewbitsConfig.from_dict(quantization_config.to_dict())
+        self.quantization_config._exemptions = quantization_config._exemptions
+        self.calibration = quantization_config._calibration
+        self.slots: dict[str, Slot] = {}  # only while loading
+        self.faults: list[str] = []
+
+    def validate_environment(self, *_: Any, device_map: Any = None, **__: Any) -> None:
+        places = (
+            {str(place) for place in device_map.values()} if isinstance(device_map, dict) else ()
+        )
+        if "disk" in places or ("cpu" in places and len(places) > 1):
+            raise ValueError(
+                "fewbits cannot offload part of a model: give it a device_map of GPUs alone, or "
+                "of the CPU alone"
+            )
+
+    def _process_model_before_weight_loading(self, model: Any, **_: Any) -> None:
+        config = self.quantization_config
+        self.slots = (_weights.stored if self.pre_quantized else _weights.to_quantize)(
+            model, config
+        )
+        config._weights = _weights.record(model, self.slots)
+        for slot in self.slots.values():
+            if self.calibration is None:
+                slot.prepare(config)
+            # Before accelerate wraps it. Until there are codes it defers to the class.
+            if _experts.is_standard(slot.module):
+                _experts.install(slot.module)
+
+    def param_needs_quantization(self, model: Any, param_name: str, **_: Any) -> bool:
+        return param_name in self.slots and self.calibration is None
+
+    def param_element_size(self, model: Any, param_name: str, param: Tensor) -> float:
+        if not self.param_needs_quantization(model, param_name):
+            return param.element_size()
+        config = self.quantization_config
+        scale_bytes = 1 if config.nested else 4
+        return 1 if config.format == "int8" else 0.5 + scale_bytes / (config.blocksize or 64)
+
+    def get_quantize_ops(self) -> ConversionOps:
+        return _Quantize(self)
+
+    def update_weight_conversions(self, weight_conversions: Any, model: Any = None) -> list[Any]:
+        """Gathers the keys of each stored weight.
+
+        The first converter to match a key wins. The model's own would take experts' codes for
+        floats, but must see the floats of single experts, which are named like linear layers.
+        """
+        if not self.pre_quantized:
+            return list(weight_conversions)
+
+        def gathering(kind: type[Slot]) -> list[Any]:
+            names = {_ending(name) for name, slot in self.slots.items() if isinstance(slot, kind)}
+            return [
+                _Gather(self, name).converter() for name in sorted(names, key=len, reverse=True)
+            ]
+
+        return [*gathering(ExpertsSlot), *weight_conversions, *gathering(LinearSlot)]
+
+    def _process_model_after_weight_loading(self, model: Any, **_: Any) -> Any:
+        slots, self.slots = self.slots, {}
+        if self.calibration is not None:
+            self._calibrate(model, slots, self.calibration)
+            self.calibration = None
+        faults = self.faults or [
+            f"{n!r} is missing" for n, slot in slots.items() if not slot.filled
+        ]
+        if faults:
+            more = f" (and {len(faults) - 1} more)" if len(faults) > 1 else ""
+            raise FormatError(f"{model.name_or_path}: {faults[0]}{more}")
+        for slot in slots.values():
+            slot.finish()
+        # Saving undoes the conversions that loading made, but codes cannot be split or stacked.
+        model._weight_conversions = [
+            step
+            for step in getattr(model, "_weight_conversions", None) or ()
+            if not isinstance(step, WeightConverter)
+            or not any(re.search(target, name) for target in step.target_patterns for name in slots)
+        ]
+        return model
+
+    def encode(self, values: Tensor, **options: Any) -> QuantizedTensor:
+        config = self.quantization_config
+        options |= {"blocksize": config.blocksize, "nested": config.nested, "method": config.method}
+        return codec.quantize(values, config.format, **options)
+
+    def _calibrate(self, model: Any, slots: Mapping[str, Slot], given: Calibration) -> None:
+        config, samples = self.quantization_config, _token_ids(model, given)
+        squares: dict[nn.Module, dict[str, Tensor]] = {
+            slot.module: {}
+            for slot in slots.values()
+            if _experts.is_standard(slot.module) and not slot.module.is_transposed
+        }
+        if squares:
+            hooks = {module: _experts.watcher(module, sums) for module, sums in squares.items()}
+            calibration.observe(model, samples, hooks)
+        layers = {name: slot.module for name, slot in slots.items() if isinstance(slot, LinearSlot)}
+        calibrator = calibration.Calibrator(model, samples, layers)
+        # The model stays as floats until every layer has been measured.
+        results = {}
+        for name, slot in slots.items():
+            values = slot.orient(getattr(slot.module, slot.attribute).data)
+            sums = squares.get(slot.module, {}).get(slot.attribute)
+            results[name] = calibrator.quantize(
+                name, values, config.format, blocksize=config.blocksize, nested=config.nested
+            ) or self.encode(values, importance=None if sums is None else feedback.floored(sums))
+        for name, slot in slots.items():
+            slot.prepare(config)
+            slot.fill(results.pop(name).to_dict("weight"))
+
+    def _dequantize(self, model: Any, dtype: torch.dtype | str | None = None) -> Any:
+        # Saving a model leaves the dtype in its config as a name.
+        return dequantize_model(model, getattr(torch, dtype) if isinstance(dtype, str) else dtype)
+
+    def is_serializable(self, *_: Any, **__: Any) -> bool:
+        return True
+
+    @property
+    def is_trainable(self) -> bool:
+        return True
+
+
+register_quantizer(METHOD)(Quantizer)
+
+
+def _token_ids(model: Any, given: Calibration) -> list[list[int]]:
+    texts = [item for item in given if isinstance(item, str)]
+    if not texts:
+        return [item for item in given if not isinstance(item, str)]
+    tokenizer = transformers.AutoTokenizer.from_pretrained(model.name_or_path)
+    return calibration.windows(model, tokenizer, texts)
+
+
+def _ending(name: str) -> str:
+    return ".".join(name.split(".")[-2:])
+
+
+def _only(value: Tensor | list[Tensor]) -> Tensor:
+    return value[0] if isinstance(value, list) else value
+
+
+class _Step(ConversionOps):
+    """A step of transformers' loading. Faults are kept, as it would bury their messages."""
+
+    def __init__(self, quantizer: Quantizer) -> None:
+        self.hf_quantizer = quantizer  # by this name, transformers knows not to cast the inputs
+
+    def __deepcopy__(self, memo: object) -> _Step:
+        return self
+
+    def fill(self, name: str, entries: Mapping[str, Tensor]) -> Tensor:
+        slot = self.hf_quantizer.slots[name]
+        try:
+            if "weight" not in entries:
+                raise FormatError("its codes are missing")
+            if len(entries) == 1:
+                entries = self._encoded(slot, entries["weight"])
+            return slot.fill(entries)
+        except (FormatError, TypeError, ValueError) as error:
+            self.hf_quantizer.faults.append(f"{name!r}: {error}")
+            return torch.zeros(slot.shape[-1:])
+
+    def _encoded(self, slot: Slot, floats: Tensor) -> dict[str, Tensor]:
+        if not floats.is_floating_point():
+            raise FormatError("its scales are missing")
+        if slot.orient(floats).shape != slot.shape:
+            raise FormatError(
+                f"it has shape {tuple(floats.shape)} but the model needs {slot.shape}"
+            )
+        return self.hf_quantizer.encode(slot.orient(floats)).to_dict("weight")
+
+
+class _Quantize(_Step):
+    def convert(self, input_dict: dict[str, Any], *_: Any, **__: Any) -> dict[str, Any]:
+        return {
+            name: self.fill(name, {"weight": _only(value)})
+            if name in self.hf_quantizer.slots
+            else value
+            for name, value in input_dict.items()
+        }
+
+
+class _Gather(_Step):
+    """For the weights whose names have one ending, such as "q_proj.weight"."""
+
+    def __init__(self, quantizer: Quantizer, ending: str) -> None:
+        super().__init__(quantizer)
+        self.ending = ending
+        format = quantizer.quantization_config.format
+        pairs = zip(keys.keys_of(ending, format), keys.keys_of("weight", format), strict=True)
+        self.entry_of = {f"{key}$": entry for key, entry in pairs}
+
+    def converter(self) -> WeightConverter:
+        return WeightConverter(list(self.entry_of), self.ending, [self])
+
+    def convert(self, input_dict: dict[str, Any], *_: Any, **context: Any) -> dict[str, Any]:
+        name = context["full_layer_name"]
+        entries = {self.entry_of[pattern]: _only(value) for pattern, value in input_dict.items()}
+        if name in self.hf_quantizer.slots:
+            return {name: self.fill(name, entries)}
+        if len(entries) > 1:
+            self.hf_quantizer.faults.append(f"{name!r} is quantized, but the config says it is not")
+        expected = context["model"].get_parameter_or_buffer(name)
+        return {name: entries.get("weight", expected).to(expected.dtype)}

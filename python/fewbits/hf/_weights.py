@@ -1,0 +1,178 @@
+"""Which weights of a model are quantized, and how each is put in its module."""
+
+from __future__ import annotations
+
+import collections
+import re
+import warnings
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from torch import Tensor, nn
+from transformers.quantizers.base import HfQuantizer
+from transformers.quantizers.quantizers_utils import should_convert_module
+
+from fewbits._convert import selection
+from fewbits._errors import FormatError
+from fewbits.hf import _experts
+from fewbits.hf._config import FewbitsConfig
+from fewbits.torch import Linear4bit, Linear8bitLt, QuantState, _models, _parametrize
+
+
+class Slot:
+    """The place of one weight that is to be quantized."""
+
+    def __init__(self, model: nn.Module, name: str) -> None:
+        self.model, self.name = model, name
+        self.path, _, self.attribute = name.rpartition(".")
+        self.module: Any = model.get_submodule(self.path)
+        self.shape = tuple(self.orient(getattr(self.module, self.attribute)).shape)
+        self.filled = False
+
+    def orient(self, values: Tensor) -> Tensor:
+        """A checkpoint's floats as they are to be quantized."""
+        return values
+
+    def prepare(self, config: FewbitsConfig) -> None:
+        """Before the codes come."""
+
+    def fill(self, entries: Mapping[str, Tensor]) -> nn.Parameter:
+        """Takes the checkpoint keys of a weight named "weight". Returns the module's parameter."""
+        raise NotImplementedError
+
+    def finish(self) -> None:
+        """After loading."""
+
+
+class LinearSlot(Slot):
+    def __init__(self, model: nn.Module, name: str) -> None:
+        self.source_class = type(model.get_submodule(name.rpartition(".")[0]))
+        super().__init__(model, name)
+
+    def orient(self, values: Tensor) -> Tensor:
+        return values if self.source_class is nn.Linear else values.t()
+
+    def prepare(self, config: FewbitsConfig) -> None:
+        old, (rows, cols) = self.module, self.shape
+        new: Any
+        if config.format == "int8":
+            new = Linear8bitLt(cols, rows, False, False, config.threshold, device="meta")
+        else:
+            new = Linear4bit(cols, rows, False, None, config.nested, config.format, device="meta")
+        new.bias, new.source_cls = old.bias, self.source_class
+        self.module = _models._take_over(new, old)
+        self.model.set_submodule(self.path, new)
+
+    def fill(self, entries: Mapping[str, Tensor]) -> nn.Parameter:
+        scales = {key: value for key, value in entries.items() if key != "weight"}
+        self.module._load_weight(entries["weight"], scales, assign=True)
+        self.module._is_hf_initialized = self.filled = True
+        weight: nn.Parameter = self.module.weight
+        return weight
+
+
+class ExpertsSlot(Slot):
+    state: QuantState
+
+    def prepare(self, config: FewbitsConfig) -> None:
+        self.dtype = getattr(self.module, self.attribute).dtype
+
+    def fill(self, entries: Mapping[str, Tensor]) -> nn.Parameter:
+        self.state = QuantState.from_dict({k: v for k, v in entries.items() if k != "weight"}, None)
+        if self.state.shape != self.shape:
+            raise FormatError(f"it has shape {self.state.shape} but the model needs {self.shape}")
+        self.state._check(entries["weight"])
+        codes = nn.Parameter(_parametrize._as_bytes(entries["weight"]), requires_grad=False)
+        setattr(self.module, self.attribute, codes)
+        self.module._is_hf_initialized = self.filled = True
+        return codes
+
+    def finish(self) -> None:
+        # Not sooner, as transformers could not then assign the codes.
+        _parametrize.attach(
+            self.module, self.attribute, getattr(self.module, self.attribute), self.state
+        )
+        self.module.parametrizations[self.attribute][0].dtype = self.dtype
+        del self.state
+
+
+def _candidates(model: nn.Module) -> dict[str, type[Slot]]:
+    found: dict[str, type[Slot]] = {}
+    for path, module in model.named_modules():
+        if _models._is_linear(module):
+            found[f"{path}.weight"] = LinearSlot
+        elif _experts.is_standard(module) or "experts" in path.rpartition(".")[2]:
+            for name, parameter in module.named_parameters(recurse=False):
+                if parameter.ndim == 3 and "bias" not in name:
+                    found[f"{path}.{name}"] = ExpertsSlot
+    return found
+
+
+def to_quantize(model: Any, config: FewbitsConfig) -> dict[str, Slot]:
+    """Of a model that loads from floats."""
+    candidates = _candidates(model)
+    for pattern in config.skip:
+        if not any(selection.matches(name, pattern) for name in candidates):
+            raise ValueError(f"FewbitsConfig: skip has {pattern!r}, which matches no layer")
+    ties = model.all_tied_weights_keys
+    patterns = [*config.skip, *(model._keep_in_fp32_modules or ())]
+    patterns += getattr(model, "_keep_in_fp32_modules_strict", None) or ()
+    body, head = set(model.base_model.modules()), model.get_output_embeddings()
+    slots = {}
+    for name, kind in candidates.items():
+        slot = kind(model, name)
+        is_kept = (
+            slot.module not in body
+            or slot.module is head
+            or name in (*ties, *ties.values())
+            or selection.is_head(slot.path)
+            or selection.is_router(slot.path)
+            or any(selection.matches(name, pattern) for pattern in patterns)
+        )
+        if not is_kept:
+            slots[name] = slot
+    if config.format == "int8" and any(isinstance(s, ExpertsSlot) for s in slots.values()):
+        warnings.warn("fewbits: in int8 the experts stay floats; nf4 covers them", stacklevel=1)
+        slots = {name: slot for name, slot in slots.items() if isinstance(slot, LinearSlot)}
+    if not slots:
+        raise ValueError(f"FewbitsConfig: {type(model).__name__} has no layer left to quantize")
+    return slots
+
+
+def stored(model: Any, config: FewbitsConfig) -> dict[str, Slot]:
+    """Of a model that loads from a quantized checkpoint."""
+    candidates = _candidates(model)
+    if config._weights is not None:
+        listed = set(config._weights)
+        names = [n for n in candidates if listed & {_inner(model, n), _general(_inner(model, n))}]
+    else:  # the layers that transformers would give to bitsandbytes
+        exempt = HfQuantizer.get_modules_to_not_convert(
+            model, config._exemptions, model._keep_in_fp32_modules
+        )
+        names = [
+            name
+            for name, kind in candidates.items()
+            if kind is LinearSlot and should_convert_module(name.removesuffix(".weight"), exempt)
+        ]
+    return {name: candidates[name](model, name) for name in names}
+
+
+def record(model: Any, names: Collection[str]) -> list[str]:
+    """The list that `stored` reads. Call it before any slot is prepared."""
+    kinds = collections.defaultdict(list)
+    for name in _candidates(model):
+        kinds[_general(_inner(model, name))].append(name)
+    listed = []
+    for kind, members in kinds.items():
+        chosen = [_inner(model, name) for name in members if name in names]
+        listed += [kind] if len(chosen) == len(members) else chosen
+    return listed
+
+
+def _inner(model: Any, name: str) -> str:
+    """The same under every head."""
+    return name.removeprefix(f"{model.base_model_prefix}.")
+
+
+def _general(name: str) -> str:
+    return re.sub(r"(?<![^.])\d+(?=\.)", "*", name)
