@@ -12,6 +12,9 @@ compiled  the same modules over a static cache: one decoder layer is compiled, a
           is captured as a CUDA graph. Its logits are checked against transformers' first.
 train     LoRA of rank 16 on every linear layer, with gradient checkpointing and autocast; paged
           8-bit AdamW for the 4-bit contenders, and PyTorch's fused AdamW for bfloat16
+
+Memory is the peak of PyTorch's allocator while timing. It leaves out paged optimizer state, and the
+temporary tensors inside a CUDA graph. COMPILE_BACKEND=aot_eager suits a machine without Triton.
 """
 
 import argparse
@@ -112,7 +115,7 @@ def compiled(model, batch):
     import torch
 
     on_gpu, body = model.device.type == "cuda", model.model
-    backend = "inductor" if on_gpu else "aot_eager"
+    backend = os.getenv("COMPILE_BACKEND", "inductor" if on_gpu else "aot_eager")
     run_layer = torch.compile(decoder_layer, fullgraph=True, dynamic=False, backend=backend)
     token, grown = prefill(model, batch)
     padding = (0, 0, 0, CACHE_LENGTH - PROMPT)
@@ -238,6 +241,7 @@ def contend(contender, options, barrier):
 
 
 def main():
+    os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")  # a pool is slower to start
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("PYTHONWARNINGS", "ignore::FutureWarning")
     parser = argparse.ArgumentParser(

@@ -145,6 +145,29 @@ def test_a_weight_with_nan_is_refused_and_kept(torch, build):
     assert layer.weight.dtype == torch.float32
 
 
+@pytest.mark.parametrize("nested", [False, True])
+def test_a_repeated_call_sees_every_change(torch, ft, torch_device, decoded, error, nested):
+    layer = ft.LinearNF4(64, 256, compress_statistics=nested).to(torch_device).requires_grad_(False)
+    x, state = torch.randn(4, 64, device=torch_device), layer.quant_state
+    scaled = state.state2 if nested else state
+    for change in (
+        lambda: None,
+        lambda: setattr(scaled, "absmax", scaled.absmax * 2),
+        lambda: setattr(scaled.absmax, "data", scaled.absmax * 2),
+        lambda: setattr(layer.weight, "data", layer.weight.flip(0)),
+        lambda: setattr(layer.bias, "data", layer.bias + 1),
+        lambda: layer.share_memory(),
+    ):
+        change()
+        for _ in range(3):
+            assert error(layer(x), x @ decoded(layer).T + layer.bias) < TOLERANCE["float32"]
+    assert layer.bias.requires_grad_() is layer.bias
+    assert layer(x).requires_grad
+    state.absmax = state.absmax[:-1]
+    with pytest.raises(ValueError, match="scales"), torch.no_grad():
+        layer(x)
+
+
 def test_swapped_memory_is_followed_and_not_kept(torch, torch_device, build):
     from torch.multiprocessing.reductions import StorageWeakRef
 

@@ -43,7 +43,7 @@ def multiply(
 ) -> Tensor:
     """x @ W.T + bias, or x @ W if `backward`. Its gradient keeps only the codes."""
     y: Tensor
-    if _is_traced(x):
+    if is_traced(x):
         y = torch.ops.fewbits.multiply(x, bias, threshold, backward, *weight)
     elif (x.requires_grad or (bias is not None and bias.requires_grad)) and is_grad_enabled():
         y = _record(x, bias, threshold, backward, weight, False)
@@ -51,17 +51,17 @@ def multiply(
         y = products.matmul(x, view(weight))
     else:
         y = products.linear(x, view(weight), bias, threshold=threshold)
-    return y
+    return y  # type: ignore[no-any-return]
 
 
 def dequantize(weight: Packed, dtype: torch.dtype) -> Tensor:
-    run = torch.ops.fewbits.dequantize if _is_traced(weight.scales) else _dequantize
+    run = torch.ops.fewbits.dequantize if is_traced(weight.scales) else _dequantize
     values: Tensor = run(dtype, *weight)
     return values
 
 
 def embedding(indices: Tensor, weight: Packed, dtype: torch.dtype) -> Tensor:
-    run = torch.ops.fewbits.embedding if _is_traced(indices) else _embedding
+    run = torch.ops.fewbits.embedding if is_traced(indices) else _embedding
     rows: Tensor = run(indices, dtype, *weight)
     return rows
 
@@ -72,7 +72,7 @@ def trainable_int8(x: Tensor, weight: Tensor, bias: Tensor | None, threshold: fl
     return y
 
 
-def _is_traced(x: Tensor) -> bool:
+def is_traced(x: Tensor) -> bool:
     return (
         is_compiling()
         or type(x) is not Tensor

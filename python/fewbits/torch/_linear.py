@@ -12,6 +12,7 @@ from fewbits import _checks
 from fewbits.torch import _functions
 from fewbits.torch._functions import autocast_dtype, is_any_autocast_enabled, multiply
 from fewbits.torch._holders import Holder4bit, Holder8bit
+from fewbits.torch._repeats import repeat
 
 Device = torch.device | str | int | None
 
@@ -55,7 +56,8 @@ class Linear4bit(Holder4bit, nn.Linear):
         if is_any_autocast_enabled():
             wanted = autocast_dtype(x) or wanted
         if wanted is None or wanted is given:
-            return multiply(x, self._packed(), bias)
+            y = repeat(x, own.get("weight"), bias)
+            return multiply(x, self._packed(), bias) if y is None else y
         return multiply(x.to(wanted), self._packed(), bias).to(given)
 
 

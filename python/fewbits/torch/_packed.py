@@ -13,7 +13,7 @@ from fewbits._formats.layout import FOUR_BIT, NESTED_BLOCKSIZE, Layout, check_bl
 from fewbits._ops import codec
 from fewbits._tensor import QuantizedTensor
 
-_MAX_VIEWS = 2**15  # enough for the layers of a large mixture of experts
+MAX_VIEWS = 2**15  # enough for the layers of a large mixture of experts
 
 _views: dict[tuple[Any, ...], QuantizedTensor] = {}
 
@@ -80,7 +80,7 @@ def _add_view(key: tuple[Any, ...], weight: Packed) -> QuantizedTensor:
     q = _tensor.from_parts(form, here)
     addresses = [(part.data_ptr(), given[name].data_ptr()) for name, part in q._parts.items()]
     if all(used == stored != 0 for used, stored in addresses):
-        if len(_views) >= _MAX_VIEWS:
+        if len(_views) >= MAX_VIEWS:
             _views.clear()
         _views[key] = _tensor.assemble(form, {n: _borrow(p) for n, p in q._parts.items()})
     return q
