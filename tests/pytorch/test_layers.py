@@ -163,7 +163,7 @@ def test_a_repeated_call_sees_every_change(torch, ft, torch_device, decoded, err
             assert error(layer(x), x @ decoded(layer).T + layer.bias) < TOLERANCE["float32"]
     assert layer.bias.requires_grad_() is layer.bias
     assert layer(x).requires_grad
-    state.absmax = state.absmax[:-1]
+    layer.quant_state.absmax = layer.quant_state.absmax[:-1]
     with pytest.raises(ValueError, match="scales"), torch.no_grad():
         layer(x)
 
