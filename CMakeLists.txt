@@ -3,6 +3,7 @@ project(fewbits LANGUAGES C)
 
 option(FEWBITS_CPU "Build the CPU library" ON)
 set(FEWBITS_CUDA AUTO CACHE STRING "Build the CUDA library: ON, OFF, or AUTO if nvcc is found")
+option(FEWBITS_XPU "Build the XPU library; the C++ compiler must be icpx" OFF)
 option(FEWBITS_WERROR "Treat compiler warnings as errors" OFF)
 
 if(NOT CMAKE_BUILD_TYPE)
@@ -52,4 +53,8 @@ if(FEWBITS_CUDA)
   else()
     message(FATAL_ERROR "fewbits: FEWBITS_CUDA=${FEWBITS_CUDA}, but no working nvcc was found.")
   endif()
+endif()
+
+if(FEWBITS_XPU)
+  add_subdirectory(native/xpu)
 endif()

@@ -3,19 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from types import ModuleType
 from typing import NamedTuple
 
 from fewbits import _devices
 from fewbits._errors import BackendError
-from fewbits._loader import cuda, library
+from fewbits._loader import cuda, library, rocm
 from fewbits._loader.library import Backend
 
-# The module that knows each GPU family's driver. It supplies driver() and require_fit().
-DRIVERS = {"cuda": cuda}
+# The module that knows each GPU family's driver. It supplies driver() and require_fit(), and
+# prepare() if its libraries need a runtime to be loaded first.
+DRIVERS: dict[str, ModuleType] = {"cuda": cuda, "rocm": rocm}
 
 _HOW_TO_GET = {
     "cpu": "install fewbits with pip, which builds it",
     "cuda": "install a wheel that has one, or install from source with nvcc on PATH",
+    "rocm": "install a wheel that has one, or install from source with FEWBITS_ROCM=ON",
 }
 
 
@@ -36,6 +39,8 @@ def for_device(device: str) -> Iterator[Candidate]:
         return
     for file in files:
         try:
+            if prepare := getattr(DRIVERS.get(family), "prepare", None):
+                prepare(file)
             lib, description = library.open_library(file.path)
             if device != _devices.CPU:
                 DRIVERS[family].require_fit(description, _devices.ordinal(device))

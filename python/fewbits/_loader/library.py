@@ -11,6 +11,7 @@ import threading
 from typing import Any, NamedTuple
 
 from fewbits._errors import BackendError, OutOfMemoryError
+from fewbits._loader import elf
 
 _FILE_NAME = re.compile(r"libfewbits_([a-z]+)(?:([0-9]+)\.([0-9]+))?\.(?:so|dylib|dll)")
 _CONDITIONAL = re.compile(r"^#ifdef .*?^#endif", re.MULTILINE | re.DOTALL)
@@ -98,6 +99,8 @@ def ffi() -> Any:
 @functools.cache
 def open_library(path: str) -> tuple[Any, dict[str, Any]]:
     """A library and its description of itself. Opening one touches no driver."""
+    if elf.is_cut_short(path):
+        raise BackendError("it does not load (the file is cut short): reinstall fewbits")
     try:
         lib = ffi().dlopen(path)
         version = lib.fb_abi_version()
