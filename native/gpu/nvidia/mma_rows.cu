@@ -137,8 +137,7 @@ __global__ __launch_bounds__(kMostWarps* kLanes,
 
   if (!a.p.groups) prefetch_start(a, output, outputs);
   PairTable::fill<T>(memory, a.format, blockDim.x);
-  wait_for_previous_kernel();
-  let_next_kernel_start();
+  if (a.p.groups) wait_for_previous_kernel();  // for the offsets
   const Slot slot = find_slot(a.p, place.slot, kRows);
   if (!slot.count) return;
   const int units = slot.expert < 0 ? 0 : a.row_units, first_row = warp / a.splits * kOutputStep;
@@ -153,14 +152,11 @@ __global__ __launch_bounds__(kMostWarps* kLanes,
       a.codes + (first_unit + uint64_t(lane / 8 * a.row_units)) * (kUnit / 2) + lane % 8 * 16;
   auto copy_codes = [&](Cursor at, uint32_t buffer) {
     const int rows = at.unit + lane % 8 / 2 < walk.units ? walk.rows - at.row - lane / 8 : 0;
-    if (at.unit < walk.units) {
+    const uint32_t row_bytes = a.row_units * (kUnit / 2);
+    const uint8_t* from = copy_from + (at.row * row_bytes + at.unit * (kUnit / 2));
 #pragma unroll
-      for (int i = 0; i < kOutputStep; i += 4)
-        copy_async<16>(
-            ((copy_to + buffer) ^ i % 8 * 16) + i * kLineBytes,
-            copy_from + uint64_t(uint32_t((at.row + i) * a.row_units + at.unit)) * (kUnit / 2),
-            i < rows ? 16 : 0);
-    }
+    for (int i = 0; i < kOutputStep; i += 4, from += 4 * row_bytes)
+      copy_async<16>((copy_to ^ i % 8 * 16) + buffer + i * kLineBytes, from, i < rows ? 16 : 0);
     commit_copies();
   };
 
@@ -190,6 +186,8 @@ __global__ __launch_bounds__(kMostWarps* kLanes,
   };
 
   Cursor now = {first_row, split * kUnits}, next = walk.after(now);
+  wait_for_previous_kernel();
+  let_next_kernel_start();
   copy_codes(now, 0);
   fetch_scales(now);
   fetch_x(now.unit);
@@ -225,6 +223,7 @@ __global__ __launch_bounds__(kMostWarps* kLanes,
     __syncwarp();
     copy_codes(next, buffer);
   }
+  wait_copies<0>();
   __syncthreads();
   add_up(a, partials, units ? a.splits : 0, slot, output, outputs);
 #endif
