@@ -30,7 +30,7 @@ double weight_time(const fb_plan* plan) {
 }
 
 // Of two things that overlap, though never perfectly.
-double overlapped(double a, double b) { return std::pow(std::pow(a, 4) + std::pow(b, 4), 0.25); }
+double overlapped(double a, double b) { return std::sqrt(std::hypot(a * a, b * b)); }
 
 bool grid_fits(const fb_plan* plan, int tile_outputs, int tile_rows) {
   return double(fb_ceil_div(fb_plan_outputs(plan), tile_outputs)) * slot_count(plan, tile_rows) <=
@@ -134,7 +134,7 @@ double mma_rate(const Device& device) {
                                                                                          : 384;
 }
 double dense_rate(const Device& device) {
-  return device.capability == 90 ? 1850 : device.capability / 10 == 10 ? 3700 : mma_rate(device);
+  return device.capability == 90 ? 1750 : device.capability / 10 == 10 ? 3700 : mma_rate(device);
 }
 
 template <int kRows>
@@ -174,8 +174,15 @@ struct MmaRows {
     const double step_clocks =
         std::max(130.0 + 2 * rows, kRows * kOutputStep * kDepth / mma_rate(device));
     const double input_clocks = 30 + 8 * rows;
+    const double reading = weight_time(plan);
+    const int64_t all_outputs = fb_plan_n(plan) * slots;
+    const int64_t fewest_waves = fb_ceil_div(all_outputs, kMostOutputs * device.processors);
     Best best = {plan};
-    for (int outputs = kOutputStep; outputs <= kMostOutputs; outputs += kOutputStep) {
+    // Tiles that just fill a whole number of waves, down to the smallest, which always has room.
+    for (const int64_t wanted :
+         {fewest_waves, fewest_waves + 1, 2 * fewest_waves + 2, all_outputs}) {
+      const int outputs =
+          int(fb_round_up(fb_ceil_div(all_outputs, wanted * device.processors), kOutputStep));
       const int64_t waves =
           fb_ceil_div(fb_ceil_div(fb_plan_n(plan), outputs) * slots, device.processors);
       for (int splits = 1; splits <= fb_min(chunks, kMostWarps); splits++) {
@@ -187,7 +194,7 @@ struct MmaRows {
         const double busy = chunks * (fb_min(teams, tiles) * input_clocks + tiles * step_clocks);
         const double longest = rounds * (fb_ceil_div(tiles, teams) + 0.25) * kLoneClocks;
         const double work = waves * (2500 + overlapped(busy, longest)) / kClocksPerMicrosecond;
-        if (best.offer(kLaunch / 2 + overlapped(work, weight_time(plan)), kRows, outputs, splits))
+        if (best.offer(kLaunch / 2 + overlapped(work, reading), kRows, outputs, splits))
           plan->tuning[kWarps] = teams * splits;
       }
     }
@@ -204,7 +211,7 @@ struct WgmmaTiles {
   }
   static double cost(fb_plan* plan) {
     using namespace wgmma_tiles;
-    const double stage_clocks = overlapped(1100 + 8 * kRows, 17.5 * kRows);
+    const double stage_clocks = kRows <= 64 ? 1300 + 10 * kRows : 1500 + 11 * kRows;
     const int64_t blocks = fb_ceil_div(fb_plan_outputs(plan), kOutputs) * busy_slots(plan, kRows);
     const int64_t stages = fb_ceil_div(fb_plan_inputs(plan), kDepth);
     Best best = {plan};
@@ -212,7 +219,7 @@ struct WgmmaTiles {
          splits++) {
       const int resident = resident_blocks(plan->target, splits);
       if (!resident) continue;
-      const double block_clocks = 3000 + 12 * kRows + (splits > 1 ? 1200 + 12 * kRows : 0);
+      const double block_clocks = 5000 + 16 * kRows + (splits > 1 ? 600 + 4 * kRows : 0);
       const double clocks = block_clocks + fb_ceil_div(stages, splits) * stage_clocks;
       const double work = fb_ceil_div(blocks * splits, resident) * clocks / kClocksPerMicrosecond;
       best.offer(kLaunch + overlapped(work, weight_time(plan)), kRows, kOutputs, splits);
