@@ -13,7 +13,7 @@
 namespace fb::mma_rows {
 namespace {
 
-constexpr int kUnits = kDepth / kUnit;
+[[maybe_unused]] constexpr int kUnits = kDepth / kUnit;
 constexpr int kLineBytes = kDepth / 2;
 constexpr int kBufferBytes = kOutputStep * kLineBytes;  // 16-byte pieces, swizzled by the row
 constexpr int kTablesBytes = PairTable::kBytes + FB_TABLE_LEVELS * sizeof(float);
