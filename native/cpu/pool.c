@@ -19,19 +19,27 @@ enum {
   RANGE_NANOSECONDS = 2000,  /* the least work that pays for a trip to the shared counter */
   SPIN_NANOSECONDS = 100000, /* an idle worker sleeps after this long */
   SPINS_PER_CHECK = 64,
+  MAX_SEGMENTS = 16,
   WORKER_STACK_BYTES = 1 << 20
 };
 
 /* The gate holds the number of free seats, and above it the number of workers in the job. */
 enum { SEAT = 1, SEATS = 0xffff, MEMBER = 0x10000 };
 
+/* A thread starts on a segment of its own, so that its ranges follow one another in memory and its
+ * prefetches are not wasted. Then it helps with the others. */
+typedef struct segment {
+  _Alignas(FB_CACHE_LINE) _Atomic int64_t next;
+  int64_t end;
+} segment;
+
 typedef struct job {
   fb_task* task;
   void* argument;
-  int64_t count, least_range;
+  int64_t least_range;
   size_t scratch_bytes;
-  int threads;
-  _Alignas(FB_CACHE_LINE) _Atomic int64_t next;
+  int threads, segment_count;
+  segment* segments;
   atomic_int guests; /* members of a borrowed team that have come to help */
 } job;
 
@@ -89,23 +97,27 @@ static fb_status find_scratch(size_t bytes, void** scratch) {
   return FB_OK;
 }
 
-/* Ranges shrink as the job drains: long runs of memory first, an even finish last. */
-static void take_ranges(job* work, void* scratch) {
-  int64_t begin = atomic_load_explicit(&work->next, memory_order_relaxed);
-  while (begin < work->count) {
-    const int64_t share = (work->count - begin) / (2 * work->threads);
-    const int64_t end = fb_min(work->count, begin + fb_max(share, work->least_range));
-    if (!atomic_compare_exchange_weak(&work->next, &begin, end)) continue;
-    work->task(work->argument, begin, end, scratch);
-    begin = end;
+/* Ranges shrink as a segment drains: long runs of memory first, an even finish last. */
+static void take_ranges(job* work, int seat, void* scratch) {
+  const int parts = 2 * (int)fb_ceil_div(work->threads, work->segment_count);
+  for (int visited = 0; visited < work->segment_count; visited++) {
+    segment* items = &work->segments[(seat + visited) % work->segment_count];
+    int64_t begin = atomic_load_explicit(&items->next, memory_order_relaxed);
+    while (begin < items->end) {
+      const int64_t share = fb_max((items->end - begin) / parts, work->least_range);
+      const int64_t end = fb_min(items->end, begin + share);
+      if (!atomic_compare_exchange_weak(&items->next, &begin, end)) continue;
+      work->task(work->argument, begin, end, scratch);
+      begin = end;
+    }
   }
 }
 
-static void help(job* work) {
+static void help(job* work, int seat) {
   void* scratch;
   if (find_scratch(work->scratch_bytes, &scratch) != FB_OK) return; /* the others will manage */
   const int64_t mode = fb_set_float_mode();
-  take_ranges(work, scratch);
+  take_ranges(work, seat, scratch);
   fb_restore_float_mode(mode);
 }
 
@@ -117,22 +129,25 @@ static void relax(void) {
 #endif
 }
 
-static bool take_seat(void) {
+/* Its number, or 0, which is the caller's, if none is free. */
+static int take_seat(void) {
   unsigned gate = pool.gate;
   while (gate & SEATS)
-    if (atomic_compare_exchange_weak(&pool.gate, &gate, gate - SEAT + MEMBER)) return true;
-  return false;
+    if (atomic_compare_exchange_weak(&pool.gate, &gate, gate - SEAT + MEMBER))
+      return (int)(gate & SEATS);
+  return 0;
 }
 
-static bool spin_for_seat(void) {
+static int spin_for_seat(void) {
   const int64_t deadline = fb_nanoseconds() + SPIN_NANOSECONDS;
   do {
     for (int spin = 0; spin < SPINS_PER_CHECK; spin++) {
-      if (take_seat()) return true;
+      const int seat = take_seat();
+      if (seat) return seat;
       relax();
     }
   } while (fb_nanoseconds() < deadline);
-  return false;
+  return 0;
 }
 
 static void sleep_until_called(void) {
@@ -146,8 +161,9 @@ static void sleep_until_called(void) {
 static void* serve(void* unused) {
   fb_widen_affinity();
   for (;;) {
-    if (spin_for_seat()) {
-      help(pool.current);
+    const int seat = spin_for_seat();
+    if (seat) {
+      help(pool.current, seat);
       pool.gate -= MEMBER;
     } else {
       sleep_until_called();
@@ -188,7 +204,7 @@ static void run_on_workers(job* work, void* scratch) {
   pool.current = work;
   pool.gate = (unsigned)seats;
   wake_workers(seats);
-  take_ranges(work, scratch);
+  take_ranges(work, 0, scratch);
   pool.gate &= ~(unsigned)SEATS;
   for (unsigned spin = 1; pool.gate; spin++) {
     relax();
@@ -211,12 +227,13 @@ static int find_team(void) {
 
 static void help_as_guest(void* argument) {
   job* work = argument;
-  if (work->guests++ < work->threads) help(work);
+  const int seat = work->guests++;
+  if (seat < work->threads) help(work, seat);
 }
 
 static void run_on_team(job* work, void* scratch) {
   fb_openmp_run(help_as_guest, work);
-  take_ranges(work, scratch); /* any that were left for want of scratch */
+  take_ranges(work, 0, scratch); /* any that were left for want of scratch */
 }
 
 fb_status fb_set_num_threads(int32_t count) {
@@ -248,7 +265,13 @@ fb_status fb_parallel(int64_t count, double nanoseconds, size_t scratch_bytes, f
     return FB_OK;
   }
   const int64_t least_range = 1 + (int64_t)(RANGE_NANOSECONDS / nanoseconds);
-  job work = {task, argument, count, least_range, scratch_bytes, (int)threads, 0, 0};
+  segment segments[MAX_SEGMENTS];
+  const int segment_count = (int)fb_min(threads, MAX_SEGMENTS);
+  for (int i = 0; i < segment_count; i++) {
+    atomic_init(&segments[i].next, count * i / segment_count);
+    segments[i].end = count * (i + 1) / segment_count;
+  }
+  job work = {task, argument, least_range, scratch_bytes, (int)threads, segment_count, segments, 0};
   if (find_team())
     run_on_team(&work, scratch);
   else
