@@ -35,7 +35,7 @@ TINY = {"hidden_size": 256, "intermediate_size": 512, "vocab_size": 512}
 PROMPT, TOKENS, CACHE_LENGTH = 128, 16, 256
 TRAIN_SHAPE = (2, 512)
 REPEATS = 3
-LOGITS_TOLERANCE = 0.2  # rounding grows through random layers; a wrong step gives about 1.4
+LOGITS_TOLERANCE = 0.08  # times the root of the depth, as rounding grows; unrelated logits give 1.4
 PATIENCE = 600  # seconds that a contender waits for the others
 
 
@@ -140,7 +140,7 @@ def compiled(model, batch):
         return logits
 
     error = float((step() - expected).norm() / expected.norm())
-    if not error < LOGITS_TOLERANCE:
+    if not error < LOGITS_TOLERANCE * len(body.layers) ** 0.5:
         raise RuntimeError(f"the compiled step's logits are off by {error:.3f}")
     replay = step
     if on_gpu:
