@@ -195,7 +195,7 @@ static fb_status run(const fb_problem* p) {
   if (status == FB_OK && !job.unsuitable)
     status =
         fb_parallel(items, cost(p) / (double)items, sizeof(buffers) + scales, multiply_items, &job);
-  free(x);
+  fb_free_aligned(x);
   return job.unsuitable ? fb_multiply_in_float32(p) : status;
 }
 

@@ -55,6 +55,6 @@ fb_status fb_int8_few_rows(const fb_context* context, const fb_plan* plan,
     const double nanoseconds = (double)(BLOCK * k) * (0.06 + 0.02 * (double)m);
     status = fb_parallel(fb_ceil_div(n, BLOCK), nanoseconds, 0, multiply_blocks, &p);
   }
-  free(wide);
+  fb_free_aligned(wide);
   return status;
 }

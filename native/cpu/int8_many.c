@@ -190,7 +190,7 @@ static fb_status multiply(product* p) {
     status = fb_parallel(panels * p->shares, products / tiles->products_per_nanosecond,
                          panel_bytes(p), multiply_panels, p);
   }
-  free(packed);
+  fb_free_aligned(packed);
   return status;
 }
 
@@ -232,6 +232,6 @@ fb_status fb_int8_many_rows(const fb_context* context, const fb_plan* plan,
   for (int32_t col = 0; col < k; col++)
     if (marks[col]) columns[p.outliers++] = col;
   if (status == FB_OK) status = multiply(&p);
-  free(memory);
+  fb_free_aligned(memory);
   return status;
 }

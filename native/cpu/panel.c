@@ -222,7 +222,7 @@ static fb_status run_with(const fb_problem* p, const fb_panel_kernels* k) {
   fb_status status = fb_parallel(job.x_tiles * job.chunks, packing, scratch, pack_tiles, &job);
   if (status == FB_OK)
     status = fb_parallel(items, cost_with(p, k) / (double)items, scratch, multiply_items, &job);
-  free(x);
+  fb_free_aligned(x);
   return job.unsuitable ? fb_multiply_in_float32(p) : status;
 }
 

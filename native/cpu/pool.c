@@ -57,6 +57,7 @@ static pthread_once_t prepared = PTHREAD_ONCE_INIT;
 static pthread_key_t scratch_key;
 static bool has_scratch_key;
 
+#ifndef _WIN32
 /* Only the forking thread lives on in a child, which starts new workers when it needs them. */
 static void forget_workers(void) {
   pool.gate = 0;
@@ -65,15 +66,30 @@ static void forget_workers(void) {
   pthread_mutex_init(&pool.lock, NULL);
   pthread_cond_init(&pool.wake, NULL);
 }
+#endif
 
 static void prepare(void) {
-  has_scratch_key = !pthread_key_create(&scratch_key, free);
+  has_scratch_key = !pthread_key_create(&scratch_key, fb_free_aligned);
+#ifndef _WIN32
   pthread_atfork(NULL, NULL, forget_workers);
+#endif
 }
 
 fb_status fb_allocate_aligned(void** memory, size_t bytes) {
+#ifdef _WIN32
+  if ((*memory = _aligned_malloc(bytes ? bytes : 1, FB_CACHE_LINE))) return FB_OK;
+#else
   if (!posix_memalign(memory, FB_CACHE_LINE, bytes ? bytes : 1)) return FB_OK;
+#endif
   return fb_fail(FB_OUT_OF_MEMORY, "out of host memory: %zu bytes were needed", bytes);
+}
+
+void fb_free_aligned(void* memory) {
+#ifdef _WIN32
+  _aligned_free(memory);
+#else
+  free(memory);
+#endif
 }
 
 /* A thread keeps its scratch, which opens with its own size, until it exits. */
@@ -86,10 +102,10 @@ static fb_status find_scratch(size_t bytes, void** scratch) {
     void* larger;
     FB_TRY(fb_allocate_aligned(&larger, FB_CACHE_LINE + bytes));
     if (pthread_setspecific(scratch_key, larger)) {
-      free(larger);
+      fb_free_aligned(larger);
       return fb_fail(FB_OUT_OF_MEMORY, "out of thread-local storage");
     }
-    free(held);
+    fb_free_aligned(held);
     held = larger;
     *(size_t*)held = bytes;
   }
@@ -178,12 +194,16 @@ static void start_workers(int wanted) {
   if (pool.workers >= wanted || pthread_attr_init(&attributes)) return;
   pthread_attr_setdetachstate(&attributes, PTHREAD_CREATE_DETACHED);
   pthread_attr_setstacksize(&attributes, WORKER_STACK_BYTES);
+#ifndef _WIN32
   sigset_t all, before; /* signals are for the application's threads */
   sigfillset(&all);
   pthread_sigmask(SIG_SETMASK, &all, &before);
+#endif
   for (pthread_t thread; pool.workers < wanted; pool.workers++)
     if (pthread_create(&thread, &attributes, serve, NULL)) break;
+#ifndef _WIN32
   pthread_sigmask(SIG_SETMASK, &before, NULL);
+#endif
   pthread_attr_destroy(&attributes);
 }
 

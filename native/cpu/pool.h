@@ -18,7 +18,8 @@ typedef void fb_task(void* argument, int64_t begin, int64_t end, void* scratch);
 fb_status fb_parallel(int64_t count, double nanoseconds, size_t scratch_bytes, fb_task* task,
                       void* argument);
 
-/* Memory aligned to a cache line, to be released with free(). */
+/* Memory aligned to a cache line. Windows cannot release it with free(). */
 fb_status fb_allocate_aligned(void** memory, size_t bytes);
+void fb_free_aligned(void* memory);
 
 #endif

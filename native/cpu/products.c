@@ -75,7 +75,7 @@ static fb_status launch(const fb_multiplier* multiplier, const fb_plan* plan,
     status = run_groups(multiplier, &p, plan->groups, operands->offsets);
   else
     status = run_rows(multiplier, &p, 0, p.m);
-  free(wide_bias);
+  fb_free_aligned(wide_bias);
   return status;
 }
 

@@ -94,7 +94,7 @@ static fb_status run(const fb_problem* p) {
     const fb_problem row = fb_rows_of(p, i, 1);
     status = run_row(&row, &job);
   }
-  free(sums);
+  fb_free_aligned(sums);
   return status;
 }
 

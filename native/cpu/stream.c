@@ -111,7 +111,7 @@ static fb_status run(const fb_problem* p) {
     const fb_problem batch = fb_rows_of(p, row, fb_min(BATCH, p->m - row));
     status = run_batch(&batch, x, x_stride);
   }
-  free(x);
+  fb_free_aligned(x);
   return status;
 }
 

@@ -1,6 +1,7 @@
 #include "cpu/system.h"
 
 #include <limits.h>
+#include <pthread.h>
 #include <sched.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -97,6 +98,10 @@ int fb_count_processors(void) { return (int)fb_max(1, fb_min(count_allowed(), co
 
 void fb_widen_affinity(void) {}
 
+#ifdef _WIN32
+int fb_count_processors(void) { return pthread_num_processors_np(); }
+#else
 int fb_count_processors(void) { return (int)fb_max(1, sysconf(_SC_NPROCESSORS_ONLN)); }
+#endif
 
 #endif
