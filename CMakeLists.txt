@@ -3,6 +3,7 @@ project(fewbits LANGUAGES C)
 
 option(FEWBITS_CPU "Build the CPU library" ON)
 set(FEWBITS_CUDA AUTO CACHE STRING "Build the CUDA library: ON, OFF, or AUTO if nvcc is found")
+option(FEWBITS_ROCM "Build the ROCm library; the C++ compiler must be Clang" OFF)
 option(FEWBITS_XPU "Build the XPU library; the C++ compiler must be icpx" OFF)
 option(FEWBITS_WERROR "Treat compiler warnings as errors" OFF)
 
@@ -36,6 +37,20 @@ function(fewbits_add_library target name)
   install(TARGETS ${target} DESTINATION ${FEWBITS_LIBRARY_DIR})
 endfunction()
 
+# Writes build_info.h: what the loader needs to tell whether the library can run on a GPU.
+function(fewbits_describe_gpu target family toolkit machine_code ptx)
+  foreach(kind machine_code ptx)
+    list(TRANSFORM ${kind} REPLACE ".+" "\\\\\"\\0\\\\\"" OUTPUT_VARIABLE quoted)
+    list(JOIN quoted ", " ${kind}_json)
+  endforeach()
+  file(CONFIGURE OUTPUT build_info.h @ONLY CONTENT [[
+#define FB_GPU_DESCRIPTION                                     \
+  "{\"family\": \"@family@\", \"toolkit\": \"@toolkit@\", "    \
+  "\"machine_code\": [@machine_code_json@], \"ptx\": [@ptx_json@]}"
+]])
+  target_include_directories(${target} PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
+endfunction()
+
 install(FILES ${FEWBITS_NATIVE}/include/fewbits.h DESTINATION ${FEWBITS_LIBRARY_DIR})
 
 if(FEWBITS_CPU AND EXISTS ${FEWBITS_NATIVE}/cpu/CMakeLists.txt)
@@ -53,6 +68,10 @@ if(FEWBITS_CUDA)
   else()
     message(FATAL_ERROR "fewbits: FEWBITS_CUDA=${FEWBITS_CUDA}, but no working nvcc was found.")
   endif()
+endif()
+
+if(FEWBITS_ROCM)
+  add_subdirectory(native/gpu/amd)
 endif()
 
 if(FEWBITS_XPU)

@@ -1,10 +1,19 @@
 set(FEWBITS_CUDA_ARCHITECTURES auto CACHE STRING
   "A list such as 80;90, 'all', or 'auto': the GPUs of this machine, else a small default set")
+set(FEWBITS_CUDA_THROUGH_HIP "" CACHE PATH
+  "For testing the ROCm source on an NVIDIA GPU: the folder that holds HIP's hip/ headers")
 
 # CMake's own architecture flags cannot spell 90a before 3.27, so they are written below.
 set(CMAKE_CUDA_ARCHITECTURES OFF)
 enable_language(CUDA)
 string(REGEX MATCH "^[0-9]+\\.[0-9]+" toolkit ${CMAKE_CUDA_COMPILER_VERSION})
+if(toolkit VERSION_LESS 11.8)
+  if(NOT FEWBITS_CUDA STREQUAL AUTO)
+    message(FATAL_ERROR "fewbits: nvcc is of CUDA ${toolkit}, but 11.8 or later is needed.")
+  endif()
+  message(WARNING "fewbits: CUDA ${toolkit} is older than 11.8, so no CUDA library is built.")
+  return()
+endif()
 
 execute_process(COMMAND ${CMAKE_CUDA_COMPILER} --list-gpu-code OUTPUT_VARIABLE known)
 string(REGEX MATCHALL "[0-9]+" known "${known}")
@@ -20,7 +29,7 @@ if(wanted STREQUAL auto)
   endif()
 elseif(wanted STREQUAL all)
   # Machine code runs on later minor versions too, so 80 serves 86 to 89 and 100 serves 103.
-  set(wanted 75 80 90 100 120)
+  set(wanted 60 70 75 80 90 100 120)
 endif()
 list(REMOVE_DUPLICATES wanted)
 list(SORT wanted COMPARE NATURAL)
@@ -47,6 +56,12 @@ endif()
 message(STATUS "fewbits: CUDA ${toolkit}, machine code for [${machine_code}], PTX for [${ptx}]")
 
 set(flags -Xfatbin=-compress-all -Xcompiler=-Wall,-Wextra,-ffp-contract=off,-fno-exceptions)
+# Only from CUDA 13 on can every driver of the major version unpack this.
+if(toolkit VERSION_GREATER_EQUAL 13.0)
+  list(APPEND flags --compress-mode=size)
+else()
+  list(APPEND flags -Wno-deprecated-gpu-targets)
+endif()
 foreach(arch IN LISTS machine_code)
   list(APPEND flags -gencode=arch=compute_${arch},code=sm_${arch})
 endforeach()
@@ -57,22 +72,18 @@ if(FEWBITS_WERROR)
   list(APPEND flags -Werror=all-warnings -Xcompiler=-Werror)
 endif()
 
-foreach(kind machine_code ptx)
-  list(TRANSFORM ${kind} REPLACE ".+" "\\\\\"\\0\\\\\"" OUTPUT_VARIABLE quoted)
-  list(JOIN quoted ", " ${kind}_json)
-endforeach()
-file(CONFIGURE OUTPUT build_info.h @ONLY CONTENT [[
-#define FB_GPU_DESCRIPTION                                     \
-  "{\"family\": \"cuda\", \"toolkit\": \"@toolkit@\", "        \
-  "\"machine_code\": [@machine_code_json@], \"ptx\": [@ptx_json@]}"
-]])
-
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cu)
+if(FEWBITS_CUDA_THROUGH_HIP)
+  list(FILTER sources EXCLUDE REGEX "/nvidia/[^/]*$")
+  list(APPEND flags -DFB_HIP -D__HIP_PLATFORM_NVIDIA__ -isystem=${FEWBITS_CUDA_THROUGH_HIP})
+elseif(toolkit VERSION_LESS 12.0)
+  list(FILTER sources EXCLUDE REGEX "/nvidia/[^/]*(wgmma|tensor_map)[^/]*$")
+endif()
 fewbits_add_library(fewbits_cuda cuda${toolkit} ${sources})
 set_target_properties(fewbits_cuda PROPERTIES
   CUDA_STANDARD 17 CUDA_STANDARD_REQUIRED ON CUDA_VISIBILITY_PRESET hidden
   CUDA_RUNTIME_LIBRARY Static)
-target_include_directories(fewbits_cuda PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
+fewbits_describe_gpu(fewbits_cuda cuda ${toolkit} "${machine_code}" "${ptx}")
 target_compile_options(fewbits_cuda PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:${flags}>")
 if(CMAKE_SYSTEM_NAME STREQUAL Linux)
   target_link_options(fewbits_cuda PRIVATE -static-libstdc++ -static-libgcc)

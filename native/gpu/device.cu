@@ -34,7 +34,7 @@ fb_status learn(int32_t target) {
                "loading the kernels"));
   device.capability = major * 10 + minor;
   device.code = attributes.ptxVersion;
-#if !defined(FB_HIP) && __CUDACC_VER_MAJOR__ >= 12
+#if FB_WITH_WGMMA
   device.has_wgmma = device.capability == 90 && device.code == 90;
 #endif
   // Two transfers a clock. Some integrated GPUs report no memory clock.

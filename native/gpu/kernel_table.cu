@@ -203,6 +203,7 @@ struct MmaRows {
   }
 };
 
+#if FB_WITH_WGMMA
 template <int kRows>
 struct WgmmaTiles {
   static bool supports(const fb_plan* plan) {
@@ -228,6 +229,7 @@ struct WgmmaTiles {
     return best.time;
   }
 };
+#endif
 
 // Decoding once, for the caller's own matmul.
 struct Dense {
@@ -260,12 +262,14 @@ const fb_kernel kernels[] = {
     row<MmaTiles<32>>("mma_tiles_32", mma_tiles::run),
     row<MmaTiles<64>>("mma_tiles_64", mma_tiles::run),
     row<MmaTiles<128>>("mma_tiles_128", mma_tiles::run),
+#if FB_WITH_WGMMA
     row<WgmmaTiles<16>>("wgmma_tiles_16", wgmma_tiles::run),
     row<WgmmaTiles<32>>("wgmma_tiles_32", wgmma_tiles::run),
     row<WgmmaTiles<64>>("wgmma_tiles_64", wgmma_tiles::run),
     row<WgmmaTiles<128>>("wgmma_tiles_128", wgmma_tiles::run),
     row<WgmmaTiles<192>>("wgmma_tiles_192", wgmma_tiles::run),
     row<WgmmaTiles<256>>("wgmma_tiles_256", wgmma_tiles::run),
+#endif
     row<Dense>("decode_then_dense", nullptr),
 #endif
     {},

@@ -15,6 +15,13 @@
 
 #define FB_DEVICE __device__ __forceinline__
 
+// Whether the kernels that need sm_90a are in this library.
+#if !defined(FB_HIP) && __CUDACC_VER_MAJOR__ >= 12
+#define FB_WITH_WGMMA 1
+#else
+#define FB_WITH_WGMMA 0
+#endif
+
 // A kernel parameter whose address may be taken without a copy being made.
 #if !defined(FB_HIP) && (!defined(__CUDA_ARCH__) || __CUDA_ARCH__ >= 700)
 #define FB_IN_PLACE __grid_constant__
@@ -44,13 +51,20 @@ template <class T>
 FB_DEVICE T shuffle_xor(T value, int mask) {
   return __shfl_xor(value, mask, kLanes);
 }
+// Callers rely on `lane` being taken modulo 32, as CUDA does. Not every HIP release does so.
 template <class T>
 FB_DEVICE T shuffle(T value, int lane) {
-  return __shfl(value, lane, kLanes);
+  return __shfl(value, lane & (kLanes - 1), kLanes);
 }
 
 FB_DEVICE float half_to_float(uint16_t bits) { return __half2float(__ushort_as_half(bits)); }
-FB_DEVICE uint16_t float_to_half(float value) { return __half_as_ushort(__float2half_rn(value)); }
+FB_DEVICE uint16_t float_to_half(float value) {
+#ifdef __AMDGCN__
+  // Or a product before this merges with it into v_fma_mixlo_f16, which may round differently.
+  asm("" : "+v"(value));
+#endif
+  return __half_as_ushort(__float2half_rn(value));
+}
 #else
 constexpr auto kAttributeProcessors = cudaDevAttrMultiProcessorCount;
 constexpr auto kAttributeMajor = cudaDevAttrComputeCapabilityMajor;

@@ -170,6 +170,7 @@ fb_status many_mma_launch(const fb_context* context, const fb_plan* plan,
   return multiply(context, plan, operands, mma_gemm);
 }
 
+#if FB_WITH_WGMMA
 bool many_wgmma_supports(const fb_plan* plan) {
   return supports(plan) && device_of(plan->target).has_wgmma;
 }
@@ -180,6 +181,7 @@ fb_status many_wgmma_launch(const fb_context* context, const fb_plan* plan,
                             const fb_operands* operands) {
   return multiply(context, plan, operands, wgmma_gemm);
 }
+#endif
 
 fb_status tensor_matmul(const fb_context* context, const int8_t* a, const int8_t* b, int32_t* sums,
                         int64_t m, int64_t n, int64_t k) {
@@ -188,7 +190,10 @@ fb_status tensor_matmul(const fb_context* context, const int8_t* a, const int8_t
   Gemm g = {};
   g.a = a, g.b = b, g.y = sums, g.dtype = FB_FLOAT32;
   g.m = int(m), g.n = int(n), g.k = int(k);
-  return device.has_wgmma ? wgmma_gemm(context, g) : mma_gemm(context, g);
+#if FB_WITH_WGMMA
+  if (device.has_wgmma) return wgmma_gemm(context, g);
+#endif
+  return mma_gemm(context, g);
 }
 
 }  // namespace fb::int8

@@ -53,7 +53,7 @@ struct Walk {
 
 // Asks L2 for what the warps will take first, so memory is busy while the kernel ahead finishes.
 FB_DEVICE void prefetch_start(const Arguments& a, int64_t first_row, int rows) {
-#if __CUDA_ARCH__ >= 900
+#if __CUDA_ARCH__ >= 900 && __CUDACC_VER_MAJOR__ >= 12
   if (threadIdx.x >= min(rows, a.lab_prefetch * a.row_jump)) return;
   const int bytes = min(a.row_units * (kUnit / 2), a.splits * kLineBytes);
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(

@@ -22,12 +22,7 @@ FB_DEVICE float fb_vcopysign(float size, float sign) { return copysignf(size, si
 FB_DEVICE uint32_t fb_vbits(float a) { return __float_as_uint(a); }
 FB_DEVICE float fb_vfrom_bits(uint32_t a) { return __uint_as_float(a); }
 
-FB_DEVICE float fb_vpick(float table, uint32_t index) {
-#ifdef FB_HIP
-  index %= fb::kLanes;  // which CUDA's shuffle does itself
-#endif
-  return fb::shuffle(table, int(index));
-}
+FB_DEVICE float fb_vpick(float table, uint32_t index) { return fb::shuffle(table, int(index)); }
 
 // These two are within 2 ulp, for a normal divisor or radicand. The exact ones would cost as much
 // as the rest of the rule.

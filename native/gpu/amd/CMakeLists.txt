@@ -1,0 +1,59 @@
+# The portable kernels through HIP. Clang is driven as the C++ compiler, because CMake's own HIP
+# language needs a whole ROCm installation where this needs only headers and two libraries.
+set(FEWBITS_ROCM_ARCHITECTURES all CACHE STRING "A list such as gfx942;gfx1100, or 'all'")
+
+set(roots ${FEWBITS_ROCM_PATH} $ENV{ROCM_PATH} /opt/rocm)
+find_path(FEWBITS_HIP_INCLUDE hip/hip_version.h HINTS ${roots} PATH_SUFFIXES include REQUIRED)
+cmake_path(GET FEWBITS_HIP_INCLUDE PARENT_PATH root)
+find_library(FEWBITS_HIP_RUNTIME amdhip64 HINTS ${root}
+  PATH_SUFFIXES lib lib64 lib/x86_64-linux-gnu REQUIRED)
+file(READ ${FEWBITS_HIP_INCLUDE}/hip/hip_version.h header)
+string(REGEX MATCH "HIP_VERSION_MAJOR +([0-9]+).*HIP_VERSION_MINOR +([0-9]+)" _ "${header}")
+set(toolkit ${CMAKE_MATCH_1}.${CMAKE_MATCH_2})
+
+enable_language(CXX)
+if(NOT CMAKE_CXX_COMPILER_ID STREQUAL Clang)
+  message(FATAL_ERROR "fewbits: the ROCm library needs Clang, not ${CMAKE_CXX_COMPILER}. "
+                      "Set CXX to ROCm's amdclang++.")
+endif()
+
+set(machine_code ${FEWBITS_ROCM_ARCHITECTURES})
+if(machine_code STREQUAL all)
+  set(machine_code gfx90a gfx942 gfx1030 gfx1100 gfx1101 gfx1102)
+  if(toolkit VERSION_GREATER_EQUAL 6.4)
+    list(APPEND machine_code gfx1150 gfx1151 gfx1200 gfx1201)
+  endif()
+  if(toolkit VERSION_GREATER_EQUAL 7.0)
+    list(APPEND machine_code gfx950)
+  endif()
+endif()
+message(STATUS "fewbits: ROCm ${toolkit}, machine code for [${machine_code}]")
+
+# HIP's __fmul_rn and __fadd_rn are plain operators, which only -ffp-contract=off keeps apart.
+# Every ROCm 6 runtime reads version 5 code objects. The runtime's header comes first, as under nvcc.
+list(TRANSFORM machine_code PREPEND --offload-arch= OUTPUT_VARIABLE flags)
+list(APPEND flags -xhip --rocm-path=${root} --hip-version=${toolkit} -mcode-object-version=5
+  --include=hip/hip_runtime.h -ffp-contract=off -fno-gpu-flush-denormals-to-zero -fno-exceptions
+  -Wall -Wextra)
+# The occupancy that a kernel asks for is NVIDIA's, and may not fit in AMD's shared memory.
+list(APPEND flags -Wno-pass-failed)
+if(FEWBITS_ROCM_DEVICE_LIBS)
+  list(APPEND flags --rocm-device-lib-path=${FEWBITS_ROCM_DEVICE_LIBS})
+endif()
+if(FEWBITS_WERROR)
+  list(APPEND flags -Werror)
+endif()
+
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${FEWBITS_NATIVE}/gpu/*.cu)
+list(FILTER sources EXCLUDE REGEX "/nvidia/[^/]*$")
+set_source_files_properties(${sources} PROPERTIES LANGUAGE CXX)
+fewbits_add_library(fewbits_rocm rocm${toolkit} ${sources})
+fewbits_describe_gpu(fewbits_rocm rocm ${toolkit} "${machine_code}" "")
+set_target_properties(fewbits_rocm PROPERTIES
+  CXX_STANDARD 17 CXX_STANDARD_REQUIRED ON CXX_VISIBILITY_PRESET hidden)
+target_compile_definitions(fewbits_rocm PRIVATE FB_HIP __HIP_PLATFORM_AMD__)
+target_compile_options(fewbits_rocm PRIVATE "$<$<COMPILE_LANGUAGE:CXX>:${flags}>")
+target_link_libraries(fewbits_rocm PRIVATE ${FEWBITS_HIP_RUNTIME})
+# What the runtime itself links to need not be on the machine that builds.
+target_link_options(fewbits_rocm PRIVATE
+  -static-libstdc++ -static-libgcc LINKER:--allow-shlib-undefined)
