@@ -5,11 +5,31 @@ It exercises DeviceArray, staging and the exchange protocols on machines without
 
 import contextlib
 import ctypes
+import shutil
+import subprocess
+import sys
 
+import pytest
 from fewbits import _loader
 from fewbits._loader import Backend, cuda
 
 CAPACITY = 2**32
+# For tests of the loader: a library that can only say what it is.
+LIBRARY_SOURCE = """
+int fb_abi_version(void) { return ABI; }
+const char* fb_describe(void) { return DESCRIPTION; }
+const char* fb_last_error(void) { return "only a stand-in"; }
+int fb_allocate(void) { return 4; }
+"""
+
+
+def compile_library(path, source, *flags, **macros):
+    if sys.platform != "linux" or not shutil.which("cc"):
+        pytest.skip("needs Linux and a C compiler")
+    defines = [f"-D{name}={value}" for name, value in macros.items()]
+    command = ["cc", "-shared", "-fPIC", *defines, *flags, "-o", path, "-xc", "-"]
+    subprocess.run(command, input=source, text=True, check=True)
+    return str(path)
 
 
 class Library:

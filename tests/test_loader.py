@@ -1,9 +1,6 @@
 """Choosing a library, with stand-ins compiled for the NVIDIA driver and the CUDA libraries."""
 
 import json
-import shutil
-import subprocess
-import sys
 
 import fewbits as fb
 import numpy as np
@@ -12,6 +9,7 @@ from children import run, run_python
 from fewbits import _loader
 from fewbits._cli import info
 from fewbits._loader import cuda, library
+from stand_in import LIBRARY_SOURCE, compile_library
 
 _DRIVER = """
 #include <stdio.h>
@@ -28,12 +26,6 @@ int cuDeviceGetAttribute(int* value, int attribute, int device) {
   return 0;
 }
 """
-_LIBRARY = """
-int fb_abi_version(void) { return ABI; }
-const char* fb_describe(void) { return DESCRIPTION; }
-const char* fb_last_error(void) { return "only a stand-in"; }
-int fb_allocate(void) { return 4; }
-"""
 _TOOLKITS = {
     "11.8": (["75", "80"], ["80"]),
     "12.8": (["75", "80", "90a", "120"], ["120"]),
@@ -43,24 +35,19 @@ _TOOLKITS = {
 BEST_CPU = next(backend.name for backend in fb.backends() if backend.available)
 
 
-def _compile(path, source, **macros):
-    if sys.platform != "linux" or not shutil.which("cc"):
-        pytest.skip("needs Linux and a C compiler")
-    defines = [f"-D{name}={value}" for name, value in macros.items()]
-    command = ["cc", "-shared", "-fPIC", *defines, "-o", path, "-xc", "-"]
-    subprocess.run(command, input=source, text=True, check=True)
-    return str(path)
-
-
 @pytest.fixture(scope="module")
 def libraries(tmp_path_factory):
     folder, abi = tmp_path_factory.mktemp("libraries"), library.ffi().dlopen(None).FB_ABI_VERSION
     for toolkit, (machine_code, ptx) in _TOOLKITS.items():
         facts = {"family": "cuda", "toolkit": toolkit, "machine_code": machine_code, "ptx": ptx}
         text = json.dumps(json.dumps(facts))
-        _compile(folder / f"libfewbits_cuda{toolkit}.so", _LIBRARY, ABI=abi, DESCRIPTION=text)
-    _compile(folder / "libfewbits_cuda14.0.so", _LIBRARY, ABI=abi + 1, DESCRIPTION=0)
-    (folder / "libfewbits_cuda15.0.so").write_bytes(b"cut short")
+        compile_library(
+            folder / f"libfewbits_cuda{toolkit}.so", LIBRARY_SOURCE, ABI=abi, DESCRIPTION=text
+        )
+    compile_library(folder / "libfewbits_cuda14.0.so", LIBRARY_SOURCE, ABI=abi + 1, DESCRIPTION=0)
+    whole = (folder / "libfewbits_cuda13.0.so").read_bytes()
+    (folder / "libfewbits_cuda15.0.so").write_bytes(whole[: len(whole) // 3])
+    (folder / "libfewbits_cuda16.0.so").write_bytes(b"not a library")
     (folder / "libfewbits_cpu.so").symlink_to(library.installed("cpu")[0].path)
     return folder
 
@@ -71,7 +58,7 @@ def machine(libraries, tmp_path, monkeypatch):
         path = str(tmp_path / "missing.so")
         if version:
             macros = {"VERSION": version, "GPUS": ",".join(map(str, gpus)), "STATUS": status}
-            path = _compile(tmp_path / "driver.so", _DRIVER, **macros)
+            path = compile_library(tmp_path / "driver.so", _DRIVER, **macros)
         monkeypatch.setattr(cuda, "_DRIVER_FILE", path)
 
     def forget():
@@ -99,6 +86,9 @@ def chosen(setting, device):
         (12020, 90, "cuda12.8"),  # machine code runs on an older minor driver
         (12080, 86, "cuda12.10"),  # versions are numbers, and sm_80 serves sm_86
         (11040, 89, "cuda11.8"),
+        (13090, 90, "cuda13.0"),
+        (14000, 90, "cuda13.0"),
+        (11080, 90, "cuda11.8"),
         (13000, 110, "cuda13.0"),  # by PTX
         (12040, 130, "cuda11.8"),  # PTX does not run on an older driver
     ],
@@ -107,6 +97,12 @@ def test_newest_library_that_driver_and_gpu_can_run(machine, driver, gpu, expect
     machine(driver, gpu)
     assert chosen("", "cuda:0") == (expected, "cuda:0")
     assert chosen("", "cpu") == (BEST_CPU, "cpu")
+
+
+def test_a_driver_older_than_every_library(machine):
+    machine(10020, 75)
+    with pytest.raises(fb.BackendError, match=r"for CUDA 11, but the driver supports CUDA 10\.2"):
+        chosen("", "cuda:0")
 
 
 def test_each_gpu_gets_its_own_library(machine):
@@ -143,7 +139,8 @@ def test_settings(machine, setting, device, expected):
         ("cuda12.1", "cuda:0", "this installation does not have it"),
         ("cuda12.10", "cuda:0", r"no machine code for Card 0 \(sm_90\), only for sm_80"),
         ("cuda14", "cuda:0", "has ABI version"),
-        ("cuda15", "cuda:0", "does not load"),
+        ("cuda15", "cuda:0", "the file is cut short"),
+        ("cuda16", "cuda:0", "does not load"),
         ("rocm6", "cpu", "no rocm library is installed"),
     ],
 )
