@@ -23,7 +23,11 @@ endif()
 
 # Adds libfewbits_<name>, with the shared entry points in it and nothing else exported.
 function(fewbits_add_library target name)
-  add_library(${target} MODULE ${FEWBITS_COMMON_SOURCES} ${ARGN})
+  set(kind MODULE)
+  if(APPLE)
+    set(kind SHARED) # a module would be a bundle, which Zig cannot link
+  endif()
+  add_library(${target} ${kind} ${FEWBITS_COMMON_SOURCES} ${ARGN})
   set_target_properties(${target} PROPERTIES
     OUTPUT_NAME fewbits_${name} PREFIX lib
     C_STANDARD 11 C_STANDARD_REQUIRED ON C_VISIBILITY_PRESET hidden)
