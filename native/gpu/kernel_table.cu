@@ -7,6 +7,9 @@
 #include "gpu/kernels.cuh"
 #include "gpu/product.cuh"
 
+// HIP would copy a constant table to the GPU, where the functions that it names do not exist.
+#ifndef __HIP_DEVICE_COMPILE__
+
 namespace fb {
 namespace {
 
@@ -279,3 +282,5 @@ const fb_kernel kernels[] = {
 }  // namespace fb
 
 const fb_kernel* const fb_kernel_sections[] = {fb::kernels, fb_int8_kernels, nullptr};
+
+#endif

@@ -47,9 +47,6 @@ endif()
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${FEWBITS_NATIVE}/gpu/*.cu)
 list(FILTER sources EXCLUDE REGEX "/nvidia/[^/]*$")
 set_source_files_properties(${sources} PROPERTIES LANGUAGE CXX)
-# Clang would copy these constant tables to the GPU, where the functions they name do not exist.
-set_source_files_properties(${FEWBITS_NATIVE}/gpu/kernel_table.cu ${FEWBITS_NATIVE}/gpu/int8/kernels.cu
-  PROPERTIES COMPILE_OPTIONS "--offload-host-only;-Wno-unused-command-line-argument")
 fewbits_add_library(fewbits_rocm rocm${toolkit} ${sources})
 fewbits_describe_gpu(fewbits_rocm rocm ${toolkit} "${machine_code}" "")
 set_target_properties(fewbits_rocm PROPERTIES
