@@ -85,8 +85,7 @@ fb_fixed_rows fb_fixed_rows_at(const fb_fixed_kernels* kernels, const fb_weight*
   return found;
 }
 
-/* `rows` rows from `row` on, and as many again at each multiple of `spacing` for the other streams.
- */
+/* `rows` rows from `row` on for the first stream. Each next stream's are `spacing` further. */
 typedef struct band {
   int64_t row, rows, spacing;
 } band;
@@ -109,7 +108,6 @@ static fb_fixed_tile tile_at(const fixed_job* job, band at, buffers* b) {
                          .m = tile_height(p, 0),
                          .ahead = (uintptr_t)w[0].codes + STREAM_AHEAD,
                          .partial = b->partial,
-
                          .fresh = true};
 }
 

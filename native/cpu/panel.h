@@ -16,7 +16,7 @@ enum {
 
 typedef struct fb_panel_kernels {
   fb_dtype element;
-  int group, group_words; /* the depth is padded with zeros to groups of elements, of this size */
+  int group, group_words; /* the depth is padded to groups of so many elements, and words */
   int tile_outputs, tile_rows;
   int panel_outputs;       /* a multiple of 4 * tile_outputs, at most FB_PANEL_DEPTH */
   double word_nanoseconds; /* of a tile */

@@ -14,9 +14,6 @@ enum {
   X_BYTES = FB_FIXED_REGISTERS * STEP_BYTES
 };
 
-#ifndef GATHER
-#define GATHER 16
-#endif
 /* Outside this range a unit's scale would underflow, or its sum overflow. */
 #define SMALLEST_UNIT 0x1p-96f
 #define LARGEST_UNIT 0x1p120f
@@ -25,8 +22,8 @@ enum {
 FB_SPECIALISED bool pack_as(const fb_code_book* book, const void* x, int64_t units, int m,
                             char* packed, bool whole_units, fb_dtype dtype) {
   const float level_step = 1 / book->fixed_one;
-  const float room =
-      0x1p31f * level_step - FB_UNIT; /* for a unit's sum of |x|, less its rounding */
+  /* What a unit's sum of |x| may reach before it is rounded. */
+  const float room = 0x1p31f * level_step - FB_UNIT;
   if (units % STEP_UNITS) memset(packed + units / STEP_UNITS * m * X_BYTES, 0, X_BYTES);
   for (int64_t unit = 0; unit < units; unit++) {
     fb_vector values[FB_UNIT / FB_LANES], top = fb_vset(0), total = fb_vset(0);
@@ -64,7 +61,7 @@ static void unnest(const fb_weight* w, int64_t block, int64_t count, float* rest
     const uint8_t* codes = (const uint8_t*)w->scales + block;
     int64_t i = 0;
     /* Narrower gathers are slower than plain loads. */
-    for (; FB_LANES >= GATHER && i + FB_LANES <= length; i += FB_LANES) {
+    for (; FB_LANES == 16 && i + FB_LANES <= length; i += FB_LANES) {
       const fb_vector found = fb_vgather((const void*)levels, fb_vload_codes(codes + i));
       fb_vstore(out, i, fb_vadd(fb_vmul(found, fb_vset(scale)), fb_vset(offset)), FB_FLOAT32);
     }
@@ -131,20 +128,32 @@ FB_SPECIALISED void multiply_as(const fb_fixed_tile t, shape s) {
   }
 }
 
-FB_SPECIALISED void multiply_if(const fb_fixed_tile* tile, int m, int streams) {
-  if (tile->m != m || tile->streams != streams) return;
+FB_SPECIALISED void multiply_with(const fb_fixed_tile* tile, int m, int streams) {
   if (tile->w.scale_shift)
     multiply_as(*tile, (shape){m, streams, 1});
   else
     multiply_as(*tile, (shape){m, streams, 0});
 }
 
+FB_SPECIALISED void multiply_if(const fb_fixed_tile* tile, int m) {
+  if (tile->m != m) return;
+  if (m <= FB_FIXED_FEWEST && FEWEST_STREAMS != STREAMS && tile->streams == FEWEST_STREAMS)
+    multiply_with(tile, m, FEWEST_STREAMS);
+  else
+    multiply_with(tile, m, STREAMS);
+}
+
+/* Spelled out, because some compilers unroll a loop too late for `m` to count as a constant. */
 static void multiply(const fb_fixed_tile* tile) {
-  FB_UNROLL
-  for (int m = 1; m <= FB_FIXED_ROWS; m++) {
-    if (FEWEST_STREAMS != STREAMS && m <= FB_FIXED_FEWEST) multiply_if(tile, m, FEWEST_STREAMS);
-    multiply_if(tile, m, STREAMS);
-  }
+  _Static_assert(FB_FIXED_ROWS == 8, "one line for each height");
+  multiply_if(tile, 1);
+  multiply_if(tile, 2);
+  multiply_if(tile, 3);
+  multiply_if(tile, 4);
+  multiply_if(tile, 5);
+  multiply_if(tile, 6);
+  multiply_if(tile, 7);
+  multiply_if(tile, 8);
 }
 
 /* Every sum is taken in the same order, wherever a thread's share of the rows ends. */
