@@ -21,6 +21,7 @@ KINDS = {
         _MOE | {"num_experts": 16, "moe_intermediate_size": 128, "head_dim": 32},
     ),
     "mixtral": ("AutoModelForCausalLM", _MOE | {"num_local_experts": 8}),
+    "nomic_bert": ("AutoModelForMaskedLM", _SIZES | {"intermediate_size": 128}),
     "gpt_oss": ("AutoModelForCausalLM", _MOE | {"num_local_experts": 8, "head_dim": 32}),
 }
 

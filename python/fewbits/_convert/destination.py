@@ -106,8 +106,12 @@ def writing(
         _check_target(target, source, single, replace)  # much time may have passed
         if single:
             os.replace(writer.folder / WEIGHTS, target)
-        else:
+        elif replace:
             _swap(writer.folder, target, staging / "old")
+        else:
+            with contextlib.suppress(FileNotFoundError):
+                target.rmdir()  # like the rename, it fails rather than lose a latecomer's files
+            writer.folder.rename(target)
         _sync(target.parent)
 
 

@@ -67,6 +67,7 @@ class FewbitsConfig(QuantizationConfigMixin):
         # What is quantized, once that is known. A checkpoint of bitsandbytes' says what is not.
         self._weights: list[str] | None = None
         self._exemptions: list[str] | None = None
+        self._storage = "uint8"  # the dtype that the checkpoint's 4-bit codes pose as
 
     def to_dict(self) -> dict[str, Any]:
         saved = {"quant_method": METHOD, "version": VERSION}
@@ -94,6 +95,7 @@ class FewbitsConfig(QuantizationConfigMixin):
         for name in ("weights", "exemptions"):
             if fields.get(name) is not None:
                 setattr(config, f"_{name}", _strings(f"quantization_config: {name}", fields[name]))
+        config._storage = str(fields.get("storage", config._storage))
         unused = {name: value for name, value in kwargs.items() if name not in _OPTIONS}
         return (config, unused) if return_unused_kwargs else config
 

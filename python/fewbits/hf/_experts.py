@@ -72,7 +72,7 @@ def _forward(module: Any, *arguments: Any, **named: Any) -> Any:
 
 
 def _holds_codes(module: Any) -> bool:
-    """Not once it is decoded, nor while PEFT adds an adapter to the weights themselves."""
+    """Not once it is decoded, nor if another parametrization changes the decoded weights."""
     return all(
         _parametrize._decoder(module, name) and len(module.parametrizations[name]) == 1
         for name in _weight_names(module)

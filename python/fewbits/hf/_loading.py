@@ -51,6 +51,7 @@ def _translated(saved: dict[str, Any]) -> dict[str, Any]:
     if saved.get("load_in_4bit"):
         return common | {
             "format": saved.get("bnb_4bit_quant_type", "fp4"),
+            "storage": saved.get("bnb_4bit_quant_storage", "uint8"),
             "nested": saved.get("bnb_4bit_use_double_quant", False),
         }
     return common | {"format": "int8", "threshold": saved.get("llm_int8_threshold", 6.0)}

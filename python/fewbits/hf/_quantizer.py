@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -30,9 +31,9 @@ class Quantizer(HfQuantizer):
     def __init__(self, quantization_config: FewbitsConfig, **options: Any) -> None:
         super().__init__(quantization_config, **options)
         # A copy, since the caller may load another model with theirs.
-        self.quantization_config = FewbitsConfig.from_dict(quantization_config.to_dict())
-        self.quantization_config._exemptions = quantization_config._exemptions
+        self.quantization_config = copy.copy(quantization_config)
         self.calibration = quantization_config._calibration
+        self.quantization_config._calibration = None
         self.slots: dict[str, Slot] = {}  # only while loading
         self.faults: list[str] = []
 

@@ -8,11 +8,13 @@ import warnings
 from collections.abc import Collection, Mapping
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from transformers.quantizers.base import HfQuantizer
 from transformers.quantizers.quantizers_utils import should_convert_module
 
 from fewbits._convert import selection
+from fewbits._dtypes import FLOAT_NAMES
 from fewbits._errors import FormatError
 from fewbits.hf import _experts
 from fewbits.hf._config import FewbitsConfig
@@ -59,6 +61,9 @@ class LinearSlot(Slot):
             new = Linear8bitLt(cols, rows, False, False, config.threshold, device="meta")
         else:
             new = Linear4bit(cols, rows, False, None, config.nested, config.format, device="meta")
+            # Some versions of transformers cast a checkpoint's floats to the dtype that they find.
+            if config._storage in FLOAT_NAMES:
+                new.weight.data = new.weight.data.to(getattr(torch, config._storage))
         new.bias, new.source_cls = old.bias, self.source_class
         self.module = _models._take_over(new, old)
         self.model.set_submodule(self.path, new)

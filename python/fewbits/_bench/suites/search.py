@@ -1,0 +1,41 @@
+"""Quantizing with method="search", beside plain quantization."""
+
+from __future__ import annotations
+
+import argparse
+import functools
+from collections.abc import Iterator
+
+import numpy as np
+
+import fewbits as fb
+from fewbits._bench import arguments
+from fewbits._bench.report import OURS, Result
+from fewbits._bench.rig import Rig
+from fewbits._dtypes import FLOAT32
+
+_ROUND_TRIP_TOLERANCE = 0.2
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    arguments.add_weight_options(parser)
+
+
+def run(options: argparse.Namespace, rig: Rig) -> Iterator[Result]:
+    plain = functools.partial(
+        fb.quantize,
+        format=options.format,
+        blocksize=options.blocksize,
+        nested=options.nested,
+        check_finite=False,
+    )
+    for shape in options.shapes or [(14336, 4096) if rig.on_gpu else (4096, 4096)]:
+        w = rig.random(shape, rig.dtype(options.dtype))
+        copies, uneven = rig.copies(w), rig.put(np.geomspace(1, 100, shape[1], dtype=FLOAT32))
+        absmax = rig.time(plain, copies)
+        for work, importance in (("search", None), ("search with importance", uneven)):
+            search = functools.partial(plain, method="search", importance=importance)
+            q = search(w)
+            error = rig.check(OURS, fb.dequantize(q), w, _ROUND_TRIP_TOLERANCE)
+            case = {"work": work, "weight": arguments.weight_name(q), "dtype": q.dtype.name}
+            yield Result(case, {OURS: rig.time(search, copies), "absmax": absmax}, {"error": error})
