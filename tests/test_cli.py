@@ -25,6 +25,7 @@ def test_info(capsys):
         ["linear", "--rows", "1,5", "--kernels", ""],
         ["linear", "--rows", "3", "--product", "matmul", "--dtype", "float16", "--nested"],
         ["codec", "--format", "fp4", "--blocksize", "128"],
+        ["search", "--nested"],
         ["grouped", "--experts", "5", "--active", "2", "--rows", "3"],
         ["grouped", "--rows", "2", "--product", "matmul"],
     ],
