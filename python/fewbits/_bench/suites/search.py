@@ -10,7 +10,7 @@ import numpy as np
 
 import fewbits as fb
 from fewbits._bench import arguments
-from fewbits._bench.report import OURS, Result
+from fewbits._bench.report import FLOOR, OURS, Result
 from fewbits._bench.rig import Rig
 from fewbits._dtypes import FLOAT32
 
@@ -33,9 +33,11 @@ def run(options: argparse.Namespace, rig: Rig) -> Iterator[Result]:
         w = rig.random(shape, rig.dtype(options.dtype))
         copies, uneven = rig.copies(w), rig.put(np.geomspace(1, 100, shape[1], dtype=FLOAT32))
         absmax = rig.time(plain, copies)
-        for work, importance in (("search", None), ("search with importance", uneven)):
+        for work, importance in (("search", None), ("weighted", uneven)):
             search = functools.partial(plain, method="search", importance=importance)
             q = search(w)
             error = rig.check(OURS, fb.dequantize(q), w, _ROUND_TRIP_TOLERANCE)
-            case = {"work": work, "weight": arguments.weight_name(q), "dtype": q.dtype.name}
-            yield Result(case, {OURS: rig.time(search, copies), "absmax": absmax}, {"error": error})
+            case = {"weight": arguments.weight_name(q), "dtype": q.dtype.name}
+            times: dict[str, float | None] = {OURS: rig.time(search, copies), "absmax": absmax}
+            times[FLOOR] = rig.floor(w.nbytes + q.nbytes)
+            yield Result({"work": work, **case}, times, {"error": error})
