@@ -1,11 +1,14 @@
 """Products with int8 weights: every kernel that is theirs alone, against the model."""
 
+import contextlib
+import json
+
 import fewbits as fb
 import int8_model as model
 import numpy as np
 import pytest
 import reference
-from fewbits import _loader
+from fewbits import _cli, _loader
 from fewbits._ops.products import UnsupportedError, force_kernel, kernel_names
 from numpy.testing import assert_array_equal
 
@@ -21,13 +24,15 @@ def weight(place, n, k):
     return fb.QuantizedTensor.from_dict(tensors, "w"), model.decode(codes, scales)
 
 
+def int8_kernels(place):
+    return [name for name in kernel_names(_loader.backend_for(place.device)) if "int8" in name]
+
+
 def by_each_kernel(place, x, q, bias=None, threshold=6.0):
     """Yields the name and result of each int8 kernel that takes this product: at least one."""
     x, bias = place.put(x), None if bias is None else place.put(bias)
     ran = False
-    for name in kernel_names(_loader.backend_for(place.device)):
-        if not name.startswith("int8"):
-            continue
+    for name in int8_kernels(place):
         out = place.poisoned((len(x), q.shape[0]), place.adapter.dtype(x))
         try:
             with force_kernel(name):
@@ -163,18 +168,21 @@ def test_the_thread_count_does_not_change_a_result(m):
     reference.assert_same_bits(*results)
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("m", [4, 600])
-def test_a_captured_call_finds_the_outliers_of_each_replay(torch, m):
-    if not torch.cuda.is_available() or not any(
-        each.available and each.name.startswith("cuda") for each in fb.backends()
-    ):
-        pytest.skip("needs a GPU")
-    q = fb.quantize(torch.from_numpy(reference.gaussian((4096, 2048))).cuda(), "int8")
-    x = torch.zeros((m, 2048), dtype=torch.float16, device="cuda")
+@pytest.mark.parametrize(
+    "torch_device", [pytest.param("cuda:0", marks=pytest.mark.gpu)], indirect=True
+)
+@pytest.mark.parametrize("kernel", ["few_mma", "many_mma", "many_wgmma"])
+def test_a_captured_call_finds_the_outliers_of_each_replay(torch, torch_device, kernel):
+    q = fb.quantize(torch.from_numpy(reference.gaussian((512, 2048))).to(torch_device), "int8")
+    x = torch.zeros((200, 2048), dtype=torch.float16, device=torch_device)
     graph = torch.cuda.CUDAGraph()
-    with force_kernel("int8_many_mma" if m > 16 else None):
-        fb.linear(x, q, threshold=6)
+    if f"int8_{kernel}" not in kernel_names(_loader.backend_for(torch_device)):
+        pytest.skip("this library lacks the kernel")
+    with force_kernel(f"int8_{kernel}"):
+        try:
+            fb.linear(x, q, threshold=6)
+        except UnsupportedError:
+            pytest.skip("this GPU cannot run the kernel")
         with torch.cuda.graph(graph):
             y = fb.linear(x, q, threshold=6)
         for outliers in (90, 0, 3):
@@ -182,6 +190,20 @@ def test_a_captured_call_finds_the_outliers_of_each_replay(torch, m):
             graph.replay()
             assert torch.equal(y, fb.linear(x, q, threshold=6))
             assert y.any()
+
+
+@pytest.mark.sanitizer
+@pytest.mark.parametrize("dtype", model.FLOATS)
+@pytest.mark.parametrize(("m", "n", "k"), [(3, 40, 112), (20, 1160, 144), (150, 264, 400)])
+def test_the_backward_pass(backend, dtype, m, n, k):
+    x, (q, w) = reference.gaussian((m, n), dtype), weight(backend, n, k)
+    wanted = reference.product(x, w, backward=True)
+    for name in (None, *int8_kernels(backend)):
+        with contextlib.suppress(*[UnsupportedError] if name else []), force_kernel(name):
+            y = fb.matmul(backend.put(x), q, out=backend.poisoned((m, k), dtype))
+            assert (
+                reference.relative_error(backend.get(y), wanted) < reference.TOLERANCE[x.dtype.name]
+            )
 
 
 @pytest.mark.parametrize("threshold", [0.0, 6.0])
@@ -198,3 +220,11 @@ def test_a_layer_agrees_with_bitsandbytes(torch, bnb, torch_device, threshold):
     with torch.no_grad(), force_kernel("int8_many" if torch_device == "cpu" else "int8_many_mma"):
         ours, wanted = fb.linear(x, q, threshold=threshold).float(), theirs(x).float()
     assert (ours - wanted).norm() < 1.5e-3 * wanted.norm()
+
+
+def test_the_benchmark_runs(capsys):
+    options = ["--shapes", "256x128", "--rows", "1,40", "--quick", "--json"]
+    assert not _cli.main(["bench", "int8", *options])
+    results = json.loads(capsys.readouterr().out)["results"]
+    assert [result["case"]["rows"] for result in results] == [1, 40]
+    assert all(result["microseconds"]["fewbits"] > 0 for result in results)

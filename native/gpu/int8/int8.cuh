@@ -72,7 +72,6 @@ FB_INT8_ROW(few_fma);
 FB_INT8_ROW(few_mma);
 FB_INT8_ROW(many_mma);
 FB_INT8_ROW(many_wgmma);
-FB_INT8_ROW(backward_mma);
 
 // The exact product on tensor cores, or FB_UNSUPPORTED with no message if they cannot do it.
 fb_status tensor_matmul(const fb_context* context, const int8_t* a, const int8_t* b, int32_t* sums,

@@ -54,8 +54,8 @@ FB_DEVICE uint32_t word_of(const uint4& v, int i) {
 
 // kOctets groups of 8 rows of x.
 template <class T, int kOctets>
-__global__ __launch_bounds__(kMaxWarps* kLanes, 1) void few_rows(const FloatProduct p, int batches,
-                                                                 int early, int prefetch) {
+__global__ __launch_bounds__(kMaxWarps* kLanes, 1) void few_rows(const FloatProduct p,
+                                                                 int batches) {
   constexpr int kPitch = kOutputs + 4;  // spreads the rows of x over the banks
   extern __shared__ float partials[];   // [warp][row of x][kPitch]
   const int lane = threadIdx.x % kLanes, warp = threadIdx.x / kLanes, warps = blockDim.x / kLanes;
@@ -83,10 +83,6 @@ __global__ __launch_bounds__(kMaxWarps* kLanes, 1) void few_rows(const FloatProd
       xs[piece][o][1] = present ? from[1] : uint4{};
     }
   };
-  if (early) let_next_kernel_start();
-#pragma unroll 1
-  for (int start = warp * kChunk, i = 0; i < prefetch && start < p.k; start += warps * kChunk, i++)
-    prefetch_l2(p.codes + int64_t(min(left + lane, p.n - 1)) * p.k + start);
   wait_for_previous_kernel();
 #pragma unroll
   for (int piece = 0; piece < kPieces; piece++) fetch(piece, warp * kChunk);
@@ -136,13 +132,12 @@ __global__ __launch_bounds__(kMaxWarps* kLanes, 1) void few_rows(const FloatProd
 }
 
 template <class T, int kOctets>
-fb_status start(const fb_context* context, const FloatProduct& product, const int32_t* tuning) {
-  const int warps = tuning[0];
+fb_status start(const fb_context* context, const FloatProduct& product, int warps) {
   const int batches = int(fb_ceil_div(product.m, kBatch));
   const unsigned grid = unsigned(batches * fb_ceil_div(product.n, kOutputs));
   const int shared = warps * 8 * kOctets * (kOutputs + 4) * sizeof(float);
   return launch_overlapped<few_rows<T, kOctets>>(context, grid, warps * kLanes, shared, 1, product,
-                                                 batches, tuning[1], tuning[2]);
+                                                 batches);
 }
 
 }  // namespace
@@ -173,8 +168,8 @@ fb_status few_mma_launch(const fb_context* context, const fb_plan* plan,
   const FloatProduct product(plan, operands);
   return with_16bit_dtype(plan->dtype, [&](auto element) {
     using T = decltype(element);
-    return plan->m <= 8 ? start<T, 1>(context, product, plan->tuning)
-                        : start<T, 2>(context, product, plan->tuning);
+    return plan->m <= 8 ? start<T, 1>(context, product, plan->tuning[0])
+                        : start<T, 2>(context, product, plan->tuning[0]);
   });
 }
 
