@@ -158,7 +158,8 @@ FB_INLINE fb_coefficients fb_make_coefficients(const fb_optimizer* o, int64_t st
   c.coupled_decay = (float)coupled;
   c.keep = (float)keep;
   c.rate = (float)rate;
-  c.skipped_gradient = o->skip_zeros ? 0 : -1;
+  /* In floats: oneAPI 2025.3 turns an integer -1 that is chosen this way into +1. */
+  c.skipped_gradient = o->skip_zeros ? 0.0f : -1.0f;
   c.step = (uint32_t)step;
   c.rounding_key = o->stochastic_rounding ? fb_rounding_key(o->seed, step) : 0;
   return c;
