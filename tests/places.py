@@ -14,7 +14,7 @@ from fewbits._arrays import device_array
 @dataclasses.dataclass(frozen=True)
 class Place:
     backend: str  # a name from fb.backends()
-    library: str  # numpy, torch, cupy or fewbits (DeviceArray)
+    library: str  # numpy, torch, cupy, dpctl, dpnp or fewbits (DeviceArray)
     device: str  # of the arrays; "cpu" with a GPU backend means that each call copies them
 
     @property
@@ -37,12 +37,14 @@ class Place:
         return importlib.import_module(f"fewbits._arrays.{self.library}_adapter").ADAPTER
 
     def require(self, need):
-        need(self.library)
+        need("dpctl.tensor" if self.library == "dpctl" else self.library)
         if not self.adapter.serves(self.device):
             pytest.skip(f"this build of {self.library} cannot use {self.device}")
 
     def put(self, array):
         """A copy of a NumPy array, here."""
+        if self.library in ("dpctl", "dpnp") and np.asarray(array).dtype.name == "bfloat16":
+            pytest.skip(f"{self.library} has no bfloat16")
         return self.adapter.from_numpy(np.array(array, order="C"), self.device)
 
     def get(self, array):
@@ -86,11 +88,19 @@ class Place:
 
 _usable = [backend.name for backend in fb.backends() if backend.available]
 _cpus = [name for name in _usable if name.startswith("cpu")]
-_gpus = [name for name in _usable if name not in _cpus]
+_xpus = [name for name in _usable if name.startswith("xpu")]
+_gpus = [name for name in _usable if name not in _cpus + _xpus]
 _gpu_library = "torch" if importlib.util.find_spec("torch") else "fewbits"
 
 CPU_PLACES = [Place(name, "numpy", "cpu") for name in _cpus]
 BACKEND_PLACES = CPU_PLACES + [Place(name, _gpu_library, "cuda:0") for name in _gpus]
+# A SYCL device may be the CPU, which PyTorch does not use. DeviceArrays work on any.
+BACKEND_PLACES += [Place(name, "fewbits", "xpu:0") for name in _xpus]
+XPU_PLACES = [
+    Place(name, library, "xpu:0")
+    for name in _xpus
+    for library in ("torch", "dpctl", "dpnp", "fewbits")
+]
 GPU_PLACES = [
     Place(name, library, "cuda:0") for name in _gpus[:1] for library in ("torch", "cupy", "fewbits")
 ]
@@ -98,5 +108,6 @@ PLACES = [
     *CPU_PLACES,
     *(Place(name, "torch", "cpu") for name in _cpus[:1]),
     *GPU_PLACES,
-    *(Place(name, "numpy", "cpu") for name in _gpus),
+    *XPU_PLACES,
+    *(Place(name, "numpy", "cpu") for name in _gpus + _xpus),
 ]

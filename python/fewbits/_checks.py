@@ -39,13 +39,17 @@ def choice(label: str, value: object, choices: Collection[str]) -> str:
 
 
 def stream_handle(label: str, stream: object) -> int:
-    """Takes an integer, any object with __cuda_stream__, or a stream of PyTorch or CuPy."""
+    """Takes an integer, any object with __cuda_stream__, or a stream of PyTorch, CuPy or dpctl."""
     handle = stream
     protocol = getattr(stream, "__cuda_stream__", None)
     if protocol is not None:
         version, handle = protocol() if callable(protocol) else protocol
         if version != 0:
             raise TypeError(f"{label} speaks version {version} of __cuda_stream__, not 0")
+    elif type(stream).__module__.startswith("dpctl") and hasattr(stream, "submit_barrier"):
+        handle = getattr(stream, "addressof_ref")()  # noqa: B009
+    elif type(stream).__module__.startswith("torch") and hasattr(stream, "sycl_queue"):
+        handle = stream.sycl_queue
     elif type(stream).__module__.startswith(("torch", "cupy")):
         handle = getattr(stream, "cuda_stream", getattr(stream, "ptr", None))
     if isinstance(handle, bool) or not isinstance(handle, numbers.Integral):

@@ -30,6 +30,8 @@ def _from_torch(device: object) -> str:
     name = str(device)
     if name == "cuda" and torch.cuda.is_available():
         name = f"cuda:{torch.cuda.current_device()}"
+    if name == "xpu" and torch.xpu.is_available():
+        name = f"xpu:{torch.xpu.current_device()}"
     # PyTorch's ROCm builds call their devices cuda too.
     return name.replace("cuda", "rocm") if torch.version.hip else name
 

@@ -73,15 +73,19 @@ class Site:
         if self.stream and not self.on_gpu:
             raise ValueError(f"{operation}: a stream was given, but {name} is on the cpu")
         if stream is None and self.on_gpu:
-            self.stream = self._allocator.stream(self.backend.device)
+            self.stream = self._allocator.stream_of(plain, self.backend.device)
+        self._beside = self._allocator.beside(plain)
         self._caller_orders = stream is not None
-        self._must_wait = False
+        self._must_wait = self._allocator.frees_at_once
         self._streams: contextlib.ExitStack | None = None
         self._buffers: list[Buffer] = []
         self._occupied: list[tuple[int, int]] = []
         self._outputs: list[tuple[Adapter, Array, Buffer]] = []
 
     def __enter__(self) -> Site:
+        if self._beside:
+            self._streams = contextlib.ExitStack()
+            self._streams.enter_context(self._beside)
         self._join_stream(self._allocator)
         return self
 
@@ -180,6 +184,14 @@ class Site:
         result = self._unstage(buffer, self.adapter)
         return result if self.staged else self.adapter.adopt(result)
 
+    def follow(self, adapter: Adapter) -> None:
+        """Keeps order with the library of an argument. In SYCL, no two share a default stream."""
+        if adapter is self._allocator or not self.device.startswith("xpu"):
+            return
+        if not self._caller_orders:
+            memory.stream_wait(self.backend, adapter.stream(self.device), self.stream)
+        self._must_wait |= adapter.frees_at_once or not self._caller_orders
+
     def require_device(self, name: str, device: str) -> None:
         if device != self.device:
             raise ValueError(
@@ -199,6 +211,7 @@ class Site:
         if dtypes is not None and dtype not in dtypes:
             raise TypeError(f"{label} is {dtype} but must be {_dtypes.describe(dtypes)}")
         self.require_device(name, adapter.device(plain))
+        self.follow(adapter)
         if shape is not None and tuple(plain.shape) != shape:
             raise ValueError(f"{label} has shape {tuple(plain.shape)} but must have {shape}")
         return adapter, plain, dtype

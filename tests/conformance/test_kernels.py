@@ -62,7 +62,9 @@ def _require_that_it_ran(place, kernel, count):
     """A row may be out of a target's reach only for lack of instructions, or of PyTorch."""
     if count:
         return
-    if place.on_gpu:
+    if place.backend.startswith("xpu"):
+        excused = "dense" in kernel
+    elif place.on_gpu:
         excused = cuda.driver().gpus[0].capability != 90 or (
             "dense" in kernel and place.library != "torch"
         )

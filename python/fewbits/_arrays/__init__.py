@@ -33,6 +33,9 @@ DEVICE_ARRAY: Adapter = device_array.ADAPTER
 _MODULES = {
     ("torch", "Tensor"): "torch_adapter",
     ("cupy", "ndarray"): "cupy_adapter",
+    ("dpctl", "usm_ndarray"): "dpctl_adapter",
+    ("dpnp", "usm_ndarray"): "dpctl_adapter",
+    ("dpnp", "dpnp_array"): "dpnp_adapter",
     ("jax", "Array"): "jax_adapter",
     ("jaxlib", "ArrayImpl"): "jax_adapter",
     ("jax", "Tracer"): "jax_adapter",

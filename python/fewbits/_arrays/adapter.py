@@ -20,6 +20,7 @@ class Adapter(abc.ABC):
 
     name: str
     is_immutable = False  # then results are made as NumPy arrays or DeviceArrays, and adopted
+    frees_at_once = False  # even memory that queued work has yet to use
     plain_type: Any = None  # of the arrays that `unwrap` has no need to look at
 
     def unwrap(self, label: str, array: Array) -> Array:
@@ -114,6 +115,14 @@ class Adapter(abc.ABC):
     def stream(self, device: str) -> int:
         """The library's current stream on a GPU."""
         return 0
+
+    def stream_of(self, array: Array, device: str) -> int:
+        """The stream of an operation that this array leads."""
+        return self.stream(device)
+
+    def beside(self, array: Array) -> contextlib.AbstractContextManager[object] | None:
+        """If arrays belong to streams, a context in which new ones belong to this one's."""
+        return None
 
     def use_stream(self, device: str, stream: int) -> contextlib.AbstractContextManager[object]:
         """Makes a stream current, so that the library's copies and allocations follow it."""

@@ -119,7 +119,10 @@ class DeviceArray:
         if copy:
             with ADAPTER.use_stream(self._device, self._stream):
                 array = ADAPTER.copy(self, self._dtype)
-        if stream != _NO_ORDERING:
+        if stream is None and _devices.family(self._device) == "xpu":
+            # SYCL has no default queue that the consumer could mean.
+            memory.synchronize(backend_for(self._device), self._stream)
+        elif stream != _NO_ORDERING:
             consumer = stream_handle("__dlpack__: stream", stream or 0)
             memory.stream_wait(backend_for(self._device), self._stream, consumer)
         return dlpack.write(

@@ -9,6 +9,7 @@ import numpy as np
 
 from fewbits import _devices
 from fewbits._dtypes import DType, Shape, is_bfloat16, named
+from fewbits._loader import xpu
 
 VERSION = (1, 0)
 
@@ -89,11 +90,16 @@ def as_numpy(view: View) -> np.ndarray[Any, Any]:
 def device_name(label: str, kind: int, ordinal: int) -> str:
     if kind not in _FAMILIES:
         raise ValueError(f"{label} is on DLPack device type {int(kind)}, which has no backend")
+    if _FAMILIES[kind] == "xpu":
+        ordinal = xpu.ordinal_at(ordinal)
     return _devices.CPU if _FAMILIES[kind] == _devices.CPU else f"{_FAMILIES[kind]}:{ordinal}"
 
 
 def device_code(device: str) -> tuple[int, int]:
-    return _DEVICE_TYPES[_devices.family(device)], _devices.ordinal(device)
+    family, ordinal = _devices.family(device), _devices.ordinal(device)
+    if family == "xpu":
+        ordinal = xpu.driver().gpus[ordinal].position
+    return _DEVICE_TYPES[family], ordinal
 
 
 def _open(label: str, capsule: object) -> tuple[_Tensor, int]:

@@ -38,7 +38,7 @@ def borrow(label: str, array: Any, stream: int) -> Array:
 def _from_dlpack(label: str, array: Any, stream: int) -> View:
     device = dlpack.device_name(label, *array.__dlpack_device__())
     options = {}
-    if device != _devices.CPU:
+    if _devices.family(device) not in (_devices.CPU, "xpu"):  # DLPack has no number for a queue
         options["stream"] = device_array.exported_stream(device, stream)
     try:
         try:

@@ -14,14 +14,31 @@ from fewbits._arrays.adapter import Adapter, Array, HostArray
 from fewbits._dtypes import FLOAT16, UINT8, DType, Shape
 
 
-def _public_stream(ordinal: int) -> int:
+def _cuda_stream(ordinal: int) -> int:
     return int(torch.cuda.current_stream(ordinal).cuda_stream)
 
 
-# The private form is some fifty times faster.
-current_stream: Callable[[int], int] = getattr(
-    torch._C, "_cuda_getCurrentRawStream", _public_stream
-)
+def _xpu_stream(ordinal: int) -> int:
+    return int(torch.xpu.current_stream(ordinal).sycl_queue)
+
+
+def _xpu_stream_at(queue: int, device: torch.device) -> torch.xpu.Stream:
+    if queue <= 2:
+        raise ValueError(
+            "PyTorch cannot use fewbits' default XPU queue: give a torch.xpu.Stream as stream="
+        )
+    if not hasattr(torch.xpu, "get_stream_from_external"):
+        raise ValueError("an XPU stream other than the current one needs PyTorch 2.7 or later")
+    return torch.xpu.get_stream_from_external(queue, device)
+
+
+@functools.cache
+def stream_finder(kind: str) -> Callable[[int], int]:
+    """The function from a GPU's ordinal to its current stream, for a torch.device's type."""
+    # The private forms are some fifty times faster.
+    if kind == "xpu":
+        return getattr(torch._C, "_xpu_getCurrentRawStream", _xpu_stream)
+    return getattr(torch._C, "_cuda_getCurrentRawStream", _cuda_stream)
 
 
 @functools.cache
@@ -156,15 +173,21 @@ class TorchAdapter(Adapter):
     def serves(self, device: str) -> bool:
         if device == _devices.CPU:
             return True
+        if _devices.family(device) == "xpu":
+            return bool(torch.xpu.is_available())
         family = "rocm" if torch.version.hip else "cuda"
         return _devices.family(device) == family and torch.cuda.is_available()
 
     def stream(self, device: str) -> int:
-        return current_stream(_devices.ordinal(device))
+        return stream_finder(_devices.family(device))(_devices.ordinal(device))
 
     @contextlib.contextmanager
     def use_stream(self, device: str, stream: int) -> Iterator[None]:
         where = torch_device(device)
+        if where.type == "xpu":
+            with torch.xpu.stream(_xpu_stream_at(stream, where)):
+                yield
+            return
         # 1 is CUDA's other name for the default stream.
         if stream in (0, 1):
             wrapped = torch.cuda.default_stream(where)

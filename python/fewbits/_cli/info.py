@@ -137,7 +137,8 @@ def _lines(facts: dict[str, Any]) -> list[str]:
         lines.append(f"  {'':<12}{device['reason'] or outcome}")
     lines += ["", "Drivers"]
     for family, driver in facts["drivers"].items():
-        status = driver["reason"] or f"supports toolkits up to {driver['version']}"
+        role = "SYCL runtime" if family == "xpu" else "supports toolkits up to"
+        status = driver["reason"] or f"{role} {driver['version']}"
         lines.append(f"  {family:<12}{status}")
     lines += ["", "Backends"]
     for backend in facts["backends"]:

@@ -8,17 +8,18 @@ from typing import NamedTuple
 
 from fewbits import _devices
 from fewbits._errors import BackendError
-from fewbits._loader import cuda, library, rocm
+from fewbits._loader import cuda, library, rocm, xpu
 from fewbits._loader.library import Backend
 
 # The module that knows each GPU family's driver. It supplies driver() and require_fit(), and
 # prepare() if its libraries need a runtime to be loaded first.
-DRIVERS: dict[str, ModuleType] = {"cuda": cuda, "rocm": rocm}
+DRIVERS: dict[str, ModuleType] = {"cuda": cuda, "rocm": rocm, "xpu": xpu}
 
 _HOW_TO_GET = {
     "cpu": "install fewbits with pip, which builds it",
     "cuda": "install a wheel that has one, or install from source with nvcc on PATH",
     "rocm": "install a wheel that has one, or install from source with FEWBITS_ROCM=ON",
+    "xpu": "install a wheel that has one, or install from source with FEWBITS_XPU=ON",
 }
 
 

@@ -19,6 +19,7 @@ def weight_at(site: Site, q: QuantizedTensor) -> Weight:
     """The descriptor of `q` for the site's backend. It is cached unless `q` had to be copied."""
     adapter, codes = _arrays.accept(f"{site.operation}: q", q._parts["codes"])
     site.require_device("the weight", adapter.device(codes))
+    site.follow(adapter)
     if q._weight is None:
         _tensor.check_parts(q._layout, q._parts)
     if site.staged:

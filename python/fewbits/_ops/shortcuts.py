@@ -43,8 +43,10 @@ def make(x: Array, call: Call) -> Shortcut | None:
     if not call.x.size or 0 in call.shape:
         return None
     # JAX can free a weight's memory and PyTorch can move it. Only its own shortcut watches that.
-    holder = accept("the weight", call.parts["codes"])[0].name
-    if holder == "jax" or (holder == "torch" and library != "torch"):
+    holder = accept("the weight", call.parts["codes"])[0]
+    if holder.name == "jax" or (holder.name == "torch" and library != "torch"):
+        return None
+    if holder.frees_at_once:
         return None
     if library == "torch":
         return _for_torch(call) if _is_plain_tensor(x) else None
@@ -91,11 +93,12 @@ def _is_plain_tensor(x: Array) -> bool:
 def _for_torch(call: Call) -> Shortcut:
     import torch
 
-    from fewbits._arrays.torch_adapter import ADAPTER, current_stream, torch_dtype
+    from fewbits._arrays.torch_adapter import ADAPTER, stream_finder, torch_dtype
 
     plan, epoch, shape, device = call.plan, call.epoch, call.shape, call.x.array.device
     multiply, struct, workspace_bytes = plan.by_address(), plan.struct, plan.workspace_bytes
     on_gpu, ordinal, dtype = device.type != "cpu", device.index, call.x.dtype
+    current_stream = stream_finder(device.type)
     misaligned = (GPU_ALIGNMENT if on_gpu else dtype.itemsize) - 1
     bias_shape, bias_dtype = shape[-1:], call.bias and torch_dtype(call.bias.dtype)
     use_dense, weight_shape = plan.use_dense, call.weight_shape

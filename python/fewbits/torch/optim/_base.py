@@ -106,7 +106,8 @@ class Optimizer(torch.optim.Optimizer):
         known, self._teams = self._teams, {}
         for key, batch, config in work:
             with Site(type(self).__name__, "params[0]", batch.shards[0]) as site:
-                capturing = site.device != "cpu" and torch.cuda.is_current_stream_capturing()
+                has_graphs = not site.device.startswith(("cpu", "xpu"))
+                capturing = has_graphs and torch.cuda.is_current_stream_capturing()
                 if capturing and not self._capturable:
                     raise RuntimeError("to capture a step, make the optimizer with capturable=True")
                 entries = [self.state[param] for param in batch.params]
@@ -190,6 +191,8 @@ class Optimizer(torch.optim.Optimizer):
             for device in {p.device for group in self.param_groups for p in group["params"]}:
                 if device.type == "cuda":
                     torch.cuda.synchronize(device)
+                elif device.type == "xpu":
+                    torch.xpu.synchronize(device)
 
     def _indexed(self, groups: list[Group]) -> Iterator[tuple[Any, torch.Tensor, Config]]:
         """Pairs the keys in a state dict's groups with this optimizer's parameters."""
