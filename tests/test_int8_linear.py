@@ -33,7 +33,7 @@ def by_each_kernel(place, x, q, bias=None, threshold=6.0):
     x, bias = place.put(x), None if bias is None else place.put(bias)
     ran = False
     for name in int8_kernels(place):
-        out = place.poisoned((len(x), q.shape[0]), place.adapter.dtype(x))
+        out = place.poisoned((x.shape[0], q.shape[0]), place.adapter.dtype(x))
         try:
             with force_kernel(name):
                 fb.linear(x, q, bias, out=out, threshold=threshold)

@@ -103,6 +103,21 @@ def test_what_dpctl_cannot_do_is_refused(tensor, new_queue, need):
         fb.to_device(W, "xpu:99")
 
 
+def test_a_step_whose_coefficients_the_host_makes(torch):
+    """PyTorch's optimizers count their steps on the host, unlike fb.optim."""
+    if not XPU_PLACES:
+        pytest.skip("needs a SYCL device")
+    results = []
+    for setting in ("cpu", "xpu"):
+        param = torch.nn.Parameter(torch.tensor(W[:40]))
+        param.grad, optimizer = torch.tensor(X), fb.torch.optim.AdamW32bit([param], lr=0.1)
+        with _loader.override(setting):
+            for _ in range(3):
+                optimizer.step()
+        results.append(param.detach().numpy())
+    np.testing.assert_allclose(*results, atol=1e-5)
+
+
 def test_no_second_runtime_is_loaded(tmp_path):
     if not library.installed("xpu") or not shutil.which("cc"):
         pytest.skip("needs the XPU library and a C compiler")

@@ -58,7 +58,8 @@ def driver() -> Driver:
     """Starts the runtime, but makes no queue and takes no device memory."""
     import cffi
 
-    file, ffi = _open(), cffi.FFI()
+    file = _open()
+    ffi: Any = cffi.FFI()
     ffi.cdef(_DECLARATIONS)
     lib = ffi.dlopen(file.path)
 
