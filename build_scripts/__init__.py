@@ -1,0 +1,1 @@
+"""Builds the release wheels: see docs/wheels.md. Needs Python 3.11."""

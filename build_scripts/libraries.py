@@ -1,0 +1,120 @@
+"""Builds one variant of the native library for one platform."""
+
+from __future__ import annotations
+
+import shlex
+import shutil
+import sys
+from pathlib import Path
+
+from build_scripts import toolkits
+from build_scripts.common import ROOT, WORK, BuildError, Platform, Variant, run
+
+Options = dict[str, str | Path]
+
+
+def _first(folder: Path, *patterns: str) -> Path:
+    for pattern in patterns:
+        for path in sorted(folder.glob(pattern)):
+            return path
+    raise BuildError(f"{folder} holds no {' or '.join(patterns)}")
+
+
+def _gnu_tool(platform: Platform, variant: Variant, name: str) -> Path:
+    home = toolkits.compiler(platform, for_cpu=variant.family == "cpu")
+    return home / "bin" / f"{platform.processor}-conda-linux-gnu-{name}"
+
+
+def _platform_options(platform: Platform, variant: Variant) -> Options:
+    options: Options = {
+        "CMAKE_SYSTEM_NAME": platform.system,
+        "CMAKE_SYSTEM_PROCESSOR": platform.processor,
+    }
+    if not platform.zig:
+        return {**options, "CMAKE_C_COMPILER": _gnu_tool(platform, variant, "gcc")}
+    wrapper = toolkits.compiler(platform) / "cc"
+    command = shlex.join([sys.executable, "-m", "ziglang", "cc", "-target", platform.zig])
+    wrapper.write_text(f'#!/bin/sh\nexec {command} "$@"\n')
+    wrapper.chmod(0o755)
+    # Zig would build its C library anew to link each probe.
+    options["CMAKE_TRY_COMPILE_TARGET_TYPE"] = "STATIC_LIBRARY"
+    stripped = {f"CMAKE_{kind}_LINKER_FLAGS": "-s" for kind in ("MODULE", "SHARED")}
+    return {**options, **stripped, "CMAKE_C_COMPILER": wrapper}
+
+
+def _cuda_options(platform: Platform, variant: Variant, architectures: str) -> Options:
+    toolkit = toolkits.toolkit(variant)
+    layouts = ("bin", "nvidia/cu*/bin", "usr/lib/nvidia-cuda-toolkit/bin")
+    nvcc = _first(toolkit, *(f"{layout}/nvcc" for layout in layouts))
+    runtime = _first(toolkit, "**/libcudart_static.a").parent
+    return {
+        "FEWBITS_CUDA": "ON",
+        "FEWBITS_CUDA_ARCHITECTURES": architectures,
+        "CMAKE_CUDA_COMPILER": nvcc,
+        "CMAKE_CUDA_HOST_COMPILER": _gnu_tool(platform, variant, "g++"),
+        "CMAKE_CUDA_FLAGS": shlex.quote(f"-L{runtime}"),
+    }
+
+
+def _old_system(gcc: Path) -> list[str]:
+    """Flags that make Clang use the C and C++ libraries of a conda GCC, and so an old glibc."""
+    return [
+        f"--sysroot={_first(gcc, '*/sysroot')}",
+        f"--gcc-install-dir={_first(gcc, 'lib/gcc/*/*/crtbeginS.o').parent}",
+        "-Wno-unused-command-line-argument",
+    ]
+
+
+def _xpu_options(toolkit: Path) -> Options:
+    return {
+        "FEWBITS_XPU": "ON",
+        "CMAKE_CXX_COMPILER": toolkit / "bin/icpx",
+        "CMAKE_CXX_FLAGS": shlex.join(_old_system(toolkit)),
+    }
+
+
+def _rocm_options(platform: Platform, variant: Variant, architectures: str) -> Options:
+    toolkit = toolkits.toolkit(variant)
+    return {
+        "FEWBITS_ROCM": "ON",
+        "FEWBITS_ROCM_ARCHITECTURES": architectures,
+        "FEWBITS_ROCM_PATH": toolkit / "usr",
+        "FEWBITS_ROCM_DEVICE_LIBS": _first(toolkit, "**/ocml.bc").parent,
+        "CMAKE_CXX_COMPILER": f"clang++-{variant.clang}",
+        "CMAKE_CXX_FLAGS": shlex.join([*_old_system(toolkits.compiler(platform)), "-fuse-ld=lld"]),
+    }
+
+
+def _variant_options(platform: Platform, variant: Variant, architectures: list[str]) -> Options:
+    toolkit = toolkits.toolkit(variant)
+    is_amd = variant.family == "rocm"
+    chosen = ";".join(name for name in architectures if name.startswith("gfx") == is_amd) or "all"
+    if variant.family == "cpu":
+        return {"FEWBITS_CPU": "ON"}
+    if variant.family == "xpu":
+        return _xpu_options(toolkit)
+    if is_amd:
+        return _rocm_options(platform, variant, chosen)
+    options = _cuda_options(platform, variant, chosen)
+    if variant.family == "hip-nvidia":
+        options["FEWBITS_CUDA_THROUGH_HIP"] = toolkit / "usr/include"
+    return options
+
+
+def build(platform: Platform, variant: Variant, architectures: list[str], jobs: int) -> Path:
+    """Returns the library. A family that `architectures` does not mention gets all of its own."""
+    options: Options = {"FEWBITS_CPU": "OFF", "FEWBITS_CUDA": "OFF", "FEWBITS_WERROR": "ON"}
+    options |= _platform_options(platform, variant)
+    options |= _variant_options(platform, variant, architectures)
+    tree, output = WORK / "trees" / platform.name / variant.name, platform.output(variant)
+    shutil.rmtree(output, ignore_errors=True)
+    run("cmake", "-S", ROOT, "-B", tree, "-GNinja", *(f"-D{k}={v}" for k, v in options.items()))
+    run("cmake", "--build", tree, "--parallel", str(jobs), "--", "-k0")
+    run("cmake", "--install", tree, "--prefix", tree / "stage")
+    library = _first(tree / "stage", "fewbits/_lib/libfewbits_*")
+    if platform.system == "Linux":
+        run(_gnu_tool(platform, variant, "strip"), "--strip-unneeded", library)
+        # conda's compilers write their own folder there.
+        run("patchelf", "--remove-rpath", library)
+    output.mkdir(parents=True)
+    return Path(shutil.move(library, output))
