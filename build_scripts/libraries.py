@@ -68,6 +68,7 @@ def _old_system(gcc: Path) -> list[str]:
 def _xpu_options(toolkit: Path) -> Options:
     return {
         "FEWBITS_XPU": "ON",
+        "CMAKE_C_COMPILER": _first(toolkit, "bin/*-linux-gnu-gcc"),  # of the same sysroot
         "CMAKE_CXX_COMPILER": toolkit / "bin/icpx",
         "CMAKE_CXX_FLAGS": shlex.join(_old_system(toolkit)),
     }

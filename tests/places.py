@@ -91,9 +91,10 @@ _cpus = [name for name in _usable if name.startswith("cpu")]
 _xpus = [name for name in _usable if name.startswith("xpu")]
 _gpus = [name for name in _usable if name not in _cpus + _xpus]
 _gpu_library = "torch" if importlib.util.find_spec("torch") else "fewbits"
+_first_gpu = {name: name.rstrip("0123456789.") + ":0" for name in _gpus}
 
 CPU_PLACES = [Place(name, "numpy", "cpu") for name in _cpus]
-BACKEND_PLACES = CPU_PLACES + [Place(name, _gpu_library, "cuda:0") for name in _gpus]
+BACKEND_PLACES = CPU_PLACES + [Place(name, _gpu_library, _first_gpu[name]) for name in _gpus]
 # A SYCL device may be the CPU, which PyTorch does not use. DeviceArrays work on any.
 BACKEND_PLACES += [Place(name, "fewbits", "xpu:0") for name in _xpus]
 XPU_PLACES = [
@@ -102,7 +103,9 @@ XPU_PLACES = [
     for library in ("torch", "dpctl", "dpnp", "fewbits")
 ]
 GPU_PLACES = [
-    Place(name, library, "cuda:0") for name in _gpus[:1] for library in ("torch", "cupy", "fewbits")
+    Place(name, library, _first_gpu[name])
+    for name in _gpus[:1]
+    for library in ("torch", "cupy", "fewbits")
 ]
 PLACES = [
     *CPU_PLACES,

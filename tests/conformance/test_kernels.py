@@ -64,6 +64,8 @@ def _require_that_it_ran(place, kernel, count):
         return
     if place.backend.startswith("xpu"):
         excused = "dense" in kernel
+    elif place.backend.startswith("rocm"):
+        excused = False
     elif place.on_gpu:
         excused = cuda.driver().gpus[0].capability != 90 or (
             "dense" in kernel and place.library != "torch"
