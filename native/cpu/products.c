@@ -114,7 +114,7 @@ static bool supports(const fb_multiplier* multiplier, const fb_plan* plan) {
     (void)context;                                                                        \
     return launch(&fb_##name, plan, operands);                                            \
   }
-#define ROW(name) {#name, name##_supports, name##_cost, name##_launch}
+#define ROW(name, suffix) {#name suffix, name##_supports, name##_cost, name##_launch}
 
 DEFINE_ROW(mixed)
 DEFINE_ROW(fixed)
@@ -124,8 +124,14 @@ DEFINE_ROW(stream)
 DEFINE_ROW(panel)
 DEFINE_ROW(amx)
 
-/* A tie goes to the earlier row. */
-static const fb_kernel kernels[] = {ROW(mixed),  ROW(fixed), ROW(fixed_panel), ROW(slabs),
-                                    ROW(stream), ROW(panel), ROW(amx),         {0}};
+/* A tie goes to the earlier row. A row that needs an instruction set has it in its name. */
+static const fb_kernel kernels[] = {ROW(mixed, ""),
+                                    ROW(fixed, ""),
+                                    ROW(fixed_panel, "_avx2"),
+                                    ROW(slabs, ""),
+                                    ROW(stream, ""),
+                                    ROW(panel, ""),
+                                    ROW(amx, ""),
+                                    {0}};
 
 const fb_kernel* const fb_kernel_sections[] = {kernels, fb_int8_kernels, NULL};
