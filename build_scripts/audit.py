@@ -25,6 +25,8 @@ _RUNTIMES = {"rocm": ("libamdhip64.so.",), "xpu": ("libsycl.so.", "libstdc++.so.
 _FAMILY_EXPORTS = {"xpu": {"fb_xpu_device_count", "fb_xpu_describe_device"}}
 # Apple's linker, and Zig's, add these to every library.
 _LINKER_SYMBOLS = {"_mh_dylib_header", "_mh_bundle_header", "__dso_handle"}
+# Start-up code that Zig exports from every DLL. Windows looks names up per DLL, so none can clash.
+_MINGW_SYMBOLS = {"_CRT_INIT", "__mingw_module_is_dll", "atexit"}
 
 
 class Linkage(NamedTuple):
@@ -45,7 +47,7 @@ def _linkage(path: Path) -> Linkage:
             [str(entry) for entry in entries if entry.tag.name in ("RPATH", "RUNPATH")],
         )
     if isinstance(binary, lief.PE.Binary):
-        exports = {str(function.name) for function in binary.exported_functions}
+        exports = {str(function.name) for function in binary.exported_functions} - _MINGW_SYMBOLS
         return Linkage(binary.header.machine.name, exports, list(map(str, binary.libraries)), [])
     if isinstance(binary, lief.MachO.Binary):
         return Linkage(
