@@ -57,7 +57,7 @@ endfunction()
 
 install(FILES ${FEWBITS_NATIVE}/include/fewbits.h DESTINATION ${FEWBITS_LIBRARY_DIR})
 
-if(FEWBITS_CPU AND EXISTS ${FEWBITS_NATIVE}/cpu/CMakeLists.txt)
+if(FEWBITS_CPU)
   add_subdirectory(native/cpu)
 endif()
 

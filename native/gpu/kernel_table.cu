@@ -1,5 +1,5 @@
 // The kernel table: what each product kernel accepts, and a model of its time in microseconds.
-// The constants were fitted on an H100; other GPUs scale them by processors and bandwidth.
+// The constants are rough, from an H200; other GPUs scale them by processors and bandwidth.
 #include <algorithm>
 #include <cmath>
 
@@ -201,7 +201,6 @@ struct MmaRows {
           plan->tuning[kWarps] = teams * splits;
       }
     }
-    plan->tuning[7] = 1;
     return best.time;
   }
 };
@@ -228,7 +227,6 @@ struct WgmmaTiles {
       const double work = fb_ceil_div(blocks * splits, resident) * clocks / kClocksPerMicrosecond;
       best.offer(kLaunch + overlapped(work, weight_time(plan)), kRows, kOutputs, splits);
     }
-    plan->tuning[7] = 1;
     return best.time;
   }
 };

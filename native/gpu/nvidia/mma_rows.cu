@@ -31,7 +31,6 @@ struct Arguments {
   int splits;     // warps along the sum
   int row_jump;   // 16 times the warps along the outputs
   int row_pairs;  // of x, for which partial sums have room
-  int lab_prefetch;
 };
 
 #if __CUDA_ARCH__ >= 800
@@ -54,7 +53,7 @@ struct Walk {
 // Asks L2 for what the warps will take first, so memory is busy while the kernel ahead finishes.
 FB_DEVICE void prefetch_start(const Arguments& a, int64_t first_row, int rows) {
 #if __CUDA_ARCH__ >= 900 && __CUDACC_VER_MAJOR__ >= 12
-  if (threadIdx.x >= min(rows, a.lab_prefetch * a.row_jump)) return;
+  if (threadIdx.x >= min(rows, a.row_jump)) return;
   const int bytes = min(a.row_units * (kUnit / 2), a.splits * kLineBytes);
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(
                    a.codes + (first_row + threadIdx.x) * a.row_units * (kUnit / 2)),
@@ -245,8 +244,7 @@ fb_status start(const fb_context* context, const fb_plan* plan, const fb_operand
                        outputs,
                        splits,
                        warps / splits * kOutputStep,
-                       (rows + 1) / 2,
-                       plan->tuning[7]};
+                       (rows + 1) / 2};
   return with_16bit_dtype(plan->dtype, [&](auto element) {
     return launch_overlapped<multiply<decltype(element), kRows, kNested>>(
         context, a.tiling.blocks(), warps * kLanes, shared_bytes(warps, splits, outputs, rows), 1,

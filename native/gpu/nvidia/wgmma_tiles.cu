@@ -54,7 +54,6 @@ struct Arguments {
   fb_format format;
   int unit_shift;  // from a unit's index to its block's
   int row_units;
-  int lab_prefetch;
 };
 
 #if FB_HOPPER
@@ -290,8 +289,7 @@ __global__ __launch_bounds__(kThreads<kRows>,
     }
     fence_barrier_init();
     if (!lane) prefetch_tensor_map(&a.inputs);
-  } else if (const int stage = warp - kConsumerWarps - 1;
-             !a.p.groups && stage < work.stages && a.lab_prefetch) {
+  } else if (const int stage = warp - kConsumerWarps - 1; !a.p.groups && stage < work.stages) {
     // Memory works on the first stages while the kernel ahead finishes.
     const int2 corner = work.corner<kTransposed>(stage);
     if (!lane) prefetch_box(&a.codes, corner.x, corner.y / 2);
@@ -339,8 +337,7 @@ fb_status start(const fb_context* context, const fb_plan* plan, const fb_operand
                  Tiling(plan, kOutputs, kRows, plan->tuning[kSplits]),
                  weight.format,
                  shift_of(weight.blocksize) - kUnitShift,
-                 int(weight.cols / kUnit),
-                 plan->tuning[7]};
+                 int(weight.cols / kUnit)};
   FB_TRY(make_tensor_map(&a.codes, reinterpret_cast<const void*>(weight.codes), weight.rows,
                          weight.cols / 2, kBoxRows<kTransposed>, kBoxBytes<kTransposed>));
   FB_TRY(make_tensor_map(&a.inputs, a.p.x, a.p.m, a.p.inputs * 2, kRows, kLineBytes));
