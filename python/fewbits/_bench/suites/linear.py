@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 import argparse
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
+
+import numpy as np
 
 import fewbits as fb
 from fewbits._arrays import Array
 from fewbits._bench import arguments
 from fewbits._bench.report import DENSE, FLOOR, OURS, PEER, Result
 from fewbits._bench.rig import LOOSE_TOLERANCE, TOLERANCES, Rig
+from fewbits._bench.torch_int4 import TorchInt4
 from fewbits._dtypes import FLOAT32, Shape
 from fewbits._formats.layout import FOUR_BIT
 from fewbits._ops.products import UnsupportedError, force_kernel, kernel_names
@@ -53,12 +57,16 @@ class _Contest:
         self.theirs = []
         if rig.bnb and q.format in FOUR_BIT:
             self.theirs = [rig.for_bitsandbytes(copy) for copy in self.ours]
-        self.dense = []
-        # NumPy has a fast product for float32 only.
-        self.numpy_dense = not rig.on_gpu and self.dtype == FLOAT32
-        if not options.no_dense and (self.numpy_dense or rig.torch):
-            w = fb.dequantize(q)
-            self.dense = rig.copies(w if self.numpy_dense else rig.as_torch(w))
+        self.dense: dict[str, list[Array]] = {}
+        if not options.no_dense:
+            if rig.torch and (rig.on_gpu or self.dtype != FLOAT32):
+                self.dense[DENSE] = rig.copies(rig.as_torch(fb.dequantize(q)))
+            if not rig.on_gpu:
+                name = DENSE if self.dtype == FLOAT32 else f"{DENSE} float32"
+                self.dense[name] = rig.copies(self.decoded)
+        self.int4 = None
+        if rig.torch and not (rig.on_gpu or self.backward) and TorchInt4.fits(rig, q):
+            self.int4 = TorchInt4(rig, shape)
 
     def measure(self, rows: int) -> Result:
         rig, options = self.rig, self.options
@@ -77,11 +85,13 @@ class _Contest:
             times[OURS] = timed(OURS, lambda q: product(x, q), self.ours, tolerance)
         times[FLOOR] = self.floor
         tensor = rig.as_torch(x) if rig.torch else None
-        if self.dense:
-            left = x if self.numpy_dense else tensor
-            times[DENSE] = timed(
-                DENSE, lambda w: left @ self._oriented(w), self.dense, LOOSE_TOLERANCE
+        for name, copies in self.dense.items():
+            times[name] = min(
+                timed(name, functools.partial(self._dense, left), weights, LOOSE_TOLERANCE)
+                for left, weights in self._dense_operands(x, copies)
             )
+        if self.int4:
+            times["torch int4"] = self.int4.time(tensor)
         if self.theirs:
             times[PEER] = timed(
                 PEER, lambda w: self._peer(tensor, *w), self.theirs, LOOSE_TOLERANCE
@@ -105,6 +115,18 @@ class _Contest:
 
     def _oriented(self, w: Array) -> Array:
         return w if self.backward else w.T
+
+    def _dense(self, x: Array, w: Array) -> Array:
+        return x @ self._oriented(w)
+
+    def _dense_operands(self, x: Array, copies: list[Array]) -> Iterator[tuple[Array, list[Array]]]:
+        """For each library that can multiply by these. NumPy is fast in float32 only."""
+        rig = self.rig
+        if isinstance(copies[0], np.ndarray):
+            x = rig.floats(x)
+            yield x, copies
+        if rig.torch:
+            yield rig.as_torch(x), [rig.as_torch(w) for w in copies]
 
     def _peer(self, x: Array, codes: Array, state: Any) -> Array:
         bnb = self.rig.bnb
