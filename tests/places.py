@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from fewbits import _arrays
 from fewbits._arrays import device_array
+from fewbits._loader import selection
 
 
 @dataclasses.dataclass(frozen=True)
@@ -86,7 +87,13 @@ class Place:
         return inner, check
 
 
-_usable = [backend.name for backend in fb.backends() if backend.available]
+def _is_wanted(name):
+    """FEWBITS_BACKEND narrows the families that it names. The rest stay, as references."""
+    entries = [e for e in selection._entries() if name.startswith(selection._family_of(e))]
+    return not entries or any(selection._allows(entry, name) for entry in entries)
+
+
+_usable = [b.name for b in fb.backends() if b.available and _is_wanted(b.name)]
 _cpus = [name for name in _usable if name.startswith("cpu")]
 _xpus = [name for name in _usable if name.startswith("xpu")]
 _gpus = [name for name in _usable if name not in _cpus + _xpus]

@@ -51,6 +51,8 @@ jobs:
     steps:
       - uses: actions/checkout@v4
       - uses: ./.github/actions/toolchain
+        with:
+          packages: llvm-19
       - uses: actions/download-artifact@v4
         with:
           pattern: library-*
@@ -120,5 +122,5 @@ jobs:
           FEWBITS_BACKEND: ${{ matrix.backend }}
         run: python -c 'import fewbits, numpy; fewbits.quantize(numpy.ones(64, "float32"))'
       - env:
-          BACKEND: ${{ matrix.backend }}
-        run: python -m pytest -q -m gpu -k "$BACKEND"
+          FEWBITS_BACKEND: ${{ matrix.backend }},cpu
+        run: python -m pytest -q -m gpu
