@@ -98,6 +98,27 @@ print((fb.linear(x, q) == y).all())
 
 
 @linux_only
+@pytest.mark.skipif("asan" in os.environ.get("LD_PRELOAD", ""), reason="ASan reserves terabytes")
+def test_workers_without_memory_leave_the_work_to_others():
+    script = """
+import contextlib, resource, time
+fb.set_num_threads(1)
+q, out = fb.quantize(np.tile(w, (16, 1))), np.empty((3, 16 * 1024), "f4")
+y = fb.linear(x, q)
+fb.set_num_threads(16)
+fb.dequantize(q)  # starts the workers, but needs no scratch
+time.sleep(0.1)
+resource.setrlimit(resource.RLIMIT_AS, (0, resource.RLIM_INFINITY))
+for _ in range(20):
+    with contextlib.suppress(MemoryError):
+        fb.linear(x, q, out=out)
+resource.setrlimit(resource.RLIMIT_AS, (resource.RLIM_INFINITY,) * 2)
+print((out == y).all())
+"""
+    assert run_python(_SETUP + script) == "True\n"
+
+
+@linux_only
 def test_no_leak_over_100_000_calls():
     def resident_bytes():
         with open("/proc/self/statm") as file:

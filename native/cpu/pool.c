@@ -75,13 +75,20 @@ static void prepare(void) {
 #endif
 }
 
-fb_status fb_allocate_aligned(void** memory, size_t bytes) {
+static bool allocate(void** memory, size_t bytes) {
 #ifdef _WIN32
-  if ((*memory = _aligned_malloc(bytes ? bytes : 1, FB_CACHE_LINE))) return FB_OK;
+  return (*memory = _aligned_malloc(bytes ? bytes : 1, FB_CACHE_LINE));
 #else
-  if (!posix_memalign(memory, FB_CACHE_LINE, bytes ? bytes : 1)) return FB_OK;
+  return !posix_memalign(memory, FB_CACHE_LINE, bytes ? bytes : 1);
 #endif
+}
+
+static fb_status out_of_memory(size_t bytes) {
   return fb_fail(FB_OUT_OF_MEMORY, "out of host memory: %zu bytes were needed", bytes);
+}
+
+fb_status fb_allocate_aligned(void** memory, size_t bytes) {
+  return allocate(memory, bytes) ? FB_OK : out_of_memory(bytes);
 }
 
 void fb_free_aligned(void* memory) {
@@ -92,25 +99,26 @@ void fb_free_aligned(void* memory) {
 #endif
 }
 
-/* A thread keeps its scratch, which opens with its own size, until it exits. */
-static fb_status find_scratch(size_t bytes, void** scratch) {
+/* A thread keeps its scratch, which opens with its own size, until it exits. A failure leaves no
+ * message: a worker's first would need memory too, and glibc aborts if it finds none. */
+static bool find_scratch(size_t bytes, void** scratch) {
   *scratch = NULL;
-  if (!bytes) return FB_OK;
-  if (!has_scratch_key) return fb_fail(FB_OUT_OF_MEMORY, "out of thread-local storage");
+  if (!bytes) return true;
+  if (!has_scratch_key) return false;
   void* held = pthread_getspecific(scratch_key);
   if (!held || *(size_t*)held < bytes) {
     void* larger;
-    FB_TRY(fb_allocate_aligned(&larger, FB_CACHE_LINE + bytes));
+    if (!allocate(&larger, FB_CACHE_LINE + bytes)) return false;
     if (pthread_setspecific(scratch_key, larger)) {
       fb_free_aligned(larger);
-      return fb_fail(FB_OUT_OF_MEMORY, "out of thread-local storage");
+      return false;
     }
     fb_free_aligned(held);
     held = larger;
     *(size_t*)held = bytes;
   }
   *scratch = (char*)held + FB_CACHE_LINE;
-  return FB_OK;
+  return true;
 }
 
 /* Ranges shrink as a segment drains: long runs of memory first, an even finish last. */
@@ -131,7 +139,7 @@ static void take_ranges(job* work, int seat, void* scratch) {
 
 static void help(job* work, int seat) {
   void* scratch;
-  if (find_scratch(work->scratch_bytes, &scratch) != FB_OK) return; /* the others will manage */
+  if (!find_scratch(work->scratch_bytes, &scratch)) return; /* the others will manage */
   const int64_t mode = fb_set_float_mode();
   take_ranges(work, seat, scratch);
   fb_restore_float_mode(mode);
@@ -276,7 +284,7 @@ fb_status fb_parallel(int64_t count, double nanoseconds, size_t scratch_bytes, f
   if (count <= 0) return FB_OK;
   pthread_once(&prepared, prepare);
   void* scratch;
-  FB_TRY(find_scratch(scratch_bytes, &scratch));
+  if (!find_scratch(scratch_bytes, &scratch)) return out_of_memory(scratch_bytes);
   const double shares = (double)count * nanoseconds / SHARE_NANOSECONDS;
   int64_t threads = shares >= 2 ? fb_min(count, fb_get_num_threads()) : 1;
   if (shares < (double)threads && shares >= 2) threads = (int64_t)shares;
