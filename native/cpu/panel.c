@@ -251,7 +251,12 @@ static const fb_panel_kernels* amx_kernels(const fb_problem* p) {
   return FB_AMX_OR(p->target, p->dtype == FB_BFLOAT16 ? &fb_panel_amx : &fb_panel_amx_split, NULL);
 }
 
-static bool amx_supports(const fb_problem* p) { return amx_kernels(p) && !p->exact; }
+/* Weights rounded to bfloat16 are only within the error bound when a sum has many terms. */
+static bool amx_supports(const fb_problem* p) {
+  enum { FEWEST_TERMS = 64 };
+  return amx_kernels(p) && !p->exact && (p->dtype != FB_BFLOAT16 || p->inputs >= FEWEST_TERMS);
+}
+
 static double amx_cost(const fb_problem* p) { return cost_with(p, amx_kernels(p)); }
 static fb_status amx_run(const fb_problem* p) { return run_with(p, amx_kernels(p)); }
 
