@@ -217,7 +217,10 @@ def test_a_layer_agrees_with_bitsandbytes(torch, bnb, torch_device, threshold):
     if torch_device == "cpu":  # on a GPU its reciprocal is approximate
         assert torch.equal(fb.quantize(w, "int8").codes, saved["weight"])
     x = torch.from_numpy(model.activations((48, 512), np.float16, 6)).to(torch_device)
-    with torch.no_grad(), force_kernel("int8_many" if torch_device == "cpu" else "int8_many_mma"):
+    kernel = "int8_many" if torch_device == "cpu" else "int8_many_mma"
+    if kernel not in kernel_names(_loader.backend_for(torch_device)):
+        pytest.skip("this library never quantizes the activations")
+    with torch.no_grad(), force_kernel(kernel):
         ours, wanted = fb.linear(x, q, threshold=threshold).float(), theirs(x).float()
     assert (ours - wanted).norm() < 1.5e-3 * wanted.norm()
 

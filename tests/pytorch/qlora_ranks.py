@@ -18,6 +18,8 @@ KINDS = [
     {"quant_storage": torch.uint8},
     {"format": "int8"},
 ]
+# Older releases shard only floats.
+SHARDED_KINDS = KINDS if torch.__version__ >= "2.13" else KINDS[:2]
 
 
 class Adapted(torch.nn.Module):
@@ -91,7 +93,7 @@ def checkpoint(model, optimizer):
 
 
 def fsdp_trains_and_resumes():
-    for number, kind in enumerate(KINDS):
+    for number, kind in enumerate(SHARDED_KINDS):
         model, folder = sharded(kind), f"{FOLDER}/{number}"
         codes = model[0].base.weight
         assert codes.to_local().numel() * 2 == codes.numel()
@@ -111,7 +113,7 @@ def fsdp_trains_and_resumes():
 
 
 def fsdp_gathers_and_loads_a_full_state_dict():
-    for kind in KINDS:
+    for kind in SHARDED_KINDS:
         options = states.StateDictOptions(full_state_dict=True)
         saved = states.get_model_state_dict(sharded(kind), options=options)
         alone, again = network(kind, seed=1), sharded(kind, seed=2)
