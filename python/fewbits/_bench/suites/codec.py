@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import functools
+import itertools
 from collections.abc import Iterator
 
 import fewbits as fb
@@ -40,6 +41,12 @@ def _measure(options: argparse.Namespace, rig: Rig, shape: Shape) -> Iterator[Re
     plain, packed, floor = rig.copies(w), rig.copies(q), rig.floor(w.nbytes + q.nbytes)
     encoding: dict[str, float | None] = {OURS: rig.time(quantize, plain), FLOOR: floor}
     decoding: dict[str, float | None] = {OURS: rig.time(fb.dequantize, packed), FLOOR: floor}
+    # New host memory is faulted in page by page, which takes longer than decoding.
+    outs = [] if rig.on_gpu else rig.copies(fb.dequantize(q))
+    pairs = list(zip(packed, itertools.cycle(outs)))
+    filling: dict[str, float | None] = {}
+    if pairs:
+        filling = {OURS: rig.time(lambda p: fb.dequantize(p[0], out=p[1]), pairs), FLOOR: floor}
 
     if rig.bnb and q.format in FOUR_BIT:
         decode = rig.bnb.functional.dequantize_4bit
@@ -55,7 +62,10 @@ def _measure(options: argparse.Namespace, rig: Rig, shape: Shape) -> Iterator[Re
         # Its quantizer copies a table from the host, which a graph cannot capture.
         encoding[PEER] = rig.time(encode, [rig.as_torch(copy) for copy in plain], eager=True)
         decoding[PEER] = rig.time(lambda pair: decode(*pair), theirs)
+        filling[PEER] = decoding[PEER]  # on the CPU it refuses `out`
 
     case = {"weight": arguments.weight_name(q), "dtype": q.dtype.name}
     yield Result({"work": "quantize", **case}, encoding, {"error": error})
     yield Result({"work": "dequantize", **case}, decoding, {"error": error})
+    if pairs:
+        yield Result({"work": "into out", **case}, filling, {"error": error})
