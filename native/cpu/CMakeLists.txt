@@ -3,7 +3,8 @@
 include(CheckCSourceCompiles)
 find_package(Threads REQUIRED)
 
-set(FEWBITS_CPU_SKIP "" CACHE STRING "Instruction sets to leave out, such as avx512;amx")
+# avx512bf16 has not run on a processor yet.
+set(FEWBITS_CPU_SKIP avx512bf16 CACHE STRING "Instruction sets to leave out, such as avx512;amx")
 
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.c)
 set(built "")
@@ -42,6 +43,8 @@ instruction_set(avx512 avx2 immintrin.h "${v512} = _mm512_madd_epi16(${v512}, ${
   -mavx512f -mavx512bw -mavx512dq -mavx512vl)
 instruction_set(vnni avx512 immintrin.h "${v512} = _mm512_dpwssd_epi32(${v512}, ${v512}, ${v512})"
   -mavx512vnni)
+instruction_set(avx512bf16 avx512 immintrin.h
+  "*(__m512*)p = _mm512_dpbf16_ps(*(__m512*)p, (__m512bh)${v512}, (__m512bh)${v512})" -mavx512bf16)
 instruction_set(amx vnni immintrin.h "_tile_dpbf16ps(0, 1, 2)"
   -mavx512bf16 -mamx-tile -mamx-bf16 -mamx-int8)
 instruction_set(neon scalar arm_neon.h "count = vaddvq_s32(${sums})")
@@ -49,11 +52,18 @@ instruction_set(dotprod neon arm_neon.h "${sums} = vdotq_s32(${sums}, ${v128}, $
   -march=armv8.2-a+dotprod)
 instruction_set(i8mm dotprod arm_neon.h "${sums} = vmmlaq_s32(${sums}, ${v128}, ${v128})"
   -march=armv8.2-a+dotprod+i8mm)
+instruction_set(bfdot neon arm_neon.h
+  "*(float32x4_t*)p = vbfdotq_f32(*(float32x4_t*)p, *(bfloat16x8_t*)p, *(bfloat16x8_t*)p)"
+  -march=armv8.2-a+bf16)
 message(STATUS "fewbits: CPU instruction sets: scalar;${sets}")
 
 fewbits_add_library(fewbits_cpu cpu ${sources})
 target_compile_definitions(fewbits_cpu PRIVATE _GNU_SOURCE ${built})
 target_compile_options(fewbits_cpu PRIVATE -fno-math-errno -fno-strict-aliasing)
+if(neon IN_LIST sets AND CMAKE_C_COMPILER_ID STREQUAL GNU)
+  # Scheduling before registers are assigned hoists so many loads that the sums spill.
+  target_compile_options(fewbits_cpu PRIVATE -fno-schedule-insns)
+endif()
 target_link_libraries(fewbits_cpu PRIVATE Threads::Threads ${CMAKE_DL_LIBS} m)
 if(CMAKE_SYSTEM_NAME STREQUAL Linux)
   # Workers and thread-exit destructors outlive a dlclose.

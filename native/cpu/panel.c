@@ -247,14 +247,29 @@ static fb_status fixed_run(const fb_problem* p) { return run_with(p, fixed_kerne
 
 const fb_multiplier fb_fixed_panel = {fixed_supports, fixed_cost, fixed_run};
 
+/* Weights rounded to bfloat16 are only within the error bound when a sum has many terms. */
+static bool may_round_weights(const fb_problem* p) {
+  enum { FEWEST_TERMS = 64 };
+  return p->dtype == FB_BFLOAT16 && !p->exact && p->inputs >= FEWEST_TERMS;
+}
+
+static const fb_panel_kernels* pair_kernels(const fb_problem* p) {
+  return FB_AVX512BF16_OR(p->target, &fb_panel_avx512bf16,
+                          FB_BFDOT_OR(p->target, &fb_panel_bfdot, NULL));
+}
+
+static bool pair_supports(const fb_problem* p) { return pair_kernels(p) && may_round_weights(p); }
+static double pair_cost(const fb_problem* p) { return cost_with(p, pair_kernels(p)); }
+static fb_status pair_run(const fb_problem* p) { return run_with(p, pair_kernels(p)); }
+
+const fb_multiplier fb_pairs = {pair_supports, pair_cost, pair_run};
+
 static const fb_panel_kernels* amx_kernels(const fb_problem* p) {
   return FB_AMX_OR(p->target, p->dtype == FB_BFLOAT16 ? &fb_panel_amx : &fb_panel_amx_split, NULL);
 }
 
-/* Weights rounded to bfloat16 are only within the error bound when a sum has many terms. */
 static bool amx_supports(const fb_problem* p) {
-  enum { FEWEST_TERMS = 64 };
-  return amx_kernels(p) && !p->exact && (p->dtype != FB_BFLOAT16 || p->inputs >= FEWEST_TERMS);
+  return amx_kernels(p) && (p->dtype == FB_BFLOAT16 ? may_round_weights(p) : !p->exact);
 }
 
 static double amx_cost(const fb_problem* p) { return cost_with(p, amx_kernels(p)); }

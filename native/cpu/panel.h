@@ -14,6 +14,11 @@ enum {
   FB_PANEL_STRIDE = FB_PANEL_DEPTH + 16 /* so that rows do not share cache sets */
 };
 
+/* bfloat16 instructions flush subnormals. So that no product that matters is one, each run of
+ * values must be all zero or reach this size. */
+enum { FB_RUN = 32 };
+#define FB_SMALLEST_RUN 0x1p-48f
+
 typedef struct fb_panel_kernels {
   fb_dtype element;
   int group, group_words; /* the depth is padded to groups of so many elements, and words */
@@ -35,7 +40,7 @@ typedef struct fb_panel_kernels {
 } fb_panel_kernels;
 
 extern const fb_panel_kernels fb_panel_scalar, fb_panel_neon, fb_panel_avx2, fb_panel_avx512,
-    fb_panel_amx, fb_panel_amx_split;
+    fb_panel_bfdot, fb_panel_avx512bf16, fb_panel_amx, fb_panel_amx_split;
 
 /* Each has a tile of one register of rows, and one of two. */
 extern const fb_panel_kernels fb_fixed_panels_avx2[2], fb_fixed_panels_avx512[2],

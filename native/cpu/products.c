@@ -81,7 +81,8 @@ static fb_status launch(const fb_multiplier* multiplier, const fb_plan* plan,
 
 static const fb_multiplier* cheapest(const fb_problem* p) {
   const fb_multiplier* best = &fb_stream;
-  const fb_multiplier* const others[] = {&fb_panel, &fb_fixed, &fb_fixed_panel, &fb_slabs, &fb_amx};
+  const fb_multiplier* const others[] = {&fb_panel, &fb_fixed, &fb_fixed_panel,
+                                         &fb_slabs, &fb_pairs, &fb_amx};
   for (size_t i = 0; i < sizeof others / sizeof *others; i++)
     if (can_run(others[i], p) && others[i]->cost(p) < best->cost(p)) best = others[i];
   return best;
@@ -122,16 +123,12 @@ DEFINE_ROW(fixed_panel)
 DEFINE_ROW(slabs)
 DEFINE_ROW(stream)
 DEFINE_ROW(panel)
+DEFINE_ROW(pairs)
 DEFINE_ROW(amx)
 
 /* A tie goes to the earlier row. A row that needs an instruction set has it in its name. */
-static const fb_kernel kernels[] = {ROW(mixed, ""),
-                                    ROW(fixed, ""),
-                                    ROW(fixed_panel, "_avx2"),
-                                    ROW(slabs, ""),
-                                    ROW(stream, ""),
-                                    ROW(panel, ""),
-                                    ROW(amx, ""),
-                                    {0}};
+static const fb_kernel kernels[] = {ROW(mixed, ""),      ROW(fixed, ""),  ROW(fixed_panel, "_avx2"),
+                                    ROW(slabs, ""),      ROW(stream, ""), ROW(panel, ""),
+                                    ROW(pairs, "_bf16"), ROW(amx, ""),    {0}};
 
 const fb_kernel* const fb_kernel_sections[] = {kernels, fb_int8_kernels, NULL};

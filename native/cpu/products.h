@@ -29,7 +29,8 @@ typedef struct fb_multiplier {
   fb_status (*run)(const fb_problem* problem);
 } fb_multiplier;
 
-extern const fb_multiplier fb_fixed, fb_fixed_panel, fb_slabs, fb_stream, fb_panel, fb_amx;
+extern const fb_multiplier fb_fixed, fb_fixed_panel, fb_slabs, fb_stream, fb_panel, fb_pairs,
+    fb_amx;
 
 /* Where the narrower kernels turn when they meet values outside their range. */
 fb_status fb_multiply_in_float32(const fb_problem* problem);

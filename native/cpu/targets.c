@@ -19,11 +19,11 @@
 #include <sys/sysctl.h>
 #endif
 
-enum { AVX2, FMA, F16C, AVX512, VNNI, BF16, AMX, NEON, DOTPROD, I8MM, FEATURE_COUNT };
+enum { AVX2, FMA, F16C, AVX512, VNNI, BF16, AMX, NEON, DOTPROD, I8MM, BFDOT, FEATURE_COUNT };
 
 static const char* const feature_names[FEATURE_COUNT] = {
-    "avx2",        "fma", "f16c", "avx512",  "avx512_vnni",
-    "avx512_bf16", "amx", "neon", "dotprod", "i8mm"};
+    "avx2", "fma",  "f16c",    "avx512", "avx512_vnni", "avx512_bf16",
+    "amx",  "neon", "dotprod", "i8mm",   "bf16"};
 static const char* const target_names[FB_TARGET_COUNT] = {"scalar", "neon", "avx2", "avx512",
                                                           "amx"};
 
@@ -92,9 +92,11 @@ static void find_features(void) {
 #if defined(__linux__)
   features[DOTPROD] = getauxval(AT_HWCAP) >> 20 & 1;
   features[I8MM] = getauxval(AT_HWCAP2) >> 13 & 1;
+  features[BFDOT] = getauxval(AT_HWCAP2) >> 14 & 1;
 #elif defined(__APPLE__)
   features[DOTPROD] = system_flag("hw.optional.arm.FEAT_DotProd");
   features[I8MM] = system_flag("hw.optional.arm.FEAT_I8MM");
+  /* BFDOT is left unused here until it has been timed against float32. */
 #endif
 }
 
@@ -165,7 +167,12 @@ const char* fb_describe(void) {
 }
 
 bool fb_cpu_has(fb_extension extension) {
-  return features[extension == FB_VNNI ? VNNI : extension == FB_DOTPROD ? DOTPROD : I8MM];
+  static const int of[] = {[FB_VNNI] = VNNI,
+                           [FB_AVX512BF16] = BF16,
+                           [FB_DOTPROD] = DOTPROD,
+                           [FB_I8MM] = I8MM,
+                           [FB_BFDOT] = BFDOT};
+  return features[of[extension]];
 }
 
 fb_status fb_enter(fb_context* context) {

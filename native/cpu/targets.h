@@ -9,7 +9,7 @@
 enum { FB_SCALAR, FB_NEON, FB_AVX2, FB_AVX512, FB_AMX, FB_TARGET_COUNT };
 
 /* Extensions that a target may or may not have. */
-typedef enum fb_extension { FB_VNNI, FB_DOTPROD, FB_I8MM } fb_extension;
+typedef enum fb_extension { FB_VNNI, FB_AVX512BF16, FB_DOTPROD, FB_I8MM, FB_BFDOT } fb_extension;
 
 bool fb_cpu_has(fb_extension extension);
 
@@ -30,6 +30,12 @@ bool fb_cpu_has(fb_extension extension);
 #else
 #define FB_VNNI_OR(target, a, b) ((void)(target), (b))
 #endif
+#ifdef FB_HAVE_AVX512BF16
+#define FB_AVX512BF16_OR(target, a, b) \
+  ((target) >= FB_AVX512 && fb_cpu_has(FB_AVX512BF16) ? (a) : (b))
+#else
+#define FB_AVX512BF16_OR(target, a, b) ((void)(target), (b))
+#endif
 #ifdef FB_HAVE_AMX
 #define FB_AMX_OR(target, a, b) ((target) == FB_AMX ? (a) : (b))
 #else
@@ -49,6 +55,11 @@ bool fb_cpu_has(fb_extension extension);
 #define FB_I8MM_OR(target, a, b) ((target) == FB_NEON && fb_cpu_has(FB_I8MM) ? (a) : (b))
 #else
 #define FB_I8MM_OR(target, a, b) ((void)(target), (b))
+#endif
+#ifdef FB_HAVE_BFDOT
+#define FB_BFDOT_OR(target, a, b) ((target) == FB_NEON && fb_cpu_has(FB_BFDOT) ? (a) : (b))
+#else
+#define FB_BFDOT_OR(target, a, b) ((void)(target), (b))
 #endif
 
 /* The address of name_scalar, name_neon, name_avx2 or name_avx512: for a family that has all. */

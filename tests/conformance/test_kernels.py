@@ -15,7 +15,7 @@ from product_cases import CASES
 
 # A CPU gets the smaller cases only.
 _MOST_WORK = {"cpu-scalar": 4e6, "cpu": 6e7}
-_INSTRUCTION_SETS = ("avx2", "avx512", "vnni", "amx", "neon", "dotprod", "i8mm")
+_INSTRUCTION_SETS = ("avx2", "avx512", "vnni", "amx", "neon", "dotprod", "i8mm", "bf16")
 
 
 def _rows():

@@ -14,9 +14,7 @@ enum {
   X_STRIDE = TILE * sizeof(float)
 };
 
-/* AMX flushes subnormals. So that no product that matters is one, each run of 32 values must be
- * all zero or reach the smaller of these; and rounding must not overflow. */
-#define SMALLEST_RUN 0x1p-48f
+/* Rounding to the high part must not overflow. */
 #define LARGEST_VALUE 0x1p126f
 
 static void enter(void) {
@@ -34,7 +32,7 @@ static void leave(void) { _tile_release(); }
 
 /* Infinity and NaN pass through the unsplit product as through any other. */
 static bool check_row(float* row, int64_t depth) {
-  const __m512i smallest = _mm512_set1_epi16((short)fb_to_bfloat16(SMALLEST_RUN));
+  const __m512i smallest = _mm512_set1_epi16((short)fb_to_bfloat16(FB_SMALLEST_RUN));
   for (int64_t k = 0; k < depth; k += SIDE) {
     const __m512i size = _mm512_and_si512(_mm512_load_si512(row + k), _mm512_set1_epi16(0x7fff));
     if (!_mm512_cmpge_epu16_mask(size, smallest) && _mm512_test_epi16_mask(size, size))
@@ -59,7 +57,7 @@ static bool split_row(float* row, int64_t depth) {
       low[i] =
           _mm512_add_epi32(_mm512_castps_si512(fb_vsub(value, _mm512_castsi512_ps(high[i]))), half);
     }
-    if (!_mm512_cmp_ps_mask(size, fb_vset(SMALLEST_RUN), _CMP_GE_OQ) &&
+    if (!_mm512_cmp_ps_mask(size, fb_vset(FB_SMALLEST_RUN), _CMP_GE_OQ) &&
         _mm512_cmp_ps_mask(size, fb_vset(0), _CMP_NEQ_UQ))
       return false;
     largest = fb_vmax_magnitude(largest, size);

@@ -125,32 +125,8 @@ static void blend(const float* w, const float* x, int64_t x_stride, int64_t m, i
   for (; i < m; i++) blend_of(w, x + i * x_stride, x_stride, count, sums + i * FB_STREAM_WIDTH, 1);
 }
 
-enum {
-  PANEL_OUTPUTS = 192,
-  TILE_ROWS = TILE_VECTORS * FB_LANES,
-  TILE_SIZE = TILE_OUTPUTS * TILE_VECTORS
-};
-
-static void tile(const float* w, const float* x, int64_t depth, float* sums, bool fresh,
-                 uintptr_t ahead) {
-  fb_prefetch_share(ahead, TILE_SIZE * FB_LANES, PANEL_OUTPUTS);
-  fb_vector partial[TILE_SIZE];
-  FB_UNROLL
-  for (int at = 0; at < TILE_SIZE; at++) {
-    partial[at] = fb_vset(0);
-    fb_prefetch(sums + at * FB_LANES, 0);
-  }
-  _Pragma("GCC unroll 4") for (int64_t k = 0; k < depth; k++) {
-    FB_UNROLL
-    for (int at = 0; at < TILE_SIZE; at++)
-      partial[at] = fb_vfma(fb_vset(w[at / TILE_VECTORS * FB_PANEL_STRIDE + k]),
-                            LOAD(x, k * TILE_ROWS + at % TILE_VECTORS * FB_LANES), partial[at]);
-  }
-  FB_UNROLL
-  for (int at = 0; at < TILE_SIZE; at++)
-    STORE(sums, at * FB_LANES,
-          fresh ? partial[at] : fb_vadd(partial[at], LOAD(sums, at * FB_LANES)));
-}
+#define ADD_PRODUCT fb_vfma
+#include "cpu/generic/panel_tile.h"
 
 const fb_float_kernels FB_NAMED(fb_floats) = {FB_LANES, widen, narrow, transpose,
                                               largest,  dots,  blend};
