@@ -121,3 +121,5 @@ PLACES = [
     *XPU_PLACES,
     *(Place(name, "numpy", "cpu") for name in _gpus + _xpus),
 ]
+# Marks for tests that take a GPU by themselves, where there is one.
+ALSO_ON_GPU = [pytest.mark.gpu] if _gpus else []

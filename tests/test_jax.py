@@ -10,8 +10,11 @@ import product_cases
 import pytest
 import reference
 from fewbits import _arrays, _loader
+from places import ALSO_ON_GPU
 from product_cases import Case
 from reference import assert_same_bits
+
+pytestmark = ALSO_ON_GPU
 
 X = reference.gaussian((4, 3, 128), seed=5)
 W = reference.varied((96, 128))

@@ -7,12 +7,14 @@ import numpy as np
 import pytest
 import reference
 from fewbits import _loader
-from places import BACKEND_PLACES
+from places import ALSO_ON_GPU, BACKEND_PLACES
 from reference import DTYPES, FORMATS, assert_same_bits
 
 hypothesis = pytest.importorskip("hypothesis")
 st = hypothesis.strategies
 arrays = pytest.importorskip("hypothesis.extra.numpy").arrays
+
+pytestmark = ALSO_ON_GPU
 
 seeded = hypothesis.settings(derandomize=True, database=None, deadline=None, max_examples=100)
 blocksizes = st.sampled_from([32, 64, 128, 4096])
