@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 import shutil
 import sys
@@ -96,6 +97,27 @@ def _require_old_glibc(platform: Platform, path: Path, scratch: Path) -> None:
         raise BuildError(f"{path.name} fails its audit: it needs manylinux_2_{earned}")
 
 
+def _require_self_contained(path: Path, scratch: Path) -> None:
+    """Has delocate check a macOS wheel's processor, system version and dependencies."""
+    tools = scratch / "tools"
+    tools.mkdir()
+    # LLVM's tools stand in for Apple's. Its otool lacks -m, which only concerns archives.
+    drop_m = 'for word; do shift; [ "$word" = -m ] || set -- "$@" "$word"; done'
+    for name in ("otool", "lipo", "install_name_tool"):
+        real = f"llvm-{name.replace('_', '-')}-{MATRIX['llvm']}"
+        if not shutil.which(real):
+            raise BuildError(f"{real} is not installed: see docs/wheels.md")
+        (tools / name).write_text(f'#!/bin/sh\n{drop_m}\nexec {real} "$@"\n')
+        (tools / name).chmod(0o755)
+    command = (sys.executable, "-m", "delocate.cmd.delocate_wheel", "--require-archs", "arm64")
+    search = {"PATH": f"{tools}{os.pathsep}{os.environ['PATH']}"}
+    run(*command, "-w", scratch / "tagged", path, env=search)
+    [tagged] = (scratch / "tagged").iterdir()
+    with zipfile.ZipFile(tagged) as archive:
+        if tagged.name != path.name or any(".dylibs/" in name for name in archive.namelist()):
+            raise BuildError(f"{path.name} fails its audit: delocate changes it")
+
+
 def audit(platform: Platform, variants: list[Variant], output: Path) -> str:
     path = wheel.find(platform, variants, output)
     megabytes, most = path.stat().st_size / 1e6, MATRIX["most_megabytes"]
@@ -115,4 +137,6 @@ def audit(platform: Platform, variants: list[Variant], output: Path) -> str:
             raise BuildError("\n  ".join([f"{path.name} fails its audit:", *problems]))
         if platform.system == "Linux":
             _require_old_glibc(platform, path, scratch)
+        elif platform.system == "Darwin":
+            _require_self_contained(path, scratch)
     return f"{path.name}: {', '.join(held)}; {megabytes:.1f} MB; passed"

@@ -28,6 +28,7 @@ class Variant:
     suite: str = ""
     clang: int = 0
     loads_as: str = ""
+    cross_runtime: str = ""
 
     @property
     def family(self) -> str:

@@ -46,13 +46,16 @@ def _cuda_options(platform: Platform, variant: Variant, architectures: str) -> O
     toolkit = toolkits.toolkit(variant)
     layouts = ("bin", "nvidia/cu*/bin", "usr/lib/nvidia-cuda-toolkit/bin")
     nvcc = _first(toolkit, *(f"{layout}/nvcc" for layout in layouts))
-    runtime = _first(toolkit, "**/libcudart_static.a").parent
+    runtime = _first(toolkits.cuda_runtime(platform, variant), "**/libcudart_static.a").parent
+    flags = [f"-L{runtime}"]
+    if (toolkit / "targets").is_dir():
+        flags.append("-target-dir=x86_64-linux")  # its headers serve every processor
     return {
         "FEWBITS_CUDA": "ON",
         "FEWBITS_CUDA_ARCHITECTURES": architectures,
         "CMAKE_CUDA_COMPILER": nvcc,
         "CMAKE_CUDA_HOST_COMPILER": _gnu_tool(platform, variant, "g++"),
-        "CMAKE_CUDA_FLAGS": shlex.quote(f"-L{runtime}"),
+        "CMAKE_CUDA_FLAGS": shlex.join(flags),
     }
 
 

@@ -111,3 +111,16 @@ def toolkit(variant: Variant) -> Path:
             _relocate_debian_cuda(folder)
 
     return _once(variant.name, (variant.conda, variant.pypi, variant.suite, variant.debian), fill)
+
+
+def cuda_runtime(platform: Platform, variant: Variant) -> Path:
+    """A folder that has the static CUDA runtime for the platform's processor."""
+    if platform.processor == "x86_64":
+        return toolkit(variant)
+
+    def fill(folder: Path) -> None:
+        foreign = ("--only-binary=:all:", f"--platform=manylinux2014_{platform.processor}")
+        pip = (sys.executable, "-m", "pip", "install", "-q", "--no-deps")
+        run(*pip, *foreign, "--target", folder, variant.cross_runtime)
+
+    return _once(f"{variant.name}-{platform.processor}", variant.cross_runtime, fill)

@@ -203,7 +203,7 @@ template <class T, int kRows, bool kTransposed>
 FB_DEVICE void finish(const float (&sums)[kRows / 2], Shared<kRows>& shared, const Product& p,
                       const Work& work, int split, int splits) {
   const int lane = threadIdx.x % kLanes, warp = threadIdx.x / kLanes, col = work.output + lane * 4;
-  float bias[4];
+  [[maybe_unused]] float bias[4];  // CUDA 12.0 misses its use
 #pragma unroll
   for (int i = 0; i < 4; i++)
     bias[i] = !kTransposed && col + i < p.outputs ? p.bias_at(col + i) : 0;
