@@ -21,6 +21,8 @@ jobs:
     steps:
       - run: apt-get update -qq && apt-get install -y -qq git
       - uses: actions/checkout@v4
+        with:
+          fetch-depth: 0 # the public API is compared with earlier commits
       - uses: ./.github/actions/toolchain
         with:
           packages: build-essential
