@@ -1,0 +1,27 @@
+#!/bin/bash
+# Every GPU figure of the manual, saved in the folder given. Nothing else may use the GPU meanwhile,
+# not even a suspended process: one with a kernel in flight keeps taking time slices.
+set -uo pipefail
+out=${1:?usage: benchmarks/gpu.sh FOLDER}
+here=$(dirname "$0")
+mkdir -p "$out"
+
+# Layers of common models, and a few sizes that no model has.
+sweep=576x576,1536x576,576x1536,896x4864,4864x896,1024x4096,2048x2048,8192x2048,2048x8192
+sweep+=,2560x6912,3072x768,768x3072,3584x3584,18944x3584,3584x18944,6144x4096,11008x4096
+sweep+=,4096x11008,5120x5120,13824x5120,5120x13824,8192x8192,1024x8192,8192x28672,28672x4096
+sweep+=,1344x1216,7232x2880,28672x576,576x28672,9984x6208
+
+failed=0
+bench() {
+  python -m fewbits bench "${@:2}" --json >"$out/$1.json" &&
+    python -m fewbits bench --replay "$out/$1.json" || failed=1
+}
+bench linear linear --chart "$out/linear.svg"
+bench nested linear --nested --no-peers --no-dense
+bench matmul linear --product matmul
+for suite in codec blockwise int8 optimizer grouped search overhead; do bench "$suite" "$suite"; done
+bench sweep linear --shapes "$sweep" --rows 1,7,23,77,201,999 --no-dense
+python "$here/layer_overhead.py" | tee "$out/layer_overhead.txt" || failed=1
+python "$here/llama.py" | tee "$out/llama.txt" || failed=1
+exit "$failed"
