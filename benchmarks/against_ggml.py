@@ -1,0 +1,124 @@
+"""NF4 on the CPU beside ggml's 4-bit formats of the same size. Needs `pip install ggml-python`.
+
+ggml rounds activations to 8 bits, and may repack a weight. Each layout that it offers is timed.
+"""
+
+from __future__ import annotations
+
+import argparse
+import ctypes
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import fewbits as fb
+import ggml
+import numpy as np
+from fewbits._bench import arguments
+from fewbits._bench.rig import LOOSE_TOLERANCE, TOLERANCES, Rig
+from fewbits._dtypes import FLOAT32
+
+TYPES = {"IQ4_NL": ggml.GGML_TYPE_IQ4_NL, "Q4_0": ggml.GGML_TYPE_Q4_0}
+BLOCK, BLOCK_BYTES = 32, 18  # of both: a float16 scale, then the codes
+CONTEXT_BYTES = 16 << 20
+GRAPH_NODES = 4
+ROUNDS = 3  # in turn, so that a busy neighbour slows every contender alike
+
+
+def layouts(backend: Any) -> dict[str, int]:
+    """ggml's buffer types by name. Writing to one of the extra ones repacks the weight."""
+    found = [ggml.ggml_backend_get_default_buffer_type(backend)]
+    lister = ggml.ggml_backend_reg_get_proc_address(
+        ggml.ggml_backend_cpu_reg(), b"ggml_backend_dev_get_extra_bufts"
+    )
+    signature = ctypes.CFUNCTYPE(ctypes.POINTER(ctypes.c_void_p), ctypes.c_void_p)
+    extra = signature(lister)(ggml.ggml_backend_get_device(backend))
+    while extra[len(found) - 1]:
+        found.append(extra[len(found) - 1])
+    return {ggml.ggml_backend_buft_name(kind).decode(): kind for kind in found}
+
+
+def new_context() -> Any:
+    return ggml.ggml_init(ggml.ggml_init_params(CONTEXT_BYTES, None, True))
+
+
+def write(tensor: Any, array: np.ndarray) -> None:
+    ggml.ggml_backend_tensor_set(tensor, array.ctypes.data, 0, array.nbytes)
+
+
+class Peer:
+    """Copies of a random weight of one type, in one layout. Nothing is freed before exit."""
+
+    def __init__(self, rig: Rig, backend: Any, kind: int, layout: int, n: int, k: int) -> None:
+        self.backend, self.n, self.k = backend, n, k
+        random = np.random.default_rng(0)
+        blocks = random.integers(256, size=(n * k // BLOCK, BLOCK_BYTES), dtype=np.uint8)
+        blocks[:, :2] = random.random((len(blocks), 1)).astype(np.float16).view(np.uint8)
+        self.decoded = np.empty((n, k), np.float32)
+        floats = self.decoded.ctypes.data_as(ctypes.POINTER(ctypes.c_float))
+        ggml.ggml_get_type_traits(kind).contents.to_float(blocks.ctypes.data, floats, n * k)
+        context, count = new_context(), rig.copy_count(blocks.nbytes)
+        self.weights = [ggml.ggml_new_tensor_2d(context, kind, k, n) for _ in range(count)]
+        ggml.ggml_backend_alloc_ctx_tensors_from_buft(context, layout)
+        probe = ggml.ggml_new_tensor_2d(context, ggml.GGML_TYPE_F32, k, 1)
+        product = ggml.ggml_mul_mat(context, self.weights[0], probe)
+        self.supported = ggml.ggml_backend_supports_op(backend, product)
+        for weight in self.weights if self.supported else []:
+            write(weight, blocks)
+
+    def prepare(self, rig: Rig, x: np.ndarray) -> tuple[list[Any], float]:
+        """A graph for each copy, and the relative error of the first one's result."""
+        context = new_context()
+        inputs = ggml.ggml_new_tensor_2d(context, ggml.GGML_TYPE_F32, self.k, len(x))
+        products = [ggml.ggml_mul_mat(context, weight, inputs) for weight in self.weights]
+        ggml.ggml_backend_alloc_ctx_tensors(context, self.backend)
+        write(inputs, x)
+        graphs = [ggml.ggml_new_graph_custom(context, GRAPH_NODES, False) for _ in products]
+        for graph, product in zip(graphs, products, strict=True):
+            ggml.ggml_build_forward_expand(graph, product)
+        ggml.ggml_backend_graph_compute(self.backend, graphs[0])
+        y = np.empty((len(x), self.n), np.float32)
+        ggml.ggml_backend_tensor_get(products[0], y.ctypes.data, 0, y.nbytes)
+        return graphs, rig.check("ggml", y, x @ self.decoded.T, LOOSE_TOLERANCE)
+
+
+def lines(rig: Rig, backend: Any, n: int, k: int, row_counts: list[int]) -> Iterator[str]:
+    q = fb.quantize(rig.random((n, k), FLOAT32))
+    copies, decoded = rig.copies(q), fb.dequantize(q)
+    peers = {
+        f"ggml {name} {place}": Peer(rig, backend, kind, layout, n, k)
+        for name, kind in TYPES.items()
+        for place, layout in layouts(backend).items()
+    }
+    compute = functools.partial(ggml.ggml_backend_graph_compute, backend)
+    for rows in row_counts:
+        x = rig.random((rows, k), FLOAT32)
+        error = rig.check("fewbits", fb.linear(x, q), x @ decoded.T, TOLERANCES["float32"])
+        contenders = {"fewbits NF4": (functools.partial(fb.linear, x), copies, error)}
+        for name, peer in peers.items():
+            if peer.supported:
+                contenders[name] = (compute, *peer.prepare(rig, x))
+        rounds = [[rig.time(*c[:2]) for c in contenders.values()] for _ in range(ROUNDS)]
+        for (name, (_, _, error)), best in zip(contenders.items(), np.min(rounds, 0), strict=True):
+            yield f"{n}x{k} {rows:4} rows  {name:24} {best / 1e3:8.3f} ms  error {error:.0e}"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--shapes", type=arguments.shapes, default="4096x4096,14336x4096")
+    parser.add_argument("--rows", type=arguments.counts, default="1,8,64,512")
+    parser.add_argument("--threads", type=int, default=0)
+    options = parser.parse_args()
+    if any(k % BLOCK for _, k in options.shapes):
+        parser.error(f"ggml needs K to be a multiple of {BLOCK}")
+    rig = Rig("cpu", peers=False, threads=options.threads)
+    backend, threads = ggml.ggml_backend_cpu_init(), rig.backend.lib.fb_get_num_threads()
+    ggml.ggml_backend_cpu_set_n_threads(backend, threads)
+    print(f"ggml {ggml.ggml_version().decode()}, {threads} threads")
+    for n, k in options.shapes:
+        for line in lines(rig, backend, n, k, options.rows):
+            print(line, flush=True)
+
+
+if __name__ == "__main__":
+    main()
