@@ -54,7 +54,8 @@ def test_every_public_name_and_argument(bnb, ours, theirs):
 @pytest.mark.parametrize("format", ["nf4", "fp4"])
 @pytest.mark.parametrize("storage", ["uint8", "bfloat16"])
 def test_4_bit_states_are_the_same(torch, bnb, F, format, storage):
-    values = torch.randn(32, 64, dtype=torch.float16)
+    # Where 16 divides a row and the blocksize does not, bitsandbytes' AVX-512 decoder is wrong.
+    values = torch.randn(32, 72, dtype=torch.float16)
     options = {"quant_type": format, "quant_storage": getattr(torch, storage), "blocksize": 128}
     codes, state = F.quantize_4bit(values, **options)
     real_codes, real = bnb.functional.quantize_4bit(values, **options)
