@@ -3,8 +3,7 @@
 include(CheckCSourceCompiles)
 find_package(Threads REQUIRED)
 
-# avx512bf16 has not run on a processor yet.
-set(FEWBITS_CPU_SKIP avx512bf16 CACHE STRING "Instruction sets to leave out, such as avx512;amx")
+set(FEWBITS_CPU_SKIP "" CACHE STRING "Instruction sets to leave out, such as avx512;amx")
 
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.c)
 set(built "")
