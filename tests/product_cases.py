@@ -119,7 +119,7 @@ def problem(case):
     expected = reference.product(x, w, bias, backward=case.backward, offsets=offsets)
     largest = np.abs(w).max(axis=0) if case.experts else w
     bound = reference.product_bound(x, largest, backward=case.backward)
-    bound += 0 if bias is None else np.abs(np.float64(bias))
+    bound += 0 if bias is None else np.abs(bias.astype(np.float64))
     return Problem(x, stored, bias, offsets, expected, bound)
 
 

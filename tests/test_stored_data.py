@@ -48,7 +48,10 @@ DAMAGED = {
     "'w' has 6144 bytes": stored(PLAIN, {"w": np.float32(PLAIN.codes)}),
     "'w' has 1536 bytes but nf4 of shape": stored(shape=[2**20, 2**20]),
     "__nf4' is not valid JSON": stored(PLAIN, {STATE: text(b'{"shape": [')}),
-    "not valid JSON: .*(recursion|Expecting)": stored(PLAIN, {STATE: text(b"[" * 60000)}),
+    # Each Python words this in its own way.
+    "not valid JSON: .*(recursion|Expecting|Stack overflow)": stored(
+        PLAIN, {STATE: text(b"[" * 60000)}
+    ),
     "not valid JSON: .*codec": stored(PLAIN, {STATE: text(b'{"\xff": 1}')}),
     "must be a JSON object": stored(PLAIN, {STATE: text([1])}),
     "at most 65536 bytes": stored(padding="x" * 70000),

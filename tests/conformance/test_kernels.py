@@ -16,6 +16,7 @@ from product_cases import CASES
 # A CPU gets the smaller cases only.
 _MOST_WORK = {"cpu-scalar": 4e6, "cpu": 6e7}
 _INSTRUCTION_SETS = ("avx2", "avx512", "vnni", "amx", "neon", "dotprod", "i8mm", "bf16")
+_VECTOR_ONLY = ("fixed", "slabs")
 
 
 def _rows():
@@ -70,6 +71,8 @@ def _require_that_it_ran(place, kernel, count):
         excused = cuda.driver().gpus[0].capability != 90 or (
             "dense" in kernel and place.library != "torch"
         )
+    elif place.backend == "cpu-scalar" and kernel in _VECTOR_ONLY:
+        excused = True
     else:
         needs = [name for name in _INSTRUCTION_SETS if name in kernel.split("_")]
         excused = place != BACKEND_PLACES[0] or (needs and needs[0] not in place.backend)

@@ -122,4 +122,5 @@ def test_products(cpu, guards, format, options, backward):
                 y = guards.output((m, outputs), dtype)
                 addresses = x.ctypes.data, 0 if backward else bias.ctypes.data, 0, y.ctypes.data
                 plan.run(*addresses, guards.workspace(plan.workspace_bytes), 0)
-                assert (abs(np.float64(y) - expected) <= bound).all(), (plan.kernel, shape, m)
+                error = abs(y.astype(np.float64) - expected)
+                assert (error <= bound).all(), (plan.kernel, shape, m)
