@@ -49,6 +49,7 @@ _AWKWARD = [
 _GROUPED = [
     (1, 256, 128, 4), (8, 192, 512, 16), (13, 70, 256, 3), (40, 128, 320, 5), (37, 45, 51, 4),
     (150, 136, 256, 7), (600, 256, 128, 3), (300, 64, 64, 40), (20, 128, 1024, 1),
+    (24, 1100, 256, 5), (700, 48, 128, 300),
 ]  # fmt: skip
 
 
@@ -79,6 +80,10 @@ def _cases():
             yield varied(shape, dtype, format, backward=backward)
         if not backward and len(shape) == 3:
             yield varied(shape, dtype, "int8", threshold=pick(0.0, 3.5), exact=pick(*[0] * 7, 1))
+    # A little more than one wave of tiles on a large GPU, which then splits only the rest.
+    for m in (30, 250):
+        yield Case(m, 17100, 1024, nested=True, bias="bfloat16")
+        yield Case(m, 1024, 17088, "float16", backward=True)
 
 
 CASES = list(_cases())

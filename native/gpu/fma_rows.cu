@@ -2,7 +2,7 @@
 // of the weight, which share each load of x, and its threads stride over the sum in pieces of
 // eight.
 #include "gpu/kernels.cuh"
-#include "gpu/product.cuh"
+#include "gpu/tiling.cuh"
 
 namespace fb::fma_rows {
 namespace {

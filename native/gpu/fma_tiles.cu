@@ -2,7 +2,7 @@
 // sum for 128 outputs into shared memory while the next are being fetched, and each thread keeps
 // eight outputs of two or eight rows in registers.
 #include "gpu/kernels.cuh"
-#include "gpu/product.cuh"
+#include "gpu/tiling.cuh"
 
 namespace fb::fma_tiles {
 namespace {

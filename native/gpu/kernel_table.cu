@@ -1,11 +1,11 @@
 // The kernel table: what each product kernel accepts, and a model of its time in microseconds.
-// The constants are rough, from an H200; other GPUs scale them by processors and bandwidth.
+// The constants are rough, fitted on an H100; other GPUs scale them by processors and bandwidth.
 #include <algorithm>
 #include <cmath>
 
 #include "gpu/formats.cuh"
 #include "gpu/kernels.cuh"
-#include "gpu/product.cuh"
+#include "gpu/tiling.cuh"
 
 // HIP would copy a constant table to the GPU, where the functions that it names do not exist.
 #ifndef __HIP_DEVICE_COMPILE__
@@ -15,6 +15,7 @@ namespace {
 
 constexpr double kClocksPerMicrosecond = 1700;
 constexpr double kLaunch = 2.5;
+[[maybe_unused]] constexpr double kOverlappedLaunch = 0.5;
 constexpr double kUsableBandwidth = 0.9;
 
 double memory_time(const fb_plan* plan, double bytes) {
@@ -97,9 +98,9 @@ struct FmaRows {
     const double weights =
         double(busy_slots(plan, kRows)) * fb_plan_n(plan) * fb_round_up(plan->weight->cols, 1024);
     plan->tuning[kTileRows] = kRows;
-    return kLaunch +
-           overlapped(weight_time(plan), weights * clocks_per_weight / kClocksPerMicrosecond /
-                                             device_of(plan->target).processors);
+    const double busy = weights * clocks_per_weight / device_of(plan->target).processors;
+    const double longest = 1.4 * plan->weight->cols;  // one warp waits for each load in turn
+    return kLaunch + overlapped(weight_time(plan), std::max(busy, longest) / kClocksPerMicrosecond);
   }
 };
 
@@ -137,7 +138,7 @@ double mma_rate(const Device& device) {
                                                                                          : 384;
 }
 double dense_rate(const Device& device) {
-  return device.capability == 90 ? 1750 : device.capability / 10 == 10 ? 3700 : mma_rate(device);
+  return device.capability == 90 ? 1900 : device.capability / 10 == 10 ? 3700 : mma_rate(device);
 }
 
 template <int kRows>
@@ -162,8 +163,8 @@ struct MmaRows {
     const Device& device = device_of(plan->target);
     return plan->product == FB_LINEAR && may_round(plan) && is_whole_units(plan) &&
            device.code >= 80 &&
-           device.shared_bytes >=
-               mma_rows::shared_bytes(mma_rows::kFewestWarps, 1, mma_rows::kOutputStep, kRows) &&
+           device.shared_bytes >= mma_rows::shared_bytes(mma_rows::kFewestWarps, 1,
+                                                         mma_rows::kOutputStep, kRows / 2) &&
            grid_fits(plan, mma_rows::kOutputStep, kRows);
   }
   static double cost(fb_plan* plan) {
@@ -173,10 +174,9 @@ struct MmaRows {
     const int rows = int(fb_min(plan->m, kRows));
     const int64_t chunks = fb_ceil_div(plan->weight->cols, kDepth), slots = busy_slots(plan, kRows);
     // A step takes a warp this long alone, and this much of its processor.
-    constexpr double kLoneClocks = 1300;
+    constexpr double kLoneClocks = 900;
     const double step_clocks =
-        std::max(130.0 + 2 * rows, kRows * kOutputStep * kDepth / mma_rate(device));
-    const double input_clocks = 30 + 8 * rows;
+        std::max(70 + 6.4 * kRows, kRows * kOutputStep * kDepth / mma_rate(device));
     const double reading = weight_time(plan);
     const int64_t all_outputs = fb_plan_n(plan) * slots;
     const int64_t fewest_waves = fb_ceil_div(all_outputs, kMostOutputs * device.processors);
@@ -190,14 +190,16 @@ struct MmaRows {
           fb_ceil_div(fb_ceil_div(fb_plan_n(plan), outputs) * slots, device.processors);
       for (int splits = 1; splits <= fb_min(chunks, kMostWarps); splits++) {
         int teams = kMostWarps / splits;
-        while (teams && shared_bytes(teams * splits, splits, outputs, rows) > device.shared_bytes)
+        while (teams && shared_bytes(teams * splits, splits, outputs, row_pairs(plan->m, kRows)) >
+                            device.shared_bytes)
           teams--;
         if (teams * splits < kFewestWarps) continue;
         const int64_t tiles = outputs / kOutputStep, rounds = fb_ceil_div(chunks, splits);
-        const double busy = chunks * (fb_min(teams, tiles) * input_clocks + tiles * step_clocks);
-        const double longest = rounds * (fb_ceil_div(tiles, teams) + 0.25) * kLoneClocks;
-        const double work = waves * (2500 + overlapped(busy, longest)) / kClocksPerMicrosecond;
-        if (best.offer(kLaunch / 2 + overlapped(work, reading), kRows, outputs, splits))
+        const double busy = chunks * (50 * fb_min(teams, tiles) + 8.4 * rows + tiles * step_clocks);
+        const double longest = rounds * fb_ceil_div(tiles, teams) * kLoneClocks;
+        const double clocks = 2000 + 0.86 * outputs * rows + overlapped(busy, longest);
+        const double work = waves * clocks / kClocksPerMicrosecond;
+        if (best.offer(kOverlappedLaunch + overlapped(work, reading), kRows, outputs, splits))
           plan->tuning[kWarps] = teams * splits;
       }
     }
@@ -212,21 +214,40 @@ struct WgmmaTiles {
     return may_round_weights(plan) && is_whole_units(plan) && device_of(plan->target).has_wgmma &&
            fb_plan_inputs(plan) % kPiece == 0 && grid_fits(plan, wgmma_tiles::kOutputs, kRows);
   }
+  // Of one launch, for this many tiles of outputs.
+  static double time(const fb_plan* plan, int64_t tiles, int splits) {
+    using namespace wgmma_tiles;
+    const int resident = resident_blocks(plan->target, splits);
+    if (!resident) return HUGE_VAL;
+    const double stage_clocks =
+        (plan->product == FB_MATMUL ? 1150 : 900) + 8.5 * kRows + 1.4 * std::max(kRows - 128, 0);
+    const int64_t stages = fb_ceil_div(fb_plan_inputs(plan), kDepth * splits);
+    const double adding = splits > 1 ? 1000 + 10 * fb_min(plan->m, kRows) : 0;
+    const double clocks = 1750 + 19 * kRows + adding + stages * stage_clocks;
+    // Busy processors share L2 and a power limit.
+    const int64_t blocks = tiles * busy_slots(plan, kRows) * splits;
+    const double crowding =
+        1 + 0.28 * std::min(1.0, 1.0 * blocks / device_of(plan->target).processors);
+    const double work = fb_ceil_div(blocks, resident) * clocks * crowding / kClocksPerMicrosecond;
+    const double share = double(tiles) / fb_ceil_div(fb_plan_outputs(plan), kOutputs);
+    return kOverlappedLaunch + overlapped(work, share * weight_time(plan));
+  }
   static double cost(fb_plan* plan) {
     using namespace wgmma_tiles;
-    const double stage_clocks = kRows <= 64 ? 1300 + 10 * kRows : 1500 + 11 * kRows;
-    const int64_t blocks = fb_ceil_div(fb_plan_outputs(plan), kOutputs) * busy_slots(plan, kRows);
-    const int64_t stages = fb_ceil_div(fb_plan_inputs(plan), kDepth);
+    const int64_t tiles = fb_ceil_div(fb_plan_outputs(plan), kOutputs),
+                  slots = slot_count(plan, kRows);
+    const int processors = device_of(plan->target).processors;
+    // Whole waves may go unsplit, so that only a last, part-filled one pays for splitting.
+    const int64_t in_whole_waves =
+        plan->groups ? 0 : tiles * slots / processors * processors / slots;
     Best best = {plan};
     for (int splits = 1; splits <= most_splits(plan, kOutputs, kRows, kDepth, kMostSplits);
-         splits++) {
-      const int resident = resident_blocks(plan->target, splits);
-      if (!resident) continue;
-      const double block_clocks = 5000 + 16 * kRows + (splits > 1 ? 600 + 4 * kRows : 0);
-      const double clocks = block_clocks + fb_ceil_div(stages, splits) * stage_clocks;
-      const double work = fb_ceil_div(blocks * splits, resident) * clocks / kClocksPerMicrosecond;
-      best.offer(kLaunch + overlapped(work, weight_time(plan)), kRows, kOutputs, splits);
-    }
+         splits++)
+      for (const int64_t unsplit : {int64_t(0), splits > 1 ? in_whole_waves % tiles : 0}) {
+        const double first = unsplit ? time(plan, unsplit, 1) : 0;
+        if (best.offer(first + time(plan, tiles - unsplit, splits), kRows, kOutputs, splits))
+          plan->tuning[kUnsplitTiles] = int(unsplit);
+      }
     return best.time;
   }
 };

@@ -6,7 +6,7 @@
 namespace fb {
 
 // What a cost function leaves in the plan for its launcher.
-enum Tuning { kTileRows, kTileOutputs, kSplits, kWarps };
+enum Tuning { kTileRows, kTileOutputs, kSplits, kWarps, kUnsplitTiles };
 
 using Launcher = fb_status(const fb_context*, const fb_plan*, const fb_operands*);
 
@@ -46,9 +46,13 @@ constexpr int kFewestWarps = 8;
 constexpr int kMostWarps = 16;  // a multiple of the splits, each of which has part of the sum
 constexpr int kDepth = 256;
 constexpr int kOutputStep = 16;
+// Pairs of rows of x for which a tile's sums have room: a power of two.
+constexpr int row_pairs(int64_t m, int tile_rows) {
+  return tile_rows > 8 || m > 4 ? tile_rows / 2 : int(m + 1) / 2;
+}
 // Tables, two buffers a warp, and each split's sums.
-constexpr int shared_bytes(int warps, int splits, int outputs, int rows) {
-  return 33 * 1024 + warps * kOutputStep * kDepth + splits * outputs * ((rows + 1) / 2) * 8;
+constexpr int shared_bytes(int warps, int splits, int outputs, int pairs) {
+  return 33 * 1024 + warps * 4608 + splits * outputs * pairs * 8;
 }
 Launcher run;  // tiles of 8 or 16 rows
 }  // namespace mma_rows

@@ -1,5 +1,4 @@
-// What every product kernel shares: its arguments, which rows of x a block takes, and its last
-// step.
+// What every product kernel shares: its arguments, reading x, and its last step.
 #pragma once
 
 #include "gpu/device.cuh"
@@ -121,101 +120,6 @@ struct InputPiece {
                                                 : unpack_pair<BFloat>(words[i / 2]);
       values[i] = pair.x, values[i + 1] = pair.y;
     }
-  }
-};
-
-// The rows of x are dealt out in slots of up to `tile` rows, each within one expert.
-struct Slot {
-  int64_t first;
-  int count;   // 0 for a spare slot
-  int expert;  // -1 for rows that no expert takes, which become zero
-};
-
-// Offsets stay on the device, so a grouped launch has slots for the most uneven split.
-inline int64_t slot_count(const fb_plan* plan, int tile) {
-  if (!plan->groups) return fb_ceil_div(plan->m, tile);
-  return fb_min(plan->m, plan->m / tile + plan->groups + 2);
-}
-
-// The whole warp calls this together. Segment s ends at offsets[s]; the first and last have no
-// expert.
-FB_DEVICE Slot find_slot(const Product& p, int64_t slot, int tile) {
-  if (!p.groups) return {slot * tile, int(fb_min(tile, p.m - slot * tile)), 0};
-  constexpr int kPerLane = 4;
-  const int lane = threadIdx.x % kLanes;
-  for (int64_t base = 0; base < int64_t(p.groups) + 2; base += kPerLane * kLanes) {
-    const int64_t segment = base + lane * kPerLane;
-    int edges[kPerLane + 1];
-#pragma unroll
-    for (int i = 0; i <= kPerLane; i++) {
-      const int64_t at = segment + i - 1;
-      edges[i] = at < 0 ? 0 : at > p.groups ? int(p.m) : min(max(p.offsets[at], 0), int(p.m));
-    }
-    auto slots_of = [&](int i) {
-      return (uint32_t(max(edges[i + 1] - edges[i], 0)) + tile - 1) / tile;
-    };
-    int64_t mine = 0;
-#pragma unroll
-    for (int i = 0; i < kPerLane; i++) mine += slots_of(i);
-    int64_t through = mine;
-#pragma unroll
-    for (int step = 1; step < kLanes; step *= 2) {
-      const int64_t lower = shuffle(through, lane - step);
-      if (lane >= step) through += lower;
-    }
-    const int64_t total = shuffle(through, kLanes - 1);
-    if (slot >= total) {
-      slot -= total;
-      continue;
-    }
-    // One lane holds the slot and the others zeros, so sums hand it round.
-    int first = 0, count = 0, found = 0;
-    int64_t left = slot - (through - mine);
-#pragma unroll
-    for (int i = 0; i < kPerLane; i++) {
-      if (left >= 0 && left < slots_of(i)) {
-        first = edges[i] + int(left) * tile;
-        count = min(tile, edges[i + 1] - first);
-        found = int(segment) + i;
-      }
-      left -= slots_of(i);
-    }
-    found = lanes_sum(found);
-    return {lanes_sum(first), lanes_sum(count), found > p.groups ? -1 : found - 1};
-  }
-  return {0, 0, -1};
-}
-
-// A grid of output tiles by slots by splits of the sum, flattened into x with the split fastest.
-// Blocks run through bands of slots, so those running together share their x and weights in L2.
-struct Tiling {
-  static constexpr uint32_t kBand = 8;
-  uint32_t tiles;
-  uint32_t slots;
-  uint32_t splits;
-
-  struct Place {
-    uint32_t tile, slot, split;
-  };
-
-  Tiling(const fb_plan* plan, int64_t tile_outputs, int tile_rows, int split_count)
-      : tiles(uint32_t(fb_ceil_div(fb_plan_outputs(plan), tile_outputs))),
-        slots(uint32_t(slot_count(plan, tile_rows))),
-        splits(split_count) {}
-
-  unsigned blocks() const { return tiles * slots * splits; }
-
-  FB_DEVICE Place place() const {
-    const uint32_t index = blockIdx.x / splits, split = blockIdx.x % splits;
-    if (slots == 1) return {index, 0, split};
-    const uint32_t band = index / tiles / kBand * kBand, within = index - band * tiles;
-    const uint32_t width = min(kBand, slots - band);
-    return {within / width, band + within % width, split};
-  }
-
-  // Where a split's share of `steps` begins.
-  FB_DEVICE int64_t share(int64_t steps, uint32_t split) const {
-    return splits == 1 ? steps * split : uint32_t(steps) * split / splits;
   }
 };
 

@@ -78,6 +78,18 @@ def test_misaligned_arrays(place, q):
     )
 
 
+@pytest.mark.parametrize(("nested", "margin"), [(False, 4), (True, 4), (True, 1)])
+@pytest.mark.parametrize("rows", [3, 100])
+def test_misaligned_scales(place, nested, margin, rows):
+    """A file packs its tensors, so a stored part may start at any multiple of its element."""
+    case = Case(rows, 256, 512, "float16", nested=nested)
+    given = product_cases.problem(case)
+    parts = {key: place.put(array) for key, array in given.stored.items()}
+    parts["w.absmax"] = place.fenced(given.stored["w.absmax"], margin)[0]
+    y = fb.linear(place.put(given.x), fb.QuantizedTensor.from_dict(parts, "w"))
+    product_cases.assert_close(case, place.get(y), "")
+
+
 VIEWS = {
     "transposed": lambda a: a[:64, :64].T,
     "every other": lambda a: a[::2, ::2],

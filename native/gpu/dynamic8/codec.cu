@@ -216,12 +216,17 @@ __global__ __launch_bounds__(kThreads) void encode_elements(const Encoding job) 
   }
 }
 
+// Per thread. DRAM is the limit for float32, and is quicker if the blocks in flight are small.
+template <class T>
+constexpr int kDecodedQuads = sizeof(T) == 4 ? 1 : kQuads;
+
 // Whole tiles, whose quads each lie in one block. `shift` is 0 unless the size is a power of two.
 template <class T>
 __global__ __launch_bounds__(kThreads) void decode_tiles(const fb_weight weight, int shift,
                                                          T* out) {
   __shared__ float levels[FB_TABLE_LEVELS];
-  const int64_t first = int64_t(blockIdx.x) * kTile + threadIdx.x * kQuad;
+  constexpr int kQuads = kDecodedQuads<T>;
+  const int64_t first = (int64_t(blockIdx.x) * kQuads * kThreads + threadIdx.x) * kQuad;
   uint32_t codes[kQuads];
   float scales[kQuads];
 #pragma unroll
@@ -240,7 +245,7 @@ __global__ __launch_bounds__(kThreads) void decode_tiles(const fb_weight weight,
     float x[kQuad];
 #pragma unroll
     for (int i = 0; i < kQuad; i++) x[i] = FB_MUL(levels[codes[q] >> 8 * i & 255], scales[q]);
-    store_quad(out + first + q * kThreads * kQuad, x);
+    stream_quad(out + first + q * kThreads * kQuad, x);
   }
 }
 
@@ -306,8 +311,9 @@ fb_status dequantize_dynamic8(const fb_context* context, const fb_weight* weight
   if (tiles)
     FB_TRY(with_dtype(dtype, [&](auto element) {
       using T = decltype(element);
-      return launch<decode_tiles<T>>(context, tiles, kThreads, 0, *weight,
-                                     log2_or_zero(weight->blocksize), static_cast<T*>(out));
+      return launch<decode_tiles<T>>(context, tiles * kQuads / kDecodedQuads<T>, kThreads, 0,
+                                     *weight, log2_or_zero(weight->blocksize),
+                                     static_cast<T*>(out));
     }));
   if (tiles * kTile == count) return FB_OK;
   return launch<decode_elements>(context, grid_for(context, count - tiles * kTile, kThreads),

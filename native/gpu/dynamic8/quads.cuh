@@ -31,6 +31,17 @@ FB_DEVICE void store_quad(T* address, const float (&values)[kQuad]) {
                                           pack_pair<T>(values[2], values[3])};
 }
 
+// Likewise, but lets L2 write float32 back early.
+template <class T>
+FB_DEVICE void stream_quad(T* address, const float (&values)[kQuad]) {
+#ifndef FB_HIP
+  if constexpr (std::is_same_v<T, float>)
+    __stcs(reinterpret_cast<float4*>(address), float4{values[0], values[1], values[2], values[3]});
+  else
+#endif
+    store_quad(address, values);
+}
+
 FB_DEVICE uint32_t warp_max(uint32_t value) {
 #if !defined(FB_HIP) && __CUDA_ARCH__ >= 800
   return __reduce_max_sync(~0u, value);

@@ -1,75 +1,66 @@
 // `linear` for a few 16-bit rows at the speed of memory, on the stored 4-bit layout.
 //
 // The weights are mma's 16-row operand and x its 8-column one. A warp holds 256 steps of x in
-// registers and runs down its block's outputs, 16 at a time, streaming codes through two buffers of
-// its own. Warps share out the sum, so they meet no barrier until their parts are added.
+// registers and runs down its block's outputs, 16 at a time, streaming codes and scales through two
+// buffers of its own. Warps share out the sum, so they meet no barrier until their parts are added.
 // A sum may run in any order if x follows it, so each lane takes eight adjacent weights and nothing
 // is repacked. The float32 scale multiplies a block's partial sum, never a rounded weight.
-#include "gpu/kernels.cuh"
 #include "gpu/nvidia/launch.cuh"
-#include "gpu/nvidia/pair_table.cuh"
-#include "gpu/product.cuh"
+#include "gpu/nvidia/mma_stream.cuh"
+#include "gpu/tiling.cuh"
 
 namespace fb::mma_rows {
 namespace {
 
-[[maybe_unused]] constexpr int kUnits = kDepth / kUnit;
-constexpr int kLineBytes = kDepth / 2;
-constexpr int kBufferBytes = kOutputStep * kLineBytes;  // 16-byte pieces, swizzled by the row
 constexpr int kTablesBytes = PairTable::kBytes + FB_TABLE_LEVELS * sizeof(float);
-static_assert(shared_bytes(1, 0, 0, 0) == kTablesBytes + 2 * kBufferBytes);
-
-struct Arguments {
-  Product p;
-  Scales scales;
-  Tiling tiling;
-  const uint8_t* codes;
-  fb_format format;
-  int unit_shift;  // from a unit's index to its block's
-  int row_units;
-  int tile_outputs;
-  int splits;     // warps along the sum
-  int row_jump;   // 16 times the warps along the outputs
-  int row_pairs;  // of x, for which partial sums have room
-};
+static_assert(shared_bytes(1, 0, 0, 0) == kTablesBytes + 2 * sizeof(Buffer));
 
 #if __CUDA_ARCH__ >= 800
 
-// A warp's place in its block's weights: 16 rows from `row`, 4 units from `unit`.
-struct Cursor {
-  int row, unit;
+// Those that run together share their weights. With groups, a block takes every gridDim.x-th.
+struct Tile {
+  Slot slot;
+  int output;
+  int outputs;  // not positive past the last tile
+  bool is_last;
 };
 
-// How a warp walks: down the rows, then on along the sum.
-struct Walk {
-  int first_row, rows, row_jump, units, unit_jump;
+// Only the device knows how many experts are active. It cuts them to just fill whole waves.
+FB_DEVICE int outputs_to_fill(const Arguments& a, uint32_t slots) {
+  constexpr float kSlack = 1e-3f;  // for the quick division
+  const float n = a.p.n, blocks = gridDim.x;
+  const float fewest = ceilf(__fdividef(n, a.tile_outputs) - kSlack);
+  const float waves = ceilf(__fdividef(fewest * slots, blocks) - kSlack);
+  const float tiles = floorf(__fdividef(waves * blocks, slots) + kSlack);
+  const int steps = ceilf(__fdividef(n, tiles * kOutputStep) - kSlack);
+  return min(max(steps, 1), a.tile_outputs / kOutputStep) * kOutputStep;
+}
 
-  FB_DEVICE Cursor after(Cursor at) const {
-    const int row = at.row + row_jump;
-    return row < rows ? Cursor{row, at.unit} : Cursor{first_row, at.unit + unit_jump};
+template <int kRows, bool kGrouped>
+FB_DEVICE Tile find_tile(const Arguments& a, uint32_t index) {
+  if constexpr (kGrouped) {
+    ExpertSlots experts(a.p, kRows);
+    const uint32_t slots = min(max(experts.count(), 1u), a.slots), tile = index / slots;
+    const int size = outputs_to_fill(a, slots), output = tile * size, left = int(a.p.n) - output;
+    const uint32_t slot = index - tile * slots;
+    return {experts.find(slot), output, min(size, left), (slot + gridDim.x) / slots * size >= left};
+  } else {
+    const uint32_t tile = a.slots == 1 ? index : index / a.slots;
+    const int output = tile * a.tile_outputs;
+    return {plain_slot(a.p, index - tile * a.slots, kRows), output,
+            min(a.tile_outputs, int(a.p.n) - output), true};
   }
-};
-
-// Asks L2 for what the warps will take first, so memory is busy while the kernel ahead finishes.
-FB_DEVICE void prefetch_start(const Arguments& a, int64_t first_row, int rows) {
-#if __CUDA_ARCH__ >= 900 && __CUDACC_VER_MAJOR__ >= 12
-  if (threadIdx.x >= min(rows, a.row_jump)) return;
-  const int bytes = min(a.row_units * (kUnit / 2), a.splits * kLineBytes);
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(
-                   a.codes + (first_row + threadIdx.x) * a.row_units * (kUnit / 2)),
-               "r"(bytes));
-#endif
 }
 
 template <class T, int kRowTiles>
-FB_DEVICE void accumulate(float (&sums)[kRowTiles][4], uint32_t buffer, const PairTable& table,
-                          const float (&scales)[2], const uint4 (&x)[kRowTiles][2 * kUnits]) {
+FB_DEVICE void accumulate(float (&sums)[kRowTiles][4], const Buffer& buffer, int lane,
+                          const PairTable& table, const uint4 (&x)[kRowTiles][2 * kUnits]) {
+  const uint32_t first =
+      shared_address(buffer.codes[lane % 8 * 2 + lane / 8 % 2]) + (lane / 16 ^ lane % 8) * 16;
 #pragma unroll
   for (int unit = 0; unit < kUnits; unit++) {
-    uint32_t codes[4];  // rows g and g + 8, for each half of the unit
-    load_matrices(codes, buffer ^ unit * 32);
-    const float upper = __shfl_sync(~0u, scales[0], unit, kUnits);
-    const float lower = __shfl_sync(~0u, scales[1], unit, kUnits);
+    uint32_t codes[4];  // the lane's two outputs, for each half of the unit
+    load_matrices(codes, first ^ unit * kUnitBytes);
     float partial[kRowTiles][4] = {};
 #pragma unroll
     for (int step = 0; step < 4; step++) {
@@ -85,177 +76,176 @@ FB_DEVICE void accumulate(float (&sums)[kRowTiles][4], uint32_t buffer, const Pa
       }
     }
 #pragma unroll
-    for (int r = 0; r < kRowTiles; r++)
+    for (int i = 0; i < 4; i++) {
+      const float2 two =
+          reinterpret_cast<const float2*>(buffer.scales[i / 2])[lane / 4 * 2 + unit / 2];
 #pragma unroll
-      for (int i = 0; i < 4; i++)
-        sums[r][i] = fmaf(partial[r][i], i < 2 ? upper : lower, sums[r][i]);
+      for (int r = 0; r < kRowTiles; r++)
+        sums[r][i] = fmaf(partial[r][i], unit % 2 ? two.y : two.x, sums[r][i]);
+    }
   }
 }
 
-// Partial sums lie as mma leaves them: [warp's split][16 outputs][output g][pair of rows].
-FB_DEVICE void add_up(const Arguments& a, const float4* partials, int splits, const Slot& slot,
-                      int64_t output, int outputs) {
-  const int count = a.tile_outputs / 2 * a.row_pairs;
+// Partial sums lie as mma leaves them: [split][16 outputs][8 rows][pair of outputs][pair of rows].
+template <class T, int kRowTiles>
+FB_DEVICE void add_up(const Arguments& a, const float4* partials, int pair_shift, int splits,
+                      const Tile& tile) {
+  const int count = a.tile_outputs / 2 * kRowTiles << pair_shift;
+#pragma unroll 1
   for (int at = threadIdx.x; at < count; at += blockDim.x) {
-    const int g = at / a.row_pairs, row = (at - g * a.row_pairs) * 2,
-              col = g / 8 * kOutputStep + g % 8;
-    if (col >= outputs) break;
-    const bool lower = col + 8 < outputs;
-    const float bias[] = {a.p.bias_at(output + col), lower ? a.p.bias_at(output + col + 8) : 0};
+    const uint32_t pair = at >> pair_shift;
+    const int row = pair / 8 % kRowTiles * 8 + (at - (pair << pair_shift)) * 2,
+              col = pair / (8 * kRowTiles) * kOutputStep + pair % 8 * 2;
+    if (col >= tile.outputs) break;
+    const bool both = col + 1 < tile.outputs;
+    float bias[2] = {};
+    if (a.p.bias)
+      bias[0] = a.p.bias_at(tile.output + col), bias[1] = a.p.bias_at(tile.output + col + both);
     float total[4] = {};
-#pragma unroll 4
-    for (int split = 0; split < splits; split++) {
-      const float4 part = partials[split * count + at];
+#pragma unroll
+    for (int split = 0; split < kMostWarps; split++) {
+      const float4 part = split < splits ? partials[split * count + at] : float4{};
       total[0] += part.x, total[1] += part.y, total[2] += part.z, total[3] += part.w;
     }
+    T* y = static_cast<T*>(a.p.y) + (tile.slot.first + row) * a.p.outputs + tile.output + col;
 #pragma unroll
-    for (int i = 0; i < 4; i++)
-      if (row + i % 2 < slot.count && (i < 2 || lower))
-        store_any(a.p.y, a.p.dtype == FB_FLOAT16 ? FB_FLOAT16 : FB_BFLOAT16,
-                  (slot.first + row + i % 2) * a.p.outputs + output + col + i / 2 * 8,
-                  total[i] + bias[i / 2]);
+    for (int i = 0; i < 2; i++, y += a.p.outputs) {
+      const uint32_t bits = pack_pair<T>(total[i] + bias[0], total[i + 2] + bias[1]);
+      if (row + i >= tile.slot.count) break;
+      y[0].bits = bits;
+      if (both) y[1].bits = bits >> 16;
+    }
   }
 }
 
 #endif
 
-template <class T, int kRows, bool kNested>
+template <class T, int kRows, bool kNested, bool kGrouped>
 __global__ __launch_bounds__(kMostWarps* kLanes,
                              1) void multiply(const __grid_constant__ Arguments a) {
 #if __CUDA_ARCH__ >= 800
   constexpr int kRowTiles = kRows / 8;
   extern __shared__ __align__(128) uint8_t memory[];
   float* nested_table = reinterpret_cast<float*>(memory + PairTable::kBytes);
+  Buffer* buffers = reinterpret_cast<Buffer*>(memory + kTablesBytes);
+  float4* partials = reinterpret_cast<float4*>(buffers + blockDim.x / kLanes * 2);
   const int lane = threadIdx.x % kLanes, warp = shuffle(threadIdx.x / kLanes, 0);
-  const int g = lane / 4, t = lane % 4, split = warp % a.splits;
-  float4* partials =
-      reinterpret_cast<float4*>(memory + kTablesBytes + blockDim.x / kLanes * 2 * kBufferBytes);
-  const Tiling::Place place = a.tiling.place();
-  const int64_t output = int64_t(place.tile) * a.tile_outputs;
-  const int outputs = int(fb_min(a.tile_outputs, a.p.n - output));
-
-  if (!a.p.groups) prefetch_start(a, output, outputs);
-  PairTable::fill<T>(memory, a.format, blockDim.x);
-  if (a.p.groups) wait_for_previous_kernel();  // for the offsets
-  const Slot slot = find_slot(a.p, place.slot, kRows);
-  if (!slot.count) return;
-  const int units = slot.expert < 0 ? 0 : a.row_units, first_row = warp / a.splits * kOutputStep;
-  const Walk walk = {first_row, outputs, a.row_jump, first_row < outputs ? units : 0,
-                     a.splits * kUnits};
-  const uint32_t first_unit = uint32_t(slot.expert * a.p.n + output) * a.row_units;
-
-  // A lane copies one piece of every fourth row. What does not exist becomes zero.
-  const uint32_t buffers = shared_address(memory + kTablesBytes + warp * 2 * kBufferBytes);
-  const uint32_t copy_to = buffers + lane / 8 * kLineBytes + (lane % 8 ^ lane / 8) * 16;
-  const uint8_t* copy_from =
-      a.codes + (first_unit + uint64_t(lane / 8 * a.row_units)) * (kUnit / 2) + lane % 8 * 16;
-  auto copy_codes = [&](Cursor at, uint32_t buffer) {
-    const int rows = at.unit + lane % 8 / 2 < walk.units ? walk.rows - at.row - lane / 8 : 0;
-    const uint32_t row_bytes = a.row_units * (kUnit / 2);
-    const uint8_t* from = copy_from + (at.row * row_bytes + at.unit * (kUnit / 2));
-#pragma unroll
-    for (int i = 0; i < kOutputStep; i += 4, from += 4 * row_bytes)
-      copy_async<16>((copy_to ^ i % 8 * 16) + buffer + i * kLineBytes, from, i < rows ? 16 : 0);
-    commit_copies();
-  };
-
-  // Lane 4g + t fetches the scales of unit t in rows g and g + 8, or of the last that exists.
-  StoredScale<kNested> stored[2];
-  auto fetch_scales = [&](Cursor at) {
-    if (at.unit >= walk.units) return;
-    const uint32_t unit = first_unit + min(at.unit + t, walk.units - 1);
-#pragma unroll
-    for (int half = 0; half < 2; half++)
-      stored[half].fetch(
-          a.scales,
-          (unit + min(at.row + half * 8 + g, walk.rows - 1) * a.row_units) >> a.unit_shift);
-  };
-
-  uint4 x[kRowTiles][2 * kUnits];
-  const T* my_x = static_cast<const T*>(a.p.x) + (slot.first + g) * a.p.inputs + t * kPiece;
-  auto fetch_x = [&](int unit) {
-#pragma unroll
-    for (int r = 0; r < kRowTiles; r++) {
-      const int count = r * 8 + g < slot.count ? walk.units - unit : 0;
-      const uint4* first =
-          reinterpret_cast<const uint4*>(my_x + (r * 8 * a.row_units + unit) * kUnit);
-#pragma unroll
-      for (int i = 0; i < 2 * kUnits; i++) x[r][i] = i / 2 < count ? first[4 * i] : uint4{};
-    }
-  };
-
-  Cursor now = {first_row, split * kUnits}, next = walk.after(now);
-  wait_for_previous_kernel();
-  let_next_kernel_start();
-  copy_codes(now, 0);
-  fetch_scales(now);
-  fetch_x(now.unit);
-  float offset = 0, level = 0;
-  if (kNested)
-    offset = *a.scales.nested_offset, level = a.scales.nested_table[threadIdx.x % FB_TABLE_LEVELS];
-  copy_codes(next, kBufferBytes);
-  if (kNested && threadIdx.x < FB_TABLE_LEVELS) nested_table[threadIdx.x] = level;
-  __syncthreads();
-
-  const PairTable table(memory);
-  const uint32_t read_from = buffers + lane % 16 * kLineBytes + (lane / 16 ^ lane % 8) * 16;
-  float4* my_partials = partials + (split * (a.tile_outputs / 2) + g) * a.row_pairs + t;
-  for (uint32_t buffer = 0; now.unit < walk.units; buffer ^= kBufferBytes) {
-    const float scales[] = {stored[0].decode(nested_table, offset),
-                            stored[1].decode(nested_table, offset)};
-    fetch_scales(next);
-    float4* mine = my_partials + now.row / 2 * a.row_pairs;
-    float sums[kRowTiles][4] = {};
-#pragma unroll
-    for (int r = 0; r < kRowTiles; r++)
-      if (now.unit >= walk.unit_jump && r * 4 + t < a.row_pairs)
-        load_vector(reinterpret_cast<const float*>(mine + r * 4), sums[r]);
-    wait_copies<1>();
-    __syncwarp();
-    accumulate<T>(sums, read_from + buffer, table, scales, x);
-#pragma unroll
-    for (int r = 0; r < kRowTiles; r++)
-      if (r * 4 + t < a.row_pairs) store_vector(reinterpret_cast<float*>(mine + r * 4), sums[r]);
-    // Loads return in order, so x is asked for ahead of codes that are needed later.
-    if (next.unit != now.unit) fetch_x(next.unit);
-    now = next, next = walk.after(next);
-    __syncwarp();
-    copy_codes(next, buffer);
+  const int team = warp * a.team_factor >> 8, split = warp - team * a.splits;
+  const int g = lane / 4, t = lane % 4, pair_shift = kRows > 8 ? 2 : a.pair_shift;
+  if (kGrouped) {
+    PairTable::fill<T>(memory, a.format, blockDim.x);
+    wait_for_previous_kernel();  // for the offsets
   }
-  wait_copies<0>();
-  __syncthreads();
-  add_up(a, partials, units ? a.splits : 0, slot, output, outputs);
+
+  for (uint32_t index = blockIdx.x;; index += gridDim.x) {
+    const Tile tile = find_tile<kRows, kGrouped>(a, index);
+    if (kGrouped && tile.outputs <= 0) return;
+    const bool idle = tile.slot.expert < 0 || team * kOutputStep >= tile.outputs;
+    Stream<kNested> stream = {a,
+                              uint32_t(tile.slot.expert * int(a.p.n) + tile.output) * a.row_units,
+                              team * kOutputStep, tile.outputs, idle ? 0 : a.row_units};
+    Cursor next = {stream.first_row, split * kUnits};
+    if (!kGrouped) {
+      if (kNested) stream.prefetch_nested_scales(warp, lane);
+      stream.prefetch(warp, lane);
+      PairTable::fill<T>(memory, a.format, blockDim.x);
+      wait_for_previous_kernel();
+    }
+    let_next_kernel_start();
+
+    float offset = 0, level = 0;
+    if (kNested) {
+      offset = *a.scales.nested_offset;
+      level = a.scales.nested_table[threadIdx.x % FB_TABLE_LEVELS];
+    }
+    uint32_t coming = shared_address(buffers + 2 * warp), spare = coming + sizeof(Buffer);
+    if (kNested) stream.fetch_nested(next, lane);
+    stream.copy(next, lane, coming);
+    if (kNested && threadIdx.x < FB_TABLE_LEVELS) nested_table[threadIdx.x] = level;
+    __syncthreads();  // publishes the tables, and frees the last tile's partial sums
+
+    const PairTable table(memory);
+    const T* my_x = static_cast<const T*>(a.p.x) + (tile.slot.first + g) * a.p.inputs + t * kPiece;
+    float4* my_partials =
+        partials + ((split * (a.tile_outputs / 2) * kRowTiles + g) << pair_shift) + t;
+    const bool has_room = t < 1 << pair_shift;
+    while (next.unit < stream.units) {
+      const int unit = next.unit;
+      uint4 x[kRowTiles][2 * kUnits];
+#pragma unroll
+      for (int r = 0; r < kRowTiles; r++) {
+        const int count = r * 8 + g < tile.slot.count ? stream.units - unit : 0;
+        const uint4* first =
+            reinterpret_cast<const uint4*>(my_x + (r * 8 * a.row_units + unit) * kUnit);
+#pragma unroll
+        for (int i = 0; i < 2 * kUnits; i++) x[r][i] = i / 2 < count ? first[4 * i] : uint4{};
+      }
+      do {
+        const Cursor now = next;
+        const uint32_t current = coming;
+        Buffer& buffer = *static_cast<Buffer*>(__cvta_shared_to_generic(current));
+        next = stream.after(now), coming = spare, spare = current;
+        if (kNested) {
+          stream.decode_nested(lane, buffer, nested_table, offset);
+          stream.fetch_nested(next, lane);
+        }
+        __syncwarp();
+        // Loads return in order, so this follows x, which is needed sooner.
+        stream.copy(next, lane, coming);
+        float4* mine = my_partials + (now.row / 2 * kRowTiles << pair_shift);
+        float sums[kRowTiles][4] = {};
+#pragma unroll
+        for (int r = 0; r < kRowTiles; r++)
+          if (unit >= a.splits * kUnits && has_room)
+            load_vector(reinterpret_cast<const float*>(mine + r * kLanes), sums[r]);
+        wait_copies<1>();
+        __syncwarp();
+        accumulate<T>(sums, buffer, lane, table, x);
+#pragma unroll
+        for (int r = 0; r < kRowTiles; r++)
+          if (has_room) store_vector(reinterpret_cast<float*>(mine + r * kLanes), sums[r]);
+      } while (next.unit == unit);
+    }
+    __syncthreads();
+    add_up<T, kRowTiles>(a, partials, pair_shift, tile.slot.expert < 0 ? 0 : a.splits, tile);
+    if (tile.is_last) return;
+  }
 #endif
 }
 
-template <int kRows, bool kNested>
+template <int kRows, bool kNested, bool kGrouped>
 fb_status start(const fb_context* context, const fb_plan* plan, const fb_operands* operands) {
   const fb_weight& weight = *plan->weight;
   const int outputs = plan->tuning[kTileOutputs], splits = plan->tuning[kSplits],
-            warps = plan->tuning[kWarps];
-  const int rows = int(fb_min(plan->m, kRows));
-  const Arguments a = {Product(plan, operands),
-                       Scales(weight),
-                       Tiling(plan, outputs, kRows, 1),
-                       reinterpret_cast<const uint8_t*>(weight.codes),
+            warps = plan->tuning[kWarps], pairs = row_pairs(plan->m, kRows);
+  const int64_t slots = slot_count(plan, kRows),
+                tiles = slots * fb_ceil_div(fb_plan_n(plan), kGrouped ? kOutputStep : outputs);
+  const Arguments a = {reinterpret_cast<const uint4*>(weight.codes),
                        weight.format,
                        shift_of(weight.blocksize) - kUnitShift,
                        int(weight.cols / kUnit),
+                       uint32_t(fb_element_count(&weight) / kUnit * 2 - 1),
+                       uint32_t(fb_element_count(&weight) / kUnit - 1),
+                       uint32_t(slots),
                        outputs,
                        splits,
+                       int(fb_ceil_div(256, splits)),
                        warps / splits * kOutputStep,
-                       (rows + 1) / 2};
+                       shift_of(pairs),
+                       Scales(weight),
+                       Product(plan, operands)};
   return with_16bit_dtype(plan->dtype, [&](auto element) {
-    return launch_overlapped<multiply<decltype(element), kRows, kNested>>(
-        context, a.tiling.blocks(), warps * kLanes, shared_bytes(warps, splits, outputs, rows), 1,
-        a);
+    return launch_overlapped<multiply<decltype(element), kRows, kNested, kGrouped>>(
+        context, kGrouped ? striding_grid(context, tiles, 1) : unsigned(tiles), warps * kLanes,
+        shared_bytes(warps, splits, outputs, pairs), 1, a);
   });
 }
 
 template <int kRows>
 fb_status start(const fb_context* context, const fb_plan* plan, const fb_operands* operands) {
-  return (plan->weight->nested_blocksize ? start<kRows, true> : start<kRows, false>)(context, plan,
-                                                                                     operands);
+  constexpr Launcher* kStarts[2][2] = {{start<kRows, false, false>, start<kRows, false, true>},
+                                       {start<kRows, true, false>, start<kRows, true, true>}};
+  return kStarts[plan->weight->nested_blocksize != 0][plan->groups != 0](context, plan, operands);
 }
 
 }  // namespace

@@ -4,7 +4,7 @@
 // ldmatrix transposes it.
 #include "gpu/kernels.cuh"
 #include "gpu/nvidia/ptx.cuh"
-#include "gpu/product.cuh"
+#include "gpu/tiling.cuh"
 
 namespace fb::mma_tiles {
 namespace {

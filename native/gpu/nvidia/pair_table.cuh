@@ -41,4 +41,10 @@ class PairTable {
   uint32_t mine_;
 };
 
+// By one warp: what decoding any nested scale needs first.
+FB_DEVICE void prefetch_nesting(const Scales& scales, int lane) {
+  prefetch_l2(scales.nested_table + lane * (FB_TABLE_LEVELS / kLanes));
+  if (!lane) prefetch_l2(scales.nested_offset);
+}
+
 }  // namespace fb

@@ -34,6 +34,11 @@ FB_DEVICE void prefetch_l2(const void* global) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(global));
 }
 
+// sm_90 and CUDA 12. The address and `bytes` are multiples of 16. Lanes take turns, slowly.
+FB_DEVICE void prefetch_l2(const void* global, int bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(global), "r"(bytes));
+}
+
 // Four 8 x 8 matrices of 16-bit elements. Lane 8i + r names row r of matrix i, and lane 4g + t
 // receives elements 2t and 2t + 1 of row g, or of column g if transposed.
 template <bool kTransposed = false>

@@ -17,6 +17,8 @@ template <bool kTransposed>
 constexpr int kBoxRows = kTransposed ? kDepth : kOutputs;
 template <bool kTransposed>
 constexpr int kBoxBytes = kCodeBytes / kBoxRows<kTransposed>;
+template <bool kTransposed>
+constexpr int kBoxUnits = kBoxBytes<kTransposed> * 2 / kUnit;
 
 #if FB_HOPPER
 
@@ -39,12 +41,9 @@ struct Decoder;
 // byte. So they all read the same words, a broadcast, and each looks up its own byte.
 template <class T>
 struct Decoder<T, false> {
-  // Within the box: the row and unit of one half of a scale word, and where that word goes.
-  static FB_DEVICE int scale_row(int lane, int word, int half) {
-    return word * 16 + half * 8 + lane / 4;
-  }
-  static FB_DEVICE int scale_unit(int lane) { return lane % 4; }
-  static FB_DEVICE int scale_place(int lane, int word) { return word * kLanes + lane; }
+  // A scale word serves a pair of the box's rows in one unit. These give its rows and its place.
+  static FB_DEVICE int scale_row(int pair, int half) { return pair / 8 * 16 + half * 8 + pair % 8; }
+  static FB_DEVICE int scale_place(int pair, int unit) { return pair * kUnits + unit; }
 
   // The output that accumulator row g + 8 half of this warp stands for.
   static FB_DEVICE int output(int warp, int g, int half) { return warp * 16 + half * 8 + g; }
@@ -76,12 +75,9 @@ struct Decoder<T, false> {
 // lane two bytes of each such row; two warps share them, a byte each, and swap the decoded halves.
 template <class T>
 struct Decoder<T, true> {
-  static FB_DEVICE int scale_row(int lane, int word, int half) {
-    return word * 32 + lane / 2 * 2 + half;
-  }
-  static FB_DEVICE int scale_unit(int lane) { return lane % 2; }
-  static FB_DEVICE int scale_place(int lane, int word) {
-    return word * kLanes + lane % 2 * 16 + lane / 2 % 4 * 4 + lane / 8;
+  static FB_DEVICE int scale_row(int pair, int half) { return pair * 2 + half; }
+  static FB_DEVICE int scale_place(int pair, int unit) {
+    return pair / 16 * kLanes + unit * 16 + pair % 4 * 4 + pair / 4 % 4;
   }
 
   static FB_DEVICE int output(int warp, int g, int half) {

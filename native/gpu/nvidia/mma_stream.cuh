@@ -1,0 +1,120 @@
+// How a warp of the few-row kernel brings codes and scales from the stored layout to shared memory.
+#pragma once
+
+#include "gpu/kernels.cuh"
+#include "gpu/nvidia/pair_table.cuh"
+#include "gpu/product.cuh"
+
+namespace fb::mma_rows {
+
+constexpr int kUnits = kDepth / kUnit;
+constexpr int kUnitBytes = kUnit / 2;
+
+// One step of a warp. Lane 4g + t has outputs 2g and 2g + 1, and brings their scales for unit t.
+struct Buffer {
+  uint8_t codes[kOutputStep][kUnits * kUnitBytes];  // 16-byte pieces, swizzled by half the row
+  float scales[2][kLanes];
+};
+
+struct Arguments {
+  const uint4* codes;
+  fb_format format;
+  int unit_shift;  // from a unit's index to its block's
+  int row_units;
+  uint32_t last_piece;  // of the codes
+  uint32_t last_unit;
+  uint32_t slots;    // with groups, the most there can be
+  int tile_outputs;  // likewise
+  int splits;        // warps along the sum
+  int team_factor;   // divides by `splits`, in 256ths
+  int row_jump;      // 16 times the warps along the outputs
+  int pair_shift;    // log2 of the pairs of rows, of each 8, for which partial sums have room
+  Scales scales;
+  Product p;
+};
+
+#if __CUDA_ARCH__ >= 800
+
+// A warp's place in its tile: 16 rows from `row`, 4 units from `unit`.
+struct Cursor {
+  int row, unit;
+};
+
+// A warp's way through a tile's weights: down the rows, then on along the sum. Rather than test
+// for what lies past an end, it reads other weights, which meet zeros in x or are never stored.
+template <bool kNested>
+struct Stream {
+  const Arguments& a;
+  uint32_t first_unit;
+  int first_row, rows, units;
+  StoredScale<true> nested[2] = {};
+
+  FB_DEVICE Cursor after(Cursor at) const {
+    const int row = at.row + a.row_jump;
+    return row < rows ? Cursor{row, at.unit} : Cursor{first_row, at.unit + a.splits * kUnits};
+  }
+
+  // It keeps to the row, since another's scale might not be finite.
+  FB_DEVICE uint32_t block(Cursor at, int lane, int half) const {
+    const uint32_t unit = first_unit + (at.row + lane / 4 * 2 + half) * a.row_units +
+                          min(at.unit + lane % 4, a.row_units - 1);
+    return min(unit, a.last_unit) >> a.unit_shift;
+  }
+
+  // Plain scales come this way too, so that nothing waits for them before the next copy starts.
+  FB_DEVICE void copy(Cursor at, int lane, uint32_t buffer) const {
+    if (at.unit < units) {
+      const int row = lane / 8, piece = lane % 8;
+      const uint32_t from = (first_unit + (at.row + row) * a.row_units + at.unit) * 2 + piece;
+      const uint32_t to = buffer + row * sizeof(Buffer::codes[0]) + (piece ^ row / 2) * 16;
+#pragma unroll
+      for (int i = 0; i < kOutputStep; i += 4)
+        copy_async<16>((to ^ i / 2 * 16) + i * sizeof(Buffer::codes[0]),
+                       a.codes + min(from + 2 * i * a.row_units, a.last_piece));
+      if constexpr (!kNested)
+#pragma unroll
+        for (int half = 0; half < 2; half++)
+          copy_async<4>(buffer + (half * kLanes + lane) * 4 + offsetof(Buffer, scales),
+                        a.scales.plain() + block(at, lane, half));
+    }
+    commit_copies();
+  }
+
+  FB_DEVICE void fetch_nested(Cursor at, int lane) {
+    if (at.unit >= units) return;
+    nested[0].fetch(a.scales, block(at, lane, 0)), nested[1].fetch(a.scales, block(at, lane, 1));
+  }
+
+  FB_DEVICE void decode_nested(int lane, Buffer& buffer, const float* table, float offset) const {
+    const float scales[] = {nested[0].decode(table, offset), nested[1].decode(table, offset)};
+    buffer.scales[0][lane] = scales[0], buffer.scales[1][lane] = scales[1];
+  }
+
+  // They are few, and a warp waits for them before it asks for more codes.
+  FB_DEVICE void prefetch_nested_scales(int warp, int lane) const {
+    if (!warp) prefetch_nesting(a.scales, lane);
+    constexpr int kSectorBytes = 32;
+    const uint32_t first = first_unit >> a.unit_shift,
+                   last = (first_unit + rows * a.row_units - 1) >> a.unit_shift;
+    const uint32_t block = first + threadIdx.x * kSectorBytes;
+    if (block <= last) {
+      prefetch_l2(a.scales.codes() + block);
+      prefetch_l2(a.scales.nested_scales + block / FB_NESTED_BLOCKSIZE);
+    }
+  }
+
+  // Asks L2 for the block's first step, so memory is busy while the kernel ahead finishes.
+  FB_DEVICE void prefetch(int warp, int lane) const {
+#if __CUDA_ARCH__ >= 900 && __CUDACC_VER_MAJOR__ >= 12
+    const int bytes = min(a.row_units, a.splits * kUnits) * kUnitBytes;
+    if (!lane)
+#pragma unroll 1
+      for (int row = warp; row < min(rows, a.row_jump); row += blockDim.x / kLanes)
+        prefetch_l2(a.codes + (first_unit + row * a.row_units) * 2, bytes);
+#endif
+  }
+};
+
+#endif
+
+}  // namespace fb::mma_rows

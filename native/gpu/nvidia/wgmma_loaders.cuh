@@ -1,0 +1,137 @@
+// The warps that feed the wgmma kernel: one copies x, and the rest copy codes and decode scales.
+#pragma once
+
+#include "gpu/nvidia/wgmma_block.cuh"
+
+namespace fb::wgmma_tiles {
+
+#if FB_HOPPER
+
+// The scales of kRun adjacent blocks, the first a multiple of kRun, between their load and use.
+template <bool kNested, int kRun>
+struct ScaleRun {
+  template <class E>
+  struct alignas(kRun * sizeof(E)) Several {
+    E each[kRun];
+  };
+  using Codes =
+      std::conditional_t<kRun == 4, uint32_t, std::conditional_t<kRun == 2, uint16_t, uint8_t>>;
+  Several<float> plain;
+  uint32_t codes;
+  float factor;
+
+  FB_DEVICE void fetch(const Scales& scales, uint32_t block) {
+    if constexpr (kNested) {
+      codes = *reinterpret_cast<const Codes*>(scales.codes() + block);
+      factor = scales.nested_scales[block / FB_NESTED_BLOCKSIZE];
+    } else {
+      plain = *reinterpret_cast<const Several<float>*>(scales.plain() + block);
+    }
+  }
+
+  FB_DEVICE float decode(int i, const float* nested_table, float offset) const {
+    return kNested ? fb_unnest(nested_table[codes >> 8 * i & 255], factor, offset) : plain.each[i];
+  }
+};
+
+template <int kRows, bool kTransposed>
+FB_DEVICE void load_inputs(Shared<kRows, kTransposed>& shared, const Arguments& a,
+                           const Work& work) {
+  constexpr int kRing = Shared<kRows, kTransposed>::kInputStages;
+  for (int unit = 0; unit < work.stages * kUnits; unit++) {
+    const int at = unit % kRing;
+    const uint32_t full = shared_address(&shared.inputs_full[at]);
+    barrier_wait(shared_address(&shared.inputs_empty[at]), unit / kRing % 2 ^ 1);
+    barrier_expect(full, kRows * kLineBytes);
+    copy_box(shared_address(shared.rings.inputs[at]), &a.inputs, int(work.slot.first),
+             (work.first_stage * kUnits + unit) * kLineBytes, full);
+  }
+}
+
+// Scales that do not exist are zero, which silences whatever codes the box holds there.
+template <class T, int kRows, bool kTransposed, bool kNested, int kRun>
+FB_DEVICE void load_weights(Shared<kRows, kTransposed>& shared, const Arguments& a,
+                            const Work& work, int loader) {
+  using Layout = Decoder<T, kTransposed>;
+  const int lane = threadIdx.x % kLanes, n = int(a.p.n), first_row = work.slot.expert * n;
+  auto copy_codes = [&](int stage) {
+    const int2 corner = work.corner<kTransposed>(stage);
+    const uint32_t full = shared_address(&shared.weights_full[loader]);
+    barrier_expect(full, kCodeBytes);
+    copy_box(shared_address(shared.rings.codes[loader]), &a.codes, first_row + corner.x,
+             corner.y / 2, full);
+  };
+  // A lane has one run of units, in every kPairJump-th pair of rows.
+  constexpr int kRuns = kBoxUnits<kTransposed> / kRun, kPairJump = kLanes / kRuns;
+  constexpr int kPairs = kScaleWords / kRun;
+  const int first_pair = lane / kRuns, first_unit = lane % kRuns * kRun;
+  // Clamped, not skipped, so that all the loads are in flight together.
+  ScaleRun<kNested, kRun> stored[kPairs][2];
+  auto fetch_scales = [&](int stage) {
+    const int2 corner = work.corner<kTransposed>(stage);
+    const uint32_t unit =
+        uint32_t(first_row) * a.row_units + min(corner.y / kUnit + first_unit, a.row_units - kRun);
+#pragma unroll
+    for (int i = 0; i < 2 * kPairs; i++) {
+      const uint32_t row =
+          min(corner.x + Layout::scale_row(first_pair + i / 2 * kPairJump, i % 2), n - 1);
+      stored[i / 2][i % 2].fetch(a.scales,
+                                 (unit + row * a.row_units) >> (kRun > 1 ? 0 : a.unit_shift));
+    }
+  };
+
+  // Each loader has a copy of the nested table, and so need not wait for the others.
+  float* nested_table = shared.nested_tables[loader];
+  float offset = 0, levels[FB_TABLE_LEVELS / kLanes];
+  if constexpr (kNested) {
+    offset = *a.scales.nested_offset;
+#pragma unroll
+    for (int i = 0; i < FB_TABLE_LEVELS / kLanes; i++)
+      levels[i] = a.scales.nested_table[i * kLanes + lane];
+  }
+  // Asked for together, the first stages would all arrive late.
+  constexpr int kStaggerNanoseconds = 300;
+  if (loader) __nanosleep(loader * kStaggerNanoseconds);
+  if (loader < work.stages) {
+    fetch_scales(loader);
+    if (!lane) copy_codes(loader);
+  }
+  if constexpr (kNested) {
+#pragma unroll
+    for (int i = 0; i < FB_TABLE_LEVELS / kLanes; i++) nested_table[i * kLanes + lane] = levels[i];
+    __syncwarp();
+  }
+
+#pragma unroll 1
+  for (int stage = loader; stage < work.stages; stage += kStages) {
+    const int2 corner = work.corner<kTransposed>(stage);
+    const int rows = corner.y / kUnit + first_unit < a.row_units ? n - corner.x : 0;
+    uint32_t words[kPairs][kRun];
+#pragma unroll
+    for (int i = 0; i < kScaleWords; i++) {
+      const int pair = i / kRun, unit = i % kRun;
+      float two[2];
+#pragma unroll
+      for (int half = 0; half < 2; half++) {
+        const float scale = stored[pair][half].decode(unit, nested_table, offset);
+        two[half] = Layout::scale_row(first_pair + pair * kPairJump, half) < rows ? scale : 0;
+      }
+      words[pair][unit] = pack_pair<T>(two[0], two[1]);
+    }
+    if (stage >= kStages) {
+      __syncwarp();
+      sync_threads(kFirstStageBarrier + loader, kConsumers<kRows> + kLanes);
+      if (!lane) copy_codes(stage);
+    }
+#pragma unroll
+    for (int i = 0; i < kScaleWords; i++)
+      shared.rings.scales[loader][Layout::scale_place(
+          first_pair + i / kRun * kPairJump, first_unit + i % kRun)] = words[i / kRun][i % kRun];
+    barrier_arrive(shared_address(&shared.weights_full[loader]));
+    if (stage + kStages < work.stages) fetch_scales(stage + kStages);
+  }
+}
+
+#endif
+
+}  // namespace fb::wgmma_tiles
