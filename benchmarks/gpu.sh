@@ -17,9 +17,10 @@ bench() {
   python -m fewbits bench "${@:2}" --json >"$out/$1.json" &&
     python -m fewbits bench --replay "$out/$1.json" || failed=1
 }
-bench linear linear --chart "$out/linear.svg"
-bench nested linear --nested --no-peers --no-dense
-bench matmul linear --product matmul
+rows=1,4,8,16,32,64,128,256,512,2048
+bench linear linear --rows $rows --chart "$out/linear.svg"
+bench nested linear --rows $rows --nested --no-peers --no-dense
+bench matmul linear --rows $rows --product matmul
 for suite in codec blockwise int8 optimizer grouped search overhead; do bench "$suite" "$suite"; done
 bench sweep linear --shapes "$sweep" --rows 1,7,23,77,201,999 --no-dense
 python "$here/layer_overhead.py" | tee "$out/layer_overhead.txt" || failed=1

@@ -127,7 +127,9 @@ class Rig:
         if self._graph_timer and not eager:
             return self._graph_timer(calls)
         seconds = 0.005 if self.quick else 0.05 if self.on_gpu else 0.3
-        return timers.by_clock(calls, self.synchronize, seconds)
+        # A GPU idles while a pass starts and ends, which would show in a short one.
+        each_pass = 0.02 if self.on_gpu and not self.quick else 0.002
+        return timers.by_clock(calls, self.synchronize, seconds, each_pass)
 
     def synchronize(self) -> None:
         if self.on_gpu:

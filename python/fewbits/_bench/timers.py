@@ -13,11 +13,13 @@ Calls = Sequence[Callable[[], object]]
 _REPLAYS = 7
 _LEAST_CALLS_PER_GRAPH = 8
 _GPU_WARMUP_MILLISECONDS = 5.0
-_LEAST_PASS_SECONDS = 2e-3
+# After this much work a GPU is at its power limit, and stays slow for whatever is timed next.
+_TIRING_MILLISECONDS = 15.0
+_REST_SECONDS = 0.1
 _SLOW_PASS_SECONDS = 0.15
 
 
-def by_clock(calls: Calls, finish: Callable[[], object], seconds: float) -> float:
+def by_clock(calls: Calls, finish: Callable[[], object], seconds: float, each_pass: float) -> float:
     """The best of several passes by the host's clock. `finish` waits for a device."""
 
     def one_pass(chosen: Calls) -> float:
@@ -36,7 +38,7 @@ def by_clock(calls: Calls, finish: Callable[[], object], seconds: float) -> floa
             length = max(1, int(_SLOW_PASS_SECONDS / each))
         else:
             one_pass(calls)
-            length = len(calls) * max(1, int(_LEAST_PASS_SECONDS / each / len(calls)))
+            length = len(calls) * max(1, int(each_pass / each / len(calls)))
         times: list[float] = []
         deadline = time.perf_counter() + seconds
         while len(times) < 3 or time.perf_counter() < deadline:
@@ -71,7 +73,10 @@ class GraphTimer:
                 graph.capture_end()
             self._graph = graph
             warmups = 1 + int(_GPU_WARMUP_MILLISECONDS / self._replay(graph, 1, 1)[0])
-            return statistics.median(self._replay(graph, warmups, _REPLAYS)) * 1e3 / len(calls)
+            milliseconds = statistics.median(self._replay(graph, warmups, _REPLAYS))
+        if milliseconds * (warmups + _REPLAYS) > _TIRING_MILLISECONDS:
+            time.sleep(_REST_SECONDS)
+        return milliseconds * 1e3 / len(calls)
 
     def _replay(self, graph: Any, warmups: int, count: int) -> list[float]:
         events = [self._cuda.Event(enable_timing=True) for _ in range(count + 1)]
