@@ -62,8 +62,8 @@ static void pack_rows(void* argument, int64_t begin, int64_t end, void* scratch)
   }
 }
 
-fb_fixed_rows fb_fixed_rows_at(const fb_fixed_kernels* kernels, const fb_weight* w, int64_t element,
-                               int64_t rows, int64_t units, float* buffer) {
+static fb_fixed_rows rows_at(const fb_fixed_kernels* kernels, const fb_weight* w, int64_t element,
+                             int64_t rows, int64_t units, float* buffer, bool prefetch) {
   const int shift = w->blocksize > FB_UNIT && w->cols % (2 * FB_UNIT) == 0;
   fb_fixed_rows found = {fb_code_book_of(w->format),
                          (const uint8_t*)w->codes + element / 2,
@@ -74,7 +74,7 @@ fb_fixed_rows fb_fixed_rows_at(const fb_fixed_kernels* kernels, const fb_weight*
   const int64_t first = element / FB_UNIT >> shift, count = rows * units >> shift;
   const int spread = fb_block_shift(w) - __builtin_ctz(FB_UNIT) - shift;
   const int64_t size = w->nested_blocksize ? 1 : sizeof(float);
-  for (int64_t at = 0; at < (count >> spread) * size; at += FB_CACHE_LINE)
+  for (int64_t at = 0; prefetch && at < (count >> spread) * size; at += FB_CACHE_LINE)
     fb_prefetch((const void*)w->scales, ((first + count) >> spread) * size + at + FB_CACHE_LINE);
   if (!spread && !w->nested_blocksize)
     found.scales = (const fb_stored_float*)w->scales + first;
@@ -85,6 +85,11 @@ fb_fixed_rows fb_fixed_rows_at(const fb_fixed_kernels* kernels, const fb_weight*
   return found;
 }
 
+fb_fixed_rows fb_fixed_rows_at(const fb_fixed_kernels* kernels, const fb_weight* w, int64_t element,
+                               int64_t rows, int64_t units, float* buffer) {
+  return rows_at(kernels, w, element, rows, units, buffer, true);
+}
+
 /* `rows` rows from `row` on for the first stream. Each next stream's are `spacing` further. */
 typedef struct band {
   int64_t row, rows, spacing;
@@ -93,11 +98,12 @@ typedef struct band {
 static fb_fixed_tile tile_at(const fixed_job* job, band at, buffers* b) {
   const fb_problem* p = job->problem;
   fb_fixed_rows w[FB_FIXED_STREAMS];
+  /* On a Xeon, a burst of prefetches for plain scales holds up the streams of codes. */
+  const bool prefetch = p->m > FB_FIXED_FEWEST || p->weight->nested_blocksize || !fb_cpu_is_intel();
   int s = 0;
   do {
-    w[s] =
-        fb_fixed_rows_at(job->kernels, p->weight, p->first + (at.row + s * at.spacing) * p->inputs,
-                         at.rows, job->units, b->scales + s * at.rows * job->units);
+    w[s] = rows_at(job->kernels, p->weight, p->first + (at.row + s * at.spacing) * p->inputs,
+                   at.rows, job->units, b->scales + s * at.rows * job->units, prefetch);
   } while (++s < job->streams);
   return (fb_fixed_tile){.w = w[0],
                          .units = job->units,

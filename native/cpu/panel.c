@@ -259,7 +259,10 @@ static const fb_panel_kernels* pair_kernels(const fb_problem* p) {
 }
 
 static bool pair_supports(const fb_problem* p) { return pair_kernels(p) && may_round_weights(p); }
-static double pair_cost(const fb_problem* p) { return cost_with(p, pair_kernels(p)); }
+/* On a Xeon the instruction takes three times as long as a float32 FMA. */
+static double pair_cost(const fb_problem* p) {
+  return cost_with(p, pair_kernels(p)) * (fb_cpu_is_intel() ? 3 : 1);
+}
 static fb_status pair_run(const fb_problem* p) { return run_with(p, pair_kernels(p)); }
 
 const fb_multiplier fb_pairs = {pair_supports, pair_cost, pair_run};

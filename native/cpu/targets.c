@@ -28,7 +28,7 @@ static const char* const target_names[FB_TARGET_COUNT] = {"scalar", "neon", "avx
                                                           "amx"};
 
 static pthread_once_t detected = PTHREAD_ONCE_INIT;
-static bool features[FEATURE_COUNT];
+static bool features[FEATURE_COUNT], is_intel;
 static const char* obstacles[FB_TARGET_COUNT]; /* null if the target can run */
 static char description[1024];
 
@@ -49,6 +49,7 @@ static bool may_use_tiles(void) {
 static void find_features(void) {
   enum { YMM_STATE = 0x6, ZMM_STATE = 0xe6, TILE_STATE = 0x60000 };
   unsigned a, b, c, d, basic, saved;
+  is_intel = __get_cpuid(0, &a, &b, &c, &d) && b == signature_INTEL_ebx;
   if (!__get_cpuid(1, &a, &b, &basic, &d) || !all_set(basic, bit_OSXSAVE | bit_AVX)) return;
   __asm__("xgetbv" : "=a"(saved), "=d"(d) : "c"(0));
   if (!all_set(saved, YMM_STATE) || !__get_cpuid_count(7, 0, &a, &b, &c, &d)) return;
@@ -174,6 +175,8 @@ bool fb_cpu_has(fb_extension extension) {
                            [FB_BFDOT] = BFDOT};
   return features[of[extension]];
 }
+
+bool fb_cpu_is_intel(void) { return is_intel; }
 
 fb_status fb_enter(fb_context* context) {
   pthread_once(&detected, detect);

@@ -13,6 +13,9 @@ typedef enum fb_extension { FB_VNNI, FB_AVX512BF16, FB_DOTPROD, FB_I8MM, FB_BFDO
 
 bool fb_cpu_has(fb_extension extension);
 
+/* For tuning only. */
+bool fb_cpu_is_intel(void);
+
 /* FB_AVX2_OR(target, a, b) is `a` if the target includes AVX2 and that folder was built, else `b`.
  * Nest them, fastest outermost. `a` need not link where its folder is left out. */
 #ifdef FB_HAVE_AVX2
