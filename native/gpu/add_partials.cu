@@ -18,14 +18,33 @@ __global__ __launch_bounds__(kThreads) void add(const Product p, int splits) {
   }
 }
 
+// For rows of whole fours.
+__global__ __launch_bounds__(kThreads) void add_fours(const Product p, int splits) {
+  const int64_t count = p.m * p.outputs / 4;
+  for (int64_t at = int64_t(blockIdx.x) * kThreads + threadIdx.x; at < count;
+       at += int64_t(gridDim.x) * kThreads) {
+    float4 sums = {};
+#pragma unroll 4
+    for (int split = 0; split < splits; split++) {
+      const float4 part = reinterpret_cast<const float4*>(p.partials)[split * count + at];
+      sums = {sums.x + part.x, sums.y + part.y, sums.z + part.z, sums.w + part.w};
+    }
+    const int64_t row = 4 * at / p.outputs;
+    p.finish(row, 4 * at - row * p.outputs, sums);
+  }
+}
+
 }  // namespace
 
 fb_status add_partials(const fb_context* context, const fb_plan* plan,
                        const fb_operands* operands) {
   if (plan->tuning[kSplits] == 1) return FB_OK;
   const Product p(plan, operands);
-  const unsigned grid = striding_grid(context, fb_ceil_div(p.m * p.outputs, kThreads), 16);
-  return launch<add>(context, grid, kThreads, 0, p, plan->tuning[kSplits]);
+  const int each = p.outputs % 4 ? 1 : 4;
+  const unsigned grid = striding_grid(context, fb_ceil_div(p.m * p.outputs / each, kThreads), 16);
+  const int splits = plan->tuning[kSplits];
+  return each == 1 ? launch<add>(context, grid, kThreads, 0, p, splits)
+                   : launch<add_fours>(context, grid, kThreads, 0, p, splits);
 }
 
 }  // namespace fb

@@ -65,10 +65,11 @@ int most_splits(const fb_plan* plan, int tile_outputs, int tile_rows, int depth,
   return int(fb_max(1, fb_min(steps, limit)));
 }
 
-// For the kernels that decode tiles into shared memory and split the sum through workspace.
-// `clocks` is one processor's time for one step, with two blocks there to hide each other's waits.
-double tiles_cost(fb_plan* plan, int tile_rows, int tile_outputs, int depth, double clocks) {
-  constexpr double kLoneStepClocks = 1800;
+// For the kernels that split the sum through workspace.
+// `clocks` is one processor's time for one step. A block waits `lone_clocks` more on its own loads
+// unless another is there, and takes `extra_steps` to start and finish.
+double tiles_cost(fb_plan* plan, int tile_rows, int tile_outputs, int depth, double clocks,
+                  double lone_clocks = 1800, double extra_steps = 1) {
   const int processors = device_of(plan->target).processors;
   const int64_t outputs = fb_plan_outputs(plan), steps = fb_ceil_div(fb_plan_inputs(plan), depth);
   const int64_t blocks = fb_ceil_div(outputs, tile_outputs) * busy_slots(plan, tile_rows);
@@ -76,8 +77,8 @@ double tiles_cost(fb_plan* plan, int tile_rows, int tile_outputs, int depth, dou
   Best best = {plan};
   for (int splits = 1; splits <= most_splits(plan, tile_outputs, tile_rows, depth, 16); splits++) {
     const double each =
-        std::max(fb_ceil_div(blocks * splits, processors) * clocks, kLoneStepClocks + clocks / 2);
-    const double work = each * (fb_ceil_div(steps, splits) + 1) / kClocksPerMicrosecond;
+        std::max(fb_ceil_div(blocks * splits, processors) * clocks, lone_clocks + clocks / 2);
+    const double work = each * (fb_ceil_div(steps, splits) + extra_steps) / kClocksPerMicrosecond;
     const double adding = splits == 1 ? 0 : kLaunch + memory_time(plan, 2 * splits * partial_bytes);
     best.offer(kLaunch + overlapped(work, weight_time(plan)) + adding, tile_rows, tile_outputs,
                splits);
@@ -150,7 +151,7 @@ struct MmaTiles {
   }
   static double cost(fb_plan* plan) {
     using namespace mma_tiles;
-    constexpr double kDecodeClocks = 800;
+    constexpr double kDecodeClocks = 1450;
     return tiles_cost(
         plan, kRows, kOutputs, kDepth,
         kDecodeClocks + kRows * kOutputs * kDepth / mma_rate(device_of(plan->target)));
@@ -204,6 +205,22 @@ struct MmaRows {
       }
     }
     return best.time;
+  }
+};
+
+template <int kRows>
+struct MmaRing {
+  static bool supports(const fb_plan* plan) {
+    using namespace mma_ring;
+    const Device& device = device_of(plan->target);
+    return may_round_weights(plan) && is_whole_units(plan) && fb_plan_inputs(plan) % kPiece == 0 &&
+           device.code >= 80 && device.shared_bytes >= shared_bytes(kRows, kShallowRing) &&
+           grid_fits(plan, kOutputs, kRows);
+  }
+  static double cost(fb_plan* plan) {
+    using namespace mma_ring;
+    const double clocks = 900 + kRows * kOutputs * kDepth / mma_rate(device_of(plan->target));
+    return tiles_cost(plan, kRows, kOutputs, kDepth, clocks, 0, 3000 / clocks);
   }
 };
 
@@ -281,6 +298,8 @@ const fb_kernel kernels[] = {
 #ifndef FB_HIP
     row<MmaRows<8>>("mma_rows_8", mma_rows::run),
     row<MmaRows<16>>("mma_rows_16", mma_rows::run),
+    row<MmaRing<32>>("mma_ring_32", mma_ring::run),
+    row<MmaRing<64>>("mma_ring_64", mma_ring::run),
     row<MmaTiles<32>>("mma_tiles_32", mma_tiles::run),
     row<MmaTiles<64>>("mma_tiles_64", mma_tiles::run),
     row<MmaTiles<128>>("mma_tiles_128", mma_tiles::run),

@@ -37,7 +37,7 @@ constexpr int kDepth = 64;
 Launcher run;  // tiles of 64 rows; for whole words also 32 or 128
 }  // namespace mma_tiles
 
-// The two fast kernels take 4-bit weights whose rows and blocks are made of whole units.
+// The three fast kernels take 4-bit weights whose rows and blocks are made of whole units.
 constexpr int kUnit = 64;
 constexpr int kUnitShift = 6;
 
@@ -56,6 +56,17 @@ constexpr int shared_bytes(int warps, int splits, int outputs, int pairs) {
 }
 Launcher run;  // tiles of 8 or 16 rows
 }  // namespace mma_rows
+
+namespace mma_ring {
+constexpr int kOutputs = 128;
+constexpr int kDepth = 128;
+constexpr int kShallowRing = 2, kDeepRing = 4;
+// Tables, and for each stage codes, scales and x.
+constexpr int shared_bytes(int rows, int stages) {
+  return 33 * 1024 + stages * (9 * 1024 + rows * kDepth * 2);
+}
+Launcher run;  // tiles of 32 or 64 rows
+}  // namespace mma_ring
 
 namespace wgmma_tiles {
 constexpr int kOutputs = 128;

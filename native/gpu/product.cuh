@@ -129,6 +129,10 @@ inline __device__ __noinline__ void deliver(const Product& p, uint32_t splits, u
                                             int64_t row, int64_t col, float4 sums) {
   if (splits == 1) return p.finish(row, col, sums);
   float* partials = p.partials + (split * p.m + row) * p.outputs;
+  if (p.outputs % 4 == 0) {
+    if (col < p.outputs) *reinterpret_cast<float4*>(partials + col) = sums;
+    return;
+  }
   const float each[] = {sums.x, sums.y, sums.z, sums.w};
 #pragma unroll
   for (int i = 0; i < 4; i++)

@@ -55,6 +55,24 @@ FB_DEVICE void load_matrices(uint32_t (&r)[4], uint32_t shared) {
                  : "memory");
 }
 
+// sm_80. Two 16-bit products. Before sm_90, bfloat16 has only the fused form, here adding -0.
+template <class T>
+FB_DEVICE uint32_t multiply_pairs(uint32_t a, uint32_t b) {
+  uint32_t product;
+  if constexpr (std::is_same_v<T, Half>)
+    asm("mul.f16x2 %0, %1, %2;" : "=r"(product) : "r"(a), "r"(b));
+  else
+#if __CUDA_ARCH__ >= 900
+    asm("mul.bf16x2 %0, %1, %2;" : "=r"(product) : "r"(a), "r"(b));
+#else
+    asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(product) : "r"(a), "r"(b), "r"(0x80008000u));
+#endif
+  return product;
+}
+
+// For __byte_perm, to take one half of each of two words.
+constexpr uint32_t kLowHalves = 0x5410, kHighHalves = 0x7632;
+
 // c (16 x 8) += a (16 x 16) @ b (16 x 8). Before sm_80 there is only Half, in two steps.
 template <class T>
 FB_DEVICE void mma(float (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {

@@ -22,18 +22,6 @@ constexpr int kBoxUnits = kBoxBytes<kTransposed> * 2 / kUnit;
 
 #if FB_HOPPER
 
-template <class T>
-FB_DEVICE uint32_t multiply_pairs(uint32_t a, uint32_t b) {
-  uint32_t product;
-  if constexpr (std::is_same_v<T, Half>)
-    asm("mul.f16x2 %0, %1, %2;" : "=r"(product) : "r"(a), "r"(b));
-  else
-    asm("mul.bf16x2 %0, %1, %2;" : "=r"(product) : "r"(a), "r"(b));
-  return product;
-}
-
-constexpr uint32_t kLowHalves = 0x5410, kHighHalves = 0x7632;
-
 template <class T, bool kTransposed>
 struct Decoder;
 
