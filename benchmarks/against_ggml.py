@@ -15,7 +15,7 @@ import fewbits as fb
 import ggml
 import numpy as np
 from fewbits._bench import arguments
-from fewbits._bench.rig import LOOSE_TOLERANCE, TOLERANCES, Rig
+from fewbits._bench.harness import LOOSE_TOLERANCE, TOLERANCES, Harness
 from fewbits._dtypes import FLOAT32
 
 TYPES = {"IQ4_NL": ggml.GGML_TYPE_IQ4_NL, "Q4_0": ggml.GGML_TYPE_Q4_0}
@@ -49,7 +49,9 @@ def write(tensor: Any, array: np.ndarray) -> None:
 class Peer:
     """Copies of a random weight of one type, in one layout. Nothing is freed before exit."""
 
-    def __init__(self, rig: Rig, backend: Any, kind: int, layout: int, n: int, k: int) -> None:
+    def __init__(
+        self, harness: Harness, backend: Any, kind: int, layout: int, n: int, k: int
+    ) -> None:
         self.backend, self.n, self.k = backend, n, k
         random = np.random.default_rng(0)
         blocks = random.integers(256, size=(n * k // BLOCK, BLOCK_BYTES), dtype=np.uint8)
@@ -57,7 +59,7 @@ class Peer:
         self.decoded = np.empty((n, k), np.float32)
         floats = self.decoded.ctypes.data_as(ctypes.POINTER(ctypes.c_float))
         ggml.ggml_get_type_traits(kind).contents.to_float(blocks.ctypes.data, floats, n * k)
-        context, count = new_context(), rig.copy_count(blocks.nbytes)
+        context, count = new_context(), harness.copy_count(blocks.nbytes)
         self.weights = [ggml.ggml_new_tensor_2d(context, kind, k, n) for _ in range(count)]
         ggml.ggml_backend_alloc_ctx_tensors_from_buft(context, layout)
         probe = ggml.ggml_new_tensor_2d(context, ggml.GGML_TYPE_F32, k, 1)
@@ -66,7 +68,7 @@ class Peer:
         for weight in self.weights if self.supported else []:
             write(weight, blocks)
 
-    def prepare(self, rig: Rig, x: np.ndarray) -> tuple[list[Any], float]:
+    def prepare(self, harness: Harness, x: np.ndarray) -> tuple[list[Any], float]:
         """A graph for each copy, and the relative error of the first one's result."""
         context = new_context()
         inputs = ggml.ggml_new_tensor_2d(context, ggml.GGML_TYPE_F32, self.k, len(x))
@@ -79,26 +81,26 @@ class Peer:
         ggml.ggml_backend_graph_compute(self.backend, graphs[0])
         y = np.empty((len(x), self.n), np.float32)
         ggml.ggml_backend_tensor_get(products[0], y.ctypes.data, 0, y.nbytes)
-        return graphs, rig.check("ggml", y, x @ self.decoded.T, LOOSE_TOLERANCE)
+        return graphs, harness.check("ggml", y, x @ self.decoded.T, LOOSE_TOLERANCE)
 
 
-def lines(rig: Rig, backend: Any, n: int, k: int, row_counts: list[int]) -> Iterator[str]:
-    q = fb.quantize(rig.random((n, k), FLOAT32))
-    copies, decoded = rig.copies(q), fb.dequantize(q)
+def lines(harness: Harness, backend: Any, n: int, k: int, row_counts: list[int]) -> Iterator[str]:
+    q = fb.quantize(harness.random((n, k), FLOAT32))
+    copies, decoded = harness.copies(q), fb.dequantize(q)
     peers = {
-        f"ggml {name} {place}": Peer(rig, backend, kind, layout, n, k)
+        f"ggml {name} {place}": Peer(harness, backend, kind, layout, n, k)
         for name, kind in TYPES.items()
         for place, layout in layouts(backend).items()
     }
     compute = functools.partial(ggml.ggml_backend_graph_compute, backend)
     for rows in row_counts:
-        x = rig.random((rows, k), FLOAT32)
-        error = rig.check("fewbits", fb.linear(x, q), x @ decoded.T, TOLERANCES["float32"])
+        x = harness.random((rows, k), FLOAT32)
+        error = harness.check("fewbits", fb.linear(x, q), x @ decoded.T, TOLERANCES["float32"])
         contenders = {"fewbits NF4": (functools.partial(fb.linear, x), copies, error)}
         for name, peer in peers.items():
             if peer.supported:
-                contenders[name] = (compute, *peer.prepare(rig, x))
-        rounds = [[rig.time(*c[:2]) for c in contenders.values()] for _ in range(ROUNDS)]
+                contenders[name] = (compute, *peer.prepare(harness, x))
+        rounds = [[harness.time(*c[:2]) for c in contenders.values()] for _ in range(ROUNDS)]
         for (name, (_, _, error)), best in zip(contenders.items(), np.min(rounds, 0), strict=True):
             yield f"{n}x{k} {rows:4} rows  {name:24} {best / 1e3:8.3f} ms  error {error:.0e}"
 
@@ -111,12 +113,12 @@ def main() -> None:
     options = parser.parse_args()
     if any(k % BLOCK for _, k in options.shapes):
         parser.error(f"ggml needs K to be a multiple of {BLOCK}")
-    rig = Rig("cpu", peers=False, threads=options.threads)
-    backend, threads = ggml.ggml_backend_cpu_init(), rig.backend.lib.fb_get_num_threads()
+    harness = Harness("cpu", peers=False, threads=options.threads)
+    backend, threads = ggml.ggml_backend_cpu_init(), harness.backend.lib.fb_get_num_threads()
     ggml.ggml_backend_cpu_set_n_threads(backend, threads)
     print(f"ggml {ggml.ggml_version().decode()}, {threads} threads")
     for n, k in options.shapes:
-        for line in lines(rig, backend, n, k, options.rows):
+        for line in lines(harness, backend, n, k, options.rows):
             print(line, flush=True)
 
 

@@ -112,3 +112,24 @@ def torch_device(request, torch):
     if request.param != "cpu" and not (GPU_PLACES and torch.cuda.is_available()):
         pytest.skip("needs a GPU")
     return request.param
+
+
+@pytest.fixture(scope="session")
+def ft(torch, need):
+    return need("fewbits.torch")
+
+
+@pytest.fixture(scope="session")
+def error():
+    def relative(found, expected):
+        found, expected = found.detach().double().cpu(), expected.detach().double().cpu()
+        assert found.shape == expected.shape
+        return float((found - expected).norm() / expected.norm())
+
+    return relative
+
+
+@pytest.fixture
+def on_gpu(torch_device):
+    if torch_device == "cpu":
+        pytest.skip("needs a GPU")

@@ -10,8 +10,8 @@ import numpy as np
 from fewbits import _arrays, _checks, _dtypes
 from fewbits._arrays import Array
 from fewbits._calls import int8 as calls
+from fewbits._context import Buffer, CallContext
 from fewbits._dtypes import FLOAT32, INT8, INT32
-from fewbits._site import Buffer, Site
 
 __all__ = ["Quantized", "matmul", "quantize_columns", "quantize_rows", "rescale"]
 
@@ -45,8 +45,8 @@ def quantize_columns(x: Array, *, threshold: float = 0.0, stream: object = None)
 
 def matmul(a: Array, b: Array, *, out: Array | None = None, stream: object = None) -> Array:
     """The exact int32 product `a @ b.T` of int8 arrays of shapes (..., K) and (N, K)."""
-    with Site("int8.matmul", "a", a, stream) as site:
-        left, right = site.input("a", a, (INT8,)), site.input("b", b, (INT8,))
+    with CallContext("int8.matmul", "a", a, stream) as context:
+        left, right = context.input("a", a, (INT8,)), context.input("b", b, (INT8,))
         m, k = _as_matrix("int8.matmul: a", left)
         if len(right.shape) != 2 or right.shape[1] != k:
             raise ValueError(
@@ -58,9 +58,11 @@ def matmul(a: Array, b: Array, *, out: Array | None = None, stream: object = Non
                 f"split the columns into parts of at most {_LONGEST_SUM}"
             )
         n = right.shape[0]
-        sums = site.output("out", out, (*left.shape[:-1], n), INT32)
-        calls.matmul(site.backend, left.address, right.address, sums.address, m, n, k, site.stream)
-        return site.result(sums)
+        sums = context.output("out", out, (*left.shape[:-1], n), INT32)
+        calls.matmul(
+            context.backend, left.address, right.address, sums.address, m, n, k, context.stream
+        )
+        return context.result(sums)
 
 
 def rescale(
@@ -82,17 +84,19 @@ def rescale(
         wanted = _dtypes.resolve("int8.rescale: out", adapter.dtype(plain))
     else:
         wanted = FLOAT32 if dtype is None else _dtypes.resolve("int8.rescale: dtype", dtype)
-    with Site("int8.rescale", "sums", sums, stream) as site:
-        values = site.input("sums", sums, (INT32,))
+    with CallContext("int8.rescale", "sums", sums, stream) as context:
+        values = context.input("sums", sums, (INT32,))
         shape = _as_matrix("int8.rescale: sums", values)
-        rows = site.input("row_scales", row_scales, shape=values.shape[:-1], convert=FLOAT32)
-        cols = site.input("col_scales", col_scales, shape=shape[1:], convert=FLOAT32)
-        offsets = None if bias is None else site.input("bias", bias, shape=shape[1:])
-        result = site.output("out", out, values.shape, wanted)
+        rows = context.input("row_scales", row_scales, shape=values.shape[:-1], convert=FLOAT32)
+        cols = context.input("col_scales", col_scales, shape=shape[1:], convert=FLOAT32)
+        offsets = None if bias is None else context.input("bias", bias, shape=shape[1:])
+        result = context.output("out", out, values.shape, wanted)
         inputs = (values.address, rows.address, cols.address, offsets.address if offsets else 0)
         bias_dtype = offsets.dtype if offsets else FLOAT32
-        calls.rescale(site.backend, inputs, bias_dtype, result.address, wanted, shape, site.stream)
-        return site.result(result)
+        calls.rescale(
+            context.backend, inputs, bias_dtype, result.address, wanted, shape, context.stream
+        )
+        return context.result(result)
 
 
 def _as_matrix(label: str, buffer: Buffer) -> tuple[int, int]:
@@ -105,21 +109,21 @@ def _quantize(
     operation: str, x: Array, by_column: bool, threshold: float, stream: object
 ) -> Quantized:
     threshold = _checks.real(f"{operation}: threshold", threshold, 0)
-    with Site(operation, "x", x, stream) as site:
-        values = site.input("x", x)
+    with CallContext(operation, "x", x, stream) as context:
+        values = context.input("x", x)
         shape = _as_matrix(f"{operation}: x", values)
-        codes = site.empty(values.shape, INT8)
-        scales = site.empty(shape[1:] if by_column else values.shape[:-1], FLOAT32)
-        marks = site.empty(shape[1:], np.dtype(bool))
+        codes = context.empty(values.shape, INT8)
+        scales = context.empty(shape[1:] if by_column else values.shape[:-1], FLOAT32)
+        marks = context.empty(shape[1:], np.dtype(bool))
         outputs = (codes.address, scales.address, marks.address)
         calls.quantize(
-            site.backend,
+            context.backend,
             values.address,
             values.dtype,
             shape,
             by_column,
             threshold,
             outputs,
-            site.stream,
+            context.stream,
         )
-        return Quantized(site.result(codes), site.result(scales), site.result(marks))
+        return Quantized(context.result(codes), context.result(scales), context.result(marks))

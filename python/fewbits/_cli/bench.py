@@ -11,7 +11,7 @@ import pathlib
 
 import fewbits as fb
 from fewbits._bench import chart, report
-from fewbits._bench.rig import Rig, default_device
+from fewbits._bench.harness import Harness, default_device
 from fewbits._bench.suites import linear
 from fewbits._cli._plugins import add_subcommands
 from fewbits._cli.info import hardware_of
@@ -54,17 +54,19 @@ def _measure(options: argparse.Namespace, table: report.Table | None) -> report.
         suite.add_arguments(defaults)
         defaults.parse_args([], options)
     device = options.device or default_device()
-    rig = Rig(device, peers=not options.no_peers, quick=options.quick, threads=options.threads)
+    harness = Harness(
+        device, peers=not options.no_peers, quick=options.quick, threads=options.threads
+    )
     document: report.Document = {
         "suite": options.suite or "linear",
-        "hardware": hardware_of(rig.backend.device),
-        "backend": rig.backend.name,
-        "versions": {"fewbits": fb.__version__, **rig.versions()},
+        "hardware": hardware_of(harness.backend.device),
+        "backend": harness.backend.name,
+        "versions": {"fewbits": fb.__version__, **harness.versions()},
         "results": [],
     }
     if table:
         table.open(document)
-    for result in suite.run(options, rig):
+    for result in suite.run(options, harness):
         document["results"].append(result._asdict())
         if table:
             table.show(result)

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from fewbits import _arrays, _devices, _tensor
 from fewbits._arrays import Array
-from fewbits._convert import feedback
+from fewbits._convert import gptq
 from fewbits._errors import FewbitsError
 from fewbits._tensor import QuantizedTensor
 
@@ -95,7 +95,7 @@ class Calibrator:
         holder, adapter = _arrays.accept(name, values)[0], _arrays.accept(name, sums)[0]
         here = _arrays.move(values, adapter.device(sums), adapter)
         tokens = self._tokens[name]
-        q = feedback.quantize(here, sums.div_(tokens), tokens, format, **options)
+        q = gptq.quantize(here, sums.div_(tokens), tokens, format, **options)
         return _tensor.moved(q, holder.device(values), holder)
 
     def _measure_more(self) -> None:

@@ -7,13 +7,13 @@ import numpy as np
 from fewbits import _arrays, _checks, _dtypes, _tensor
 from fewbits._arrays import Array, HostArray
 from fewbits._calls import weights
+from fewbits._context import CallContext
 from fewbits._devices import CPU
 from fewbits._dtypes import FLOAT32, INT32, INT64, DType
 from fewbits._errors import OutOfRangeError
 from fewbits._formats import layout as layouts
 from fewbits._formats.layout import Layout
 from fewbits._ops import operands
-from fewbits._site import Site
 from fewbits._tensor import QuantizedTensor
 
 
@@ -49,26 +49,28 @@ def quantize(
         return _operations.quantize(
             w, format, blocksize, nested, method, importance, table, check_finite, stream
         )
-    with Site("quantize", "w", w, stream) as site:
-        values = site.input("w", w)
+    with CallContext("quantize", "w", w, stream) as context:
+        values = context.input("w", w)
         layout = layouts.choose(format, values.shape, values.dtype, blocksize, nested)
         check_method(layout, method, importance)
         levels = checked_table(layout, table)
-        importance_at = _importance(site, layout, importance, check_finite)
+        importance_at = _importance(context, layout, importance, check_finite)
         # The rows of an int8 weight with no columns have scales, but no block to set them.
-        allocate = site.empty if values.size else site.zeros
+        allocate = context.empty if values.size else context.zeros
         parts = {name: allocate(*spec) for name, spec in layout.parts().items()}
-        flag = site.empty((1,), INT32) if check_finite else None
+        flag = context.empty((1,), INT32) if check_finite else None
 
         addresses = {name: part.address for name, part in parts.items()}
-        weight = weights.Weight(site.backend, layout, addresses, parts)
+        weight = weights.Weight(context.backend, layout, addresses, parts)
         flag_at = flag.address if flag else 0
-        options = weights.QuantizeOptions(site.backend, method, levels, importance_at, flag_at)
-        workspace = site.workspace(weights.quantize_workspace(weight, options))
-        weights.quantize(weight, options, values.address, values.dtype, workspace, site.stream)
-        if flag and site.download(flag)[0]:
+        options = weights.QuantizeOptions(context.backend, method, levels, importance_at, flag_at)
+        workspace = context.workspace(weights.quantize_workspace(weight, options))
+        weights.quantize(weight, options, values.address, values.dtype, workspace, context.stream)
+        if flag and context.download(flag)[0]:
             raise not_finite_error()
-        return _tensor.assemble(layout, {name: site.result(part) for name, part in parts.items()})
+        return _tensor.assemble(
+            layout, {name: context.result(part) for name, part in parts.items()}
+        )
 
 
 def not_finite_error() -> ValueError:
@@ -125,13 +127,15 @@ def checked_importance(layout: Layout, importance: Array, may_wait: bool) -> Hos
     return values
 
 
-def _importance(site: Site, layout: Layout, importance: Array | None, may_wait: bool) -> int:
+def _importance(
+    context: CallContext, layout: Layout, importance: Array | None, may_wait: bool
+) -> int:
     if importance is None:
         return 0
     values = checked_importance(layout, importance, may_wait)
     if values is None:
-        return site.input("importance", importance, None, convert=FLOAT32).address
-    return site.upload(values).address
+        return context.input("importance", importance, None, convert=FLOAT32).address
+    return context.upload(values).address
 
 
 def dequantize(
@@ -150,13 +154,13 @@ def dequantize(
         return _operations.dequantize(q, wanted, stream)
     # The stream to follow is that of whoever will read the result.
     name, leader = ("the weight", q._parts["codes"]) if out is None else ("out", out)
-    with Site("dequantize", name, leader, stream) as site:
-        weight = operands.weight_at(site, q)
+    with CallContext("dequantize", name, leader, stream) as context:
+        weight = operands.weight_at(context, q)
         if out is not None:
-            operands.protect(site, q)
-        result = site.output("out", out, q.shape, wanted)
-        weights.dequantize(weight, result.address, wanted, site.stream)
-        return site.result(result)
+            operands.protect(context, q)
+        result = context.output("out", out, q.shape, wanted)
+        weights.dequantize(weight, result.address, wanted, context.stream)
+        return context.result(result)
 
 
 def result_dtype(operation: str, q: QuantizedTensor, dtype: object) -> DType:
@@ -184,16 +188,22 @@ def embedding(
         return _operations.embedding(indices, q, wanted, stream)
     if is_literal:
         indices = _arrays.move(indices, q.device, q._adapter)
-    with Site("embedding", "indices", indices, stream) as site:
-        weight = operands.weight_at(site, q)
-        adapter, plain = _arrays.accept("embedding: indices", indices, site.stream)
+    with CallContext("embedding", "indices", indices, stream) as context:
+        weight = operands.weight_at(context, q)
+        adapter, plain = _arrays.accept("embedding: indices", indices, context.stream)
         width = INT32 if adapter.dtype(plain) == INT32 else INT64
-        picks = site.input("indices", indices, None, convert=width)
-        result = site.empty((*picks.shape, q.shape[1]), wanted)
+        picks = context.input("indices", indices, None, convert=width)
+        result = context.empty((*picks.shape, q.shape[1]), wanted)
         weights.embedding(
-            weight, picks.address, width.itemsize, picks.size, result.address, wanted, site.stream
+            weight,
+            picks.address,
+            width.itemsize,
+            picks.size,
+            result.address,
+            wanted,
+            context.stream,
         )
-        return site.result(result)
+        return context.result(result)
 
 
 def _checked_indices(indices: Array, q: QuantizedTensor) -> Array:

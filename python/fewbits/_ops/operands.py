@@ -7,37 +7,39 @@ import numpy as np
 from fewbits import _arrays, _tensor
 from fewbits._arrays import Array, HostArray
 from fewbits._calls.weights import Weight
+from fewbits._context import CallContext
 from fewbits._devices import CPU
 from fewbits._dtypes import INT64
-from fewbits._site import Site
 from fewbits._tensor import QuantizedTensor
 
 PYTHON_VALUES = (list, tuple, range, int, np.generic)
 
 
-def weight_at(site: Site, q: QuantizedTensor) -> Weight:
-    """The descriptor of `q` for the site's backend. It is cached unless `q` had to be copied."""
-    adapter, codes = _arrays.accept(f"{site.operation}: q", q._parts["codes"])
-    site.require_device("the weight", adapter.device(codes))
-    site.follow(adapter)
+def weight_at(context: CallContext, q: QuantizedTensor) -> Weight:
+    """The descriptor of `q` for the context's backend. It is cached unless `q` had to be copied."""
+    adapter, codes = _arrays.accept(f"{context.operation}: q", q._parts["codes"])
+    context.require_device("the weight", adapter.device(codes))
+    context.follow(adapter)
     if q._weight is None:
         _tensor.check_parts(q._layout, q._parts)
-    if site.staged:
-        buffers = {name: site.input(name, part, None) for name, part in q._parts.items()}
-        return Weight(site.backend, q._layout, {n: b.address for n, b in buffers.items()}, buffers)
+    if context.staged:
+        buffers = {name: context.input(name, part, None) for name, part in q._parts.items()}
+        return Weight(
+            context.backend, q._layout, {n: b.address for n, b in buffers.items()}, buffers
+        )
     weight: Weight | None = q._weight
     # PyTorch can move a tensor's memory, as share_memory_() does.
     addresses = {name: adapter.address(part) for name, part in q._parts.items()}
-    if weight is None or weight.backend is not site.backend or weight.addresses != addresses:
-        weight = q._weight = Weight(site.backend, q._layout, addresses, q._parts)
+    if weight is None or weight.backend is not context.backend or weight.addresses != addresses:
+        weight = q._weight = Weight(context.backend, q._layout, addresses, q._parts)
         q._shortcuts = {}
     return weight
 
 
-def protect(site: Site, q: QuantizedTensor) -> None:
+def protect(context: CallContext, q: QuantizedTensor) -> None:
     """Keeps an `out` that overlaps the weight from being written while the weight is read."""
     for part in q._parts.values():
-        site.occupy(part)
+        context.occupy(part)
 
 
 def integers(label: str, values: Array) -> tuple[Array, HostArray | None]:

@@ -13,10 +13,10 @@ from fewbits import _arrays, _checks, _loader, _tensor
 from fewbits._arrays import Array
 from fewbits._calls import weights
 from fewbits._calls.products import Plan, Request, UnsupportedError, kernel_names
+from fewbits._context import Buffer, CallContext
 from fewbits._dtypes import FLOAT32, INT32, Shape
 from fewbits._errors import OutOfRangeError
 from fewbits._ops import operands, shortcuts
-from fewbits._site import Buffer, Site
 from fewbits._tensor import QuantizedTensor
 
 __all__ = [
@@ -198,16 +198,16 @@ def multiply(
         return torch_gradients.multiply(product, x, q, bias, offsets, out, stream)
 
     epoch = _loader.state.epoch
-    with Site(product.name, "x", x, stream) as site:
-        inputs = site.input("x", x)
+    with CallContext(product.name, "x", x, stream) as context:
+        inputs = context.input("x", x)
         shape = product.result_shape(inputs.shape, q.shape)
-        weight = operands.weight_at(site, q)
-        added = None if bias is None else site.input("bias", bias, shape=shape[-1:])
+        weight = operands.weight_at(context, q)
+        added = None if bias is None else context.input("bias", bias, shape=shape[-1:])
         rows = math.prod(shape[:-1])
-        offsets_at = _offsets(site, offsets, q, rows) if product.grouped else 0
+        offsets_at = _offsets(context, offsets, q, rows) if product.grouped else 0
         if out is not None:
-            operands.protect(site, q)
-        result = site.output("out", out, shape, inputs.dtype)
+            operands.protect(context, q)
+        result = context.output("out", out, shape, inputs.dtype)
 
         forcing = Forcing.current
         request = Request(
@@ -218,23 +218,23 @@ def multiply(
             bias_dtype=added.dtype if added else inputs.dtype,
             exact=product.exact,
             threshold=product.threshold,
-            has_dense=_has_dense(site, product, inputs, added, result),
+            has_dense=_has_dense(context, product, inputs, added, result),
             kernel=forcing.kernel if forcing else None,
         )
         plan = Plan(weight, request)
         if forcing:
             forcing.plans.append(plan)
         if plan.use_dense:
-            _multiply_densely(site, plan, q, inputs, added, result)
+            _multiply_densely(context, plan, q, inputs, added, result)
         else:
-            workspace = site.workspace(plan.workspace_bytes)
+            workspace = context.workspace(plan.workspace_bytes)
             bias_at = added.address if added else 0
-            plan.run(inputs.address, bias_at, offsets_at, result.address, workspace, site.stream)
+            plan.run(inputs.address, bias_at, offsets_at, result.address, workspace, context.stream)
 
-        if out is None and stream is None and not (site.staged or product.grouped):
+        if out is None and stream is None and not (context.staged or product.grouped):
             call = shortcuts.Call(plan, epoch, q._parts, shape, inputs, added, q.shape)
             _remember(q, product, x, call)
-        return site.result(result)
+        return context.result(result)
 
 
 def _tracks_gradient(array: Array) -> bool:
@@ -259,25 +259,27 @@ def checked_offsets(operation: str, offsets: Array, experts: int, rows: int) -> 
     return array
 
 
-def _offsets(site: Site, offsets: Array, q: QuantizedTensor, rows: int) -> int:
-    array = checked_offsets(site.operation, offsets, q.shape[0], rows)
+def _offsets(context: CallContext, offsets: Array, q: QuantizedTensor, rows: int) -> int:
+    array = checked_offsets(context.operation, offsets, q.shape[0], rows)
     if isinstance(offsets, operands.PYTHON_VALUES):
-        return site.upload(array.astype(INT32)).address
-    return site.input("offsets", array, None, convert=INT32).address
+        return context.upload(array.astype(INT32)).address
+    return context.input("offsets", array, None, convert=INT32).address
 
 
-def _has_dense(site: Site, product: Product, x: Buffer, bias: Buffer | None, y: Buffer) -> bool:
-    if site.staged or product.grouped or product.exact or not x.size:
+def _has_dense(
+    context: CallContext, product: Product, x: Buffer, bias: Buffer | None, y: Buffer
+) -> bool:
+    if context.staged or product.grouped or product.exact or not x.size:
         return False
     same_library = y.adapter is x.adapter and (bias is None or bias.adapter is x.adapter)
-    return same_library and x.adapter.has_dense(site.device, x.dtype)
+    return same_library and x.adapter.has_dense(context.device, x.dtype)
 
 
 def _multiply_densely(
-    site: Site, plan: Plan, q: QuantizedTensor, x: Buffer, bias: Buffer | None, y: Buffer
+    context: CallContext, plan: Plan, q: QuantizedTensor, x: Buffer, bias: Buffer | None, y: Buffer
 ) -> None:
-    decoded = site.empty(q.shape, x.dtype)
-    weights.dequantize(plan.weight, decoded.address, x.dtype, site.stream)
+    decoded = context.empty(q.shape, x.dtype)
+    weights.dequantize(plan.weight, decoded.address, x.dtype, context.stream)
     added = bias and (bias.array if bias.dtype == x.dtype else x.adapter.copy(bias.array, x.dtype))
     x.adapter.dense_product(x.array, decoded.array, added, y.array, transpose=not plan.backward)
 

@@ -16,9 +16,9 @@ import numpy as np
 from fewbits._arrays import Array, accept
 from fewbits._calls import weights
 from fewbits._calls.products import Plan
+from fewbits._context import GPU_ALIGNMENT, Buffer
 from fewbits._dtypes import UINT8, Shape
 from fewbits._loader import state
-from fewbits._site import GPU_ALIGNMENT, Buffer
 
 Shortcut = Callable[[Array, "Array | None"], "Array | None"]
 

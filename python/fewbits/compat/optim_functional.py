@@ -10,7 +10,7 @@ import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
 from fewbits import _checks
-from fewbits._site import Site
+from fewbits._context import CallContext
 from fewbits.optim import _rules
 from fewbits.optim._engine import Team
 from fewbits.optim._stored import LARGEST_COUNT
@@ -76,7 +76,7 @@ def _update(label: str, dtype: torch.dtype, given: dict[str, Any]) -> None:
     settings = _rules.settings(label, family, {**options, "gradient_scale": given["gnorm_scale"]})
     step = _checks.integer(f"{label}: step", given["step"], 1, LARGEST_COUNT)
     parts = _layout.parts_in_use(family, settings.slots)
-    with Site(label, "p", param) as site:
+    with CallContext(label, "p", param) as context:
         entry = {}
         for part in parts:
             _layout.require_fit(ValueError, label, given, part, param.shape)
@@ -95,7 +95,7 @@ def _update(label: str, dtype: torch.dtype, given: dict[str, Any]) -> None:
         unorm_vec = given.get("unorm_vec")
         report = None if unorm_vec is None else functools.partial(_report_norm, unorm_vec)
         team = Team([_layout.member_of(entry, parts, param.shape)])
-        team.step(site, settings, [param], [given["g"]], steps=[step], share_norms=report)
+        team.step(context, settings, [param], [given["g"]], steps=[step], share_norms=report)
     for part in () if native else parts:
         entry |= _saved.encode(entry[part.values], part, given[part.table])
     for key, tensor in entry.items():

@@ -14,7 +14,7 @@ from transformers.core_model_loading import ConversionOps, WeightConverter
 from transformers.quantizers.auto import register_quantizer
 from transformers.quantizers.base import HfQuantizer
 
-from fewbits._convert import calibration, feedback
+from fewbits._convert import calibration, gptq
 from fewbits._errors import FormatError
 from fewbits._formats import keys
 from fewbits._ops import codec
@@ -136,7 +136,7 @@ class Quantizer(HfQuantizer):
             sums = squares.get(slot.module, {}).get(slot.attribute)
             results[name] = calibrator.quantize(
                 name, values, config.format, blocksize=config.blocksize, nested=config.nested
-            ) or self.encode(values, importance=None if sums is None else feedback.floored(sums))
+            ) or self.encode(values, importance=None if sums is None else gptq.floored(sums))
         for name, slot in slots.items():
             slot.prepare(config)
             slot.fill(results.pop(name).to_dict("weight"))

@@ -15,8 +15,8 @@ import numpy as np
 from fewbits import _arrays, _dtypes
 from fewbits._arrays import Array, HostArray
 from fewbits._calls.optimizers import BLOCKSIZE, PARAMETER, Call
+from fewbits._context import CallContext
 from fewbits._dtypes import FLOAT16, FLOAT32, FLOATS, INT64, UINT8, DType, Shape
-from fewbits._site import Site
 from fewbits.optim._rules import Settings
 
 FLOAT64: DType = np.dtype(np.float64)
@@ -61,13 +61,13 @@ def _make_table(members: Sequence[Member], address: Callable[[Array], int]) -> H
     return table
 
 
-def _stage(site: Site) -> Callable[[Array], int]:
-    """Copies each state to the GPU once, and back when the site closes."""
+def _stage(context: CallContext) -> Callable[[Array], int]:
+    """Copies each state to the GPU once, and back when the context closes."""
     addresses: dict[int, int] = {}
 
     def address(array: Array) -> int:
         if id(array) not in addresses:
-            addresses[id(array)] = site.update("state", array, (FLOAT32, UINT8, INT64)).address
+            addresses[id(array)] = context.update("state", array, (FLOAT32, UINT8, INT64)).address
         return addresses[id(array)]
 
     return address
@@ -92,12 +92,12 @@ class Team:
         """Keeps only the states' addresses. The caller then answers for them, and may not stage."""
         self._members = ()
 
-    def workspace_bytes(self, site: Site, settings: Settings) -> int:
-        return Call(site.backend, settings.fields, self._table).workspace_bytes()
+    def workspace_bytes(self, context: CallContext, settings: Settings) -> int:
+        return Call(context.backend, settings.fields, self._table).workspace_bytes()
 
     def step(
         self,
-        site: Site,
+        context: CallContext,
         settings: Settings,
         params: Sequence[Array],
         grads: Sequence[Array],
@@ -112,48 +112,54 @@ class Team:
         `steps` numbers this step for members with no counter. `share_norms` may change, in place,
         the float64 sums of squares (two for each parameter) behind the trust ratios.
         """
-        values = self._column(site, "params", params, rows)
-        gradients = self._column(site, "grads", grads, rows)
+        values = self._column(context, "params", params, rows)
+        gradients = self._column(context, "grads", grads, rows)
         if settings.fields["stochastic_rounding"] and _dtypes.CODES[FLOAT16] in values.dtypes:
-            raise ValueError(f"{site.operation}: stochastic_rounding is for bfloat16, not float16")
-        table = _make_table(self._members, _stage(site)) if site.staged else self._table
+            raise ValueError(
+                f"{context.operation}: stochastic_rounding is for bfloat16, not float16"
+            )
+        table = _make_table(self._members, _stage(context)) if context.staged else self._table
         table = table if rows is None else table[rows]
         table["values"], table["dtype"] = values.addresses, values.dtypes
         table["gradient"], table["gradient_dtype"] = gradients.addresses, gradients.dtypes
         if steps is not None:
             table["step"] = steps
         if not values.in_bulk:
-            _require_distinct(site, params, rows or range(len(table)))
+            _require_distinct(context, params, rows or range(len(table)))
         if self._disjoint != (values, gradients, rows):
-            _require_disjoint(site, table, rows or range(len(table)))
+            _require_disjoint(context, table, rows or range(len(table)))
             self._disjoint = values, gradients, rows
 
         fields = settings.fields
         if settings.device_lr is not None:
-            fields = {**fields, "lr_address": _lr_address(site, settings.device_lr)}
-        call = Call(site.backend, fields, table)
-        workspace = workspace or site.workspace(call.workspace_bytes())
+            fields = {**fields, "lr_address": _lr_address(context, settings.device_lr)}
+        call = Call(context.backend, fields, table)
+        workspace = workspace or context.workspace(call.workspace_bytes())
         norms = 0
         if share_norms and settings.measures:
-            measured = site.empty((len(table), 2), FLOAT64)
-            call.measure(measured.address, workspace, site.stream)
-            shared = site.result(measured)
+            measured = context.empty((len(table), 2), FLOAT64)
+            call.measure(measured.address, workspace, context.stream)
+            shared = context.result(measured)
             share_norms(shared)
-            norms = site.input("norms", shared, (FLOAT64,)).address
-        call.step(norms, workspace, site.stream)
+            norms = context.input("norms", shared, (FLOAT64,)).address
+        call.step(norms, workspace, context.stream)
         if values.in_bulk:
-            site.adapter.mark_all_written(params)
+            context.adapter.mark_all_written(params)
 
     def _column(
-        self, site: Site, name: str, arrays: Sequence[Array], rows: Sequence[int] | None
+        self, context: CallContext, name: str, arrays: Sequence[Array], rows: Sequence[int] | None
     ) -> _Column:
         written = name == "params"
         shapes = self._shapes if rows is None else [self._shapes[row] for row in rows]
-        found = None if site.staged else site.adapter.describe_all(arrays, site.device, written)
+        found = (
+            None
+            if context.staged
+            else context.adapter.describe_all(arrays, context.device, written)
+        )
         if found and found[1] == shapes:
             return _Column(found[0], found[2], in_bulk=True)
         # Something needs a copy, or an error of its own.
-        take = site.update if written else site.input
+        take = context.update if written else context.input
         buffers = [
             take(f"{name}[{row}]", array, FLOATS, shape=shape)
             for row, array, shape in zip(rows or range(len(arrays)), arrays, shapes, strict=True)
@@ -162,10 +168,10 @@ class Team:
         return _Column([buffer.address for buffer in buffers], dtypes, in_bulk=False)
 
 
-def _lr_address(site: Site, lr: Array) -> int:
-    buffer = site.input("lr", lr, (*FLOATS, FLOAT64), convert=FLOAT32)
+def _lr_address(context: CallContext, lr: Array) -> int:
+    buffer = context.input("lr", lr, (*FLOATS, FLOAT64), convert=FLOAT32)
     if buffer.size != 1:
-        raise ValueError(f"{site.operation}: lr has shape {buffer.shape} but must be one number")
+        raise ValueError(f"{context.operation}: lr has shape {buffer.shape} but must be one number")
     return buffer.address
 
 
@@ -174,7 +180,7 @@ def _ends(table: HostArray, array: str, dtype: str) -> HostArray:
     return ends
 
 
-def _require_disjoint(site: Site, table: HostArray, rows: Sequence[int]) -> None:
+def _require_disjoint(context: CallContext, table: HostArray, rows: Sequence[int]) -> None:
     """Threads would race on memory that a parameter shares, unless as its own gradient."""
     order = np.flatnonzero(table["count"])
     order = order[np.argsort(table["values"][order], kind="stable")]
@@ -183,25 +189,25 @@ def _require_disjoint(site: Site, table: HostArray, rows: Sequence[int]) -> None
     table = table[order]
     starts, ends = table["values"], _ends(table, "values", "dtype")
     for at in np.flatnonzero(ends[:-1] > starts[1:]):
-        raise _sharing(site, rows[order[at]], "params", rows[order[at + 1]])
+        raise _sharing(context, rows[order[at]], "params", rows[order[at + 1]])
     low, high = table["gradient"], _ends(table, "gradient", "gradient_dtype")
     nearest = np.searchsorted(ends, low, "right").clip(max=len(order) - 1)
     clashes = (starts[nearest] < high) & (low < ends[nearest]) & ((low != starts) | (high != ends))
     for at in np.flatnonzero(clashes):
-        raise _sharing(site, rows[order[nearest[at]]], "grads", rows[order[at]])
+        raise _sharing(context, rows[order[nearest[at]]], "grads", rows[order[at]])
 
 
-def _require_distinct(site: Site, params: Sequence[Array], rows: Sequence[int]) -> None:
+def _require_distinct(context: CallContext, params: Sequence[Array], rows: Sequence[int]) -> None:
     """For parameters that are stepped as copies, of which only the last would be kept."""
     seen: dict[int, int] = {}
     for row, param in zip(rows, params, strict=True):
         adapter, plain = _arrays.accept("params", param)
         if 0 not in plain.shape and (first := seen.setdefault(adapter.address(plain), row)) != row:
-            raise _sharing(site, first, "params", row)
+            raise _sharing(context, first, "params", row)
 
 
-def _sharing(site: Site, param: int, name: str, other: int) -> ValueError:
+def _sharing(context: CallContext, param: int, name: str, other: int) -> ValueError:
     advice = "list a tied parameter once" if name == "params" else "copy the gradient"
     return ValueError(
-        f"{site.operation}: params[{param}] and {name}[{other}] share memory; {advice}"
+        f"{context.operation}: params[{param}] and {name}[{other}] share memory; {advice}"
     )

@@ -9,9 +9,9 @@ from typing import Any
 from fewbits import _arrays
 from fewbits._arrays import Array, HostArray
 from fewbits._calls import memory
+from fewbits._context import CallContext, stream_handle
 from fewbits._devices import CPU
 from fewbits._dtypes import FLOAT32, FLOATS, INT64, UINT8, DType, Shape, describe
-from fewbits._site import Site, stream_handle
 from fewbits.optim import _rules, _stored
 from fewbits.optim._engine import Member, Moment, Team, block_count
 from fewbits.optim._rules import Settings
@@ -73,51 +73,56 @@ class State:
     def __reduce__(self) -> tuple[Any, ...]:
         return State.from_dict, (self.to_dict(),)
 
-    def _pages_at(self, site: Site) -> bool:
-        return self.paged and site.device != CPU
+    def _pages_at(self, context: CallContext) -> bool:
+        return self.paged and context.device != CPU
 
-    def _add_slot(self, site: Site, slot: int) -> None:
-        paged = self._pages_at(site)
+    def _add_slot(self, context: CallContext, slot: int) -> None:
+        paged = self._pages_at(context)
         self._contents.moments[slot] = [
-            Moment(_zeros(site, shape, UINT8, paged), _zeros(site, (block_count(shape),), FLOAT32))
+            Moment(
+                _zeros(context, shape, UINT8, paged),
+                _zeros(context, (block_count(shape),), FLOAT32),
+            )
             if self._layout.is_8bit(shape)
-            else Moment(_zeros(site, shape, FLOAT32, paged))
+            else Moment(_zeros(context, shape, FLOAT32, paged))
             for shape in self._layout.shapes
         ]
 
-    def _move_to(self, site: Site) -> None:
+    def _move_to(self, context: CallContext) -> None:
         def move(array: Array, paged: bool = False) -> Array:
             host = _arrays.to_numpy(array)
             if not paged:
                 return (
-                    site.adapter.from_numpy(host, site.device)
-                    if site.device != CPU
+                    context.adapter.from_numpy(host, context.device)
+                    if context.device != CPU
                     else host.copy()
                 )
-            pinned = _arrays.pinned_empty(host.shape, host.dtype, site.device)
+            pinned = _arrays.pinned_empty(host.shape, host.dtype, context.device)
             pinned[...] = host
             return pinned
 
         steps = move(self._contents.steps)
         moments = {
             slot: [
-                Moment(move(values, self._pages_at(site)), None if scales is None else move(scales))
+                Moment(
+                    move(values, self._pages_at(context)), None if scales is None else move(scales)
+                )
                 for values, scales in column
             ]
             for slot, column in self._contents.moments.items()
         }
-        self._contents, self._device, self._teams = Contents(steps, moments), site.device, {}
+        self._contents, self._device, self._teams = Contents(steps, moments), context.device, {}
 
-    def _team(self, site: Site, settings: Settings) -> Team:
+    def _team(self, context: CallContext, settings: Settings) -> Team:
         slots = tuple(settings.slots)
         missing = [slot for slot in slots if slot not in self._contents.moments]
-        if (missing or self._device != site.device) and site.on_gpu:
+        if (missing or self._device != context.device) and context.on_gpu:
             # This fails under graph capture, where every replay would clear the new state again.
-            memory.synchronize(site.backend, site.stream)
-        if self._device != site.device:
-            self._move_to(site)
+            memory.synchronize(context.backend, context.stream)
+        if self._device != context.device:
+            self._move_to(context)
         for slot in missing:
-            self._add_slot(site, slot)
+            self._add_slot(context, slot)
         if slots not in self._teams:
             steps, moments = self._contents
             self._teams[slots] = Team(
@@ -128,21 +133,21 @@ class State:
             )
         return self._teams[slots]
 
-    def _workspace(self, site: Site, team: Team, settings: Settings) -> int:
-        device = site.backend.device
+    def _workspace(self, context: CallContext, team: Team, settings: Settings) -> int:
+        device = context.backend.device
         if device not in self._workspaces:
-            buffer = site.empty((team.workspace_bytes(site, settings),), UINT8)
+            buffer = context.empty((team.workspace_bytes(context, settings),), UINT8)
             self._workspaces[device] = buffer.array, buffer.address
         return self._workspaces[device][1]
 
 
-def _zeros(site: Site, shape: Shape, dtype: DType, paged: bool = False) -> Array:
-    if site.device == CPU:
+def _zeros(context: CallContext, shape: Shape, dtype: DType, paged: bool = False) -> Array:
+    if context.device == CPU:
         host = _arrays.NUMPY.empty(shape, dtype, CPU)
     elif paged:
-        host = _arrays.pinned_empty(shape, dtype, site.device)
+        host = _arrays.pinned_empty(shape, dtype, context.device)
     else:
-        return site.zeros(shape, dtype).array
+        return context.zeros(shape, dtype).array
     host[...] = 0
     return host
 
@@ -158,11 +163,11 @@ def _as_list(label: str, arrays: Any) -> list[Array]:
         raise TypeError(f"{label} must be a list of arrays, not {type(arrays).__name__}") from None
 
 
-def _shape_of(site: Site, name: str, param: Array) -> Shape:
+def _shape_of(context: CallContext, name: str, param: Array) -> Shape:
     adapter, plain = _arrays.accept(f"init: {name}", param)
     if adapter.dtype(plain) not in FLOATS:
         raise TypeError(f"init: {name} is {adapter.dtype(plain)} but must be {describe(FLOATS)}")
-    site.require_device(name, adapter.device(plain))
+    context.require_device(name, adapter.device(plain))
     return tuple(plain.shape)
 
 
@@ -185,15 +190,15 @@ def init(
     params = _as_list("init: params", params)
     if not params:
         raise ValueError("init: params is empty")
-    with Site("init", "params[0]", params[0], stream) as site:
-        shapes = [_shape_of(site, f"params[{index}]", p) for index, p in enumerate(params)]
-        steps = _zeros(site, (len(params),), INT64)
+    with CallContext("init", "params[0]", params[0], stream) as context:
+        shapes = [_shape_of(context, f"params[{index}]", p) for index, p in enumerate(params)]
+        steps = _zeros(context, (len(params),), INT64)
         state = State(layout._replace(shapes=shapes), Contents(steps, {}))
-        state._device = site.device
+        state._device = context.device
         settings = _rules.settings("init", optimizer, {})
         for slot in settings.slots:
-            state._add_slot(site, slot)
-        state._workspace(site, state._team(site, settings), settings)
+            state._add_slot(context, slot)
+        state._workspace(context, state._team(context, settings), settings)
         return state
 
 
@@ -225,13 +230,13 @@ def step(
         return
     if len(rows) < count:
         params, grads = [params[row] for row in rows], [grads[row] for row in rows]
-    with Site("step", f"params[{rows[0]}]", params[0], stream) as site:
-        team = state._team(site, settings)
+    with CallContext("step", f"params[{rows[0]}]", params[0], stream) as context:
+        team = state._team(context, settings)
         team.step(
-            site,
+            context,
             settings,
             params,
             grads,
             rows=rows if len(rows) < count else None,
-            workspace=state._workspace(site, team, settings),
+            workspace=state._workspace(context, team, settings),
         )

@@ -9,8 +9,8 @@ import numpy as np
 
 import fewbits as fb
 from fewbits._bench import arguments
+from fewbits._bench.harness import LOOSE_TOLERANCE, TOLERANCES, Harness
 from fewbits._bench.report import FLOOR, OURS, Result
-from fewbits._bench.rig import LOOSE_TOLERANCE, TOLERANCES, Rig
 from fewbits._dtypes import FLOAT32, INT32, Shape
 from fewbits._ops.products import force_kernel
 
@@ -25,39 +25,41 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--product", choices=["linear", "matmul"], default="linear")
 
 
-def run(options: argparse.Namespace, rig: Rig) -> Iterator[Result]:
-    experts = options.experts or (64 if rig.on_gpu else 16)
+def run(options: argparse.Namespace, harness: Harness) -> Iterator[Result]:
+    experts = options.experts or (64 if harness.on_gpu else 16)
     if options.active > experts:
         raise ValueError(f"--active is {options.active}, but there are {experts} experts")
     for shape in options.shapes or [(1536, 2048)]:
-        yield from _measure(options, rig, (experts, *shape))
+        yield from _measure(options, harness, (experts, *shape))
 
 
-def _measure(options: argparse.Namespace, rig: Rig, shape: Shape) -> Iterator[Result]:
-    experts, active, dtype = shape[0], options.active, rig.dtype(options.dtype)
+def _measure(options: argparse.Namespace, harness: Harness, shape: Shape) -> Iterator[Result]:
+    experts, active, dtype = shape[0], options.active, harness.dtype(options.dtype)
     backward = options.product == "matmul"
     product = fb.grouped_matmul if backward else fb.grouped_linear
-    w = rig.random(shape, dtype)
+    w = harness.random(shape, dtype)
     q = fb.quantize(w, options.format, blocksize=options.blocksize, nested=options.nested)
-    decoded = rig.floats(fb.dequantize(q, dtype=FLOAT32))
-    floor = rig.floor(q.nbytes * active // experts)
-    copies = rig.copies(q)
+    decoded = harness.floats(fb.dequantize(q, dtype=FLOAT32))
+    floor = harness.floor(q.nbytes * active // experts)
+    copies = harness.copies(q)
     # Each turn wakes other experts, so that all of every copy is read before any of it again.
     turns = [np.arange(active) * (experts // active) + turn for turn in range(experts // active)]
     tolerance = LOOSE_TOLERANCE if q.format == "int8" else TOLERANCES[dtype.name]
 
     for rows in options.rows:
-        x = rig.random((rows * active, shape[1 if backward else 2]), dtype)
+        x = harness.random((rows * active, shape[1 if backward else 2]), dtype)
         offsets = [
-            rig.put((rows * np.searchsorted(chosen, np.arange(experts + 1))).astype(INT32))
+            harness.put((rows * np.searchsorted(chosen, np.arange(experts + 1))).astype(INT32))
             for chosen in turns
         ]
         with force_kernel(None) as forcing:
-            y = rig.floats(product(x, q, offsets[0])).reshape(active, rows, -1)
+            y = harness.floats(product(x, q, offsets[0])).reshape(active, rows, -1)
         picked = decoded[turns[0]] if backward else decoded[turns[0]].swapaxes(1, 2)
-        error = rig.check(OURS, y, rig.floats(x).reshape(active, rows, -1) @ picked, tolerance)
+        error = harness.check(
+            OURS, y, harness.floats(x).reshape(active, rows, -1) @ picked, tolerance
+        )
         calls = [(x, copy, each) for each in offsets for copy in copies]
-        time = rig.time(lambda call: product(*call), calls)
+        time = harness.time(lambda call: product(*call), calls)
         case = {"product": options.product, "weight": arguments.weight_name(q), "dtype": dtype.name}
         yield Result(
             {**case, "active": active, "rows": rows},

@@ -12,8 +12,8 @@ import numpy as np
 import fewbits as fb
 from fewbits._arrays import Array
 from fewbits._bench import arguments
+from fewbits._bench.harness import LOOSE_TOLERANCE, Harness
 from fewbits._bench.report import DENSE, FLOOR, OURS, PEER, Result
-from fewbits._bench.rig import LOOSE_TOLERANCE, Rig
 from fewbits._dtypes import FLOAT16, FLOAT32, FLOAT_NAMES, DType, Shape
 from fewbits._ops.products import force_kernel
 
@@ -36,66 +36,70 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def run(options: argparse.Namespace, rig: Rig) -> Iterator[Result]:
-    dtype = FLOAT16 if rig.on_gpu and not options.dtype else rig.dtype(options.dtype)
+def run(options: argparse.Namespace, harness: Harness) -> Iterator[Result]:
+    dtype = FLOAT16 if harness.on_gpu and not options.dtype else harness.dtype(options.dtype)
     logging.getLogger("bitsandbytes").setLevel(logging.ERROR)  # it warns of float32 on every call
-    for shape in options.shapes or (_GPU_SHAPES if rig.on_gpu else _CPU_SHAPES):
+    for shape in options.shapes or (_GPU_SHAPES if harness.on_gpu else _CPU_SHAPES):
         if not 0 <= options.outliers <= shape[1]:
             raise ValueError(f"--outliers is {options.outliers} but must be from 0 to {shape[1]}")
-        contest = _Contest(rig, shape, dtype, options.threshold)
-        for rows in options.rows or (_GPU_ROWS if rig.on_gpu else _CPU_ROWS):
+        contest = _Contest(harness, shape, dtype, options.threshold)
+        for rows in options.rows or (_GPU_ROWS if harness.on_gpu else _CPU_ROWS):
             yield contest.measure(rows, options.outliers)
 
 
 class _Contest:
     """Every contender's copies of one weight."""
 
-    def __init__(self, rig: Rig, shape: Shape, dtype: DType, threshold: float) -> None:
-        self.rig, self.shape, self.dtype, self.threshold = rig, shape, dtype, threshold
-        q = fb.quantize(rig.random(shape, dtype), "int8")
-        self.floor = rig.floor(q.nbytes)
-        self.decoded = rig.floats(fb.dequantize(q, dtype=FLOAT32))
-        self.ours = rig.copies(q)
-        self.theirs = [self._peer_state(copy) for copy in self.ours] if rig.bnb else []
+    def __init__(self, harness: Harness, shape: Shape, dtype: DType, threshold: float) -> None:
+        self.harness, self.shape, self.dtype, self.threshold = harness, shape, dtype, threshold
+        q = fb.quantize(harness.random(shape, dtype), "int8")
+        self.floor = harness.floor(q.nbytes)
+        self.decoded = harness.floats(fb.dequantize(q, dtype=FLOAT32))
+        self.ours = harness.copies(q)
+        self.theirs = [self._peer_state(copy) for copy in self.ours] if harness.bnb else []
         # NumPy has a fast product for float32 only.
-        self.numpy_dense = not rig.on_gpu and dtype == FLOAT32
-        self.dense = rig.copies(fb.dequantize(q)) if self.numpy_dense or rig.torch else []
+        self.numpy_dense = not harness.on_gpu and dtype == FLOAT32
+        self.dense = harness.copies(fb.dequantize(q)) if self.numpy_dense or harness.torch else []
 
     def _peer_state(self, q: fb.QuantizedTensor) -> Any:
-        state = self.rig.bnb.MatmulLtState()
-        state.CB, state.SCB = map(self.rig.as_torch, (q.codes, q._parts["scales"]))
+        state = self.harness.bnb.MatmulLtState()
+        state.CB, state.SCB = map(self.harness.as_torch, (q.codes, q._parts["scales"]))
         state.threshold, state.has_fp16_weights, state.is_training = self.threshold, False, False
         return state
 
     def measure(self, rows: int, outliers: int) -> Result:
-        rig, threshold = self.rig, self.threshold
+        harness, threshold = self.harness, self.threshold
         random = np.random.default_rng(0)
         values = random.standard_normal((rows, self.shape[1]), FLOAT32)
         values = values.clip(-_LARGEST_USUAL, _LARGEST_USUAL)
         if threshold:
             values[:, random.permutation(self.shape[1])[:outliers]] += _OUTLIER
-        x = rig.put(values.astype(self.dtype))
-        tensor = rig.as_torch(x) if rig.torch else None
-        expected = rig.floats(x) @ self.decoded.T
+        x = harness.put(values.astype(self.dtype))
+        tensor = harness.as_torch(x) if harness.torch else None
+        expected = harness.floats(x) @ self.decoded.T
 
         def timed(name: str, call: Callable[[Any], Array], data: list[Any]) -> float:
-            rig.check(name, call(data[0]), expected, LOOSE_TOLERANCE)
-            return rig.time(call, data, eager=True)
+            harness.check(name, call(data[0]), expected, LOOSE_TOLERANCE)
+            return harness.time(call, data, eager=True)
 
         def ours(q: fb.QuantizedTensor) -> Array:
             return fb.linear(x, q, threshold=threshold)
 
         with force_kernel(None) as chosen:
-            error = rig.check(OURS, ours(self.ours[0]), expected, LOOSE_TOLERANCE)
+            error = harness.check(OURS, ours(self.ours[0]), expected, LOOSE_TOLERANCE)
         times: dict[str, float | None] = {OURS: timed(OURS, ours, self.ours), FLOOR: self.floor}
         dense = [timed(DENSE, lambda w: x @ w.T, self.dense)] if self.numpy_dense else []
-        if rig.torch:
-            weights = [rig.as_torch(w) for w in self.dense]
-            dense.append(timed(DENSE, lambda w: rig.torch.nn.functional.linear(tensor, w), weights))
+        if harness.torch:
+            weights = [harness.as_torch(w) for w in self.dense]
+            dense.append(
+                timed(DENSE, lambda w: harness.torch.nn.functional.linear(tensor, w), weights)
+            )
         if dense:
             times[DENSE] = min(dense)
         if self.theirs:
-            times[PEER] = timed(PEER, lambda s: rig.bnb.matmul(tensor, s.CB, state=s), self.theirs)
+            times[PEER] = timed(
+                PEER, lambda s: harness.bnb.matmul(tensor, s.CB, state=s), self.theirs
+            )
 
         case: dict[str, object] = {
             "weight": arguments.weight_name(self.ours[0]),

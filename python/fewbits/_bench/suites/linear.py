@@ -12,8 +12,8 @@ import numpy as np
 import fewbits as fb
 from fewbits._arrays import Array
 from fewbits._bench import arguments
+from fewbits._bench.harness import LOOSE_TOLERANCE, TOLERANCES, Harness
 from fewbits._bench.report import DENSE, FLOOR, OURS, PEER, Result
-from fewbits._bench.rig import LOOSE_TOLERANCE, TOLERANCES, Rig
 from fewbits._bench.torch_int4 import TorchInt4
 from fewbits._dtypes import FLOAT32, Shape
 from fewbits._formats.layout import FOUR_BIT
@@ -35,56 +35,56 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def run(options: argparse.Namespace, rig: Rig) -> Iterator[Result]:
-    for shape in options.shapes or (_GPU_SHAPES if rig.on_gpu else _CPU_SHAPES):
-        contest = _Contest(options, rig, shape)
-        for rows in options.rows or (_GPU_ROWS if rig.on_gpu else _CPU_ROWS):
+def run(options: argparse.Namespace, harness: Harness) -> Iterator[Result]:
+    for shape in options.shapes or (_GPU_SHAPES if harness.on_gpu else _CPU_SHAPES):
+        contest = _Contest(options, harness, shape)
+        for rows in options.rows or (_GPU_ROWS if harness.on_gpu else _CPU_ROWS):
             yield contest.measure(rows)
 
 
 class _Contest:
     """Every contender's copies of one weight."""
 
-    def __init__(self, options: argparse.Namespace, rig: Rig, shape: Shape) -> None:
-        self.options, self.rig, self.shape = options, rig, shape
-        self.dtype = rig.dtype(options.dtype)
+    def __init__(self, options: argparse.Namespace, harness: Harness, shape: Shape) -> None:
+        self.options, self.harness, self.shape = options, harness, shape
+        self.dtype = harness.dtype(options.dtype)
         self.backward = options.product == "matmul"
-        w = rig.random(shape, self.dtype)
+        w = harness.random(shape, self.dtype)
         q = fb.quantize(w, options.format, blocksize=options.blocksize, nested=options.nested)
-        self.floor = rig.floor(q.nbytes)
-        self.decoded = rig.floats(fb.dequantize(q, dtype=FLOAT32))
-        self.ours = rig.copies(q)
+        self.floor = harness.floor(q.nbytes)
+        self.decoded = harness.floats(fb.dequantize(q, dtype=FLOAT32))
+        self.ours = harness.copies(q)
         self.theirs = []
-        if rig.bnb and q.format in FOUR_BIT:
-            self.theirs = [rig.for_bitsandbytes(copy) for copy in self.ours]
+        if harness.bnb and q.format in FOUR_BIT:
+            self.theirs = [harness.for_bitsandbytes(copy) for copy in self.ours]
         self.dense: dict[str, list[Array]] = {}
         if not options.no_dense:
-            if rig.torch and (rig.on_gpu or self.dtype != FLOAT32):
-                self.dense[DENSE] = rig.copies(rig.as_torch(fb.dequantize(q)))
-            if not rig.on_gpu:
+            if harness.torch and (harness.on_gpu or self.dtype != FLOAT32):
+                self.dense[DENSE] = harness.copies(harness.as_torch(fb.dequantize(q)))
+            if not harness.on_gpu:
                 name = DENSE if self.dtype == FLOAT32 else f"{DENSE} float32"
-                self.dense[name] = rig.copies(self.decoded)
+                self.dense[name] = harness.copies(self.decoded)
         self.int4 = None
-        if rig.torch and not (rig.on_gpu or self.backward) and TorchInt4.fits(rig, q):
-            self.int4 = TorchInt4(rig, shape)
+        if harness.torch and not (harness.on_gpu or self.backward) and TorchInt4.fits(harness, q):
+            self.int4 = TorchInt4(harness, shape)
 
     def measure(self, rows: int) -> Result:
-        rig, options = self.rig, self.options
-        x = rig.random((rows, self.shape[0 if self.backward else 1]), self.dtype)
-        expected = rig.floats(x) @ self._oriented(self.decoded)
+        harness, options = self.harness, self.options
+        x = harness.random((rows, self.shape[0 if self.backward else 1]), self.dtype)
+        expected = harness.floats(x) @ self._oriented(self.decoded)
         tolerance = LOOSE_TOLERANCE if options.format == "int8" else TOLERANCES[self.dtype.name]
         product = fb.matmul if self.backward else fb.linear
         errors = {}
 
         def timed(name: str, call: Callable[[Any], Array], data: list[Any], limit: float) -> float:
-            errors[name] = rig.check(name, call(data[0]), expected, limit)
-            return rig.time(call, data)
+            errors[name] = harness.check(name, call(data[0]), expected, limit)
+            return harness.time(call, data)
 
         times: dict[str, float | None] = {}
         with force_kernel(None) as chosen:
             times[OURS] = timed(OURS, lambda q: product(x, q), self.ours, tolerance)
         times[FLOOR] = self.floor
-        tensor = rig.as_torch(x) if rig.torch else None
+        tensor = harness.as_torch(x) if harness.torch else None
         for name, copies in self.dense.items():
             times[name] = min(
                 timed(name, functools.partial(self._dense, left), weights, LOOSE_TOLERANCE)
@@ -121,19 +121,21 @@ class _Contest:
 
     def _dense_operands(self, x: Array, copies: list[Array]) -> Iterator[tuple[Array, list[Array]]]:
         """For each library that can multiply by these. NumPy is fast in float32 only."""
-        rig = self.rig
+        harness = self.harness
         if isinstance(copies[0], np.ndarray):
-            x = rig.floats(x)
+            x = harness.floats(x)
             yield x, copies
-        if rig.torch:
-            yield rig.as_torch(x), [rig.as_torch(w) for w in copies]
+        if harness.torch:
+            yield harness.as_torch(x), [harness.as_torch(w) for w in copies]
 
     def _peer(self, x: Array, codes: Array, state: Any) -> Array:
-        bnb = self.rig.bnb
+        bnb = self.harness.bnb
         if self.backward:
             return x @ bnb.functional.dequantize_4bit(codes, state)
         return bnb.matmul_4bit(x, codes.t(), quant_state=state)
 
     def _forced_kernels(self) -> list[str]:
         wanted = [] if self.options.kernels is None else self.options.kernels.split(",")
-        return [name for name in kernel_names(self.rig.backend) if any(t in name for t in wanted)]
+        return [
+            name for name in kernel_names(self.harness.backend) if any(t in name for t in wanted)
+        ]

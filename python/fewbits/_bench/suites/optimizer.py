@@ -12,8 +12,8 @@ from typing import Any
 import fewbits as fb
 from fewbits._arrays import Array
 from fewbits._bench import arguments
+from fewbits._bench.harness import Harness
 from fewbits._bench.report import FLOOR, OURS, PEER, Result
-from fewbits._bench.rig import Rig
 from fewbits._dtypes import FLOAT32, Shape
 
 _CLASSES = {
@@ -36,65 +36,69 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--tensors", type=arguments.count, help="of 16 x 4096; by default 448")
 
 
-def run(options: argparse.Namespace, rig: Rig) -> Iterator[Result]:
-    count = options.elements or 1 << (16 if rig.quick else 27 if rig.on_gpu else 24)
-    tensors = options.tensors or (2 if rig.quick else 448)
+def run(options: argparse.Namespace, harness: Harness) -> Iterator[Result]:
+    count = options.elements or 1 << (16 if harness.quick else 27 if harness.on_gpu else 24)
+    tensors = options.tensors or (2 if harness.quick else 448)
     for name in options.optimizers:
-        yield _measure(options, rig, name, 1, (count,))
-        yield _measure(options, rig, name, tensors, (16, 4096))
+        yield _measure(options, harness, name, 1, (count,))
+        yield _measure(options, harness, name, tensors, (16, 4096))
 
 
-def _measure(options: argparse.Namespace, rig: Rig, name: str, count: int, shape: Shape) -> Result:
-    dtype = rig.dtype(options.dtype)
-    start, grads = ([rig.random(shape, dtype) for _ in range(count)] for _ in range(2))
+def _measure(
+    options: argparse.Namespace, harness: Harness, name: str, count: int, shape: Shape
+) -> Result:
+    dtype = harness.dtype(options.dtype)
+    start, grads = ([harness.random(shape, dtype) for _ in range(count)] for _ in range(2))
     rule: dict[str, Any] = {"lr": _LR, **({"momentum": 0.9} if name in ("sgd", "lars") else {})}
     clipping = {"lamb": {"max_unorm": 100.0}, "lars": {"max_unorm": 100.0}}.get(name, {})
     rule |= clipping  # too loose to bind, as bitsandbytes has none in 8 bits
 
     def time(step: Callable[[], object]) -> float:
-        return rig.time(lambda _: step(), [None], eager=True)
+        return harness.time(lambda _: step(), [None], eager=True)
 
-    params = [rig.adapter.copy(param, dtype) for param in start]
+    params = [harness.adapter.copy(param, dtype) for param in start]
     state = fb.optim.init(name, params, bits=options.bits, paged=options.paged)
     step = functools.partial(fb.optim.step, state, params, grads, **rule)
     step()
-    expected = rig.adapter.copy(params[-1], FLOAT32)
+    expected = harness.adapter.copy(params[-1], FLOAT32)
     moved = 3 * count * math.prod(shape) * dtype.itemsize + 2 * state.nbytes
     times: dict[str, float | None] = {OURS: time(step)}
-    if rig.torch:
+    if harness.torch:
         times["[fb.optim]"] = times[OURS]
     del params, state, step
 
-    for label, make in _classes(options, rig, name).items():
-        tensors = _parameters(rig, start, grads)
+    for label, make in _classes(options, harness, name).items():
+        tensors = _parameters(harness, start, grads)
         optimizer = make(tensors, **rule)
         optimizer.step()
-        rig.check(label, tensors[-1].detach(), expected, _AGREEMENT_TOLERANCE)
+        harness.check(label, tensors[-1].detach(), expected, _AGREEMENT_TOLERANCE)
         times[label] = time(optimizer.step)
-    times[FLOOR] = rig.floor(moved)
+    times[FLOOR] = harness.floor(moved)
     case = {"optimizer": f"{name} {options.bits}-bit", "dtype": dtype.name}
     return Result({**case, "tensors": f"{count} of {'x'.join(map(str, shape))}"}, times, {})
 
 
-def _classes(options: argparse.Namespace, rig: Rig, name: str) -> dict[str, Callable[..., Any]]:
+def _classes(
+    options: argparse.Namespace, harness: Harness, name: str
+) -> dict[str, Callable[..., Any]]:
     """Like is timed against like: every one is a torch.optim.Optimizer."""
-    if not rig.torch:
+    if not harness.torch:
         return {}
     ours = getattr(importlib.import_module("fewbits.torch.optim"), _CLASSES[name])
     makers: dict[str, Callable[..., Any]] = {
         OURS: functools.partial(ours, optim_bits=options.bits, is_paged=options.paged)
     }
-    if rig.bnb and not (rig.on_gpu and options.bits == 8 and name in ("lamb", "lars")):
-        theirs = getattr(rig.bnb.optim, _CLASSES[name])
+    if harness.bnb and not (harness.on_gpu and options.bits == 8 and name in ("lamb", "lars")):
+        theirs = getattr(harness.bnb.optim, _CLASSES[name])
         makers[PEER] = functools.partial(theirs, optim_bits=options.bits)
     if name in _FUSED:
-        fused = getattr(rig.torch.optim, _CLASSES[name])
+        fused = getattr(harness.torch.optim, _CLASSES[name])
         makers["torch fused"] = functools.partial(fused, fused=True)
     return makers
 
 
-def _parameters(rig: Rig, start: list[Array], grads: list[Array]) -> list[Array]:
-    params = [rig.torch.nn.Parameter(rig.as_torch(array).clone()) for array in start]
+def _parameters(harness: Harness, start: list[Array], grads: list[Array]) -> list[Array]:
+    params = [harness.torch.nn.Parameter(harness.as_torch(array).clone()) for array in start]
     for param, grad in zip(params, grads, strict=True):
-        param.grad = rig.as_torch(grad)
+        param.grad = harness.as_torch(grad)
     return params

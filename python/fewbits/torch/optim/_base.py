@@ -12,8 +12,8 @@ import torch
 from torch._compile import _disable_dynamo
 
 from fewbits import _checks
+from fewbits._context import CallContext
 from fewbits._errors import FormatError
-from fewbits._site import Site
 from fewbits.optim import _rules
 from fewbits.optim._engine import Team
 from fewbits.torch.optim import _groups, _layout, _saved, _sharding
@@ -105,8 +105,8 @@ class Optimizer(torch.optim.Optimizer):
         ]
         known, self._teams = self._teams, {}
         for key, batch, config in work:
-            with Site(type(self).__name__, "params[0]", batch.shards[0]) as site:
-                has_graphs = not site.device.startswith(("cpu", "xpu"))
+            with CallContext(type(self).__name__, "params[0]", batch.shards[0]) as context:
+                has_graphs = not context.device.startswith(("cpu", "xpu"))
                 capturing = has_graphs and torch.cuda.is_current_stream_capturing()
                 if capturing and not self._capturable:
                     raise RuntimeError("to capture a step, make the optimizer with capturable=True")
@@ -115,22 +115,24 @@ class Optimizer(torch.optim.Optimizer):
                 signature, team = known.get(key, (None, None))
                 if (
                     team is None
-                    or site.staged
+                    or context.staged
                     or signature != self._signature(batch, entries, parts)
                 ):
                     team = self._assemble(batch, entries, parts, config, capturing)
                     signature = self._signature(batch, entries, parts)
                 self._teams[key] = signature or [], team
-                self._step_batch(site, team, batch, entries, config)
+                self._step_batch(context, team, batch, entries, config)
                 team.release()  # so that state which is offloaded or dropped frees its memory
 
     def _step_batch(
-        self, site: Site, team: Team, batch: _Batch, entries: list[Entry], config: Config
+        self, context: CallContext, team: Team, batch: _Batch, entries: list[Entry], config: Config
     ) -> None:
         steps = None if self._capturable else [entry["step"] + 1 for entry in entries]
         groups = batch.process_groups
         share = functools.partial(_sharding.add_up, groups) if groups else None
-        team.step(site, config.settings, batch.shards, batch.grads, steps=steps, share_norms=share)
+        team.step(
+            context, config.settings, batch.shards, batch.grads, steps=steps, share_norms=share
+        )
         for entry, step in zip(entries, steps or (), strict=False):
             entry["step"] = step
 

@@ -17,7 +17,7 @@ CHECKS = (
 
 
 def run_program(folder, device):
-    path = os.pathsep.join(filter(None, [str(HERE.parent), os.getenv("PYTHONPATH")]))
+    path = os.pathsep.join(filter(None, [str(HERE.parent / "support"), os.getenv("PYTHONPATH")]))
     command = ["-m", "fewbits", "run", HERE / "hugging_face_program.py", folder, device]
     return run(*command, PYTHONPATH=path, OMP_NUM_THREADS="1", HF_HUB_DISABLE_PROGRESS_BARS="1")
 

@@ -18,7 +18,7 @@ from fewbits._devices import CPU
 from fewbits._dtypes import FLOATS, UINT8, DType, Shape
 from fewbits._loader import backend_for
 
-__all__ = ["GPU_ALIGNMENT", "Buffer", "Site", "stream_handle"]
+__all__ = ["GPU_ALIGNMENT", "Buffer", "CallContext", "stream_handle"]
 
 GPU_ALIGNMENT = 16
 
@@ -45,14 +45,14 @@ class Buffer:
         return self.size * self.dtype.itemsize
 
 
-class Site:
+class CallContext:
     """Follows the library, device and stream of one leading array:
 
-        with Site("scale", "x", x, stream) as site:
-            values = site.input("x", x)
-            result = site.output("out", out, values.shape, values.dtype)
-            native_call(site.backend, values.address, result.address, site.stream)
-            return site.result(result)
+        with CallContext("scale", "x", x, stream) as context:
+            values = context.input("x", x)
+            result = context.output("out", out, values.shape, values.dtype)
+            native_call(context.backend, values.address, result.address, context.stream)
+            return context.result(result)
 
     It makes whatever copies native code needs, of strided or misaligned arrays and of host arrays
     when FEWBITS_BACKEND sends them to a GPU, and on leaving writes outputs back.
@@ -82,7 +82,7 @@ class Site:
         self._occupied: list[tuple[int, int]] = []
         self._outputs: list[tuple[Adapter, Array, Buffer]] = []
 
-    def __enter__(self) -> Site:
+    def __enter__(self) -> CallContext:
         if self._beside:
             self._streams = contextlib.ExitStack()
             self._streams.enter_context(self._beside)
@@ -165,7 +165,7 @@ class Site:
         return buffer
 
     def workspace(self, nbytes: int) -> int:
-        """The address of scratch memory that lasts as long as the site; 0 for no bytes."""
+        """The address of scratch memory that lasts as long as the context; 0 for no bytes."""
         return self.empty((nbytes,), UINT8).address if nbytes else 0
 
     def upload(self, array: _arrays.HostArray) -> Buffer:

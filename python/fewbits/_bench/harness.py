@@ -46,7 +46,7 @@ def _torch_adapter() -> _arrays.Adapter:
     return ADAPTER
 
 
-class Rig:
+class Harness:
     """Arrays are NumPy's on the CPU. On a GPU they are PyTorch's, or without it DeviceArrays."""
 
     def __init__(self, device: str, *, peers: bool, quick: bool = False, threads: int = 0) -> None:

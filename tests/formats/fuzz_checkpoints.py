@@ -1,6 +1,6 @@
 """Fuzzes the checkpoint reader. It needs atheris, and is not part of the test run:
 
-    python tests/fuzz_checkpoints.py -max_total_time=600
+    python tests/formats/fuzz_checkpoints.py -max_total_time=600
 
 A damaged file must be a FormatError, or else load into tensors that can be decoded. Each input
 is a list of edits to a valid checkpoint, since random bytes never get past the header.
@@ -20,7 +20,7 @@ with atheris.instrument_imports(include=["fewbits"]):
     import fewbits as fb
     from fewbits._files.reader import DTYPE_NAMES, Checkpoint
 
-ORIGINAL = Checkpoint(str(pathlib.Path(__file__).parent / "stored" / "weights.safetensors"))
+ORIGINAL = Checkpoint(str(pathlib.Path(__file__).parents[1] / "stored" / "weights.safetensors"))
 ARRAYS = dict(ORIGINAL)
 (METADATA,) = ORIGINAL.metadata.values()
 CODES = {name: code for code, name in DTYPE_NAMES.items()}

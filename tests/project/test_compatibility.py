@@ -1,6 +1,6 @@
 """What has been released stays: the stored files still read, and the public API only grows.
 
-After adding to the API, record it with `python tests/test_compatibility.py`.
+After adding to the API, record it with `python tests/project/test_compatibility.py`.
 """
 
 import importlib
@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 from reference import assert_same_bits
 
-STORED = pathlib.Path(__file__).parent / "stored"
+STORED = pathlib.Path(__file__).parents[1] / "stored"
 # Each public module, and the optional package that it needs.
 MODULES = {
     "fewbits": None,

@@ -253,7 +253,7 @@ _SAME_FIELDS = {
 
 
 def test_our_declarations_agree_with_jaxlibs_header(jax):
-    native = pathlib.Path(__file__).parents[1] / "native"
+    native = pathlib.Path(__file__).parents[2] / "native"
     if not (shutil.which("cc") and native.exists()):
         pytest.skip("needs a C compiler and the sources")
     lines = ['#include "common/xla_abi.h"', '#include "xla/ffi/api/c_api.h"']

@@ -339,7 +339,7 @@ def test_calibration(run, transformers, torch_device, tmp_path, kind):
 
 @pytest.mark.parametrize("format", ["nf4", "fp4"])
 def test_error_feedback(torch, need, format):
-    feedback = need("fewbits._convert.feedback")
+    gptq = need("fewbits._convert.gptq")
     w = torch.from_numpy(
         gaussian((33, 131))
     )  # blocks straddle rows, and the last byte is half full
@@ -350,8 +350,8 @@ def test_error_feedback(torch, need, format):
     def error(q):
         return float(((fb.dequantize(q) - w) @ x.T).norm())
 
-    q = feedback.quantize(w, x.T @ x / len(x), len(x), format)
+    q = gptq.quantize(w, x.T @ x / len(x), len(x), format)
     assert error(q) < 0.5 * error(fb.quantize(w, format, method="search"))
     assert q.codes[-1, 0] & 15 == (7 if format == "nf4" else 0)
     assert distance(fb.dequantize(q), w) < 0.2
-    assert distance(fb.dequantize(feedback.quantize(w, torch.zeros(131, 131), 1, format)), w) < 0.12
+    assert distance(fb.dequantize(gptq.quantize(w, torch.zeros(131, 131), 1, format)), w) < 0.12

@@ -11,7 +11,7 @@ from children import run
 from fewbits._loader import library
 from stand_in import compile_library
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[2]
 pytestmark = pytest.mark.skipif(sys.version_info < (3, 11), reason="the scripts need tomllib")
 
 

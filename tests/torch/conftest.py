@@ -1,11 +1,6 @@
 import pytest
 
 
-@pytest.fixture(scope="session")
-def ft(torch, need):
-    return need("fewbits.torch")
-
-
 @pytest.fixture(autouse=True)
 def _seeded(torch):
     torch.manual_seed(0)
@@ -34,16 +29,6 @@ def build(kind, ft, torch):
 
 
 @pytest.fixture(scope="session")
-def error():
-    def relative(found, expected):
-        found, expected = found.detach().double().cpu(), expected.detach().double().cpu()
-        assert found.shape == expected.shape
-        return float((found - expected).norm() / expected.norm())
-
-    return relative
-
-
-@pytest.fixture(scope="session")
 def decoded(ft, torch):
     """A layer's weight in float32, by way of its state_dict."""
     import fewbits as fb
@@ -53,9 +38,3 @@ def decoded(ft, torch):
         return fb.dequantize(q, dtype="float32")
 
     return decode
-
-
-@pytest.fixture
-def on_gpu(torch_device):
-    if torch_device == "cpu":
-        pytest.skip("needs a GPU")

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 from children import run
 
-ROOT = pathlib.Path(__file__).parents[1]
+ROOT = pathlib.Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 OPTIONAL = ("torch", "jax", "optax", "transformers", "peft")
 
