@@ -10,8 +10,8 @@ from typing import Any, NoReturn
 
 from fewbits import _arrays, _devices, _dtypes
 from fewbits._arrays import Adapter, Array
+from fewbits._containers import keys
 from fewbits._dtypes import DType, Shape
-from fewbits._formats import keys
 from fewbits._formats.layout import Layout
 
 
@@ -55,8 +55,7 @@ class QuantizedTensor:
     @property
     def nbytes(self) -> int:
         """Of the codes, scales and tables together."""
-        specs = self._layout.parts().values()
-        return sum(math.prod(shape) * dtype.itemsize for shape, dtype in specs)
+        return self._layout.nbytes
 
     @property
     def codes(self) -> Array:
@@ -92,7 +91,7 @@ class QuantizedTensor:
         raise TypeError("a QuantizedTensor is not an array: decode it with fewbits.dequantize")
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _restore, (self.format, self.shape, self.dtype.name, *self._layout[3:], self._parts)
+        return _unpickle, (self._layout.to_text(), self._parts)
 
     def __repr__(self) -> str:
         nested = ", nested=True" if self._layout.nested_blocksize else ""
@@ -116,13 +115,17 @@ def assemble(layout: Layout, parts: keys.Parts) -> QuantizedTensor:
 
 
 def from_parts(layout: Layout, parts: Mapping[str, Array]) -> QuantizedTensor:
-    """From arrays with the sizes that `layout.parts()` says. The codes may be of any dtype."""
+    """From arrays with the sizes that `layout.parts()` says.
+
+    The codes may be of any dtype, and a part that is held as bits may be bfloat16 or float8.
+    """
     shaped = {}
     for name, (shape, dtype) in layout.parts().items():
         adapter, array = _arrays.accept(f"the weight's {name}", parts[name])
         found = adapter.dtype(array)
         fits = math.prod(array.shape) * found.itemsize == math.prod(shape) * dtype.itemsize
-        if fits and (found == dtype or name == "codes"):
+        is_bits = found.name.startswith(("bfloat16", "float8")) and dtype.kind != "f"
+        if fits and (found == dtype or is_bits or name == "codes"):
             plain = array if adapter.is_contiguous(array) else adapter.copy(array, found)
             array = adapter.view(plain, shape, dtype)
         shaped[name] = array
@@ -152,9 +155,14 @@ def moved(q: QuantizedTensor, device: str, like: Adapter | None = None) -> Quant
     return assemble(q._layout, parts)
 
 
+def _unpickle(layout: str, parts: keys.Parts) -> QuantizedTensor:
+    return from_parts(Layout.from_text(layout), parts)
+
+
 def _restore(
     format: str, shape: Shape, dtype: str, blocksize: int, nested: int, parts: keys.Parts
 ) -> QuantizedTensor:
+    """Pickles of version 0.1 call this."""
     original = _dtypes.resolve("dtype", dtype)
     return from_parts(Layout(format, shape, original, blocksize, nested), parts)
 

@@ -307,7 +307,9 @@ def test_bitsandbytes_loads_it(run, transformers, bnb, need, tmp_path, kind, fla
     assert not any(report.values())
     layers = [m for m in model.modules() if isinstance(m, (bnb.nn.Linear4bit, bnb.nn.Linear8bitLt))]
     assert (
-        len(layers) == len(fb._formats.keys.quantized_names(Checkpoint(str(tmp_path / "q")))) >= 8
+        len(layers)
+        == len(fb._containers.keys.quantized_names(Checkpoint(str(tmp_path / "q"))))
+        >= 8
     )
     assert 0 < distance(logits(model), expected) < 0.2
     assert transformers.AutoTokenizer.from_pretrained(tmp_path / "q") is not None

@@ -42,7 +42,7 @@ def load(hf, saved):
 
 
 def quantized(model):
-    return fb._formats.keys.quantized_names(model.state_dict())
+    return fb._containers.keys.quantized_names(model.state_dict())
 
 
 def stored_bytes(model):

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from fewbits._arrays import HostArray
+from fewbits._containers import bitsandbytes
 from fewbits._dtypes import CODES, DType
 from fewbits._formats.layout import FORMATS, Layout
 from fewbits._loader import Backend
@@ -14,6 +15,8 @@ METHODS = ("absmax", "search")  # in the order of fb_method
 
 def describe(layout: Layout) -> dict[str, int]:
     """The fields of fb_weight that are not addresses."""
+    if not bitsandbytes.holds(layout):
+        raise ValueError(f"no kernel decodes {layout.format} in this layout")
     return {
         "format": FORMATS.index(layout.format),
         "rows": layout.rows,

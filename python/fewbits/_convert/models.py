@@ -12,13 +12,13 @@ import numpy as np
 
 from fewbits import _files
 from fewbits._arrays import HostArray
+from fewbits._containers import keys
 from fewbits._convert import destination, selection
 from fewbits._convert.progress import Progress
 from fewbits._convert.source import Source, read_text
 from fewbits._dtypes import FLOAT32, FLOAT_NAMES, FLOATS, named
 from fewbits._errors import FewbitsError
 from fewbits._files.reader import DTYPE_NAMES
-from fewbits._formats import keys
 from fewbits._formats.layout import FOUR_BIT
 from fewbits._ops import codec
 from fewbits._tensor import QuantizedTensor

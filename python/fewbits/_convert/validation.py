@@ -9,12 +9,12 @@ import numpy as np
 
 from fewbits import _files
 from fewbits._arrays import HostArray
+from fewbits._containers import keys
 from fewbits._convert.models import SETTINGS
 from fewbits._convert.source import CONFIG, Source
 from fewbits._dtypes import FLOAT16, Shape, is_bfloat16
 from fewbits._errors import FormatError
 from fewbits._files.reader import DTYPE_NAMES
-from fewbits._formats import keys
 from fewbits._formats.layout import FOUR_BIT
 
 

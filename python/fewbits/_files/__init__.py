@@ -10,10 +10,10 @@ from typing import Any
 
 from fewbits import _arrays, _checks, _devices, _tensor
 from fewbits._arrays import Array, HostArray
+from fewbits._containers import keys
 from fewbits._dtypes import FLOAT16, FLOAT_NAMES, DType, named
 from fewbits._errors import FormatError
 from fewbits._files.reader import DTYPE_NAMES, Checkpoint
-from fewbits._formats import keys
 from fewbits._tensor import QuantizedTensor
 
 _METADATA_KEY = "fewbits"
@@ -51,7 +51,7 @@ def flatten(tensors: Mapping[str, Any]) -> tuple[dict[str, HostArray], dict[str,
         if not isinstance(name, str) or name == "__metadata__":
             raise TypeError(f"save: {name!r} cannot name a tensor")
         is_quantized = isinstance(value, QuantizedTensor)
-        if is_quantized and value.format == "int8":
+        if is_quantized and value._layout.is_llm_int8:
             int8_dtypes[name] = value.dtype.name
         for key, array in (value.to_dict(name) if is_quantized else {name: value}).items():
             if key in arrays:
@@ -129,7 +129,7 @@ def read_tensors(checkpoint: Checkpoint) -> Iterator[tuple[str, QuantizedTensor 
         except FormatError as error:
             file = checkpoint.entries[name].file if name in checkpoint else checkpoint.path
             raise FormatError(f"{file}: {str(error).removeprefix(f'{file}: ')}") from None
-        used.update(keys.keys_of(name, layout.format))
+        used.update(keys.keys_of(name, layout))
         yield name, _tensor.assemble(layout, parts)
     for key in checkpoint:
         if key not in used:

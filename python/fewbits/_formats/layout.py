@@ -1,30 +1,78 @@
-"""The parts that a quantized tensor has, given its format and shape."""
+"""A format at one shape: the parts that a quantized tensor has, and a text that says it all."""
 
 from __future__ import annotations
 
+import dataclasses
+import functools
+import json
 import math
-from typing import NamedTuple
+from typing import Any
 
-from fewbits import _checks
-from fewbits._dtypes import FLOAT32, INT8, UINT8, DType, Shape
+from fewbits import _checks, _dtypes
+from fewbits._dtypes import FLOAT32, FLOAT_NAMES, INT8, INT32, DType, Shape
+from fewbits._errors import FormatError
+from fewbits._formats.catalog import CATALOG, NESTED_BLOCKSIZE
+from fewbits._formats.format import MAX_ELEMENTS, NUMBERS, ROW, Format
 
-FORMATS = ("nf4", "fp4", "dynamic8", "int8")  # in the order of fb_format
-FOUR_BIT = ("nf4", "fp4")
+__all__ = ["MAX_ELEMENTS", "NESTED_BLOCKSIZE", "Layout"]
+
+FORMATS = ("nf4", "fp4", "dynamic8", "int8")  # that quantize() writes
+FOUR_BIT = ("nf4", "fp4")  # of bitsandbytes
 FOUR_BIT_BLOCKSIZES = tuple(2**power for power in range(5, 13))
-NESTED_BLOCKSIZE = 256
 TABLE_SIZE = 256
 MAX_DIMENSIONS = 32
-MAX_ELEMENTS = 2**48
+MAX_TEXT_BYTES = 2**16
+_TEXT_VERSION = 1
 
-_DEFAULT_BLOCKSIZES = {"nf4": 64, "fp4": 64, "dynamic8": 256}
 
+@dataclasses.dataclass(frozen=True, init=False)
+class Layout:
+    """Rows are all dimensions but the last. A matrix is the last two: one expert of a stack."""
 
-class Layout(NamedTuple):
-    format: str
+    spec: Format
     shape: Shape
     dtype: DType  # of the original
-    blocksize: int
-    nested_blocksize: int = 0  # 0 unless nested
+
+    def __init__(
+        self,
+        format: str | Format,
+        shape: Shape,
+        dtype: DType,
+        blocksize: int | None = None,
+        nested_blocksize: int = 0,
+        **changes: Any,
+    ) -> None:
+        """`format` may be a key of the catalog. The arguments after `dtype` change its fields.
+
+        A `nested_blocksize` for a format that is not nested nests it as bitsandbytes does.
+        """
+        spec = CATALOG[format] if isinstance(format, str) else format
+        cols = shape[-1] if shape else 1
+        if blocksize not in (None, spec.blocksize or cols):
+            changes["blocksize"] = blocksize
+        if nested_blocksize:
+            if not changes.get("nested", spec.nested):
+                changes |= {"scales": "table", "nested": "float32"}
+            changes["nested_blocksize"] = nested_blocksize
+        vars(self).update(spec=spec.variant(**changes), shape=tuple(shape), dtype=dtype)
+        if not self.spec.flat:
+            self._check_rows()
+
+    def _check_rows(self) -> None:
+        spec = self.spec
+        step = 8 // spec.bits
+        if spec.nested_blocksize:
+            step = math.lcm(step, self.blocksize * spec.nested_blocksize or 1)
+        if self.cols % step:
+            raise ValueError(
+                f"{spec.name} needs rows of a multiple of {step} elements, not shape {self.shape}"
+            )
+        if spec.permuted and self.cols >= 2**31:
+            raise ValueError(f"a permuted weight has fewer than 2**31 columns, not {self.cols}")
+
+    @property
+    def format(self) -> str:
+        return self.spec.name
 
     @property
     def rows(self) -> int:
@@ -34,23 +82,118 @@ class Layout(NamedTuple):
     def cols(self) -> int:
         return self.shape[-1] if self.shape else 1
 
+    @property
+    def matrix_rows(self) -> int:
+        return self.shape[-2] if len(self.shape) > 1 else 1
+
+    @property
+    def blocksize(self) -> int:
+        return self.spec.blocksize or self.cols
+
+    @property
+    def row_blocks(self) -> int:
+        """Blocks along a row, unless they are flat."""
+        return 1 if self.spec.blocksize == ROW else -(-self.cols // self.spec.blocksize)
+
+    @property
+    def nested_blocksize(self) -> int:
+        """Blocks under one nested scale; 0 unless nested."""
+        return (self.spec.nested_blocksize or max(self.row_blocks, 1)) if self.spec.nested else 0
+
+    @property
+    def is_llm_int8(self) -> bool:
+        """Whether it is bitsandbytes' int8, whose `linear` quantizes x. Others share its name."""
+        return self.spec == CATALOG["int8"]
+
+    @property
+    def nbytes(self) -> int:
+        return sum(math.prod(shape) * dtype.itemsize for shape, dtype in self.parts().values())
+
     def parts(self) -> dict[str, tuple[Shape, DType]]:
-        """The shape and dtype of each part, under its name in fb_weight."""
-        if self.format == "int8":
-            return {"codes": (self.shape, INT8), "scales": ((self.rows,), FLOAT32)}
-        size = math.prod(self.shape)
-        blocks = -(-size // self.blocksize)
-        parts: dict[str, tuple[Shape, DType]] = {
-            "codes": (((size + 1) // 2, 1) if self.format in FOUR_BIT else self.shape, UINT8),
-            "scales": ((blocks,), UINT8 if self.nested_blocksize else FLOAT32),
-        }
-        if self.format == "dynamic8":
+        """The shape and dtype of each part, in the order of fb_part.
+
+        Unless blocks are flat, a weight (..., N, K) has codes (..., N, K or K / 2), scales, zero
+        points and mins (..., N / block_rows, K / blocksize), nested scales and mins (..., N, runs),
+        and positions (..., K).
+        """
+        return dict(self._parts)
+
+    @functools.cached_property
+    def _parts(self) -> dict[str, tuple[Shape, DType]]:
+        spec = self.spec
+        codes, blocks = self._flat_shapes() if spec.flat else self._row_shapes()
+        parts = {"codes": (codes, NUMBERS[spec.codes]), "scales": (blocks, NUMBERS[spec.scales])}
+        if spec.codes == "table":
             parts["table"] = (TABLE_SIZE,), FLOAT32
-        if self.nested_blocksize:
-            parts["nested_scales"] = (-(-blocks // self.nested_blocksize),), FLOAT32
+        if spec.nested:
+            runs = -(-blocks[-1] // self.nested_blocksize)
+            parts["nested_scales"] = (*blocks[:-1], runs), NUMBERS[spec.nested]
+        if spec.scales == "table":
             parts["nested_table"] = (TABLE_SIZE,), FLOAT32
             parts["nested_offset"] = (1,), FLOAT32
+        if spec.zero_points:
+            parts["zero_points"] = blocks, INT8
+        if spec.mins:
+            parts["mins"] = parts["scales"]
+        if spec.mins and spec.nested:
+            parts["nested_mins"] = parts["nested_scales"]
+        if spec.permuted:
+            parts["positions"] = (*self.shape[:-2], self.cols), INT32
         return parts
+
+    def _flat_shapes(self) -> tuple[Shape, Shape]:
+        size = math.prod(self.shape)
+        codes = ((size + 1) // 2, 1) if self.spec.bits == 4 else self.shape
+        return codes, (-(-size // self.blocksize),)
+
+    def _row_shapes(self) -> tuple[Shape, Shape]:
+        if self.is_llm_int8:
+            return self.shape, (self.rows,)
+        codes = (*self.shape[:-1], self.cols // 2) if self.spec.bits == 4 else self.shape
+        bands = tuple(-(-rows // self.spec.block_rows) for rows in self.shape[-2:-1])
+        return codes, (*self.shape[:-2], *bands, self.row_blocks)
+
+    def to_text(self) -> str:
+        """JSON that needs no catalog to be read. Files, pickles and exported programs store it."""
+        return self._text
+
+    @functools.cached_property
+    def _text(self) -> str:
+        fields = {"version": _TEXT_VERSION, "shape": self.shape, "dtype": self.dtype.name}
+        return json.dumps(fields | self.spec.to_json(), separators=(",", ":"))
+
+    @staticmethod
+    @functools.lru_cache(1024)
+    def from_text(text: str) -> Layout:
+        """The inverse of `to_text`. Anything else raises a FormatError."""
+        try:
+            if len(text) > MAX_TEXT_BYTES:
+                raise ValueError(f"it is longer than {MAX_TEXT_BYTES} characters")
+            fields = json.loads(text)
+            if not isinstance(fields, dict):
+                raise ValueError("it must be a JSON object")
+            if (version := fields.pop("version")) != _TEXT_VERSION:
+                raise ValueError(f"version is {version!r}, not {_TEXT_VERSION}: upgrade fewbits")
+            shape = checked_shape(fields.pop("shape"))
+            dtype = _dtypes.named(_checks.choice("dtype", fields.pop("dtype"), FLOAT_NAMES))
+            return Layout(Format(**fields), shape, dtype)
+        except KeyError as error:
+            raise FormatError(f"the description of a weight lacks {error}") from None
+        except (TypeError, ValueError, OverflowError, RecursionError) as error:
+            raise FormatError(f"the description of a weight: {str(error)[:200]}") from None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Layout.from_text, (self.to_text(),)
+
+
+def checked_shape(sizes: object) -> Shape:
+    """Of a shape read from JSON."""
+    if not isinstance(sizes, list) or len(sizes) > MAX_DIMENSIONS:
+        raise ValueError(f"shape must be a list of at most {MAX_DIMENSIONS} integers")
+    shape = tuple(_checks.integer("shape", n, 0, MAX_ELEMENTS) for n in sizes)
+    if math.prod(max(n, 1) for n in shape) > MAX_ELEMENTS:
+        raise ValueError(f"shape {shape} is beyond the limit of 2**48 elements")
+    return shape
 
 
 def check_blocksize(label: str, format: str, blocksize: object) -> int:
@@ -67,12 +210,11 @@ def choose(format: object, shape: Shape, dtype: DType, blocksize: object, nested
     if len(shape) > MAX_DIMENSIONS:
         raise ValueError(f"quantize: w has {len(shape)} dimensions; the limit is {MAX_DIMENSIONS}")
     if name == "int8":
-        cols = shape[-1] if shape else 1
-        if nested or blocksize not in (None, cols):
+        if nested or blocksize not in (None, shape[-1] if shape else 1):
             raise ValueError("quantize: int8 has one scale per row, so no blocksize and no nested")
-        return Layout(name, shape, dtype, cols)
+        return Layout(name, shape, dtype)
     if blocksize is None:
-        blocksize = _DEFAULT_BLOCKSIZES[name]
+        blocksize = CATALOG[name].blocksize
     size = check_blocksize("quantize: blocksize", name, blocksize)
     second_level = NESTED_BLOCKSIZE if name in FOUR_BIT else size
     return Layout(name, shape, dtype, size, second_level if nested else 0)

@@ -1,4 +1,4 @@
-"""The 4-bit tables as checkpoints store them. The kernels have their own copies."""
+"""The levels of 4-bit codes, by code."""
 
 from __future__ import annotations
 
@@ -6,16 +6,27 @@ import numpy as np
 
 from fewbits._arrays import HostArray
 
-_NF4 = (
-    "bf800000 bf3239b1 bf066b30 beca32a0 be91a24d be3d353f bdba7871 00000000 "
-    "3da2faff 3e24cae3 3e7c04dd 3ead033a 3ee1a4b8 3f1007ab 3f3913b3 3f800000"
+
+def _mirrored(*positive: float) -> tuple[float, ...]:
+    """The top bit is a sign, so code 8 is -0."""
+    return (*positive, *(-float(level) for level in positive))
+
+
+NF4 = (
+    *(-1.0, -0.6961928, -0.52507305, -0.3949175, -0.28444138, -0.18477343, -0.091050036, 0.0),
+    *(0.0795803, 0.1609302, 0.2461123, 0.33791524, 0.44070983, 0.562617, 0.72295684, 1.0),
 )
-_FP4 = (
-    "00000000 3baaaaab 3f2aaaab 3f800000 3eaaaaab 3f000000 3e2aaaab 3e800000 "
-    "00000000 bbaaaaab bf2aaaab bf800000 beaaaaab bf000000 be2aaaab be800000"
-)
+FP4 = _mirrored(0, 1 / 192, 2 / 3, 1, 1 / 3, 1 / 2, 1 / 6, 1 / 4)  # bitsandbytes' own
+E2M1 = _mirrored(0, 0.5, 1, 1.5, 2, 3, 4, 6)
+DOUBLED_E2M1 = tuple(float(int(2 * level)) for level in E2M1)  # ggml's, with no -0
+IQ4 = (-127.0, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
+
+
+def integers(bits: int, signed: bool) -> tuple[float, ...]:
+    """Of codes that use only their low `bits`."""
+    return tuple(code % 2**bits - signed * 2 ** (bits - 1) for code in range(16))
 
 
 def four_bit_table(format: str) -> HostArray:
-    bits = bytes.fromhex({"nf4": _NF4, "fp4": _FP4}[format])
-    return np.frombuffer(bits, ">f4").astype(np.float32)
+    """As bitsandbytes' checkpoints store it, with no -0."""
+    return np.array({"nf4": NF4, "fp4": FP4}[format], np.float32) + np.float32(0)

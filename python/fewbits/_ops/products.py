@@ -55,8 +55,9 @@ class Product(NamedTuple):
             needed = "(E, N, K)" if self.grouped else "(N, K)"
             raise ValueError(f"{name}: the weight has shape {q.shape} but must have {needed}")
         threshold = _checks.real(f"{name}: threshold", self.threshold, 0)
-        if threshold and q.format != "int8":
-            raise ValueError(f"{name}: threshold is for int8 weights, not {q.format}")
+        if threshold and not q._layout.is_llm_int8:
+            found = "block-wise int8" if q.format == "int8" else q.format
+            raise ValueError(f"{name}: threshold is for int8 weights, not {found}")
         if threshold:
             threshold = min(max(threshold, _FLOAT32_RANGE[0]), _FLOAT32_RANGE[1])
         exact = _checks.flag(f"{name}: exact", self.exact)

@@ -14,9 +14,9 @@ from transformers.core_model_loading import ConversionOps, WeightConverter
 from transformers.quantizers.auto import register_quantizer
 from transformers.quantizers.base import HfQuantizer
 
+from fewbits._containers import bitsandbytes
 from fewbits._convert import calibration, gptq
 from fewbits._errors import FormatError
-from fewbits._formats import keys
 from fewbits._ops import codec
 from fewbits._tensor import QuantizedTensor
 from fewbits.hf import _experts, _weights
@@ -220,7 +220,11 @@ class _Gather(_Step):
         super().__init__(quantizer)
         self.ending = ending
         format = quantizer.quantization_config.format
-        pairs = zip(keys.keys_of(ending, format), keys.keys_of("weight", format), strict=True)
+        pairs = zip(
+            bitsandbytes.keys_of(ending, format),
+            bitsandbytes.keys_of("weight", format),
+            strict=True,
+        )
         self.entry_of = {f"{key}$": entry for key, entry in pairs}
 
     def converter(self) -> WeightConverter:

@@ -15,9 +15,9 @@ from fewbits import _arrays, _dtypes, _tensor
 from fewbits._arrays import Array
 from fewbits._calls import weights
 from fewbits._calls.products import Plan, Request
+from fewbits._containers.keys import Parts
 from fewbits._dtypes import CODES, FLOAT32, FLOATS, INT32, DType, Shape
 from fewbits._formats import layout as layouts
-from fewbits._formats.keys import Parts
 from fewbits._formats.layout import Layout
 from fewbits._loader import Backend
 from fewbits._ops import codec, products

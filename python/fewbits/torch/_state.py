@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 
 from fewbits import _checks
+from fewbits._containers import keys
 from fewbits._dtypes import FLOAT_NAMES
 from fewbits._errors import FormatError
-from fewbits._formats import keys
 from fewbits._formats.layout import FOUR_BIT, NESTED_BLOCKSIZE
 from fewbits._formats.levels import four_bit_table
 from fewbits.torch import _packed

@@ -11,23 +11,20 @@ import numpy as np
 
 from fewbits import _arrays, _checks, _dtypes
 from fewbits._arrays import Array
+from fewbits._containers.parts import STATE, PartReader, Parts, text_array
 from fewbits._devices import CPU
-from fewbits._dtypes import FLOAT16, FLOAT32, FLOAT_NAMES, FLOATS, INT8, UINT8, DType, Shape
+from fewbits._dtypes import FLOAT16, FLOAT32, FLOAT_NAMES, INT8, UINT8, DType, Shape
 from fewbits._errors import FormatError
 from fewbits._formats import layout as layouts
 from fewbits._formats.layout import FOUR_BIT, Layout
 from fewbits._formats.levels import four_bit_table
 
-Parts = dict[str, Array]
-
 VERSION = 1  # of the dynamic8 state
-MAX_STATE_BYTES = 2**16
 
-_STATE = ".quant_state."
 _STATE_SUFFIXES = {
-    "nf4": f"{_STATE}bitsandbytes__nf4",
-    "fp4": f"{_STATE}bitsandbytes__fp4",
-    "dynamic8": f"{_STATE}fewbits__dynamic8",
+    "nf4": f"{STATE}bitsandbytes__nf4",
+    "fp4": f"{STATE}bitsandbytes__fp4",
+    "dynamic8": f"{STATE}fewbits__dynamic8",
 }
 _PART_SUFFIXES = {
     "codes": "",
@@ -38,6 +35,21 @@ _PART_SUFFIXES = {
 }
 # Twice the rounding of bfloat16, which a table may have been cast to.
 _TABLE_TOLERANCE = 2.0**-7
+
+
+def holds(layout: Layout) -> bool:
+    """Whether these keys can say all that there is to say of the layout."""
+    if layout.format not in _STATE_SUFFIXES:
+        return layout.is_llm_int8
+    size, nested = layout.blocksize, layout.nested_blocksize
+    is_allowed = layout.format not in FOUR_BIT or (
+        size in layouts.FOUR_BIT_BLOCKSIZES and nested in (0, layouts.NESTED_BLOCKSIZE)
+    )
+    return (
+        is_allowed
+        and layout.spec.flat
+        and layout == Layout(layout.format, layout.shape, layout.dtype, size, nested)
+    )
 
 
 def int8_keys(name: str) -> tuple[str, str]:
@@ -57,7 +69,7 @@ def quantized_names(keys: Collection[str]) -> list[str]:
     """The tensors that these keys show to be quantized, even if parts of them are missing."""
     names = []
     for key in keys:
-        name, marker, kind = key.rpartition(_STATE)
+        name, marker, kind = key.rpartition(STATE)
         if marker and kind.startswith(("bitsandbytes__", "fewbits__")):
             names.append(name)
         elif f".{key}".endswith((".SCB", ".weight_format")):
@@ -92,8 +104,7 @@ def encode(name: str, layout: Layout, parts: Parts) -> dict[str, Array]:
     else:
         state["version"] = VERSION
     tensors = {name + end: parts[part] for part, end in _PART_SUFFIXES.items() if part in parts}
-    text = np.frombuffer(bytearray(json.dumps(state).encode()), UINT8)
-    tensors[name + _STATE_SUFFIXES[layout.format]] = _arrays.move(text, CPU, adapter)
+    tensors[name + _STATE_SUFFIXES[layout.format]] = text_array(json.dumps(state), like=codes)
     return tensors
 
 
@@ -105,9 +116,9 @@ def decode(
     if len(states) > 1:
         raise FormatError(f"{states[0]!r} and {states[1]!r} both describe {name!r}")
     if states:
-        return _decode_blockwise(_Reader(tensors, name), states[0])
+        return _decode_blockwise(PartReader(tensors, name), states[0])
     if any(key in tensors for key in int8_keys(name)):
-        return _decode_int8(_Reader(tensors, name), int8_dtype)
+        return _decode_int8(PartReader(tensors, name), int8_dtype)
     expected = ", ".join(repr(name + suffix) for suffix in _STATE_SUFFIXES.values())
     raise FormatError(
         f"{name!r} is not a quantized tensor of a known kind: there is none of {expected} "
@@ -115,43 +126,7 @@ def decode(
     )
 
 
-class _Reader:
-    """Fetches the parts of one tensor into the library and device of its codes."""
-
-    def __init__(self, tensors: Mapping[str, Array], name: str) -> None:
-        self.tensors, self.name = tensors, name
-        self.adapter, codes = self.fetch(name)
-        self.device = self.adapter.device(codes)
-        self.codes = self.place(codes, self.adapter.dtype(codes))
-
-    def fetch(self, key: str) -> tuple[_arrays.Adapter, Array]:
-        if key not in self.tensors:
-            raise FormatError(f"{key!r} is missing")
-        try:
-            return _arrays.accept(repr(key), self.tensors[key])
-        except (TypeError, ValueError) as error:
-            raise FormatError(str(error)) from None
-
-    def place(self, array: Array, dtype: DType) -> Array:
-        array = _arrays.move(array, self.device, self.adapter)
-        if self.adapter.dtype(array) != dtype or not self.adapter.is_contiguous(array):
-            return self.adapter.copy(array, dtype)
-        return array
-
-    def checked(self, key: str, shape: Shape, dtype: DType) -> Array:
-        adapter, array = self.fetch(key)
-        allowed = FLOATS if dtype == FLOAT32 else (dtype,)
-        if adapter.dtype(array) not in allowed:
-            raise FormatError(f"{key!r} is {adapter.dtype(array)} but must be {dtype}")
-        if tuple(array.shape) != shape:
-            raise FormatError(f"{key!r} has shape {tuple(array.shape)} but must have {shape}")
-        return array
-
-    def part(self, key: str, shape: Shape, dtype: DType) -> Array:
-        return self.place(self.checked(key, shape, dtype), dtype)
-
-
-def _decode_int8(reader: _Reader, dtype: DType) -> tuple[Layout, Parts]:
+def _decode_int8(reader: PartReader, dtype: DType) -> tuple[Layout, Parts]:
     scales, marker = int8_keys(reader.name)
     if marker in reader.tensors:
         value = reader.tensors[marker]
@@ -167,7 +142,7 @@ def _decode_int8(reader: _Reader, dtype: DType) -> tuple[Layout, Parts]:
     return layout, {"codes": reader.codes, "scales": reader.part(scales, *layout.parts()["scales"])}
 
 
-def _decode_blockwise(reader: _Reader, key: str) -> tuple[Layout, Parts]:
+def _decode_blockwise(reader: PartReader, key: str) -> tuple[Layout, Parts]:
     name = reader.name
     state = _read_state(reader, key)
     nested = "nested_offset" in state or name + _PART_SUFFIXES["nested_scales"] in reader.tensors
@@ -199,7 +174,7 @@ def _decode_blockwise(reader: _Reader, key: str) -> tuple[Layout, Parts]:
     return layout, parts
 
 
-def _as_codes(reader: _Reader, layout: Layout, shape: Shape) -> Array:
+def _as_codes(reader: PartReader, layout: Layout, shape: Shape) -> Array:
     """4-bit codes may be stored as any type: its bytes are the codes."""
     codes, dtype = reader.codes, reader.adapter.dtype(reader.codes)
     if dtype.hasobject or (layout.format not in FOUR_BIT and dtype != UINT8):
@@ -213,12 +188,10 @@ def _as_codes(reader: _Reader, layout: Layout, shape: Shape) -> Array:
     return reader.adapter.view(codes, shape, UINT8)
 
 
-def _read_state(reader: _Reader, key: str) -> dict[str, Any]:
-    adapter, array = reader.fetch(key)
-    if adapter.dtype(array) != UINT8 or math.prod(array.shape) > MAX_STATE_BYTES:
-        raise FormatError(f"{key!r} must be JSON text as uint8, of at most {MAX_STATE_BYTES} bytes")
+def _read_state(reader: PartReader, key: str) -> dict[str, Any]:
+    text = reader.text(key)
     try:
-        state = json.loads(_arrays.to_numpy(array).tobytes())
+        state = json.loads(text)
     except (ValueError, RecursionError) as error:
         raise FormatError(f"{key!r} is not valid JSON: {error}") from None
     if not isinstance(state, dict):
@@ -231,11 +204,7 @@ def _layout_of(state: dict[str, Any], nested: bool) -> Layout:
     if format == "dynamic8" and state["version"] != VERSION:
         raise ValueError(f"version is {state['version']!r}, not {VERSION}: upgrade fewbits")
     dtype = _checks.choice("dtype", state["dtype"], FLOAT_NAMES)
-    if not isinstance(state["shape"], list) or len(state["shape"]) > layouts.MAX_DIMENSIONS:
-        raise ValueError(f"shape must be a list of at most {layouts.MAX_DIMENSIONS} integers")
-    shape = tuple(_checks.integer("shape", n, 0, layouts.MAX_ELEMENTS) for n in state["shape"])
-    if math.prod(max(n, 1) for n in shape) > layouts.MAX_ELEMENTS:
-        raise ValueError(f"shape {shape} is beyond the limit of 2**48 elements")
+    shape = layouts.checked_shape(state["shape"])
     blocksize = layouts.check_blocksize("blocksize", format, state["blocksize"])
     second = 0
     if nested:

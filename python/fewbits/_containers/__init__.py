@@ -1,0 +1,1 @@
+"""Containers: the keys under which checkpoints keep a weight's parts. One module each."""

@@ -1,0 +1,78 @@
+"""Every named format. A reader makes variants of a row with `Layout` or `Format.variant`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from fewbits._formats import levels
+from fewbits._formats.format import ROW, Format
+
+NESTED_BLOCKSIZE = 256  # of bitsandbytes' 4-bit formats
+_SUPERBLOCK = 256  # elements under one float16 factor in GGUF's k-quants
+
+
+def _nibbles(name: str, table: tuple[float, ...], scales: str, block: int, **more: Any) -> Format:
+    return Format(name, "low_nibble_first", scales, block, table, **more)
+
+
+def _signed(name: str, bits: int, block: int) -> Format:
+    """Integers around zero. A nibble holds its level plus 2**(bits - 1), and a byte its level."""
+    if bits > 4:
+        return Format(name, "int8", "float16", block)
+    return _nibbles(name, levels.integers(bits, signed=True), "float16", block)
+
+
+def _unsigned(name: str, bits: int, block: int) -> Format:
+    """Integers from zero, with a min for each block."""
+    center = 2 ** (bits - 1)
+    if bits > 4:
+        return Format(name, "uint8", "float16", block, mins=True, center=center)
+    table = levels.integers(bits, signed=False)
+    return _nibbles(name, table, "float16", block, mins=True, center=center)
+
+
+def _k_quant(base: Format) -> Format:
+    """Byte scales under a float16 factor. ggml subtracts mins, so their factor is its negative."""
+    return base.variant(
+        scales="uint8" if base.mins else "int8",
+        nested="float16",
+        nested_blocksize=_SUPERBLOCK // base.blocksize,
+    )
+
+
+_ROWS = (
+    # bitsandbytes
+    Format("nf4", "high_nibble_first", "float32", 64, levels.NF4, flat=True),
+    Format("fp4", "high_nibble_first", "float32", 64, levels.FP4, flat=True),
+    Format("dynamic8", "table", "float32", 256, flat=True),
+    Format("int8", "int8", "float32", ROW, gain=1 / 127),
+    # GPTQ, AWQ and compressed-tensors, which may add zero points and permute columns
+    *(_signed(f"int{bits}", bits, 128) for bits in (2, 3, 4)),
+    # MLX
+    *(_unsigned(f"uint{bits}", bits, 64) for bits in (2, 3, 4, 5, 6, 8)),
+    # Floats. A scale or factor of the whole tensor is repeated for each row.
+    _nibbles("mxfp4", levels.E2M1, "e8m0", 32),
+    _nibbles("nvfp4", levels.E2M1, "e4m3", 16, nested="float32"),
+    Format("fp8", "e4m3", "float32", ROW),
+    Format("mxfp8", "e4m3", "e8m0", 32),
+    # GGUF
+    _signed("q4_0", 4, 32),
+    _unsigned("q4_1", 4, 32),
+    _signed("q5_0", 5, 32),
+    _unsigned("q5_1", 5, 32),
+    _signed("q8_0", 8, 32),
+    _nibbles("iq4_nl", levels.IQ4, "float16", 32),
+    _k_quant(_nibbles("iq4_xs", levels.IQ4, "float16", 32)),
+    _k_quant(_unsigned("q2_k", 2, 16)),
+    _k_quant(_signed("q3_k", 3, 16)),
+    _k_quant(_unsigned("q4_k", 4, 32)),
+    _k_quant(_unsigned("q5_k", 5, 32)),
+    _k_quant(_signed("q6_k", 6, 16)),
+)
+
+# A row's key is its name, but for those that share a name with another.
+CATALOG: dict[str, Format] = {row.name: row for row in _ROWS} | {
+    "block_int8": _signed("int8", 8, 32),
+    "block_fp8": Format("fp8", "e4m3", "float32", 128, block_rows=128),
+    "gguf_mxfp4": _nibbles("mxfp4", levels.DOUBLED_E2M1, "e8m0_half", 32),
+}

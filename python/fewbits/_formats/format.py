@@ -1,0 +1,134 @@
+"""A format as data: how an element is decoded from a weight's parts, in float32.
+
+    scale = scales[block] * nested_scales[run]         the second factor only if nested
+    min   = mins[block] * nested_mins[run]
+    W[n, k] = ((level(code) - zero_points[block]) * scale + min) * gain
+
+Each step rounds once, and is skipped if the format lacks its part. The code and block are those
+of column `positions[k]` if the format is permuted, else of column k.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import re
+from typing import Any
+
+import numpy as np
+
+from fewbits import _checks
+from fewbits._dtypes import FLOAT16, FLOAT32, INT8, UINT8, DType
+
+ROW = 0  # as a block size: a whole row
+MAX_ELEMENTS = 2**48
+
+# How a number is stored, by its name in fb_number, and the dtype of a part that holds such.
+# Types that some array libraries lack are held as their bits.
+NUMBERS: dict[str, DType] = {
+    "float32": FLOAT32,
+    "float16": FLOAT16,
+    "bfloat16": np.dtype(np.int16),
+    "int8": INT8,
+    "uint8": UINT8,
+    "e4m3": UINT8,
+    "e8m0": UINT8,
+    "e8m0_half": UINT8,  # ggml's: half of E8M0, and 255 is a number
+    "table": UINT8,  # an index into 256 float32 that are a part too
+    "low_nibble_first": UINT8,  # an index into the format's 16 levels
+    "high_nibble_first": UINT8,
+}
+FLOAT_NUMBERS = ("float32", "float16", "bfloat16")
+NIBBLES = ("low_nibble_first", "high_nibble_first")
+_CODES = (*NIBBLES, "int8", "uint8", "e4m3", "table")
+_SCALES = (*FLOAT_NUMBERS, "int8", "uint8", "e4m3", "e8m0", "e8m0_half", "table")
+
+
+@dataclasses.dataclass(frozen=True)
+class Format:
+    """Everything about a quantized tensor but its shape. An impossible one cannot be made."""
+
+    name: str  # only a label: kernels go by the rest
+    codes: str  # one of NUMBERS, as are `scales` and `nested`
+    scales: str
+    blocksize: int  # elements that share a scale, or ROW. A row's last block may be short
+    levels: tuple[float, ...] = ()  # of the 16 nibbles
+    flat: bool = False  # blocks run on across rows
+    block_rows: int = 1  # rows of one matrix that share a scale; the last ones may be fewer
+    nested: str | None = None  # a second factor. With "table" scales, a constant is added too
+    nested_blocksize: int = ROW  # blocks in a run, which shares that factor
+    nested_divides: bool = False
+    zero_points: bool = False  # an int8 for each block
+    mins: bool = False  # stored, and nested, as the scales are
+    permuted: bool = False  # columns are stored in another order
+    gain: float = 1.0
+    center: int = 0  # the middle of the levels in use. 16-bit kernels subtract it, to round less
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.name, str) or not re.fullmatch(r"\w{1,32}", self.name, re.ASCII):
+            raise ValueError(f"a format's name must be a short word, not {self.name!r}")
+        _checks.choice("codes", self.codes, _CODES)
+        _checks.choice("scales", self.scales, _SCALES)
+        if self.nested is not None:
+            _checks.choice("nested", self.nested, FLOAT_NUMBERS)
+        checked = {
+            "levels": tuple(_float32("a level", level) for level in self.levels),
+            "gain": _float32("gain", self.gain),
+            "center": _checks.integer("center", self.center, 0, 128),
+            "block_rows": _checks.integer("block_rows", self.block_rows, 1, 2**20),
+        }
+        for field in ("blocksize", "nested_blocksize"):
+            checked[field] = _checks.integer(field, getattr(self, field), 0, MAX_ELEMENTS)
+        for field in ("flat", "nested_divides", "zero_points", "mins", "permuted"):
+            checked[field] = _checks.flag(field, getattr(self, field))
+        for field, value in checked.items():
+            object.__setattr__(self, field, value)
+        for rule, is_broken in self._rules().items():
+            if is_broken:
+                raise ValueError(f"the format {self.name} is impossible: {rule}")
+
+    def _rules(self) -> dict[str, object]:
+        has_rows = not self.blocksize or (self.nested and not self.nested_blocksize)
+        return {
+            "nibbles have 16 levels, and bytes none": len(self.levels) != 16 * (self.bits == 4),
+            "flat blocks know nothing of rows": (
+                self.flat and (has_rows or self.block_rows > 1 or self.permuted)
+            ),
+            "blocks of several rows are not nested": self.block_rows > 1 and self.nested,
+            "it has zero points or mins, not both": self.zero_points and self.mins,
+            "only nested scales have runs": (
+                not self.nested and (self.nested_blocksize or self.nested_divides)
+            ),
+            "scales from a table are multiplied by a float32, and have no mins": (
+                self.scales == "table"
+                and (self.nested != "float32" or self.nested_divides or self.mins)
+            ),
+        }
+
+    @property
+    def bits(self) -> int:
+        """Of a code in memory."""
+        return 4 if self.codes in NIBBLES else 8
+
+    def variant(self, **changes: Any) -> Format:
+        """The format with some fields changed."""
+        return _variant(self, **changes) if changes else self
+
+    def to_json(self) -> dict[str, Any]:
+        """The fields that differ from their defaults, so those must never change."""
+        fields = {
+            field.name: getattr(self, field.name)
+            for field in dataclasses.fields(self)
+            if getattr(self, field.name) != field.default
+        }
+        if self.levels:
+            fields["levels"] = [float(str(np.float32(level))) for level in self.levels]
+        return fields
+
+
+_variant = functools.lru_cache(1024, typed=True)(dataclasses.replace)
+
+
+def _float32(label: str, value: object) -> float:
+    largest = float(np.finfo(FLOAT32).max)
+    return float(np.float32(_checks.real(label, value, -largest, largest)))
