@@ -26,7 +26,7 @@ FLOAT_NAMES = ("float32", "float16", "bfloat16")  # in the order of fb_dtype
 
 def named(name: str) -> DType:
     """NumPy knows the names of ml_dtypes' types only after that has been imported."""
-    if name.startswith(("bfloat", "float8")):
+    if name.startswith(("bfloat", "float4_", "float6_", "float8_")):
         importlib.import_module("ml_dtypes")
     return np.dtype(name)
 

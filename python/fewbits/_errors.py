@@ -1,6 +1,11 @@
 """The package's own exceptions. Wrong arguments raise TypeError or ValueError instead."""
 
 
+def printable(text: str) -> str:
+    """Text that may come from a file, with whatever could steer a terminal escaped."""
+    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
+
+
 class FewbitsError(Exception):
     """The base of every error that fewbits defines."""
 
@@ -17,6 +22,9 @@ class FormatError(FewbitsError):
     """Stored data is incomplete, inconsistent or of an unknown kind."""
 
     __module__ = "fewbits"
+
+    def __str__(self) -> str:
+        return printable(super().__str__())
 
 
 class OutOfMemoryError(BackendError, MemoryError):

@@ -259,22 +259,6 @@ def test_inspect(run, model, tmp_path):
     run("inspect", file, fails="not a whole safetensors file")
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252"])
-@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
-def test_text_however_it_was_saved(tmp_path, encoding, newline):
-    text = '{\n"name": "caf\u00e9 \u20ac"\n}'
-    (tmp_path / "t").write_bytes(text.replace("\n", newline).encode(encoding))
-    assert source.read_text(tmp_path / "t", 1000) == text
-
-
-def test_text_that_is_cut_or_binary(tmp_path):
-    (tmp_path / "t").write_bytes("a\u20ac\u20ac".encode())
-    assert source.read_text(tmp_path / "t", 6) == "a\u20ac"
-    (tmp_path / "t").write_bytes(b"PK\3\4\0\0")
-    with pytest.raises(fb.FormatError, match="save it as UTF-8"):
-        source.read_text(tmp_path / "t", 1000)
-
-
 def test_exemptions_hit_only_their_layers(need):
     converts = need("transformers.quantizers.quantizers_utils").should_convert_module
     quantized = ["decoder.layers.11.q_proj", "decoder.layers.1.gate_proj", "decoder.layers.1.fc.0"]

@@ -8,7 +8,7 @@ import fewbits as fb
 import numpy as np
 import pytest
 import reference
-import safetensors.numpy
+from fewbits._files import safetensors_file
 from reference import FORMATS, assert_same_bits
 
 W = reference.varied((48, 64), "bfloat16")
@@ -151,13 +151,12 @@ def test_a_failed_save_loses_nothing(tmp_path, monkeypatch):
         with pytest.raises((TypeError, ValueError), match=message):
             fb.save(path, tensors)
 
-    def interrupted(arrays, temporary, metadata):
-        with open(temporary, "wb") as file:
-            file.write(b"half")
+    def interrupted(file, arrays, metadata):
+        file.write(b"half")
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch:
-        patch.setattr(safetensors.numpy, "save_file", interrupted)
+        patch.setattr(safetensors_file, "write", interrupted)
         with pytest.raises(KeyboardInterrupt):
             fb.save(path, {"w": NESTED})
     assert (os.listdir(tmp_path), path.read_bytes()) == (["a"], before)

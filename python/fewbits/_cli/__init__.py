@@ -7,12 +7,14 @@ has `add_arguments(parser)` and `run(options)`, which returns the exit status.
 from __future__ import annotations
 
 import argparse
+import io
 import os
 import sys
 from collections.abc import Sequence
 
 import fewbits
 from fewbits._cli._plugins import add_subcommands
+from fewbits._errors import printable
 
 _INTERRUPTED = 130
 
@@ -25,6 +27,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     command = options.command_module
     if getattr(command, "RUNS_USER_CODE", False):  # whose errors keep their tracebacks
         return int(command.run(options))
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a tensor's name may be in any script
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         status = int(command.run(options))
         sys.stdout.flush()
@@ -34,6 +38,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
     except (fewbits.FewbitsError, OSError, ValueError, MemoryError) as error:
-        print(f"fewbits {options.command}: {str(error) or type(error).__name__}", file=sys.stderr)
+        lines = f"fewbits {options.command}: {str(error) or type(error).__name__}".split("\n")
+        print(*map(printable, lines), sep="\n", file=sys.stderr)
         return 1
     return status

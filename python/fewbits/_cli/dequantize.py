@@ -5,8 +5,8 @@ from __future__ import annotations
 import argparse
 
 from fewbits._cli import _paths
+from fewbits._cli._sizes import size
 from fewbits._convert import models
-from fewbits._convert.progress import size
 from fewbits._dtypes import FLOAT_NAMES
 
 

@@ -11,9 +11,10 @@ import math
 import sys
 
 from fewbits._cli import _paths
+from fewbits._cli._sizes import size
 from fewbits._convert import validation
-from fewbits._convert.progress import printable, size
 from fewbits._convert.source import Source
+from fewbits._errors import printable
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

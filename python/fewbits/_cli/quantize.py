@@ -12,9 +12,10 @@ import statistics
 from pathlib import Path
 
 from fewbits._cli import _paths
+from fewbits._cli._sizes import size
 from fewbits._convert import models, selection
-from fewbits._convert.progress import printable, size
 from fewbits._convert.source import Source
+from fewbits._errors import printable
 from fewbits._formats.layout import FOUR_BIT
 
 _WORST_SHOWN = 5

@@ -8,22 +8,24 @@ import os
 import shutil
 import signal
 import sys
-import tempfile
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from fewbits import _files
 from fewbits._arrays import HostArray
-from fewbits._convert.source import CONFIG, INDEX, WEIGHTS, Source
+from fewbits._convert import staging
+from fewbits._convert.source import Source
+from fewbits._errors import FormatError
+from fewbits._files.folder import CONFIG, INDEX, NAMED_WEIGHTS, WEIGHTS
 from fewbits._files.reader import Checkpoint
+from fewbits._files.safetensors_file import Stored
 from fewbits._tensor import QuantizedTensor
 
 SHARD_BYTES = 500 * 10**6
 
-_STAGING = ".fewbits-partial-"
-_LOCK = "lock"
+_MAX_LINKS = 40  # in a row, as on Linux
 
 
 def is_single_file(name: str) -> bool:
@@ -35,11 +37,11 @@ class Writer:
 
     def __init__(self, folder: Path, shard_bytes: float) -> None:
         self.folder, self.shard_bytes, self.nbytes = folder, shard_bytes, 0
-        self._held: dict[str, QuantizedTensor | HostArray] = {}
+        self._held: dict[str, QuantizedTensor | HostArray | Stored] = {}
         self._held_bytes = 0
         self._shards: list[Path] = []
 
-    def add(self, name: str, tensor: QuantizedTensor | HostArray) -> None:
+    def add(self, name: str, tensor: QuantizedTensor | HostArray | Stored) -> None:
         if self._held and self._held_bytes + tensor.nbytes > self.shard_bytes:
             self._flush()
         self._held[name] = tensor
@@ -58,7 +60,9 @@ class Writer:
         count, files = len(self._shards), {}
         for number, shard in enumerate(self._shards, 1):
             name = WEIGHTS if count == 1 else f"model-{number:05}-of-{count:05}.safetensors"
-            for key, entry in Checkpoint(str(shard)).entries.items():
+            with Checkpoint(str(shard)) as written:
+                entries = written.entries
+            for key, entry in entries.items():
                 if key in files:
                     raise ValueError(f"two tensors need the key {key!r}")
                 files[key] = name
@@ -75,7 +79,9 @@ class Writer:
         target = (folder or self.folder) / path.name
         if path.is_file():
             shutil.copyfile(path, target)
-        elif path.is_dir() and not (folder and path.is_symlink()):
+        elif not path.exists():
+            raise FormatError(f"{path} is a link to a missing file: restore it, or remove the link")
+        elif path.is_dir() and not (folder and path.is_symlink()) and path != self.folder.parent:
             target.mkdir()
             for child in path.iterdir():
                 self.copy(child, target)
@@ -83,46 +89,67 @@ class Writer:
 
 @contextlib.contextmanager
 def writing(
-    name: str, source: Source, config: dict[str, Any] | None, replace: bool
+    name: str,
+    source: Source,
+    config: dict[str, Any] | None,
+    replace: bool,
+    other_inputs: Sequence[Path] = (),
 ) -> Iterator[Writer]:
     """The destination gets the tensors added, `config` and the source's other files."""
     target, single = Path(os.path.realpath(name)), is_single_file(name)
     if single and source.folder:
         raise ValueError(f"{source.folder} is a model's folder, so {name} must be a folder too")
-    _check_target(target, source, single, replace)
+    inputs = [*source.paths(), *other_inputs]
+    for folder in staging.abandoned(target.parent):
+        if not _needed_by(folder, inputs):
+            staging.recover(folder)
+    _check_target(target, inputs, single, replace)
     companions = source.companions()
     target.parent.mkdir(parents=True, exist_ok=True)
-    with _exiting_on_signals(), _staging(target.parent) as staging:
-        writer = Writer(staging / "new", float("inf") if single else SHARD_BYTES)
-        writer.folder.mkdir()
+    with _exiting_on_signals(), staging.building(target) as new:
+        writer = Writer(new, float("inf") if single else SHARD_BYTES)
         for path in companions:
             writer.copy(path)
         if config is not None:
-            writer.write_json(CONFIG, config)
+            writer.write_json(CONFIG, {k: v for k, v in config.items() if k != NAMED_WEIGHTS})
         yield writer
         writer.finish()
-        for path in (*writer.folder.rglob("*"), writer.folder):
-            _sync(path)
-        _check_target(target, source, single, replace)  # much time may have passed
+        for path in (*new.rglob("*"), new):
+            staging.sync(path)
+        _check_target(target, inputs, single, replace)  # much time may have passed
         if single:
-            os.replace(writer.folder / WEIGHTS, target)
-        elif replace:
-            _swap(writer.folder, target, staging / "old")
+            os.replace(new / WEIGHTS, target)
+        elif replace and target.exists():
+            staging.replace(new, target)
         else:
-            with contextlib.suppress(FileNotFoundError):
-                target.rmdir()  # like the rename, it fails rather than lose a latecomer's files
-            writer.folder.rename(target)
-        _sync(target.parent)
+            if sys.platform == "win32" and target.exists():
+                target.rmdir()
+            new.rename(target)  # which fails rather than lose a latecomer's files
+        staging.sync(target.parent)
 
 
-def _check_target(target: Path, source: Source, single: bool, replace: bool) -> None:
+def _needed_by(place: Path, inputs: Sequence[Path]) -> Path | None:
+    """An input that lies in a file or folder, or is reached through a link that does."""
+    for path in inputs:
+        if any(os.path.exists(step) and step.samefile(place) for step in _route(path)):
+            return path
+    return None
+
+
+def _route(path: Path, links: int = 0) -> Iterator[Path]:
+    """Every file and folder that opening `path` passes through."""
+    path = path.absolute()
+    for step in (path, *path.parents):
+        yield step
+        if links < _MAX_LINKS and step.is_symlink():
+            yield from _route(step.parent / step.readlink(), links + 1)
+
+
+def _check_target(target: Path, inputs: Sequence[Path], single: bool, replace: bool) -> None:
     if not os.path.lexists(target):
         return
-    files = [Path(file) for file in source.tensors.metadata]
-    if any(
-        target in (file.resolve(), *file.parent.resolve().joinpath("_").parents) for file in files
-    ):
-        raise ValueError(f"{target} holds the source: choose another destination")
+    if needed := _needed_by(target, inputs):
+        raise ValueError(f"{target} holds the source ({str(needed)!r}): choose another destination")
     if not (target.is_file() if single else target.is_dir()):
         raise FileExistsError(f"{target} exists and is not a {'file' if single else 'folder'}")
     if os.path.ismount(target) or target == Path.cwd():
@@ -133,53 +160,6 @@ def _check_target(target: Path, source: Source, single: bool, replace: bool) -> 
         raise FileExistsError(f"{target} exists: pass --force to replace it")
     if not single and not any((target / name).is_file() for name in (WEIGHTS, INDEX)):
         raise FileExistsError(f"{target} holds no {WEIGHTS}, and --force replaces only a model")
-
-
-def _swap(new: Path, target: Path, old: Path) -> None:
-    try:
-        if target.exists():
-            target.rename(old)
-        new.rename(target)
-    finally:
-        if old.exists() and not target.exists():
-            old.rename(target)
-
-
-def _sync(path: Path) -> None:
-    if sys.platform == "win32" and path.is_dir():
-        return
-    descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
-
-
-@contextlib.contextmanager
-def _staging(parent: Path) -> Iterator[Path]:
-    """A private folder, locked while in use. Those that killed runs left behind are removed."""
-    for stale in parent.glob(f"{_STAGING}*"):
-        with contextlib.suppress(OSError), open(stale / _LOCK, "rb+") as lock:
-            if _try_lock(lock.fileno()):
-                shutil.rmtree(stale)
-    folder = Path(tempfile.mkdtemp(prefix=_STAGING, dir=parent))
-    try:
-        with open(folder / f"{_LOCK}.new", "wb") as lock:
-            if _try_lock(lock.fileno()):  # only then may others judge the folder by it
-                os.rename(lock.name, folder / _LOCK)
-            yield folder
-    finally:
-        shutil.rmtree(folder, ignore_errors=True)
-
-
-def _try_lock(descriptor: int) -> bool:
-    try:
-        import fcntl
-
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except (ImportError, OSError):
-        return False
-    return True
 
 
 @contextlib.contextmanager

@@ -14,11 +14,12 @@ from fewbits import _files
 from fewbits._arrays import HostArray
 from fewbits._containers import keys
 from fewbits._convert import destination, selection
-from fewbits._convert.progress import Progress
-from fewbits._convert.source import Source, read_text
+from fewbits._convert.progress import progress_bar
+from fewbits._convert.source import Source
 from fewbits._dtypes import FLOAT32, FLOAT_NAMES, FLOATS, named
 from fewbits._errors import FewbitsError
 from fewbits._files.reader import DTYPE_NAMES
+from fewbits._files.text import read_text
 from fewbits._formats.layout import FOUR_BIT
 from fewbits._ops import codec
 from fewbits._tensor import QuantizedTensor
@@ -53,23 +54,26 @@ def quantize(source: Source, target: str, recipe: Recipe, replace: bool) -> Outc
     architecture.require_loadable()
     kept = _kept(source, architecture, recipe.skip)
     chosen = [name for name in source.tensors if name not in kept]
-    config = source.config and source.config | {SETTINGS: _settings(source, recipe, kept, chosen)}
+    config = source.config
+    if config is not None:
+        config = config | {SETTINGS: _settings(source, recipe, kept, chosen)}
     outcome = Outcome({}, kept, 0, [])
-    with destination.writing(target, source, config, replace) as writer:
+    texts = [recipe.calibration] if recipe.calibration else []
+    with destination.writing(target, source, config, replace, texts) as writer:
         encode = _encoder(source, recipe, chosen, outcome)
-        with Progress(source.nbytes) as progress:
+        with progress_bar(source.nbytes) as progress:
             for name, entry in source.tensors.entries.items():
-                values = source.tensors[name]
                 if name in kept:
-                    writer.add(name, values)
+                    writer.add(name, source.tensors.stored(name))
                 else:
+                    values = source.tensors[name]
                     if architecture.is_transposed(name):
                         values = np.ascontiguousarray(values.T)
                     q = _naming_faults(encode, name, values)
                     outcome.errors[name] = _error(values, q)
                     writer.add(name, q)
-                del values  # before the next is read
-                progress.advance(entry.nbytes)
+                    del values  # before the next is read
+                progress.update(entry.nbytes)
     outcome.nbytes = writer.nbytes
     return outcome
 
@@ -185,16 +189,35 @@ def dequantize(source: Source, target: str, dtype: str | None, replace: bool) ->
         config |= {key: dtype for key in ("dtype", "torch_dtype") if key in config}
     with (
         destination.writing(target, source, config, replace) as writer,
-        Progress(source.nbytes) as progress,
+        progress_bar(source.nbytes) as progress,
     ):
         for name, tensor in _files.read_tensors(source.tensors):
-            if isinstance(tensor, QuantizedTensor):
-                values = codec.dequantize(tensor, dtype=dtype)
-                if architecture.is_transposed(name):
-                    values = np.ascontiguousarray(values.T)
-            else:
-                values = tensor.astype(named(dtype)) if dtype and tensor.dtype in FLOATS else tensor
+            values = _as_floats(name, tensor, dtype)
+            if isinstance(tensor, QuantizedTensor) and architecture.is_transposed(name):
+                values = np.ascontiguousarray(values.T)
             writer.add(name, values)
-            progress.advance(tensor.nbytes)
-        progress.advance(source.nbytes)  # the keys that only describe a tensor
+            progress.update(min(tensor.nbytes, source.nbytes - progress.n))
+        progress.update(source.nbytes - progress.n)  # the keys that only describe a tensor
     return count, writer.nbytes
+
+
+def _as_floats(name: str, tensor: QuantizedTensor | HostArray, dtype: str | None) -> HostArray:
+    """Refuses to turn a finite value into infinity."""
+    values: HostArray
+    if isinstance(tensor, QuantizedTensor):
+        values = codec.dequantize(tensor, dtype=dtype)
+    elif dtype and tensor.dtype in FLOATS:
+        with np.errstate(over="ignore"):
+            values = tensor.astype(named(dtype), copy=False)
+    else:
+        return tensor
+    lost = np.isinf(values)
+    if lost.any() and not isinstance(tensor, QuantizedTensor):
+        lost &= np.isfinite(tensor)  # infinity is at home in a mask
+    if lost.any():
+        wider = "bfloat16 or float32" if values.dtype.name == "float16" else "float32"
+        advice = "its scales are damaged" if values.dtype == FLOAT32 else f"pass --dtype {wider}"
+        raise ValueError(
+            f"{name!r} has {lost.sum()} values that would be infinite in {values.dtype}: {advice}"
+        )
+    return values

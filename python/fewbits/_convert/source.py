@@ -2,20 +2,13 @@
 
 from __future__ import annotations
 
-import codecs
-import json
 import os
 import re
 from pathlib import Path
-from typing import Any
 
-from fewbits._errors import FewbitsError, FormatError
+from fewbits._errors import FewbitsError
+from fewbits._files.folder import CONFIG, INDEX, WEIGHTS, read_config
 from fewbits._files.reader import Checkpoint
-
-CONFIG = "config.json"
-WEIGHTS = "model.safetensors"
-INDEX = f"{WEIGHTS}.index.json"
-MAX_CONFIG_BYTES = 2**26
 
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 _HUB_FILES = ["*.safetensors", "*.json", "*.txt", "*.model", "*.spm", "*.tiktoken", "*.jinja"]
@@ -26,12 +19,6 @@ _ANY_WEIGHTS = re.compile(
 )
 # Those of tokenizers, and the stages of a sentence-transformers model.
 _COMPANION_FOLDERS = re.compile(r"additional_chat_templates|\d+_[A-Z]\w*")
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
 
 
 class Source:
@@ -44,11 +31,11 @@ class Source:
         self.folder: Path | None = None
         if path.is_dir():
             self.folder = path
-        elif path.name in (WEIGHTS, INDEX) and (path.parent / CONFIG).exists() and not alone:
+        elif path.name in (WEIGHTS, INDEX) and os.path.lexists(path.parent / CONFIG) and not alone:
             self.folder = path.parent
-        self.config: dict[str, Any] | None = None
-        if self.folder and (self.folder / CONFIG).exists():
-            self.config = _read_config(self.folder / CONFIG)
+        self.config = read_config(str(self.folder)) if self.folder else None
+        if self.config is not None:
+            self.tensors.require_current()  # or the config could be another model's
 
     @property
     def nbytes(self) -> int:
@@ -62,12 +49,21 @@ class Source:
             if _is_companion(path)
         ]
 
+    def paths(self) -> list[Path]:
+        """All that belongs to the model, whether it is read or not."""
+        found = [Path(file) for file in self.tensors.files]
+        if self.folder:
+            found += [self.folder, *(path for path in self.folder.iterdir() if not path.is_dir())]
+        for companion in filter(Path.is_dir, self.companions()):
+            found += companion.rglob("*")
+        return found
+
 
 def _is_companion(path: Path) -> bool:
     if path.is_dir():
         return bool(_COMPANION_FOLDERS.fullmatch(path.name))
     is_other = path.name.startswith(".") or path.name == CONFIG or _ANY_WEIGHTS.fullmatch(path.name)
-    return path.is_file() and not is_other
+    return (path.is_file() or not path.exists()) and not is_other  # a broken link is reported
 
 
 def _download(name: str) -> str:
@@ -88,30 +84,3 @@ def _download(name: str) -> str:
         reason = " ".join(str(error).split())
         raise FewbitsError(f"{missing}, and the Hugging Face Hub gave none: {reason}") from None
     return str(folder)
-
-
-def read_text(path: Path, limit: int) -> str:
-    """The text in the first `limit` bytes of a file, however an editor saved it."""
-    with open(path, "rb") as file:
-        data = file.read(limit)
-    marked = [encoding for mark, encoding in _MARKS.items() if data.startswith(mark)]
-    for encoding in marked[:1] or ["utf-8-sig", "cp1252"]:
-        try:
-            text = codecs.getincrementaldecoder(encoding)().decode(data, len(data) < limit)
-        except UnicodeDecodeError:
-            continue
-        if "\0" not in text:
-            return text.replace("\r\n", "\n").replace("\r", "\n")
-    raise FormatError(f"{path} is not text in a known encoding: save it as UTF-8")
-
-
-def _read_config(path: Path) -> dict[str, Any]:
-    if not path.is_file() or path.stat().st_size >= MAX_CONFIG_BYTES:
-        raise FormatError(f"{path} must be a file of less than {MAX_CONFIG_BYTES} bytes")
-    try:
-        config = json.loads(read_text(path, MAX_CONFIG_BYTES))
-    except (ValueError, RecursionError) as error:
-        raise FormatError(f"{path} is not valid JSON: {error}") from None
-    if not isinstance(config, dict):
-        raise FormatError(f"{path} must hold a JSON object")
-    return config

@@ -7,14 +7,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fewbits import _files
 from fewbits._arrays import HostArray
 from fewbits._containers import keys
 from fewbits._convert.models import SETTINGS
-from fewbits._convert.source import CONFIG, Source
-from fewbits._dtypes import FLOAT16, Shape, is_bfloat16
+from fewbits._convert.source import Source
+from fewbits._dtypes import FLOAT16, Shape
 from fewbits._errors import FormatError
+from fewbits._files.folder import CONFIG
 from fewbits._files.reader import DTYPE_NAMES
+from fewbits._files.tensors import recorded_dtypes
 from fewbits._formats.layout import FOUR_BIT
 
 
@@ -30,7 +31,7 @@ class Listing(NamedTuple):
 
 def examine(source: Source) -> tuple[list[Listing], list[str]]:
     checkpoint, entries = source.tensors, source.tensors.entries
-    int8_dtypes = _files._int8_dtypes(checkpoint)
+    int8_dtypes = recorded_dtypes(checkpoint)
     tensors, problems, plain = [], [], dict(entries)
     for name in keys.quantized_names(entries):
         own = [*keys.keys_of(name, "nf4"), *keys.int8_keys(name)]
@@ -45,17 +46,19 @@ def examine(source: Source) -> tuple[list[Listing], list[str]]:
         form = (layout.format, layout.blocksize, bool(layout.nested_blocksize))
         tensors.append(Listing(name, layout.shape, layout.dtype.name, nbytes, *form))
     for name, entry in plain.items():
-        dtype = DTYPE_NAMES.get(entry.dtype)
-        if dtype and _has_nan(checkpoint[name]):  # infinity is at home in a mask
-            problems.append(f"{name!r} holds NaN")
-        tensors.append(Listing(name, entry.shape, dtype or entry.dtype, entry.nbytes))
+        try:
+            if _has_nan(checkpoint[name]):  # infinity is at home in a mask
+                problems.append(f"{name!r} holds NaN")
+        except FormatError as error:
+            problems.append(str(error))
+        tensors.append(Listing(name, entry.shape, DTYPE_NAMES[entry.dtype], entry.nbytes))
     tensors.sort(key=lambda tensor: re.sub(r"\d+", lambda n: n[0].zfill(12), tensor.name))
     formats = {tensor.format for tensor in tensors if tensor.format}
     return tensors, problems + _disagreements(source, formats)
 
 
 def _has_nan(values: HostArray) -> bool:
-    return (values.dtype.kind == "f" or is_bfloat16(values.dtype)) and bool(np.isnan(values).any())
+    return values.dtype.kind not in "biu" and bool(np.isnan(values).any())
 
 
 def _disagreements(source: Source, formats: set[str]) -> list[str]:
