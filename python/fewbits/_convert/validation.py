@@ -34,13 +34,14 @@ def examine(source: Source) -> tuple[list[Listing], list[str]]:
     int8_dtypes = recorded_dtypes(checkpoint)
     tensors, problems, plain = [], [], dict(entries)
     for name in keys.quantized_names(entries):
-        own = [*keys.keys_of(name, "nf4"), *keys.int8_keys(name)]
-        nbytes = sum(plain.pop(key).nbytes for key in own if key in plain)
         try:
             layout, parts = keys.decode(checkpoint, name, int8_dtypes.get(name, FLOAT16))
         except FormatError as error:
             problems.append(str(error))
+            own = (f"{name}.", *keys.int8_keys(name))
+            plain = {k: entry for k, entry in plain.items() if not f"{k}.".startswith(own)}
             continue
+        nbytes = sum(plain.pop(key).nbytes for key in keys.keys_of(name, layout) if key in plain)
         if not all(np.isfinite(part).all() for part in parts.values() if part.dtype.kind == "f"):
             problems.append(f"{name!r} has scales that are NaN or infinite")
         form = (layout.format, layout.blocksize, bool(layout.nested_blocksize))
