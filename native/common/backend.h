@@ -67,12 +67,23 @@ typedef struct fb_kernel {
   fb_status (*launch)(const fb_context* context, const fb_plan* plan, const fb_operands* operands);
 } fb_kernel;
 
+/* Whether a row that supports a plan's weight and each sibling's runs them all in one launch. */
+bool fb_backend_joins(const fb_kernel* row, const fb_plan* plan);
+
 /* The table, in sections: each is an array ending in a row with no name. A null ends the list. */
 extern const fb_kernel* const fb_kernel_sections[];
 
 /* Rows of one expert, or of the whole weight. */
 FB_INLINE int64_t fb_plan_n(const fb_plan* plan) {
   return plan->groups ? plan->weight->rows / plan->groups : plan->weight->rows;
+}
+
+/* The plan that a sibling would have alone, with the tuning of the whole. */
+FB_INLINE fb_plan fb_sibling_plan(const fb_plan* plan, int sibling) {
+  fb_plan alone = *plan;
+  alone.weight = plan->siblings[sibling].weight;
+  alone.sibling_count = 0;
+  return alone;
 }
 
 /* Columns of x and of y. */

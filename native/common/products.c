@@ -32,24 +32,39 @@ static fb_status check_request(const fb_plan* plan) {
              (long long)plan->groups, (long long)plan->weight->rows);
   FB_REQUIRE(plan->kernel == FB_ANY_KERNEL || kernel_at(plan->kernel), "unknown kernel %d",
              plan->kernel);
+  FB_REQUIRE((unsigned)plan->sibling_count <= FB_MOST_SIBLINGS, "%d siblings", plan->sibling_count);
+  for (int i = 0; i < plan->sibling_count; i++) {
+    const fb_sibling* sibling = &plan->siblings[i];
+    FB_TRY(fb_check_weight(sibling->weight));
+    FB_REQUIRE(plan->product == FB_LINEAR && !plan->groups && sibling->y && !is_empty(plan) &&
+                   sibling->weight->rows && sibling->weight->cols == plan->weight->cols,
+               "siblings need a plain linear product, outputs, and the same number of columns");
+  }
   return FB_OK;
+}
+
+static bool supports(const fb_kernel* row, const fb_plan* plan) {
+  for (int i = 0; i < plan->sibling_count; i++) {
+    const fb_plan alone = fb_sibling_plan(plan, i);
+    if (!row->supports(&alone)) return false;
+  }
+  return row->supports(plan) && (!plan->sibling_count || fb_backend_joins(row, plan));
 }
 
 static fb_status choose(const fb_context* context, fb_plan* plan) {
   (void)context; /* rows read the target from the plan */
   const fb_plan request = *plan;
   bool found = false;
-  double lowest = 0;
   const fb_kernel* row;
   for (int32_t index = 0; (row = kernel_at(index)); index++) {
     if (request.kernel != FB_ANY_KERNEL && request.kernel != index) continue;
-    if ((!row->launch && !request.has_dense) || !row->supports(&request)) continue;
+    if ((!row->launch && !request.has_dense) || !supports(row, &request)) continue;
     fb_plan candidate = request;
     const double cost = row->cost(&candidate);
-    if (found && cost >= lowest) continue;
+    if (found && cost >= plan->microseconds) continue;
     found = true;
-    lowest = cost;
     *plan = candidate;
+    plan->microseconds = cost;
     plan->kernel = index;
     plan->use_dense = !row->launch;
   }
@@ -64,6 +79,7 @@ fb_status fb_make_plan(fb_plan* plan) {
   FB_TRY(check_request(plan));
   plan->use_dense = 0;
   plan->workspace_bytes = 0;
+  plan->microseconds = 0;
   memset(plan->tuning, 0, sizeof plan->tuning);
   if (is_empty(plan)) return FB_OK;
   FB_RETURN_ON_TARGET(plan->target, 0, choose(context, plan));

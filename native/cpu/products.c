@@ -132,3 +132,8 @@ static const fb_kernel kernels[] = {ROW(mixed, ""),      ROW(fixed, ""),  ROW(fi
                                     ROW(pairs, "_bf16"), ROW(amx, ""),    {0}};
 
 const fb_kernel* const fb_kernel_sections[] = {kernels, fb_int8_kernels, NULL};
+
+bool fb_backend_joins(const fb_kernel* row, const fb_plan* plan) {
+  (void)row, (void)plan; /* a call costs too little here to be worth sharing */
+  return false;
+}

@@ -158,6 +158,14 @@ struct MmaTiles {
   }
 };
 
+// Tiles of this many outputs, over a weight and its siblings.
+int64_t joint_tiles(const fb_plan* plan, int outputs) {
+  int64_t tiles = fb_ceil_div(fb_plan_n(plan), outputs);
+  for (int i = 0; i < plan->sibling_count; i++)
+    tiles += fb_ceil_div(plan->siblings[i].weight->rows, outputs);
+  return tiles;
+}
+
 template <int kRows>
 struct MmaRows {
   static bool supports(const fb_plan* plan) {
@@ -178,17 +186,20 @@ struct MmaRows {
     constexpr double kLoneClocks = 900;
     const double step_clocks =
         std::max(70 + 6.4 * kRows, kRows * kOutputStep * kDepth / mma_rate(device));
-    const double reading = weight_time(plan);
-    const int64_t all_outputs = fb_plan_n(plan) * slots;
+    const double reading = weight_time(plan) * joint_tiles(plan, 1) / fb_plan_n(plan);
+    const int64_t all_outputs = joint_tiles(plan, 1) * slots;
     const int64_t fewest_waves = fb_ceil_div(all_outputs, kMostOutputs * device.processors);
     Best best = {plan};
     // Tiles that just fill a whole number of waves, down to the smallest, which always has room.
     for (const int64_t wanted :
          {fewest_waves, fewest_waves + 1, 2 * fewest_waves + 2, all_outputs}) {
-      const int outputs =
+      int outputs =
           int(fb_round_up(fb_ceil_div(all_outputs, wanted * device.processors), kOutputStep));
-      const int64_t waves =
-          fb_ceil_div(fb_ceil_div(fb_plan_n(plan), outputs) * slots, device.processors);
+      // Each sibling ends in a part-filled tile, which may spill into another wave.
+      if (plan->sibling_count && outputs < kMostOutputs &&
+          joint_tiles(plan, outputs) * slots > wanted * device.processors)
+        outputs += kOutputStep;
+      const int64_t waves = fb_ceil_div(joint_tiles(plan, outputs) * slots, device.processors);
       for (int splits = 1; splits <= fb_min(chunks, kMostWarps); splits++) {
         int teams = kMostWarps / splits;
         while (teams && shared_bytes(teams * splits, splits, outputs, row_pairs(plan->m, kRows)) >
@@ -320,5 +331,13 @@ const fb_kernel kernels[] = {
 }  // namespace fb
 
 const fb_kernel* const fb_kernel_sections[] = {fb::kernels, fb_int8_kernels, nullptr};
+
+bool fb_backend_joins([[maybe_unused]] const fb_kernel* row, [[maybe_unused]] const fb_plan* plan) {
+#ifdef FB_HIP
+  return false;
+#else
+  return row->launch == fb::mma_rows::run && fb::mma_rows::joins(plan);
+#endif
+}
 
 #endif

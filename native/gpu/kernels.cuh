@@ -55,6 +55,8 @@ constexpr int shared_bytes(int warps, int splits, int outputs, int pairs) {
   return 33 * 1024 + warps * 4608 + splits * outputs * pairs * 8;
 }
 Launcher run;  // tiles of 8 or 16 rows
+// Whether one instance of the kernel serves the weight and its siblings.
+bool joins(const fb_plan* plan);
 }  // namespace mma_rows
 
 namespace mma_ring {

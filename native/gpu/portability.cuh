@@ -57,6 +57,8 @@ FB_DEVICE T shuffle(T value, int lane) {
   return __shfl(value, lane & (kLanes - 1), kLanes);
 }
 
+FB_DEVICE float quick_exp2(float value) { return exp2f(value); }
+
 FB_DEVICE float half_to_float(uint16_t bits) { return __half2float(__ushort_as_half(bits)); }
 FB_DEVICE uint16_t float_to_half(float value) {
 #ifdef __AMDGCN__
@@ -86,6 +88,12 @@ FB_DEVICE T shuffle_xor(T value, int mask) {
 template <class T>
 FB_DEVICE T shuffle(T value, int lane) {
   return __shfl_sync(~0u, value, lane);
+}
+
+// One instruction, since it leaves out subnormal results.
+FB_DEVICE float quick_exp2(float value) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(value));
+  return value;
 }
 
 FB_DEVICE float half_to_float(uint16_t bits) {

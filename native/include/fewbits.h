@@ -135,6 +135,15 @@ typedef enum fb_product {
 
 #define FB_ANY_KERNEL -1
 
+/* A further weight that meets the same x, as k and v do beside q. It has its own bias and y. */
+typedef struct fb_sibling {
+  const fb_weight* weight;
+  uintptr_t bias; /* may be null */
+  uintptr_t y;    /* (16) */
+} fb_sibling;
+
+#define FB_MOST_SIBLINGS 2
+
 typedef struct fb_plan {
   /* The caller's request. */
   uint32_t size;
@@ -149,11 +158,15 @@ typedef struct fb_plan {
   int32_t has_dense; /* the caller could decode the weight and use a dense matmul of its own */
   int32_t target;
   int32_t kernel; /* a row of the kernel table or FB_ANY_KERNEL; the row chosen on return */
+  /* For FB_LINEAR without groups. Only a kernel that serves them all in one launch is chosen. */
+  int32_t sibling_count;
+  fb_sibling siblings[FB_MOST_SIBLINGS];
 
   /* The library's answer. */
   int32_t use_dense; /* the caller's dense matmul is fastest: do not call fb_multiply */
   int64_t workspace_bytes;
-  int32_t tuning[8]; /* the chosen kernel's own */
+  double microseconds; /* a rough estimate, for comparing plans */
+  int32_t tuning[8];   /* the chosen kernel's own */
 } fb_plan;
 
 /* The name of a row of the kernel table, or null past its end. */
@@ -168,6 +181,106 @@ fb_status fb_make_plan(fb_plan* plan);
  * unspecified values in y but never an access out of bounds. */
 fb_status fb_multiply(const fb_plan* plan, uintptr_t x, uintptr_t bias, uintptr_t offsets,
                       uintptr_t y, uintptr_t workspace, uintptr_t stream);
+
+/* ---- The rest of a transformer's decode step, for one token in each sequence. ----
+ *
+ * Arithmetic is in float32, and rounds to `dtype` wherever transformers' layers do. Arrays are (16)
+ * and of `dtype` unless their comments say otherwise, and sizes are positive. A GPU answers
+ * FB_UNSUPPORTED to rows that are not whole multiples of 8 elements, and XPU to every call. */
+
+/* residual += change; out = residual / sqrt(mean(residual^2) + eps) * weight. */
+typedef struct fb_norm {
+  fb_dtype dtype;
+  int64_t rows, cols;
+  float eps;
+  uintptr_t residual, change; /* `change` may be null */
+  uintptr_t weight;           /* `cols` elements */
+  uintptr_t out;
+} fb_norm;
+
+fb_status fb_add_norm(const fb_norm* norm, int32_t target, uintptr_t stream);
+
+/* out = silu(gate) * up. Rows of `gate` and `up` are `stride` elements apart. */
+typedef struct fb_gate {
+  fb_dtype dtype;
+  int64_t rows, cols, stride;
+  uintptr_t gate, up, out;
+} fb_gate;
+
+fb_status fb_swiglu(const fb_gate* gate, int32_t target, uintptr_t stream);
+
+/* One layer's KV cache. This struct lies on the target too, so a captured launch serves any. */
+typedef struct fb_kv_cache {
+  int64_t keys, values; /* addresses of (batch, kv_heads, capacity, head_size) */
+  int64_t capacity;
+  int64_t length;      /* positions in use, below `capacity`. The caller advances it */
+  int64_t mask;        /* the address of a byte for each position, 0 to ignore it; may be null */
+  int64_t mask_stride; /* from one sequence's bytes to the next's */
+} fb_kv_cache;
+
+#define FB_MOST_HEAD_SIZE 256
+
+/* Normalises and rotates q and k, stores k and v at position `length`, and attends to every
+ * position up to that one. The mask never hides the new position. */
+typedef struct fb_attention {
+  fb_dtype dtype;
+  int32_t batch, heads, kv_heads, head_size;
+  int64_t window; /* the most positions attended to, the new one included; 0 for all */
+  float scale;
+  float softcap;            /* scores become softcap * tanh(score / softcap); 0 for none */
+  float eps;                /* of the two norms */
+  uintptr_t q, k, v;        /* (batch, heads or kv_heads, head_size) */
+  uintptr_t q_norm, k_norm; /* weights of an RMSNorm of each head; both may be null */
+  uintptr_t cos, sin;  /* (batch, head_size); element i pairs with i + head_size / 2. May be null */
+  uintptr_t sinks;     /* a float32 score for each head, whose value is zero; may be null */
+  uintptr_t cache;     /* an fb_kv_cache */
+  uintptr_t out;       /* as q */
+  uintptr_t workspace; /* zeroed before the first call, and kept for later ones of these sizes */
+} fb_attention;
+
+fb_status fb_attend_workspace(const fb_attention* attention, int32_t target, int64_t* bytes);
+fb_status fb_attend(const fb_attention* attention, int32_t target, uintptr_t stream);
+
+/* y (m, n) = scale * x (m, k) @ weight (n, k).T, for a weight of floats. Any k is served. */
+typedef struct fb_dense_product {
+  int64_t n, k;
+  float scale;
+  uintptr_t x, weight, y;
+} fb_dense_product;
+
+/* Small products that run side by side, such as a router's or the halves of LoRA adapters. */
+typedef struct fb_dense {
+  fb_dtype x_dtype, weight_dtype, y_dtype;
+  int64_t m;
+  int32_t accumulate; /* add to y */
+  int32_t count;
+  fb_dense_product products[1 + FB_MOST_SIBLINGS];
+} fb_dense;
+
+fb_status fb_multiply_dense(const fb_dense* dense, int32_t target, uintptr_t stream);
+
+#define FB_MOST_EXPERTS 1024
+
+/* Each token goes to the `top` experts with the largest logits; a tie goes to the lower. Its shares
+ * are the softmax of its logits: of the chosen ones if `renormalize`, else of all. */
+typedef struct fb_routing {
+  fb_dtype dtype;
+  int32_t tokens, experts, top, renormalize;
+  int64_t cols;
+  uintptr_t logits;          /* (tokens, experts) */
+  uintptr_t x;               /* (tokens, cols) */
+  uintptr_t choices, places; /* int32 (tokens, top): each expert, and the token's row in `sorted` */
+  uintptr_t shares;          /* float32 (tokens, top) */
+  uintptr_t offsets;         /* experts + 1 int32, for a grouped product */
+  uintptr_t sorted;          /* (tokens * top, cols) */
+  uintptr_t out;             /* as x */
+} fb_routing;
+
+/* From `logits` and `x`, fills all but `out`. `sorted` gets rows of x, in the order of experts. */
+fb_status fb_route(const fb_routing* routing, int32_t target, uintptr_t stream);
+
+/* With the experts' results in `sorted`, adds up each token's by their shares. */
+fb_status fb_combine(const fb_routing* routing, int32_t target, uintptr_t stream);
 
 /* ---- The primitives of LLM.int8. ---- */
 

@@ -1,6 +1,7 @@
 // The kernel table. A cost counts the work on each weight, in multiply-adds: an estimate from the
 // kernels' instructions, which no measurement on a GPU has refined.
 #include "common/int8.h"
+#include "common/layers.h"
 #include "xpu/product.hpp"
 
 namespace fb {
@@ -91,3 +92,7 @@ const fb_kernel kKernels[] = {
 }  // namespace fb
 
 const fb_kernel* const fb_kernel_sections[] = {fb::kKernels, nullptr};
+
+bool fb_backend_joins(const fb_kernel*, const fb_plan*) { return false; }
+
+const fb_layer_kernels* fb_backend_layers(void) { return nullptr; }

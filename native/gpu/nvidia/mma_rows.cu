@@ -15,6 +15,12 @@ namespace {
 constexpr int kTablesBytes = PairTable::kBytes + FB_TABLE_LEVELS * sizeof(float);
 static_assert(shared_bytes(1, 0, 0, 0) == kTablesBytes + 2 * sizeof(Buffer));
 
+// Sibling weights share a launch. Each has its own arguments, and a run of the blocks.
+struct Siblings {
+  Arguments each[1 + FB_MOST_SIBLINGS];
+  uint32_t first_block[1 + FB_MOST_SIBLINGS];
+};
+
 #if __CUDA_ARCH__ >= 800
 
 // Those that run together share their weights. With groups, a block takes every gridDim.x-th.
@@ -122,8 +128,11 @@ FB_DEVICE void add_up(const Arguments& a, const float4* partials, int pair_shift
 
 template <class T, int kRows, bool kNested, bool kGrouped>
 __global__ __launch_bounds__(kMostWarps* kLanes,
-                             1) void multiply(const __grid_constant__ Arguments a) {
+                             1) void multiply(const __grid_constant__ Siblings all) {
 #if __CUDA_ARCH__ >= 800
+  const int sibling =
+      kGrouped ? 0 : (blockIdx.x >= all.first_block[1]) + (blockIdx.x >= all.first_block[2]);
+  const Arguments& a = all.each[sibling];
   constexpr int kRowTiles = kRows / 8;
   extern __shared__ __align__(128) uint8_t memory[];
   float* nested_table = reinterpret_cast<float*>(memory + PairTable::kBytes);
@@ -137,7 +146,7 @@ __global__ __launch_bounds__(kMostWarps* kLanes,
     wait_for_previous_kernel();  // for the offsets
   }
 
-  for (uint32_t index = blockIdx.x;; index += gridDim.x) {
+  for (uint32_t index = blockIdx.x - all.first_block[sibling];; index += gridDim.x) {
     const Tile tile = find_tile<kRows, kGrouped>(a, index);
     if (kGrouped && tile.outputs <= 0) return;
     const bool idle = tile.slot.expert < 0 || team * kOutputStep >= tile.outputs;
@@ -213,46 +222,68 @@ __global__ __launch_bounds__(kMostWarps* kLanes,
 #endif
 }
 
+Arguments arguments_of(const fb_plan* plan, const fb_operands* operands) {
+  const fb_weight& weight = *plan->weight;
+  const int rows = plan->tuning[kTileRows], splits = plan->tuning[kSplits];
+  return {reinterpret_cast<const uint4*>(weight.codes),
+          weight.format,
+          shift_of(weight.blocksize) - kUnitShift,
+          int(weight.cols / kUnit),
+          uint32_t(fb_element_count(&weight) / kUnit * 2 - 1),
+          uint32_t(fb_element_count(&weight) / kUnit - 1),
+          uint32_t(slot_count(plan, rows)),
+          plan->tuning[kTileOutputs],
+          splits,
+          int(fb_ceil_div(256, splits)),
+          plan->tuning[kWarps] / splits * kOutputStep,
+          shift_of(row_pairs(plan->m, rows)),
+          Scales(weight),
+          Product(plan, operands)};
+}
+
 template <int kRows, bool kNested, bool kGrouped>
 fb_status start(const fb_context* context, const fb_plan* plan, const fb_operands* operands) {
-  const fb_weight& weight = *plan->weight;
-  const int outputs = plan->tuning[kTileOutputs], splits = plan->tuning[kSplits],
-            warps = plan->tuning[kWarps], pairs = row_pairs(plan->m, kRows);
-  const int64_t slots = slot_count(plan, kRows),
-                tiles = slots * fb_ceil_div(fb_plan_n(plan), kGrouped ? kOutputStep : outputs);
-  const Arguments a = {reinterpret_cast<const uint4*>(weight.codes),
-                       weight.format,
-                       shift_of(weight.blocksize) - kUnitShift,
-                       int(weight.cols / kUnit),
-                       uint32_t(fb_element_count(&weight) / kUnit * 2 - 1),
-                       uint32_t(fb_element_count(&weight) / kUnit - 1),
-                       uint32_t(slots),
-                       outputs,
-                       splits,
-                       int(fb_ceil_div(256, splits)),
-                       warps / splits * kOutputStep,
-                       shift_of(pairs),
-                       Scales(weight),
-                       Product(plan, operands)};
+  const int outputs = plan->tuning[kTileOutputs], warps = plan->tuning[kWarps];
+  const Arguments first = arguments_of(plan, operands);
+  Siblings all = {{first, first, first}, {0, UINT32_MAX, UINT32_MAX}};
+  int64_t tiles = first.slots * fb_ceil_div(first.p.n, kGrouped ? kOutputStep : outputs);
+  for (int i = 0; i < plan->sibling_count; i++) {
+    const fb_plan alone = fb_sibling_plan(plan, i);
+    fb_operands own = *operands;
+    own.bias = reinterpret_cast<const void*>(plan->siblings[i].bias);
+    own.y = reinterpret_cast<void*>(plan->siblings[i].y);
+    all.each[i + 1] = arguments_of(&alone, &own);
+    all.first_block[i + 1] = uint32_t(tiles);
+    tiles += first.slots * fb_ceil_div(alone.weight->rows, outputs);
+  }
   return with_16bit_dtype(plan->dtype, [&](auto element) {
     return launch_overlapped<multiply<decltype(element), kRows, kNested, kGrouped>>(
         context, kGrouped ? striding_grid(context, tiles, 1) : unsigned(tiles), warps * kLanes,
-        shared_bytes(warps, splits, outputs, pairs), 1, a);
+        shared_bytes(warps, first.splits, outputs, row_pairs(plan->m, kRows)), 1, all);
   });
 }
 
 template <int kRows>
-fb_status start(const fb_context* context, const fb_plan* plan, const fb_operands* operands) {
+Launcher* instance_for(const fb_plan* plan) {
   constexpr Launcher* kStarts[2][2] = {{start<kRows, false, false>, start<kRows, false, true>},
                                        {start<kRows, true, false>, start<kRows, true, true>}};
-  return kStarts[plan->weight->nested_blocksize != 0][plan->groups != 0](context, plan, operands);
+  return kStarts[plan->weight->nested_blocksize != 0][plan->groups != 0];
 }
 
 }  // namespace
 
 fb_status run(const fb_context* context, const fb_plan* plan, const fb_operands* operands) {
-  return plan->tuning[kTileRows] == 8 ? start<8>(context, plan, operands)
-                                      : start<16>(context, plan, operands);
+  Launcher* instance =
+      plan->tuning[kTileRows] == 8 ? instance_for<8>(plan) : instance_for<16>(plan);
+  return instance(context, plan, operands);
+}
+
+bool joins(const fb_plan* plan) {
+  for (int i = 0; i < plan->sibling_count; i++) {
+    const fb_plan alone = fb_sibling_plan(plan, i);
+    if (instance_for<8>(&alone) != instance_for<8>(plan)) return false;
+  }
+  return true;
 }
 
 }  // namespace fb::mma_rows

@@ -1,0 +1,93 @@
+/* Entry points of a decode step's layers. */
+#include "common/layers.h"
+
+#include "common/checks.h"
+
+enum { MOST_ROWS = 65535 }; /* a GPU's grid has no more along y */
+
+#define RETURN_FROM_KERNEL(name, ...)                                                     \
+  const fb_layer_kernels* kernels = fb_backend_layers();                                  \
+  if (!kernels) return fb_fail(FB_UNSUPPORTED, "this library has no kernels for layers"); \
+  FB_RETURN_ON_TARGET(target, stream, kernels->name(context, __VA_ARGS__))
+
+static fb_status check_matrix(fb_dtype dtype, int64_t rows, int64_t cols) {
+  FB_REQUIRE(rows > 0 && cols > 0, "a layer cannot have shape (%lld, %lld)", (long long)rows,
+             (long long)cols);
+  if (rows > MOST_ROWS || cols > INT32_MAX / 2)
+    return fb_fail(FB_UNSUPPORTED, "shape (%lld, %lld) is too large for a decode step",
+                   (long long)rows, (long long)cols);
+  return fb_check_dtype(dtype);
+}
+
+fb_status fb_add_norm(const fb_norm* norm, int32_t target, uintptr_t stream) {
+  FB_REQUIRE(norm && norm->residual && norm->weight && norm->out, "add_norm: an array is missing");
+  FB_TRY(check_matrix(norm->dtype, norm->rows, norm->cols));
+  RETURN_FROM_KERNEL(add_norm, norm);
+}
+
+fb_status fb_swiglu(const fb_gate* gate, int32_t target, uintptr_t stream) {
+  FB_REQUIRE(gate && gate->gate && gate->up && gate->out, "swiglu: an array is missing");
+  FB_REQUIRE(gate->stride >= gate->cols, "swiglu: the rows overlap");
+  FB_TRY(check_matrix(gate->dtype, gate->rows, gate->cols));
+  RETURN_FROM_KERNEL(swiglu, gate);
+}
+
+static fb_status check_heads(const fb_attention* a) {
+  FB_REQUIRE(a && a->kv_heads > 0 && a->heads % a->kv_heads == 0 && a->window >= 0,
+             "attend: the heads do not form whole groups, or the window is negative");
+  FB_TRY(check_matrix(a->dtype, a->batch, a->head_size));
+  FB_TRY(check_matrix(a->dtype, a->heads, a->head_size));
+  if (a->head_size > FB_MOST_HEAD_SIZE || a->head_size % 2)
+    return fb_fail(FB_UNSUPPORTED, "attend: the head size is %d but must be even and at most %d",
+                   a->head_size, FB_MOST_HEAD_SIZE);
+  return FB_OK;
+}
+
+fb_status fb_attend_workspace(const fb_attention* a, int32_t target, int64_t* bytes) {
+  const uintptr_t stream = 0;
+  FB_TRY(check_heads(a));
+  RETURN_FROM_KERNEL(attend_workspace, a, bytes);
+}
+
+fb_status fb_attend(const fb_attention* a, int32_t target, uintptr_t stream) {
+  FB_TRY(check_heads(a));
+  FB_REQUIRE(a->q && a->k && a->v && a->cache && a->out && a->workspace && !a->cos == !a->sin &&
+                 !a->q_norm == !a->k_norm,
+             "attend: an array is missing");
+  RETURN_FROM_KERNEL(attend, a);
+}
+
+fb_status fb_multiply_dense(const fb_dense* dense, int32_t target, uintptr_t stream) {
+  FB_REQUIRE(dense && dense->count > 0 && dense->count <= 1 + FB_MOST_SIBLINGS,
+             "multiply_dense: there must be 1 to %d products", 1 + FB_MOST_SIBLINGS);
+  FB_TRY(fb_check_dtype(dense->weight_dtype));
+  for (int i = 0; i < dense->count; i++) {
+    const fb_dense_product* p = &dense->products[i];
+    FB_REQUIRE(p->x && p->weight && p->y, "multiply_dense: an array is missing");
+    FB_TRY(check_matrix(dense->x_dtype, dense->m, p->k));
+    FB_TRY(check_matrix(dense->y_dtype, dense->m, p->n));
+  }
+  RETURN_FROM_KERNEL(multiply_dense, dense);
+}
+
+static fb_status check_routing(const fb_routing* r) {
+  FB_REQUIRE(r && r->logits && r->x && r->choices && r->places && r->shares && r->offsets &&
+                 r->sorted && r->out,
+             "routing: an array is missing");
+  FB_REQUIRE(r->top > 0 && r->top <= r->experts, "routing: the top %d of %d experts", r->top,
+             r->experts);
+  if (r->experts > FB_MOST_EXPERTS)
+    return fb_fail(FB_UNSUPPORTED, "routing: %d experts, but the limit is %d", r->experts,
+                   FB_MOST_EXPERTS);
+  return check_matrix(r->dtype, (int64_t)r->tokens * r->top, r->cols);
+}
+
+fb_status fb_route(const fb_routing* routing, int32_t target, uintptr_t stream) {
+  FB_TRY(check_routing(routing));
+  RETURN_FROM_KERNEL(route, routing);
+}
+
+fb_status fb_combine(const fb_routing* routing, int32_t target, uintptr_t stream) {
+  FB_TRY(check_routing(routing));
+  RETURN_FROM_KERNEL(combine, routing);
+}

@@ -1,0 +1,13 @@
+// The table that the entry points of common/layers.c call through.
+#include "gpu/layers/layers.cuh"
+
+#ifndef __HIP_DEVICE_COMPILE__
+
+const fb_layer_kernels* fb_backend_layers(void) {
+  using namespace fb::layers;
+  static const fb_layer_kernels kernels = {add_norm,       swiglu, attend_workspace, attend,
+                                           multiply_dense, route,  combine};
+  return &kernels;
+}
+
+#endif

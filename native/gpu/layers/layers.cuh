@@ -1,0 +1,74 @@
+// What the kernels of a decode step share. Each runs for a few microseconds, so what counts is its
+// chain of dependent loads, and that it starts before the kernel ahead of it has ended.
+#pragma once
+
+#include "common/layers.h"
+#include "gpu/device.cuh"
+#include "gpu/elements.cuh"
+
+#ifndef FB_HIP
+#include "gpu/nvidia/launch.cuh"
+#include "gpu/nvidia/ptx.cuh"
+#endif
+
+namespace fb::layers {
+
+fb_status add_norm(const fb_context* context, const fb_norm* norm);
+fb_status swiglu(const fb_context* context, const fb_gate* gate);
+fb_status attend_workspace(const fb_context* context, const fb_attention* a, int64_t* bytes);
+fb_status attend(const fb_context* context, const fb_attention* a);
+fb_status multiply_dense(const fb_context* context, const fb_dense* dense);
+fb_status route(const fb_context* context, const fb_routing* routing);
+fb_status combine(const fb_context* context, const fb_routing* routing);
+
+constexpr int kVector = 8;  // elements that a thread moves at a time
+
+// Programmatic dependent launch, where there is any. The next kernel may start at once, since it
+// waits in its turn for this one. Until await_inputs, a kernel may only prefetch.
+#ifdef FB_HIP
+FB_DEVICE void let_next_kernel_start() {}
+FB_DEVICE void await_inputs() {}
+FB_DEVICE void prefetch_l2(const void*) {}
+#else
+FB_DEVICE void await_inputs() { wait_for_previous_kernel(); }
+#endif
+
+template <auto kKernel, class... Arguments>
+fb_status start(const fb_context* context, dim3 grid, dim3 block, int shared_bytes,
+                const Arguments&... arguments) {
+#ifdef FB_HIP
+  return launch<kKernel>(context, grid, block, shared_bytes, arguments...);
+#else
+  return launch_overlapped<kKernel>(context, grid, block, shared_bytes, 1, arguments...);
+#endif
+}
+
+// Takes the bitwise or of row lengths, and of addresses.
+inline fb_status require_vectors(const char* what, int64_t lengths, uintptr_t addresses) {
+  if (lengths % kVector == 0 && addresses % 16 == 0) return FB_OK;
+  return fb_fail(FB_UNSUPPORTED, "%s: rows must be aligned multiples of %d elements", what,
+                 kVector);
+}
+
+template <class T, class Address>
+FB_DEVICE T* at(Address address, int64_t index = 0) {
+  return reinterpret_cast<T*>(address) + index;
+}
+
+template <class T>
+FB_DEVICE float rounded(float value) {
+  return to_float(from_float<T>(value));
+}
+
+// The sum over a block of whole warps, for every thread. Once in a kernel.
+template <class T>
+FB_DEVICE T block_sum(T value) {
+  __shared__ T sums[kLanes];
+  const unsigned lane = threadIdx.x % kLanes;
+  value = lanes_sum(value);
+  if (!lane) sums[threadIdx.x / kLanes] = value;
+  __syncthreads();
+  return lanes_sum(lane < blockDim.x / kLanes ? sums[lane] : T(0));
+}
+
+}  // namespace fb::layers
