@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib
 import math
 import sys
 from collections.abc import Mapping
@@ -19,12 +18,12 @@ class QuantizedTensor:
     """An immutable tensor in 4 or 8 bits. `quantize`, `load` and `from_dict` make one."""
 
     __module__ = "fewbits"
-    __slots__ = ("__weakref__", "_layout", "_parts", "_shortcuts", "_weight")
+    __slots__ = ("__weakref__", "_layout", "_parts", "_plans", "_weight")
 
     _layout: Layout
     _parts: keys.Parts  # contiguous, of one library and device, as the layout describes them
     _weight: Any  # the native descriptor, once an operation has needed it
-    _shortcuts: dict[Any, Any]  # products that have been checked and planned before
+    _plans: dict[Any, Any]  # see _ops/plan_cache.py
 
     def __init__(self) -> None:
         raise TypeError("make a QuantizedTensor with quantize, load or QuantizedTensor.from_dict")
@@ -108,9 +107,9 @@ class QuantizedTensor:
 def assemble(layout: Layout, parts: keys.Parts) -> QuantizedTensor:
     """The parts are checked when an operation first uses them."""
     if "jax.numpy" in sys.modules and "fewbits.jax" not in sys.modules:
-        importlib.import_module("fewbits.jax")  # which makes it a pytree
+        _arrays.xla_operations()  # so that it is a pytree
     q = object.__new__(QuantizedTensor)
-    q._layout, q._parts, q._weight, q._shortcuts = layout, parts, None, {}
+    q._layout, q._parts, q._weight, q._plans = layout, parts, None, {}
     return q
 
 

@@ -235,3 +235,16 @@ def test_the_saved_config(hf, load, tmp_path):
     }
     with pytest.raises(fb.FormatError, match="upgrade fewbits"):
         hf.FewbitsConfig.from_dict(settings | {"version": 2})
+
+
+def test_a_mixture_of_experts_exports_and_compiles_whole(load, torch, torch_device):
+    model, ids = load("mixtral", device=torch_device), small_models.token_ids(torch_device)
+    with torch.no_grad():
+        expected = model(ids, use_cache=False).logits
+        program = torch.export.export(model, (ids,), {"use_cache": False})
+        assert not any("decode" in str(node.target) for node in program.graph.nodes)
+        assert torch.equal(program.module()(ids, use_cache=False).logits, expected)
+    block = model.model.layers[0].mlp
+    x = torch.randn(1, 5, 64, device=torch_device, requires_grad=True)
+    compiled = torch.compile(block, fullgraph=True, backend="aot_eager")
+    torch.testing.assert_close(*(torch.autograd.grad(f(x).sum(), x) for f in (compiled, block)))

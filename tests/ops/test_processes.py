@@ -51,7 +51,7 @@ def test_many_threads_share_a_weight(place):
 
     with concurrent.futures.ThreadPoolExecutor(8) as pool:
         list(pool.map(work, range(8)))
-    assert len(q._shortcuts) <= 40
+    assert 0 < len(q._plans) <= 32
 
 
 def test_many_threads_make_the_first_call():

@@ -38,7 +38,7 @@ def test_loading_keeps_the_addresses_that_a_graph_captured(build, source, torch_
     layer = build().to(torch_device)
 
     def addresses():
-        return [part.data_ptr() for part in layer._packed()[:5] if part is not None]
+        return [part.data_ptr() for part in layer._parts().parts]
 
     before = addresses()
     layer.load_state_dict(source.state_dict())

@@ -40,7 +40,7 @@ def test_backward_keeps_no_floats(torch, torch_device, build):
     with torch.autograd.graph.saved_tensors_hooks(kept.append, lambda _: None):
         y = layer(x)
     assert not kept
-    assert y.grad_fn.weight.codes is layer.weight
+    assert y.grad_fn.kept[0].parts[0].data_ptr() == layer.weight.data_ptr()
     y.relu_().sum().backward()
 
 
@@ -246,3 +246,14 @@ def test_quantize_parameter(torch, ft, torch_device, nested):
         ft.quantize_parameter(module, "w")
     assert torch.equal(ft.dequantize_model(module)(x), y)
     assert list(module.state_dict()) == ["w"]
+
+
+def test_compute_dtype_float32_leaves_16_bits_alone(torch, ft):
+    from fewbits._ops.products import force_kernel
+
+    layer = ft.LinearNF4(64, 32, compute_dtype=torch.float32).to("cpu")
+    x = torch.randn(4, 64).bfloat16()
+    with force_kernel(None) as forcing:
+        assert layer(x).dtype == torch.bfloat16
+    (plan,) = forcing.plans
+    assert plan.struct.dtype == plan.backend.lib.FB_BFLOAT16

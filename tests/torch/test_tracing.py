@@ -57,15 +57,15 @@ def test_every_other_layer_compiles(torch, inlines_modules, ft, torch_device):
 
 
 def test_operators_keep_pytorchs_rules(torch, ft):
-    weight = ft.LinearNF4(64, 32).to("cpu")._packed()
-    weight = weight._replace(codes=weight.codes.data)
+    parts, layout = ft.LinearNF4(64, 32).to("cpu")._parts()
+    weight = [part.data for part in parts], layout
     x, bias = torch.randn(4, 64, requires_grad=True), torch.randn(32, requires_grad=True)
     checks = ("test_schema", "test_autograd_registration", "test_faketensor")
     for name, arguments in {
-        "multiply": (x, bias, 0.0, False, *weight),
-        "product": (x.detach(), None, 0.0, False, *weight),
-        "dequantize": (torch.float16, *weight),
-        "embedding": (torch.tensor([1]), torch.float32, *weight),
+        "matmul": (x, *weight, bias, None, 0.0, False, False),
+        "matmul_kernel": (x.detach(), *weight, None, None, 0.0, False, False),
+        "decode": (*weight, torch.float16),
+        "decode_rows": (torch.tensor([1]), *weight, torch.float32),
         "trainable_int8": (x, torch.randn(32, 64), bias, 6.0),
     }.items():
         operator = getattr(torch.ops.fewbits, name).default

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib
 import sys
+from typing import Any
 
 import numpy as np
 
@@ -79,6 +80,11 @@ def needs_xla(leader: object, *others: object) -> bool:
         return False
     adapter = adapter_of(leader)
     return bool(adapter and adapter.name == "jax") or any(isinstance(a, tracer) for a in others)
+
+
+def xla_operations() -> Any:
+    """The versions of the operations for which `needs_xla` asks. Getting them registers pytrees."""
+    return importlib.import_module(f"{__name__}.jax_adapter").ADAPTER.take_over()
 
 
 def default_adapter(device: str) -> Adapter:

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import abc
 import contextlib
+import importlib
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
 
+from fewbits._arrays.runners import PlannedCall, Runner
 from fewbits._dtypes import CODES, FLOATS, DType, Shape
 
 Array: TypeAlias = Any  # of any supported library
@@ -22,6 +24,15 @@ class Adapter(abc.ABC):
     is_immutable = False  # then results are made as NumPy arrays or DeviceArrays, and adopted
     frees_at_once = False  # even memory that queued work has yet to use
     plain_type: Any = None  # of the arrays that `unwrap` has no need to look at
+    # A framework that traces or differentiates takes operations over. The package named here puts
+    # its versions of them in `operations` when it is imported.
+    extension = ""
+    operations: Any = None
+
+    def take_over(self) -> Any:
+        """The framework's versions of the operations."""
+        importlib.import_module(self.extension)
+        return self.operations
 
     def unwrap(self, label: str, array: Array) -> Array:
         """The plain array behind a subclass; a TypeError if it has no memory of its own."""
@@ -131,6 +142,14 @@ class Adapter(abc.ABC):
     def tracks_gradient(self, array: Array) -> bool:
         """Whether a result computed from this argument has to be differentiable."""
         return False
+
+    def is_observed(self) -> bool:
+        """Whether the framework is recording or transforming each operation."""
+        return False
+
+    def runner(self, x: Array, call: PlannedCall) -> Runner | None:
+        """What repeats the call for other arrays like x, if there is a short way to."""
+        return None
 
     def has_dense(self, device: str, dtype: DType) -> bool:
         """Whether `dense_product` is there, fast and as accurate as a kernel of ours."""

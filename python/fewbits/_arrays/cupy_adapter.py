@@ -9,6 +9,7 @@ import cupy
 import numpy as np
 
 from fewbits import _devices
+from fewbits._arrays import runners
 from fewbits._arrays.adapter import Adapter, Array, HostArray
 from fewbits._dtypes import DType, Shape
 
@@ -81,6 +82,9 @@ class CupyAdapter(Adapter):
                 wrapped = cupy.cuda.ExternalStream(stream)
             with wrapped:
                 yield
+
+    def runner(self, x: Array, call: runners.PlannedCall) -> runners.Runner | None:
+        return runners.for_cupy(call)
 
 
 ADAPTER = CupyAdapter()

@@ -31,6 +31,7 @@ def _jax_device(device: str) -> Array | None:
 class JaxAdapter(Adapter):
     name = "jax"
     is_immutable = True
+    extension = "fewbits.jax"
 
     def unwrap(self, label: str, array: Array) -> Array:
         if isinstance(array, jax.core.Tracer):

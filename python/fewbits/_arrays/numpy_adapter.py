@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
+from fewbits._arrays import runners
 from fewbits._arrays.adapter import Adapter, Array, HostArray
 from fewbits._devices import CPU
 from fewbits._dtypes import DType, Shape
@@ -61,6 +62,9 @@ class NumpyAdapter(Adapter):
 
     def serves(self, device: str) -> bool:
         return device == CPU
+
+    def runner(self, x: Array, call: runners.PlannedCall) -> runners.Runner | None:
+        return runners.for_numpy(call) if type(x) is np.ndarray and x.dtype.isnative else None
 
 
 ADAPTER = NumpyAdapter()

@@ -10,7 +10,10 @@ import numpy as np
 import torch
 
 from fewbits import _devices, _dtypes
+from fewbits._arrays import torch_runner
 from fewbits._arrays.adapter import Adapter, Array, HostArray
+from fewbits._arrays.runners import PlannedCall, Runner
+from fewbits._arrays.torch_runner import PLAIN_TYPES, SURE_ADDRESS, has_memory
 from fewbits._dtypes import FLOAT16, UINT8, DType, Shape
 
 
@@ -66,11 +69,21 @@ def _device_name(device: torch.device) -> str:
 
 _CODES = {getattr(torch, name): code for code, name in enumerate(_dtypes.FLOAT_NAMES)}
 _VERSIONS_TAKE_LISTS = torch.__version__ >= "2.5"
-_PLAIN_TYPES = {torch.Tensor, torch.nn.Parameter}
+
+
+def _refuse_tracing() -> None:
+    """A tracer cannot see a kernel write, so its graph would return uninitialised memory."""
+    proxy = torch._C._TorchDispatchModeKey.PROXY
+    if torch._C._get_tracing_state() or torch._C._get_dispatch_mode(proxy) is not None:
+        raise TypeError(
+            "this operation cannot be traced: only the layers of fewbits.torch can, and products "
+            "with a weight of PyTorch tensors that have neither `out` nor `stream`"
+        )
 
 
 class TorchAdapter(Adapter):
     name = "torch"
+    extension = "fewbits.torch"
 
     def unwrap(self, label: str, array: Array) -> Array:
         if array.layout is not torch.strided or array.is_nested or array.is_quantized:
@@ -84,10 +97,10 @@ class TorchAdapter(Adapter):
         else:
             raise TypeError(f"{label} is a {type(array).__name__}; it must be a plain tensor")
         try:
-            has_memory = plain.data_ptr() or not plain.numel()
+            is_whole = (plain.data_ptr() or not plain.numel()) and has_memory(plain)
         except RuntimeError:
-            has_memory = False
-        if not has_memory:
+            is_whole = False
+        if not is_whole:
             raise TypeError(f"{label} has no memory of its own: it is being traced, or was freed")
         return plain
 
@@ -107,6 +120,7 @@ class TorchAdapter(Adapter):
         return bool(array.is_contiguous() and not array.is_neg())
 
     def mark_written(self, array: Array) -> None:
+        _refuse_tracing()
         # So that autograd notices if it had saved the old values.
         if not array.is_inference():
             torch.autograd.graph.increment_version(array)
@@ -114,7 +128,7 @@ class TorchAdapter(Adapter):
     def describe_all(
         self, arrays: Sequence[Array], device: str, writable: bool
     ) -> tuple[list[int], list[Shape], list[int]] | None:
-        if not set(map(type, arrays)) <= _PLAIN_TYPES:
+        if not set(map(type, arrays)) <= set(PLAIN_TYPES):
             return None
         try:
             addresses = list(map(torch.Tensor.data_ptr, arrays))
@@ -126,6 +140,7 @@ class TorchAdapter(Adapter):
             {array.device for array in arrays} != {torch_device(device)}
             or not all(map(torch.Tensor.is_contiguous, arrays))
             or any(map(torch.Tensor.is_neg, arrays))
+            or (min(addresses) < SURE_ADDRESS and not all(map(has_memory, arrays)))
         ):
             return None
         return addresses, shapes, codes
@@ -137,6 +152,7 @@ class TorchAdapter(Adapter):
             super().mark_all_written(arrays)
 
     def empty(self, shape: Shape, dtype: DType, device: str) -> Array:
+        _refuse_tracing()
         return torch.empty(shape, dtype=torch_dtype(dtype), device=torch_device(device))
 
     def copy(self, array: Array, dtype: DType) -> Array:
@@ -199,6 +215,15 @@ class TorchAdapter(Adapter):
     def tracks_gradient(self, array: Array) -> bool:
         return bool(array.requires_grad) and torch.is_grad_enabled()
 
+    def is_observed(self) -> bool:
+        return torch_runner.is_observed()
+
+    def runner(self, x: Array, call: PlannedCall) -> Runner | None:
+        if type(x) not in PLAIN_TYPES:
+            return None
+        bias_dtype = None if call.bias_dtype is None else torch_dtype(call.bias_dtype)
+        return torch_runner.make(call, x.device, x.dtype, bias_dtype, stream_finder(x.device.type))
+
     def has_dense(self, device: str, dtype: DType) -> bool:
         # In float32 the user's TF32 setting would decide the accuracy.
         return device != _devices.CPU and (dtype == FLOAT16 or _dtypes.is_bfloat16(dtype))
@@ -206,12 +231,7 @@ class TorchAdapter(Adapter):
     def dense_product(
         self, x: Array, w: Array, bias: Array | None, y: Array, *, transpose: bool
     ) -> None:
-        x, y, w = x.view(-1, x.shape[-1]), y.view(-1, y.shape[-1]), w.t() if transpose else w
-        # With out=, autocast leaves the dtype alone.
-        if bias is None:
-            torch.mm(x, w, out=y)
-        else:
-            torch.addmm(bias, x, w, out=y)
+        torch_runner.dense_product(x, w, bias, y, transpose)
 
 
 ADAPTER = TorchAdapter()

@@ -44,11 +44,10 @@ def quantize(
     """
     check_finite = _checks.flag("quantize: check_finite", check_finite)
     if _arrays.needs_xla(w, importance):
-        from fewbits.jax import _operations
-
-        return _operations.quantize(
+        q: QuantizedTensor = _arrays.xla_operations().quantize(
             w, format, blocksize, nested, method, importance, table, check_finite, stream
         )
+        return q
     with CallContext("quantize", "w", w, stream) as context:
         values = context.input("w", w)
         layout = layouts.choose(format, values.shape, values.dtype, blocksize, nested)
@@ -149,9 +148,7 @@ def dequantize(
     else:
         wanted = result_dtype("dequantize", q, dtype)
     if out is None and _arrays.needs_xla(*q._parts.values()):
-        from fewbits.jax import _operations
-
-        return _operations.dequantize(q, wanted, stream)
+        return _arrays.xla_operations().dequantize(q, wanted, stream)
     # The stream to follow is that of whoever will read the result.
     name, leader = ("the weight", q._parts["codes"]) if out is None else ("out", out)
     with CallContext("dequantize", name, leader, stream) as context:
@@ -183,9 +180,7 @@ def embedding(
         checked = _checked_indices(indices, q)
         indices = checked if is_literal else indices
     if _arrays.needs_xla(q._parts["codes"] if is_literal else indices, *q._parts.values()):
-        from fewbits.jax import _operations
-
-        return _operations.embedding(indices, q, wanted, stream)
+        return _arrays.xla_operations().embedding(indices, q, wanted, stream)
     if is_literal:
         indices = _arrays.move(indices, q.device, q._adapter)
     with CallContext("embedding", "indices", indices, stream) as context:

@@ -20,19 +20,22 @@ def weight_at(context: CallContext, q: QuantizedTensor) -> Weight:
     adapter, codes = _arrays.accept(f"{context.operation}: q", q._parts["codes"])
     context.require_device("the weight", adapter.device(codes))
     context.follow(adapter)
-    if q._weight is None:
-        _tensor.check_parts(q._layout, q._parts)
     if context.staged:
+        _tensor.check_parts(q._layout, q._parts)
         buffers = {name: context.input(name, part, None) for name, part in q._parts.items()}
         return Weight(
             context.backend, q._layout, {n: b.address for n, b in buffers.items()}, buffers
         )
     weight: Weight | None = q._weight
-    # PyTorch can move a tensor's memory, as share_memory_() does.
+    if weight is None:
+        _tensor.check_parts(q._layout, q._parts)
+    # PyTorch can move or free a tensor's memory, as share_memory_() and FSDP do.
     addresses = {name: adapter.address(part) for name, part in q._parts.items()}
     if weight is None or weight.backend is not context.backend or weight.addresses != addresses:
+        if weight is not None:
+            _tensor.check_parts(q._layout, q._parts)
         weight = q._weight = Weight(context.backend, q._layout, addresses, q._parts)
-        q._shortcuts = {}
+        q._plans = {}
     return weight
 
 

@@ -4,19 +4,20 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Hashable, Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from fewbits import _arrays, _checks, _loader, _tensor
 from fewbits._arrays import Array
+from fewbits._arrays.runners import PlannedCall
 from fewbits._calls import weights
 from fewbits._calls.products import Plan, Request, UnsupportedError, kernel_names
-from fewbits._context import Buffer, CallContext
+from fewbits._context import GPU_ALIGNMENT, Buffer, CallContext
 from fewbits._dtypes import FLOAT32, INT32, Shape
 from fewbits._errors import OutOfRangeError
-from fewbits._ops import operands, shortcuts
+from fewbits._ops import operands, plan_cache
 from fewbits._tensor import QuantizedTensor
 
 __all__ = [
@@ -30,7 +31,6 @@ __all__ = [
     "matmul",
 ]
 
-_MAX_SHORTCUTS = 32  # per weight
 _MAX_GROUPED_ROWS = 2**31 - 1
 _FLOAT32_RANGE = float(np.finfo(FLOAT32).tiny), float(np.finfo(FLOAT32).max)
 
@@ -95,14 +95,16 @@ def linear(
         threshold: For int8, columns of x that hold a value this large are not quantized.
         exact: Use plain float32 arithmetic, which is slower.
     """
+    key: Any = None
     if out is None and stream is None:
         try:
-            y = q._shortcuts[type(x), x.shape, x.dtype, bias is None, exact, threshold](x, bias)
-        except shortcuts.MISSES:
+            key = type(x), x.shape, x.dtype, bias is None, exact, threshold
+            y = q._plans[key](x, bias)
+        except plan_cache.MISSES:
             y = None
         if y is not None:
             return y
-    return multiply(Product(False, False, threshold, exact), x, q, bias, None, out, stream)
+    return multiply(Product(False, False, threshold, exact), x, q, bias, None, out, stream, key)
 
 
 def matmul(
@@ -114,14 +116,16 @@ def matmul(
     stream: object = None,
 ) -> Array:
     """x @ W, for x of shape (..., N) and a weight (N, K): the backward pass of `linear`."""
+    key: Any = None
     if out is None and stream is None:
         try:
-            y = q._shortcuts[type(x), x.shape, x.dtype, exact](x, None)
-        except shortcuts.MISSES:
+            key = type(x), x.shape, x.dtype, exact
+            y = q._plans[key](x, None)
+        except plan_cache.MISSES:
             y = None
         if y is not None:
             return y
-    return multiply(Product(True, False, 0.0, exact), x, q, None, None, out, stream)
+    return multiply(Product(True, False, 0.0, exact), x, q, None, None, out, stream, key)
 
 
 def grouped_linear(
@@ -186,18 +190,35 @@ def multiply(
     offsets: Array | None,
     out: Array | None,
     stream: object,
+    key: Hashable = None,
 ) -> Array:
-    """The general path of every product."""
+    """Computes a product, unless a framework must take it over to trace or differentiate it."""
     product = product.checked(q)
+    arguments = product, x, q, bias, offsets, out, stream
     if _arrays.needs_xla(x, bias, offsets, *q._parts.values()):
-        from fewbits.jax import _operations
+        return _arrays.xla_operations().multiply(*arguments)
+    for array in (x, bias):
+        adapter = None if array is None else _arrays.adapter_of(array)
+        if adapter and (adapter.tracks_gradient(array) or adapter.is_observed()):
+            return adapter.take_over().multiply(*arguments)
+    return compute(*arguments, key)
 
-        return _operations.multiply(product, x, q, bias, offsets, out, stream)
-    if _tracks_gradient(x) or _tracks_gradient(bias):
-        from fewbits._ops import torch_gradients
 
-        return torch_gradients.multiply(product, x, q, bias, offsets, out, stream)
+def compute(
+    product: Product,
+    x: Array,
+    q: QuantizedTensor,
+    bias: Array | None,
+    offsets: Array | None,
+    out: Array | None = None,
+    stream: object = None,
+    key: Hashable = None,
+    is_watched: bool = False,
+) -> Array:
+    """The general path of a checked product. With a `key`, it leaves a runner in the plan cache.
 
+    `is_watched` says that whoever looks the key up sees to the weight's memory and to autograd.
+    """
     epoch = _loader.state.epoch
     with CallContext(product.name, "x", x, stream) as context:
         inputs = context.input("x", x)
@@ -232,15 +253,12 @@ def multiply(
             bias_at = added.address if added else 0
             plan.run(inputs.address, bias_at, offsets_at, result.address, workspace, context.stream)
 
-        if out is None and stream is None and not (context.staged or product.grouped):
-            call = shortcuts.Call(plan, epoch, q._parts, shape, inputs, added, q.shape)
-            _remember(q, product, x, call)
+        if key is not None and inputs.size and result.size and not context.staged:
+            parts = None if is_watched else list(q._parts.values())
+            dtypes = inputs.dtype, added.dtype if added else None
+            call = PlannedCall(plan, epoch, shape, *dtypes, q.shape, GPU_ALIGNMENT, parts)
+            plan_cache.remember(q, key, inputs.adapter, x, call)
         return context.result(result)
-
-
-def _tracks_gradient(array: Array) -> bool:
-    adapter = None if array is None else _arrays.adapter_of(array)
-    return adapter is not None and adapter.tracks_gradient(array)
 
 
 def checked_offsets(operation: str, offsets: Array, experts: int, rows: int) -> Array:
@@ -283,15 +301,3 @@ def _multiply_densely(
     weights.dequantize(plan.weight, decoded.address, x.dtype, context.stream)
     added = bias and (bias.array if bias.dtype == x.dtype else x.adapter.copy(bias.array, x.dtype))
     x.adapter.dense_product(x.array, decoded.array, added, y.array, transpose=not plan.backward)
-
-
-def _remember(q: QuantizedTensor, product: Product, x: Array, call: shortcuts.Call) -> None:
-    shortcut = shortcuts.make(x, call)
-    if shortcut is None:
-        return
-    if len(q._shortcuts) >= _MAX_SHORTCUTS:
-        q._shortcuts = {}
-    options: tuple[object, ...] = (product.exact,)
-    if not product.backward:
-        options = (call.bias is None, product.exact, product.threshold)
-    q._shortcuts[(type(x), x.shape, x.dtype, *options)] = shortcut

@@ -30,8 +30,13 @@ from fewbits.compat._paged import (
 )
 from fewbits.compat.optim_functional import optimizer_update_8bit_blockwise, optimizer_update_32bit
 from fewbits.optim._maps import dynamic_map
-from fewbits.torch import QuantState, _functions, _packed
-from fewbits.torch._state import pack_dict_to_tensor, store, unpack_tensor_to_dict
+from fewbits.torch import QuantState, _functions
+from fewbits.torch._bitsandbytes.state import (
+    int8_parts,
+    pack_dict_to_tensor,
+    store,
+    unpack_tensor_to_dict,
+)
 
 __all__ = [
     "FIRST_CUDA_DEVICE",
@@ -225,7 +230,7 @@ def int8_vectorwise_quant(
 def int8_vectorwise_dequant(A: Tensor, stats: Tensor) -> Tensor:
     if A.dtype != torch.int8:
         raise TypeError(f"int8_vectorwise_dequant: A is {A.dtype} but must be int8")
-    return _functions.dequantize(_packed.int8(A, stats.float()), torch.float32)
+    return _functions.dequantize(int8_parts(A, stats.float()), torch.float32)
 
 
 def int8_double_quant(

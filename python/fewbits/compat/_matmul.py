@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from torch import Tensor
 
-from fewbits.torch import MatmulLtState, QuantState, _functions, _packed
+from fewbits._ops.products import Product
+from fewbits.torch import MatmulLtState, QuantState, _functions, _operators
+from fewbits.torch._bitsandbytes.state import int8_parts
 
 __all__ = ["MatmulLtState", "matmul", "matmul_4bit"]
 
@@ -34,12 +36,14 @@ def matmul(
     if threshold > 0:
         state.threshold = threshold
     if B.is_floating_point():
-        return into(out, _functions.trainable_int8(_autocast(A), B, bias, state.threshold))
+        return into(out, _operators.trainable_int8(_autocast(A), B, bias, state.threshold))
     scales = getattr(B, "SCB", None) if state.SCB is None else state.SCB
     if scales is None:
         raise ValueError("matmul: B is int8, so state.SCB must hold its scales")
-    weight = _packed.int8(B, scales)
-    return into(out, _functions.multiply(_autocast(A), weight, bias, state.threshold))
+    weight = int8_parts(B, scales)
+    return into(
+        out, _functions.multiply(_autocast(A), weight, bias, Product(threshold=state.threshold))
+    )
 
 
 def matmul_4bit(
@@ -56,5 +60,5 @@ def matmul_4bit(
     rows, cols = quant_state.shape
     if x.shape[-1] != rows or rows == cols:
         return into(out, _functions.multiply(x, weight, bias))
-    y = _functions.multiply(x, weight, backward=True)
+    y = _functions.multiply(x, weight, None, Product(backward=True))
     return into(out, y if bias is None else y + bias.to(y.dtype))

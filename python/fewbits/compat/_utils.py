@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection
 import torch
 from torch import Tensor, nn
 
-from fewbits.torch._state import pack_dict_to_tensor, unpack_tensor_to_dict
+from fewbits.torch._bitsandbytes.state import pack_dict_to_tensor, unpack_tensor_to_dict
 
 __all__ = [
     "INVERSE_LINEAR_8BIT_WEIGHTS_FORMAT_MAPPING",

@@ -14,9 +14,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fewbits._ops import products
-from fewbits._tensor import from_parts
-from fewbits.torch import _functions, _packed, _parametrize
+from fewbits._ops.products import Product
+from fewbits.torch import _functions, _weights
 
 # (name of the weight, rows sorted by expert, the E + 1 offsets of the experts' rows) -> rows
 Projection = Callable[[str, Tensor, Tensor], Tensor]
@@ -73,34 +72,18 @@ def _forward(module: Any, *arguments: Any, **named: Any) -> Any:
 
 def _holds_codes(module: Any) -> bool:
     """Not once it is decoded, nor if another parametrization changes the decoded weights."""
-    return all(
-        _parametrize._decoder(module, name) and len(module.parametrizations[name]) == 1
-        for name in _weight_names(module)
-    )
+    return all(_weights.parts_of(module, name) is not None for name in _weight_names(module))
 
 
 def _grouped(module: Any, x: Tensor, choices: Tensor, shares: Tensor) -> Tensor:
+    product = Product(bool(module.is_transposed), True, 0.0, False)
+
     def project(name: str, rows: Tensor, offsets: Tensor) -> Tensor:
-        chain = module.parametrizations[name]
+        weight: Any = _weights.parts_of(module, name)
         rows = rows.to(_functions.autocast_dtype(rows) or rows.dtype)
-        weight = chain[0].quant_state._pack(chain.original)
-        y: Tensor = _multiply(rows, weight, offsets, module.is_transposed)
-        return y
+        return _functions.multiply(rows, weight, None, product, offsets)
 
     return mix(module, x, choices, shares, project)
-
-
-@torch.compiler.disable  # type: ignore[untyped-decorator]
-def _multiply(rows: Tensor, weight: _packed.Packed, offsets: Tensor, transposed: bool) -> Tensor:
-    q = _packed.view(weight)
-    if rows.requires_grad:  # autograd keeps it, so it must own its memory
-        q = from_parts(
-            q._layout, {name: getattr(weight, name).to(rows.device) for name in q._parts}
-        )
-    y: Tensor = (products.grouped_matmul if transposed else products.grouped_linear)(
-        rows, q, offsets
-    )
-    return y
 
 
 def watcher(module: Any, squares: dict[str, Tensor]) -> Callable[..., None]:

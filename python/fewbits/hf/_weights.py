@@ -18,7 +18,8 @@ from fewbits._dtypes import FLOAT_NAMES
 from fewbits._errors import FormatError
 from fewbits.hf import _experts
 from fewbits.hf._config import FewbitsConfig
-from fewbits.torch import Linear4bit, Linear8bitLt, QuantState, _models, _parametrize
+from fewbits.torch import Linear4bit, Linear8bitLt, _checkpoint, _models, _parametrize
+from fewbits.torch._parts import WeightParts
 
 
 class Slot:
@@ -69,36 +70,34 @@ class LinearSlot(Slot):
         self.model.set_submodule(self.path, new)
 
     def fill(self, entries: Mapping[str, Tensor]) -> nn.Parameter:
-        scales = {key: value for key, value in entries.items() if key != "weight"}
-        self.module._load_weight(entries["weight"], scales, assign=True)
+        self.module._load_weight(entries, assign=True)
         self.module._is_hf_initialized = self.filled = True
         weight: nn.Parameter = self.module.weight
         return weight
 
 
 class ExpertsSlot(Slot):
-    state: QuantState
+    weight: WeightParts
 
     def prepare(self, config: FewbitsConfig) -> None:
         self.dtype = getattr(self.module, self.attribute).dtype
 
     def fill(self, entries: Mapping[str, Tensor]) -> nn.Parameter:
-        self.state = QuantState.from_dict({k: v for k, v in entries.items() if k != "weight"}, None)
-        if self.state.shape != self.shape:
-            raise FormatError(f"it has shape {self.state.shape} but the model needs {self.shape}")
-        self.state._check(entries["weight"])
-        codes = nn.Parameter(_parametrize._as_bytes(entries["weight"]), requires_grad=False)
+        weight = _checkpoint.read(entries, "weight", None)[0]
+        if weight is None:
+            raise FormatError("its scales are missing")
+        _checkpoint.require_shape(weight, self.shape)
+        self.weight = weight
+        codes = nn.Parameter(weight.parts[0].reshape(-1).view(torch.uint8), requires_grad=False)
         setattr(self.module, self.attribute, codes)
         self.module._is_hf_initialized = self.filled = True
         return codes
 
     def finish(self) -> None:
         # Not sooner, as transformers could not then assign the codes.
-        _parametrize.attach(
-            self.module, self.attribute, getattr(self.module, self.attribute), self.state
-        )
+        _parametrize.hold(self.module, self.attribute, self.weight)
         self.module.parametrizations[self.attribute][0].dtype = self.dtype
-        del self.state
+        del self.weight
 
 
 def _candidates(model: nn.Module) -> dict[str, type[Slot]]:

@@ -1,9 +1,11 @@
 """PyTorch layers over quantized weights. The optimizers are in `fewbits.torch.optim`."""
 
 import importlib
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 
-from fewbits.torch._embedding import (
+from fewbits._arrays import torch_adapter
+from fewbits.torch import _functions, _operators  # noqa: F401 (registers the operators)
+from fewbits.torch._bitsandbytes.embedding import (
     Embedding,
     Embedding4bit,
     Embedding8bit,
@@ -11,11 +13,18 @@ from fewbits.torch._embedding import (
     EmbeddingNF4,
     StableEmbedding,
 )
-from fewbits.torch._linear import Linear4bit, Linear8bitLt, LinearFP4, LinearNF4, MatmulLtState
+from fewbits.torch._bitsandbytes.linear import (
+    Linear4bit,
+    Linear8bitLt,
+    LinearFP4,
+    LinearNF4,
+    MatmulLtState,
+)
+from fewbits.torch._bitsandbytes.parameters import Int8Params, Params4bit
+from fewbits.torch._bitsandbytes.state import QuantState
+from fewbits.torch._layers import QuantizedEmbedding, QuantizedLinear
 from fewbits.torch._models import dequantize_model, merge_lora, quantize_model
-from fewbits.torch._parameters import Int8Params, Params4bit
 from fewbits.torch._parametrize import quantize_parameter
-from fewbits.torch._state import QuantState
 
 __all__ = [
     "Embedding",
@@ -31,12 +40,16 @@ __all__ = [
     "MatmulLtState",
     "Params4bit",
     "QuantState",
+    "QuantizedEmbedding",
+    "QuantizedLinear",
     "StableEmbedding",
     "dequantize_model",
     "merge_lora",
     "quantize_model",
     "quantize_parameter",
 ]
+
+torch_adapter.ADAPTER.operations = SimpleNamespace(multiply=_functions.take_over)
 
 
 def __getattr__(name: str) -> ModuleType:

@@ -11,16 +11,16 @@ import torch
 from torch import Tensor, nn
 
 from fewbits import _checks
-from fewbits._formats.layout import FOUR_BIT
-from fewbits.torch import _functions, _packed, _parametrize
-from fewbits.torch._embedding import Embedding4bit, Embedding8bit
-from fewbits.torch._holders import Holder
-from fewbits.torch._linear import Device, Linear4bit, Linear8bitLt
-from fewbits.torch._parameters import Int8Params, Params4bit
-from fewbits.torch._state import QuantState, store
+from fewbits._arrays.torch_adapter import torch_dtype
+from fewbits._formats.layout import FOUR_BIT, Layout
+from fewbits._ops import codec
+from fewbits.torch import _functions, _parametrize
+from fewbits.torch._bitsandbytes.linear import Device, Linear4bit, Linear8bitLt
+from fewbits.torch._bitsandbytes.parameters import Int8Params, Params4bit
+from fewbits.torch._bitsandbytes.state import QuantState, store
+from fewbits.torch._module import QuantizedModule
 
 Model = TypeVar("Model", bound=nn.Module)
-_QUANTIZED = (Linear4bit, Linear8bitLt, Embedding4bit, Embedding8bit)
 # How transformers knows these layers, and the attributes that it puts on a model that has them.
 _METHODS = ("bitsandbytes", "fewbits")
 _MARKS = ("quantization_method", "is_quantized", "is_loaded_in_4bit", "is_loaded_in_8bit")
@@ -89,11 +89,11 @@ def dequantize_model(model: Model, dtype: torch.dtype | None = None) -> Model:
     With `dtype` the whole model is cast to it. Otherwise the weights get the dtype of the model's
     other parameters.
     """
-    if isinstance(model, _QUANTIZED):
+    if isinstance(model, QuantizedModule):
         raise ValueError(
             "dequantize_model: a lone layer cannot be replaced; use nn.Sequential(layer)"
         )
-    layers = [module for module in model.modules() if isinstance(module, _QUANTIZED)]
+    layers = [module for module in model.modules() if isinstance(module, QuantizedModule)]
     wanted = dtype or _float_dtype(model)
     _replace(model, {layer: _decoded(layer, wanted) for layer in layers})
     if dtype is not None:
@@ -117,7 +117,7 @@ def merge_lora(model: nn.Module, dtype: torch.dtype | None = None) -> nn.Module:
     wrappers: list[Any] = [
         module
         for module in model.modules()
-        if isinstance(module, lora.LoraLayer) and isinstance(module.base_layer, Holder)
+        if isinstance(module, lora.LoraLayer) and isinstance(module.base_layer, QuantizedModule)
     ]
     if any(wrapper.merged for wrapper in wrappers):
         raise ValueError("merge_lora: the adapter is already merged into the codes; load both anew")
@@ -177,8 +177,8 @@ def _4bit_parameter(
 def _int8_parameter(values: Tensor, options: dict[str, Any]) -> Int8Params:
     if values.is_meta:
         return Int8Params(values, False)
-    weight = _packed.quantize(values, "int8", **options)
-    return Int8Params(weight.codes, False, SCB=weight.scales)
+    parts = codec.quantize(values, "int8", **options)._parts
+    return Int8Params(parts["codes"], False, SCB=parts["scales"])
 
 
 def _float_dtype(model: nn.Module) -> torch.dtype | None:
@@ -190,11 +190,13 @@ def _float_dtype(model: nn.Module) -> torch.dtype | None:
 
 
 def _decoded(old: Any, dtype: torch.dtype | None) -> nn.Module:
-    if old._is_dense(old.weight):
+    if old.weight.is_floating_point() and old.weight.shape == old._shape():
         values = old.weight.data.to(dtype)
     else:
-        original = getattr(old._scales(), "dtype", torch.float32)
-        values = _functions.dequantize(old._packed(), dtype or original)
+        weight = old._parts()
+        layout = Layout.from_text(weight.layout)
+        original = torch.float32 if layout.is_llm_int8 else torch_dtype(layout.dtype)
+        values = _functions.dequantize(weight, dtype or original)
     rows, cols = values.shape
     new: Any
     with torch.device("meta"):

@@ -3,40 +3,67 @@
 from __future__ import annotations
 
 import copy
+import functools
 import json
 import math
+import operator
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
-from fewbits import _checks
-from fewbits._containers import keys
+from fewbits import _checks, _dtypes
+from fewbits._arrays.torch_runner import is_observed
+from fewbits._containers import bitsandbytes
 from fewbits._dtypes import FLOAT_NAMES
 from fewbits._errors import FormatError
-from fewbits._formats.layout import FOUR_BIT, NESTED_BLOCKSIZE
+from fewbits._formats.layout import FOUR_BIT, Layout, check_blocksize
 from fewbits._formats.levels import four_bit_table
-from fewbits.torch import _packed
-from fewbits.torch._packed import Packed
+from fewbits._ops import codec
+from fewbits.torch import _checkpoint, _parts
+from fewbits.torch._parts import WeightParts, stationary
 
 _JSON_KEY = "quant_state.bitsandbytes__"
 _TENSOR_KEYS = ("absmax", "quant_map", "nested_absmax", "nested_quant_map")
 _DTYPES = {name: getattr(torch, name) for name in FLOAT_NAMES}
 
 
-def is_saved_key(key: str) -> bool:
-    """Whether `weight.<key>` in a state_dict belongs to the weight's QuantState."""
-    return key in _TENSOR_KEYS or key.startswith(_JSON_KEY)
+def is_4bit(layout: Layout) -> bool:
+    """Whether a QuantState can describe the weight."""
+    return layout.format in FOUR_BIT and bitsandbytes.holds(layout)
 
 
-def stationary(tensor: Tensor) -> Tensor:
-    """Marks a tensor as parameters are, or compiled CUDA graphs would copy it at every replay.
+@functools.lru_cache(4096)
+def _layout_text(format: Any, shape: Any, dtype: Any, blocksize: Any, nested: Any) -> str:
+    if format != "int8":
+        format = _checks.choice("the weight's quant_type", format, FOUR_BIT)
+        blocksize = check_blocksize("the weight's blocksize", format, blocksize)
+    if shape is None:
+        raise ValueError("the weight's QuantState has no shape")
+    original = _dtypes.resolve("dtype", dtype if dtype in _DTYPES.values() else torch.float32)
+    return Layout(format, tuple(map(int, shape)), original, blocksize, nested).to_text()
 
-    This is torch._dynamo.mark_static_address, less the seconds that importing it takes.
-    """
-    vars(tensor)["_dynamo_static_input_type"] = "unguarded"
-    return tensor
+
+def _constant_layout_text(*fields: Any) -> str:
+    return _layout_text(*fields)
+
+
+# This is torch.compiler.assume_constant_result, less the seconds that importing it takes.
+vars(_constant_layout_text)["_dynamo_marked_constant"] = True
+
+
+def _traced_layout_text(format: Any, shape: Any, dtype: Any, blocksize: Any, nested: Any) -> str:
+    """A graph holds the layout as text, so it is specialized on these numbers."""
+    sizes = tuple([operator.index(size) for size in shape])
+    blocks = None if blocksize is None else operator.index(blocksize)
+    return _constant_layout_text(format, sizes, dtype, blocks, operator.index(nested))
+
+
+def int8_parts(codes: Tensor, scales: Tensor) -> WeightParts:
+    text = _traced_layout_text if is_observed() else _layout_text
+    return WeightParts((codes, scales), text("int8", codes.shape, torch.float16, None, 0))
 
 
 def store(codes: Tensor, storage: torch.dtype) -> Tensor:
@@ -71,6 +98,11 @@ class QuantState:
     __module__ = "fewbits.torch"
 
     valid_quant_types = FOUR_BIT
+    valid_qs_type_keys: ClassVar = [f"bitsandbytes__{name}" for name in ("fp4", "nf4")]
+    valid_qs_keys: ClassVar = [
+        *(*_TENSOR_KEYS, "quant_state", "quant_type", "blocksize", "dtype", "shape"),
+        *("nested_blocksize", "nested_dtype", "nested_offset"),
+    ]
 
     def __init__(
         self,
@@ -83,20 +115,26 @@ class QuantState:
         offset: Tensor | float | None = None,
         state2: QuantState | None = None,
     ) -> None:
-        if offset is not None and not isinstance(offset, Tensor):
-            offset = torch.tensor(offset, dtype=torch.float32, device=absmax.device)
         if code is None and quant_type in FOUR_BIT:
             code = torch.from_numpy(four_bit_table(quant_type)).to(absmax.device)
         self.absmax = absmax
-        self.shape: Any = None if shape is None else torch.Size(shape)
+        self.shape: Any = shape
         self.code = code
         self.blocksize: Any = blocksize
         self.quant_type: Any = quant_type
         self.dtype = dtype
-        self.offset = offset
+        self.offset: Any = offset
         self.state2 = state2
         self.nested = state2 is not None
         self._convert(lambda part: part.float() if part.is_floating_point() else part)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """Programs edit a state, and every call reads it, so it is put in order here."""
+        if name == "shape" and value is not None:
+            value = torch.Size(value)
+        elif name == "offset" and value is not None and not isinstance(value, Tensor):
+            value = torch.tensor(value, dtype=torch.float32, device=self.absmax.device)
+        super().__setattr__(name, value)
 
     @classmethod
     def from_dict(
@@ -184,30 +222,43 @@ class QuantState:
         return cls(absmax, shape, code, blocksize, quant_type, dtype, offset, inner)
 
     @classmethod
-    def _quantize(cls, values: Tensor, format: str, **options: Any) -> tuple[Tensor, QuantState]:
-        weight = _packed.quantize(values, _checks.choice("quant_type", format, FOUR_BIT), **options)
+    def _from_parts(cls, weight: WeightParts) -> QuantState:
+        layout, (_, scales, *nested) = Layout.from_text(weight.layout), weight.parts
+        if not is_4bit(layout):
+            raise FormatError(
+                f"it is {layout.format} in a layout that bitsandbytes' 4-bit layers cannot hold; "
+                "QuantizedLinear and QuantizedEmbedding hold any format"
+            )
         offset = inner = None
-        if weight.nested_scales is not None and weight.nested_offset is not None:
-            offset, table = weight.nested_offset.view(()), weight.nested_table
-            inner = cls(weight.nested_scales, None, table, NESTED_BLOCKSIZE, None, torch.float32)
-        layout = (weight.shape, None, weight.blocksize, format, values.dtype)
-        return weight.codes, cls(weight.scales, *layout, offset, inner)
+        if nested:
+            inner = cls(nested[0], None, nested[1], layout.nested_blocksize, None, torch.float32)
+            offset = nested[2].view(())
+        fields = (layout.shape, None, layout.blocksize, layout.format, _DTYPES[layout.dtype.name])
+        return cls(scales, *fields, offset, inner)
+
+    @classmethod
+    def _quantize(cls, values: Tensor, format: str, **options: Any) -> tuple[Tensor, QuantState]:
+        q = codec.quantize(values, _checks.choice("quant_type", format, FOUR_BIT), **options)
+        weight = _parts.from_tensor(q)
+        return weight.parts[0], cls._from_parts(weight)
 
     def _check(self, codes: Tensor) -> None:
         """Raises a FormatError unless the state is whole and fits these codes."""
-        if self.absmax.is_meta:
-            return
-        if codes.is_meta or hasattr(codes, "device_mesh"):
-            codes = torch.empty(codes.shape, dtype=codes.dtype, device=self.absmax.device)
-        saved = {f"weight.{key}": value for key, value in self.as_dict(packed=True).items()}
-        keys.decode({"weight": codes, **saved}, "weight")
+        if not self.absmax.is_meta:
+            saved = {f"weight.{key}": value for key, value in self.as_dict(packed=True).items()}
+            _checkpoint.read({"weight": codes, **saved}, "weight", None)
 
-    def _pack(self, codes: Tensor) -> Packed:
-        inner, format, shape, blocksize = self.state2, self.quant_type, self.shape, self.blocksize
-        if inner is None:
-            return Packed(codes, self.absmax, None, None, None, format, shape, blocksize)
-        scales, offset = self.absmax, self.offset
-        return Packed(codes, scales, inner.absmax, inner.code, offset, format, shape, blocksize)
+    def _pack(self, codes: Tensor) -> WeightParts:
+        scales, inner = self.absmax, self.state2
+        parts: Any = (codes, scales)
+        nested = 0
+        # Programs that decode nested scales in place may leave state2 behind.
+        if inner is not None and (self.nested or scales.dtype is torch.uint8):
+            parts, nested = (codes, scales, inner.absmax, inner.code, self.offset), inner.blocksize
+        text = _traced_layout_text if is_compiling() else _layout_text
+        return WeightParts(
+            parts, text(self.quant_type, self.shape, self.dtype, self.blocksize, nested)
+        )
 
     def _convert(self, convert: Callable[[Tensor], Tensor]) -> None:
         for name in ("absmax", "code", "offset"):

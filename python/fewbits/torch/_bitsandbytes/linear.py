@@ -9,22 +9,24 @@ import torch
 from torch import Tensor, nn
 
 from fewbits import _checks
-from fewbits.torch import _functions
+from fewbits.torch._bitsandbytes.modules import Facade4bit, Facade8bit
 from fewbits.torch._functions import autocast_dtype, is_any_autocast_enabled, multiply
-from fewbits.torch._holders import Holder4bit, Holder8bit
-from fewbits.torch._repeats import repeat
+from fewbits.torch._layers import QuantizedLinear
+from fewbits.torch._operators import trainable_int8
 
 Device = torch.device | str | int | None
 
 
-class Linear4bit(Holder4bit, nn.Linear):
+class Linear4bit(Facade4bit, QuantizedLinear):
     """nn.Linear with a frozen NF4 or FP4 weight.
 
     The weight is quantized when the layer is sent to a device, or else at its first call. The input
-    is cast to `compute_dtype` if there is one, and the output has the dtype of the input.
+    is cast to `compute_dtype` if that has 16 bits, and the output has the dtype of the input.
     """
 
     __module__ = "fewbits.torch"
+
+    compute_type_is_set = False
 
     def __init__(
         self,
@@ -42,23 +44,33 @@ class Linear4bit(Holder4bit, nn.Linear):
                 f"compute_dtype is {compute_dtype!r} but must be None, torch.float32, "
                 "torch.float16 or torch.bfloat16"
             )
-        super().__init__(input_features, output_features, bias, device)
+        nn.Linear.__init__(self, input_features, output_features, bias, device)
         self.compute_dtype = compute_dtype
-        self._start(quant_type, compress_statistics, quant_storage)
+        self.compute_type_is_set = compute_dtype is not None
+        self._configure(quant_type, compress_statistics, quant_storage)
 
-    def _shape(self) -> tuple[int, int]:
-        return self.out_features, self.in_features
+    def set_compute_type(self, x: Tensor) -> None:
+        """Computes in the dtype of x from now on, if that is float32 or bfloat16."""
+        if x.dtype in (torch.float32, torch.bfloat16):
+            self.compute_dtype = x.dtype
 
-    def forward(self, x: Tensor) -> Tensor:
+    def _compute_dtype(self, given: torch.dtype) -> torch.dtype:
+        # A 16-bit product sums in float32 already, and only it runs on tensor cores.
+        wanted = self.compute_dtype
+        if wanted is None or (wanted is torch.float32 and given in (torch.float16, torch.bfloat16)):
+            return given
+        return wanted
+
+    def _compute(self, x: Tensor) -> Tensor:
         given, wanted, own = x.dtype, self.compute_dtype, self._parameters
-        # self.bias takes a microsecond, but a parametrization or FSDP may have taken it over.
         bias = own["bias"] if "bias" in own else self.bias  # noqa: SIM401
+        if wanted is not given:
+            wanted = self._compute_dtype(given)
         if is_any_autocast_enabled():
             wanted = autocast_dtype(x) or wanted
-        if wanted is None or wanted is given:
-            y = repeat(x, own.get("weight"), bias)
-            return multiply(x, self._packed(), bias) if y is None else y
-        return multiply(x.to(wanted), self._packed(), bias).to(given)
+        if wanted is given:
+            return multiply(x, self._parts(), bias)
+        return multiply(x.to(wanted), self._parts(), bias).to(given)
 
 
 class _NamedLinear4bit(Linear4bit):
@@ -117,7 +129,7 @@ class MatmulLtState:
 MatmulLtState.__module__ = "fewbits.torch"
 
 
-class Linear8bitLt(Holder8bit, nn.Linear):
+class Linear8bitLt(Facade8bit, QuantizedLinear):
     """nn.Linear by LLM.int8. Input columns that reach `threshold` are multiplied as floats.
 
     With `has_fp16_weights=False` the weight is frozen and stored as int8 once the layer is sent to
@@ -136,23 +148,24 @@ class Linear8bitLt(Holder8bit, nn.Linear):
         index: object = None,
         device: Device = None,
     ) -> None:
-        super().__init__(input_features, output_features, bias, device)
+        nn.Linear.__init__(self, input_features, output_features, bias, device)
         self.index = index
         self.state = MatmulLtState()
         self.state.threshold = _checks.real("threshold", threshold, 0)
         self.state.has_fp16_weights = has_fp16_weights
-        self._start(has_fp16_weights)
+        self._keeps_floats = has_fp16_weights
+        self._start()
 
-    def _shape(self) -> tuple[int, int]:
-        return self.out_features, self.in_features
+    @property
+    def _threshold(self) -> float:  # type: ignore[override]
+        return self.state.threshold
 
     def _remember(self, scales: Tensor | None) -> None:
         super()._remember(scales)
         self.state.SCB = scales
 
-    def forward(self, x: Tensor) -> Tensor:
-        if is_any_autocast_enabled():
-            x = x.to(autocast_dtype(x) or x.dtype)
+    def _compute(self, x: Tensor) -> Tensor:
         if self._keeps_floats and self.weight.is_floating_point():
-            return _functions.trainable_int8(x, self.weight, self.bias, self.state.threshold)
-        return multiply(x, self._packed(), self.bias, self.state.threshold)
+            x = x.to(autocast_dtype(x) or x.dtype)
+            return trainable_int8(x, self.weight, self.bias, self.state.threshold)
+        return super()._compute(x)

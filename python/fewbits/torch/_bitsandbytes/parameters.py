@@ -6,11 +6,14 @@ transformers, PEFT and accelerate know them by class name and rebuild one as
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import importlib
 import math
 import operator
-from collections.abc import Callable, Mapping
+import threading
+import weakref
+from collections.abc import Mapping
 from typing import Any, TypeVar
 
 import torch
@@ -18,17 +21,14 @@ from torch import Tensor, nn
 
 from fewbits import _checks
 from fewbits._formats.layout import FOUR_BIT
-from fewbits.torch import _packed
-from fewbits.torch._state import QuantState, stationary, store
+from fewbits._ops import codec
+from fewbits.torch._bitsandbytes.state import QuantState, store
+from fewbits.torch._parts import Conversion, keep_bits, stationary
 
-Conversion = Callable[[Tensor], Tensor]
+# Held while floats become codes, so that a second thread does not take the codes for floats.
+QUANTIZING = threading.RLock()
+
 _Self = TypeVar("_Self", bound="QuantizingParameter")
-
-
-def keep_bits(convert: Conversion, tensor: Tensor) -> Tensor:
-    """Moves a tensor as `convert` would, but never casts it: that would destroy codes or scales."""
-    probe = convert(torch.empty(0, dtype=tensor.dtype, device=tensor.device))
-    return convert(tensor) if probe.dtype == tensor.dtype else tensor.to(probe.device)
 
 
 class QuantizingParameter(nn.Parameter):
@@ -47,10 +47,13 @@ class QuantizingParameter(nn.Parameter):
     def _move_scales(self, convert: Conversion) -> None:
         raise NotImplementedError
 
-    def _quantize(self, values: Tensor) -> None:
+    def _quantize(self: _Self, device: Any, dtype: torch.dtype | None = None) -> _Self:
+        """Turns its floats into codes on a device. Subclasses of bitsandbytes' call this."""
         # Under inference mode the codes could never serve in training.
-        with torch.inference_mode(False), torch.no_grad():
-            self._encode(values)
+        with QUANTIZING, torch.inference_mode(False), torch.no_grad():
+            if self._is_pending():
+                self._encode(self.data.to(device, dtype))
+        return self
 
     def _hold(self, codes: Tensor) -> None:
         self.requires_grad = False
@@ -59,23 +62,24 @@ class QuantizingParameter(nn.Parameter):
 
     def _with_data(self: _Self, data: Tensor) -> _Self:
         """Another parameter with the same attributes."""
-        twin = type(self)(data, self.requires_grad)
+        trainable = self.requires_grad and data.is_floating_point()
+        twin: _Self = Tensor._make_subclass(type(self), data, trainable)
         twin.__dict__.update(self.__dict__)
         return twin
 
     def to(self: _Self, *args: Any, **kwargs: Any) -> _Self:
         """Naming a device quantizes floats, in place. Codes are moved, and never cast."""
         options = {name: value for name, value in kwargs.items() if name != "copy"}
-        device = torch._C._nn._parse_to(*args, **options)[0]
+        device, dtype = torch._C._nn._parse_to(*args, **options)[:2]
 
         def convert(tensor: Tensor) -> Tensor:
             return tensor.to(*args, **kwargs)
 
-        data = self.data
-        moved = keep_bits(convert, data) if self._holds_codes() else convert(data)
-        if self._is_pending() and device is not None and not moved.is_meta:
-            self._quantize(moved)
-            return self
+        with QUANTIZING if self.is_floating_point() else contextlib.nullcontext():
+            if self._is_pending() and device is not None and device.type != "meta":
+                return self._quantize(device) if dtype is None else self._quantize(device, dtype)
+            data, holds_codes = self.data, self._holds_codes()
+        moved = keep_bits(convert, data) if holds_codes else convert(data)
         if moved is data:
             return self
         twin = self._with_data(moved)
@@ -93,13 +97,23 @@ class QuantizingParameter(nn.Parameter):
     ) -> _Self:
         return self.to("cuda" if device is None else device, non_blocking=non_blocking)
 
+    def __copy__(self: _Self) -> _Self:
+        return self._with_data(self.data)
+
     def __deepcopy__(self: _Self, memo: dict[int, Any]) -> _Self:
-        twin = memo[id(self)] = type(self)(self.data.clone(), self.requires_grad)
-        twin.__dict__.update(copy.deepcopy(self.__dict__, memo))
+        twin = memo[id(self)] = self._with_data(self.data.clone())
+        twin.__dict__.pop("module", None)
+        twin.__dict__.update(copy.deepcopy(self._attributes(), memo))
+        owner = memo.get(id(getattr(self, "module", None)))
+        if isinstance(owner, nn.Module):
+            twin.__dict__["module"] = weakref.ref(owner)
         return twin
 
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
-        return type(self), (self.data, self.requires_grad), self.__dict__
+        return type(self), (self.data, self.requires_grad), self._attributes()
+
+    def _attributes(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "module"}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state)
@@ -120,7 +134,6 @@ class Params4bit(QuantizingParameter):
     quant_type: str
     quant_storage: torch.dtype
     bnb_quantized: bool
-    module = None  # a layer asks its weight for the state, so no cycle keeps the two alive
 
     def __new__(
         cls,
@@ -139,15 +152,16 @@ class Params4bit(QuantizingParameter):
         if not isinstance(quant_storage, torch.dtype):
             raise TypeError(f"quant_storage must be a torch.dtype, not {quant_storage!r}")
         if quant_state is not None and _are_values(data, quant_state, bnb_quantized):
-            quant_state = None
+            quant_state, bnb_quantized = None, False
         trainable = requires_grad and quant_state is None and data.is_floating_point()
         self = Tensor._make_subclass(cls, data, trainable)
         self.blocksize = 64 if blocksize is None else blocksize
-        self.compress_statistics = compress_statistics
+        self.compress_statistics = bool(compress_statistics)
         self.quant_type = _checks.choice("quant_type", quant_type, FOUR_BIT)
         self.quant_storage = quant_storage
         self.quant_state = None
-        self.bnb_quantized = False
+        self.bnb_quantized = bnb_quantized
+        self.module = module
         if quant_state is not None:
             self._adopt(quant_state)
         return self
@@ -166,7 +180,25 @@ class Params4bit(QuantizingParameter):
         data = data.to(device)
         state = QuantState.from_dict(quantized_stats, None if data.is_meta else data.device)
         state._check(data)
-        return cls(data, quant_state=state, bnb_quantized=True)
+        self = cls(data, quant_state=state, module=module, bnb_quantized=True)
+        self._tell_module()
+        return self
+
+    @property
+    def module(self) -> nn.Module | None:
+        """Its layer. The reference is weak, so that no cycle keeps the memory of both alive."""
+        reference = vars(self).get("module")
+        module: nn.Module | None = reference() if type(reference) is weakref.ref else reference
+        return module
+
+    @module.setter
+    def module(self, module: Any) -> None:
+        vars(self)["module"] = weakref.ref(module) if isinstance(module, nn.Module) else module
+
+    def _tell_module(self) -> None:
+        module: Any = self.module
+        if module is not None:
+            module.quant_state = self.quant_state
 
     # torch.distributed.checkpoint follows each key of a state_dict as a chain of attributes.
     absmax = _from_state("absmax")
@@ -189,17 +221,21 @@ class Params4bit(QuantizingParameter):
         self.bnb_quantized = True
 
     def _is_pending(self) -> bool:
-        return self.quant_state is None and self.is_floating_point()
+        if self.quant_state is not None or not self.is_floating_point():
+            return False
+        # Wrappers drop the state of codes that pose as floats. Those are a column, or a shard.
+        return not (self.bnb_quantized and self.shape[1:] in ((), (1,)))
 
     def _holds_codes(self) -> bool:
         return not self._is_pending()
 
     def _encode(self, values: Tensor) -> None:
         codes, state = QuantState._quantize(
-            values, self.quant_type, blocksize=self.blocksize, nested=self.compress_statistics
+            values, self.quant_type, blocksize=self.blocksize, nested=bool(self.compress_statistics)
         )
         self._hold(store(codes, self.quant_storage))
         self._adopt(state)
+        self._tell_module()
 
     def _move_scales(self, convert: Conversion) -> None:
         # accelerate parks codes on the meta device and brings back only them.
@@ -260,9 +296,9 @@ class Int8Params(QuantizingParameter):
         return not self.is_floating_point()
 
     def _encode(self, values: Tensor) -> None:
-        weight = _packed.quantize(values, "int8")
-        self._hold(weight.codes)
-        self.SCB = stationary(weight.scales)
+        parts = codec.quantize(values, "int8")._parts
+        self._hold(parts["codes"])
+        self.SCB = stationary(parts["scales"])
 
     def _move_scales(self, convert: Conversion) -> None:
         if self.SCB is not None and not self.is_meta:

@@ -2,41 +2,18 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch
 from torch import Tensor, nn
 
-from fewbits.torch import _functions
-from fewbits.torch._holders import Holder4bit, Holder8bit
-from fewbits.torch._linear import Device
-from fewbits.torch._packed import Packed
-from fewbits.torch._parameters import Conversion
+from fewbits.torch._bitsandbytes.linear import Device
+from fewbits.torch._bitsandbytes.modules import Facade4bit, Facade8bit
+from fewbits.torch._layers import QuantizedEmbedding
 
 
-class _Lookup(nn.Embedding):
-    dtype: torch.dtype  # of the output; it follows the model's casts, as the codes cannot
-
-    def _packed(self) -> Packed:
-        raise NotImplementedError
-
-    def _shape(self) -> tuple[int, int]:
-        return self.num_embeddings, self.embedding_dim
-
-    def _apply(self, fn: Conversion, recurse: bool = True) -> Any:
-        self.dtype = fn(torch.empty(0, dtype=self.dtype)).dtype
-        apply_to_rest: Any = super()._apply
-        return apply_to_rest(fn, recurse)
-
-    def forward(self, input: Tensor) -> Tensor:
-        return _functions.embedding(input, self._packed(), self.dtype)
-
-
-class Embedding4bit(Holder4bit, _Lookup):
+class Embedding4bit(Facade4bit, QuantizedEmbedding):
     """nn.Embedding with a frozen NF4 or FP4 table, quantized as Linear4bit's weight is."""
 
     __module__ = "fewbits.torch"
-    _shape = _Lookup._shape
 
     def __init__(
         self,
@@ -47,9 +24,9 @@ class Embedding4bit(Holder4bit, _Lookup):
         quant_storage: torch.dtype = torch.uint8,
         device: Device = None,
     ) -> None:
-        super().__init__(num_embeddings, embedding_dim, device=device, dtype=dtype)
+        nn.Embedding.__init__(self, num_embeddings, embedding_dim, device=device, dtype=dtype)
         self.dtype = self.weight.dtype
-        self._start(quant_type, False, quant_storage)
+        self._configure(quant_type, False, quant_storage)
 
 
 class _NamedEmbedding4bit(Embedding4bit):
@@ -80,11 +57,10 @@ class EmbeddingFP4(_NamedEmbedding4bit):
     _format = "fp4"
 
 
-class Embedding8bit(Holder8bit, _Lookup):
+class Embedding8bit(Facade8bit, QuantizedEmbedding):
     """nn.Embedding with a frozen int8 table, quantized when it is sent to a device or called."""
 
     __module__ = "fewbits.torch"
-    _shape = _Lookup._shape
 
     def __init__(
         self,
@@ -93,9 +69,9 @@ class Embedding8bit(Holder8bit, _Lookup):
         device: Device = None,
         dtype: torch.dtype | None = None,
     ) -> None:
-        super().__init__(num_embeddings, embedding_dim, device=device, dtype=dtype)
+        nn.Embedding.__init__(self, num_embeddings, embedding_dim, device=device, dtype=dtype)
         self.dtype = self.weight.dtype
-        self._start(False)
+        self._start()
 
 
 class Embedding(nn.Embedding):

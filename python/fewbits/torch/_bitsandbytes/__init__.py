@@ -1,0 +1,1 @@
+"""The classes of bitsandbytes, as a facade over the layers that hold any format."""

@@ -1,0 +1,173 @@
+"""A quantized weight as loose tensors, which is how layers hold it and how a graph sees it."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, UntypedStorage
+from torch._C import DisableTorchFunctionSubclass
+
+from fewbits import _arrays, _tensor
+from fewbits._arrays.torch_adapter import ADAPTER, torch_dtype
+from fewbits._containers import bitsandbytes
+from fewbits._errors import FormatError
+from fewbits._formats.layout import Layout
+from fewbits._ops import codec
+from fewbits._tensor import QuantizedTensor
+
+Conversion = Callable[[Tensor], Tensor]
+
+MAX_LOCATED = 2**15  # enough for the layers of a large mixture of experts
+
+_data_ptr = Tensor.data_ptr
+
+
+class WeightParts(NamedTuple):
+    parts: Sequence[Tensor]  # in the order of Layout.parts(); codes may pose as any dtype and shape
+    layout: str  # as text, which is cheap to hash and which a graph can hold
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return Layout.from_text(self.layout).shape
+
+
+class Scales:
+    """All of a weight but its codes, in any format. A QuantState serves in its place."""
+
+    def __init__(self, weight: WeightParts) -> None:
+        self.parts, self.layout = tuple(map(stationary, weight.parts[1:])), weight.layout
+
+    def _pack(self, codes: Tensor) -> WeightParts:
+        return WeightParts((codes, *self.parts), self.layout)
+
+    def _map(self, convert: Conversion) -> Scales:
+        twin = object.__new__(Scales)
+        twin.parts, twin.layout = tuple(stationary(convert(p)) for p in self.parts), self.layout
+        return twin
+
+
+def stationary(tensor: Tensor) -> Tensor:
+    """Marks a tensor as parameters are, or compiled CUDA graphs would copy it at every replay.
+
+    This is torch._dynamo.mark_static_address, less the seconds that importing it takes.
+    """
+    vars(tensor)["_dynamo_static_input_type"] = "unguarded"
+    return tensor
+
+
+def keep_bits(convert: Conversion, tensor: Tensor) -> Tensor:
+    """Moves a tensor as `convert` would, but never casts it: that would destroy codes or scales."""
+    probe = convert(torch.empty(0, dtype=tensor.dtype, device=tensor.device))
+    return convert(tensor) if probe.dtype == tensor.dtype else tensor.to(probe.device)
+
+
+def from_tensor(q: QuantizedTensor) -> WeightParts:
+    """It shares the memory of `q`, if that is PyTorch's or writable memory of the host."""
+    if not isinstance(q._parts["codes"], Tensor):
+        if not ADAPTER.serves(q.device):
+            raise ValueError(f"PyTorch cannot hold a weight on {q.device}; use q.to('cpu')")
+        q = _tensor.moved(q, q.device, ADAPTER)
+    return WeightParts([q._parts[name].detach() for name in q._layout.parts()], q._layout.to_text())
+
+
+def quantize_like(values: Tensor, weight: WeightParts) -> WeightParts:
+    """Floats in the format of another weight. A FormatError if fewbits only reads that format."""
+    layout = Layout.from_text(weight.layout)
+    if not values.is_floating_point():
+        raise FormatError(f"it is {values.dtype}, and has no scales beside it")
+    if not bitsandbytes.holds(layout):
+        raise FormatError(f"it is floats, and fewbits cannot quantize to this {layout.format}")
+    nested = bool(layout.nested_blocksize)
+    return from_tensor(
+        codec.quantize(values, layout.format, blocksize=layout.blocksize, nested=nested)
+    )
+
+
+def to_tensor(weight: WeightParts) -> QuantizedTensor:
+    """Checked, and keeping its memory alive. Only parts that are out of place are copied."""
+    known, storages = locate(weight)
+    if not storages:
+        return known
+    parts = {}
+    with DisableTorchFunctionSubclass():
+        for (name, model), part in zip(known._parts.items(), weight.parts, strict=True):
+            alias = part.detach()
+            if alias.dtype is not model.dtype or alias.shape != model.shape:
+                alias = alias.view(-1).view(model.dtype).view(model.shape)
+            parts[name] = alias
+    return _tensor.assemble(known._layout, parts)
+
+
+# By the addresses of its parts: a weight that owns no memory, and each part's storage and its size.
+_located: dict[tuple[Any, ...], tuple[QuantizedTensor, list[tuple[Any, int]]]] = {}
+
+
+def locate(weight: WeightParts) -> tuple[QuantizedTensor, list[UntypedStorage]]:
+    """The weight with its plan cache, and the storages to hold for as long as it is used.
+
+    Offloading and FSDP swap or free a parameter's memory unannounced, so a QuantizedTensor that a
+    layer kept would go stale and hold that memory. These are found by address, and hold nothing.
+    The storages are the caller's guard against another thread's freeing them under a kernel.
+    """
+    parts, layout = weight
+    try:
+        with DisableTorchFunctionSubclass():
+            codes = parts[0]
+            sizes = codes.nbytes, parts[1].nbytes
+            key = (layout, sizes, codes.is_contiguous(), *map(_data_ptr, parts))
+        q, references = _located[key]
+    except KeyError:
+        return _learn(key, weight)
+    except (RuntimeError, TypeError, AttributeError, IndexError):  # not plain tensors
+        return _checked(weight), []
+    storages = []
+    for reference, nbytes in references:
+        storage = reference()
+        if storage is None or storage.nbytes() != nbytes:
+            return _learn(key, weight)
+        storages.append(storage)
+    return q, storages
+
+
+def _checked(weight: WeightParts) -> QuantizedTensor:
+    layout = Layout.from_text(weight.layout)
+    specs = layout.parts()
+    if len(weight.parts) != len(specs) or not all(isinstance(p, Tensor) for p in weight.parts):
+        raise TypeError(f"a weight in {layout.format} needs a tensor for each of {list(specs)}")
+    parts: dict[str, Tensor] = {}
+    for (name, (_, dtype)), given in zip(specs.items(), weight.parts, strict=True):
+        part = _arrays.accept(f"the weight's {name}", given)[1]
+        # A module that knows nothing of scales moves the codes without them, or casts them.
+        if parts:
+            widens = part.is_floating_point() and dtype.name == "float32"
+            part = part.to(parts["codes"].device, torch_dtype(dtype) if widens else part.dtype)
+        parts[name] = part.detach()
+    return _tensor.from_parts(layout, parts)
+
+
+def _learn(key: tuple[Any, ...], weight: WeightParts) -> tuple[QuantizedTensor, list[Any]]:
+    q = _checked(weight)
+    addresses = tuple(map(_data_ptr, q._parts.values()))
+    if addresses != key[-len(addresses) :] or not all(addresses):
+        return q, []
+
+    def forget(_: object, located: dict[Any, Any] = _located) -> None:
+        located.pop(key, None)
+
+    storages = [part.untyped_storage() for part in q._parts.values()]
+    references = [(weakref.ref(storage, forget), storage.nbytes()) for storage in storages]
+    borrowed = _tensor.assemble(q._layout, {name: _borrow(p) for name, p in q._parts.items()})
+    if len(_located) >= MAX_LOCATED:
+        _located.clear()
+    _located[key] = borrowed, references
+    return borrowed, storages
+
+
+def _borrow(tensor: Tensor) -> Tensor:
+    storage = torch._C._construct_storage_from_data_pointer(
+        tensor.data_ptr(), tensor.device, tensor.nbytes
+    )
+    return tensor.new_empty(0).set_(storage, 0, tensor.shape, tensor.stride())
