@@ -8,6 +8,7 @@ import tracemalloc
 import fewbits as fb
 import numpy as np
 import pytest
+import stand_in
 from optimizer_reference import CASES, assert_same_tensors, case_id, normal, reference_step, run
 
 SHAPES = [(20, 30), (), (0,), (5,)]
@@ -288,3 +289,18 @@ def test_more_than_2_to_the_31_elements(backend):
     state = fb.optim.init("lion", [param])
     fb.optim.step(state, [param], [grad], lr=1)
     assert (backend.get(param).view(np.uint16) == np.float16(-1).view(np.uint16)).all()
+
+
+def test_paged_state_goes_to_the_device_where_pinned_memory_is_refused(monkeypatch):
+    start, results = np.linspace(-1, 1, 5000, dtype=np.float32), []
+    with stand_in.gpu(monkeypatch), stand_in.refusing_pinned_memory(after=1):
+        params, grads = ([fb.to_device(start, "cuda:0")] for _ in range(2))
+        with pytest.warns(RuntimeWarning, match="pinned host memory was refused") as caught:
+            paged = fb.optim.init("ademamix", params, paged=True)
+        assert len(caught) == 1
+        for state in (paged, fb.optim.init("ademamix", params)):
+            params = [fb.to_device(start, "cuda:0")]
+            for _ in range(2):
+                fb.optim.step(state, params, grads)
+            results.append(params[0].numpy())
+    np.testing.assert_array_equal(*results)

@@ -9,6 +9,7 @@ import weakref
 import fewbits as fb
 import pytest
 from optimizer_reference import TORCH_CASES, case_id
+from stand_in import refusing_pinned_memory
 
 NESTED = "__bnb_optimizer_quant_state__"
 CLASSES = {name.lower(): name for name in ("Adam", "AdamW", "SGD", "RMSprop", "Adagrad")}
@@ -176,6 +177,41 @@ def test_live_state_may_be_replaced_offloaded_or_cleared(torch, optim, make):
     assert optimizer.state[param]["step"] == 1
 
 
+def test_a_repeated_step_looks_only_at_what_may_have_changed(torch, optim, make, monkeypatch):
+    from fewbits.optim._engine import Team
+
+    optimizer = optim.AdamW8bit(make())
+    train(optimizer, [0])
+    monkeypatch.setattr(Team, "_column", None)
+    monkeypatch.setattr(Team, "__init__", None)
+    optimizer.step()
+    assert [entry["step"] for entry in optimizer.state.values()] == [2, 2]
+
+
+CHANGES = {
+    "parameter moved": lambda p, state: setattr(p, "data", p.data.clone()),
+    "parameter transposed": lambda p, state: setattr(p, "data", p.data.t()),
+    "gradient moved": lambda p, state: setattr(p, "grad", -p.grad),
+    "gradient transposed": lambda p, state: setattr(p, "grad", p.grad.t()),
+    "gradient dropped": lambda p, state: setattr(p, "grad", None),
+    "state moved": lambda p, state: [setattr(t, "data", t.data * 2) for t in state if t.dim()],
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_change_between_steps_is_seen(torch, optim, torch_device, change):
+    results = []
+    for kind in (torch.optim.AdamW, optim.AdamW):
+        optimizer = kind([torch.nn.Parameter(torch.eye(9, device=torch_device)) for _ in range(2)])
+        params = train(optimizer, [0])
+        optimizer.step()
+        CHANGES[change](params[1], filter(torch.is_tensor, optimizer.state[params[1]].values()))
+        optimizer.step()
+        optimizer.step()
+        results.append(params)
+    torch.testing.assert_close(*results, rtol=1e-6, atol=1e-6)
+
+
 def test_groups_and_schedulers(torch, optim, make):
     results = []
     for kind in (torch.optim.SGD, optim.SGD):
@@ -301,3 +337,13 @@ def test_paged_state_is_on_the_host(optim, make):
     param, _ = train(optimizer, [0])
     assert optimizer.state[param]["state1"].is_cpu
     assert optimizer.state[param]["state1"].is_pinned() == param.is_cuda
+
+
+def test_paged_state_goes_to_the_gpu_where_pinned_memory_is_refused(optim, make, on_gpu):
+    with refusing_pinned_memory(after=1), pytest.warns(RuntimeWarning, match="refused") as caught:
+        found = train(optimizer := optim.PagedAdamW8bit(make()), range(2))
+    assert len(caught) == 1
+    assert [optimizer.state[found[0]][key].is_cpu for key in ("state1", "state2")] == [True, False]
+    assert all(
+        a.equal(b) for a, b in zip(found, train(optim.AdamW8bit(make()), range(2)), strict=True)
+    )

@@ -5,12 +5,14 @@ It exercises DeviceArray, staging and the exchange protocols on machines without
 
 import contextlib
 import ctypes
+import itertools
 import shutil
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
-from fewbits import _loader
+from fewbits import _arrays, _loader
 from fewbits._loader import Backend, cuda
 
 CAPACITY = 2**32
@@ -80,3 +82,15 @@ def gpu(monkeypatch, *, staged=False):
         _loader.state.chosen.update({"cuda:0": backend, "cpu": backend if staged else cpu})
         monkeypatch.setattr(cuda, "ordinal_of", lambda address: 0)
         yield backend.lib
+
+
+@contextlib.contextmanager
+def refusing_pinned_memory(after):
+    """Later requests ask the driver for more than any machine has."""
+    real, requests = _arrays.pinned_empty, itertools.count()
+
+    def pinned_empty(shape, dtype, device):
+        return real(shape if next(requests) < after else (2**50,), dtype, device)
+
+    with mock.patch.object(_arrays, "pinned_empty", pinned_empty):
+        yield

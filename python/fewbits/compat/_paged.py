@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 
 from fewbits import _checks
+from fewbits.optim._pager import Pager
+from fewbits.torch.optim import _layout
 
 FIRST_CUDA_DEVICE = torch.device("cuda", 0)
 
@@ -13,7 +15,9 @@ FIRST_CUDA_DEVICE = torch.device("cuda", 0)
 def get_paged(
     *shape: int, dtype: torch.dtype = torch.float32, device: torch.device = FIRST_CUDA_DEVICE
 ) -> Tensor:
-    tensor = torch.zeros(*shape, dtype=dtype, device="cpu", pin_memory=torch.cuda.is_available())
+    tensor = torch.zeros(*shape, dtype=dtype, device="cpu")
+    if torch.cuda.is_available():
+        tensor = _layout.place(tensor, torch.empty(0, device=device), Pager(), copy=False)
     vars(tensor).update(is_paged=True, page_deviceid=torch.device(device).index)
     return tensor
 

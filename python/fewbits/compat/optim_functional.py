@@ -13,6 +13,7 @@ from fewbits import _checks
 from fewbits._context import CallContext
 from fewbits.optim import _rules
 from fewbits.optim._engine import Team
+from fewbits.optim._pager import Pager
 from fewbits.optim._stored import LARGEST_COUNT
 from fewbits.torch.optim import _layout, _saved
 from fewbits.torch.optim._layout import Entry, Part
@@ -73,7 +74,8 @@ def _update(label: str, dtype: torch.dtype, given: dict[str, Any]) -> None:
         name, betas, given["eps"], given["alpha"], given.get("max_unorm", 0)
     )
     options |= {key: given[key] for key in ("lr", "weight_decay", "skip_zeros")}
-    settings = _rules.settings(label, family, {**options, "gradient_scale": given["gnorm_scale"]})
+    options["gradient_scale"] = given["gnorm_scale"]
+    settings = _rules.settings(label, family, options, scheduled=True)
     step = _checks.integer(f"{label}: step", given["step"], 1, LARGEST_COUNT)
     parts = _layout.parts_in_use(family, settings.slots)
     with CallContext(label, "p", param) as context:
@@ -83,8 +85,8 @@ def _update(label: str, dtype: torch.dtype, given: dict[str, Any]) -> None:
             if given[part.values].dtype != dtype:
                 raise TypeError(f"{label}: {part.values} must be {dtype}")
             for key in (part.values, part.scales)[: 1 + (dtype == torch.uint8)]:
-                paged = key == part.values and given[key].is_cpu
-                entry[key] = _layout.place(given[key], param, paged, copy=False)
+                pager = Pager() if key == part.values and given[key].is_cpu else None
+                entry[key] = _layout.place(given[key], param, pager, copy=False)
         # The kernels know only the dynamic maps. With any other, the step is taken in 32 bits.
         native = all(_is_native(given, part) for part in parts)
         if not native:

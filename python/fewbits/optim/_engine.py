@@ -73,7 +73,9 @@ def _stage(context: CallContext) -> Callable[[Array], int]:
     return address
 
 
-class _Column(NamedTuple):
+class Column(NamedTuple):
+    """A list of arrays, as native code is to see it."""
+
     addresses: list[int]
     dtypes: list[int]
     in_bulk: bool
@@ -86,6 +88,9 @@ class Team:
         self._members = members
         self._shapes = [member.shape for member in members]
         self._table = _make_table(members, _address)
+        # Of the last step, unless they needed copies.
+        self.last_params: Column | None = None
+        self.last_grads: Column | None = None
         self._disjoint: object = None  # the last arrays that were found to be so
 
     def release(self) -> None:
@@ -106,29 +111,37 @@ class Team:
         steps: Sequence[int] | None = None,
         workspace: int = 0,
         share_norms: Callable[[Array], None] | None = None,
+        same_params: bool = False,
+        same_grads: bool = False,
     ) -> None:
         """`params` and `grads` belong to the members in `rows`, by default all.
 
         `steps` numbers this step for members with no counter. `share_norms` may change, in place,
-        the float64 sums of squares (two for each parameter) behind the trust ratios.
+        the float64 sums of squares (two for each parameter) behind the trust ratios. With
+        `same_params` or `same_grads`, the caller has seen that they lie as they last did.
         """
-        values = self._column(context, "params", params, rows)
-        gradients = self._column(context, "grads", grads, rows)
+        values = (same_params and self.last_params) or self._column(context, "params", params, rows)
+        gradients = (same_grads and self.last_grads) or self._column(context, "grads", grads, rows)
+        is_repeat = values is self.last_params and gradients is self.last_grads
+        self.last_params = self.last_grads = None
         if settings.fields["stochastic_rounding"] and _dtypes.CODES[FLOAT16] in values.dtypes:
             raise ValueError(
                 f"{context.operation}: stochastic_rounding is for bfloat16, not float16"
             )
         table = _make_table(self._members, _stage(context)) if context.staged else self._table
         table = table if rows is None else table[rows]
-        table["values"], table["dtype"] = values.addresses, values.dtypes
-        table["gradient"], table["gradient_dtype"] = gradients.addresses, gradients.dtypes
         if steps is not None:
             table["step"] = steps
-        if not values.in_bulk:
-            _require_distinct(context, params, rows or range(len(table)))
-        if self._disjoint != (values, gradients, rows):
-            _require_disjoint(context, table, rows or range(len(table)))
-            self._disjoint = values, gradients, rows
+        if not is_repeat:
+            table["values"], table["dtype"] = values.addresses, values.dtypes
+            table["gradient"], table["gradient_dtype"] = gradients.addresses, gradients.dtypes
+            if not values.in_bulk:
+                _require_distinct(context, params, rows or range(len(table)))
+            if self._disjoint != (values, gradients, rows):
+                _require_disjoint(context, table, rows or range(len(table)))
+                self._disjoint = values, gradients, rows
+        if values.in_bulk:
+            self.last_params, self.last_grads = values, gradients if gradients.in_bulk else None
 
         fields = settings.fields
         if settings.device_lr is not None:
@@ -148,7 +161,7 @@ class Team:
 
     def _column(
         self, context: CallContext, name: str, arrays: Sequence[Array], rows: Sequence[int] | None
-    ) -> _Column:
+    ) -> Column:
         written = name == "params"
         shapes = self._shapes if rows is None else [self._shapes[row] for row in rows]
         found = (
@@ -157,7 +170,7 @@ class Team:
             else context.adapter.describe_all(arrays, context.device, written)
         )
         if found and found[1] == shapes:
-            return _Column(found[0], found[2], in_bulk=True)
+            return Column(found[0], found[2], in_bulk=True)
         # Something needs a copy, or an error of its own.
         take = context.update if written else context.input
         buffers = [
@@ -165,7 +178,7 @@ class Team:
             for row, array, shape in zip(rows or range(len(arrays)), arrays, shapes, strict=True)
         ]
         dtypes = [_dtypes.CODES[buffer.dtype] for buffer in buffers]
-        return _Column([buffer.address for buffer in buffers], dtypes, in_bulk=False)
+        return Column([buffer.address for buffer in buffers], dtypes, in_bulk=False)
 
 
 def _lr_address(context: CallContext, lr: Array) -> int:

@@ -124,28 +124,30 @@ def _as_number(value: Any) -> Any:
     return host.item() if host.size == 1 else value
 
 
-def _betas(label: str, value: Any, count: int) -> tuple[float, ...]:
+def _signed(label: str, value: object) -> float:
+    return _checks.real(label, _as_number(value), -_LARGEST, _LARGEST)
+
+
+def _betas(label: str, value: Any, count: int, scheduled: bool) -> tuple[float, ...]:
     if isinstance(value, str) or not hasattr(value, "__len__") or len(value) != count:
         raise ValueError(f"{label} must be {count} numbers, not {value!r}")
-    betas = tuple(_checks.real(label, _as_number(beta), 0, 1) for beta in value)
+    if scheduled:
+        betas = (_signed(label, value[0]), *_betas(label, value[1:], count - 1, False))
+    else:
+        betas = tuple(_checks.real(label, _as_number(beta), 0, 1) for beta in value)
     if 1 in betas:
         raise ValueError(f"{label} is {value!r} but each must be below 1")
     return betas
 
 
-def _learning_rate(label: str, value: Any) -> Any:
-    """An array on a GPU is read there, when the step runs."""
+def _is_on_gpu(label: str, value: Any) -> bool:
     adapter = None if isinstance(value, float) else _arrays.adapter_of(value)
-    if adapter is not None and adapter.device(adapter.unwrap(label, value)) != "cpu":
-        return value
-    return _size(label, value)
+    return adapter is not None and adapter.device(adapter.unwrap(label, value)) != "cpu"
 
 
+_SCHEDULED = ("lr", "momentum", "weight_decay")
 _CHECKS: dict[str, Callable[[str, Any], Any]] = {
-    "lr": _learning_rate,
-    "gradient_scale": lambda label, value: _checks.real(
-        label, _as_number(value), -_LARGEST, _LARGEST
-    ),
+    "gradient_scale": _signed,
     "seed": lambda label, value: _checks.integer(label, value, 0, 2**64 - 1),
     "dampening": lambda label, value: _checks.real(label, value, 0, 1),
     "t_alpha": _optional_size,
@@ -166,7 +168,9 @@ class Settings(NamedTuple):
         return bool(self.fields["trust"])
 
 
-def _checked(operation: str, name: str, given: Mapping[str, Any]) -> dict[str, Any]:
+def _checked(
+    operation: str, name: str, given: Mapping[str, Any], scheduled: bool
+) -> dict[str, Any]:
     defaults = FAMILIES[name].defaults
     options = dict(defaults)
     for key, value in given.items():
@@ -174,11 +178,19 @@ def _checked(operation: str, name: str, given: Mapping[str, Any]) -> dict[str, A
         if key not in defaults:
             raise TypeError(f"{label} is not an option of {name}, which has {', '.join(defaults)}")
         if key == "betas":
-            options[key] = _betas(label, value, len(defaults[key]))
+            options[key] = _betas(label, value, len(defaults[key]), scheduled)
+        elif key == "lr" and _is_on_gpu(label, value):
+            options[key] = value  # read there, when the step runs
+        elif key in _SCHEDULED and scheduled:
+            options[key] = _signed(label, value)
         elif isinstance(defaults[key], bool):
             options[key] = _checks.flag(label, value)
         else:
             options[key] = _CHECKS.get(key, _size)(label, value)
+    if name == "rmsprop":
+        options["momentum"] = max(options["momentum"], 0)
+    if scheduled and options.get("momentum") == 0 and "nesterov" in options:
+        options["nesterov"] = False
     if options.get("nesterov") and (not options["momentum"] or options["dampening"]):
         raise ValueError(f"{operation}: nesterov needs a momentum above 0 and no dampening")
     if name == "rmsprop" and options["alpha"] > 1:
@@ -195,10 +207,15 @@ def _trust(options: Mapping[str, Any]) -> tuple[Trust, float]:
     return Trust.CLIP if limit else Trust.NONE, limit
 
 
-def settings(operation: str, name: str, given: Mapping[str, Any]) -> Settings:
-    """Options that are not given take the optimizer's defaults."""
+def settings(
+    operation: str, name: str, given: Mapping[str, Any], *, scheduled: bool = False
+) -> Settings:
+    """Options that are not given take the optimizer's defaults.
+
+    What is `scheduled` may leave its range, as in torch.optim: a ramp to zero can end at -1e-20.
+    """
     family = FAMILIES[name]
-    options = _checked(operation, name, given)
+    options = _checked(operation, name, given, scheduled)
     get = options.get
     slots = [at for at, slot in family.slots.items() if not slot.option or options[slot.option]]
     beta1, beta2, *beta3 = get("betas") or (get("momentum", 0), get("alpha", 0))

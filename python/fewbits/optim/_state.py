@@ -14,6 +14,7 @@ from fewbits._devices import CPU
 from fewbits._dtypes import FLOAT32, FLOATS, INT64, UINT8, DType, Shape, describe
 from fewbits.optim import _rules, _stored
 from fewbits.optim._engine import Member, Moment, Team, block_count
+from fewbits.optim._pager import Pager
 from fewbits.optim._rules import Settings
 from fewbits.optim._stored import Contents, Layout
 
@@ -31,6 +32,7 @@ class State:
         # Kept for good, as a captured graph holds its address.
         self._workspaces: dict[str, tuple[Array, int]] = {}
         self._device = CPU
+        self._pager = Pager()
 
     @property
     def optimizer(self) -> str:
@@ -73,40 +75,42 @@ class State:
     def __reduce__(self) -> tuple[Any, ...]:
         return State.from_dict, (self.to_dict(),)
 
-    def _pages_at(self, context: CallContext) -> bool:
-        return self.paged and context.device != CPU
+    def _pinned(self, context: CallContext, shape: Shape, dtype: DType) -> HostArray | None:
+        """Memory for a moment, if it is to be paged and can be."""
+        is_paged = self.paged and context.device != CPU
+        return self._pager.empty(shape, dtype, context.device) if is_paged else None
 
     def _add_slot(self, context: CallContext, slot: int) -> None:
-        paged = self._pages_at(context)
+        def zeros(shape: Shape, dtype: DType) -> Array:
+            return _zeros(context, shape, dtype, self._pinned(context, shape, dtype))
+
         self._contents.moments[slot] = [
             Moment(
-                _zeros(context, shape, UINT8, paged),
+                zeros(shape, UINT8),
                 _zeros(context, (block_count(shape),), FLOAT32),
             )
             if self._layout.is_8bit(shape)
-            else Moment(_zeros(context, shape, FLOAT32, paged))
+            else Moment(zeros(shape, FLOAT32))
             for shape in self._layout.shapes
         ]
 
     def _move_to(self, context: CallContext) -> None:
-        def move(array: Array, paged: bool = False) -> Array:
+        def move(array: Array, is_moment: bool = False) -> Array:
             host = _arrays.to_numpy(array)
-            if not paged:
+            pinned = self._pinned(context, host.shape, host.dtype) if is_moment else None
+            if pinned is None:
                 return (
                     context.adapter.from_numpy(host, context.device)
                     if context.device != CPU
                     else host.copy()
                 )
-            pinned = _arrays.pinned_empty(host.shape, host.dtype, context.device)
             pinned[...] = host
             return pinned
 
         steps = move(self._contents.steps)
         moments = {
             slot: [
-                Moment(
-                    move(values, self._pages_at(context)), None if scales is None else move(scales)
-                )
+                Moment(move(values, True), None if scales is None else move(scales))
                 for values, scales in column
             ]
             for slot, column in self._contents.moments.items()
@@ -141,13 +145,13 @@ class State:
         return self._workspaces[device][1]
 
 
-def _zeros(context: CallContext, shape: Shape, dtype: DType, paged: bool = False) -> Array:
-    if context.device == CPU:
+def _zeros(
+    context: CallContext, shape: Shape, dtype: DType, host: HostArray | None = None
+) -> Array:
+    if host is None:
+        if context.device != CPU:
+            return context.zeros(shape, dtype).array
         host = _arrays.NUMPY.empty(shape, dtype, CPU)
-    elif paged:
-        host = _arrays.pinned_empty(shape, dtype, context.device)
-    else:
-        return context.zeros(shape, dtype).array
     host[...] = 0
     return host
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 from fewbits import _checks
@@ -19,9 +19,10 @@ _BETAS = {
 # `is_sparse` describes a gradient, and asks for nothing.
 _NOT_OF_THE_RULE = {"optim_bits", "min_8bit_size", "is_sparse"}
 
+Groups = Iterable[Mapping[str, Any]]
 
-class Config(NamedTuple):
-    settings: Settings
+
+class Width(NamedTuple):
     bits: int
     min_8bit_size: int
 
@@ -29,7 +30,17 @@ class Config(NamedTuple):
         return self.bits == 8 and count >= self.min_8bit_size
 
 
-def _with_names(family: str, group: Mapping[str, Any]) -> dict[str, Any]:
+class Config(NamedTuple):
+    settings: Settings
+    width: Width
+
+
+def parsed_betas(betas: Any) -> Any:
+    """bitsandbytes takes them as text too, such as "(0.9, 0.999)" from a command line."""
+    return tuple(map(float, betas.strip("() ").split(","))) if isinstance(betas, str) else betas
+
+
+def with_names(family: str, group: Mapping[str, Any]) -> dict[str, Any]:
     names = _BETAS.get(FAMILIES[family].rule)
     if names is None or "betas" not in group:
         return dict(group)
@@ -41,7 +52,7 @@ def _with_names(family: str, group: Mapping[str, Any]) -> dict[str, Any]:
 
 def with_betas(family: str, group: Mapping[str, Any]) -> dict[str, Any]:
     """With every key that bitsandbytes reads."""
-    rule, named = FAMILIES[family].rule, _with_names(family, group)
+    rule, named = FAMILIES[family].rule, with_names(family, group)
     if rule in _BETAS:
         defaults = FAMILIES[family].defaults
         named["betas"] = tuple(named.pop(key, defaults[key]) for key in _BETAS[rule]) or (0.0, 0.0)
@@ -50,10 +61,16 @@ def with_betas(family: str, group: Mapping[str, Any]) -> dict[str, Any]:
     return {"eps": 0.0, **named}
 
 
+def for_schedulers(family: str, defaults: Mapping[str, Any], groups: Groups) -> dict[str, Any]:
+    """Schedulers cycle betas[0] if the defaults have `betas`, and `momentum` otherwise."""
+    is_named = FAMILIES[family].rule is Rule.RMSPROP or any("momentum" in g for g in groups)
+    return with_names(family, defaults) if is_named else dict(defaults)
+
+
 def for_torch(family: str, group: Mapping[str, Any]) -> dict[str, Any]:
     """With every key that torch.optim reads."""
     switches = {"foreach": None, "fused": None, "capturable": False, "differentiable": False}
-    return {**FAMILIES[family].defaults, **switches, **_with_names(family, group)}
+    return {**FAMILIES[family].defaults, **switches, **with_names(family, group)}
 
 
 def configure(
@@ -62,17 +79,24 @@ def configure(
     args: Mapping[str, Any],
     group: Mapping[str, Any],
     override: Mapping[str, Any],
+    *,
+    scheduled: bool = True,
 ) -> Config:
     """A group may hold anything, as schedulers write there. An override holds only options."""
     known = FAMILIES[family].defaults
-    merged = {**args, **_with_names(family, group)}
+    merged = {**args, **with_names(family, group)}
     options = {key: value for key, value in merged.items() if key in known}
-    for key, value in _with_names(family, override).items():
+    for key, value in with_names(family, override).items():
         (merged if key in _NOT_OF_THE_RULE else options)[key] = value
     if "max_unorm" not in known and merged.get("max_unorm"):
         raise ValueError(f"{label}: max_unorm is an option of LAMB and LARS only")
-    if merged["optim_bits"] not in (8, 32):
-        raise ValueError(f"{label}: optim_bits is {merged['optim_bits']!r} but must be 8 or 32")
-    smallest = _checks.real(f"{label}: min_8bit_size", merged["min_8bit_size"], 0)
-    settings = _rules.settings(label, family, options)
-    return Config(settings, merged["optim_bits"], int(min(smallest, LARGEST_COUNT)))
+    return Config(
+        _rules.settings(label, family, options, scheduled=scheduled), width(label, merged)
+    )
+
+
+def width(label: str, options: Mapping[str, Any]) -> Width:
+    if options["optim_bits"] not in (8, 32):
+        raise ValueError(f"{label}: optim_bits is {options['optim_bits']!r} but must be 8 or 32")
+    smallest = _checks.real(f"{label}: min_8bit_size", options["min_8bit_size"], 0)
+    return Width(options["optim_bits"], int(min(smallest, LARGEST_COUNT)))

@@ -7,16 +7,17 @@ averages in the first.
 from __future__ import annotations
 
 import functools
+import re
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
 
-from fewbits import _arrays
 from fewbits._arrays.torch_adapter import ADAPTER
 from fewbits._dtypes import Shape
 from fewbits.optim._engine import Member, Moment, block_count
 from fewbits.optim._maps import dynamic_map
+from fewbits.optim._pager import Pager
 from fewbits.optim._rules import FAMILIES
 
 Entry: TypeAlias = dict[str, Any]
@@ -26,6 +27,15 @@ _SLOTS_BY_NUMBER: dict[str, list[tuple[int, ...]]] = {
     "rmsprop": [(1,), (0,), (2,)],
     "adagrad": [(1,)],
 }
+
+_NUMBERED = re.compile(r"(state|absmax|qmap)\d+")
+NORM = "unorm_vec"  # bitsandbytes' scratch, which it expects to find when it clips
+
+
+def kind_of(key: object) -> str | None:
+    """ "state", "absmax" or "qmap"; None for `step`, and for keys that others have added."""
+    match = _NUMBERED.fullmatch(key) if isinstance(key, str) else None
+    return match[1] if match else None
 
 
 class Part(NamedTuple):
@@ -78,32 +88,48 @@ def parts_held(family: str, entry: Entry) -> Iterator[Part]:
 
 @functools.cache
 def table_on(signed: bool, device: torch.device) -> torch.Tensor:
-    """For saved state and for comparisons: the kernels have their own."""
+    """For saved state and for comparisons: the kernels have their own. Entries get copies."""
     with torch.inference_mode(False):
         return torch.tensor(dynamic_map(signed), device=device)
 
 
-def place(tensor: torch.Tensor, param: torch.Tensor, paged: bool, *, copy: bool) -> torch.Tensor:
+def table_of(entry: Entry, part: Part) -> torch.Tensor:
+    """A new tensor. Programs reset a state by zeroing all its tensors, the table among them."""
+    table = entry[part.table]
+    return torch.where(table.any(), table, table_on(part.signed, table.device))
+
+
+def place(
+    tensor: torch.Tensor, param: torch.Tensor, pager: Pager | None, *, copy: bool
+) -> torch.Tensor:
     """Where a kernel that updates `param` can reach it."""
-    if not paged or param.is_cpu:
-        moved = tensor.to(param.device, memory_format=torch.contiguous_format, copy=copy)
-        return moved.contiguous()
-    if not copy and tensor.is_cpu and tensor.is_contiguous() and tensor.is_pinned():
-        return tensor
-    # PyTorch's own pinned memory is rounded up to powers of two.
-    pinned = _arrays.pinned_empty(tuple(tensor.shape), ADAPTER.dtype(tensor), ADAPTER.device(param))
-    result: torch.Tensor = ADAPTER.from_numpy(pinned, "cpu")
-    return result.copy_(tensor)
+    if pager and not param.is_cpu:
+        if not copy and tensor.is_cpu and tensor.is_contiguous() and tensor.is_pinned():
+            return tensor
+        # PyTorch's own pinned memory is rounded up to powers of two.
+        pinned = pager.empty(tuple(tensor.shape), ADAPTER.dtype(tensor), ADAPTER.device(param))
+        if pinned is not None:
+            result: torch.Tensor = ADAPTER.from_numpy(pinned, "cpu")
+            return result.copy_(tensor)
+    return tensor.to(param.device, memory_format=torch.contiguous_format, copy=copy).contiguous()
 
 
-def add_part(entry: Entry, part: Part, param: torch.Tensor, is_8bit: bool, paged: bool) -> None:
+def zeros(
+    shape: Sequence[int], dtype: torch.dtype, param: torch.Tensor, pager: Pager | None
+) -> torch.Tensor:
+    zero = torch.zeros((), dtype=dtype, device="cpu" if pager else param.device)
+    return place(zero.expand(shape), param, pager, copy=True)
+
+
+def add_part(
+    entry: Entry, part: Part, param: torch.Tensor, is_8bit: bool, pager: Pager | None
+) -> None:
     dtype = torch.uint8 if is_8bit else torch.float32
-    zero = torch.zeros((), dtype=dtype, device="cpu" if paged else param.device)
-    entry[part.values] = place(zero.expand(part.shape(param.shape)), param, paged, copy=True)
+    entry[part.values] = zeros(part.shape(param.shape), dtype, param, pager)
     if is_8bit:
         blocks = part.shape([block_count(tuple(param.shape))])
         entry[part.scales] = param.new_zeros(blocks, dtype=torch.float32)
-        entry[part.table] = table_on(part.signed, param.device)
+        entry[part.table] = table_on(part.signed, param.device).clone()
 
 
 def require_fit(

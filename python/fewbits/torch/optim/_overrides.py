@@ -30,6 +30,21 @@ class GlobalOptimManager:
         self._by_parameter: Any = WeakIdKeyDictionary()
         self._by_module: dict[tuple[weakref.ref[torch.nn.Module], str], dict[str, Any]] = {}
 
+    @property
+    def pid2config(self) -> dict[int, dict[str, Any]]:
+        """A copy of the overrides, by the id of the parameter."""
+        return self._configs()
+
+    @property
+    def module_weight_config_triple(self) -> list[tuple[Any, str, dict[str, Any]]]:
+        """What `register_module_override` was given."""
+        found = [(module(), name, config) for (module, name), config in self._by_module.items()]
+        return [each for each in found if each[0] is not None]
+
+    @property
+    def uses_config_override(self) -> bool:
+        return bool(self._by_parameter)
+
     def register_parameters(self, params: Iterable[Any]) -> None:
         """Not needed here: an override follows its parameter from device to device."""
 

@@ -18,7 +18,7 @@ from fewbits.torch.optim import _layout
 from fewbits.torch.optim._layout import Entry
 
 # Saved beside 8-bit state whose shards do not have the blocks that the whole tensor would.
-_SHARD_SHAPE = "shard_shape"
+SHARD_SHAPE = "shard_shape"
 
 
 def is_distributed(tensor: object) -> bool:
@@ -121,15 +121,15 @@ def wrap(family: str, entry: Entry, param: Any) -> Entry:
         ]
         wrapped[part.scales] = _distribute(scales, param, placements, part.shape([shards * blocks]))
         if own := _own_blocks(param):
-            wrapped[_SHARD_SHAPE] = own
+            wrapped[SHARD_SHAPE] = own
     return wrapped
 
 
 def unwrap(label: str, saved: Entry, param: Any) -> Entry:
     """This rank's part of saved state, whether or not `param` is distributed."""
-    entry = {key: local(value) for key, value in saved.items() if key != _SHARD_SHAPE}
-    scales = [key for key in entry if key.startswith("absmax")]
-    written, own = saved.get(_SHARD_SHAPE), _own_blocks(param)
+    entry = {key: local(value) for key, value in saved.items() if key != SHARD_SHAPE}
+    scales = [key for key in entry if _layout.kind_of(key) == "absmax"]
+    written, own = saved.get(SHARD_SHAPE), _own_blocks(param)
     if scales and written != own:
         cut = f"shards of shape {written}" if written else "the whole tensor"
         raise FormatError(
