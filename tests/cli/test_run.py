@@ -1,6 +1,9 @@
 """fewbits.compat.install() and `fewbits run`, each in a process of its own."""
 
 import os
+import py_compile
+import sys
+import zipapp
 
 import pytest
 from children import run
@@ -58,6 +61,41 @@ def test_run_behaves_as_python_does(tmp_path, program):
     assert done.returncode == 3
 
 
+LATE = """
+import atexit, pickle, sys
+class Model:
+    size: int
+print(sys.argv, sys.path[:2], __file__, __package__, __spec__ and __spec__.name)
+print(type(__loader__), type(__builtins__), sorted(set(globals()) - {"__annotations__"}))
+atexit.register(lambda: print(type(pickle.loads(pickle.dumps(Model()))), sys.argv))
+"""
+
+
+@pytest.mark.parametrize("program", ["app/__main__.py", "app", "app.pyz", "app.pyc", "-m app"])
+def test_run_leaves_main_as_python_does(tmp_path, program):
+    (tmp_path / "app").mkdir()
+    (tmp_path / "app" / "__main__.py").write_text(LATE)
+    zipapp.create_archive(tmp_path / "app")
+    py_compile.compile(tmp_path / "app" / "__main__.py", tmp_path / "app.pyc")
+    done = python("-m", "fewbits", "run", *program.split(), "x", cwd=tmp_path)
+    assert "<class '__main__.Model'>" in done.stdout, done.stderr
+    assert done.stdout == python(*program.split(), "x", cwd=tmp_path).stdout
+
+
+@pytest.mark.skipif(os.name != "posix", reason="writes a console script")
+def test_run_takes_a_command(tmp_path, monkeypatch):
+    for folder in ("bin", "train"):  # a checkout may have the command's name
+        (tmp_path / folder).mkdir()
+    script = tmp_path / "bin" / "train"
+    script.write_text(f"#!{sys.executable}{REPORT}print(sys.argv[1:]); sys.exit(3)")
+    script.chmod(0o755)
+    monkeypatch.setenv("PATH", str(script.parent), prepend=os.pathsep)
+    done = python("-m", "fewbits", "run", "train", "-m", "$x y", cwd=tmp_path)
+    assert (done.returncode, done.stdout) == (3, STANDING_IN + "['-m', '$x y']\n")
+    script.write_text("#!/no/such/python")
+    assert "cannot start" in python("-m", "fewbits", "run", "train", cwd=tmp_path).stderr
+
+
 def test_run_reaches_child_processes_and_keeps_their_sitecustomize(tmp_path, monkeypatch):
     (tmp_path / "sitecustomize.py").write_text("print('theirs')")
     child = f"import subprocess, sys; subprocess.run([sys.executable, '-c', {REPORT!r}])"
@@ -72,7 +110,7 @@ def test_run_errors(tmp_path):
     missing = python("-m", "fewbits", "run", "missing.py", cwd=tmp_path)
     assert (missing.returncode, missing.stderr) == (
         2,
-        "fewbits run: there is no file 'missing.py'\n",
+        "fewbits run: there is no file 'missing.py', and no such command on the PATH\n",
     )
     (tmp_path / "script.py").write_text("raise ValueError('mine')")
     failed = python("-m", "fewbits", "run", "script.py", cwd=tmp_path)

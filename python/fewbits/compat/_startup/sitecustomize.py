@@ -13,6 +13,10 @@ if importlib.util.find_spec("fewbits") is not None:
     import fewbits.compat
 
     fewbits.compat.install()
+elif importlib.util.find_spec("bitsandbytes") is not None:
+    print(
+        f"fewbits run: {sys.executable} has no fewbits, so it keeps bitsandbytes", file=sys.stderr
+    )
 
 _hidden = importlib.machinery.PathFinder.find_spec("sitecustomize")
 if _hidden is not None and _hidden.loader is not None:
