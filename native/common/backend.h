@@ -6,7 +6,7 @@
 #include <stdbool.h>
 
 #include "common/error.h"
-#include "common/numerics.h"
+#include "common/formats.h"
 #include "fewbits.h"
 
 #ifdef __cplusplus

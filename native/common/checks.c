@@ -1,7 +1,7 @@
 #include "common/checks.h"
 
 #include "common/error.h"
-#include "common/numerics.h"
+#include "common/formats.h"
 
 /* Leaves room to multiply any element count by an item size. */
 #define MAX_ELEMENTS (INT64_MAX / 16)
@@ -11,32 +11,70 @@ fb_status fb_check_dtype(fb_dtype dtype) {
   return FB_OK;
 }
 
+fb_status fb_check_shape(int64_t rows, int64_t cols) {
+  FB_REQUIRE(
+      rows >= 0 && cols >= 0 && cols <= MAX_ELEMENTS && rows <= MAX_ELEMENTS / fb_max(cols, 1),
+      "a weight cannot have shape (%lld, %lld)", (long long)rows, (long long)cols);
+  return FB_OK;
+}
+
+static bool is_within(fb_number type, fb_number first, fb_number last) {
+  return type >= first && type <= last;
+}
+
+static fb_status check_format(const fb_format* f) {
+  FB_REQUIRE(
+      is_within(f->codes, FB_I8, FB_E4M3) || is_within(f->codes, FB_LOOKUP, FB_HIGH_NIBBLE_FIRST),
+      "unknown kind of codes %d", (int)f->codes);
+  FB_REQUIRE(is_within(f->scales, FB_F32, FB_LOOKUP), "unknown kind of scales %d", (int)f->scales);
+  FB_REQUIRE(is_within(f->nested, FB_ABSENT, FB_BF16), "unknown kind of nested scales %d",
+             (int)f->nested);
+  FB_REQUIRE(f->scales != FB_LOOKUP || (f->nested == FB_F32 && !f->nested_divides && !f->mins),
+             "scales from a table are multiplied by a float32, and have no mins");
+  FB_REQUIRE(!f->zero_points || !f->mins, "a format has zero points or mins, not both");
+  FB_REQUIRE(f->block_rows == 1 || (f->block_rows > 1 && !f->flat && f->nested == FB_ABSENT),
+             "this format cannot have blocks of %d rows", (int)f->block_rows);
+  FB_REQUIRE(!f->flat || !f->permuted, "flat blocks cannot be permuted");
+  return FB_OK;
+}
+
+static bool has_valid_blocks(const fb_weight* w) {
+  const int64_t size = w->blocksize, run = w->nested_blocksize;
+  if (size < (w->format.flat || w->cols ? 1 : 0) || size > MAX_ELEMENTS) return false;
+  if (w->format.nested == FB_ABSENT) return !run;
+  return run > 0 && run <= MAX_ELEMENTS && (w->format.flat || fb_row_blocks(w) % run == 0);
+}
+
 fb_status fb_check_layout(const fb_weight* w) {
   FB_REQUIRE(w && w->size == sizeof *w, "the weight descriptor is missing or of another version");
-  FB_REQUIRE((unsigned)w->format <= FB_INT8, "unknown format %d", (int)w->format);
-  FB_REQUIRE(w->rows >= 0 && w->cols >= 0 && (!w->cols || w->rows <= MAX_ELEMENTS / w->cols),
-             "a weight cannot have shape (%lld, %lld)", (long long)w->rows, (long long)w->cols);
-  const int64_t size = w->blocksize, nested = w->nested_blocksize;
-  bool valid;
-  if (fb_is_4bit(w->format))
-    valid = size >= FB_MIN_BLOCKSIZE_4BIT && size <= FB_MAX_BLOCKSIZE_4BIT &&
-            !(size & (size - 1)) && (!nested || nested == FB_NESTED_BLOCKSIZE);
-  else if (w->format == FB_INT8)
-    valid = size == w->cols && !nested;
-  else
-    valid = size > 0 && size <= MAX_ELEMENTS && nested >= 0 && nested <= MAX_ELEMENTS;
-  FB_REQUIRE(valid, "format %d cannot have blocksize %lld and nested blocksize %lld",
-             (int)w->format, (long long)size, (long long)nested);
+  FB_TRY(check_format(&w->format));
+  FB_TRY(fb_check_shape(w->rows, w->cols));
+  FB_REQUIRE(!w->rows || (w->matrix_rows > 0 && w->rows % w->matrix_rows == 0),
+             "%lld rows are not matrices of %lld", (long long)w->rows, (long long)w->matrix_rows);
+  FB_REQUIRE(has_valid_blocks(w),
+             "this weight cannot have blocksize %lld and nested blocksize %lld",
+             (long long)w->blocksize, (long long)w->nested_blocksize);
+  FB_REQUIRE(w->format.flat || !fb_is_4bit(w) || w->cols % 2 == 0, "a row ends inside a byte");
+  FB_REQUIRE(!w->format.permuted || w->cols <= INT32_MAX, "too many columns to permute");
   return FB_OK;
 }
 
 fb_status fb_check_weight(const fb_weight* w) {
   FB_TRY(fb_check_layout(w));
-  FB_REQUIRE(w->codes || !fb_element_count(w), "the weight has no codes");
-  FB_REQUIRE(w->scales || !fb_block_count(w), "the weight has no scales");
-  FB_REQUIRE(w->table || w->format != FB_DYNAMIC8, "the weight has no table");
-  FB_REQUIRE(!w->nested_blocksize ||
-                 ((w->nested_scales || !fb_block_count(w)) && w->nested_table && w->nested_offset),
-             "the weight lacks a nested part");
+  const fb_format* f = &w->format;
+  const bool elements = fb_element_count(w), blocks = fb_block_count(w);
+  const bool runs = blocks && f->nested != FB_ABSENT;
+  const bool needed[FB_PARTS] = {[FB_CODES] = elements,
+                                 [FB_SCALES] = blocks,
+                                 [FB_TABLE] = f->codes == FB_LOOKUP,
+                                 [FB_NESTED_SCALES] = runs,
+                                 [FB_NESTED_TABLE] = f->scales == FB_LOOKUP,
+                                 [FB_NESTED_OFFSET] = f->scales == FB_LOOKUP,
+                                 [FB_ZERO_POINTS] = blocks && f->zero_points,
+                                 [FB_MINS] = blocks && f->mins,
+                                 [FB_NESTED_MINS] = runs && f->mins,
+                                 [FB_POSITIONS] = elements && f->permuted};
+  for (int part = 0; part < FB_PARTS; part++)
+    FB_REQUIRE(w->parts[part] || !needed[part], "the weight lacks its part %d", part);
   return FB_OK;
 }

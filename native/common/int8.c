@@ -5,12 +5,6 @@
 
 #include "common/checks.h"
 
-static fb_status check_shape(int64_t rows, int64_t cols) {
-  const fb_weight shape = {
-      .size = sizeof shape, .format = FB_INT8, .rows = rows, .cols = cols, .blocksize = cols};
-  return fb_check_layout(&shape);
-}
-
 static fb_status quantize(const fb_context* context, const fb_int8_encoding* job, bool by_column) {
   if (job->outliers && job->cols) FB_TRY(fb_backend_int8_clear(context, job->outliers, job->cols));
   if (job->rows && job->cols) return fb_backend_int8_quantize(context, job, by_column);
@@ -22,7 +16,7 @@ fb_status fb_int8_quantize(uintptr_t values, fb_dtype dtype, int64_t rows, int64
                            int32_t by_column, float threshold, uintptr_t codes, uintptr_t scales,
                            uintptr_t outliers, int32_t target, uintptr_t stream) {
   FB_TRY(fb_check_dtype(dtype));
-  FB_TRY(check_shape(rows, cols));
+  FB_TRY(fb_check_shape(rows, cols));
   FB_REQUIRE(threshold >= 0, "int8 quantize: a threshold of %g", (double)threshold);
   FB_REQUIRE((values && codes) || !rows || !cols, "int8 quantize: no values or no codes");
   FB_REQUIRE(scales || !(by_column ? cols : rows), "int8 quantize: no scales");
@@ -40,9 +34,9 @@ fb_status fb_int8_quantize(uintptr_t values, fb_dtype dtype, int64_t rows, int64
 
 fb_status fb_int8_matmul(uintptr_t a, uintptr_t b, uintptr_t sums, int64_t m, int64_t n, int64_t k,
                          int32_t target, uintptr_t stream) {
-  FB_TRY(check_shape(m, k));
-  FB_TRY(check_shape(n, k));
-  FB_TRY(check_shape(m, n));
+  FB_TRY(fb_check_shape(m, k));
+  FB_TRY(fb_check_shape(n, k));
+  FB_TRY(fb_check_shape(m, n));
   if (!m || !n) return FB_OK;
   FB_REQUIRE(sums && ((a && b) || !k), "int8 matmul: no input or no output");
   FB_RETURN_ON_TARGET(target, stream,
@@ -56,7 +50,7 @@ fb_status fb_int8_rescale(uintptr_t sums, uintptr_t row_scales, uintptr_t col_sc
                           int64_t m, int64_t n, int32_t target, uintptr_t stream) {
   FB_TRY(fb_check_dtype(dtype));
   FB_TRY(fb_check_dtype(bias_dtype));
-  FB_TRY(check_shape(m, n));
+  FB_TRY(fb_check_shape(m, n));
   if (!m || !n) return FB_OK;
   FB_REQUIRE(sums && row_scales && col_scales && out, "int8 rescale: no input or no output");
   const fb_int8_rescaling job = {.sums = (const int32_t*)sums,

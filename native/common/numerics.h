@@ -45,24 +45,60 @@ FB_INLINE int64_t fb_round_up(int64_t a, int64_t b) { return fb_ceil_div(a, b) *
 FB_INLINE int64_t fb_min(int64_t a, int64_t b) { return a < b ? a : b; }
 FB_INLINE int64_t fb_max(int64_t a, int64_t b) { return a > b ? a : b; }
 
+enum { FB_MAGNITUDE_MASK = 0x7fffffff, FB_INFINITY_BITS = 0x7f800000 };
+
+typedef union fb_float_word {
+  float value;
+  uint32_t bits;
+} fb_float_word;
+
+FB_INLINE uint32_t fb_float_bits(float value) {
+  fb_float_word word;
+  word.value = value;
+  return word.bits;
+}
+
+FB_INLINE float fb_bits_float(uint32_t bits) {
+  fb_float_word word;
+  word.bits = bits;
+  return word.value;
+}
+
+FB_INLINE float fb_from_bfloat16(uint16_t bits) { return fb_bits_float((uint32_t)bits << 16); }
+
+FB_INLINE float fb_from_float16(uint16_t bits) {
+  const uint32_t sign = (uint32_t)(bits & 0x8000) << 16, rest = bits & 0x7fff;
+  if (rest < 0x400) return fb_bits_float(sign | fb_float_bits((float)rest * 0x1p-24f));
+  if (rest < 0x7c00) return fb_bits_float(sign | ((rest << 13) + ((127 - 15) << 23)));
+  return fb_bits_float(sign | FB_INFINITY_BITS | rest << 13 | (rest > 0x7c00 ? 0x400000 : 0));
+}
+
 FB_INLINE int fb_dtype_bytes(fb_dtype dtype) { return dtype == FB_FLOAT32 ? 4 : 2; }
-FB_INLINE bool fb_is_4bit(fb_format format) { return format == FB_NF4 || format == FB_FP4; }
 FB_INLINE int64_t fb_element_count(const fb_weight* w) { return w->rows * w->cols; }
 
+/* Unless blocks are flat. A row that is one block has a scale even if it has no columns. */
+FB_INLINE int64_t fb_row_blocks(const fb_weight* w) {
+  return w->blocksize == w->cols ? 1 : fb_ceil_div(w->cols, w->blocksize);
+}
+
 FB_INLINE int64_t fb_block_count(const fb_weight* w) {
-  return w->format == FB_INT8 ? w->rows : fb_ceil_div(fb_element_count(w), w->blocksize);
+  if (w->format.flat) return fb_ceil_div(fb_element_count(w), w->blocksize);
+  if (!w->rows) return 0;
+  return w->rows / w->matrix_rows * fb_ceil_div(w->matrix_rows, w->format.block_rows) *
+         fb_row_blocks(w);
 }
 
 FB_INLINE float fb_unnest(float level, float nested_scale, float offset) {
   return FB_ADD(FB_MUL(level, nested_scale), offset);
 }
 
+/* For float32 or FB_LOOKUP scales only. */
 FB_INLINE float fb_block_scale(const fb_weight* w, int64_t block) {
-  if (!w->nested_blocksize) return ((const float*)w->scales)[block];
-  const uint8_t code = ((const uint8_t*)w->scales)[block];
-  return fb_unnest(((const float*)w->nested_table)[code],
-                   ((const float*)w->nested_scales)[block / w->nested_blocksize],
-                   *(const float*)w->nested_offset);
+  if (!w->nested_blocksize) return ((const float*)w->parts[FB_SCALES])[block];
+  const uint8_t code = ((const uint8_t*)w->parts[FB_SCALES])[block];
+  return fb_unnest(((const float*)w->parts[FB_NESTED_TABLE])[code],
+                   ((const float*)w->parts[FB_NESTED_SCALES])[block / w->nested_blocksize],
+                   *(const float*)w->parts[FB_NESTED_OFFSET]);
 }
 
 FB_INLINE int fb_code_4bit(const uint8_t* codes, int64_t index) {

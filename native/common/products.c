@@ -4,6 +4,7 @@
 
 #include "common/backend.h"
 #include "common/checks.h"
+#include "common/permute.h"
 
 static const fb_kernel* kernel_at(int32_t index) {
   for (const fb_kernel* const* section = fb_kernel_sections; *section; section++)
@@ -30,6 +31,8 @@ static fb_status check_request(const fb_plan* plan) {
                                plan->groups < INT32_MAX && plan->m <= INT32_MAX),
              "%lld rows of x cannot meet %lld experts of %lld rows in all", (long long)plan->m,
              (long long)plan->groups, (long long)plan->weight->rows);
+  FB_REQUIRE(!plan->weight->rows || fb_plan_n(plan) == plan->weight->matrix_rows,
+             "the weight's matrices are not the product's");
   FB_REQUIRE(plan->kernel == FB_ANY_KERNEL || kernel_at(plan->kernel), "unknown kernel %d",
              plan->kernel);
   FB_REQUIRE((unsigned)plan->sibling_count <= FB_MOST_SIBLINGS, "%d siblings", plan->sibling_count);
@@ -75,6 +78,60 @@ static fb_status choose(const fb_context* context, fb_plan* plan) {
                  fb_kernel_name(request.kernel));
 }
 
+/* The permuted x or y opens the workspace. */
+static int64_t permuted_bytes(const fb_plan* plan) {
+  enum { ALIGNMENT = 256 };
+  if (!plan->weight->format.permuted || !fb_plan_inputs(plan)) return 0;
+  return fb_round_up(plan->m * plan->weight->cols * fb_dtype_bytes(plan->dtype), ALIGNMENT);
+}
+
+/* The plan as a kernel sees it: for the weight as it is stored, which is put in `weight`. */
+static fb_plan unpermuted(const fb_plan* plan, fb_weight* weight) {
+  fb_plan stored = *plan;
+  *weight = *plan->weight;
+  weight->format.permuted = 0;
+  stored.weight = weight;
+  return stored;
+}
+
+static fb_status choose_permuted(const fb_context* context, fb_plan* plan) {
+  fb_weight weight;
+  fb_plan stored = unpermuted(plan, &weight);
+  FB_TRY(choose(context, &stored));
+  stored.weight = plan->weight;
+  if (!stored.use_dense) stored.workspace_bytes += permuted_bytes(plan);
+  *plan = stored;
+  return FB_OK;
+}
+
+static fb_status launch_permuted(const fb_context* context, const fb_kernel* row,
+                                 const fb_plan* plan, fb_operands operands) {
+  fb_weight weight;
+  fb_plan stored = unpermuted(plan, &weight);
+  const int64_t bytes = permuted_bytes(plan);
+  if (!bytes) return row->launch(context, &stored, &operands);
+  void* between = operands.workspace;
+  const bool linear = plan->product == FB_LINEAR;
+  const fb_permutation job = {.weight = *plan->weight,
+                              .from = linear ? operands.x : between,
+                              .to = linear ? between : operands.y,
+                              .offsets = operands.offsets,
+                              .groups = plan->groups,
+                              .m = plan->m,
+                              .dtype = plan->dtype,
+                              .to_stored = linear};
+  stored.workspace_bytes -= bytes;
+  operands.workspace = (char*)between + bytes;
+  if (linear) {
+    operands.x = between;
+    FB_TRY(fb_backend_permute(context, &job));
+    return row->launch(context, &stored, &operands);
+  }
+  operands.y = between;
+  FB_TRY(row->launch(context, &stored, &operands));
+  return fb_backend_permute(context, &job);
+}
+
 fb_status fb_make_plan(fb_plan* plan) {
   FB_TRY(check_request(plan));
   plan->use_dense = 0;
@@ -82,7 +139,8 @@ fb_status fb_make_plan(fb_plan* plan) {
   plan->microseconds = 0;
   memset(plan->tuning, 0, sizeof plan->tuning);
   if (is_empty(plan)) return FB_OK;
-  FB_RETURN_ON_TARGET(plan->target, 0, choose(context, plan));
+  FB_RETURN_ON_TARGET(plan->target, 0,
+                      (plan->weight->format.permuted ? choose_permuted : choose)(context, plan));
 }
 
 fb_status fb_multiply(const fb_plan* plan, uintptr_t x, uintptr_t bias, uintptr_t offsets,
@@ -97,5 +155,7 @@ fb_status fb_multiply(const fb_plan* plan, uintptr_t x, uintptr_t bias, uintptr_
   FB_REQUIRE(!bias || (plan->product == FB_LINEAR && !plan->groups), "multiply: a stray bias");
   const fb_operands operands = {(const void*)x, (const void*)bias, (const int32_t*)offsets,
                                 (void*)y, (void*)workspace};
-  FB_RETURN_ON_TARGET(plan->target, stream, row->launch(context, plan, &operands));
+  FB_RETURN_ON_TARGET(plan->target, stream,
+                      plan->weight->format.permuted ? launch_permuted(context, row, plan, operands)
+                                                    : row->launch(context, plan, &operands));
 }

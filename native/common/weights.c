@@ -5,9 +5,10 @@
 static fb_status check_options(const fb_weight* weight, const fb_quantize_options* options) {
   FB_REQUIRE(options && options->size == sizeof *options,
              "the quantize options are missing or of another version");
-  FB_REQUIRE(
-      options->method == FB_ABSMAX || (options->method == FB_SEARCH && fb_is_4bit(weight->format)),
-      "format %d has no method %d", (int)weight->format, (int)options->method);
+  if (fb_encoder_of(weight) == FB_NO_ENCODER)
+    return fb_fail(FB_UNSUPPORTED, "this format can be read but not written");
+  FB_REQUIRE(options->method == FB_ABSMAX || (options->method == FB_SEARCH && fb_is_4bit(weight)),
+             "this format has no method %d", (int)options->method);
   return FB_OK;
 }
 

@@ -97,13 +97,7 @@ static fb_status read_call(const xla_frame* frame, job* j) {
     j->at[role] = (uintptr_t)buffer->data;
     FB_REQUIRE(!j->on_gpu || j->at[role] % GPU_ALIGNMENT == 0, "XLA passed a misaligned buffer");
   }
-  fb_weight* weight = &j->call.weight;
-  weight->codes = j->at[FB_XLA_CODES];
-  weight->scales = j->at[FB_XLA_SCALES];
-  weight->table = j->at[FB_XLA_TABLE];
-  weight->nested_scales = j->at[FB_XLA_NESTED_SCALES];
-  weight->nested_table = j->at[FB_XLA_NESTED_TABLE];
-  weight->nested_offset = j->at[FB_XLA_NESTED_OFFSET];
+  memcpy(j->call.weight.parts, j->at + FB_XLA_PART, sizeof j->call.weight.parts);
   return FB_OK;
 }
 

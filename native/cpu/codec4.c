@@ -29,21 +29,25 @@ __attribute__((constructor)) static void split_levels(void) {
     }
 }
 
-const fb_code_book* fb_code_book_of(fb_format format) { return &books[format]; }
+const fb_code_book* fb_code_book_of(const fb_weight* weight) {
+  for (const fb_code_book* book = books; book <= books + FB_FP4; book++)
+    if (!memcmp(book->levels, weight->format.levels, sizeof book->levels)) return book;
+  return NULL;
+}
 
 static void encode_blocks(void* argument, int64_t begin, int64_t end, void* scratch) {
   (void)scratch;
   const fb_quantize_job* job = argument;
   const int64_t size = job->weight->blocksize;
   fb_codec4_of(job->target)
-      ->encode(&books[job->weight->format], fb_at(job->values, begin * size, job->dtype), size,
-               end - begin, (uint8_t*)job->weight->codes + begin * size / 2, job->scales + begin,
-               job->dtype);
+      ->encode(fb_code_book_of(job->weight), fb_at(job->values, begin * size, job->dtype), size,
+               end - begin, (uint8_t*)job->weight->parts[FB_CODES] + begin * size / 2,
+               job->scales + begin, job->dtype);
 }
 
 /* The format treats a short last block differently: it divides, and stores the clamped scale. */
 static void encode_short_block(const fb_quantize_job* job, int64_t block) {
-  const fb_code_book* book = &books[job->weight->format];
+  const fb_code_book* book = fb_code_book_of(job->weight);
   const int64_t first = block * job->weight->blocksize, end = fb_element_count(job->weight);
   float scale = FB_SMALLEST_SCALE;
   for (int64_t i = first; i < end; i++)
@@ -52,7 +56,7 @@ static void encode_short_block(const fb_quantize_job* job, int64_t block) {
   for (int64_t i = first; i < end; i += 2) {
     const float high = fb_load(job->values, i, job->dtype) / scale;
     const float low = i + 1 < end ? fb_load(job->values, i + 1, job->dtype) / scale : 0;
-    ((uint8_t*)job->weight->codes)[i / 2] =
+    ((uint8_t*)job->weight->parts[FB_CODES])[i / 2] =
         (uint8_t)(fb_encode_value(book, high) << 4 | fb_encode_value(book, low));
   }
 }
@@ -69,14 +73,16 @@ static void decode_part(int32_t target, const fb_weight* weight, int64_t first, 
   const int64_t start = first & -FB_UNIT;
   if (start + FB_UNIT <= fb_element_count(weight)) {
     float unit[FB_UNIT];
-    fb_codec4_of(target)->decode(&books[weight->format], weight, start, FB_UNIT, unit, dtype);
+    fb_codec4_of(target)->decode(fb_code_book_of(weight), weight, start, FB_UNIT, unit, dtype);
     memcpy(out, fb_at(unit, first - start, dtype), (size_t)(count * fb_dtype_bytes(dtype)));
     return;
   }
-  const float* levels = books[weight->format].levels;
+  const float* levels = weight->format.levels;
   const float scale = fb_stored_scale(weight, first >> fb_block_shift(weight));
   for (int64_t i = 0; i < count; i++)
-    fb_store(out, i, levels[fb_code_4bit((const uint8_t*)weight->codes, first + i)] * scale, dtype);
+    fb_store(out, i,
+             levels[fb_code_4bit((const uint8_t*)weight->parts[FB_CODES], first + i)] * scale,
+             dtype);
 }
 
 void fb_decode_range_4bit(int32_t target, const fb_weight* weight, int64_t first, int64_t count,
@@ -85,7 +91,7 @@ void fb_decode_range_4bit(int32_t target, const fb_weight* weight, int64_t first
   const int64_t body = (count - head) & -FB_UNIT, done = head + body;
   if (head) decode_part(target, weight, first, head, out, dtype);
   if (body)
-    fb_codec4_of(target)->decode(&books[weight->format], weight, first + head, body,
+    fb_codec4_of(target)->decode(fb_code_book_of(weight), weight, first + head, body,
                                  fb_at(out, head, dtype), dtype);
   if (done < count)
     decode_part(target, weight, first + done, count - done, fb_at(out, done, dtype), dtype);

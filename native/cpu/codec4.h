@@ -18,7 +18,13 @@ typedef struct fb_code_book {
   uint8_t fixed_bytes[2][FB_LEVELS_4BIT];
 } fb_code_book;
 
-const fb_code_book* fb_code_book_of(fb_format format);
+/* The book with the weight's levels, or null. */
+const fb_code_book* fb_code_book_of(const fb_weight* weight);
+
+/* Whether the 4-bit kernels can read the weight. */
+FB_INLINE bool fb_has_code_book(const fb_weight* weight) {
+  return fb_is_flat_4bit(weight) && fb_code_book_of(weight);
+}
 
 /* The code of a normalised value. NaN gets that of +1. */
 FB_INLINE int fb_encode_value(const fb_code_book* book, float u) {

@@ -6,7 +6,7 @@
 #include <math.h>
 #include <string.h>
 
-#include "common/numerics.h"
+#include "common/formats.h"
 
 /* For a kernel body that its callers specialise by passing constants. */
 #define FB_SPECIALISED static inline __attribute__((always_inline))
@@ -27,20 +27,6 @@
 /* A weight's parts may lie at any address, as in a mapped file. */
 typedef float fb_stored_float __attribute__((aligned(1), may_alias));
 
-enum { FB_MAGNITUDE_MASK = 0x7fffffff, FB_INFINITY_BITS = 0x7f800000 };
-
-FB_INLINE uint32_t fb_float_bits(float value) {
-  uint32_t bits;
-  memcpy(&bits, &value, sizeof bits);
-  return bits;
-}
-
-FB_INLINE float fb_bits_float(uint32_t bits) {
-  float value;
-  memcpy(&value, &bits, sizeof value);
-  return value;
-}
-
 /* These order as |value| does, with NaN above infinity. */
 FB_INLINE uint32_t fb_magnitude_bits(float value) {
   return fb_float_bits(value) & FB_MAGNITUDE_MASK;
@@ -51,19 +37,10 @@ FB_INLINE float fb_max_magnitude(float a, float b) {
   return fb_bits_float((uint32_t)fb_max(fb_magnitude_bits(a), fb_magnitude_bits(b)));
 }
 
-FB_INLINE float fb_from_bfloat16(uint16_t bits) { return fb_bits_float((uint32_t)bits << 16); }
-
 FB_INLINE uint16_t fb_to_bfloat16(float value) {
   const uint32_t bits = fb_float_bits(value);
   if (isnan(value)) return (uint16_t)(bits >> 16 | 0x40);
   return (uint16_t)((bits + 0x7fff + (bits >> 16 & 1)) >> 16);
-}
-
-FB_INLINE float fb_from_float16(uint16_t bits) {
-  const uint32_t sign = (uint32_t)(bits & 0x8000) << 16, rest = bits & 0x7fff;
-  if (rest < 0x400) return fb_bits_float(sign | fb_float_bits((float)rest * 0x1p-24f));
-  if (rest < 0x7c00) return fb_bits_float(sign | ((rest << 13) + ((127 - 15) << 23)));
-  return fb_bits_float(sign | FB_INFINITY_BITS | rest << 13 | (rest > 0x7c00 ? 0x400000 : 0));
 }
 
 FB_INLINE uint16_t fb_to_float16(float value) {
@@ -107,11 +84,12 @@ FB_SPECIALISED void fb_prefetch_far(const void* address, int64_t ahead) {
 /* fb_block_scale for parts at any address, and without a division for the usual nesting. */
 FB_INLINE float fb_stored_scale(const fb_weight* w, int64_t block) {
   const int64_t run = w->nested_blocksize;
-  if (!run) return ((const fb_stored_float*)w->scales)[block];
+  if (!run) return ((const fb_stored_float*)w->parts[FB_SCALES])[block];
   const int64_t outer = run == FB_NESTED_BLOCKSIZE ? block / FB_NESTED_BLOCKSIZE : block / run;
-  return fb_unnest(((const fb_stored_float*)w->nested_table)[((const uint8_t*)w->scales)[block]],
-                   ((const fb_stored_float*)w->nested_scales)[outer],
-                   *(const fb_stored_float*)w->nested_offset);
+  return fb_unnest(((const fb_stored_float*)
+                        w->parts[FB_NESTED_TABLE])[((const uint8_t*)w->parts[FB_SCALES])[block]],
+                   ((const fb_stored_float*)w->parts[FB_NESTED_SCALES])[outer],
+                   *(const fb_stored_float*)w->parts[FB_NESTED_OFFSET]);
 }
 
 #endif

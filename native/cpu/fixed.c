@@ -65,8 +65,8 @@ static void pack_rows(void* argument, int64_t begin, int64_t end, void* scratch)
 static fb_fixed_rows rows_at(const fb_fixed_kernels* kernels, const fb_weight* w, int64_t element,
                              int64_t rows, int64_t units, float* buffer, bool prefetch) {
   const int shift = w->blocksize > FB_UNIT && w->cols % (2 * FB_UNIT) == 0;
-  fb_fixed_rows found = {fb_code_book_of(w->format),
-                         (const uint8_t*)w->codes + element / 2,
+  fb_fixed_rows found = {fb_code_book_of(w),
+                         (const uint8_t*)w->parts[FB_CODES] + element / 2,
                          buffer,
                          shift,
                          rows,
@@ -75,9 +75,10 @@ static fb_fixed_rows rows_at(const fb_fixed_kernels* kernels, const fb_weight* w
   const int spread = fb_block_shift(w) - __builtin_ctz(FB_UNIT) - shift;
   const int64_t size = w->nested_blocksize ? 1 : sizeof(float);
   for (int64_t at = 0; prefetch && at < (count >> spread) * size; at += FB_CACHE_LINE)
-    fb_prefetch((const void*)w->scales, ((first + count) >> spread) * size + at + FB_CACHE_LINE);
+    fb_prefetch((const void*)w->parts[FB_SCALES],
+                ((first + count) >> spread) * size + at + FB_CACHE_LINE);
   if (!spread && !w->nested_blocksize)
-    found.scales = (const fb_stored_float*)w->scales + first;
+    found.scales = (const fb_stored_float*)w->parts[FB_SCALES] + first;
   else if (!spread)
     kernels->unnest(w, first, count, buffer);
   else
@@ -168,7 +169,7 @@ static void multiply_items(void* argument, int64_t begin, int64_t end, void* scr
 }
 
 static bool supports(const fb_problem* p) {
-  return fb_fixed_of(p->target) && fb_is_4bit(p->weight->format) && p->product == FB_LINEAR &&
+  return fb_fixed_of(p->target) && fb_has_code_book(p->weight) && p->product == FB_LINEAR &&
          p->inputs % FB_UNIT == 0 && !p->exact;
 }
 
@@ -183,7 +184,7 @@ static double cost(const fb_problem* p) {
 static fb_status run(const fb_problem* p) {
   fixed_job job = {.problem = p,
                    .kernels = fb_fixed_of(p->target),
-                   .book = fb_code_book_of(p->weight->format),
+                   .book = fb_code_book_of(p->weight),
                    .units = p->inputs / FB_UNIT};
   job.streams = p->m <= FB_FIXED_FEWEST ? job.kernels->fewest_streams : job.kernels->streams;
   job.step_units = job.kernels->lanes / 4;

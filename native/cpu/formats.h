@@ -1,5 +1,5 @@
-/* What each format supplies. With its decoder, dequantize, embedding and the float32 products
- * (linear, matmul, groups) all serve it. */
+/* The encoders and decoders. With a decoder, dequantize, embedding and the float32 products
+ * (linear, matmul, groups) all serve a format. */
 #ifndef FEWBITS_CPU_FORMATS_H
 #define FEWBITS_CPU_FORMATS_H
 
@@ -33,10 +33,8 @@ fb_decoder fb_decode_range_4bit, fb_decode_range_dynamic8, fb_decode_range_int8;
 
 #define FB_DECODE_NANOSECONDS 0.1 /* per element, roughly */
 
-FB_INLINE fb_decoder* fb_decoder_of(const fb_weight* weight) {
-  if (fb_is_4bit(weight->format)) return fb_decode_range_4bit;
-  return weight->format == FB_INT8 ? fb_decode_range_int8 : fb_decode_range_dynamic8;
-}
+/* The fastest that can read the weight. */
+fb_decoder* fb_decoder_of(const fb_weight* weight);
 
 /* The int8 section of the kernel table. It alone serves plans for which this is true; the rest
  * multiply by the decoded weight. Costs are microseconds on one core, so that neither the choice
@@ -44,7 +42,7 @@ FB_INLINE fb_decoder* fb_decoder_of(const fb_weight* weight) {
 extern const fb_kernel fb_int8_kernels[];
 
 FB_INLINE bool fb_quantizes_activations(const fb_plan* plan) {
-  return plan->weight->format == FB_INT8 && plan->product == FB_LINEAR && !plan->exact &&
+  return fb_is_llm_int8(plan->weight) && plan->product == FB_LINEAR && !plan->exact &&
          !plan->groups;
 }
 

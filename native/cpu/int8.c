@@ -121,13 +121,14 @@ fb_status fb_backend_int8_clear(const fb_context* context, void* address, int64_
 }
 
 fb_status fb_encode_int8(const fb_quantize_job* job) {
-  return fb_int8_encode_rows(job->target, &(fb_int8_encoding){.values = job->values,
-                                                              .dtype = job->dtype,
-                                                              .rows = job->weight->rows,
-                                                              .cols = job->weight->cols,
-                                                              .limit = fb_int8_limit(0),
-                                                              .codes = (int8_t*)job->weight->codes,
-                                                              .scales = job->scales});
+  return fb_int8_encode_rows(job->target,
+                             &(fb_int8_encoding){.values = job->values,
+                                                 .dtype = job->dtype,
+                                                 .rows = job->weight->rows,
+                                                 .cols = job->weight->cols,
+                                                 .limit = fb_int8_limit(0),
+                                                 .codes = (int8_t*)job->weight->parts[FB_CODES],
+                                                 .scales = job->scales});
 }
 
 void fb_decode_range_int8(int32_t target, const fb_weight* weight, int64_t first, int64_t count,
@@ -135,14 +136,14 @@ void fb_decode_range_int8(int32_t target, const fb_weight* weight, int64_t first
   const fb_int8_floats* kernels = fb_int8_floats_of(target);
   for (int64_t row = first / weight->cols, done = 0; done < count; row++) {
     const int64_t length = fb_min(count, (row + 1) * weight->cols - first) - done;
-    kernels->decode((const int8_t*)weight->codes + first + done, length,
+    kernels->decode((const int8_t*)weight->parts[FB_CODES] + first + done, length,
                     fb_stored_scale(weight, row), fb_at(out, done, dtype), dtype);
     done += length;
   }
 }
 
 static bool few_supports(const fb_plan* plan) {
-  return plan->weight->format == FB_INT8 && plan->product == FB_LINEAR && !plan->groups &&
+  return fb_is_llm_int8(plan->weight) && plan->product == FB_LINEAR && !plan->groups &&
          (!plan->exact || plan->m <= FB_INT8_FEW_ROWS);
 }
 

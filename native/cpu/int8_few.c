@@ -23,7 +23,7 @@ static void multiply_blocks(void* argument, int64_t begin, int64_t end, void* sc
   for (int64_t left = begin * BLOCK; left < fb_min(end * BLOCK, n); left += OUTPUTS) {
     const int8_t* rows[OUTPUTS];
     for (int j = 0; j < OUTPUTS; j++)
-      rows[j] = (const int8_t*)(weight->codes + (uintptr_t)(fb_min(left + j, n - 1) * k));
+      rows[j] = (const int8_t*)(weight->parts[FB_CODES] + (uintptr_t)(fb_min(left + j, n - 1) * k));
     float sums[FB_INT8_FEW_ROWS][OUTPUTS];
     kernels->dots(rows, OUTPUTS * k, p->x, p->x_stride, p->m, k, sums);
     for (int64_t col = left; col < fb_min(left + OUTPUTS, n); col++) {

@@ -32,22 +32,23 @@ static void encode_runs(void* argument, int64_t begin, int64_t end, void* scratc
   (void)scratch;
   const fb_weight* weight = ((const nesting*)argument)->weight;
   const float* scales = ((const nesting*)argument)->scales;
-  const float* levels = (const float*)weight->nested_table;
-  const float offset = *(const float*)weight->nested_offset;
+  const float* levels = (const float*)weight->parts[FB_NESTED_TABLE];
+  const float offset = *(const float*)weight->parts[FB_NESTED_OFFSET];
   for (int64_t run = begin; run < end; run++) {
     const int64_t first = run * weight->nested_blocksize;
     const int64_t last = fb_min(fb_block_count(weight), first + weight->nested_blocksize);
     float largest = 0;
     for (int64_t i = first; i < last; i++) largest = fb_max_magnitude(largest, scales[i] - offset);
-    ((float*)weight->nested_scales)[run] = largest;
+    ((float*)weight->parts[FB_NESTED_SCALES])[run] = largest;
     for (int64_t i = first; i < last; i++)
-      ((uint8_t*)weight->scales)[i] = (uint8_t)fb_nest(levels, scales[i], largest, offset);
+      ((uint8_t*)weight->parts[FB_SCALES])[i] =
+          (uint8_t)fb_nest(levels, scales[i], largest, offset);
   }
 }
 
 fb_status fb_nest_scales(const fb_weight* weight, const float* scales) {
   const int64_t count = fb_block_count(weight), run = weight->nested_blocksize;
-  *(float*)weight->nested_offset = mean(scales, count);
+  *(float*)weight->parts[FB_NESTED_OFFSET] = mean(scales, count);
   return fb_parallel(fb_ceil_div(count, run), (double)run * NANOSECONDS_PER_SCALE, 0, encode_runs,
                      &(nesting){weight, scales});
 }

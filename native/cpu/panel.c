@@ -99,7 +99,7 @@ static void decode_run(const panel_job* job, int64_t row, int64_t col, int64_t c
   if (job->kernels->load_w)
     job->kernels->load_w(p->weight, first, count, out);
   else
-    fb_decoder_of(p->weight)(p->target, p->weight, first, count, out, job->kernels->element);
+    p->decode(p->target, p->weight, first, count, out, job->kernels->element);
 }
 
 /* One word of depth for each of matmul's outputs: a row of the weight, or two interleaved. */

@@ -9,6 +9,7 @@ static fb_problem problem_of(const fb_plan* plan) {
   return (fb_problem){.target = plan->target,
                       .product = plan->product,
                       .weight = plan->weight,
+                      .decode = fb_decoder_of(plan->weight),
                       .m = plan->m,
                       .inputs = fb_plan_inputs(plan),
                       .outputs = fb_plan_outputs(plan),

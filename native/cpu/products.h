@@ -5,6 +5,7 @@
 
 #include "cpu/codec4.h"
 #include "cpu/floats.h"
+#include "cpu/formats.h"
 #include "cpu/pool.h"
 
 enum { FB_MAX_BATCH = 512 }; /* rows of x in one problem, which bounds every copy of x */
@@ -13,6 +14,7 @@ typedef struct fb_problem {
   int32_t target;
   fb_product product;
   const fb_weight* weight;
+  fb_decoder* decode;
   int64_t first; /* the weight's first element that takes part: an expert's, or 0 */
   int64_t m, inputs, outputs;
   const void* x;
@@ -45,14 +47,14 @@ FB_INLINE fb_problem fb_rows_of(const fb_problem* p, int64_t row, int64_t count)
 }
 
 /* Asks for the codes of `count` elements, which may lie past the weight's end, and for the first
- * scale of 4-bit ones. */
+ * scale of NF4 or FP4. */
 FB_SPECIALISED void fb_prefetch_weight(const fb_weight* w, int64_t first, int64_t count) {
-  const int packed = fb_is_4bit(w->format);
+  const int packed = fb_is_4bit(w);
   for (int64_t at = 0; at < count >> packed; at += FB_CACHE_LINE)
-    fb_prefetch((const void*)w->codes, (first >> packed) + at);
-  fb_prefetch((const void*)w->codes, (first + count - 1) >> packed);
-  if (packed)
-    fb_prefetch((const void*)w->scales,
+    fb_prefetch((const void*)w->parts[FB_CODES], (first >> packed) + at);
+  fb_prefetch((const void*)w->parts[FB_CODES], (first + count - 1) >> packed);
+  if (w->format.codes == FB_HIGH_NIBBLE_FIRST)
+    fb_prefetch((const void*)w->parts[FB_SCALES],
                 (first >> fb_block_shift(w)) * (w->nested_blocksize ? 1 : 4));
 }
 

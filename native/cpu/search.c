@@ -9,10 +9,10 @@
 
 static const float trials[][FB_TRIALS] = {[FB_NF4] = {FB_NF4_TRIALS}, [FB_FP4] = {FB_FP4_TRIALS}};
 
-static fb_pair_book make_pair_book(fb_format format, fb_dtype dtype) {
-  const fb_code_book* levels = fb_code_book_of(format);
+static fb_pair_book make_pair_book(const fb_weight* weight, fb_dtype dtype) {
+  const fb_code_book* levels = fb_code_book_of(weight);
   fb_pair_book book = {.largest_scale = fb_largest_scale(dtype)};
-  memcpy(book.trials, trials[format], sizeof book.trials);
+  memcpy(book.trials, trials[fb_encoder_of(weight)], sizeof book.trials);
   for (uint32_t pair = 0; pair < FB_PAIRS; pair++) {
     const uint32_t lower = levels->code_of_rank[2 * pair];
     const uint32_t upper = levels->code_of_rank[2 * pair + 1];
@@ -41,7 +41,7 @@ static searcher make_searcher(const fb_quantize_job* job, float* scratch) {
   const int64_t size = job->weight->blocksize, area = size * kernels->lanes;
   return (searcher){job,
                     kernels,
-                    make_pair_book(job->weight->format, job->dtype),
+                    make_pair_book(job->weight, job->dtype),
                     {NULL, size, scratch, job->options->importance ? scratch + area : NULL, {0}},
                     scratch + 2 * area};
 }
@@ -90,7 +90,7 @@ static void store_codes(const searcher* s, int64_t block, const float* scales) {
     }
   const int64_t first = block * weight->blocksize;
   const int64_t count = fb_min(lanes * weight->blocksize, fb_element_count(weight) - first);
-  memcpy((uint8_t*)weight->codes + first / 2, ordered, (size_t)(count + 1) / 2);
+  memcpy((uint8_t*)weight->parts[FB_CODES] + first / 2, ordered, (size_t)(count + 1) / 2);
 }
 
 static void search_tiles(void* argument, int64_t begin, int64_t end, void* scratch) {
@@ -110,8 +110,8 @@ static void search_tiles(void* argument, int64_t begin, int64_t end, void* scrat
 static double nest_tile(searcher* s, int64_t block, int64_t count, float nested_scale,
                         float* scales, uint8_t* codes) {
   const fb_weight* weight = s->job->weight;
-  const float *levels = (const float*)weight->nested_table,
-              offset = *(const float*)weight->nested_offset;
+  const float *levels = (const float*)weight->parts[FB_NESTED_TABLE],
+              offset = *(const float*)weight->parts[FB_NESTED_OFFSET];
   enum { BELOW, ABOVE, BEFORE, CHOICES };
   float choices[CHOICES][FB_MOST_LANES] = {{0}}, errors[CHOICES][FB_MOST_LANES];
   for (int64_t i = 0; i < count; i++) {
@@ -143,13 +143,14 @@ static void search_run(searcher* s, int64_t run) {
     s->kernels->choose(&s->tile, scales + i);
   }
   for (int64_t i = 0; i < count; i++)
-    nested_scale = fb_max_magnitude(nested_scale, scales[i] - *(const float*)weight->nested_offset);
+    nested_scale =
+        fb_max_magnitude(nested_scale, scales[i] - *(const float*)weight->parts[FB_NESTED_OFFSET]);
   double gain = 0;
   for (int64_t i = 0; i < count; i += lanes)
     gain += nest_tile(s, first + i, fb_min(lanes, count - i), nested_scale, scales + i, codes + i);
   if (gain > 0) {
-    ((float*)weight->nested_scales)[run] = nested_scale;
-    memcpy((uint8_t*)weight->scales + first, codes, (size_t)count);
+    ((float*)weight->parts[FB_NESTED_SCALES])[run] = nested_scale;
+    memcpy((uint8_t*)weight->parts[FB_SCALES] + first, codes, (size_t)count);
   }
   for (int64_t i = 0; i < count; i++) scales[i] = fb_stored_scale(weight, first + i);
   for (int64_t i = 0; i < count; i += lanes) {

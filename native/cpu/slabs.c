@@ -55,14 +55,14 @@ static void finish_runs(void* argument, int64_t begin, int64_t end, void* scratc
     float *total = job->sums + first, sorted[RUN];
     for (int64_t slab = 1; slab < job->slabs; slab++)
       floats->narrow(total + slab * job->width, total, total, RUN, FB_FLOAT32);
-    job->kernels->sort(fb_code_book_of(p->weight->format), total, count / FB_UNIT, sorted);
+    job->kernels->sort(fb_code_book_of(p->weight), total, count / FB_UNIT, sorted);
     if (!isfinite(floats->largest(sorted, count))) job->overflowed = true;
     fb_finish(p, sorted, 0, first, count);
   }
 }
 
 static bool supports(const fb_problem* p) {
-  return kernels_of(p->target) && fb_is_4bit(p->weight->format) && p->product == FB_MATMUL &&
+  return kernels_of(p->target) && fb_has_code_book(p->weight) && p->product == FB_MATMUL &&
          p->outputs % FB_UNIT == 0 && !p->exact;
 }
 

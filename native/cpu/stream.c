@@ -36,7 +36,7 @@ static int64_t decode_tile(const fb_problem* p, int64_t row, int64_t rows, int64
   for (int64_t j = 0; j < FB_STREAM_ROWS; j++, w += FB_STREAM_WIDTH) {
     const int64_t filled = j < rows ? count : 0, first = p->first + (row + j) * cols + col;
     fb_prefetch_weight(p->weight, first + PREFETCH_ROWS * cols, count);
-    if (filled) fb_decoder_of(p->weight)(p->target, p->weight, first, count, w, FB_FLOAT32);
+    if (filled) p->decode(p->target, p->weight, first, count, w, FB_FLOAT32);
     if (filled < width) memset(w + filled, 0, (size_t)(width - filled) * sizeof *w);
   }
   return width;

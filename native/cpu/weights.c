@@ -1,6 +1,8 @@
 /* Sends each format to its own encoder and decoder, and does the steps they share. */
+#include "common/decode.h"
 #include "common/levels.h"
-#include "cpu/elements.h"
+#include "cpu/codec4.h"
+#include "cpu/floats.h"
 #include "cpu/formats.h"
 #include "cpu/nesting.h"
 #include "cpu/pool.h"
@@ -15,8 +17,8 @@ static fb_status encode(const fb_quantize_job* job) {
     for (int64_t i = 0; i < fb_block_count(weight); i++) job->scales[i] = 0;
     return FB_OK;
   }
-  if (weight->format == FB_INT8) return fb_encode_int8(job);
-  if (weight->format == FB_DYNAMIC8) return fb_encode_dynamic8(job);
+  if (fb_is_llm_int8(weight)) return fb_encode_int8(job);
+  if (fb_is_dynamic8(weight)) return fb_encode_dynamic8(job);
   return fb_encode_4bit(job);
 }
 
@@ -34,22 +36,43 @@ int64_t fb_backend_quantize_workspace(const fb_weight* weight, const fb_quantize
 fb_status fb_backend_quantize(const fb_context* context, const fb_weight* weight,
                               const fb_quantize_options* options, const void* values,
                               fb_dtype dtype, void* workspace) {
-  if (weight->format == FB_DYNAMIC8)
-    memmove((void*)weight->table, options->levels ? options->levels : signed_map,
+  if (fb_is_dynamic8(weight))
+    memmove((void*)weight->parts[FB_TABLE], options->levels ? options->levels : signed_map,
             sizeof signed_map);
-  float* scales = weight->nested_blocksize ? workspace : (float*)weight->scales;
+  float* scales = weight->nested_blocksize ? workspace : (float*)weight->parts[FB_SCALES];
   const fb_quantize_job job = {context->target, weight, options, values, dtype, scales};
   FB_TRY(encode(&job));
   if (options->not_finite)
     *(int32_t*)options->not_finite = !all_finite(scales, fb_block_count(weight));
   if (weight->nested_blocksize) {
-    memcpy((void*)weight->nested_table, signed_map, sizeof signed_map);
+    memcpy((void*)weight->parts[FB_NESTED_TABLE], signed_map, sizeof signed_map);
     FB_TRY(fb_nest_scales(weight, scales));
   }
   return options->method == FB_SEARCH ? fb_search_4bit(&job) : FB_OK;
 }
 
+static void decode_range_scalar(int32_t target, const fb_weight* weight, int64_t first,
+                                int64_t count, void* out, fb_dtype dtype) {
+  enum { PIECE = 256 };
+  const fb_weight w = *weight; /* a copy, which no store aliases */
+  float values[PIECE];
+  for (int64_t done = 0; done < count;) {
+    const int64_t row = (first + done) / w.cols, col = (first + done) % w.cols;
+    const int piece = (int)fb_min(PIECE, fb_min(count - done, w.cols - col));
+    fb_decode_row(&w, row, col, piece, values);
+    fb_floats_of(target)->narrow(values, NULL, fb_at(out, done, dtype), piece, dtype);
+    done += piece;
+  }
+}
+
+fb_decoder* fb_decoder_of(const fb_weight* weight) {
+  if (fb_has_code_book(weight)) return fb_decode_range_4bit;
+  if (fb_is_llm_int8(weight)) return fb_decode_range_int8;
+  return fb_is_dynamic8(weight) ? fb_decode_range_dynamic8 : decode_range_scalar;
+}
+
 typedef struct decoding {
+  fb_decoder* decode;
   int32_t target;
   const fb_weight* weight;
   void* out;
@@ -63,15 +86,16 @@ static void decode_runs(void* argument, int64_t begin, int64_t end, void* scratc
   const decoding* job = argument;
   const int64_t first = begin * DECODE_RUN;
   const int64_t count = fb_min(end * DECODE_RUN, fb_element_count(job->weight)) - first;
-  fb_decoder_of(job->weight)(job->target, job->weight, first, count,
-                             fb_at(job->out, first, job->dtype), job->dtype);
+  job->decode(job->target, job->weight, first, count, fb_at(job->out, first, job->dtype),
+              job->dtype);
 }
 
 fb_status fb_backend_dequantize(const fb_context* context, const fb_weight* weight, void* out,
                                 fb_dtype dtype) {
-  return fb_parallel(fb_ceil_div(fb_element_count(weight), DECODE_RUN),
-                     DECODE_RUN * FB_DECODE_NANOSECONDS, 0, decode_runs,
-                     &(decoding){context->target, weight, out, dtype, NULL, 0});
+  return fb_parallel(
+      fb_ceil_div(fb_element_count(weight), DECODE_RUN), DECODE_RUN * FB_DECODE_NANOSECONDS, 0,
+      decode_runs,
+      &(decoding){fb_decoder_of(weight), context->target, weight, out, dtype, NULL, 0});
 }
 
 static void decode_rows(void* argument, int64_t begin, int64_t end, void* scratch) {
@@ -83,7 +107,7 @@ static void decode_rows(void* argument, int64_t begin, int64_t end, void* scratc
                                               : ((const int64_t*)job->indices)[i];
     void* out = fb_at(job->out, i * cols, job->dtype);
     if (row >= 0 && row < job->weight->rows)
-      fb_decoder_of(job->weight)(job->target, job->weight, row * cols, cols, out, job->dtype);
+      job->decode(job->target, job->weight, row * cols, cols, out, job->dtype);
     else
       for (int64_t col = 0; col < cols; col++) fb_store(out, col, NAN, job->dtype);
   }
@@ -93,5 +117,6 @@ fb_status fb_backend_embedding(const fb_context* context, const fb_weight* weigh
                                const void* indices, int index_bytes, int64_t count, void* out,
                                fb_dtype dtype) {
   return fb_parallel(count, (double)weight->cols * FB_DECODE_NANOSECONDS, 0, decode_rows,
-                     &(decoding){context->target, weight, out, dtype, indices, index_bytes});
+                     &(decoding){fb_decoder_of(weight), context->target, weight, out, dtype,
+                                 indices, index_bytes});
 }

@@ -1,4 +1,4 @@
-// Decodes 4-bit weights. A lane turns a few codes into one 16-byte store, so a warp writes 512
+// Decodes flat 4-bit weights. A lane turns a few codes into one 16-byte store, so a warp writes 512
 // contiguous bytes, and looks levels up by shuffle. Several loads are in flight before the first
 // use.
 #include "gpu/formats.cuh"
@@ -12,13 +12,13 @@ constexpr int kSteps = 4;
 
 template <class T>
 __global__ __launch_bounds__(kThreads) void dequantize(const uint8_t* __restrict__ codes,
-                                                       const Scales scales, fb_format format,
+                                                       const Scales scales, const Levels levels,
                                                        int block_shift, int64_t count,
                                                        T* __restrict__ out) {
   constexpr int kCount = 16 / sizeof(T);
   using Word = std::conditional_t<kCount == 8, uint32_t, uint16_t>;
   constexpr int kStep = kThreads * kCount;
-  const float level = level_4bit(format, threadIdx.x % 16);
+  const float level = levels.at(threadIdx.x % 16);
   const bool aligned = reinterpret_cast<uintptr_t>(codes) % sizeof(Word) == 0;
   auto scale_at = [&](uint64_t index) {
     return scales.at(index >> block_shift, (index >> block_shift) / FB_NESTED_BLOCKSIZE);
@@ -62,9 +62,9 @@ fb_status dequantize_4bit(const fb_context* context, const fb_weight* weight, vo
   return with_dtype(dtype, [&](auto element) {
     using T = decltype(element);
     return launch<dequantize<T>>(context, striding_grid(context, batches, 256), kThreads, 0,
-                                 reinterpret_cast<const uint8_t*>(weight->codes), Scales(*weight),
-                                 weight->format, shift_of(weight->blocksize), count,
-                                 static_cast<T*>(out));
+                                 reinterpret_cast<const uint8_t*>(weight->parts[FB_CODES]),
+                                 Scales(*weight), Levels(*weight), shift_of(weight->blocksize),
+                                 count, static_cast<T*>(out));
   });
 }
 

@@ -1,4 +1,5 @@
 // Gathers decoded rows of a weight of any format: a thread for every eight elements of the result.
+// Null `indices` stand for 0, 1, 2 and so on, which dequantizes the weight.
 #include "gpu/device.cuh"
 #include "gpu/reader.cuh"
 
@@ -13,12 +14,13 @@ __global__ __launch_bounds__(kThreads) void gather(const FB_IN_PLACE Reader read
   __shared__ Tables tables;
   reader.fill(tables);
   __syncthreads();
-  const int64_t pieces = fb_ceil_div(reader.cols, kPiece);
+  const int64_t pieces = fb_ceil_div(reader.w.cols, kPiece);
   for (int64_t at = int64_t(blockIdx.x) * kThreads + threadIdx.x; at < count * pieces;
        at += int64_t(gridDim.x) * kThreads) {
     const int64_t position = at / pieces, col = (at - position * pieces) * kPiece;
-    const int64_t row = index_bytes == 4 ? static_cast<const int32_t*>(indices)[position]
-                                         : static_cast<const int64_t*>(indices)[position];
+    const int64_t row = !indices           ? position
+                        : index_bytes == 4 ? static_cast<const int32_t*>(indices)[position]
+                                           : static_cast<const int64_t*>(indices)[position];
     const bool exists = row >= 0 && row < rows;
     float values[kPiece];
     reader.decode(tables, reader.fetch(row, col, exists), values);
@@ -26,11 +28,11 @@ __global__ __launch_bounds__(kThreads) void gather(const FB_IN_PLACE Reader read
     for (int i = 0; i < kPiece; i++)
       if (!exists) values[i] = __uint_as_float(~0u);
 
-    const int64_t first = position * reader.cols + col;
-    if (reader.cols % kPiece) {
+    const int64_t first = position * reader.w.cols + col;
+    if (reader.w.cols % kPiece) {
 #pragma unroll
       for (int i = 0; i < kPiece; i++)
-        if (col + i < reader.cols) store_any(out, dtype, first + i, values[i]);
+        if (col + i < reader.w.cols) store_any(out, dtype, first + i, values[i]);
     } else if (dtype == FB_FLOAT32) {
       store_vector(static_cast<float*>(out) + first, values);
     } else if (dtype == FB_FLOAT16) {

@@ -10,10 +10,10 @@ namespace fb {
 
 class Encoder4 {
  public:
-  FB_DEVICE explicit Encoder4(fb_format format) {
+  FB_DEVICE explicit Encoder4(fb_encoder encoder) {
     constexpr float kNf4[] = {FB_NF4_THRESHOLDS}, kFp4[] = {FB_FP4_THRESHOLDS};
     constexpr uint32_t kFp4Code[] = {FB_FP4_CODE_OF_RANK};
-    const bool nf4 = format == FB_NF4;
+    const bool nf4 = encoder == FB_NF4;
     const int lane = threadIdx.x % kLanes;
     threshold_ = __uint_as_float(kInfinityBits);
     uint32_t below = nf4 ? 0 : kFp4Code[0], above = 0;

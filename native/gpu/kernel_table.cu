@@ -28,7 +28,7 @@ int64_t busy_slots(const fb_plan* plan, int tile_rows) {
 }
 
 double weight_time(const fb_plan* plan) {
-  const double bytes = fb_is_4bit(plan->weight->format) ? 0.5625 : 1;
+  const double bytes = fb_is_4bit(plan->weight) ? 0.5625 : 1;
   const double experts = double(fb_max(1, fb_min(plan->groups, plan->m)));
   return memory_time(plan, bytes * experts * fb_plan_n(plan) * plan->weight->cols);
 }
@@ -128,9 +128,10 @@ bool may_round_weights(const fb_plan* plan) {
 bool is_whole_units(const fb_plan* plan) {
   constexpr int64_t kMostCols = 1 << 24, kMostElements = int64_t(kUnit) << 31, kMostRows = 1 << 30;
   const fb_weight* w = plan->weight;
-  return fb_is_4bit(w->format) && w->blocksize >= kUnit && w->cols % kUnit == 0 && w->cols &&
+  return fb_is_flat_4bit(w) && w->blocksize >= kUnit && w->cols % kUnit == 0 && w->cols &&
          w->rows && w->cols < kMostCols && w->rows < kMostRows && plan->m < kMostRows &&
-         fb_element_count(w) < kMostElements && w->codes % 16 == 0 && w->scales % 4 == 0;
+         fb_element_count(w) < kMostElements && w->parts[FB_CODES] % 16 == 0 &&
+         w->parts[FB_SCALES] % 4 == 0;
 }
 
 // 16-bit multiply-adds a processor does in a clock, by mma and at best.

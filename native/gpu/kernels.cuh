@@ -13,7 +13,7 @@ using Launcher = fb_status(const fb_context*, const fb_plan*, const fb_operands*
 // The kernels that take any weight read it faster if this holds. Otherwise they have one tile size.
 inline bool is_whole_words(const fb_plan* plan) {
   const fb_weight* w = plan->weight;
-  return fb_is_4bit(w->format) && w->codes % 4 == 0 && w->cols % 8 == 0 &&
+  return fb_is_flat_4bit(w) && w->parts[FB_CODES] % 4 == 0 && w->cols % 8 == 0 &&
          fb_plan_inputs(plan) % 8 == 0;
 }
 

@@ -38,9 +38,9 @@ __global__ __launch_bounds__(kThreads) void sum_groups(const T* values, int64_t 
 __global__ __launch_bounds__(kThreads) void encode_runs(const fb_weight weight, const float* scales,
                                                         int64_t count) {
   __shared__ float levels[FB_TABLE_LEVELS];
-  levels[threadIdx.x] = reinterpret_cast<const float*>(weight.nested_table)[threadIdx.x];
+  levels[threadIdx.x] = reinterpret_cast<const float*>(weight.parts[FB_NESTED_TABLE])[threadIdx.x];
   __syncthreads();
-  const float offset = *reinterpret_cast<const float*>(weight.nested_offset);
+  const float offset = *reinterpret_cast<const float*>(weight.parts[FB_NESTED_OFFSET]);
   const int lane = threadIdx.x % kLanes;
   const int64_t size = weight.nested_blocksize;
   for (int64_t run = int64_t(blockIdx.x) * kWarps + threadIdx.x / kLanes; run * size < count;
@@ -50,9 +50,9 @@ __global__ __launch_bounds__(kThreads) void encode_runs(const fb_weight weight, 
     for (int64_t i = run * size + lane; i < end; i += kLanes)
       largest = max(largest, magnitude_bits(FB_ADD(scales[i], -offset)));
     const float nested_scale = __uint_as_float(lanes_max(largest));
-    if (!lane) reinterpret_cast<float*>(weight.nested_scales)[run] = nested_scale;
+    if (!lane) reinterpret_cast<float*>(weight.parts[FB_NESTED_SCALES])[run] = nested_scale;
     for (int64_t i = run * size + lane; i < end; i += kLanes)
-      reinterpret_cast<uint8_t*>(weight.scales)[i] =
+      reinterpret_cast<uint8_t*>(weight.parts[FB_SCALES])[i] =
           fb_nest(levels, scales[i], nested_scale, offset);
   }
 }
@@ -80,7 +80,7 @@ fb_status nest_scales(const fb_context* context, const fb_weight* weight, const 
                       void* scratch) {
   const int64_t count = fb_block_count(weight);
   FB_TRY(find_mean(context, scales, count, static_cast<double*>(scratch), count,
-                   reinterpret_cast<float*>(weight->nested_offset)));
+                   reinterpret_cast<float*>(weight->parts[FB_NESTED_OFFSET])));
   const int64_t runs = fb_ceil_div(count, weight->nested_blocksize);
   return launch<encode_runs>(context, striding_grid(context, fb_ceil_div(runs, kWarps), 8),
                              kThreads, 0, *weight, scales, count);

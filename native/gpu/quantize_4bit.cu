@@ -19,7 +19,7 @@ struct Source {
   const T* values;
   int64_t count;
   int blocksize;
-  fb_format format;
+  fb_encoder encoder;
   uint8_t* codes;
   float* scales;
   int32_t* not_finite;
@@ -108,7 +108,7 @@ FB_DEVICE void encode_run(const Source<T>& s, const Encoder4& encoder, int64_t f
 
 template <class T>
 __global__ __launch_bounds__(kThreads, 4) void quantize(const Source<T> s) {
-  const Encoder4 encoder(s.format);
+  const Encoder4 encoder(s.encoder);
   const int length = max(kBatch, s.blocksize);
   const int64_t warp = (int64_t(blockIdx.x) * kThreads + threadIdx.x) / kLanes;
   const int mine = threadIdx.x % kLanes * kPiece;
@@ -132,9 +132,9 @@ fb_status quantize_4bit(const fb_context* context, const QuantizeJob& job) {
     using T = decltype(element);
     return launch<quantize<T>>(
         context, grid, kThreads, 0,
-        Source<T>{static_cast<const T*>(job.values), count, int(weight->blocksize), weight->format,
-                  reinterpret_cast<uint8_t*>(weight->codes), job.scales,
-                  reinterpret_cast<int32_t*>(job.options->not_finite)});
+        Source<T>{static_cast<const T*>(job.values), count, int(weight->blocksize),
+                  fb_encoder_of(weight), reinterpret_cast<uint8_t*>(weight->parts[FB_CODES]),
+                  job.scales, reinterpret_cast<int32_t*>(job.options->not_finite)});
   });
 }
 

@@ -19,127 +19,114 @@ struct Tables {
 struct Reader {
   static constexpr bool kWholeWords = false;
 
-  // Eight adjacent elements, still encoded.
+  // Eight adjacent elements, still encoded. Unless the weight is `aligned`, only their place.
   struct Piece {
-    uint2 codes;
     union {
-      float scales[2];  // of the elements before `boundary`, and of the rest
-      int64_t index;  // where blocks are shorter than a piece: of the first of `boundary` elements
+      struct {
+        uint2 codes;
+        float scale;
+        float offset;  // the zero point or the min
+      } stored;
+      struct {
+        int64_t row, end;  // `end` is past the last column that exists, or 0 if none does
+      } place;
     };
-    int boundary;
   };
 
-  fb_format format;
-  const uint8_t* codes;
-  const float* table;
+  fb_weight w;
   Scales scales;
-  int64_t cols;
-  int64_t blocksize;
   int block_shift;
   int nested_shift;
-  bool aligned;  // a piece is one load from one block, found without a division
+  bool aligned;  // a piece is one load from one block
+  bool simple;   // and its block has only a scale, which is found without a division
 
-  explicit Reader(const fb_weight& w)
-      : format(w.format),
-        codes(reinterpret_cast<const uint8_t*>(w.codes)),
-        table(reinterpret_cast<const float*>(w.table)),
+  explicit Reader(const fb_weight& weight)
+      : w(weight),
         scales(w),
-        cols(w.cols),
-        blocksize(w.blocksize),
         block_shift(shift_of(w.blocksize)),
         nested_shift(w.nested_blocksize ? shift_of(w.nested_blocksize) : 0),
-        aligned(w.codes % kPiece == 0 && w.cols % kPiece == 0 && nested_shift >= 0 &&
-                (w.format == FB_INT8 || block_shift >= 3)) {}
+        aligned(w.parts[FB_CODES] % kPiece == 0 && w.cols % kPiece == 0 &&
+                w.blocksize % kPiece == 0 && !w.format.permuted),
+        simple(fb_has_simple_scales(&w) && nested_shift >= 0 &&
+               (w.format.flat ? block_shift >= 0 : w.blocksize == w.cols)) {}
 
   // The block synchronizes between this and decoding.
   FB_DEVICE void fill(Tables& tables) const {
-    for (int code = threadIdx.x; code < (fb_is_4bit(format) ? 16 : 256); code += blockDim.x)
-      tables.levels[code] = format == FB_INT8       ? float(int8_t(code))
-                            : format == FB_DYNAMIC8 ? table[code]
-                                                    : level_4bit(format, code);
+    for (int code = threadIdx.x; code < fb_level_count(&w); code += blockDim.x)
+      tables.levels[code] = fb_level(&w, code);
   }
 
   // `col` is a multiple of 8. Past the end of the row, or if the row does not `exist`, elements
   // decode to values that are finite if the row's own are.
   FB_DEVICE Piece fetch(int64_t row, int64_t col, bool exists) const {
     Piece piece = {};
-    if (!exists || col >= cols) return piece;
-    if (!aligned) return fetch_unaligned(row, col);
-    const uint64_t index = row * cols + col;
-    const uint64_t block = format == FB_INT8 ? row : index >> block_shift;
-    if (fb_is_4bit(format))
-      piece.codes.x = reinterpret_cast<const uint32_t*>(codes)[index / kPiece];
+    if (!exists || col >= w.cols) return piece;
+    if (!aligned) return piece.place = {row, fb_min(col + kPiece, w.cols)}, piece;
+    const uint64_t index = row * w.cols + col;
+    if (fb_is_4bit(&w))
+      piece.stored.codes.x = reinterpret_cast<const uint32_t*>(w.parts[FB_CODES])[index / kPiece];
     else
-      piece.codes = reinterpret_cast<const uint2*>(codes)[index / kPiece];
-    piece.scales[0] = scales.at(block, block >> nested_shift);
+      piece.stored.codes = reinterpret_cast<const uint2*>(w.parts[FB_CODES])[index / kPiece];
+    if (simple) {
+      const uint64_t block = w.format.flat ? index >> block_shift : row;
+      piece.stored.scale = scales.at(block, block >> nested_shift);
+    } else {
+      const float2 factors = factors_at(row, col);
+      piece.stored.scale = factors.x, piece.stored.offset = factors.y;
+    }
     return piece;
   }
 
   FB_DEVICE void decode(const Tables& tables, const Piece& piece, float (&values)[kPiece]) const {
-    if (fb_is_4bit(format)) {
+    if (!aligned) {
+      const Values decoded = decode_unaligned(piece.place.row, piece.place.end);
 #pragma unroll
-      for (int i = 0; i < kPiece; i++) values[i] = tables.levels[piece.codes.x >> 4 * (i ^ 1) & 15];
+      for (int i = 0; i < kPiece; i++) values[i] = decoded.each[i];
+      return;
+    }
+    const auto [codes, scale, offset] = piece.stored;
+    if (fb_is_4bit(&w)) {
+      const uint32_t low_first = w.format.codes == FB_LOW_NIBBLE_FIRST
+                                     ? codes.x
+                                     : (codes.x & 0x0f0f0f0f) << 4 | (codes.x >> 4 & 0x0f0f0f0f);
+#pragma unroll
+      for (int i = 0; i < kPiece; i++) values[i] = tables.levels[low_first >> 4 * i & 15];
     } else {
 #pragma unroll
       for (int i = 0; i < kPiece; i++)
-        values[i] = tables.levels[(i < 4 ? piece.codes.x : piece.codes.y) >> 8 * (i % 4) & 255];
+        values[i] = tables.levels[(i < 4 ? codes.x : codes.y) >> 8 * (i % 4) & 255];
     }
-    if (aligned) {
+    if (simple) {
 #pragma unroll
-      for (int i = 0; i < kPiece; i++) values[i] = FB_MUL(values[i], piece.scales[0]);
-    } else if (blocksize >= kPiece) {
-#pragma unroll
-      for (int i = 0; i < kPiece; i++)
-        values[i] = FB_MUL(values[i], i < piece.boundary ? piece.scales[0] : piece.scales[1]);
+      for (int i = 0; i < kPiece; i++) values[i] = FB_MUL(FB_MUL(values[i], scale), w.format.gain);
     } else {
+      const fb_factors factors = {scale, w.format.mins ? 0 : offset,
+                                  w.format.mins ? offset : -0.0f};
 #pragma unroll
-      for (int i = 0; i < kPiece; i++)
-        values[i] = i < piece.boundary ? FB_MUL(values[i], scale_of(block_of(piece.index + i))) : 0;
-    }
-    if (format == FB_INT8) {
-#pragma unroll
-      for (int i = 0; i < kPiece; i++) values[i] = FB_MUL(values[i], FB_INT8_STEP);
+      for (int i = 0; i < kPiece; i++) values[i] = fb_apply(values[i], factors, w.format.gain);
     }
   }
 
  private:
-  static __device__ __noinline__ uint64_t divide(uint64_t a, uint64_t b) { return a / b; }
+  struct Values {
+    float each[kPiece];
+  };
 
-  FB_DEVICE uint64_t block_of(uint64_t index) const {
-    return block_shift >= 0 ? index >> block_shift : divide(index, blocksize);
+  __device__ __noinline__ float2 factors_at(int64_t row, int64_t col) const {
+    const fb_factors factors = fb_factors_at(&w, fb_span_at(&w, row, col).block);
+    return {factors.scale, w.format.mins ? factors.min : factors.zero_point};
   }
 
-  __device__ __noinline__ float scale_of(uint64_t block) const {
-    return scales.at(
-        block, nested_shift >= 0 ? block >> nested_shift : divide(block, scales.nested_blocksize));
-  }
-
-  __device__ __noinline__ Piece fetch_unaligned(int64_t row, int64_t col) const {
-    const uint64_t index = row * cols + col;
-    const int valid = int(fb_min(cols - col, kPiece));
-    const bool nibbles = fb_is_4bit(format);
-    const int skipped = nibbles ? index % 2 : 0;
-    const int bytes = nibbles ? (skipped + valid + 1) / 2 : valid;
-    const uint8_t* first = codes + (nibbles ? index / 2 : index);
-    uint64_t bits = 0;
-#pragma unroll
-    for (int i = 0; i < kPiece; i++)
-      if (i < bytes) bits |= uint64_t(first[i]) << 8 * i;
-    // Starting on a low nibble, each byte is rebuilt from its own and the next one's high nibble.
-    if (skipped) bits = (bits & 0x0f0f0f0f) << 4 | (bits >> 12 & 0x0f0f0f0f);
-    Piece piece = {};
-    piece.codes = {uint32_t(bits), uint32_t(bits >> 32)};
-    piece.boundary = valid;
-    if (blocksize < kPiece) return piece.index = index, piece;
-    const uint64_t block = format == FB_INT8 ? row : block_of(index);
-    piece.boundary = int(fb_min((block + 1) * blocksize - index, valid));
-    piece.scales[0] = scale_of(block);
-    if (piece.boundary < valid) piece.scales[1] = scale_of(block + 1);
-    return piece;
+  __device__ __noinline__ Values decode_unaligned(int64_t row, int64_t end) const {
+    Values values = {};
+    const int64_t col = (end - 1) / kPiece * kPiece;
+    fb_decode_row(&w, row, col, int(end - col), values.each);
+    return values;
   }
 };
 
-// The same for 4-bit rows of whole words. It has no branches, so loads really are left in flight.
+// The same for flat 4-bit rows of whole words. It has no branches, so loads really are left in
+// flight.
 struct WordReader {
   static constexpr bool kWholeWords = true;
 
@@ -148,7 +135,7 @@ struct WordReader {
     StoredScale<true> scale;  // if not nested, only its factor is used
   };
 
-  fb_format format;
+  Levels levels;
   const uint32_t* words;
   Scales scales;
   const float* factors;
@@ -157,16 +144,17 @@ struct WordReader {
   int factor_shift;  // and from there to its factor's
 
   explicit WordReader(const fb_weight& w)
-      : format(w.format),
-        words(reinterpret_cast<const uint32_t*>(w.codes)),
+      : levels(w),
+        words(reinterpret_cast<const uint32_t*>(w.parts[FB_CODES])),
         scales(w),
-        factors(reinterpret_cast<const float*>(w.nested_blocksize ? w.nested_scales : w.scales)),
+        factors(reinterpret_cast<const float*>(w.nested_blocksize ? w.parts[FB_NESTED_SCALES]
+                                                                  : w.parts[FB_SCALES])),
         cols(w.cols),
         word_shift(shift_of(w.blocksize / kPiece)),
         factor_shift(w.nested_blocksize ? shift_of(w.nested_blocksize) : 0) {}
 
   FB_DEVICE void fill(Tables& tables) const {
-    if (threadIdx.x < 16) tables.levels[threadIdx.x] = level_4bit(format, threadIdx.x);
+    if (threadIdx.x < 16) tables.levels[threadIdx.x] = levels.at(threadIdx.x);
     if (!factor_shift) return;
     if (!threadIdx.x) tables.nested_offset = *scales.nested_offset;
     for (int code = threadIdx.x; code < FB_TABLE_LEVELS; code += blockDim.x)

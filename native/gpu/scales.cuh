@@ -1,27 +1,35 @@
 // The two factors of a decoded element: its level and its block's scale.
 #pragma once
 
-#include "common/levels.h"
-#include "common/numerics.h"
+#include "common/decode.h"
 #include "gpu/elements.cuh"
 
 namespace fb {
 
-// Selected bit by bit, not indexed: a table would put a memory access at every kernel's start.
-template <int kFirst = 0, int kCount = 16>
-FB_DEVICE float level_4bit(fb_format format, int code) {
-  if constexpr (kCount == 1) {
-    constexpr float kNf4[] = {FB_NF4_LEVELS}, kFp4[] = {FB_FP4_LEVELS};
-    constexpr float nf4 = kNf4[kFirst], fp4 = kFp4[kFirst];
-    return format == FB_NF4 ? nf4 : fp4;
-  } else {
-    const float low = level_4bit<kFirst, kCount / 2>(format, code);
-    const float high = level_4bit<kFirst + kCount / 2, kCount / 2>(format, code);
-    return code & kCount / 2 ? high : low;
-  }
-}
+// The levels of 4-bit codes, as a kernel's argument.
+struct Levels {
+  float by_code[16];
+  int first_shift;  // of the nibble that comes first in a byte
 
-// A weight's scales, nested or not.
+  explicit Levels(const fb_weight& w)
+      : first_shift(w.format.codes == FB_HIGH_NIBBLE_FIRST ? 4 : 0) {
+    for (int code = 0; code < 16; code++) by_code[code] = w.format.levels[code];
+  }
+
+  // Selected bit by bit, not indexed: lanes would take turns to read an argument.
+  template <int kFirst = 0, int kCount = 16>
+  FB_DEVICE float at(int code) const {
+    if constexpr (kCount == 1) {
+      return by_code[kFirst];
+    } else {
+      const float low = at<kFirst, kCount / 2>(code),
+                  high = at<kFirst + kCount / 2, kCount / 2>(code);
+      return code & kCount / 2 ? high : low;
+    }
+  }
+};
+
+// Scales that are float32, or nested as bitsandbytes has them.
 struct Scales {
   const void* stored;
   const float* nested_scales;  // null unless nested
@@ -30,11 +38,11 @@ struct Scales {
   int64_t nested_blocksize;
 
   explicit Scales(const fb_weight& w)
-      : stored(reinterpret_cast<const void*>(w.scales)),
-        nested_scales(w.nested_blocksize ? reinterpret_cast<const float*>(w.nested_scales)
+      : stored(reinterpret_cast<const void*>(w.parts[FB_SCALES])),
+        nested_scales(w.nested_blocksize ? reinterpret_cast<const float*>(w.parts[FB_NESTED_SCALES])
                                          : nullptr),
-        nested_table(reinterpret_cast<const float*>(w.nested_table)),
-        nested_offset(reinterpret_cast<const float*>(w.nested_offset)),
+        nested_table(reinterpret_cast<const float*>(w.parts[FB_NESTED_TABLE])),
+        nested_offset(reinterpret_cast<const float*>(w.parts[FB_NESTED_OFFSET])),
         nested_blocksize(w.nested_blocksize) {}
 
   FB_DEVICE const float* plain() const { return static_cast<const float*>(stored); }

@@ -14,6 +14,8 @@ constexpr int kLeastPerLane = 32;  // elements of a block
 
 struct Search {
   fb_weight weight;
+  fb_encoder encoder;
+  Levels levels;
   const void* values;
   fb_dtype dtype;
   const float* importance;
@@ -99,7 +101,7 @@ class Block {
 
   FB_DEVICE void encode(float scale) const {
     const float inverse = inverse_of(relative(scale));
-    uint8_t* codes = reinterpret_cast<uint8_t*>(s_.weight.codes);
+    uint8_t* codes = reinterpret_cast<uint8_t*>(s_.weight.parts[FB_CODES]);
 #pragma unroll 1
     for (int at = 0; at < int(s_.weight.blocksize); at += s_.width * kPiece) {
       const int64_t first = begin_ + at;
@@ -162,8 +164,8 @@ class Block {
 };
 
 __global__ __launch_bounds__(kThreads, 2) void search_blocks(FB_IN_PLACE const Search s) {
-  const Encoder4 encoder(s.weight.format);
-  const float level = level_4bit(s.weight.format, threadIdx.x);
+  const Encoder4 encoder(s.encoder);
+  const float level = s.levels.at(threadIdx.x);
   const int together = kThreads / s.width;
   for (int64_t first = int64_t(blockIdx.x) * together; first < s.blocks;
        first += int64_t(gridDim.x) * together) {
@@ -180,14 +182,15 @@ __global__ __launch_bounds__(kThreads, 2) void search_runs(FB_IN_PLACE const Sea
   __shared__ double gains[kThreads];
   __shared__ uint8_t codes[kThreads];
   static_assert(kThreads == FB_TABLE_LEVELS);
-  const Encoder4 encoder(s.weight.format);
-  const float level = level_4bit(s.weight.format, threadIdx.x);
-  const float offset = *reinterpret_cast<const float*>(s.weight.nested_offset);
-  float* nested_scales = reinterpret_cast<float*>(s.weight.nested_scales);
-  uint8_t* stored = reinterpret_cast<uint8_t*>(s.weight.scales);
+  const Encoder4 encoder(s.encoder);
+  const float level = s.levels.at(threadIdx.x);
+  const float offset = *reinterpret_cast<const float*>(s.weight.parts[FB_NESTED_OFFSET]);
+  float* nested_scales = reinterpret_cast<float*>(s.weight.parts[FB_NESTED_SCALES]);
+  uint8_t* stored = reinterpret_cast<uint8_t*>(s.weight.parts[FB_SCALES]);
   const int together = kThreads / s.width, mine = threadIdx.x / s.width;
   const int lane = threadIdx.x % kLanes;
-  levels[threadIdx.x] = reinterpret_cast<const float*>(s.weight.nested_table)[threadIdx.x];
+  levels[threadIdx.x] =
+      reinterpret_cast<const float*>(s.weight.parts[FB_NESTED_TABLE])[threadIdx.x];
 
   for (int64_t run = blockIdx.x; run * kThreads < s.blocks; run += gridDim.x) {
     const int64_t first = run * kThreads;
@@ -243,6 +246,8 @@ fb_status search_4bit(const fb_context* context, const QuantizeJob& job) {
   const fb_weight* weight = job.weight;
   const uintptr_t importance = job.options->importance;
   Search s{*weight,
+           fb_encoder_of(weight),
+           Levels(*weight),
            job.values,
            job.dtype,
            reinterpret_cast<const float*>(importance),
@@ -253,7 +258,7 @@ fb_status search_4bit(const fb_context* context, const QuantizeJob& job) {
            int(fb_min(kLanes, weight->blocksize / kLeastPerLane)),
            {}};
   if (!s.count) return FB_OK;
-  for (int i = 0; i < FB_TRIALS; i++) s.trials[i] = kTrials[weight->format == FB_FP4][i];
+  for (int i = 0; i < FB_TRIALS; i++) s.trials[i] = kTrials[s.encoder][i];
   const int together = weight->nested_blocksize ? kThreads : kThreads / s.width;
   const unsigned grid = striding_grid(context, fb_ceil_div(s.blocks, together), 64);
   return weight->nested_blocksize ? launch<search_runs>(context, grid, kThreads, 0, s)

@@ -32,10 +32,10 @@ int64_t nesting_bytes(const fb_weight* weight) {
 fb_status encode(const fb_context* context, const QuantizeJob& job) {
   const fb_weight* weight = job.weight;
   if (!fb_element_count(weight))  // int8 rows of no columns still have scales
-    return fb_zero(weight->scales, fb_block_count(weight) * sizeof(float), context->target,
-                   context->stream);
-  if (weight->format == FB_INT8) return quantize_int8(context, job);
-  if (weight->format == FB_DYNAMIC8) return quantize_dynamic8(context, job);
+    return fb_zero(weight->parts[FB_SCALES], fb_block_count(weight) * sizeof(float),
+                   context->target, context->stream);
+  if (fb_is_llm_int8(weight)) return quantize_int8(context, job);
+  if (fb_is_dynamic8(weight)) return quantize_dynamic8(context, job);
   return quantize_4bit(context, job);
 }
 
@@ -46,7 +46,7 @@ using namespace fb;
 
 int64_t fb_backend_quantize_workspace(const fb_weight* weight, const fb_quantize_options* options) {
   return exact_scale_bytes(weight) + nesting_bytes(weight) +
-         (weight->format == FB_DYNAMIC8 ? quantize_dynamic8_scratch(weight, options) : 0);
+         (fb_is_dynamic8(weight) ? quantize_dynamic8_scratch(weight, options) : 0);
 }
 
 fb_status fb_backend_quantize(const fb_context* context, const fb_weight* weight,
@@ -54,15 +54,17 @@ fb_status fb_backend_quantize(const fb_context* context, const fb_weight* weight
                               fb_dtype dtype, void* workspace) {
   if (options->not_finite)
     FB_TRY(fb_zero(options->not_finite, sizeof(int32_t), context->target, context->stream));
-  if (weight->format == FB_DYNAMIC8) FB_TRY(store_table(context, options->levels, weight->table));
+  if (fb_is_dynamic8(weight))
+    FB_TRY(store_table(context, options->levels, weight->parts[FB_TABLE]));
 
   const bool nested = weight->nested_blocksize;
-  float* scales = static_cast<float*>(nested ? workspace : reinterpret_cast<void*>(weight->scales));
+  float* scales =
+      static_cast<float*>(nested ? workspace : reinterpret_cast<void*>(weight->parts[FB_SCALES]));
   char* nesting = static_cast<char*>(workspace) + exact_scale_bytes(weight);
   const QuantizeJob job{weight, options, values, dtype, scales, nesting + nesting_bytes(weight)};
   FB_TRY(encode(context, job));
   if (nested) {
-    FB_TRY(store_table(context, nullptr, weight->nested_table));
+    FB_TRY(store_table(context, nullptr, weight->parts[FB_NESTED_TABLE]));
     FB_TRY(nest_scales(context, weight, scales, nesting));
   }
   return options->method == FB_SEARCH ? search_4bit(context, job) : FB_OK;
@@ -70,7 +72,8 @@ fb_status fb_backend_quantize(const fb_context* context, const fb_weight* weight
 
 fb_status fb_backend_dequantize(const fb_context* context, const fb_weight* weight, void* out,
                                 fb_dtype dtype) {
-  if (weight->format == FB_INT8) return dequantize_int8(context, weight, out, dtype);
-  if (weight->format == FB_DYNAMIC8) return dequantize_dynamic8(context, weight, out, dtype);
-  return dequantize_4bit(context, weight, out, dtype);
+  if (fb_is_llm_int8(weight)) return dequantize_int8(context, weight, out, dtype);
+  if (fb_is_dynamic8(weight)) return dequantize_dynamic8(context, weight, out, dtype);
+  if (fb_is_flat_4bit(weight)) return dequantize_4bit(context, weight, out, dtype);
+  return fb_backend_embedding(context, weight, nullptr, 0, weight->rows, out, dtype);
 }

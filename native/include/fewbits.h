@@ -24,7 +24,7 @@ extern "C" {
 #pragma GCC visibility push(default)
 #endif
 
-#define FB_ABI_VERSION 1
+#define FB_ABI_VERSION 2
 
 typedef enum fb_status {
   FB_OK = 0,
@@ -35,8 +35,6 @@ typedef enum fb_status {
 } fb_status;
 
 typedef enum fb_dtype { FB_FLOAT32 = 0, FB_FLOAT16 = 1, FB_BFLOAT16 = 2 } fb_dtype;
-
-typedef enum fb_format { FB_NF4 = 0, FB_FP4 = 1, FB_DYNAMIC8 = 2, FB_INT8 = 3 } fb_format;
 
 /* ---- The library. These calls touch no driver, so they work on a machine without one. ---- */
 
@@ -78,22 +76,65 @@ fb_status fb_read(uintptr_t address, int64_t bytes, uintptr_t sink, int32_t targ
 
 /* ---- Quantized weights. docs/formats.md defines the bytes. ---- */
 
-/* rows * cols elements, cut into runs of `blocksize` without regard to rows. `cols` is the last
- * dimension. The CPU takes any alignment of the parts' addresses, and so does a GPU, more slowly.
- */
+/* How a number is stored. */
+typedef enum fb_number {
+  FB_ABSENT,
+  FB_F32,
+  FB_F16,
+  FB_BF16,
+  FB_I8,
+  FB_U8,
+  FB_E4M3,
+  FB_E8M0,
+  FB_E8M0_HALF,        /* 2^(byte - 128), for every byte */
+  FB_LOOKUP,           /* a byte that indexes 256 float32 */
+  FB_LOW_NIBBLE_FIRST, /* 4 bits that index `levels` */
+  FB_HIGH_NIBBLE_FIRST
+} fb_number;
+
+/* An element is ((level - zero point) * scale + min) * gain, rounded to float32 after each step.
+ * A nested scale or min is the stored number times its run's. common/decode.h spells it out. */
+typedef struct fb_format {
+  fb_number codes;        /* nibbles, FB_I8, FB_U8, FB_E4M3 or FB_LOOKUP */
+  fb_number scales;       /* anything but nibbles; of the mins too */
+  fb_number nested;       /* FB_ABSENT or a float; FB_F32 if the scales are FB_LOOKUP */
+  int32_t nested_divides; /* instead of multiplying */
+  int32_t zero_points;
+  int32_t mins;       /* never together with zero points */
+  int32_t permuted;   /* columns are stored in another order */
+  int32_t flat;       /* blocks run on across rows; else a row's last may be short */
+  int32_t block_rows; /* rows of a matrix that share their blocks; its last ones may be fewer */
+  int32_t center;     /* the middle of the levels in use, which a kernel may subtract from them */
+  float gain;
+  float levels[16];
+} fb_format;
+
+typedef enum fb_part {
+  FB_CODES,         /* row-major, and rows are not padded */
+  FB_SCALES,        /* one per block */
+  FB_TABLE,         /* of FB_LOOKUP codes */
+  FB_NESTED_SCALES, /* one per run of nested_blocksize blocks */
+  FB_NESTED_TABLE,  /* of FB_LOOKUP scales */
+  FB_NESTED_OFFSET, /* one float32, added to each FB_LOOKUP scale last */
+  FB_ZERO_POINTS,   /* an int8 per block */
+  FB_MINS,          /* as the scales */
+  FB_NESTED_MINS,   /* as the nested scales */
+  FB_POSITIONS,     /* for each matrix, `cols` int32: where each column is stored */
+  FB_PARTS
+} fb_part;
+
+/* `cols` is the last dimension, and `rows` the product of the rest. The CPU takes parts at any
+ * address. A GPU takes them aligned to their elements, and is faster with (16). A description that
+ * breaks a rule above is refused. */
 typedef struct fb_weight {
   uint32_t size; /* sizeof(fb_weight) */
   fb_format format;
   int64_t rows;
   int64_t cols;
-  int64_t blocksize;        /* equal to cols for FB_INT8 */
-  int64_t nested_blocksize; /* 0 unless nested; 256 for the 4-bit formats */
-  uintptr_t codes;
-  uintptr_t scales;        /* one per block: float32, or a uint8 code if nested */
-  uintptr_t table;         /* FB_DYNAMIC8 only: 256 float32 levels */
-  uintptr_t nested_scales; /* float32, one per nested_blocksize blocks */
-  uintptr_t nested_table;  /* 256 float32 levels */
-  uintptr_t nested_offset; /* one float32 */
+  int64_t matrix_rows; /* the last dimension but one: the rows of one expert */
+  int64_t blocksize;
+  int64_t nested_blocksize;  /* 0 unless nested. Unless blocks are flat, it divides a row's */
+  uintptr_t parts[FB_PARTS]; /* those that the format lacks are ignored */
 } fb_weight;
 
 typedef enum fb_method { FB_ABSMAX = 0, FB_SEARCH = 1 } fb_method;
@@ -101,8 +142,8 @@ typedef enum fb_method { FB_ABSMAX = 0, FB_SEARCH = 1 } fb_method;
 typedef struct fb_quantize_options {
   uint32_t size;
   fb_method method;
-  const float* levels;  /* FB_DYNAMIC8: 256 finite levels on the host, in any order; null for the
-                           signed dynamic map. Read before the call returns. */
+  const float* levels;  /* for FB_LOOKUP codes: 256 finite levels on the host, in any order; null
+                           for the signed dynamic map. Read before the call returns. */
   uintptr_t importance; /* FB_SEARCH: `cols` non-negative float32 weights; may be null */
   uintptr_t not_finite; /* an int32, set to 1 if a value is NaN or infinite, else 0; may be null */
 } fb_quantize_options;
@@ -111,7 +152,7 @@ fb_status fb_quantize_workspace(const fb_weight* weight, const fb_quantize_optio
                                 int64_t* bytes);
 
 /* Fills every part that `weight` points to, tables and offset included, from `values` (16).
- * Here the parts must be aligned as (16) too. */
+ * Here the parts must be aligned as (16) too. FB_UNSUPPORTED for a format that has no encoder. */
 fb_status fb_quantize(const fb_weight* weight, const fb_quantize_options* options, uintptr_t values,
                       fb_dtype dtype, uintptr_t workspace, int32_t target, uintptr_t stream);
 
@@ -154,7 +195,7 @@ typedef struct fb_plan {
   fb_dtype dtype; /* of x and y */
   fb_dtype bias_dtype;
   int32_t exact;     /* plain float32 arithmetic */
-  float threshold;   /* FB_INT8: an |x| this large marks an outlier column; 0 for none */
+  float threshold;   /* LLM.int8: an |x| this large marks an outlier column; 0 for none */
   int32_t has_dense; /* the caller could decode the weight and use a dense matmul of its own */
   int32_t target;
   int32_t kernel; /* a row of the kernel table or FB_ANY_KERNEL; the row chosen on return */
@@ -401,19 +442,14 @@ typedef enum fb_xla_role {
   FB_XLA_X, /* also the values to quantize, and a gradient */
   FB_XLA_Y, /* also a parameter */
   FB_XLA_WORKSPACE,
-  FB_XLA_CODES,
-  FB_XLA_SCALES,
-  FB_XLA_TABLE,
-  FB_XLA_NESTED_SCALES,
-  FB_XLA_NESTED_TABLE,
-  FB_XLA_NESTED_OFFSET,
   FB_XLA_IMPORTANCE,
   FB_XLA_NOT_FINITE,
   FB_XLA_BIAS,
   FB_XLA_INDICES, /* also offsets */
   FB_XLA_LR,
   FB_XLA_COUNTER,
-  FB_XLA_STATE,                                  /* one per slot */
+  FB_XLA_PART,                                   /* one per fb_part */
+  FB_XLA_STATE = FB_XLA_PART + FB_PARTS,         /* one per slot */
   FB_XLA_STATE_SCALES = FB_XLA_STATE + FB_SLOTS, /* likewise */
   FB_XLA_ROLES = FB_XLA_STATE_SCALES + FB_SLOTS
 } fb_xla_role;

@@ -2,7 +2,7 @@
 // branch that all items take together, because the driver compiles every kernel on first use.
 #pragma once
 
-#include "common/numerics.h"
+#include "common/formats.h"
 #include "xpu/launch.hpp"
 
 namespace fb {

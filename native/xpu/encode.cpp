@@ -21,10 +21,10 @@ fb_status encode_blocks_4bit(const fb_context* context, const QuantizeJob& job) 
     const float inverse = fb_inverse_scale(scale);
     auto code = [&](int64_t i) {
       const float value = i < end ? job.value(i) : 0;
-      return encode_4bit(job.weight.format, is_short ? value / scale : value * inverse);
+      return encode_4bit(job.encoder, is_short ? value / scale : value * inverse);
     };
     for (int64_t i = begin + 2 * lane_of(lanes); i < end; i += 2 * kLanes)
-      reinterpret_cast<uint8_t*>(job.weight.codes)[i >> 1] = code(i) << 4 | code(i + 1);
+      reinterpret_cast<uint8_t*>(job.weight.parts[FB_CODES])[i >> 1] = code(i) << 4 | code(i + 1);
   });
 }
 
@@ -38,7 +38,7 @@ fb_status encode_blocks_8bit(const fb_context* context, const QuantizeJob& job,
     store_scale(lanes, scale, job.scales + block, job.not_finite);
     const float inverse = fb_inverse_scale(scale);
     for (int64_t i = begin + lane_of(lanes); i < end; i += kLanes)
-      reinterpret_cast<uint8_t*>(job.weight.codes)[i] =
+      reinterpret_cast<uint8_t*>(job.weight.parts[FB_CODES])[i] =
           ranking->codes[fb_rank_of(ranking, job.value(i) * inverse)];
   });
 }
@@ -53,15 +53,15 @@ fb_status store_table(const fb_context* context, const float* levels, uintptr_t 
 fb_status encode_blocks(const fb_context* context, const QuantizeJob& job, const float* levels,
                         fb_ranking* scratch) {
   const fb_weight& w = job.weight;
-  if (fb_is_4bit(w.format)) return encode_blocks_4bit(context, job);
-  if (w.format == FB_INT8)
+  if (fb_is_4bit(&w)) return encode_blocks_4bit(context, job);
+  if (job.encoder == FB_INT8)
     return encode_int8_rows(context,
                             {job.values, job.dtype, w.rows, w.cols, fb_int8_limit(0),
-                             reinterpret_cast<int8_t*>(w.codes), job.scales, nullptr},
+                             reinterpret_cast<int8_t*>(w.parts[FB_CODES]), job.scales, nullptr},
                             job.not_finite);
   fb_ranking ranking;
   fb_rank_levels(levels, &ranking);
-  FB_TRY(store_table(context, levels, w.table));
+  FB_TRY(store_table(context, levels, w.parts[FB_TABLE]));
   FB_TRY(send(context, ranking, scratch));
   return encode_blocks_8bit(context, job, scratch);
 }
@@ -71,7 +71,7 @@ struct QuantizeWorkspace {
   explicit QuantizeWorkspace(const fb_weight* w)
       : sums(w->nested_blocksize ? fb_round_up(fb_block_count(w) * sizeof(float), 16) : 0),
         ranking(sums + (w->nested_blocksize ? nesting_scratch(w) : 0)),
-        end(ranking + (w->format == FB_DYNAMIC8 ? sizeof(fb_ranking) : 0)) {}
+        end(ranking + (fb_is_dynamic8(w) ? sizeof(fb_ranking) : 0)) {}
 
   int64_t sums, ranking, end;
 };
@@ -93,17 +93,18 @@ fb_status fb_backend_quantize(const fb_context* context, const fb_weight* weight
   char* scratch = static_cast<char*>(workspace);
   const QuantizeJob job = {
       *weight,
+      fb_encoder_of(weight),
       values,
       dtype,
       fb_element_count(weight),
-      nested ? static_cast<float*>(workspace) : reinterpret_cast<float*>(weight->scales),
+      nested ? static_cast<float*>(workspace) : reinterpret_cast<float*>(weight->parts[FB_SCALES]),
       reinterpret_cast<const float*>(options->importance),
       reinterpret_cast<int32_t*>(options->not_finite)};
   if (job.not_finite) FB_TRY(clear(context, job.not_finite, sizeof(int32_t)));
   FB_TRY(encode_blocks(context, job, options->levels,
                        reinterpret_cast<fb_ranking*>(scratch + at.ranking)));
   if (nested) {
-    FB_TRY(store_table(context, nullptr, weight->nested_table));
+    FB_TRY(store_table(context, nullptr, weight->parts[FB_NESTED_TABLE]));
     FB_TRY(nest_scales(context, job, scratch + at.sums));
   }
   return options->method == FB_SEARCH ? search_4bit(context, job) : FB_OK;

@@ -8,6 +8,7 @@ namespace fb {
 
 struct QuantizeJob {
   fb_weight weight;
+  fb_encoder encoder;
   const void* values;
   fb_dtype dtype;
   int64_t count;

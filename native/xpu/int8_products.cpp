@@ -115,8 +115,8 @@ fb_status multiply_int8(const fb_context* context, const fb_plan* plan,
   FB_TRY(fb_backend_int8_quantize(context, &encoding, false));
   if (marks) FB_TRY(list_outliers(context, marks, int(k), list));
 
-  const Codes w = {reinterpret_cast<const int8_t*>(plan->weight->codes), p.n, k};
-  const float* w_scales = reinterpret_cast<const float*>(plan->weight->scales);
+  const Codes w = {reinterpret_cast<const int8_t*>(plan->weight->parts[FB_CODES]), p.n, k};
+  const float* w_scales = reinterpret_cast<const float*>(plan->weight->parts[FB_SCALES]);
   return multiply_codes(context, {scratch, p.m, k}, w, [=](int64_t row, int64_t col, int32_t sum) {
     float total = fb_int8_rescaled(sum, x_scales[row], w_scales[col]);
     for (int i = 1; marks && i <= list[0]; i++)

@@ -16,7 +16,7 @@ double busy_slots(const fb_plan* plan, int tile_rows) {
 }
 
 bool is_int8_layer(const fb_plan* plan) {
-  return plan->weight->format == FB_INT8 && plan->product == FB_LINEAR && !plan->groups;
+  return fb_is_llm_int8(plan->weight) && plan->product == FB_LINEAR && !plan->groups;
 }
 
 template <int kRows>

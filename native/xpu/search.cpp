@@ -7,7 +7,7 @@
 namespace fb {
 namespace {
 
-constexpr float kTrials[][FB_TRIALS] = {{FB_NF4_TRIALS}, {FB_FP4_TRIALS}};  // by format
+constexpr float kTrials[][FB_TRIALS] = {{FB_NF4_TRIALS}, {FB_FP4_TRIALS}};  // by encoder
 
 // Weighted sums of residual^2, residual * level and level^2.
 struct Fit {
@@ -27,7 +27,7 @@ class SearchedBlock {
   FB_DEVICE float ideal_scale() const {
     float best = absmax_, least = 0;
     for (int i = 0; i < FB_TRIALS && absmax_ > FB_SMALLEST_SEARCHED; i++) {
-      const float trial = kTrials[job_.weight.format][i];
+      const float trial = kTrials[job_.encoder][i];
       const Fit fit = measure(trial);
       if (!i) least = fit.error;
       const float step = fit.slope / fit.levels, scale = (trial + step) * absmax_;
@@ -46,10 +46,10 @@ class SearchedBlock {
   FB_DEVICE void encode(float scale) const {
     const float inverse = signed_inverse(scale * unit_);
     auto code = [&](int64_t i) {
-      return encode_4bit(job_.weight.format, i < end_ ? job_.value(i) * unit_ * inverse : 0);
+      return encode_4bit(job_.encoder, i < end_ ? job_.value(i) * unit_ * inverse : 0);
     };
     for (int64_t i = begin_; i < end_; i += 2)
-      reinterpret_cast<uint8_t*>(job_.weight.codes)[i >> 1] = code(i) << 4 | code(i + 1);
+      reinterpret_cast<uint8_t*>(job_.weight.parts[FB_CODES])[i >> 1] = code(i) << 4 | code(i + 1);
   }
 
  private:
@@ -59,13 +59,13 @@ class SearchedBlock {
 
   // `scale` is relative to absmax.
   FB_DEVICE Fit measure(float scale) const {
-    const fb_format format = job_.weight.format;
+    const fb_encoder encoder = job_.encoder;
     const float inverse = signed_inverse(scale);
     Fit fit = {};
     int64_t col = job_.importance ? begin_ % job_.weight.cols : 0;
     for (int64_t i = begin_; i < end_; i++) {
       const float x = job_.value(i) * unit_, weight = job_.importance ? job_.importance[col] : 1;
-      const float level = kLevelsByCode[format][encode_4bit(format, x * inverse)];
+      const float level = kLevelsByCode[encoder][encode_4bit(encoder, x * inverse)];
       const float residual = sycl::fma(-scale, level, x);
       fit.error = sycl::fma(weight * residual, residual, fit.error);
       fit.slope = sycl::fma(weight * level, residual, fit.slope);
@@ -88,10 +88,10 @@ class SearchedBlock {
 
 FB_DEVICE void search_run(const QuantizeJob& job, int64_t blocks, int64_t run, const Item& item) {
   static_assert(kThreads == FB_NESTED_BLOCKSIZE);
-  const float* levels = reinterpret_cast<const float*>(job.weight.nested_table);
-  const float offset = *reinterpret_cast<const float*>(job.weight.nested_offset);
-  float& stored_scale = reinterpret_cast<float*>(job.weight.nested_scales)[run];
-  uint8_t* stored_codes = reinterpret_cast<uint8_t*>(job.weight.scales);
+  const float* levels = reinterpret_cast<const float*>(job.weight.parts[FB_NESTED_TABLE]);
+  const float offset = *reinterpret_cast<const float*>(job.weight.parts[FB_NESTED_OFFSET]);
+  float& stored_scale = reinterpret_cast<float*>(job.weight.parts[FB_NESTED_SCALES])[run];
+  uint8_t* stored_codes = reinterpret_cast<uint8_t*>(job.weight.parts[FB_SCALES]);
   const int64_t index = run * kThreads + item.get_local_id(0);
   const bool exists = index < blocks;
   const SearchedBlock block(job, index);

@@ -40,7 +40,7 @@ FB_SPECIALISED void decode_as(const fb_code_book* book, const fb_weight* stored,
                               int64_t count, char* restrict out, fb_dtype dtype) {
   const fb_weight weight = *stored; /* a copy, which the stores cannot alias */
   const int shift = fb_block_shift(&weight);
-  const uint8_t* codes = (const uint8_t*)weight.codes + (first >> 1);
+  const uint8_t* codes = (const uint8_t*)weight.parts[FB_CODES] + (first >> 1);
   for (int64_t i = first, end = first + count, block = first >> shift; i < end; block++) {
     const decoder tables = make_decoder(book, fb_stored_scale(&weight, block), dtype);
     const int64_t stop = fb_min(end, (block + 1) << shift);

@@ -22,7 +22,7 @@ static __attribute__((noinline)) void encode_one_by_one(const fb_encoding8* enco
                                                         int64_t end, float inverse) {
   const fb_quantize_job* job = encoding->job;
   for (int64_t i = first; i < end; i++)
-    ((uint8_t*)job->weight->codes)[i] = fb_nearest_code(
+    ((uint8_t*)job->weight->parts[FB_CODES])[i] = fb_nearest_code(
         &encoding->ranking, encoding->buckets, fb_load(job->values, i, job->dtype) * inverse);
 }
 
@@ -30,7 +30,7 @@ FB_SPECIALISED void encode_as(const fb_encoding8* encoding, int64_t first_block,
                               fb_dtype dtype) {
   const fb_quantize_job* job = encoding->job;
   const void* values = job->values;
-  uint8_t* codes = (uint8_t*)job->weight->codes;
+  uint8_t* codes = (uint8_t*)job->weight->parts[FB_CODES];
   const int64_t size = job->weight->blocksize, count = fb_element_count(job->weight);
   const int64_t ahead = fb_max(LEAST_AHEAD, fb_min(MOST_AHEAD, size * fb_dtype_bytes(dtype)));
   for (int64_t block = first_block; block < end_block; block++) {
@@ -60,8 +60,8 @@ static void encode(const fb_encoding8* encoding, int64_t first_block, int64_t en
 
 FB_SPECIALISED void decode_as(const fb_weight* weight, int64_t first, int64_t count, void* out,
                               fb_dtype dtype) {
-  const uint8_t* codes = (const uint8_t*)weight->codes + first;
-  const fb_stored_float* levels = (const fb_stored_float*)weight->table;
+  const uint8_t* codes = (const uint8_t*)weight->parts[FB_CODES] + first;
+  const fb_stored_float* levels = (const fb_stored_float*)weight->parts[FB_TABLE];
   const int64_t size = weight->blocksize;
   for (int64_t i = 0, block = first / size; i < count; block++) {
     const int64_t end = fb_min((block + 1) * size - first, count);

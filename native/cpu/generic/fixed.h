@@ -52,13 +52,13 @@ static bool pack(const fb_code_book* book, const void* x, int64_t units, int m, 
 }
 
 static void unnest(const fb_weight* w, int64_t block, int64_t count, float* restrict out) {
-  const fb_stored_float* levels = (const fb_stored_float*)w->nested_table;
-  const float offset = *(const fb_stored_float*)w->nested_offset;
+  const fb_stored_float* levels = (const fb_stored_float*)w->parts[FB_NESTED_TABLE];
+  const float offset = *(const fb_stored_float*)w->parts[FB_NESTED_OFFSET];
   for (const int64_t end = block + count; block < end;) {
     const int64_t run = block / FB_NESTED_BLOCKSIZE;
     const int64_t length = fb_min(end, (run + 1) * FB_NESTED_BLOCKSIZE) - block;
-    const float scale = ((const fb_stored_float*)w->nested_scales)[run];
-    const uint8_t* codes = (const uint8_t*)w->scales + block;
+    const float scale = ((const fb_stored_float*)w->parts[FB_NESTED_SCALES])[run];
+    const uint8_t* codes = (const uint8_t*)w->parts[FB_SCALES] + block;
     int64_t i = 0;
     /* Narrower gathers are slower than plain loads. */
     for (; FB_LANES == 16 && i + FB_LANES <= length; i += FB_LANES) {

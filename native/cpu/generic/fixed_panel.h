@@ -23,8 +23,8 @@ enum {
 
 static bool load_x(const fb_weight* weight, const void* x, int64_t count, float* row,
                    fb_dtype dtype) {
-  return FB_WITH_DTYPE(dtype, pack_as, fb_code_book_of(weight->format), x, count / FB_UNIT, 1,
-                       (char*)row, true);
+  return FB_WITH_DTYPE(dtype, pack_as, fb_code_book_of(weight), x, count / FB_UNIT, 1, (char*)row,
+                       true);
 }
 
 FB_SPECIALISED void load_steps(const fb_fixed_rows w, weights* row, int shift) {

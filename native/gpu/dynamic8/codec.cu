@@ -231,8 +231,9 @@ __global__ __launch_bounds__(kThreads) void decode_tiles(const fb_weight weight,
   float scales[kQuads];
 #pragma unroll
   for (int q = 0; q < kQuads; q++)
-    codes[q] = *reinterpret_cast<const uint32_t*>(weight.codes + first + q * kThreads * kQuad);
-  const float level = reinterpret_cast<const float*>(weight.table)[threadIdx.x];
+    codes[q] =
+        *reinterpret_cast<const uint32_t*>(weight.parts[FB_CODES] + first + q * kThreads * kQuad);
+  const float level = reinterpret_cast<const float*>(weight.parts[FB_TABLE])[threadIdx.x];
 #pragma unroll
   for (int q = 0; q < kQuads; q++) {
     const int64_t at = first + q * kThreads * kQuad;
@@ -253,9 +254,9 @@ __global__ __launch_bounds__(kThreads) void decode_elements(const fb_weight weig
                                                             void* out, fb_dtype dtype) {
   for (int64_t i = first + int64_t(blockIdx.x) * kThreads + threadIdx.x;
        i < fb_element_count(&weight); i += int64_t(gridDim.x) * kThreads) {
-    const uint8_t code = reinterpret_cast<const uint8_t*>(weight.codes)[i];
+    const uint8_t code = reinterpret_cast<const uint8_t*>(weight.parts[FB_CODES])[i];
     store_any(out, dtype, i,
-              FB_MUL(reinterpret_cast<const float*>(weight.table)[code],
+              FB_MUL(reinterpret_cast<const float*>(weight.parts[FB_TABLE])[code],
                      fb_block_scale(&weight, i / weight.blocksize)));
   }
 }
@@ -285,7 +286,7 @@ fb_status quantize_dynamic8(const fb_context* context, const QuantizeJob& job) {
                              count,
                              size,
                              log2_or_zero(size),
-                             reinterpret_cast<uint8_t*>(job.weight->codes),
+                             reinterpret_cast<uint8_t*>(job.weight->parts[FB_CODES]),
                              job.scales,
                              reinterpret_cast<int32_t*>(job.options->not_finite),
                              lookup};
@@ -307,7 +308,8 @@ fb_status quantize_dynamic8(const fb_context* context, const QuantizeJob& job) {
 fb_status dequantize_dynamic8(const fb_context* context, const fb_weight* weight, void* out,
                               fb_dtype dtype) {
   const int64_t count = fb_element_count(weight);
-  const int64_t tiles = weight->blocksize % kQuad || weight->codes % kQuad ? 0 : count / kTile;
+  const int64_t tiles =
+      weight->blocksize % kQuad || weight->parts[FB_CODES] % kQuad ? 0 : count / kTile;
   if (tiles)
     FB_TRY(with_dtype(dtype, [&](auto element) {
       using T = decltype(element);

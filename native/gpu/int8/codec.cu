@@ -118,8 +118,8 @@ __global__ __launch_bounds__(kDecodeThreads) void decode_runs(const uint2* __res
 }
 
 __global__ void decode_elements(const fb_weight weight, void* out, fb_dtype dtype) {
-  const int8_t* codes = reinterpret_cast<const int8_t*>(weight.codes);
-  const float* scales = reinterpret_cast<const float*>(weight.scales);
+  const int8_t* codes = reinterpret_cast<const int8_t*>(weight.parts[FB_CODES]);
+  const float* scales = reinterpret_cast<const float*>(weight.parts[FB_SCALES]);
   for (int64_t i = int64_t(blockIdx.x) * blockDim.x + threadIdx.x; i < fb_element_count(&weight);
        i += int64_t(gridDim.x) * blockDim.x)
     store_any(out, dtype, i, fb_decode_int8(codes[i], scales[i / weight.cols]));
@@ -144,10 +144,10 @@ fb_status encode_rows(const fb_context* context, const fb_int8_encoding& job, in
 
 fb_status quantize_int8(const fb_context* context, const QuantizeJob& job) {
   const fb_weight* weight = job.weight;
-  const fb_int8_encoding encoding = {job.values,       job.dtype,
-                                     weight->rows,     weight->cols,
-                                     fb_int8_limit(0), reinterpret_cast<int8_t*>(weight->codes),
-                                     job.scales,       nullptr};
+  const fb_int8_encoding encoding = {
+      job.values,   job.dtype,        weight->rows,
+      weight->cols, fb_int8_limit(0), reinterpret_cast<int8_t*>(weight->parts[FB_CODES]),
+      job.scales,   nullptr};
   return int8::encode_rows(context, encoding, reinterpret_cast<int32_t*>(job.options->not_finite));
 }
 
@@ -155,7 +155,7 @@ fb_status dequantize_int8(const fb_context* context, const fb_weight* weight, vo
                           fb_dtype dtype) {
   using namespace int8;
   const int64_t count = fb_element_count(weight);
-  if (weight->cols % kRun || weight->codes % kRun || weight->cols > INT32_MAX) {
+  if (weight->cols % kRun || weight->parts[FB_CODES] % kRun || weight->cols > INT32_MAX) {
     const unsigned grid = striding_grid(context, fb_ceil_div(count, kDecodeThreads), 8);
     return launch<decode_elements>(context, grid, kDecodeThreads, 0, *weight, out, dtype);
   }
@@ -163,9 +163,9 @@ fb_status dequantize_int8(const fb_context* context, const fb_weight* weight, vo
   return with_dtype(dtype, [&](auto element) {
     using T = decltype(element);
     return launch<decode_runs<T>>(
-        context, grid, kDecodeThreads, 0, reinterpret_cast<const uint2*>(weight->codes),
-        reinterpret_cast<const float*>(weight->scales), static_cast<T*>(out), count / kRun,
-        uint32_t(weight->cols / kRun));
+        context, grid, kDecodeThreads, 0, reinterpret_cast<const uint2*>(weight->parts[FB_CODES]),
+        reinterpret_cast<const float*>(weight->parts[FB_SCALES]), static_cast<T*>(out),
+        count / kRun, uint32_t(weight->cols / kRun));
   });
 }
 

@@ -11,14 +11,15 @@ namespace fb::int8 {
 constexpr int kPiece = 16;
 
 inline bool has_aligned_rows(const fb_weight* weight) {
-  return weight->cols % kPiece == 0 && weight->codes % kPiece == 0 && weight->scales % 4 == 0;
+  return weight->cols % kPiece == 0 && weight->parts[FB_CODES] % kPiece == 0 &&
+         weight->parts[FB_SCALES] % 4 == 0;
 }
 
 // An ungrouped product that fast kernels can index with 32-bit rows and columns.
 inline bool is_plain(const fb_plan* plan, fb_product product) {
   constexpr int64_t kLargest = 1 << 30;
   const fb_weight* weight = plan->weight;
-  return weight->format == FB_INT8 && plan->product == product && !plan->groups &&
+  return fb_is_llm_int8(weight) && plan->product == product && !plan->groups &&
          has_aligned_rows(weight) && fb_element_count(weight) &&
          fb_max(plan->m, fb_max(weight->rows, weight->cols)) < kLargest;
 }
@@ -45,8 +46,8 @@ struct FloatProduct {
 
   FloatProduct(const fb_plan* plan, const fb_operands* operands)
       : x(operands->x),
-        codes(reinterpret_cast<const int8_t*>(plan->weight->codes)),
-        scales(reinterpret_cast<const float*>(plan->weight->scales)),
+        codes(reinterpret_cast<const int8_t*>(plan->weight->parts[FB_CODES])),
+        scales(reinterpret_cast<const float*>(plan->weight->parts[FB_SCALES])),
         bias(operands->bias),
         y(operands->y),
         dtype(plan->dtype),

@@ -106,13 +106,13 @@ fb_status multiply(const fb_context* context, const fb_plan* plan, const fb_oper
   uint8_t* marks = reinterpret_cast<uint8_t*>(workspace + layout.marks);
   int* list = layout.panel_steps ? reinterpret_cast<int*>(workspace + layout.list) : nullptr;
   const Gemm g = {codes,
-                  reinterpret_cast<const int8_t*>(weight->codes),
+                  reinterpret_cast<const int8_t*>(weight->parts[FB_CODES]),
                   int(plan->m),
                   int(weight->rows),
                   int(weight->cols),
                   operands->y,
                   scales,
-                  reinterpret_cast<const float*>(weight->scales),
+                  reinterpret_cast<const float*>(weight->parts[FB_SCALES]),
                   operands->bias,
                   plan->dtype,
                   plan->bias_dtype,

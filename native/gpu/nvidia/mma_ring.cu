@@ -27,7 +27,7 @@ static_assert(kOutputs == kDepth && shared_bytes(64, 1) == kTablesBytes + sizeof
 
 struct Arguments {
   const uint4* codes;
-  fb_format format;
+  Levels levels;
   int unit_shift;  // from a unit's index to its block's
   int row_units;
   int ring;  // stages
@@ -184,7 +184,7 @@ __global__ __launch_bounds__(kThreads, 1) void multiply(const __grid_constant__ 
     if (begin + i < end) loader.copy(stages[i], begin + i);
     commit_copies();
   }
-  PairTable::fill<T>(memory, a.format, kThreads);
+  PairTable::fill<T>(memory, a.levels, kThreads);
   nested_table[threadIdx.x] = level;
   __syncthreads();
   loader.store_scale(stages[0], nested_table, offset);
@@ -233,8 +233,8 @@ template <int kRows, bool kTransposed>
 fb_status start(const fb_context* context, const fb_plan* plan, const fb_operands* operands) {
   const fb_weight& weight = *plan->weight;
   const bool has_room = device_of(context->target).shared_bytes >= shared_bytes(kRows, kDeepRing);
-  const Arguments a = {reinterpret_cast<const uint4*>(weight.codes),
-                       weight.format,
+  const Arguments a = {reinterpret_cast<const uint4*>(weight.parts[FB_CODES]),
+                       Levels(weight),
                        shift_of(weight.blocksize) - kUnitShift,
                        int(weight.cols / kUnit),
                        has_room ? kDeepRing : kShallowRing,

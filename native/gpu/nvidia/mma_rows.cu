@@ -142,7 +142,7 @@ __global__ __launch_bounds__(kMostWarps* kLanes,
   const int team = warp * a.team_factor >> 8, split = warp - team * a.splits;
   const int g = lane / 4, t = lane % 4, pair_shift = kRows > 8 ? 2 : a.pair_shift;
   if (kGrouped) {
-    PairTable::fill<T>(memory, a.format, blockDim.x);
+    PairTable::fill<T>(memory, a.levels, blockDim.x);
     wait_for_previous_kernel();  // for the offsets
   }
 
@@ -157,7 +157,7 @@ __global__ __launch_bounds__(kMostWarps* kLanes,
     if (!kGrouped) {
       if (kNested) stream.prefetch_nested_scales(warp, lane);
       stream.prefetch(warp, lane);
-      PairTable::fill<T>(memory, a.format, blockDim.x);
+      PairTable::fill<T>(memory, a.levels, blockDim.x);
       wait_for_previous_kernel();
     }
     let_next_kernel_start();
@@ -225,8 +225,8 @@ __global__ __launch_bounds__(kMostWarps* kLanes,
 Arguments arguments_of(const fb_plan* plan, const fb_operands* operands) {
   const fb_weight& weight = *plan->weight;
   const int rows = plan->tuning[kTileRows], splits = plan->tuning[kSplits];
-  return {reinterpret_cast<const uint4*>(weight.codes),
-          weight.format,
+  return {reinterpret_cast<const uint4*>(weight.parts[FB_CODES]),
+          Levels(weight),
           shift_of(weight.blocksize) - kUnitShift,
           int(weight.cols / kUnit),
           uint32_t(fb_element_count(&weight) / kUnit * 2 - 1),

@@ -18,7 +18,7 @@ struct Buffer {
 
 struct Arguments {
   const uint4* codes;
-  fb_format format;
+  Levels levels;
   int unit_shift;  // from a unit's index to its block's
   int row_units;
   uint32_t last_piece;  // of the codes

@@ -15,12 +15,13 @@ class PairTable {
 
   // By the block's first `threads`, in whole warps. It synchronizes before the first lookup.
   template <class T>
-  static FB_DEVICE void fill(void* table, fb_format format, uint32_t threads) {
+  static FB_DEVICE void fill(void* table, const Levels& levels, uint32_t threads) {
     constexpr int kPerLine = kLineBytes / sizeof(uint4);
-    const float level = level_4bit(format, threadIdx.x % 16);
+    const float level = levels.at(threadIdx.x % 16);  // so a shuffle needs no mask
     for (uint32_t at = threadIdx.x; at < kBytes / sizeof(uint4); at += threads) {
       const int byte = at / kPerLine;
-      const uint32_t pair = pack_pair<T>(shuffle(level, byte / 16), shuffle(level, byte % 16));
+      const uint32_t pair = pack_pair<T>(shuffle(level, byte >> levels.first_shift),
+                                         shuffle(level, byte >> (4 - levels.first_shift)));
       static_cast<uint4*>(table)[at] = {pair, pair, pair, pair};
     }
   }

@@ -53,7 +53,7 @@ struct Arguments {
   Scales scales;
   Tiling tiling;
   int first_tile;
-  fb_format format;
+  Levels levels;
   int unit_shift;  // from a unit's index to its block's
   int row_units;
   bool whole_runs;  // each row of a box has its scales in one aligned run

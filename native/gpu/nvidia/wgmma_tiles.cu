@@ -84,7 +84,7 @@ __global__ __launch_bounds__(kThreads<kRows>,
       }
       fence_barrier_init();
     }
-    PairTable::fill<T>(shared.rings.pairs, a.format, kConsumers<kRows>);
+    PairTable::fill<T>(shared.rings.pairs, a.levels, kConsumers<kRows>);
   } else if (warp == kConsumerWarps) {
     if (!lane) prefetch_tensor_map(&a.inputs);
     if (a.scales.nested_scales) prefetch_nesting(a.scales, lane);
@@ -143,13 +143,14 @@ fb_status start(const fb_context* context, const fb_plan* plan, const fb_operand
                  Scales(weight),
                  Tiling(plan, kOutputs, kRows, 1),
                  0,
-                 weight.format,
+                 Levels(weight),
                  shift_of(weight.blocksize) - kUnitShift,
                  int(weight.cols / kUnit),
                  weight.blocksize == kUnit && weight.cols / kUnit % kBoxUnits<kTransposed> == 0 &&
-                     weight.scales % 16 == 0};
-  FB_TRY(make_tensor_map(&a.codes, reinterpret_cast<const void*>(weight.codes), weight.rows,
-                         weight.cols / 2, kBoxRows<kTransposed>, kBoxBytes<kTransposed>));
+                     weight.parts[FB_SCALES] % 16 == 0};
+  FB_TRY(make_tensor_map(&a.codes, reinterpret_cast<const void*>(weight.parts[FB_CODES]),
+                         weight.rows, weight.cols / 2, kBoxRows<kTransposed>,
+                         kBoxBytes<kTransposed>));
   FB_TRY(make_tensor_map(&a.inputs, a.p.x, a.p.m, a.p.inputs * 2, kRows, kLineBytes));
   auto launch_tiles = [&](int first, int end, int splits) {
     a.first_tile = first, a.tiling.tiles = end - first, a.tiling.splits = splits;

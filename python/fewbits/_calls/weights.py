@@ -2,25 +2,36 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 from fewbits._arrays import HostArray
-from fewbits._containers import bitsandbytes
 from fewbits._dtypes import CODES, DType
-from fewbits._formats.layout import FORMATS, Layout
+from fewbits._formats.format import NUMBERS, Format
+from fewbits._formats.layout import PARTS, Layout
 from fewbits._loader import Backend
 
 METHODS = ("absmax", "search")  # in the order of fb_method
+_NUMBERS = (None, *NUMBERS)
 
 
-def describe(layout: Layout) -> dict[str, int]:
-    """The fields of fb_weight that are not addresses."""
-    if not bitsandbytes.holds(layout):
-        raise ValueError(f"no kernel decodes {layout.format} in this layout")
+@functools.lru_cache(256)
+def _describe_format(spec: Format) -> dict[str, Any]:
+    kinds = {field: getattr(spec, field) for field in ("codes", "scales", "nested")}
+    same = ("nested_divides", "zero_points", "mins", "permuted", "flat", "block_rows", "center")
     return {
-        "format": FORMATS.index(layout.format),
+        **{field: _NUMBERS.index(kind) for field, kind in kinds.items()},
+        **{field: getattr(spec, field) for field in (*same, "gain", "levels")},
+    }
+
+
+def describe(layout: Layout) -> dict[str, Any]:
+    """The fields of fb_weight that are not addresses."""
+    return {
+        "format": _describe_format(layout.spec),
         "rows": layout.rows,
         "cols": layout.cols,
+        "matrix_rows": layout.matrix_rows,
         "blocksize": layout.blocksize,
         "nested_blocksize": layout.nested_blocksize,
     }
@@ -35,8 +46,9 @@ class Weight:
         self, backend: Backend, layout: Layout, addresses: dict[str, int], owner: object
     ) -> None:
         self.backend, self.addresses, self.owner = backend, addresses, owner
-        size = {"size": backend.ffi.sizeof("fb_weight")}
-        self.struct = backend.ffi.new("fb_weight*", size | describe(layout) | addresses)
+        parts = [addresses.get(name, 0) for name in PARTS]
+        fields = {"size": backend.ffi.sizeof("fb_weight"), "parts": parts}
+        self.struct = backend.ffi.new("fb_weight*", describe(layout) | fields)
 
 
 class QuantizeOptions:

@@ -9,6 +9,7 @@ import numpy as np
 
 from fewbits._arrays import HostArray
 from fewbits._dtypes import UINT8
+from fewbits._formats.layout import PARTS
 from fewbits._loader import Backend
 
 
@@ -17,16 +18,20 @@ def handler_address(backend: Backend) -> int:
     return int(ffi.cast("uintptr_t", ffi.addressof(backend.lib, "fb_xla_handler")))
 
 
+def _role_number(lib: Any, role: str) -> int:
+    """A role such as "state1" is one past FB_XLA_STATE."""
+    if role in PARTS:
+        return int(lib.FB_XLA_PART) + PARTS.index(role)
+    slot = int(role[-1]) if role[-1].isdigit() else 0
+    return int(getattr(lib, f"FB_XLA_{role.rstrip('012').upper()}")) + slot
+
+
 def pack(
     backend: Backend, operation: str, roles: Sequence[str], fields: Mapping[str, Any]
 ) -> HostArray:
-    """An fb_xla_call as bytes. A role such as "state1" is one past FB_XLA_STATE."""
+    """An fb_xla_call as bytes."""
     ffi, lib = backend.ffi, backend.lib
-    numbers = [
-        getattr(lib, f"FB_XLA_{role.rstrip('012').upper()}")
-        + int(role[-1] if role[-1].isdigit() else 0)
-        for role in roles
-    ]
+    numbers = [_role_number(lib, role) for role in roles]
     call = ffi.new("fb_xla_call*", dict(fields))
     call.operation, call.roles = getattr(lib, f"FB_XLA_{operation.upper()}"), numbers
     call.weight.size, call.optimizer.size = ffi.sizeof("fb_weight"), ffi.sizeof("fb_optimizer")

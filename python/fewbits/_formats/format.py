@@ -23,7 +23,7 @@ from fewbits._dtypes import FLOAT16, FLOAT32, INT8, UINT8, DType
 ROW = 0  # as a block size: a whole row
 MAX_ELEMENTS = 2**48
 
-# How a number is stored, by its name in fb_number, and the dtype of a part that holds such.
+# How a number is stored, in the order of fb_number, and the dtype of a part that holds such.
 # Types that some array libraries lack are held as their bits.
 NUMBERS: dict[str, DType] = {
     "float32": FLOAT32,

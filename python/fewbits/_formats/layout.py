@@ -19,6 +19,10 @@ __all__ = ["MAX_ELEMENTS", "NESTED_BLOCKSIZE", "Layout"]
 FORMATS = ("nf4", "fp4", "dynamic8", "int8")  # that quantize() writes
 FOUR_BIT = ("nf4", "fp4")  # of bitsandbytes
 FOUR_BIT_BLOCKSIZES = tuple(2**power for power in range(5, 13))
+PARTS = (  # in the order of fb_part
+    *("codes", "scales", "table", "nested_scales", "nested_table", "nested_offset"),
+    *("zero_points", "mins", "nested_mins", "positions"),
+)
 TABLE_SIZE = 256
 MAX_DIMENSIONS = 32
 MAX_TEXT_BYTES = 2**16
