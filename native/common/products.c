@@ -42,6 +42,8 @@ static fb_status check_request(const fb_plan* plan) {
     FB_REQUIRE(plan->product == FB_LINEAR && !plan->groups && sibling->y && !is_empty(plan) &&
                    sibling->weight->rows && sibling->weight->cols == plan->weight->cols,
                "siblings need a plain linear product, outputs, and the same number of columns");
+    if (plan->weight->format.permuted || sibling->weight->format.permuted)
+      return fb_fail(FB_UNSUPPORTED, "a permuted weight cannot share its x with siblings");
   }
   return FB_OK;
 }

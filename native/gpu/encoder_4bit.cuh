@@ -3,6 +3,7 @@
 // and the codes on either side of it. So a code costs two shuffles and one comparison.
 #pragma once
 
+#include "common/formats.h"
 #include "common/levels.h"
 #include "gpu/elements.cuh"
 

@@ -12,7 +12,7 @@ from fewbits._files import load, save
 from fewbits._loader import backends, set_num_threads
 from fewbits._ops.codec import dequantize, embedding, quantize
 from fewbits._ops.products import grouped_linear, grouped_matmul, linear, matmul
-from fewbits._tensor import QuantizedTensor
+from fewbits._tensor import QuantizedTensor, concatenate
 
 __version__ = "0.1.0"
 
@@ -23,6 +23,7 @@ __all__ = [
     "FormatError",
     "QuantizedTensor",
     "backends",
+    "concatenate",
     "dequantize",
     "embedding",
     "grouped_linear",

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import math
+import operator
 import sys
-from collections.abc import Mapping
-from typing import Any, NoReturn
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NoReturn, SupportsIndex
 
 from fewbits import _arrays, _devices, _dtypes
 from fewbits._arrays import Adapter, Array
 from fewbits._containers import keys
 from fewbits._dtypes import DType, Shape
+from fewbits._errors import OutOfRangeError
+from fewbits._formats import slicing
 from fewbits._formats.layout import Layout
 
 
@@ -30,12 +33,16 @@ class QuantizedTensor:
 
     @property
     def format(self) -> str:
-        """One of "nf4", "fp4", "dynamic8" and "int8"."""
+        """Its name, such as "nf4", "int8" or "q4_k"."""
         return self._layout.format
 
     @property
     def shape(self) -> Shape:
         return self._layout.shape
+
+    @property
+    def ndim(self) -> int:
+        return len(self._layout.shape)
 
     @property
     def dtype(self) -> DType:
@@ -44,7 +51,7 @@ class QuantizedTensor:
 
     @property
     def blocksize(self) -> int:
-        """How many elements share a scale. For int8, a row."""
+        """How many adjacent elements share a scale."""
         return self._layout.blocksize
 
     @property
@@ -58,7 +65,7 @@ class QuantizedTensor:
 
     @property
     def codes(self) -> Array:
-        """As stored: uint8 of shape (bytes, 1) for 4 bits, else of the tensor's shape."""
+        """As stored: a byte for each element, or for two. NF4 and FP4 have shape (bytes, 1)."""
         return self._adapter.alias(self._parts["codes"])
 
     @property
@@ -70,7 +77,7 @@ class QuantizedTensor:
         return moved(self, _devices.resolve("to: device", device))
 
     def to_dict(self, name: str) -> dict[str, Array]:
-        """Plain arrays under bitsandbytes' checkpoint keys. They share the tensor's memory."""
+        """Plain arrays that share the tensor's memory, under bitsandbytes' keys if it has any."""
         if not isinstance(name, str):
             raise TypeError(f"to_dict: name must be a string, not {name!r}")
         parts = {part: self._adapter.alias(array) for part, array in self._parts.items()}
@@ -86,6 +93,47 @@ class QuantizedTensor:
             raise TypeError("from_dict takes a mapping of arrays, and the name of a tensor in it")
         return from_parts(*keys.decode(tensors, name))
 
+    def __len__(self) -> int:
+        if not self.shape:
+            raise TypeError("a QuantizedTensor with no dimensions has no length")
+        return self.shape[0]
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __getitem__(self, index: SupportsIndex | slice) -> QuantizedTensor:
+        """One entry of the first axis, or a range of them, with the same decoded values.
+
+        It shares the tensor's codes, unless it starts inside a byte.
+
+        Raises:
+            IndexError: The entry does not exist.
+            TypeError: `index` is neither an integer nor a slice.
+            ValueError: The slice has a step.
+        """
+        length, stored = len(self), self._stored()
+        if isinstance(index, slice):
+            start, stop, step = index.indices(length)
+            if step != 1:
+                raise ValueError(f"a slice of a QuantizedTensor must have step 1, not {step}")
+            return assemble(*slicing.cut(stored, start, max(start, stop)))
+        if isinstance(index, bool) or not isinstance(index, SupportsIndex):
+            raise TypeError(
+                f"a QuantizedTensor takes an integer or a slice of its first axis, not "
+                f"{type(index).__name__}. To gather rows, use fewbits.embedding"
+            )
+        if not -length <= (at := operator.index(index)) < length:
+            raise OutOfRangeError(f"index {at} is outside a first axis of {length}")
+        entry = slicing.cut(stored, at % length, at % length + 1)
+        return assemble(*slicing.reshaped(entry, self.shape[1:]))
+
+    def __iter__(self) -> Iterator[QuantizedTensor]:
+        return map(self.__getitem__, range(len(self)))
+
+    def _stored(self) -> slicing.Stored:
+        check_parts(self._layout, self._parts)
+        return slicing.Stored(self._layout, self._parts)
+
     def __array__(self, *arguments: object, **options: object) -> NoReturn:
         raise TypeError("a QuantizedTensor is not an array: decode it with fewbits.dequantize")
 
@@ -93,7 +141,7 @@ class QuantizedTensor:
         return _unpickle, (self._layout.to_text(), self._parts)
 
     def __repr__(self) -> str:
-        nested = ", nested=True" if self._layout.nested_blocksize else ""
+        nested = ", nested=True" if self._layout.spec.scales == "table" else ""
         try:
             device = f", device={self.device!r}"
         except (TypeError, ValueError):  # as a pytree, it may hold tracers or anything else
@@ -102,6 +150,46 @@ class QuantizedTensor:
             f"QuantizedTensor({self.format!r}, shape={self.shape}, dtype={self.dtype}, "
             f"blocksize={self.blocksize}{nested}{device})"
         )
+
+
+def concatenate(tensors: Sequence[QuantizedTensor]) -> QuantizedTensor:
+    """Joins tensors along their first axis. The decoded values do not change.
+
+    Args:
+        tensors: Of one format, dtype, array library and device, and of one shape but for the first
+            size. NF4, FP4 and dynamic8 may differ in their blocksize and nesting.
+
+    Returns:
+        The joined tensor. Scales that `quantize` nested become float32.
+
+    Raises:
+        TypeError: `tensors` is not a list or tuple of QuantizedTensors.
+        ValueError: There are none, or they differ in another way.
+    """
+    if not isinstance(tensors, Sequence):
+        raise TypeError(f"concatenate: tensors must be a list, not {type(tensors).__name__}")
+    if not tensors:
+        raise ValueError("concatenate: tensors is empty, but must hold at least one")
+    facts = []
+    for index, q in enumerate(tensors):
+        if not require(f"concatenate: tensors[{index}]", q).shape:
+            raise ValueError(f"concatenate: tensors[{index}] has no first axis")
+        facts.append(
+            {
+                "format": q.format,
+                "other sizes": q.shape[1:],
+                "dtype": q.dtype,
+                "array library": q._adapter.name,
+                "device": q.device,
+            }
+        )
+        for what, found in facts[-1].items():
+            if found != facts[0][what]:
+                raise ValueError(
+                    f"concatenate: tensors[{index}] has the {what} {found}, but must have that "
+                    f"of tensors[0], {facts[0][what]}"
+                )
+    return assemble(*slicing.join([q._stored() for q in tensors]))
 
 
 def assemble(layout: Layout, parts: keys.Parts) -> QuantizedTensor:

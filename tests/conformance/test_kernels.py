@@ -3,6 +3,7 @@
 import contextlib
 import functools
 
+import format_cases
 import numpy as np
 import product_cases
 import pytest
@@ -101,7 +102,8 @@ def _one_of_each_kind(place, kernel):
     seen = set()
     ragged_first = sorted(_cases_for(place, 3e7), key=lambda c: (c.m % 8 == 0, -c.k))
     for case in ragged_first:
-        path = (case.dtype, case.nested) if place.on_gpu else case.format
+        path = (case.dtype, case.nested) if place.on_gpu else ()
+        path += format_cases.family_of(case.format)
         kind = (case.backward, bool(case.experts), path)
         if kind not in seen:
             with contextlib.suppress(UnsupportedError), force_kernel(kernel) as forcing:

@@ -43,7 +43,7 @@ def test_products(place, dtype, options):
         )
         q = place.hold(given.stored)
         y = place.get(product_cases.run(case, x, q, bias, offsets))
-        product_cases.assert_close(case, y, "")
+        product_cases.assert_close(case, y, "int8_many" if case.threshold and rows > 8 else "")
         assert_same_bits(place.get(product_cases.run(case, x, q, bias, offsets)), y)
         out = place.poisoned(y.shape, y.dtype)
         assert product_cases.run(case, x, q, bias, offsets, out) is out

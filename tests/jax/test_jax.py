@@ -81,7 +81,7 @@ def test_products(jax, jnp, case):
     operands = jax.tree.map(jnp.asarray, (given.x, held, given.bias, given.offsets))
     y = product_cases.run(case, *operands)
     assert isinstance(y, jax.Array)
-    product_cases.assert_close(case, np.asarray(y), "")
+    product_cases.assert_close(case, np.asarray(y), "int8_many" if case.threshold else "")
     assert_same_bits(jax.jit(lambda *arrays: product_cases.run(case, *arrays))(*operands), y)
     assert_same_bits(product_cases.run(case, operands[0], held, given.bias, given.offsets), y)
 

@@ -5,6 +5,7 @@ import functools
 import itertools
 
 import fewbits as fb
+import format_cases
 import numpy as np
 import reference
 from fewbits import _loader
@@ -16,7 +17,7 @@ class Case:
     n: int
     k: int
     dtype: str = "bfloat16"
-    format: str = "nf4"
+    format: str = "nf4"  # one that is quantized here, or else a key of format_cases.FORMATS
     blocksize: int | None = None
     nested: bool = False
     bias: str | None = None  # its dtype
@@ -84,6 +85,17 @@ def _cases():
     for m in (30, 250):
         yield Case(m, 17100, 1024, nested=True, bias="bfloat16")
         yield Case(m, 1024, 17088, "float16", backward=True)
+    # Every other format, with random codes and scales. Each meets a few of the shapes.
+    for name in format_cases.FORMATS:
+        if name in reference.FORMATS:
+            continue
+        for shapes in (_SHAPES[:14], _SHAPES[14:], _SHAPES, _AWKWARD, _GROUPED):
+            fitting = [shape for shape in shapes if format_cases.fits(name, shape[2])]
+            for backward in (False, True) if fitting else ():
+                m, n, k, *experts = pick(*fitting)
+                dtype = pick(*["bfloat16", "float16"] * 2, "float32")
+                bias = None if experts or backward else pick(None, dtype)
+                yield Case(m, n, k, dtype, name, None, False, bias, backward, sum(experts))
 
 
 CASES = list(_cases())
@@ -113,9 +125,12 @@ def _offsets(case, rng):
 def problem(case):
     rng = np.random.default_rng(case.work)
     shape = (case.experts, case.n, case.k) if case.experts else (case.n, case.k)
-    with _loader.override("cpu"):
-        w = reference.varied(shape, seed=case.n) / 16
-        q = fb.quantize(w, case.format, blocksize=case.blocksize, nested=case.nested)
+    if case.format in reference.FORMATS:
+        with _loader.override("cpu"):
+            w = reference.varied(shape, seed=case.n) / 16
+            q = fb.quantize(w, case.format, blocksize=case.blocksize, nested=case.nested)
+    else:
+        q = format_cases.random_weight(case.format, shape, seed=case.n)
     stored = q.to_dict("w")
     w = reference.decode(stored)
     x = reference.gaussian((case.m, case.n if case.backward else case.k), case.dtype, case.m + 1)
@@ -138,8 +153,7 @@ def run(case, x, q, bias, offsets, out=None):
 
 
 def tolerance(case, kernel):
-    plain_linear = not (case.backward or case.experts or case.exact)
-    if case.format == "int8" and plain_linear and "few" not in kernel:
+    if kernel.startswith("int8_many") and not case.backward:  # it quantizes x
         return reference.INT8_TOLERANCE
     if case.exact and case.dtype == "float32":
         return reference.EXACT_TOLERANCE

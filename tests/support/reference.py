@@ -76,9 +76,67 @@ def scales_of(tensors, name="w"):
     return tensors[f"{name}.nested_quant_map"][scales] * outer + np.float32(state["nested_offset"])
 
 
+def _numbers(stored, kind, table):
+    if kind == "table":
+        return table[stored]
+    if kind == "e8m0_half":
+        return np.float32(np.ldexp(1.0, stored.astype(int) - 128))
+    names = {"bfloat16": "bfloat16", "e4m3": "float8_e4m3fn", "e8m0": "float8_e8m0fnu"}
+    return stored.view(names.get(kind, kind)).astype(np.float32)
+
+
+def _decode_described(tensors, name):
+    """A tensor under fewbits' own keys."""
+    state = state_of(tensors, name)
+    shape, codes = state["shape"], tensors[name]
+
+    def part(key):
+        return tensors.get(f"{name}.{key}")
+
+    def spread(values, size, length, axis=-1):
+        return values.take(np.arange(length) // (size or length or 1), axis)
+
+    n, k = (1, 1, *shape)[-2:]
+    if "nibble" in state["codes"]:
+        order = 1 if state["codes"] == "low_nibble_first" else -1
+        nibbles = np.stack([codes & 15, codes >> 4][::order], axis=-1).reshape(-1)
+        w = np.float32(state["levels"])[nibbles[: int(np.prod(shape))]]
+    else:
+        w = _numbers(codes, state["codes"], part("table"))
+    if not w.size:
+        return w.reshape(shape)
+    w = w.reshape((1, 1, -1) if state.get("flat") else (-1, n, k))
+    bands = -(-w.shape[1] // state.get("block_rows", 1))
+
+    def each(blocks):
+        rows = spread(blocks.reshape(len(w), bands, -1), state.get("block_rows", 1), w.shape[1], 1)
+        return spread(rows, state["blocksize"], w.shape[2])
+
+    def factors(key):
+        values = _numbers(part(key), state["scales"], part("nested_table"))
+        if "nested" in state:
+            outer = _numbers(part(f"nested_{key}"), state["nested"], None)
+            outer = spread(outer, state.get("nested_blocksize"), values.shape[-1])
+            values = values / outer if state.get("nested_divides") else values * outer
+        return each(values + part("nested_offset") if state["scales"] == "table" else values)
+
+    with np.errstate(all="ignore"):
+        if state.get("zero_points"):
+            w = w - each(part("zero_points"))
+        w = w * factors("scales")
+        if state.get("mins"):
+            w = w + factors("mins")
+        w = w * np.float32(state.get("gain", 1))
+    if state.get("permuted"):
+        w = np.take_along_axis(w, part("positions").reshape(-1, 1, k), axis=2)
+    return w.reshape(shape)
+
+
 def decode(tensors, name="w"):
     """float32 values, from NumPy arrays under a checkpoint's keys."""
     codes = tensors[name]
+    if f"{name}.quant_state.fewbits__layout" in tensors:
+        return _decode_described(tensors, name)
     if f"{name}.SCB" in tensors:
         scales = tensors[f"{name}.SCB"].reshape(*codes.shape[:-1], *[1][: codes.ndim])
         return codes * scales * np.float32(1 / 127)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import abc
 import contextlib
 import importlib
+import math
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
@@ -102,6 +103,19 @@ class Adapter(abc.ABC):
     def view(self, array: Array, shape: Shape, dtype: DType) -> Array:
         """The bytes of a contiguous array under another shape and dtype."""
         return array.reshape(-1).view(dtype).reshape(shape)
+
+    def window(self, array: Array, start: int, shape: Shape) -> Array:
+        """The elements of a contiguous array from number `start` on, sharing its memory."""
+        return array.reshape(-1)[start : start + math.prod(shape)].reshape(shape)
+
+    def join(self, arrays: Sequence[Array], shape: Shape) -> Array:
+        """The elements of contiguous arrays, one array after another."""
+        joined = self.empty(shape, self.dtype(arrays[0]), self.device(arrays[0]))
+        start = 0
+        for array in arrays:
+            self.assign(self.window(joined, start, tuple(array.shape)), array)
+            start += math.prod(array.shape)
+        return joined
 
     def alias(self, array: Array) -> Array:
         """Another object over a contiguous array's memory, read-only if the library allows."""

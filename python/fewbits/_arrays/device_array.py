@@ -242,6 +242,11 @@ class DeviceArrayAdapter(Adapter):
         result._stream = array._stream
         return result
 
+    def window(self, array: Array, start: int, shape: Shape) -> Array:
+        result = self.view(array, shape, array._dtype)
+        result._address += start * array._dtype.itemsize
+        return result
+
     def to_numpy(self, array: Array) -> HostArray:
         strides = self.strides(array)
         low, high = span(array._shape, strides, array._dtype.itemsize)

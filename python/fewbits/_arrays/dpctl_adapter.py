@@ -118,6 +118,11 @@ class DpctlAdapter(Adapter):
         data = dpctl.memory.as_usm_memory(self.usm(array))
         return self.wrap(tensor.usm_ndarray(shape, _require_dtype(dtype), buffer=data))
 
+    def window(self, array: Array, start: int, shape: Shape) -> Array:
+        flat = self.usm(self.view(array, (math.prod(array.shape),), self.dtype(array)))
+        inner = self.wrap(flat[start : start + math.prod(shape)])
+        return self.view(inner, shape, self.dtype(array))
+
     def alias(self, array: Array) -> Array:
         result = super().alias(array)
         self.usm(result).flags.writable = False

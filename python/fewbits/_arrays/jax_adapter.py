@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import jax
 import numpy as np
 
@@ -68,6 +70,9 @@ class JaxAdapter(Adapter):
         if (array.shape, array.dtype) == (shape, dtype):
             return array
         return array.reshape(-1).view(dtype).reshape(shape)
+
+    def join(self, arrays: Sequence[Array], shape: Shape) -> Array:
+        return jax.numpy.concatenate([array.reshape(-1) for array in arrays]).reshape(shape)
 
     def to_numpy(self, array: Array) -> HostArray:
         return np.asarray(array)

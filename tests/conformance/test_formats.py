@@ -1,0 +1,132 @@
+"""Every format, with random codes and scales, on every backend."""
+
+import fewbits as fb
+import format_cases
+import numpy as np
+import pytest
+import reference
+from fewbits import _loader, _tensor
+from fewbits._calls import weights
+from fewbits._formats.catalog import CATALOG
+from fewbits._formats.format import Format
+from fewbits._formats.layout import Layout
+from format_cases import FORMATS, random_weight
+from reference import DTYPES, assert_same_bits
+
+every_format = pytest.mark.parametrize("format", FORMATS)
+SHAPES = [
+    (5, 512),
+    (131, 256),
+    (2, 130, 256),
+    (3, 7, 200),
+    (9, 46),
+    (3, 33),
+    (256,),
+    (0, 256),
+    (4, 0),
+]
+
+
+def _shapes(format):
+    return [shape for shape in SHAPES if format_cases.fits(format, shape[-1])]
+
+
+@pytest.mark.sanitizer
+@every_format
+def test_dequantize_and_embedding(backend, format):
+    for turn, shape in enumerate(_shapes(format)):
+        stored = random_weight(format, shape).to_dict("w")
+        q, values = backend.hold(stored), reference.decode(stored)
+        assert_same_bits(backend.get(fb.dequantize(q, dtype="float32")), values)
+        dtype = DTYPES[1 + turn % 2]
+        out, check_fence = backend.fenced(np.full(shape, np.nan, dtype))
+        assert_same_bits(backend.get(fb.dequantize(q, out=out)), values.astype(dtype))
+        check_fence()
+        if len(shape) == 2 and shape[0]:
+            indices = np.int32([shape[0] - 1, 0, 2])
+            rows = fb.embedding(backend.put(indices), q, dtype=dtype.name)
+            assert_same_bits(backend.get(rows), values[indices].astype(dtype))
+
+
+@every_format
+def test_parts_at_any_alignment(backend, format):
+    stored = random_weight(format, (48, 256)).to_dict("w")
+    shifted = {key: backend.fenced(a, margin=16 + a.itemsize)[0] for key, a in stored.items()}
+    q, values = fb.QuantizedTensor.from_dict(shifted, "w"), reference.decode(stored)
+    assert_same_bits(backend.get(fb.dequantize(q, dtype="float32")), values)
+    for rows in (1, 8 if format == "int8" else 40):
+        x = reference.gaussian((rows, 256), "float16")
+        y = backend.get(fb.linear(backend.put(x), q))
+        error = reference.relative_error(y, reference.product(x, values))
+        assert error < reference.TOLERANCE["float16"]
+
+
+@pytest.mark.parametrize(
+    "number", ["int8", "uint8", "e4m3", "e8m0", "e8m0_half", "float16", "bfloat16"]
+)
+def test_every_stored_scale(backend, number):
+    count = 2**16 if number.endswith("16") else 256
+    layout = Layout(Format("scales", "int8", number, 8), (1, 8 * count), np.dtype(np.float32))
+    dtype = layout.parts()["scales"][1]
+    scales = np.arange(count, dtype=f"u{dtype.itemsize}").view(dtype)
+    parts = {"codes": np.ones(layout.shape, np.int8), "scales": scales}
+    stored = _tensor.from_parts(layout, parts).to_dict("w")
+    found = backend.get(fb.dequantize(backend.hold(stored)))
+    np.testing.assert_array_equal(found, reference.decode(stored))
+
+
+def test_a_made_up_format_needs_only_a_row_of_the_catalog(backend, monkeypatch):
+    row = Format(
+        "squares",
+        codes="high_nibble_first",
+        scales="e4m3",
+        blocksize=24,
+        levels=tuple(n * abs(n) for n in range(-9, 7)),
+        nested="bfloat16",
+        nested_blocksize=2,
+        zero_points=True,
+        gain=0.3,
+    )
+    monkeypatch.setitem(CATALOG, row.name, row)
+    stored = random_weight(row.name, (70, 192)).to_dict("w")
+    q, w = backend.hold(stored), reference.decode(stored)
+    assert (q.format, q.nbytes) == ("squares", 70 * (96 + 8 + 8 + 8))
+    assert_same_bits(backend.get(fb.dequantize(q)), w)
+    for rows, dtype in (1, "float32"), (50, "bfloat16"):
+        for backward, product in enumerate([fb.linear, fb.matmul]):
+            x = reference.gaussian((rows, w.shape[1 - backward]), dtype)
+            y, expected = product(backend.put(x), q), reference.product(x, w, backward=backward)
+            assert reference.relative_error(backend.get(y), expected) < reference.TOLERANCE[dtype]
+
+
+@pytest.mark.sanitizer
+def test_damaged_positions_stay_in_bounds(backend):
+    q = random_weight("gptq_act_order", (8, 64))
+    positions = np.resize(np.int32([-1, 64, 2**31 - 1, -(2**31)]), 64)
+    parts = {name: backend.put(a) for name, a in (q._parts | {"positions": positions}).items()}
+    damaged = _tensor.from_parts(q._layout, parts)
+    assert np.isfinite(backend.get(fb.dequantize(damaged))).all()
+    out, check_fence = backend.fenced(np.zeros((3, 8), np.float32))
+    fb.linear(backend.put(reference.gaussian((3, 64))), damaged, out=out)
+    check_fence()
+
+
+@pytest.mark.parametrize(
+    ("field", "value", "message"),
+    [
+        ("codes", 99, "unknown kind of codes"),
+        ("codes", 1, "unknown kind of codes"),
+        ("scales", 10, "unknown kind of scales"),
+        ("nested", 4, "unknown kind of nested"),
+        ("nested", 1, "nested blocksize 0"),
+        ("block_rows", 0, "blocks of 0 rows"),
+        ("mins", 1, "lacks its part"),
+    ],
+)
+def test_an_unknown_description_is_refused(backend, field, value, message):
+    layout = Layout("int4", (2, 128), np.dtype(np.float32))
+    library = _loader.backend_for(backend.device)
+    weight = weights.Weight(library, layout, dict.fromkeys(layout.parts(), 256), None)
+    setattr(weight.struct.format, field, value)
+    with pytest.raises((fb.FewbitsError, ValueError), match=message):
+        weights.dequantize(weight, 0, layout.dtype, 0)

@@ -1,0 +1,45 @@
+"""Every format of the catalog, the variants that readers make, and random weights in them."""
+
+import numpy as np
+from fewbits import _tensor
+from fewbits._formats.catalog import CATALOG
+from fewbits._formats.layout import Layout
+from fewbits._formats.samples import random_parts
+
+_VARIANTS = {
+    "gptq": ("int4", {"zero_points": True}),
+    "gptq_act_order": ("int4", {"blocksize": 32, "zero_points": True, "permuted": True}),
+    "gptq_8bit": ("block_int8", {"blocksize": 128, "zero_points": True}),
+    "int4_by_row": ("int4", {"blocksize": 0, "scales": "bfloat16"}),
+    "int4_in_20s": ("int4", {"blocksize": 20, "scales": "float32", "zero_points": True}),
+    "w8a8": ("block_int8", {"blocksize": 0, "scales": "bfloat16"}),
+    "mlx_bfloat16": ("uint4", {"blocksize": 32, "scales": "bfloat16"}),
+    "mlx_nvfp4": ("nvfp4", {"nested": None}),
+    "nvfp4_divided": ("nvfp4", {"nested_divides": True}),
+    "block_fp8_ue8m0": ("block_fp8", {"scales": "e8m0"}),
+    "nf4_in_16s": ("nf4", {"blocksize": 16}),
+    "other_levels": ("nf4", {"levels": tuple(np.linspace(-1, 1, 16) ** 3)}),
+}
+FORMATS = CATALOG | {
+    name: CATALOG[row].variant(**changes) for name, (row, changes) in _VARIANTS.items()
+}
+
+
+def fits(name, cols):
+    try:
+        Layout(FORMATS[name], (1, cols), np.dtype(np.float32))
+    except ValueError:
+        return False
+    return True
+
+
+def family_of(name):
+    """Formats of one family take the same paths through a kernel."""
+    spec = FORMATS[name]
+    return (spec.bits, spec.flat, spec.gain, spec.codes == "table", spec.permuted)
+
+
+def random_weight(format, shape, dtype=np.float32, seed=0):
+    """On the host. `format` is a key of FORMATS, or any Format."""
+    layout = Layout(FORMATS.get(format, format), shape, np.dtype(dtype))
+    return _tensor.from_parts(layout, random_parts(layout, seed))
