@@ -16,7 +16,7 @@ extern "C" {
 typedef struct fb_context {
   int32_t target;
   uintptr_t stream;
-  int64_t restore; /* what fb_leave puts back: the current GPU, or the CPU's floating-point mode */
+  int64_t restore; /* what fb_leave puts back: a GPU or context, or the CPU's floating-point mode */
 } fb_context;
 
 /* Refuses a target that cannot run; otherwise makes it current until fb_leave. */

@@ -26,6 +26,8 @@ fb_status fb_zero(uintptr_t address, int64_t bytes, int32_t target, uintptr_t st
 
 fb_status fb_synchronize(int32_t target, uintptr_t stream) { return refuse(); }
 fb_status fb_stream_wait(uintptr_t earlier, int32_t target, uintptr_t stream) { return refuse(); }
+fb_status fb_record_event(uintptr_t* event, int32_t target, uintptr_t stream) { return refuse(); }
+fb_status fb_retire_event(uintptr_t* event, int32_t target, uintptr_t stream) { return refuse(); }
 
 typedef struct reading {
   const fb_float_kernels* kernels;

@@ -4,6 +4,12 @@
 #include "build_info.h"
 #include "gpu/device.cuh"
 
+#if defined(_WIN32)
+#include <windows.h>
+#else
+#include <dlfcn.h>
+#endif
+
 namespace fb {
 namespace {
 
@@ -46,6 +52,60 @@ fb_status learn(int32_t target) {
   return FB_OK;
 }
 
+constexpr int64_t kNothingToRestore = -1;
+
+#ifdef FB_HIP
+fb_status switch_to(int32_t target, int current, int64_t* restore) {
+  if (current == target) return FB_OK;
+  *restore = current;
+  return check(gpu(SetDevice)(target), "selecting the GPU");
+}
+
+void switch_back(int64_t device) {
+  if (gpu(SetDevice)(int(device)) != gpu(Success)) (void)gpu(GetLastError)();
+}
+#else
+// On a thread with no context cudaGetDevice says 0, and going back with cudaSetDevice(0) would
+// create a context there, of hundreds of megabytes. So the driver's own context is saved and put
+// back, even if that is none.
+struct Driver {
+  int (*get_context)(void**);
+  int (*set_context)(void*);
+};
+
+// The runtime has loaded the driver by now.
+template <class Function>
+void find_in_driver(Function& function, const char* name) {
+#if defined(_WIN32)
+  function = reinterpret_cast<Function>(GetProcAddress(GetModuleHandleA("nvcuda.dll"), name));
+#else
+  void* library = dlopen("libcuda.so.1", RTLD_LAZY);
+  function = library ? reinterpret_cast<Function>(dlsym(library, name)) : nullptr;
+#endif
+}
+
+const Driver& driver() {
+  static const Driver found = [] {
+    Driver each;
+    find_in_driver(each.get_context, "cuCtxGetCurrent");
+    find_in_driver(each.set_context, "cuCtxSetCurrent");
+    return each;
+  }();
+  return found;
+}
+
+fb_status switch_to(int32_t target, int current, int64_t* restore) {
+  void* context = nullptr;
+  if (!driver().get_context || !driver().set_context || driver().get_context(&context))
+    return fb_fail(FB_DEVICE_ERROR, "the driver cannot tell which context is current");
+  if (context && current == target) return FB_OK;
+  *restore = reinterpret_cast<int64_t>(context);
+  return check(cudaSetDevice(target), "selecting the GPU");
+}
+
+void switch_back(int64_t context) { driver().set_context(reinterpret_cast<void*>(context)); }
+#endif
+
 }  // namespace
 
 const Device& device_of(int32_t target) { return devices[target]; }
@@ -65,8 +125,8 @@ fb_status fb_enter(fb_context* context) {
              fb::kMaxDevices - 1);
   int current;
   FB_TRY(fb::check(gpu(GetDevice)(&current), "finding the current GPU"));
-  context->restore = current;
-  if (current != target) FB_TRY(fb::check(gpu(SetDevice)(target), "selecting the GPU"));
+  context->restore = fb::kNothingToRestore;
+  FB_TRY(fb::switch_to(target, current, &context->restore));
   if (fb::known[target].load(std::memory_order_acquire)) return FB_OK;
   const fb_status status = fb::learn(target);
   if (status != FB_OK) fb_leave(context);
@@ -74,7 +134,7 @@ fb_status fb_enter(fb_context* context) {
 }
 
 void fb_leave(const fb_context* context) {
-  if (context->restore != context->target) (void)gpu(SetDevice)(int(context->restore));
+  if (context->restore != fb::kNothingToRestore) fb::switch_back(context->restore);
 }
 
 const char* fb_describe(void) { return FB_GPU_DESCRIPTION; }

@@ -20,7 +20,44 @@ fb_status release(const fb_context*, void* pointer, fb_memory kind) {
                "freeing memory");
 }
 
+bool is_captured(gpu(Stream_t) stream) {
+  // The default stream (0 or 1) never is, and asking is an error while another one is.
+  if (reinterpret_cast<uintptr_t>(stream) <= 1) return false;
+  gpu(StreamCaptureStatus) status;
+  if (gpu(StreamIsCapturing)(stream, &status) == gpu(Success))
+    return status != gpu(StreamCaptureStatusNone);
+  (void)gpu(GetLastError)();
+  return false;
+}
+
+fb_status record(const fb_context* context, uintptr_t* result) {
+  *result = 0;
+  if (is_captured(stream_of(context))) return FB_OK;
+  gpu(Event_t) event;
+  FB_TRY(check(gpu(EventCreateWithFlags)(&event, gpu(EventDisableTiming)), "creating an event"));
+  const gpu(Error_t) error = gpu(EventRecord)(event, stream_of(context));
+  if (error == gpu(Success))
+    *result = reinterpret_cast<uintptr_t>(event);
+  else
+    (void)gpu(EventDestroy)(event);
+  return check(error, "recording an event");
+}
+
+fb_status retire(const fb_context* context, uintptr_t* handle) {
+  if (is_captured(stream_of(context))) return FB_OK;  // a query would spoil the capture
+  const auto event = reinterpret_cast<gpu(Event_t)>(*handle);
+  const gpu(Error_t) error = gpu(EventQuery)(event);
+  if (error == gpu(ErrorNotReady)) {
+    (void)gpu(GetLastError)();
+    return FB_OK;
+  }
+  FB_TRY(check(error, "asking after an event"));
+  *handle = 0;
+  return check(gpu(EventDestroy)(event), "freeing an event");
+}
+
 fb_status wait_for(const fb_context* context, gpu(Stream_t) earlier) {
+  if (is_captured(earlier) != is_captured(stream_of(context))) return FB_OK;
   gpu(Event_t) event;
   FB_TRY(check(gpu(EventCreateWithFlags)(&event, gpu(EventDisableTiming)), "creating an event"));
   gpu(Error_t) error = gpu(EventRecord)(event, earlier);
@@ -65,6 +102,16 @@ fb_status fb_zero(uintptr_t address, int64_t bytes, int32_t target, uintptr_t st
 fb_status fb_synchronize(int32_t target, uintptr_t stream) {
   FB_RETURN_ON_TARGET(target, stream,
                       check(gpu(StreamSynchronize)(stream_of(context)), "waiting for the stream"));
+}
+
+fb_status fb_record_event(uintptr_t* event, int32_t target, uintptr_t stream) {
+  FB_REQUIRE(event, "record_event: no result");
+  FB_RETURN_ON_TARGET(target, stream, record(context, event));
+}
+
+fb_status fb_retire_event(uintptr_t* event, int32_t target, uintptr_t stream) {
+  FB_REQUIRE(event && *event, "retire_event: no event");
+  FB_RETURN_ON_TARGET(target, stream, retire(context, event));
 }
 
 fb_status fb_stream_wait(uintptr_t earlier, int32_t target, uintptr_t stream) {

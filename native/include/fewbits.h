@@ -66,8 +66,15 @@ fb_status fb_copy(uintptr_t to, uintptr_t from, int64_t bytes, int32_t target, u
 fb_status fb_zero(uintptr_t address, int64_t bytes, int32_t target, uintptr_t stream);
 fb_status fb_synchronize(int32_t target, uintptr_t stream);
 
-/* Later work on `stream` waits for the work now queued on `earlier`. The host does not wait. */
+/* Later work on `stream` waits for the work now queued on `earlier`. The host does not wait. If
+ * only one of them is being captured in a graph, nothing can order them, and nothing is done. */
 fb_status fb_stream_wait(uintptr_t earlier, int32_t target, uintptr_t stream);
+
+/* An event marks the work now queued on `stream`. Retiring it, once that work is done, frees it and
+ * sets it to 0; before then it changes nothing. While `stream` is being captured, recording gives 0
+ * and retiring changes nothing. The SYCL library answers FB_UNSUPPORTED. */
+fb_status fb_record_event(uintptr_t* event, int32_t target, uintptr_t stream);
+fb_status fb_retire_event(uintptr_t* event, int32_t target, uintptr_t stream);
 
 /* Reads `bytes` at `address` (16) as fast as the target can: the floor of a benchmark. May write
  * four meaningless bytes at `sink`. */

@@ -69,6 +69,14 @@ fb_status fb_synchronize(int32_t target, uintptr_t stream) {
   FB_RETURN_ON_TARGET(target, stream, fb::guarded("waiting for the queue", wait));
 }
 
+fb_status fb_record_event(uintptr_t*, int32_t, uintptr_t) {
+  return fb_fail(FB_UNSUPPORTED, "the SYCL library has no events");
+}
+
+fb_status fb_retire_event(uintptr_t* event, int32_t target, uintptr_t stream) {
+  return fb_record_event(event, target, stream);
+}
+
 fb_status fb_stream_wait(uintptr_t earlier, int32_t target, uintptr_t stream) {
   if (earlier == stream) return FB_OK;
   FB_RETURN_ON_TARGET(target, stream, fb::wait_for_queue(context, earlier));

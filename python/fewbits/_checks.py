@@ -38,6 +38,17 @@ def choice(label: str, value: object, choices: Collection[str]) -> str:
     return value
 
 
+class OwnedStream(int):
+    """A stream's handle that keeps the stream's object, and so the stream, alive."""
+
+    owner: object
+
+    def __new__(cls, handle: int, owner: object) -> OwnedStream:
+        self = super().__new__(cls, handle)
+        self.owner = owner
+        return self
+
+
 def stream_handle(label: str, stream: object) -> int:
     """Takes an integer, any object with __cuda_stream__, or a stream of PyTorch, CuPy or dpctl."""
     handle = stream
@@ -57,4 +68,4 @@ def stream_handle(label: str, stream: object) -> int:
     # 0, 1 and 2 are the default streams. Any other handle is an address.
     if not (0 <= int(handle) <= 2 or 4096 <= int(handle) < 2**64):
         raise ValueError(f"{label} is {handle}, which is not the handle of a stream")
-    return int(handle)
+    return int(handle) if handle is stream else OwnedStream(int(handle), stream)

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from types import TracebackType
 
 import numpy as np
 
 from fewbits import _arrays, _dtypes
-from fewbits._arrays import Adapter, Array
+from fewbits._arrays import Adapter, Array, in_flight
 from fewbits._arrays.device_array import span
 from fewbits._calls import memory
 from fewbits._checks import stream_handle
@@ -79,6 +79,7 @@ class CallContext:
         self._must_wait = self._allocator.frees_at_once
         self._streams: contextlib.ExitStack | None = None
         self._buffers: list[Buffer] = []
+        self._borrowed: list[Array] = []  # whose libraries may reuse their memory too early
         self._occupied: list[tuple[int, int]] = []
         self._outputs: list[tuple[Adapter, Array, Buffer]] = []
 
@@ -100,6 +101,9 @@ class CallContext:
                     adapter.mark_written(array)
             if self._must_wait:
                 memory.synchronize(self.backend, self.stream)
+            elif self._borrowed:
+                in_flight.hold(self.backend, self.stream, self._borrowed)
+            in_flight.release(self.backend, self.stream)
         finally:
             if self._streams:
                 self._streams.close()
@@ -184,7 +188,19 @@ class CallContext:
         result = self._unstage(buffer, self.adapter)
         return result if self.staged else self.adapter.adopt(result)
 
-    def follow(self, adapter: Adapter) -> None:
+    def use(self, adapter: Adapter, arrays: Iterable[Array]) -> None:
+        """Declares arrays that the kernels will reach without their going through `input`."""
+        if not self.on_gpu or self.staged:
+            return
+        self._follow(adapter)
+        if adapter.knows_writes or self._caller_orders:
+            for array in arrays:
+                adapter.await_writes(array, self.stream)
+                if self._caller_orders and not adapter.lend(array, self.stream):
+                    self._borrowed.append(array)
+            self._must_wait |= bool(self._borrowed) and self.device.startswith("xpu")  # no events
+
+    def _follow(self, adapter: Adapter) -> None:
         """Keeps order with the library of an argument. In SYCL, no two share a default stream."""
         if adapter is self._allocator or not self.device.startswith("xpu"):
             return
@@ -211,7 +227,7 @@ class CallContext:
         if dtypes is not None and dtype not in dtypes:
             raise TypeError(f"{label} is {dtype} but must be {_dtypes.describe(dtypes)}")
         self.require_device(name, adapter.device(plain))
-        self.follow(adapter)
+        self.use(adapter, (plain,))
         if shape is not None and tuple(plain.shape) != shape:
             raise ValueError(f"{label} has shape {tuple(plain.shape)} but must have {shape}")
         return adapter, plain, dtype

@@ -40,6 +40,7 @@ class Library:
         self.blocks = {}
         self.waits = []  # (earlier, later) streams
         self.synchronized = []
+        self.busy = set()  # streams with work that has yet to run
 
     def __getattr__(self, name):
         return getattr(self._real, name)
@@ -65,11 +66,19 @@ class Library:
         return 0
 
     def fb_synchronize(self, target, stream):
-        self.synchronized.append(stream)
+        self.synchronized.append(int(stream))
+        return 0
+
+    def fb_record_event(self, event, target, stream):
+        event[0] = stream
+        return 0
+
+    def fb_retire_event(self, event, target, stream):
+        event[0] *= event[0] in self.busy
         return 0
 
     def fb_stream_wait(self, earlier, target, stream):
-        self.waits.append((earlier, stream))
+        self.waits.append((int(earlier), int(stream)))
         return 0
 
 

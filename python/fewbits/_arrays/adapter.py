@@ -24,6 +24,7 @@ class Adapter(abc.ABC):
     name: str
     is_immutable = False  # then results are made as NumPy arrays or DeviceArrays, and adopted
     frees_at_once = False  # even memory that queued work has yet to use
+    knows_writes = False  # its arrays do, so that `await_writes` has work to do
     plain_type: Any = None  # of the arrays that `unwrap` has no need to look at
     # A framework that traces or differentiates takes operations over. The package named here puts
     # its versions of them in `operations` when it is imported.
@@ -152,6 +153,16 @@ class Adapter(abc.ABC):
     def use_stream(self, device: str, stream: int) -> contextlib.AbstractContextManager[object]:
         """Makes a stream current, so that the library's copies and allocations follow it."""
         return contextlib.nullcontext()
+
+    def await_writes(self, array: Array, stream: int) -> None:  # noqa: B027
+        """Makes `stream` wait for the work that writes the array, if the array knows of that."""
+
+    def lend(self, array: Array, stream: int) -> bool:
+        """Has the library leave the array's memory alone until `stream` has run its queued work.
+
+        False if it cannot, and the array itself must be kept.
+        """
+        return False
 
     def tracks_gradient(self, array: Array) -> bool:
         """Whether a result computed from this argument has to be differentiable."""

@@ -11,6 +11,7 @@ import numpy as np
 from fewbits import _devices
 from fewbits._arrays import runners
 from fewbits._arrays.adapter import Adapter, Array, HostArray
+from fewbits._checks import OwnedStream
 from fewbits._dtypes import DType, Shape
 
 _FAMILY = "rocm" if cupy.cuda.runtime.is_hip else "cuda"
@@ -71,7 +72,8 @@ class CupyAdapter(Adapter):
         return _devices.family(device) == _FAMILY
 
     def stream(self, device: str) -> int:
-        return int(cupy.cuda.get_current_stream(_devices.ordinal(device)).ptr)
+        current = cupy.cuda.get_current_stream(_devices.ordinal(device))
+        return OwnedStream(current.ptr, current)
 
     @contextlib.contextmanager
     def use_stream(self, device: str, stream: int) -> Iterator[None]:

@@ -24,7 +24,7 @@ _NO_ORDERING = -1  # DLPack's stream for "the consumer sees to that"
 
 def exported_stream(device: str, stream: int) -> int:
     """Both exchange protocols call CUDA's default stream 1, and forbid 0."""
-    return stream or int(_devices.family(device) == "cuda")
+    return int(stream) or int(_devices.family(device) == "cuda")
 
 
 def row_major_strides(shape: Shape, itemsize: int) -> Shape:
@@ -44,6 +44,7 @@ class DeviceArray:
         "_address",
         "_device",
         "_dtype",
+        "_is_queued",
         "_owner",
         "_shape",
         "_stream",
@@ -54,9 +55,10 @@ class DeviceArray:
     _address: int
     _device: str
     _dtype: DType
+    _is_queued: bool  # whether the work that writes it may yet have to run
     _owner: object  # keeps the memory alive
     _shape: Shape
-    _stream: int  # the last one to write it
+    _stream: int  # the last one to write it, which this keeps alive unless it came as an integer
     _strides: Shape | None  # only a view of another library's array may have any
     _writable: bool
 
@@ -166,7 +168,7 @@ def wrap(
     array = object.__new__(DeviceArray)
     array._owner, array._address, array._device = owner, address, device
     array._shape, array._dtype = shape, dtype
-    array._stream, array._writable = _stream.get(), writable
+    array._stream, array._is_queued, array._writable = _stream.get(), False, writable
     plain = row_major_strides(shape, dtype.itemsize)
     strided = strides and any(n > 1 and a != b for n, a, b in zip(shape, strides, plain))  # noqa: B905
     array._strides = strides if strided and array.size else None
@@ -186,6 +188,7 @@ def _upload(host: HostArray, device: str) -> DeviceArray:
     backend, stream = backend_for(device), _stream.get()
     memory.copy(backend, array._address, host.ctypes.data, host.nbytes, stream)
     memory.synchronize(backend, stream)  # so that any stream may read it
+    array._stream, array._is_queued = 0, False
     return array
 
 
@@ -199,6 +202,7 @@ def pinned_empty(shape: Shape, dtype: DType, device: str) -> HostArray:
 
 class DeviceArrayAdapter(Adapter):
     name = "fewbits"
+    knows_writes = True
     plain_type = DeviceArray
 
     def device(self, array: Array) -> str:
@@ -217,11 +221,22 @@ class DeviceArrayAdapter(Adapter):
         return bool(array._writable)
 
     def mark_written(self, array: Array) -> None:
-        array._stream = _stream.get()
+        array._stream, array._is_queued = _stream.get(), True
+
+    def await_writes(self, array: Array, stream: int) -> None:
+        if array._is_queued and array._stream != stream:
+            memory.stream_wait(backend_for(array._device), array._stream, stream)
+
+    def lend(self, array: Array, stream: int) -> bool:
+        while isinstance(array, DeviceArray):
+            array = array._owner
+        return isinstance(array, memory.Allocation)  # whose freeing waits for the GPU
 
     def empty(self, shape: Shape, dtype: DType, device: str) -> Array:
         allocation = memory.Allocation(backend_for(device), math.prod(shape) * dtype.itemsize)
-        return wrap(allocation, allocation.address, shape, dtype, device)
+        array = wrap(allocation, allocation.address, shape, dtype, device)
+        self.mark_written(array)  # as it is about to be
+        return array
 
     def copy(self, array: Array, dtype: DType) -> Array:
         if array._strides or dtype != array._dtype:
@@ -234,12 +249,15 @@ class DeviceArrayAdapter(Adapter):
     def assign(self, to: Array, source: Array) -> None:
         if to._strides:
             raise ValueError("a strided GPU array of an unknown library cannot be written to")
-        backend = backend_for(to._device)
-        memory.copy(backend, to._address, source._address, to.nbytes, _stream.get())
+        backend, stream = backend_for(to._device), _stream.get()
+        for array in (to, source):
+            self.await_writes(array, stream)
+        memory.copy(backend, to._address, source._address, to.nbytes, stream)
+        self.mark_written(to)
 
     def view(self, array: Array, shape: Shape, dtype: DType) -> Array:
         result = wrap(array, array._address, shape, dtype, array._device, writable=array._writable)
-        result._stream = array._stream
+        result._stream, result._is_queued = array._stream, array._is_queued
         return result
 
     def window(self, array: Array, start: int, shape: Shape) -> Array:
@@ -252,6 +270,7 @@ class DeviceArrayAdapter(Adapter):
         low, high = span(array._shape, strides, array._dtype.itemsize)
         data = np.empty(high - low, UINT8)
         backend, stream = backend_for(array._device), _stream.get()
+        self.await_writes(array, stream)
         memory.copy(backend, data.ctypes.data, array._address + low, data.size, stream)
         memory.synchronize(backend, stream)
         return np.ndarray(array._shape, array._dtype, data, -low, array._strides)

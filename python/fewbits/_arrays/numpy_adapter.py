@@ -60,6 +60,9 @@ class NumpyAdapter(Adapter):
     def from_numpy(self, array: HostArray, device: str) -> Array:
         return array
 
+    def lend(self, array: Array, stream: int) -> bool:
+        return True  # a GPU sees only copies, and pinned memory, whose freeing waits
+
     def serves(self, device: str) -> bool:
         return device == CPU
 

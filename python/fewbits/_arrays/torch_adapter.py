@@ -212,6 +212,15 @@ class TorchAdapter(Adapter):
         with torch.cuda.stream(wrapped):
             yield
 
+    def lend(self, array: Array, stream: int) -> bool:
+        # The allocator will use the stream when the tensor is freed, and only PyTorch's own streams
+        # are sure to exist by then.
+        owner = getattr(stream, "owner", None)
+        if array.is_cpu or type(owner) not in (torch.cuda.Stream, torch.xpu.Stream):
+            return bool(array.is_cpu)
+        array.record_stream(owner)
+        return True
+
     def tracks_gradient(self, array: Array) -> bool:
         return bool(array.requires_grad) and torch.is_grad_enabled()
 

@@ -43,6 +43,20 @@ def stream_wait(backend: Backend, earlier: int, stream: int) -> None:
     backend.check(backend.lib.fb_stream_wait(earlier, backend.target, stream))
 
 
+def record_event(backend: Backend, stream: int) -> int:
+    """Marks the work now queued. 0 if the stream is being captured."""
+    event = backend.ffi.new("uintptr_t*")
+    backend.check(backend.lib.fb_record_event(event, backend.target, stream))
+    return int(event[0])
+
+
+def retire_event(backend: Backend, event: int, stream: int) -> bool:
+    """Whether its work is done, in which case the event is gone."""
+    handle = backend.ffi.new("uintptr_t*", event)
+    backend.check(backend.lib.fb_retire_event(handle, backend.target, stream))
+    return not handle[0]
+
+
 def read(backend: Backend, address: int, nbytes: int, sink: int, stream: int) -> None:
     """Only reads the bytes: the floor of a benchmark."""
     backend.check(backend.lib.fb_read(address, nbytes, sink, backend.target, stream))

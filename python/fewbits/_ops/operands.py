@@ -19,7 +19,7 @@ def weight_at(context: CallContext, q: QuantizedTensor) -> Weight:
     """The descriptor of `q` for the context's backend. It is cached unless `q` had to be copied."""
     adapter, codes = _arrays.accept(f"{context.operation}: q", q._parts["codes"])
     context.require_device("the weight", adapter.device(codes))
-    context.follow(adapter)
+    context.use(adapter, q._parts.values())
     if context.staged:
         _tensor.check_parts(q._layout, q._parts)
         buffers = {name: context.input(name, part, None) for name, part in q._parts.items()}

@@ -170,6 +170,7 @@ class Team:
             else context.adapter.describe_all(arrays, context.device, written)
         )
         if found and found[1] == shapes:
+            context.use(context.adapter, arrays)
             return Column(found[0], found[2], in_bulk=True)
         # Something needs a copy, or an error of its own.
         take = context.update if written else context.input

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from fewbits import _arrays
@@ -33,6 +33,7 @@ class State:
         self._workspaces: dict[str, tuple[Array, int]] = {}
         self._device = CPU
         self._pager = Pager()
+        self._stream: object = None  # of the latest step, if it can be kept alive
 
     @property
     def optimizer(self) -> str:
@@ -49,8 +50,11 @@ class State:
     @property
     def nbytes(self) -> int:
         """Of the states and their scales, paged ones included."""
+        return sum(array.nbytes for array in self._moments())
+
+    def _moments(self) -> Iterator[Array]:
         moments = (moment for column in self._contents.moments.values() for moment in column)
-        return sum(array.nbytes for moment in moments for array in moment if array is not None)
+        return (array for moment in moments for array in moment if array is not None)
 
     def __repr__(self) -> str:
         count = len(self._layout.shapes)
@@ -59,6 +63,7 @@ class State:
     def to_dict(self, prefix: str = "optimizer", *, stream: object = None) -> dict[str, HostArray]:
         """A snapshot as NumPy arrays, under keys that start with `prefix`. Waits for the stream."""
         waiting: contextlib.AbstractContextManager[object] = contextlib.nullcontext()
+        stream = self._stream if stream is None else stream
         if stream is not None and self._device != CPU:
             adapter, _ = _arrays.accept("to_dict: state", self._contents.steps)
             waiting = adapter.use_stream(self._device, stream_handle("to_dict: stream", stream))
@@ -236,6 +241,10 @@ def step(
         params, grads = [params[row] for row in rows], [grads[row] for row in rows]
     with CallContext("step", f"params[{rows[0]}]", params[0], stream) as context:
         team = state._team(context, settings)
+        state._stream = getattr(context.stream, "owner", None)
+        if stream is not None:
+            for array in (state._contents.steps, *state._moments()):
+                context.use(_arrays.accept("step: state", array)[0], (array,))
         team.step(
             context,
             settings,
