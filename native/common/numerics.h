@@ -122,15 +122,24 @@ FB_INLINE int fb_nearest_level(const float* levels, float u) {
   return code;
 }
 
+/* With a larger scale, the block might decode to infinity in its own dtype. */
+FB_INLINE float fb_largest_scale(fb_dtype dtype) {
+  return dtype == FB_FLOAT16 ? 65504.0f : 0x1.fep127f;
+}
+
 /* The nested code of a block's scale. `nested_scale` is the largest |scale - offset| of its run.
  * Beside much larger neighbours the nearest code can decode to the wrong sign, which would negate
- * the whole block, so it is moved until the sign is right. */
-FB_INLINE int fb_nest(const float* levels, float scale, float nested_scale, float offset) {
+ * the whole block, so it is moved until the sign is right. It is also kept from rounding up to a
+ * scale that would decode to infinity in `dtype`. */
+FB_INLINE int fb_nest(const float* levels, float scale, float nested_scale, float offset,
+                      fb_dtype dtype) {
   int code =
       fb_nearest_level(levels, FB_MUL(FB_ADD(scale, -offset), fb_inverse_scale(nested_scale)));
   while (scale > 0 && code < FB_TABLE_LEVELS - 1 &&
          fb_unnest(levels[code], nested_scale, offset) <= 0)
     code++;
+  const float largest = scale > fb_largest_scale(dtype) ? scale : fb_largest_scale(dtype);
+  while (code > 0 && fb_unnest(levels[code], nested_scale, offset) > largest) code--;
   return code;
 }
 

@@ -26,11 +26,6 @@ enum { FB_TRIALS = 7 };
 #define FB_DOUBT 0x1p-22f
 #define FB_NOISE 0x1p-34f
 
-/* With a larger scale, the block might decode to infinity in its own dtype. */
-FB_INLINE float fb_largest_scale(fb_dtype dtype) {
-  return dtype == FB_FLOAT16 ? 65504.0f : 0x1.fep127f;
-}
-
 /* The lower of the two nested codes around `scale`. */
 FB_INLINE int fb_code_below(const float* levels, float scale, float nested_scale, float offset) {
   const float u = (scale - offset) * fb_inverse_scale(nested_scale);

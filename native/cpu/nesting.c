@@ -26,12 +26,14 @@ static float mean(const float* scales, int64_t count) {
 typedef struct nesting {
   const fb_weight* weight;
   const float* scales;
+  fb_dtype dtype;
 } nesting;
 
 static void encode_runs(void* argument, int64_t begin, int64_t end, void* scratch) {
   (void)scratch;
   const fb_weight* weight = ((const nesting*)argument)->weight;
   const float* scales = ((const nesting*)argument)->scales;
+  const fb_dtype dtype = ((const nesting*)argument)->dtype;
   const float* levels = (const float*)weight->parts[FB_NESTED_TABLE];
   const float offset = *(const float*)weight->parts[FB_NESTED_OFFSET];
   for (int64_t run = begin; run < end; run++) {
@@ -42,13 +44,13 @@ static void encode_runs(void* argument, int64_t begin, int64_t end, void* scratc
     ((float*)weight->parts[FB_NESTED_SCALES])[run] = largest;
     for (int64_t i = first; i < last; i++)
       ((uint8_t*)weight->parts[FB_SCALES])[i] =
-          (uint8_t)fb_nest(levels, scales[i], largest, offset);
+          (uint8_t)fb_nest(levels, scales[i], largest, offset, dtype);
   }
 }
 
-fb_status fb_nest_scales(const fb_weight* weight, const float* scales) {
+fb_status fb_nest_scales(const fb_weight* weight, const float* scales, fb_dtype dtype) {
   const int64_t count = fb_block_count(weight), run = weight->nested_blocksize;
   *(float*)weight->parts[FB_NESTED_OFFSET] = mean(scales, count);
   return fb_parallel(fb_ceil_div(count, run), (double)run * NANOSECONDS_PER_SCALE, 0, encode_runs,
-                     &(nesting){weight, scales});
+                     &(nesting){weight, scales, dtype});
 }

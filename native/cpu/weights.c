@@ -46,7 +46,7 @@ fb_status fb_backend_quantize(const fb_context* context, const fb_weight* weight
     *(int32_t*)options->not_finite = !all_finite(scales, fb_block_count(weight));
   if (weight->nested_blocksize) {
     memcpy((void*)weight->parts[FB_NESTED_TABLE], signed_map, sizeof signed_map);
-    FB_TRY(fb_nest_scales(weight, scales));
+    FB_TRY(fb_nest_scales(weight, scales, dtype));
   }
   return options->method == FB_SEARCH ? fb_search_4bit(&job) : FB_OK;
 }

@@ -36,7 +36,7 @@ __global__ __launch_bounds__(kThreads) void sum_groups(const T* values, int64_t 
 
 // A warp encodes one run of scales.
 __global__ __launch_bounds__(kThreads) void encode_runs(const fb_weight weight, const float* scales,
-                                                        int64_t count) {
+                                                        int64_t count, fb_dtype dtype) {
   __shared__ float levels[FB_TABLE_LEVELS];
   levels[threadIdx.x] = reinterpret_cast<const float*>(weight.parts[FB_NESTED_TABLE])[threadIdx.x];
   __syncthreads();
@@ -53,7 +53,7 @@ __global__ __launch_bounds__(kThreads) void encode_runs(const fb_weight weight, 
     if (!lane) reinterpret_cast<float*>(weight.parts[FB_NESTED_SCALES])[run] = nested_scale;
     for (int64_t i = run * size + lane; i < end; i += kLanes)
       reinterpret_cast<uint8_t*>(weight.parts[FB_SCALES])[i] =
-          fb_nest(levels, scales[i], nested_scale, offset);
+          fb_nest(levels, scales[i], nested_scale, offset, dtype);
   }
 }
 static_assert(kThreads == FB_TABLE_LEVELS);
@@ -77,13 +77,13 @@ int64_t nesting_scratch(const fb_weight* weight) {
 }
 
 fb_status nest_scales(const fb_context* context, const fb_weight* weight, const float* scales,
-                      void* scratch) {
+                      fb_dtype dtype, void* scratch) {
   const int64_t count = fb_block_count(weight);
   FB_TRY(find_mean(context, scales, count, static_cast<double*>(scratch), count,
                    reinterpret_cast<float*>(weight->parts[FB_NESTED_OFFSET])));
   const int64_t runs = fb_ceil_div(count, weight->nested_blocksize);
   return launch<encode_runs>(context, striding_grid(context, fb_ceil_div(runs, kWarps), 8),
-                             kThreads, 0, *weight, scales, count);
+                             kThreads, 0, *weight, scales, count, dtype);
 }
 
 }  // namespace fb

@@ -13,6 +13,6 @@ int64_t nesting_scratch(const fb_weight* weight);
 
 // Fills the weight's scale codes, nested scales and offset. Its nested table is already written.
 fb_status nest_scales(const fb_context* context, const fb_weight* weight, const float* scales,
-                      void* scratch);
+                      fb_dtype dtype, void* scratch);
 
 }  // namespace fb

@@ -65,7 +65,7 @@ fb_status fb_backend_quantize(const fb_context* context, const fb_weight* weight
   FB_TRY(encode(context, job));
   if (nested) {
     FB_TRY(store_table(context, nullptr, weight->parts[FB_NESTED_TABLE]));
-    FB_TRY(nest_scales(context, weight, scales, nesting));
+    FB_TRY(nest_scales(context, weight, scales, dtype, nesting));
   }
   return options->method == FB_SEARCH ? search_4bit(context, job) : FB_OK;
 }

@@ -45,6 +45,7 @@ int64_t nesting_scratch(const fb_weight* weight) {
 fb_status nest_scales(const fb_context* context, const QuantizeJob& job, void* scratch) {
   const fb_weight w = job.weight;
   const float* scales = job.scales;
+  const fb_dtype dtype = job.dtype;
   const int64_t count = fb_block_count(&w), size = w.nested_blocksize;
   float* mean = reinterpret_cast<float*>(w.parts[FB_NESTED_OFFSET]);
   FB_TRY(sum_groups(context, scales, nullptr, count, static_cast<double*>(scratch), count, mean));
@@ -54,8 +55,9 @@ fb_status nest_scales(const fb_context* context, const QuantizeJob& job, void* s
     const float scale = absmax_of(lanes, begin, end, [&](int64_t i) { return scales[i] - offset; });
     store_scale(lanes, scale, reinterpret_cast<float*>(w.parts[FB_NESTED_SCALES]) + run, nullptr);
     for (int64_t i = begin + lane_of(lanes); i < end; i += kLanes)
-      reinterpret_cast<uint8_t*>(w.parts[FB_SCALES])[i] = fb_nest(
-          reinterpret_cast<const float*>(w.parts[FB_NESTED_TABLE]), scales[i], scale, offset);
+      reinterpret_cast<uint8_t*>(w.parts[FB_SCALES])[i] =
+          fb_nest(reinterpret_cast<const float*>(w.parts[FB_NESTED_TABLE]), scales[i], scale,
+                  offset, dtype);
   });
 }
 

@@ -175,3 +175,13 @@ def test_index_out_of_range(backend, format):
             rows = backend.get(fb.embedding(indices, q))
             assert np.isfinite(rows[0]).all()
             assert np.isnan(rows[1]).all()
+
+
+@pytest.mark.parametrize("method", ["absmax", "search"])
+@pytest.mark.parametrize(("dtype", "largest"), [("float16", 65504), ("bfloat16", 3.389e38)])
+def test_nested_scales_never_round_up_to_infinity(backend, method, dtype, largest):
+    w = np.random.default_rng(0).uniform(-1, 1, (64, 256)) * largest
+    w[:8] *= 0.01
+    q = fb.quantize(backend.put(w.astype(dtype)), nested=True, method=method)
+    decoded = backend.get(fb.dequantize(q)).astype(np.float64)
+    assert reference.relative_error(decoded, w) < 0.1
