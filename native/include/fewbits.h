@@ -173,6 +173,37 @@ fb_status fb_embedding(const fb_weight* weight, uintptr_t indices, int32_t index
                        int64_t count, uintptr_t out, fb_dtype dtype, int32_t target,
                        uintptr_t stream);
 
+/* ---- Repacking: moving a checkpoint's codes and scales into the order of a weight's parts. ----
+ */
+
+#define FB_REPACK_AXES 6
+#define FB_REPACK_FIELDS 2
+
+/* The source is a string of bits, lowest first. The field of element (i, j, ...) starts at bit
+ * start + i * strides[0] + j * strides[1] + ... */
+typedef struct fb_bit_field {
+  int32_t bits; /* 1 to 32 */
+  int32_t shift;
+  int64_t start;
+  int64_t strides[FB_REPACK_AXES];
+} fb_bit_field;
+
+/* Each element of `out` is the low `bits` of addend + (field << shift) + (field << shift) ... */
+typedef struct fb_repacking {
+  int32_t axes;
+  int64_t shape[FB_REPACK_AXES];
+  int32_t bits; /* 8, 16 or 32; or 4, low nibble first, if the last axis is even */
+  uint32_t addend;
+  int32_t field_count;
+  fb_bit_field fields[FB_REPACK_FIELDS];
+  uintptr_t order; /* an int32 to stand in for each index of the last axis; may be null */
+  uintptr_t source;
+  int64_t source_bytes; /* no field may end past these, and none does whatever `order` holds */
+  uintptr_t out;
+} fb_repacking;
+
+fb_status fb_repack(const fb_repacking* repacking, int32_t target, uintptr_t stream);
+
 /* ---- Products with a weight W of shape (N, K): planned once, then run any number of times. ----
  */
 

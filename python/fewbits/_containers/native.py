@@ -10,6 +10,11 @@ from fewbits._errors import FormatError
 from fewbits._formats.layout import Layout
 
 LAYOUT_SUFFIX = f"{STATE}fewbits__layout"
+# Of every key that a weight may have beside its codes.
+SUFFIXES = (
+    *(".scales", ".table", ".nested_scales", ".nested_table", ".nested_offset", ".zero_points"),
+    *(".mins", ".nested_mins", ".positions", LAYOUT_SUFFIX),
+)
 
 
 def _key(name: str, part: str) -> str:

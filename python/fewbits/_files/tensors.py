@@ -23,7 +23,7 @@ _METADATA_KEY = "fewbits"
 _TORCH_F4 = "float4_e2m1fn_x2"  # two values to an element, along the last axis
 
 
-def _path(label: str, path: object) -> str:
+def checked_path(label: str, path: object) -> str:
     if not isinstance(path, (str, bytes, os.PathLike)):
         raise TypeError(f"{label} must be a path, not {type(path).__name__}")
     return os.fsdecode(path)
@@ -43,7 +43,7 @@ def save(path: str | os.PathLike[str], tensors: Mapping[str, QuantizedTensor | A
         ValueError: Two tensors need the same key.
         OSError: The file could not be written.
     """
-    path = _path("save: path", path)
+    path = checked_path("save: path", path)
     arrays, metadata = _flatten(tensors)
     with replacing(path) as file:
         safetensors_file.write(file, arrays, metadata)
@@ -113,20 +113,32 @@ def load(
         FormatError: The checkpoint is damaged or incomplete, or was written to during the call.
         OSError: A file could not be read.
     """
-    path = _path("load: path", path)
-    device = _devices.resolve("load: device", device)
-    adapter = _arrays.default_adapter(device)
-    if like is not None:
-        adapter = _arrays.accept("load: like", like)[0]
-        if not adapter.serves(device):
-            raise ValueError(f"load: like is a {adapter.name} array, which cannot be on {device}")
+    path = checked_path("load: path", path)
+    device, adapter = destination("load", device, like)
     with Checkpoint(path) as checkpoint:
-        return {
-            name: _tensor.moved(value, device, adapter)
-            if isinstance(value, QuantizedTensor)
-            else placed(f"load: {name!r}", value, device, adapter)
-            for name, value in read_tensors(checkpoint)
-        }
+        return read_all("load", checkpoint, device, adapter)
+
+
+def destination(caller: str, device: object, like: Array | None) -> tuple[str, _arrays.Adapter]:
+    """The device and library that these arguments of `load` ask for."""
+    name = _devices.resolve(f"{caller}: device", device)
+    if like is None:
+        return name, _arrays.default_adapter(name)
+    adapter = _arrays.accept(f"{caller}: like", like)[0]
+    if not adapter.serves(name):
+        raise ValueError(f"{caller}: like is a {adapter.name} array, which cannot be on {name}")
+    return name, adapter
+
+
+def read_all(
+    caller: str, checkpoint: Checkpoint, device: str, adapter: _arrays.Adapter
+) -> dict[str, Any]:
+    return {
+        name: _tensor.moved(value, device, adapter)
+        if isinstance(value, QuantizedTensor)
+        else placed(f"{caller}: {name!r}", value, device, adapter)
+        for name, value in read_tensors(checkpoint)
+    }
 
 
 def read_tensors(checkpoint: Checkpoint) -> Iterator[tuple[str, QuantizedTensor | HostArray]]:
