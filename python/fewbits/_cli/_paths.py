@@ -7,7 +7,7 @@ import argparse
 from fewbits._convert.destination import is_single_file
 from fewbits._convert.source import Source
 
-SOURCE_HELP = "a safetensors file, a model's folder, or its name on the Hugging Face Hub"
+SOURCE_HELP = "a safetensors or GGUF file, a model's folder, or its name on the Hugging Face Hub"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -3,11 +3,18 @@
 from __future__ import annotations
 
 import argparse
+import functools
+import sys
+from pathlib import Path
 
 from fewbits._cli import _paths
 from fewbits._cli._sizes import size
 from fewbits._convert import models
+from fewbits._convert.destination import is_single_file
+from fewbits._convert.source import Source
 from fewbits._dtypes import FLOAT_NAMES
+from fewbits._errors import FormatError
+from fewbits._files.gguf_reader import GgufCheckpoint
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -21,8 +28,23 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> int:
     source = _paths.source(options)
-    count, nbytes = models.dequantize(source, options.destination, options.dtype, options.force)
+    target, add_files = options.destination, functools.partial(_add_tokenizer, source, options)
+    count, nbytes = models.dequantize(source, target, options.dtype, options.force, add_files)
     print(
         f"{options.destination}: {size(source.nbytes)} -> {size(nbytes)}, {count} weights decoded"
     )
     return 0
+
+
+def _add_tokenizer(source: Source, options: argparse.Namespace, folder: Path) -> None:
+    """A GGUF file has it inside."""
+    file = source.tensors
+    if not isinstance(file, GgufCheckpoint) or is_single_file(options.destination):
+        return
+    try:
+        from fewbits.hf._gguf_tokenizer import tokenizer_of
+
+        tokenizer_of(file.path, file.pairs).save_pretrained(folder)
+    except (ImportError, FormatError) as error:
+        reason = "it needs pip install 'fewbits[hf]'" if isinstance(error, ImportError) else error
+        print(f"fewbits dequantize: the tokenizer is left out: {reason}", file=sys.stderr)

@@ -51,5 +51,9 @@ def run(options: argparse.Namespace) -> int:
 def _storage(tensor: validation.Listing) -> str:
     if tensor.format is None:
         return tensor.dtype
-    blocks = "" if tensor.format == "int8" else f"/{tensor.blocksize}"
+    blocks = (
+        ""
+        if (tensor.format, (tensor.blocksize,)) == ("int8", tensor.shape[-1:])
+        else f"/{tensor.blocksize}"
+    )
     return f"{tensor.format}{blocks}{' nested' * tensor.nested} of {tensor.dtype}"

@@ -15,6 +15,7 @@ import sys
 import types
 
 import fewbits.compat
+from fewbits.compat import _all_formats
 
 RUNS_USER_CODE = True
 
@@ -22,7 +23,12 @@ _USAGE_ERROR = 2
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "%(prog)s [-h] (script | command | -m module) [argument ...]"
+    parser.usage = "%(prog)s [-h] [--all-formats] (script | command | -m module) [argument ...]"
+    parser.add_argument(
+        "--all-formats",
+        action="store_true",
+        help="also have transformers load GPTQ, AWQ, FP8, GGUF and the like through fewbits",
+    )
     parser.add_argument("-m", dest="is_module", action="store_true", help="as in python -m")
     parser.add_argument(
         "program",
@@ -41,6 +47,9 @@ def run(options: argparse.Namespace) -> int:
         print(f"fewbits run: {problem}", file=sys.stderr)
         return _USAGE_ERROR
     fewbits.compat.install()
+    if options.all_formats:
+        os.environ[_all_formats.VARIABLE] = "1"
+    _all_formats.install_if_asked()
     # The Python processes that the program starts, such as torchrun's workers, follow suit.
     startup = os.path.join(os.path.dirname(fewbits.compat.__file__), "_startup")
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, (startup, os.getenv("PYTHONPATH"))))

@@ -18,6 +18,7 @@ from fewbits._convert.progress import progress_bar
 from fewbits._convert.source import Source
 from fewbits._dtypes import FLOAT32, FLOAT_NAMES, FLOATS, named
 from fewbits._errors import FewbitsError
+from fewbits._files.models import SETTINGS_KEYS
 from fewbits._files.reader import DTYPE_NAMES
 from fewbits._files.text import read_text
 from fewbits._formats.layout import FOUR_BIT
@@ -82,10 +83,10 @@ def _kept(
     source: Source, architecture: selection.Architecture, skip: Sequence[str]
 ) -> dict[str, str]:
     entries = source.tensors.entries
-    if (source.config or {}).get(SETTINGS) or keys.quantized_names(entries):
+    if (source.config or {}).get(SETTINGS) or keys.quantized_names(entries) or source.published():
         raise ValueError(
-            "the source is already quantized. Start from the original, or, if it is in "
-            "bitsandbytes' format, from the output of `fewbits dequantize`"
+            "the source is already quantized, or is a GGUF file. Start from the original, or "
+            "from the output of `fewbits dequantize`"
         )
     for pattern in skip:
         if not any(selection.matches(name, pattern) for name in entries):
@@ -178,27 +179,49 @@ def _error(values: HostArray, q: QuantizedTensor) -> float:
     return math.sqrt(np.square(difference).sum() / max(np.square(original / unit).sum(), 1))
 
 
-def dequantize(source: Source, target: str, dtype: str | None, replace: bool) -> tuple[int, int]:
+def dequantize(
+    source: Source,
+    target: str,
+    dtype: str | None,
+    replace: bool,
+    add_files: Callable[[Path], None] = lambda folder: None,
+) -> tuple[int, int]:
     """Returns how many tensors were decoded, and the bytes written."""
-    count = len(keys.quantized_names(source.tensors))
-    if not count:
+    model = source.published()
+    count = sum(map(model.is_packed, model)) if model else len(keys.quantized_names(source.tensors))
+    if not count and not model:
         raise ValueError("the source has no tensors in a quantized format that fewbits knows")
     architecture = selection.Architecture(source.config)
-    config = source.config and {key: item for key, item in source.config.items() if key != SETTINGS}
+    config = source.config and _without_settings(source.config)
+    # Packed, gpt-oss's experts have their outputs first. transformers' floats have them last.
+    settings = (source.config or {}).get(SETTINGS)
+    is_packed = model or (isinstance(settings, dict) and settings.get("source"))
+    flips_experts = is_packed and (config or {}).get("model_type") == "gpt_oss"
+    stored = ((n, model.read(n)) for n in model) if model else _files.read_tensors(source.tensors)
     if config and dtype:
         config |= {key: dtype for key in ("dtype", "torch_dtype") if key in config}
     with (
         destination.writing(target, source, config, replace) as writer,
         progress_bar(source.nbytes) as progress,
     ):
-        for name, tensor in _files.read_tensors(source.tensors):
+        add_files(writer.folder)
+        for name, tensor in stored:
             values = _as_floats(name, tensor, dtype)
-            if isinstance(tensor, QuantizedTensor) and architecture.is_transposed(name):
-                values = np.ascontiguousarray(values.T)
+            is_flipped = architecture.is_transposed(name) or (flips_experts and values.ndim == 3)
+            if isinstance(tensor, QuantizedTensor) and is_flipped and values.ndim > 1:
+                values = np.ascontiguousarray(values.swapaxes(-1, -2))
             writer.add(name, values)
             progress.update(min(tensor.nbytes, source.nbytes - progress.n))
         progress.update(source.nbytes - progress.n)  # the keys that only describe a tensor
     return count, writer.nbytes
+
+
+def _without_settings(config: dict[str, Any]) -> dict[str, Any]:
+    return {
+        key: _without_settings(item) if key == "text_config" and isinstance(item, dict) else item
+        for key, item in config.items()
+        if key not in SETTINGS_KEYS
+    }
 
 
 def _as_floats(name: str, tensor: QuantizedTensor | HostArray, dtype: str | None) -> HostArray:

@@ -7,8 +7,9 @@ import re
 from pathlib import Path
 
 from fewbits._errors import FewbitsError
+from fewbits._files import models
 from fewbits._files.folder import CONFIG, INDEX, WEIGHTS, read_config
-from fewbits._files.reader import Checkpoint
+from fewbits._files.gguf_reader import GgufCheckpoint
 
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 _HUB_FILES = ["*.safetensors", "*.json", "*.txt", "*.model", "*.spm", "*.tiktoken", "*.jinja"]
@@ -22,20 +23,28 @@ _COMPANION_FOLDERS = re.compile(r"additional_chat_templates|\d+_[A-Z]\w*")
 
 
 class Source:
-    """A safetensors file, a shard index, a folder with either, or a model's name on the Hub."""
+    """A safetensors or GGUF file, a shard index, a folder with one, or a name on the Hub."""
 
     def __init__(self, name: str, *, alone: bool = False) -> None:
         """With `alone`, a file is taken by itself even if it belongs to a model's folder."""
         path = Path(name if os.path.lexists(name) else _download(name))
-        self.tensors = Checkpoint(str(path))
+        self.tensors = models.open_checkpoint(str(path))
         self.folder: Path | None = None
         if path.is_dir():
             self.folder = path
         elif path.name in (WEIGHTS, INDEX) and os.path.lexists(path.parent / CONFIG) and not alone:
             self.folder = path.parent
         self.config = read_config(str(self.folder)) if self.folder else None
+        if isinstance(self.tensors, GgufCheckpoint):
+            self.config = self.tensors.config
         if self.config is not None:
             self.tensors.require_current()  # or the config could be another model's
+
+    def published(self) -> models.Model | None:
+        """If another tool quantized it. Of safetensors, only a config can tell."""
+        if self.folder is None and not isinstance(self.tensors, GgufCheckpoint):
+            return None
+        return models.Model.of(self.tensors, str(self.folder))
 
     @property
     def nbytes(self) -> int:
@@ -62,13 +71,14 @@ class Source:
 def _is_companion(path: Path) -> bool:
     if path.is_dir():
         return bool(_COMPANION_FOLDERS.fullmatch(path.name))
-    is_other = path.name.startswith(".") or path.name == CONFIG or _ANY_WEIGHTS.fullmatch(path.name)
+    is_config = path.name in (CONFIG, *models.SETTINGS_FILES)
+    is_other = path.name.startswith(".") or is_config or _ANY_WEIGHTS.fullmatch(path.name)
     return (path.is_file() or not path.exists()) and not is_other  # a broken link is reported
 
 
 def _download(name: str) -> str:
     missing = f"there is no file or folder {name!r}"
-    if not _HUB_NAME.fullmatch(name) or name.endswith((".safetensors", ".json")):
+    if not _HUB_NAME.fullmatch(name) or name.endswith((".safetensors", ".json", ".gguf")):
         raise FileNotFoundError(missing)
     try:
         import huggingface_hub

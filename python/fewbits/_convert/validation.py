@@ -14,9 +14,12 @@ from fewbits._convert.source import Source
 from fewbits._dtypes import FLOAT16, Shape
 from fewbits._errors import FormatError
 from fewbits._files.folder import CONFIG
+from fewbits._files.models import Model
 from fewbits._files.reader import DTYPE_NAMES
 from fewbits._files.tensors import recorded_dtypes
 from fewbits._formats.layout import FOUR_BIT
+from fewbits._ops.products import linear
+from fewbits._tensor import QuantizedTensor
 
 
 class Listing(NamedTuple):
@@ -30,6 +33,44 @@ class Listing(NamedTuple):
 
 
 def examine(source: Source) -> tuple[list[Listing], list[str]]:
+    try:
+        model, refusals = source.published(), []
+    except FormatError as error:  # its tensors can still be listed as they are stored
+        model, refusals = None, [str(error)]
+    tensors, problems = _examine_own(source) if model is None else _examine_published(model)
+    tensors.sort(key=lambda tensor: re.sub(r"\d+", lambda n: n[0].zfill(12), tensor.name))
+    return tensors, refusals + problems
+
+
+def _examine_published(model: Model) -> tuple[list[Listing], list[str]]:
+    """Sizes are those in the file."""
+    tensors, problems, entries = [], [], model.checkpoint.entries
+    for name, members in model.members.items():
+        try:
+            value = model.read(name)
+        except FormatError as error:
+            problems.append(str(error))
+            continue
+        keys = [k for m in members for k in (model.recipes[m].keys if m in model.recipes else [m])]
+        listing = Listing(name, value.shape, value.dtype.name, sum(entries[k].nbytes for k in keys))
+        if isinstance(value, QuantizedTensor):
+            listing = listing._replace(format=value.format, blocksize=value.blocksize)
+            if not _is_finite(value):
+                problems.append(f"{name!r} has scales or codes that are NaN or infinite")
+        elif _has_nan(value):
+            problems.append(f"{name!r} holds NaN")
+        tensors.append(listing)
+    return tensors, problems
+
+
+def _is_finite(q: QuantizedTensor) -> bool:
+    """By its product with ones, which meets every value and needs no room for them."""
+    matrices = q if q.ndim == 3 else [q]
+    ones = np.ones((1, q.shape[-1]), np.float32)
+    return all(np.isfinite(linear(ones, matrix, exact=True)).all() for matrix in matrices)
+
+
+def _examine_own(source: Source) -> tuple[list[Listing], list[str]]:
     checkpoint, entries = source.tensors, source.tensors.entries
     int8_dtypes = recorded_dtypes(checkpoint)
     tensors, problems, plain = [], [], dict(entries)
@@ -52,8 +93,9 @@ def examine(source: Source) -> tuple[list[Listing], list[str]]:
                 problems.append(f"{name!r} holds NaN")
         except FormatError as error:
             problems.append(str(error))
-        tensors.append(Listing(name, entry.shape, DTYPE_NAMES[entry.dtype], entry.nbytes))
-    tensors.sort(key=lambda tensor: re.sub(r"\d+", lambda n: n[0].zfill(12), tensor.name))
+        tensors.append(
+            Listing(name, entry.shape, DTYPE_NAMES.get(entry.dtype, entry.dtype), entry.nbytes)
+        )
     formats = {tensor.format for tensor in tensors if tensor.format}
     return tensors, problems + _disagreements(source, formats)
 

@@ -2,5 +2,6 @@
 
 from fewbits.hf._config import FewbitsConfig
 from fewbits.hf._loading import from_pretrained
+from fewbits.hf._takeover import install
 
-__all__ = ["FewbitsConfig", "from_pretrained"]
+__all__ = ["FewbitsConfig", "from_pretrained", "install"]

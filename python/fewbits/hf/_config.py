@@ -14,6 +14,7 @@ from fewbits._formats.layout import FOUR_BIT, check_blocksize
 
 METHOD = "fewbits"
 VERSION = 1  # of the saved config
+PACKED_VERSION = 2  # of one whose weights came in a published format
 
 _OPTIONS = ("format", "blocksize", "nested", "method", "threshold", "skip")
 
@@ -34,6 +35,11 @@ class FewbitsConfig(QuantizationConfigMixin):
     """
 
     __module__ = "fewbits.hf"
+
+    # Of a model that another tool quantized. Each weight then has its own format.
+    _source: str | None = None  # that tool's quant_method
+    _bits = 0.0  # of a weight in memory, on average
+    _reader: Any = None  # only while it loads from that tool's checkpoint
 
     def __init__(
         self,
@@ -69,9 +75,19 @@ class FewbitsConfig(QuantizationConfigMixin):
         self._exemptions: list[str] | None = None
         self._storage = "uint8"  # the dtype that the checkpoint's 4-bit codes pose as
 
+    @classmethod
+    def _of_published(cls, source: str, bits: object, reader: Any = None) -> FewbitsConfig:
+        config = cls()
+        config.format = config._source = source
+        config._bits, config._reader = _checks.real("quantization_config: bits", bits, 0), reader
+        return config
+
     def to_dict(self) -> dict[str, Any]:
-        saved = {"quant_method": METHOD, "version": VERSION}
-        saved |= {name: getattr(self, name) for name in _OPTIONS}
+        saved: dict[str, Any] = {"quant_method": METHOD, "version": VERSION}
+        if self._source is None:
+            saved |= {name: getattr(self, name) for name in _OPTIONS}
+        else:
+            saved |= {"version": PACKED_VERSION, "source": self._source, "bits": self._bits}
         return saved if self._weights is None else saved | {"weights": list(self._weights)}
 
     def __iter__(self) -> Iterator[tuple[str, Any]]:
@@ -85,13 +101,17 @@ class FewbitsConfig(QuantizationConfigMixin):
     def from_dict(
         cls, config_dict: dict[str, Any], return_unused_kwargs: bool = False, **kwargs: Any
     ) -> Any:
-        if config_dict.get("version", VERSION) != VERSION:
+        source = config_dict.get("source")
+        if config_dict.get("version", VERSION) != (PACKED_VERSION if source else VERSION):
             raise FormatError(
-                f"the quantization_config has version {config_dict['version']!r}, not {VERSION}: "
-                "upgrade fewbits"
+                f"the quantization_config has version {config_dict.get('version')!r}, not "
+                f"{VERSION}: upgrade fewbits"
             )
         fields = config_dict | kwargs
-        config = cls(**{name: fields[name] for name in _OPTIONS if name in fields})
+        if source:
+            config = cls._of_published(str(source), fields.get("bits"))
+        else:
+            config = cls(**{name: fields[name] for name in _OPTIONS if name in fields})
         for name in ("weights", "exemptions"):
             if fields.get(name) is not None:
                 setattr(config, f"_{name}", _strings(f"quantization_config: {name}", fields[name]))

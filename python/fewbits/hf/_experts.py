@@ -1,7 +1,8 @@
 """Runs fused experts straight from their codes, with one grouped product for each projection.
 
 The weights are stored as `fewbits.torch.quantize_parameter` stores any parameter, so whatever else
-reads them gets floats. They keep transformers' layout, whether (E, N, K) or (E, K, N).
+reads them gets floats. They keep transformers' layout, whether (E, N, K) or (E, K, N). Only
+codes from a published format are always (E, N, K).
 """
 
 from __future__ import annotations
@@ -76,9 +77,9 @@ def _holds_codes(module: Any) -> bool:
 
 
 def _grouped(module: Any, x: Tensor, choices: Tensor, shares: Tensor) -> Tensor:
-    product = Product(bool(module.is_transposed), True, 0.0, False)
-
     def project(name: str, rows: Tensor, offsets: Tensor) -> Tensor:
+        is_flipped = module.parametrizations[name][0].is_transposed
+        product = Product(bool(module.is_transposed) != is_flipped, True, 0.0, False)
         weight: Any = _weights.parts_of(module, name)
         rows = rows.to(_functions.autocast_dtype(rows) or rows.dtype)
         return _functions.multiply(rows, weight, None, product, offsets)

@@ -2,56 +2,52 @@
 
 from __future__ import annotations
 
-import copy
 import os
 from typing import Any
 
 import transformers
 
-from fewbits.hf import _quantizer  # noqa: F401 (registers the quantizer)
-from fewbits.hf._config import METHOD
-
-_HUB_OPTIONS = (
-    *("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder"),
-    *("token", "trust_remote_code"),
-)
-_NOT_OVERRIDES = ("quantization_config", "dtype", "torch_dtype")
+from fewbits._files.gguf_file import is_gguf
+from fewbits.hf import _quantizer, _routes, _takeover  # noqa: F401 (registers the quantizer)
 
 
-def from_pretrained(name: str | os.PathLike[str], model_class: Any = None, **options: Any) -> Any:
-    """`model_class.from_pretrained`, except that fewbits serves a checkpoint of bitsandbytes'.
+def from_pretrained(
+    name: str | os.PathLike[str],
+    model_class: Any = None,
+    *,
+    gguf_file: str | os.PathLike[str] | None = None,
+    **options: Any,
+) -> Any:
+    """`model_class.from_pretrained`, except that fewbits serves a quantized checkpoint, packed.
 
-    `model_class` defaults to the class that the checkpoint was saved from.
+    That may be bitsandbytes', or in any format that docs/published.md lists.
+
+    Args:
+        name: A folder, a name on the Hugging Face Hub, or the path of a GGUF file.
+        model_class: By default, the class that the checkpoint was saved from. With AutoTokenizer,
+            a GGUF file gives its tokenizer and chat template.
+        gguf_file: The GGUF file in `name` to read. Any shard names the whole model.
+        options: Those of transformers' `from_pretrained`.
+
+    Raises:
+        FormatError: The checkpoint is damaged, disagrees with its config, or has a layout or GGUF
+            architecture that fewbits does not read.
+        ValueError: The checkpoint names no class, or `options` would quantize it a second time.
     """
-    hub = {key: options[key] for key in _HUB_OPTIONS if key in options}
-    config = copy.deepcopy(options.pop("config", None))
-    if not isinstance(config, transformers.PreTrainedConfig):
-        # As in from_pretrained, options that the config knows override it.
-        own = {key: value for key, value in options.items() if key not in (*hub, *_NOT_OVERRIDES)}
-        config, unused = transformers.AutoConfig.from_pretrained(
-            config or name, return_unused_kwargs=True, **hub, **own
-        )
-        options = {key: value for key, value in options.items() if key in unused or key not in own}
-    saved = getattr(config, "quantization_config", None)
-    if isinstance(saved, dict) and (saved.get("load_in_4bit") or saved.get("load_in_8bit")):
-        config.quantization_config = _translated(saved)
-    if model_class is None:
-        named = (getattr(transformers, kind, None) for kind in config.architectures or ())
-        model_class = next(named, None)
-    if model_class is None:
-        raise ValueError(
-            f"from_pretrained: {name} names no class of transformers: pass model_class, such as "
-            "AutoModelForCausalLM"
-        )
-    return model_class.from_pretrained(name, config=config, **options)
-
-
-def _translated(saved: dict[str, Any]) -> dict[str, Any]:
-    common = {"quant_method": METHOD, "exemptions": saved.get("llm_int8_skip_modules")}
-    if saved.get("load_in_4bit"):
-        return common | {
-            "format": saved.get("bnb_4bit_quant_type", "fp4"),
-            "storage": saved.get("bnb_4bit_quant_storage", "uint8"),
-            "nested": saved.get("bnb_4bit_use_double_quant", False),
-        }
-    return common | {"format": "int8", "threshold": saved.get("llm_int8_threshold", 6.0)}
+    if gguf_file is None and os.path.isfile(name) and is_gguf(os.fspath(name)):
+        name, gguf_file = os.path.split(os.path.abspath(name))
+    if gguf_file is not None:
+        options["gguf_file"] = gguf_file
+    with _takeover.serving():
+        if "Tokenizer" in getattr(model_class, "__name__", ""):
+            return model_class.from_pretrained(name, **options)
+        config, options = _routes.configured(transformers.AutoConfig, name, options)
+        if model_class is None:
+            named = (getattr(transformers, kind, None) for kind in config.architectures or ())
+            model_class = next(named, None)
+        if model_class is None:
+            raise ValueError(
+                f"from_pretrained: {name} names no class of transformers: pass model_class, such "
+                "as AutoModelForCausalLM"
+            )
+        return model_class.from_pretrained(name, config=_routes.translated(config), **options)

@@ -14,14 +14,14 @@ from transformers.core_model_loading import ConversionOps, WeightConverter
 from transformers.quantizers.auto import register_quantizer
 from transformers.quantizers.base import HfQuantizer
 
-from fewbits._containers import bitsandbytes
+from fewbits._containers import bitsandbytes, native
 from fewbits._convert import calibration, gptq
 from fewbits._errors import FormatError
 from fewbits._ops import codec
 from fewbits._tensor import QuantizedTensor
-from fewbits.hf import _experts, _weights
+from fewbits.hf import _experts, _packed, _weights
 from fewbits.hf._config import METHOD, Calibration, FewbitsConfig
-from fewbits.hf._weights import ExpertsSlot, LinearSlot, Slot
+from fewbits.hf._weights import LinearSlot, Slot
 from fewbits.torch import dequantize_model
 
 
@@ -34,6 +34,7 @@ class Quantizer(HfQuantizer):
         self.quantization_config = copy.copy(quantization_config)
         self.calibration = quantization_config._calibration
         self.quantization_config._calibration = None
+        self.reader = vars(self.quantization_config).pop("_reader", None)  # of a published format
         self.slots: dict[str, Slot] = {}  # only while loading
         self.faults: list[str] = []
 
@@ -49,10 +50,19 @@ class Quantizer(HfQuantizer):
 
     def _process_model_before_weight_loading(self, model: Any, **_: Any) -> None:
         config = self.quantization_config
-        self.slots = (_weights.stored if self.pre_quantized else _weights.to_quantize)(
-            model, config
-        )
-        config._weights = _weights.record(model, self.slots)
+        candidates = (_packed if config._source else _weights).candidates_in(model)
+        if self.reader is not None:
+            model.name_or_path, self.slots = self.reader.name, self.reader.slots(model)
+        elif self.pre_quantized:
+            self.slots = _weights.stored(model, config, candidates)
+        elif config._source:
+            raise ValueError(
+                f"quantization_config is that of a model from {config._source}, which fewbits "
+                "only reads: make a FewbitsConfig to quantize floats"
+            )
+        else:
+            self.slots = _weights.to_quantize(model, config)
+        config._weights = _weights.record(model, self.slots, candidates)
         for slot in self.slots.values():
             if self.calibration is None:
                 slot.prepare(config)
@@ -67,6 +77,8 @@ class Quantizer(HfQuantizer):
         if not self.param_needs_quantization(model, param_name):
             return param.element_size()
         config = self.quantization_config
+        if config._source:
+            return config._bits / 8
         scale_bytes = 1 if config.nested else 4
         return 1 if config.format == "int8" else 0.5 + scale_bytes / (config.blocksize or 64)
 
@@ -82,16 +94,16 @@ class Quantizer(HfQuantizer):
         if not self.pre_quantized:
             return list(weight_conversions)
 
-        def gathering(kind: type[Slot]) -> list[Any]:
-            names = {_ending(name) for name, slot in self.slots.items() if isinstance(slot, kind)}
+        def gathering(rank: int) -> list[Any]:
+            names = {_ending(name) for name, slot in self.slots.items() if len(slot.shape) == rank}
             return [
                 _Gather(self, name).converter() for name in sorted(names, key=len, reverse=True)
             ]
 
-        return [*gathering(ExpertsSlot), *weight_conversions, *gathering(LinearSlot)]
+        return [*gathering(3), *weight_conversions, *gathering(2)]
 
     def _process_model_after_weight_loading(self, model: Any, **_: Any) -> Any:
-        slots, self.slots = self.slots, {}
+        slots, self.slots, self.reader = self.slots, {}, None
         if self.calibration is not None:
             self._calibrate(model, slots, self.calibration)
             self.calibration = None
@@ -101,8 +113,11 @@ class Quantizer(HfQuantizer):
         if faults:
             more = f" (and {len(faults) - 1} more)" if len(faults) > 1 else ""
             raise FormatError(f"{model.name_or_path}: {faults[0]}{more}")
+        ties = _packed.ties_to(model, slots)
         for slot in slots.values():
             slot.finish()
+        for name, slot in ties.items():
+            slot.share_with(name)
         # Saving undoes the conversions that loading made, but codes cannot be split or stacked.
         model._weight_conversions = [
             step
@@ -186,7 +201,9 @@ class _Step(ConversionOps):
         try:
             if "weight" not in entries:
                 raise FormatError("its codes are missing")
-            if len(entries) == 1:
+            if (reader := self.hf_quantizer.reader) is not None:
+                entries = reader.read(name, entries["weight"].device).to_dict("weight")
+            elif len(entries) == 1:
                 entries = self._encoded(slot, entries["weight"])
             return slot.fill(entries)
         except (FormatError, TypeError, ValueError) as error:
@@ -194,7 +211,7 @@ class _Step(ConversionOps):
             return torch.zeros(slot.shape[-1:])
 
     def _encoded(self, slot: Slot, floats: Tensor) -> dict[str, Tensor]:
-        if not floats.is_floating_point():
+        if not floats.is_floating_point() or self.hf_quantizer.quantization_config._source:
             raise FormatError("its scales are missing")
         if slot.orient(floats).shape != slot.shape:
             raise FormatError(
@@ -226,6 +243,7 @@ class _Gather(_Step):
             strict=True,
         )
         self.entry_of = {f"{key}$": entry for key, entry in pairs}
+        self.entry_of |= {f"{ending}{end}$": f"weight{end}" for end in native.SUFFIXES}
 
     def converter(self) -> WeightConverter:
         return WeightConverter(list(self.entry_of), self.ending, [self])

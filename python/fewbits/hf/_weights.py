@@ -100,7 +100,10 @@ class ExpertsSlot(Slot):
         del self.weight
 
 
-def _candidates(model: nn.Module) -> dict[str, type[Slot]]:
+Candidates = Mapping[str, type[Slot]]
+
+
+def candidates_in(model: nn.Module) -> Candidates:
     found: dict[str, type[Slot]] = {}
     for path, module in model.named_modules():
         if _models._is_linear(module):
@@ -114,7 +117,7 @@ def _candidates(model: nn.Module) -> dict[str, type[Slot]]:
 
 def to_quantize(model: Any, config: FewbitsConfig) -> dict[str, Slot]:
     """Of a model that loads from floats."""
-    candidates = _candidates(model)
+    candidates = candidates_in(model)
     for pattern in config.skip:
         if not any(selection.matches(name, pattern) for name in candidates):
             raise ValueError(f"FewbitsConfig: skip has {pattern!r}, which matches no layer")
@@ -143,9 +146,8 @@ def to_quantize(model: Any, config: FewbitsConfig) -> dict[str, Slot]:
     return slots
 
 
-def stored(model: Any, config: FewbitsConfig) -> dict[str, Slot]:
+def stored(model: Any, config: FewbitsConfig, candidates: Candidates) -> dict[str, Slot]:
     """Of a model that loads from a quantized checkpoint."""
-    candidates = _candidates(model)
     if config._weights is not None:
         listed = set(config._weights)
         names = [n for n in candidates if listed & {_inner(model, n), _general(_inner(model, n))}]
@@ -161,10 +163,10 @@ def stored(model: Any, config: FewbitsConfig) -> dict[str, Slot]:
     return {name: candidates[name](model, name) for name in names}
 
 
-def record(model: Any, names: Collection[str]) -> list[str]:
+def record(model: Any, names: Collection[str], candidates: Candidates) -> list[str]:
     """The list that `stored` reads. Call it before any slot is prepared."""
     kinds = collections.defaultdict(list)
-    for name in _candidates(model):
+    for name in candidates:
         kinds[_general(_inner(model, name))].append(name)
     listed = []
     for kind, members in kinds.items():

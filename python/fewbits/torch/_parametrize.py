@@ -26,6 +26,8 @@ from fewbits.torch._parts import Conversion, Scales, WeightParts, keep_bits
 class Decoder(nn.Module):
     """The parametrization from codes to floats."""
 
+    is_transposed = False  # whether the module reads the codes' matrices the other way round
+
     def __init__(self, quant_state: QuantState | Scales) -> None:
         super().__init__()
         self.quant_state = quant_state
@@ -48,7 +50,8 @@ class Decoder(nn.Module):
         return values
 
     def _decode(self, codes: Tensor) -> Tensor:
-        return _functions.dequantize(self.quant_state._pack(codes), self.dtype)
+        values = _functions.dequantize(self.quant_state._pack(codes), self.dtype)
+        return values.mT.contiguous() if self.is_transposed else values
 
     def _apply(self, fn: Conversion, recurse: bool = True) -> Decoder:
         with self._guard:

@@ -10,9 +10,10 @@ sys.path[:] = [folder for folder in sys.path if os.path.abspath(folder) != _here
 
 # A process of another environment may have no fewbits.
 if importlib.util.find_spec("fewbits") is not None:
-    import fewbits.compat
+    import fewbits.compat._all_formats
 
     fewbits.compat.install()
+    fewbits.compat._all_formats.install_if_asked()
 elif importlib.util.find_spec("bitsandbytes") is not None:
     print(
         f"fewbits run: {sys.executable} has no fewbits, so it keeps bitsandbytes", file=sys.stderr

@@ -1,0 +1,162 @@
+"""Matches the weights of a published checkpoint to a model's parameters, and reads each in turn."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import re
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import core_model_loading as loading
+from transformers.conversion_mapping import get_model_conversion_mapping
+
+from fewbits._arrays.torch_adapter import ADAPTER
+from fewbits._convert import selection
+from fewbits._devices import CPU, resolve
+from fewbits._errors import FormatError
+from fewbits._files.models import Model
+from fewbits._ops import codec
+from fewbits._tensor import QuantizedTensor
+from fewbits.hf import _packed
+from fewbits.hf._packed import PackedSlot
+
+_OF_A_LAYER = re.compile(r"(^|\.)layers\.\d+\.")
+
+
+@dataclasses.dataclass(frozen=True)
+class _Lazy:
+    """transformers reads a value of its state_dict by indexing it, when its turn comes."""
+
+    read: Callable[[], Tensor]
+
+    def __getitem__(self, index: Any) -> Any:
+        return self.read()[index]
+
+
+class Reader:
+    """`state_dict` is for transformers. It is empty until `slots` has seen the model."""
+
+    def __init__(self, source: Model, name: str, key_mapping: dict[str, str] | None) -> None:
+        self.source, self.name, self._key_mapping = source, name, key_mapping
+        self.state_dict: dict[str, Any] = {}
+        self._experts: dict[str, list[list[str]]] = {}  # the stored weights of each slot
+        self._stacks: set[str] = set()
+
+    def __deepcopy__(self, memo: object) -> Reader:
+        return self
+
+    @property
+    def bits(self) -> float:
+        """Of a quantized weight in memory, on average."""
+        layouts = [recipe.layout for recipe in self.source.recipes.values()]
+        size = sum(layout.rows * layout.cols for layout in layouts)
+        return round(8 * sum(layout.nbytes for layout in layouts) / size, 3)
+
+    def read(self, name: str, device: torch.device) -> QuantizedTensor:
+        place, is_stack = resolve("from_pretrained: device_map", device), name in self._stacks
+        return self.source.read_packed(name, self._experts[name], place, ADAPTER, is_stack)
+
+    def slots(self, model: Any) -> dict[str, PackedSlot]:
+        source, known = self.source, _packed.candidates_in(model)
+        targets, slots, decoded = self._targets(model), {}, []
+        for target, (converter, by_pattern) in targets.items():
+            names = [name for same in by_pattern.values() for name in same]
+            is_packed = target in known and any(map(source.is_packed, names))
+            if is_packed and _only_joins(converter) and not _is_router(model, target):
+                slot = slots[target] = PackedSlot(model, target)
+                self._experts[target] = self._grouped(slot, converter, by_pattern)
+                self._stacks |= {target} if len(slot.shape) == 3 else set()
+                self.state_dict[target] = torch.empty(0, 0, 0, device="cpu")
+            else:
+                self.state_dict |= {name: self.floats(name) for name in names}
+                decoded += [target] * (is_packed and not _is_router(model, target))
+        self._require_all(model, set(targets))
+        if decoded:
+            warnings.warn(
+                f"fewbits: transformers rearranges {decoded[0]!r} as it loads, so it is decoded to "
+                f"floats ({len(decoded)} such weights)",
+                stacklevel=1,
+            )
+        return slots
+
+    def _targets(self, model: Any) -> dict[str, tuple[Any, dict[str | None, list[str]]]]:
+        """For each parameter: the converter that makes it, and the weights that it takes in."""
+        steps = get_model_conversion_mapping(model, self._key_mapping)
+        renamings = [step for step in steps if isinstance(step, loading.WeightRenaming)]
+        converters = [step for step in steps if isinstance(step, loading.WeightConverter)]
+        converter_of = {pattern: step for step in converters for pattern in step.source_patterns}
+        prefix, own = model.base_model_prefix, model.state_dict()
+        found: dict[str, Any] = {}
+        for name in sorted(self.source, key=loading.dot_natural_key):
+            target, pattern = loading.rename_source_key(name, renamings, converters, prefix, own)
+            if target not in own and name in own:
+                target, pattern = name, None
+            step: Any = converter_of[pattern] if pattern else None
+            found.setdefault(target, (step, collections.defaultdict(list)))[1][pattern].append(name)
+            for other in step.target_patterns[1:] if step else ():
+                found.setdefault(target.replace(step.target_patterns[0], other), (step, {}))
+        return found
+
+    def floats(self, name: str) -> _Lazy:
+        def read() -> Tensor:
+            value: Any = self.source.read(name, CPU, ADAPTER)
+            is_packed = isinstance(value, QuantizedTensor)
+            floats: Tensor = codec.dequantize(value, dtype="float32") if is_packed else value
+            return floats
+
+        return _Lazy(read)
+
+    def _grouped(self, slot: PackedSlot, converter: Any, by_pattern: Any) -> list[list[str]]:
+        """Checks the shapes before any codes are read."""
+        if converter is None:
+            experts = [self.source.members[name] for name in by_pattern[None]]
+        else:
+            lists = [by_pattern[pattern] for pattern in converter.source_patterns]
+            if len({len(names) for names in lists}) > 1:
+                raise FormatError(f"{self.name}: some of the weights of {slot.name!r} are missing")
+            experts = [list(names) for names in zip(*lists, strict=True)]
+        *stack, rows, cols = self.source.shape(experts[0][0])
+        is_stacked = converter and isinstance(converter.operations[0], loading.MergeModulelist)
+        count = [len(experts)] if is_stacked or len(experts) > 1 else []
+        if (found := (*count, *stack, rows * len(experts[0]), cols)) != slot.shape:
+            raise FormatError(
+                f"{self.name}: the config disagrees with the tensors: {slot.name!r} has shape "
+                f"{found}, but the model needs {slot.shape}"
+            )
+        return experts
+
+    def _require_all(self, model: Any, present: set[str]) -> None:
+        """transformers would fill the gap with random values. A new head may be missing."""
+        ties = model.all_tied_weights_keys
+        present |= {name for pair in ties.items() if present & set(pair) for name in pair}
+        optional = model._keys_to_ignore_on_load_missing or ()
+        for name, _ in model.named_parameters(remove_duplicate=False):
+            is_needed = _OF_A_LAYER.search(name) or name.endswith("embed_tokens.weight")
+            if is_needed and name not in present and not any(re.search(p, name) for p in optional):
+                raise FormatError(
+                    f"{self.name}: the config disagrees with the tensors: the model needs "
+                    f"{name!r}, which is missing"
+                )
+
+
+def _is_router(model: Any, name: str) -> bool:
+    """They are tiny, and read as floats by their own modules."""
+    path = name.rpartition(".")[0]
+    return selection.is_router(path) and not isinstance(model.get_submodule(path), torch.nn.Linear)
+
+
+def _only_joins(converter: Any) -> bool:
+    """Whether it stacks experts, or joins outputs, and does nothing else."""
+    if converter is None:
+        return True
+    steps = [(type(step), getattr(step, "dim", None)) for step in converter.operations]
+    stack, join = (loading.MergeModulelist, 0), loading.Concatenate
+    return len(converter.target_patterns) == 1 and steps in (
+        [stack],
+        [stack, (join, 1)],
+        [(join, 0)],
+    )
