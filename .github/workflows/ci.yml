@@ -32,18 +32,31 @@ jobs:
           echo "$toolkit/bin" >>"$GITHUB_PATH"
       - run: .ci/run
 
+  # .ci/oldest again, on the oldest Python and PyTorch, which .ci/run does not install. Not yet run.
+  oldest:
+    runs-on: ubuntu-24.04
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.10"
+      - run: python -m pip install '.[test]'
+      - run: python -m pip install "$(.ci/floors torch)" 'numpy<2' accelerate
+      - run: .ci/oldest
+      - run: python -m pytest -q --require torch tests/torch tests/optim
+
   wheels:
     uses: ./.github/workflows/wheels.yml
 
   # The one status for branch protection to require.
   passed:
     if: always()
-    needs: [checks, wheels]
+    needs: [checks, oldest, wheels]
     runs-on: ubuntu-24.04
     steps:
       - env:
           RESULTS: ${{ join(needs.*.result, ' ') }}
-        run: test "$RESULTS" = "success success"
+        run: test "$RESULTS" = "success success success"
 
   release:
     if: startsWith(github.ref, 'refs/tags/v')

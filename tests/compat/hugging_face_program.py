@@ -25,7 +25,7 @@ TOKENS = torch.arange(32, device=DEVICE).view(2, 16)
 
 
 def load(name, format=None):
-    options = {"device_map": DEVICE}
+    options = {"device_map": DEVICE, "dtype": torch.float32}
     if format:
         options["quantization_config"] = transformers.BitsAndBytesConfig(**FORMATS[format])
     return transformers.AutoModelForCausalLM.from_pretrained(f"{FOLDER}/{name}", **options)
@@ -33,6 +33,11 @@ def load(name, format=None):
 
 def logits(model):
     return model.eval()(TOKENS).logits.detach()
+
+
+def dequantized(model):
+    takes_dtype = not transformers.__version__.startswith("4.")
+    return model.dequantize(torch.float32) if takes_dtype else model.dequantize().float()
 
 
 def error(found, expected):
@@ -52,7 +57,7 @@ def loads_and_saves():
             torch.save(found.cpu(), f"{FOLDER}/{family}-{format}/logits.pt")
             assert torch.equal(logits(load(f"{family}-{format}")), found)
             assert torch.equal(logits(copy.deepcopy(model)), found)
-            assert error(logits(model.dequantize(torch.float32)), found) < 2e-2
+            assert error(logits(dequantized(model)), found) < 2e-2
 
 
 def reads_what_quantize_model_saves():

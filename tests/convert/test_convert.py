@@ -279,6 +279,8 @@ def test_exemptions_hit_only_their_layers(need):
         ("bert", "--format fp4"),
         ("t5", ""),
         ("qwen3_moe", ""),
+        ("qwen2_moe", "--skip layers.0.self_attn.q_proj"),
+        ("gpt2", "--skip h.1.mlp.c_proj"),
     ],
 )
 def test_bitsandbytes_loads_it(run, transformers, bnb, need, tmp_path, kind, flags):
@@ -286,14 +288,14 @@ def test_bitsandbytes_loads_it(run, transformers, bnb, need, tmp_path, kind, fla
     expected = logits(small_models.save(kind, tmp_path / "source", max_shard_size="200kB"))
     run("quantize", tmp_path / "source", tmp_path / "q", *flags.split())
     model, report = model_class(kind).from_pretrained(
-        tmp_path / "q", device_map="cpu", output_loading_info=True
+        tmp_path / "q", device_map="cpu", dtype="float32", output_loading_info=True
     )
     assert not any(report.values())
     layers = [m for m in model.modules() if isinstance(m, (bnb.nn.Linear4bit, bnb.nn.Linear8bitLt))]
     assert (
         len(layers)
         == len(fb._containers.keys.quantized_names(Checkpoint(str(tmp_path / "q"))))
-        >= 8
+        >= 7
     )
     assert 0 < distance(logits(model), expected) < 0.2
     assert transformers.AutoTokenizer.from_pretrained(tmp_path / "q") is not None

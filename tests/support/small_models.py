@@ -20,6 +20,11 @@ KINDS = {
         "AutoModelForCausalLM",
         _MOE | {"num_experts": 16, "moe_intermediate_size": 128, "head_dim": 32},
     ),
+    "qwen2_moe": (
+        "AutoModelForCausalLM",
+        _MOE
+        | {"num_experts": 8, "moe_intermediate_size": 64, "shared_expert_intermediate_size": 64},
+    ),
     "mixtral": ("AutoModelForCausalLM", _MOE | {"num_local_experts": 8}),
     "nomic_bert": ("AutoModelForMaskedLM", _SIZES | {"intermediate_size": 128}),
     "gpt_oss": ("AutoModelForCausalLM", _MOE | {"num_local_experts": 8, "head_dim": 32}),

@@ -127,8 +127,28 @@ def exemptions(kept: Iterable[str], quantized: Collection[str]) -> list[str]:
     taken = "\n".join(quantized)
     entries = [head for head in _HEADS if head not in taken]
     for layer in kept:
-        steps = layer.split(".")
-        endings = (".".join(steps[i:]) for i in reversed(range(len(steps))))
-        usable = (e for e in endings if re.fullmatch(r"[\w.]*[a-zA-Z][\w.]*", e) and e not in taken)
-        entries.append(next(usable, rf"(\w+\.)?{re.escape(layer)}$"))
+        entries.append(_ending(layer, taken) or rf"(\w+\.)?{re.escape(layer)}$")
+        if "." in entries[-1]:
+            entries += _for_transformers_4(layer, taken)
     return sorted(set(entries))
+
+
+def _ending(layer: str, taken: str) -> str | None:
+    steps = layer.split(".")
+    endings = (".".join(steps[i:]) for i in reversed(range(len(steps))))
+    usable = (e for e in endings if re.fullmatch(r"[\w.]*[a-zA-Z][\w.]*", e) and e not in taken)
+    return next(usable, None)
+
+
+def _for_transformers_4(layer: str, taken: str) -> list[str]:
+    """It matches no ending: only a part of a parent's name, a last name, or a whole name."""
+    parent, _, last = layer.rpartition(".")
+    if ending := _ending(parent, taken):
+        return [ending]
+    word = re.escape(last)
+    if last.isidentifier() and not re.search(rf"{word}(\.|$)|^(\w+\.)?{word}", taken, re.MULTILINE):
+        return [last]
+    if not _ending(layer, taken):
+        return []
+    names = (layer, layer.partition(".")[2], f"model.{layer}", f"transformer.{layer}")
+    return [name for name in names if name not in taken]

@@ -277,6 +277,8 @@ def _forget(module: Any) -> None:
     method = getattr(config, "__dict__", config or {}).get("quant_method")
     if method in _METHODS:
         del settings["quantization_config"]
+    if "quantization_config" not in settings:
+        settings.pop("_pre_quantization_dtype", None)  # which transformers 4 could not save
     if own.get("quantization_method", _METHODS[0]) in _METHODS:
         if own.pop("hf_quantizer", None) is not None:
             own.pop("_weight_conversions", None)

@@ -1,0 +1,13 @@
+"""Imported first, so that an older transformers is named instead of a module that it lacks."""
+
+import transformers
+from packaging.version import Version
+
+OLDEST = "5.17"
+
+if Version(transformers.__version__).release < Version(OLDEST).release:
+    raise ImportError(
+        f"fewbits.hf needs transformers {OLDEST} or later, but this is {transformers.__version__}: "
+        "pip install 'fewbits[hf]'. With transformers 4.57, use `fewbits run` or fewbits.compat",
+        name="transformers",
+    )
