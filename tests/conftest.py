@@ -15,6 +15,11 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 def pytest_addoption(parser):
     parser.addoption("--slow", action="store_true", help="also run the tests marked slow")
     parser.addoption(
+        "--checkpoints",
+        metavar="FOLDER",
+        help="also load each published model in FOLDER, and compare it with its logits.npy",
+    )
+    parser.addoption(
         "--require",
         default="",
         metavar="MODULES",

@@ -1,13 +1,18 @@
 """Every published layout decodes to what its specification says, on every backend."""
 
+import hashlib
+import json
+import pathlib
+
 import fewbits as fb
 import numpy as np
 import published_models as pm
 import pytest
-from fewbits import _arrays
 from fewbits._containers.published.recipe import Field, Gather
 from fewbits._ops import repack
 
+STORED = pathlib.Path(__file__).parents[1] / "stored" / "published"
+LAYERS = json.loads((STORED / "layers.json").read_text())
 V = np.frombuffer(bytes.fromhex("1032a8fc"), np.uint8)
 
 
@@ -60,6 +65,16 @@ def test_symmetric_weights_hold_no_zero_points(tmp_path):
     tensors, _ = pm.gptq(np.random.default_rng(3), (64, 128), sym=True)
     pm.save(tmp_path, pm.under("w.", tensors), pm.CASES["gptq-4"][0])
     assert fb.load_model(tmp_path)["w.weight"].nbytes == 64 * 128 // 2 + 2 * 64 * 4
+
+
+@pytest.mark.parametrize("name", LAYERS)
+def test_layers_that_the_real_tools_wrote(name, backend, tmp_path):
+    """Each is 32 outputs cut from a model that gave its tool's logits, and a digest of them."""
+    stored = fb.load(STORED / "layers.safetensors")
+    own = {key.partition("/")[2]: v for key, v in stored.items() if key.startswith(f"{name}/")}
+    (q,) = placed(pm.save(tmp_path, own, LAYERS[name]["quantization_config"]), backend).values()
+    values = backend.get(fb.dequantize(q)) + np.float32(0)  # without -0
+    assert hashlib.sha256(values.tobytes()).hexdigest() == LAYERS[name]["sha256"]
 
 
 def tiled(data, shape, dtype):
@@ -239,24 +254,23 @@ def test_gguf_decodes_as_the_gguf_package_does(kind, need, tmp_path):
 
 
 @pytest.mark.sanitizer
+@pytest.mark.parametrize("length", [70, 48])
 @pytest.mark.parametrize("bits", [4, 8, 16, 32])
-def test_repacking_gathers_any_fields(bits, backend):
+def test_repacking_gathers_any_fields(bits, length, backend):
     rng = np.random.default_rng(bits)
-    fields = (Field(int(rng.integers(1, 33)), (1201, 3, 11), 5), Field(3, (8, 0, 8), 2, shift=1))
-    shape, order = (3, 5, 70), rng.permutation(70).astype(np.int32)
-    source = rng.integers(256, size=(2 * 1201 + 4 * 3 + 69 * 11 + 5 + fields[0].bits + 7) // 8)
-    number = int.from_bytes(np.uint8(source).tobytes(), "little")
-    for given in (None, order):
-        expected = []
+    shape, order = (2, 3, length), rng.permutation(length).astype(np.int32)
+    for width, stride, given in [(3, 11, order), (3, 3, None), (4, 24, None), (bits - 1, 13, None)]:
+        fields = (Field(width, (1201, 3, stride), 5), Field(3, (8, 0, 8), 2, shift=1))
+        end = 1201 + 2 * 3 + (length - 1) * stride + 5 + width  # so that no byte is spare
+        source = rng.integers(256, size=-(-end // 8), dtype=np.uint8)
+        number, expected = int.from_bytes(source.tobytes(), "little"), []
         for *outer, last in np.ndindex(shape):
             index, total = (*outer, last if given is None else order[last]), -9
-            for width, strides, start, shift in fields:
-                total += (number >> int(start + np.dot(index, strides)) & 2**width - 1) << shift
+            for size, strides, start, shift in fields:
+                total += (number >> int(start + np.dot(index, strides)) & 2**size - 1) << shift
             expected.append(total % 2**bits)
-        data, check = backend.fenced(np.uint8(source))
-        found = repack.gather(data, Gather(shape, bits, fields, -9, given))
-        np.testing.assert_array_equal(_arrays.to_numpy(found), pm.stream(expected, bits, "u1"))
-        check()
+        found = repack.gather(backend.put(source), Gather(shape, bits, fields, -9, given))
+        np.testing.assert_array_equal(backend.get(found), pm.stream(expected, bits, "u1"))
 
 
 @pytest.mark.parametrize("field", [Field(9, (8,)), Field(8, (-8,), 24), Field(8, (2**62,))])

@@ -333,3 +333,18 @@ def gguf_metadata(family="llama", **changes):
         "attention.layer_norm_rms_epsilon": 1e-6,
     } | {name.replace("__", "."): value for name, value in changes.items()}
     return {"general.architecture": family} | under(f"{family}.", options)
+
+
+def tiny_gguf(rng):
+    """The metadata and tensors of a llama with each kind of value, but not all of its weights."""
+    words = {"model": "llama", "tokens": ["<s>", "a", "b", "ab"], "scores": [0.0, -1.0, -2.0, -3.0]}
+    words |= {"token_type": [3, 1, 1, 1], "bos_token_id": 0, "add_bos_token": True}
+    metadata = gguf_metadata() | under("tokenizer.ggml.", words) | {"nested": [[1, 2], [3]]}
+    return metadata, {
+        "token_embd.weight": blocks(rng, "Q4_K", (4, 256)),
+        "blk.0.attn_q.weight": blocks(rng, "Q5_0", (64, 32)),
+        "blk.0.attn_q.bias": floats(np.arange(64)),
+        "blk.0.ffn_gate_exps.weight": blocks(rng, "Q8_0", (2, 3, 32)),
+        "blk.0.ffn_up_exps.weight": blocks(rng, "Q8_0", (2, 3, 32)),
+        "rope_freqs.weight": floats(np.ones(16)),
+    }

@@ -1,0 +1,121 @@
+"""Fuzzes the readers of published formats. The tests run a few seeds, and this runs more:
+
+    python tests/support/fuzz_published.py 20000
+
+A damaged model must be a FormatError, or else load into tensors that can be decoded. Each seed
+makes a few edits to a valid model, since random bytes never get past the header.
+"""
+
+import copy
+import pathlib
+import random
+import sys
+import tempfile
+
+import fewbits as fb
+import numpy as np
+import published_models as pm
+
+READERS = ("gptq", "awq", "round", "ct", "modelopt", "fp8", "mxfp8", "mlx", "gpt-oss", "gguf")
+WORDS = [None, True, "", "gptq", "awq", "fp8", "mxfp4", "float", "group", "block", "yarn", "gguf"]
+NUMBERS = [0, 1, -1, 2, 3, 4, 8, 16, 32, 64, 2**31 - 1, 0.5, 1e30, float("nan")]
+HUGE = [2**31, 2**48, 2**63, 10**400]
+OPTIONS = ["bits", "group_size", "dynamic", "extra_config", "format", "weights", "mode", "w"]
+OPTIONS += ["quant_algo", "quantized_layers", "weight_block_size", "block_structure", "strategy"]
+ENDINGS = ["weight", "scales", "scale", "weight_scale", "weight_zero_point", "g_idx", "biases"]
+DTYPES = ["i1", "u1", "i4", "u4", "i8", "f2", "f4", pm.BF16, pm.E4M3]
+GGUF_KEYS = ["split.count", "split.no", "split.tensors.count", "general.alignment", "general.type"]
+GGUF_KEYS += [f"llama.{key}" for key in ("rope.scaling.type", "expert_count", "rope.scale_linear")]
+
+
+def any_json(dice, depth=2):
+    kind = dice.randrange(5 if depth else 3)
+    if kind < 3:
+        return dice.choice([WORDS, NUMBERS, NUMBERS + HUGE][kind])
+    items = [any_json(dice, depth - 1) for _ in range(dice.randrange(3))]
+    return items if kind == 3 else {dice.choice(OPTIONS): item for item in items}
+
+
+def edit_json(dice, value):
+    """Adds, replaces or removes something, at some depth."""
+    if not isinstance(value, dict) or not dice.randrange(8):
+        return any_json(dice)
+    key = dice.choice([*value, *value, dice.choice(OPTIONS)])
+    if dice.randrange(6):
+        return value | {key: edit_json(dice, value.get(key))}
+    return {other: item for other, item in value.items() if other != key}
+
+
+def edit_array(dice, arrays):
+    key, kind = dice.choice(list(arrays)), dice.randrange(6)
+    array = np.array(arrays[key], order="C")
+    data = array.reshape(-1).view(np.uint8)
+    if kind == 0 and len(arrays) > 1:
+        del arrays[key]
+    elif kind == 1:
+        arrays[f"w.{dice.choice(ENDINGS)}"] = array
+    elif kind == 2:
+        dtype = np.dtype(dice.choice(DTYPES))
+        arrays[key] = np.resize(data, array.size * dtype.itemsize).view(dtype).reshape(array.shape)
+    elif kind == 3:
+        shape = [dice.choice([n, n, 0, 1, n // 2, n + 1, 2 * n]) for n in array.shape]
+        arrays[key] = np.resize(array, dice.choice([shape, shape, shape[1:], [1, *shape]]))
+    elif data.size:
+        data[dice.randrange(data.size)] = dice.choice([0, 1, 127, 128, 255])
+        arrays[key] = array
+
+
+def write_safetensors(reader, dice, rng, folder):
+    if reader == "gpt-oss":
+        settings, (arrays, _) = {"quant_method": "mxfp4"}, pm.mxfp4(rng, (2, 4, 64), ("b", "s"))
+        arrays = {"w_proj_blocks": arrays["b"].reshape(2, 4, 2, 16), "w_proj_scales": arrays["s"]}
+    else:
+        settings, _, write = pm.CASES[dice.choice([c for c in pm.CASES if c.startswith(reader)])]
+        arrays = pm.under("w.", write(rng, (32, 64))[0])
+    for _ in range(dice.randrange(1, 3)):
+        if dice.randrange(2):
+            edit_array(dice, arrays)
+        else:
+            settings = edit_json(dice, copy.deepcopy(settings))
+    return pm.save(folder, arrays, settings)
+
+
+def write_gguf(dice, rng, folder):
+    (metadata, tensors), kind = pm.tiny_gguf(rng), dice.randrange(4)
+    if kind == 0:
+        value = dice.choice([*WORDS[1:], *NUMBERS])
+        metadata[dice.choice([*metadata, *GGUF_KEYS])] = dice.choice([value, value, [value] * 2])
+    elif kind == 1:
+        name = dice.choice(list(tensors))
+        number, shape, data = tensors.pop(name)
+        shape = [dice.choice([n, n, n // 2, 1, 2**63]) for n in shape][dice.randrange(2) :]
+        tensors[dice.choice([name, *tensors])] = dice.choice([number, 0, 2, 30]), shape, data
+    data = bytearray(pm.gguf_bytes(metadata, tensors))
+    if kind == 2:
+        for _ in range(dice.randrange(1, 4)):
+            data[dice.randrange(1100)] = dice.choice([0, 1, 2, 8, 9, 127, 255])
+    (folder / "model.gguf").write_bytes(data[: dice.randrange(len(data))] if kind == 3 else data)
+    return folder / "model.gguf"
+
+
+def check(reader, seed, folder):
+    dice, rng = random.Random(seed), np.random.default_rng(seed)
+    if reader == "gguf":
+        path = write_gguf(dice, rng, folder)
+    else:
+        path = write_safetensors(reader, dice, rng, folder)
+    try:
+        loaded = fb.load_model(path)
+    except fb.FormatError:
+        return "refused"
+    for q in loaded.values():
+        assert not isinstance(q, fb.QuantizedTensor) or fb.dequantize(q).shape == q.shape
+    return "loaded"
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as scratch:
+        for seed in range(int(sys.argv[1])):
+            for reader in READERS:
+                print(f"{reader} {seed}".ljust(20), end="\r")
+                check(reader, seed, pathlib.Path(scratch))
