@@ -1,6 +1,8 @@
 """What has been released stays: the stored files still read, and the public API only grows.
 
-After adding to the API, record it with `python tests/project/test_compatibility.py`.
+After adding to the API, record it:
+
+    PYTHONPATH=tests/support python tests/project/test_compatibility.py
 """
 
 import importlib

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from fewbits._calls.weights import Weight
@@ -40,6 +40,14 @@ class Request(NamedTuple):
         }
 
 
+class Sibling(NamedTuple):
+    """A further weight that meets the same x, with the addresses of its bias and its result."""
+
+    weight: Weight
+    bias: int
+    y: int
+
+
 def kernel_names(backend: Backend) -> list[str]:
     """The rows of the library's kernel table, including those of other targets."""
     pointers = itertools.takewhile(bool, map(backend.lib.fb_kernel_name, itertools.count()))
@@ -49,10 +57,18 @@ def kernel_names(backend: Backend) -> list[str]:
 class Plan:
     """An fb_plan, made. It keeps its weight alive."""
 
-    __slots__ = ("backend", "backward", "struct", "use_dense", "weight", "workspace_bytes")
+    __slots__ = (
+        "backend",
+        "backward",
+        "siblings",
+        "struct",
+        "use_dense",
+        "weight",
+        "workspace_bytes",
+    )
 
-    def __init__(self, weight: Weight, request: Request) -> None:
-        self.weight, self.backward = weight, request.backward
+    def __init__(self, weight: Weight, request: Request, siblings: Sequence[Sibling] = ()) -> None:
+        self.weight, self.backward, self.siblings = weight, request.backward, siblings
         self.backend = backend = weight.backend
         lib = backend.lib
         kernel = lib.FB_ANY_KERNEL
@@ -65,6 +81,8 @@ class Plan:
             "has_dense": request.has_dense,
             "target": backend.target,
             "kernel": kernel,
+            "sibling_count": len(siblings),
+            "siblings": [(each.weight.struct, each.bias, each.y) for each in siblings],
         }
         self.struct = backend.ffi.new("fb_plan*", fields)
         status = lib.fb_make_plan(self.struct)
@@ -78,6 +96,11 @@ class Plan:
     def kernel(self) -> str | None:
         """None if the result is empty."""
         return kernel_names(self.backend)[self.struct.kernel] if self.struct.kernel >= 0 else None
+
+    @property
+    def microseconds(self) -> float:
+        """A rough estimate, for comparing plans."""
+        return float(self.struct.microseconds)
 
     def run(self, x: int, bias: int, offsets: int, y: int, workspace: int, stream: int) -> None:
         status = self.backend.lib.fb_multiply(self.struct, x, bias, offsets, y, workspace, stream)

@@ -10,7 +10,7 @@ from __future__ import annotations
 import sys
 
 from fewbits._errors import FewbitsError
-from fewbits.compat import _finder
+from fewbits.compat import _finder, _transformers
 
 __all__ = ["install"]
 
@@ -37,6 +37,7 @@ def install() -> None:
             )
     sys.modules.pop(_finder.NAME, None)
     sys.meta_path.insert(0, _finder.FINDER)
+    _transformers.install()
     # transformers may have asked, but has not yet acted on the answer.
     utilities = sys.modules.get("transformers.utils.import_utils")
     asked = getattr(utilities, "is_bitsandbytes_available", None)

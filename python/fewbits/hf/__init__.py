@@ -4,5 +4,6 @@ from fewbits.hf import _version  # noqa: F401
 from fewbits.hf._config import FewbitsConfig
 from fewbits.hf._loading import from_pretrained
 from fewbits.hf._takeover import install
+from fewbits.hf._optimize import explain, optimize
 
-__all__ = ["FewbitsConfig", "from_pretrained", "install"]
+__all__ = ["FewbitsConfig", "explain", "from_pretrained", "install", "optimize"]

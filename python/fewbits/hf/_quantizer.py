@@ -21,6 +21,7 @@ from fewbits._ops import codec
 from fewbits._tensor import QuantizedTensor
 from fewbits.hf import _experts, _packed, _weights
 from fewbits.hf._config import METHOD, Calibration, FewbitsConfig
+from fewbits.hf._optimize import optimize_by_default
 from fewbits.hf._weights import LinearSlot, Slot
 from fewbits.torch import dequantize_model
 
@@ -125,6 +126,7 @@ class Quantizer(HfQuantizer):
             if not isinstance(step, WeightConverter)
             or not any(re.search(target, name) for target in step.target_patterns for name in slots)
         ]
+        optimize_by_default(model)
         return model
 
     def encode(self, values: Tensor, **options: Any) -> QuantizedTensor:

@@ -1,0 +1,35 @@
+"""The layers of a decode step, as calls that are bound to fixed addresses and then repeated."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from fewbits._loader import Backend
+
+# Takes a stream, and returns a status for `Backend.check`.
+Call = Callable[[int], int]
+
+KV_CACHE_FIELDS = ("keys", "values", "capacity", "length", "mask", "mask_stride")  # fb_kv_cache
+
+_STRUCTS = {
+    "add_norm": "fb_norm*",
+    "swiglu": "fb_gate*",
+    "attend": "fb_attention*",
+    "multiply_dense": "fb_dense*",
+    "route": "fb_routing*",
+    "combine": "fb_routing*",
+}
+
+
+def bind(backend: Backend, name: str, fields: dict[str, Any]) -> Call:
+    """`fb_<name>`, with these fields in its struct."""
+    struct = backend.ffi.new(_STRUCTS[name], fields)
+    return functools.partial(getattr(backend.lib, f"fb_{name}"), struct, backend.target)
+
+
+def attend_workspace(backend: Backend, fields: dict[str, Any]) -> int:
+    struct, nbytes = backend.ffi.new(_STRUCTS["attend"], fields), backend.ffi.new("int64_t*")
+    backend.check(backend.lib.fb_attend_workspace(struct, backend.target, nbytes))
+    return int(nbytes[0])

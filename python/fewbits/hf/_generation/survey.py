@@ -1,0 +1,128 @@
+"""One walk over a model at the start of each call.
+
+A step holds bare addresses, and settings that it read once. So every call lists all that a step
+could depend on, and steps are kept only while that list stays the same.
+"""
+
+from __future__ import annotations
+
+import functools
+import types
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules import module as torch_module
+
+from fewbits._tensor import QuantizedTensor
+from fewbits.torch._weights import weight_of
+
+_PACKAGES = ("torch", "transformers", "kernels", "peft", "fewbits")
+_SCALARS = frozenset((bool, int, float, str, type(None), torch.dtype, types.FunctionType))
+_BOOKKEEPING = frozenset(vars(nn.Module()))
+# Hooks that do nothing to a step: they serve training, or outputs that were not asked for.
+_IDLE_HOOKS = ("make_inputs_require_grad", "output_capturing_hook")
+
+
+class Unserved(Exception):
+    """Why a call, a model or a kind of step must be left to transformers."""
+
+
+class Survey:
+    def __init__(self, model: Any) -> None:
+        self.weights: dict[tuple[nn.Module, str], QuantizedTensor] = {}
+        # While these live, nothing that a step reads can be freed.
+        self.held: list[Tensor] = []
+        self.fingerprint: list[object] = [_settings(vars(model.config))]
+        if torch_module._global_forward_hooks or torch_module._global_forward_pre_hooks:
+            raise Unserved("a hook is registered on all modules")
+        for name, module in model.named_modules():
+            if fault := _fault_of(module):
+                raise Unserved(f"{name or 'the model'} {fault}")
+            self._note(module, is_root=module is model)
+        devices = {tensor.device for tensor in self.held}
+        if len(devices) != 1:
+            raise Unserved(f"the model is spread over {', '.join(sorted(map(str, devices)))}")
+        (self.device,) = devices
+        self.fingerprint += [(t.data_ptr(), t.dtype, t.shape, t.stride()) for t in self.held]
+
+    def _note(self, module: nn.Module, is_root: bool) -> None:
+        kind, own = type(module), vars(module)
+        self.fingerprint += (id(module), kind, kind.forward)
+        if has_dynamic_rope(module):
+            return  # it changes as it runs, so a step calls it afresh each time
+        for name in ("weight", *(module._modules.get("parametrizations") or ())):
+            if (q := weight_of(module, name)) is not None:
+                self.weights[module, name] = q
+                self.fingerprint += (q._layout, getattr(module, "_threshold", None))
+                self.held += q._parts.values()
+        for tensors in (module._parameters, module._buffers):
+            for tensor in tensors.values():
+                if tensor is None:
+                    continue
+                if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
+                    raise Unserved(f"{kind.__name__} holds a {type(tensor).__name__}")
+                self.held.append(Tensor.detach(tensor))
+        if not is_root:  # generate itself leaves notes there
+            self.fingerprint += [_settings(own[name]) for name in own if name not in _BOOKKEEPING]
+
+
+def has_dynamic_rope(module: nn.Module) -> bool:
+    """Whether it is a rotary embedding whose frequencies depend on the length."""
+    kinds = str(vars(module).get("rope_type", ""))
+    return "dynamic" in kinds or "longrope" in kinds
+
+
+def _settings(value: object) -> object:
+    """A snapshot of the plain data in a value."""
+    if type(value) in _SCALARS:
+        return value
+    if isinstance(value, dict):
+        return [(key, _settings(item)) for key, item in value.items()]
+    if isinstance(value, (list, tuple, set)):
+        return [_settings(item) for item in value]
+    return value.data_ptr() if type(value) is Tensor else None
+
+
+def _fault_of(module: Any) -> str | None:
+    own = vars(module)
+    for hook in (*module._forward_hooks.values(), *module._forward_pre_hooks.values()):
+        is_idle = getattr(hook, "__name__", "").startswith(_IDLE_HOOKS) and _is_stock(hook)
+        if not is_idle and _package_of(hook) != "fewbits":
+            return "has a hook"
+    if "_hf_hook" in own:
+        return "is dispatched by accelerate"
+    if own.get("_compiled_call_impl") is not None:
+        return "is compiled"
+    if "forward" in own and not _is_own_forward(module, own["forward"]):
+        return "has a patched forward"
+    if not _is_stock(type(module).forward):
+        return "has a forward from outside transformers, PEFT and PyTorch"
+    if module.training and _acts_in_training(module):
+        return "is in training mode"
+    if own.get("merged_adapters") and own.get("_disable_adapters"):
+        return "has an adapter that its next call will unmerge"
+    return None
+
+
+def _is_own_forward(module: Any, forward: Any) -> bool:
+    """Undoing a patch leaves the bound method behind."""
+    return _package_of(forward) == "fewbits" or forward == type(module).forward.__get__(module)
+
+
+def _acts_in_training(module: nn.Module) -> bool:
+    """PEFT's new modules start in training mode, which matters only to their dropout."""
+    if isinstance(module, nn.modules.dropout._DropoutNd):
+        return module.p > 0
+    return type(module).__module__.startswith("transformers.models.")
+
+
+def _package_of(function: Any) -> str:
+    """Where its code is. `__module__` would not tell, since functools.wraps copies that."""
+    function = function.func if isinstance(function, functools.partial) else function
+    return str(getattr(function, "__globals__", {}).get("__name__")).partition(".")[0]
+
+
+def _is_stock(function: Any) -> bool:
+    inner = getattr(function, "__wrapped__", None)
+    return _package_of(function) in _PACKAGES and (inner is None or _is_stock(inner))

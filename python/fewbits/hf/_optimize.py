@@ -1,0 +1,152 @@
+"""`optimize` and `explain`.
+
+An optimized model only carries a mark: its modules, their forwards and its state_dict stay as they
+are, so whatever copies, saves, compiles or offloads a model finds nothing new. `generate` looks its
+loop up on the class, so the mark is honoured by one wrapper around GenerationMixin's.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import weakref
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import transformers
+from torch import nn
+from transformers.generation.utils import GenerationMixin
+
+from fewbits import _checks
+from fewbits.hf._generation import loop
+from fewbits.hf._generation.decoder import FUSED, OUT_OF_MEMORY, Calls, Decoder
+from fewbits.hf._generation.step import Step
+from fewbits.hf._generation.survey import Unserved
+
+Model = TypeVar("Model", bound=nn.Module)
+
+_MARK = "_fewbits_optimized"
+_decoders: weakref.WeakKeyDictionary[nn.Module, Decoder] = weakref.WeakKeyDictionary()
+
+
+def optimize(model: Model, *, keep_logits: bool = True) -> Model:
+    """Makes `model.generate` decode with fused layers and a replayed step, where it can.
+
+    Models that fewbits quantizes or loads in `from_pretrained` get this by themselves, unless
+    FEWBITS_OPTIMIZE is 0. It may be called again, on a PEFT model too.
+
+    Args:
+        model: A transformers model, or a wrapper around one. It is changed in place.
+        keep_logits: Must be True: a call with labels returns its logits too.
+
+    Returns:
+        The same model.
+
+    Raises:
+        TypeError: If there is no transformers model in `model`.
+    """
+    if not _checks.flag("optimize: keep_logits", keep_logits):
+        raise ValueError("optimize: keep_logits=False is not supported yet")
+    vars(_inner_model("optimize", model))[_MARK] = True
+    return model
+
+
+def optimize_by_default(model: nn.Module) -> None:
+    """For a model that fewbits has just quantized or loaded."""
+    setting = os.environ.get("FEWBITS_OPTIMIZE") or "1"
+    if _checks.choice("FEWBITS_OPTIMIZE", setting, ("0", "1")) == "1":
+        optimize(model)
+
+
+def explain(model: nn.Module) -> str:
+    """Says what of a model runs fused, what does not, and why.
+
+    Args:
+        model: A transformers model, or a wrapper around one.
+
+    Returns:
+        A few lines of text for people to read. The last says how the latest call ran.
+
+    Raises:
+        TypeError: If there is no transformers model in `model`.
+    """
+    inner = _inner_model("explain", model)
+    title = type(inner).__name__
+    if not vars(inner).get(_MARK):
+        return f"{title} is not optimized: call fewbits.hf.optimize(model)."
+    decoder = _decoders.setdefault(inner, Decoder())
+    lines = [f"{title} is optimized.", *_describe_generation(inner, decoder)]
+    if decoder.last_call:
+        lines.append(f"The last greedy or sampling call ran {decoder.last_call}.")
+    return "\n".join(lines)
+
+
+def _describe_generation(model: Any, decoder: Decoder) -> list[str]:
+    try:
+        if not model.can_generate():
+            raise Unserved("it does not generate")
+        loop.check_model(model)
+        with decoder.turn():
+            device = decoder.examine(model).device
+    except Unserved as reason:
+        return [f"Decoding takes transformers' own path: {reason}."]
+    lines = [f"Not by {kind}: {reason}." for kind, reason in decoder.refusals.items()]
+    if decoder.kind is None:
+        return ["Decoding takes transformers' own path.", *lines]
+    graph = ", replayed as a CUDA graph" if device.type == "cuda" else ""
+    if decoder.kind == FUSED and decoder.left_to_pytorch:
+        lines.append(f"Left to their own forward: {', '.join(decoder.left_to_pytorch)}.")
+    return [f"Decoding runs {decoder.kind}{graph}.", *lines]
+
+
+def _inner_model(operation: str, model: object) -> Any:
+    modules = model.modules() if isinstance(model, nn.Module) else ()
+    for module in modules:
+        if isinstance(module, transformers.PreTrainedModel):
+            return module
+    raise TypeError(
+        f"{operation}: model is a {type(model).__name__} but must be a transformers model, or "
+        "hold one"
+    )
+
+
+def _wrap_loop(own_loop: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(own_loop)
+    def sample(
+        self: Any,
+        input_ids: Any,
+        logits_processor: Any,
+        stopping_criteria: Any,
+        generation_config: Any,
+        synced_gpus: bool = False,
+        streamer: Any = None,
+        **model_kwargs: Any,
+    ) -> Any:
+        leading = (input_ids, logits_processor, stopping_criteria, generation_config)
+        with Calls.one_more(), contextlib.ExitStack() as held:
+            if vars(self).get(_MARK):
+                call = loop.Call(*leading, synced_gpus, streamer, model_kwargs)
+                if step := _step_for(self, call, held):
+                    return loop.generate(self, step, call)
+            return own_loop(self, *leading, synced_gpus, streamer, **model_kwargs)
+
+    return sample
+
+
+def _step_for(model: Any, call: loop.Call, held: contextlib.ExitStack) -> Step | None:
+    """Until `held` closes, the step is this call's alone and the weights cannot be freed."""
+    decoder = _decoders.setdefault(model, Decoder())
+    try:
+        held.enter_context(decoder.turn())
+        survey, step = loop.prepare(model, decoder, call)
+    except (Unserved, *OUT_OF_MEMORY) as error:
+        reason = error if isinstance(error, Unserved) else "memory ran out while it was set up"
+        decoder.last_call = f"transformers' own path: {reason}"
+        return None
+    held.callback(survey.held.clear)
+    decoder.last_call = f"{decoder.kind}{', replayed as a CUDA graph' * step.is_captured}"
+    return step
+
+
+GenerationMixin._sample = _wrap_loop(GenerationMixin._sample)  # type: ignore[method-assign]
