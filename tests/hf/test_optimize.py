@@ -5,6 +5,7 @@ import gc
 import io
 import weakref
 
+import children
 import generation
 import pytest
 from generation import FUSED, OWN, REPLAYED, assert_ran, assert_same, compare, prompt, run
@@ -267,3 +268,24 @@ def test_switching_and_training_adapters(hf, peft, torch, torch_device, name):
         found, _ = compare(*models, inputs, generation.MODELS[name][2], steps=5)
         assert not any(torch.allclose(found.logits[-1], other, atol=0.01) for other in seen)
         seen.append(found.logits[-1])
+
+
+@pytest.mark.parametrize("first", ["", "import transformers.modeling_utils"])
+def test_the_stand_in_optimizes_what_it_loads(hf, first):
+    script = f"""
+{first}
+import fewbits.compat
+fewbits.compat.install()
+import torch, transformers as T
+for config in (T.BitsAndBytesConfig(load_in_4bit=True), None):
+    model = T.AutoModelForCausalLM.from_pretrained(
+        {generation.folder_of("llama").name!r},
+        quantization_config=config, dtype="bfloat16", device_map="cpu",
+    )
+    model.generate(torch.tensor([[5, 6]]), max_new_tokens=3)
+    import fewbits.hf
+    print(fewbits.hf.explain(model).splitlines()[-1])
+"""
+    quantized, floats = children.run_python(script).splitlines()
+    assert f"call ran {FUSED}" in quantized
+    assert "is not optimized" in floats

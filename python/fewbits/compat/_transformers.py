@@ -6,7 +6,7 @@ import functools
 import importlib.abc
 import sys
 from collections.abc import Sequence
-from importlib.machinery import ModuleSpec, PathFinder
+from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from types import ModuleType
 from typing import Any
 
@@ -24,12 +24,16 @@ class _Watcher(importlib.abc.MetaPathFinder):
     def find_spec(
         self, fullname: str, path: Sequence[str] | None = None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
-        spec: Any = PathFinder.find_spec(fullname, path, target) if fullname == _MODULE else None
-        if spec is not None:
-            execute = spec.loader.exec_module
-            spec.loader.exec_module = lambda module: (execute(module), _extend(module))
-        found: ModuleSpec | None = spec
-        return found
+        spec = PathFinder.find_spec(fullname, path, target) if fullname == _MODULE else None
+        if spec is not None and spec.origin:
+            spec.loader = _Loader(fullname, spec.origin)
+        return spec
+
+
+class _Loader(SourceFileLoader):
+    def exec_module(self, module: ModuleType) -> None:
+        super().exec_module(module)
+        _extend(module)
 
 
 def _extend(module: ModuleType) -> None:

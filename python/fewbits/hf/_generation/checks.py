@@ -33,7 +33,7 @@ class Reference:
         twin, draws = twin_of(model), torch.Generator().manual_seed(0)
         words = min(model.config.get_text_config().vocab_size, 1000)
         tokens = torch.randint(words, (ROWS, _PROMPT + 1), generator=draws).to(device)
-        cache = transformers.DynamicCache(config=model.config)
+        cache: Any = transformers.DynamicCache(config=model.config)
         twin(tokens[:, :-1], **{cache_name: cache}, use_cache=True)
         # Updating a dynamic layer replaces its tensors, so shallow copies keep the old ones.
         self.before = copy.copy(cache)
@@ -99,7 +99,7 @@ def check_replayed(model: Any, step: Step, cache_name: str, is_coarse: bool) -> 
 
 def _distance(found: Tensor, expected: Tensor) -> Tensor:
     found, expected = found.flatten(1).float(), expected.flatten(1).float()
-    return ((found - expected).norm(dim=1) / expected.norm(dim=1).clamp(1e-30)).min()
+    return torch.min((found - expected).norm(dim=1) / expected.norm(dim=1).clamp(1e-30))
 
 
 def _require(errors: dict[str, Tensor], tolerance: float) -> None:
@@ -108,10 +108,13 @@ def _require(errors: dict[str, Tensor], tolerance: float) -> None:
             raise Unserved(f"{name} differs from the model's own by {error:.2g}")
 
 
-class _NoHostWaits(TorchDispatchMode):
+class _NoHostWaits(TorchDispatchMode):  # type: ignore[no-untyped-call]
     """Refuses what a graph cannot hold. Found during a capture, it would spoil CUDA's state."""
 
     _TAGS = (torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape)
+
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
 
     def __torch_dispatch__(
         self, func: Callable[..., Any], types: object, args: Any = (), kwargs: Any = None

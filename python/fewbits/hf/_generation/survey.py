@@ -51,7 +51,8 @@ class Survey:
         self.fingerprint += (id(module), kind, kind.forward)
         if has_dynamic_rope(module):
             return  # it changes as it runs, so a step calls it afresh each time
-        for name in ("weight", *(module._modules.get("parametrizations") or ())):
+        parametrized: Any = module._modules.get("parametrizations") or ()
+        for name in ("weight", *parametrized):
             if (q := weight_of(module, name)) is not None:
                 self.weights[module, name] = q
                 self.fingerprint += (q._layout, getattr(module, "_threshold", None))
