@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, is_grad_enabled
 from torch._C import _are_functorch_transforms_active, _get_tracing_state, _len_torch_dispatch_stack
 from torch.autograd import forward_ad
-from torch.compiler import is_compiling
+from torch.compiler import is_dynamo_compiling
 from torch.utils import _python_dispatch
 
 from fewbits._arrays.runners import PlannedCall, Runner
@@ -27,7 +27,7 @@ _GUARDS = getattr(getattr(torch._C, "_dynamo", None), "guards", None)
 def is_observed() -> bool:
     """Whether a compiler, tracer or transform may have to see each operation."""
     return (
-        is_compiling()
+        is_dynamo_compiling()
         or _len_torch_dispatch_stack() > 0
         or _python_dispatch._is_in_torch_dispatch_mode  # also those that precede the dispatcher
         or _get_tracing_state() is not None

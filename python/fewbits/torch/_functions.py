@@ -6,14 +6,15 @@ because the dispatcher would cost as much as all the rest.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import operator
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, is_grad_enabled
 from torch._C import DisableTorchFunctionSubclass, _are_functorch_transforms_active
 from torch.autograd import forward_ad
-from torch.compiler import is_compiling
+from torch.compiler import is_dynamo_compiling
 from torch.utils import _pytree
 
 from fewbits._arrays.torch_runner import is_observed
@@ -21,10 +22,11 @@ from fewbits._ops import codec, products
 from fewbits._ops.plan_cache import MISSES
 from fewbits._ops.products import Product
 from fewbits._tensor import QuantizedTensor
-from fewbits.torch._parts import WeightParts, locate
+from fewbits.torch._parts import Pair, WeightParts, locate
 
 LINEAR = Product()
 
+_version = operator.attrgetter("_version")
 is_any_autocast_enabled: Callable[[], bool] = torch._C._is_any_autocast_enabled
 
 
@@ -41,26 +43,25 @@ def is_traced(x: Tensor) -> bool:
 
 def multiply(
     x: Tensor,
-    weight: WeightParts,
+    weight: Pair,
     bias: Tensor | None = None,
     product: Product = LINEAR,
     offsets: Tensor | None = None,
 ) -> Tensor:
     """x @ W.T + bias, or whichever `product` says. Its gradient keeps only the weight's parts."""
-    y: Tensor
     if is_observed() or type(x) is not Tensor or x.is_meta:
-        y = _multiply_traced(x, weight, bias, product, offsets)
-    elif (x.requires_grad or (bias is not None and bias.requires_grad)) and is_grad_enabled():
-        y = _record(x, weight, bias, product, offsets, run)
-    else:
-        y = run(x, weight, bias, product, offsets)
-    return y  # type: ignore[no-any-return]
+        return _multiply_traced(x, WeightParts(*weight), bias, product, offsets)  # type: ignore[no-any-return]
+    if (x.requires_grad or (bias is not None and bias.requires_grad)) and is_grad_enabled():
+        return _record(x, bias, (WeightParts(*weight), product, offsets, run))  # type: ignore[no-any-return]
+    return run(x, weight, bias, product, offsets)  # type: ignore[no-any-return]
 
 
-def run(x: Tensor, weight: WeightParts, bias: Any, product: Product, offsets: Any) -> Any:
-    """The product itself, unseen by autograd and by tracers."""
-    q, _storages = locate(weight)
-    key = None
+def run(
+    x: Tensor, weight: Pair, bias: Any, product: Product, offsets: Any, place: Any = None
+) -> Any:
+    """The product itself, unseen by autograd and by tracers. `place` is what `locate` gave."""
+    found, _storages = place or locate(weight)
+    q, key = found.q, None
     if not product.grouped:
         key = x.shape, x.dtype, bias is None, product
         try:
@@ -75,9 +76,9 @@ def run(x: Tensor, weight: WeightParts, bias: Any, product: Product, offsets: An
 def _multiply_traced(
     x: Tensor, weight: WeightParts, bias: Tensor | None, product: Product, offsets: Tensor | None
 ) -> Any:
-    if not is_compiling() and _are_functorch_transforms_active():
+    if not is_dynamo_compiling() and _are_functorch_transforms_active():
         function: Any = _Transformable
-        return function.apply(x, weight, bias, product, offsets, _multiply_below)
+        return function.apply(x, bias, (weight, product, offsets, _multiply_below))
     return torch.ops.fewbits.matmul(x, *operands(weight, bias, product, offsets))
 
 
@@ -97,8 +98,10 @@ def differentiable(
     """What `run` gives, connected to autograd if there is need."""
     tracks = is_grad_enabled() and (x.requires_grad or getattr(bias, "requires_grad", False))
     if tracks or forward_ad._current_level >= 0:
-        function: Any = _Transformable if _are_functorch_transforms_active() else _Multiply
-        return function.apply(x, weight, bias, product, offsets, run)
+        if _are_functorch_transforms_active():
+            function: Any = _Transformable
+            return function.apply(x, bias, (weight, product, offsets, run))
+        return _record(x, bias, (weight, product, offsets, run))
     return run(x, weight, bias, product, offsets)
 
 
@@ -106,28 +109,27 @@ def bias_gradient(gradient: Tensor, dtype: torch.dtype) -> Tensor:
     return gradient.unsqueeze(0).flatten(0, -2).sum(0, dtype=torch.float32).to(dtype)
 
 
-def _keep(context: Any, weight: Any, bias: Any, product: Product, offsets: Any) -> None:
+def _keep(context: Any, bias: Any, weight: Any, product: Product, offsets: Any, place: Any) -> None:
     """Not by save_for_backward: hooks that offload activations would copy the frozen weight too.
 
-    Like nn.Linear's view of its weight, the aliases outlast a new `.data` and notice an edit.
+    Like nn.Linear's view of its weight, what is kept outlasts a new `.data` and notices an edit.
     """
     versions = None
     if type(weight) is WeightParts:
-        with DisableTorchFunctionSubclass():
-            weight = WeightParts([part.detach() for part in weight.parts], weight.layout)
-        versions = _versions(weight)
-    is_tensor = isinstance(offsets, Tensor)
-    if is_tensor:
+        if place is None or not place[1]:
+            weight, place = WeightParts([p.detach() for p in weight.parts], weight.layout), None
+        versions = _versions(weight.parts)
+    if offsets is not None and isinstance(offsets, Tensor):
         context.save_for_backward(offsets)
-    bias_dtype = None if bias is None else bias.dtype
-    context.kept = weight, versions, product, offsets, is_tensor, bias_dtype
+    context.kept = weight, place, versions, product, offsets, None if bias is None else bias.dtype
 
 
-def _versions(weight: WeightParts) -> list[int]:
-    try:
-        return [part._version for part in weight.parts]
-    except RuntimeError:  # tensors made in inference mode count no edits
-        return [0 if part.is_inference() else part._version for part in weight.parts]
+def _versions(parts: Sequence[Tensor]) -> list[int]:
+    with DisableTorchFunctionSubclass():
+        try:
+            return [*map(_version, parts)]
+        except RuntimeError:  # tensors made in inference mode count no edits
+            return [0 if part.is_inference() else part._version for part in parts]
 
 
 def _again(x: Tensor, weight: Any, product: Product, offsets: Any) -> Tensor:
@@ -139,33 +141,38 @@ def _again(x: Tensor, weight: Any, product: Product, offsets: Any) -> Tensor:
 
 class _Multiply(torch.autograd.Function):
     @staticmethod
-    def forward(
-        context: Any, x: Tensor, weight: Any, bias: Any, product: Product, offsets: Any, run: Any
-    ) -> Any:
-        _keep(context, weight, bias, product, offsets)
-        return run(x, weight, bias, product, offsets)
+    def forward(context: Any, x: Tensor, bias: Any, rest: tuple[Any, ...]) -> Any:
+        weight, product, offsets, compute = rest
+        if compute is not run:
+            _keep(context, bias, weight, product, offsets, None)
+            return compute(x, weight, bias, product, offsets)
+        place = locate(weight)
+        _keep(context, bias, weight, product, offsets, place)
+        return run(x, weight, bias, product, offsets, place)
 
     @staticmethod
     def backward(context: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        weight, versions, product, offsets, is_saved, bias_dtype = context.kept
+        weight, place, versions, product, offsets, bias_dtype = context.kept
         (gradient,), for_x, for_bias = gradients, None, None
-        if is_saved:
-            (offsets,) = context.saved_tensors
+        if product.grouped:
+            (offsets,) = context.saved_tensors or (offsets,)
         if context.needs_input_grad[0]:
-            if versions is not None and versions != _versions(weight):
+            if versions is not None and versions != _versions(weight.parts):
                 raise RuntimeError(
                     "a quantized weight that is needed for a gradient has been modified by an "
                     "inplace operation since the forward pass, such as load_state_dict"
                 )
+            if place is not None:
+                weight = place[0].recall(weight, place[1])
             for_x = _again(gradient, weight, product.transposed(), offsets)
-        if bias_dtype is not None and context.needs_input_grad[2]:
+        if bias_dtype is not None and context.needs_input_grad[1]:
             for_bias = bias_gradient(gradient, bias_dtype)
-        return for_x, None, for_bias, None, None, None
+        return for_x, for_bias, None
 
     @staticmethod
     def jvp(context: Any, *tangents: Any) -> Tensor:
-        weight, _, product, offsets, _, _ = context.kept
-        of_x, _, of_bias = tangents[:3]
+        weight, _, _, product, offsets, _ = context.kept
+        of_x, of_bias, _ = tangents
         y = _again(of_x, weight, product, offsets)
         return y if of_bias is None else y + of_bias.to(y.dtype)
 
@@ -174,12 +181,14 @@ class _Transformable(_Multiply):
     """The same function in the form that torch.func requires, which is slower to call."""
 
     @staticmethod
-    def forward(x: Any, weight: Any, bias: Any, product: Any, offsets: Any, run: Any) -> Any:  # type: ignore[override]
-        return run(x, weight, bias, product, offsets)
+    def forward(x: Tensor, bias: Any, rest: tuple[Any, ...]) -> Any:  # type: ignore[override]
+        weight, product, offsets, compute = rest
+        return compute(x, weight, bias, product, offsets)
 
     @staticmethod
     def setup_context(context: Any, inputs: tuple[Any, ...], output: Any) -> None:
-        _keep(context, *inputs[1:5])
+        _, bias, (weight, product, offsets, _) = inputs
+        _keep(context, bias, weight, product, offsets, None)
 
     @staticmethod
     def vmap(info: Any, axes: Any, *arguments: Any) -> tuple[Tensor, int]:
@@ -227,22 +236,22 @@ def take_over(
 
 
 def dequantize(weight: WeightParts, dtype: torch.dtype) -> Tensor:
-    operator = torch.ops.fewbits.decode if is_traced(weight.parts[1]) else decode
-    values: Tensor = operator(list(weight.parts), weight.layout, dtype)
+    call = torch.ops.fewbits.decode if is_traced(weight.parts[1]) else decode
+    values: Tensor = call(list(weight.parts), weight.layout, dtype)
     return values
 
 
 def decode(parts: list[Tensor], layout: str, dtype: torch.dtype) -> Any:
-    q, _storages = locate(WeightParts(parts, layout))
-    return codec.dequantize(q, dtype=dtype)
+    found, _storages = locate(WeightParts(parts, layout))
+    return codec.dequantize(found.q, dtype=dtype)
 
 
 def embedding(indices: Tensor, weight: WeightParts, dtype: torch.dtype) -> Tensor:
-    operator = torch.ops.fewbits.decode_rows if is_traced(indices) else decode_rows
-    rows: Tensor = operator(indices, list(weight.parts), weight.layout, dtype)
+    call = torch.ops.fewbits.decode_rows if is_traced(indices) else decode_rows
+    rows: Tensor = call(indices, list(weight.parts), weight.layout, dtype)
     return rows
 
 
 def decode_rows(indices: Tensor, parts: list[Tensor], layout: str, dtype: torch.dtype) -> Any:
-    q, _storages = locate(WeightParts(parts, layout))
-    return codec.embedding(indices, q, dtype=dtype)
+    found, _storages = locate(WeightParts(parts, layout))
+    return codec.embedding(indices, found.q, dtype=dtype)

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol
 
 from torch import Tensor
-from torch.compiler import is_compiling
+from torch.compiler import is_dynamo_compiling
 
 
 class Guard:
@@ -33,19 +32,25 @@ class Guard:
         return Guard, ()
 
 
-def undisturbed(owner: Any, compute: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
-    """compute(x), from one version of the weight that `owner._guard` guards."""
-    if is_compiling():
-        return compute(x)
-    guard = owner._guard
+class Guarded(Protocol):
+    _guard: Guard
+
+    def _compute(self, x: Tensor, /) -> Tensor: ...
+
+
+def undisturbed(self: Guarded, x: Tensor) -> Tensor:
+    """`self._compute(x)`, from one version of the weight that `self._guard` guards."""
+    if is_dynamo_compiling():
+        return self._compute(x)
+    guard = self._guard
     stamp = guard.stamp
     if stamp is not None:
         try:
-            y = compute(x)
+            y = self._compute(x)
             if guard.stamp is stamp:
                 return y
         except Exception:
             if guard.stamp is stamp:
                 raise
     with guard.lock:
-        return compute(x)
+        return self._compute(x)

@@ -75,8 +75,7 @@ class QuantizedLinear(QuantizedModule, nn.Linear):
     def _shape(self) -> tuple[int, int]:
         return self.out_features, self.in_features
 
-    def forward(self, x: Tensor) -> Tensor:
-        return undisturbed(self, self._compute, x)
+    forward = undisturbed
 
     def _compute(self, x: Tensor) -> Tensor:
         own, threshold = self._parameters, self._threshold
@@ -128,7 +127,7 @@ class QuantizedEmbedding(QuantizedModule, nn.Embedding):
         return super()._apply(fn, recurse)
 
     def forward(self, input: Tensor) -> Tensor:
-        return undisturbed(self, self._compute, input)
+        return undisturbed(self, input)
 
     def _compute(self, indices: Tensor) -> Tensor:
         return _functions.embedding(indices, self._parts(), self.dtype)

@@ -24,6 +24,7 @@ class QuantizedModule(nn.Module):
     weight: Any
     _remembered: Any  # the scales
     _guard: Guard
+    _keeps_floats = False  # and trains them, as LLM.int8 can
 
     # How the scales are held. The facade overrides these.
 

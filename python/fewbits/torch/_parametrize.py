@@ -44,12 +44,12 @@ class Decoder(nn.Module):
     def forward(self, codes: Tensor) -> Tensor:
         values = self.decoded
         if values is None or not self.in_call:
-            values = undisturbed(self, self._decode, codes)
+            values = undisturbed(self, codes)
             if self.in_call:
                 self.decoded = values
         return values
 
-    def _decode(self, codes: Tensor) -> Tensor:
+    def _compute(self, codes: Tensor) -> Tensor:
         values = _functions.dequantize(self.quant_state._pack(codes), self.dtype)
         return values.mT.contiguous() if self.is_transposed else values
 

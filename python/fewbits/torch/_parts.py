@@ -34,6 +34,10 @@ class WeightParts(NamedTuple):
         return Layout.from_text(self.layout).shape
 
 
+# The same as a plain tuple, which takes a tenth of the time to make.
+Pair = tuple[Sequence[Tensor], str]
+
+
 class Scales:
     """All of a weight but its codes, in any format. A QuantState serves in its place."""
 
@@ -88,24 +92,43 @@ def quantize_like(values: Tensor, weight: WeightParts) -> WeightParts:
 
 def to_tensor(weight: WeightParts) -> QuantizedTensor:
     """Checked, and keeping its memory alive. Only parts that are out of place are copied."""
-    known, storages = locate(weight)
+    found, storages = locate(weight)
     if not storages:
-        return known
+        return found.q
     parts = {}
     with DisableTorchFunctionSubclass():
-        for (name, model), part in zip(known._parts.items(), weight.parts, strict=True):
-            alias = part.detach()
-            if alias.dtype is not model.dtype or alias.shape != model.shape:
-                alias = alias.view(-1).view(model.dtype).view(model.shape)
-            parts[name] = alias
-    return _tensor.assemble(known._layout, parts)
+        for (name, shape, dtype), part in zip(found.forms, weight.parts, strict=True):
+            if part.dtype is not dtype:
+                part = part.view(-1).view(dtype)
+            parts[name] = part.detach() if part.shape == shape else part.view(*shape)
+    return _tensor.assemble(found.q._layout, parts)
 
 
-# By the addresses of its parts: a weight that owns no memory, and each part's storage and its size.
-_located: dict[tuple[Any, ...], tuple[QuantizedTensor, list[tuple[Any, int]]]] = {}
+class Located(NamedTuple):
+    """A weight at known addresses. If it has storages, it owns none of its memory."""
+
+    q: QuantizedTensor  # which has the plan cache
+    storages: Sequence[tuple[weakref.ref[UntypedStorage], int]] = ()  # and the size of each
+    addresses: tuple[int, ...] = ()
+    offsets: Sequence[int] = ()  # of each part in its storage
+    forms: Sequence[tuple[str, torch.Size, torch.dtype]] = ()
+
+    def recall(self, weight: WeightParts, storages: list[UntypedStorage]) -> WeightParts:
+        """The weight that was located, even if its tensors have been given other `.data` since."""
+        with DisableTorchFunctionSubclass():
+            if tuple(map(_data_ptr, weight.parts)) == self.addresses:
+                return weight
+        if [storage.nbytes() for storage in storages] != [size for _, size in self.storages]:
+            raise RuntimeError("a quantized weight that is needed for a gradient has been freed")
+        places = zip(self.q._parts.values(), storages, self.offsets, strict=True)
+        parts = [like.new_empty(0).set_(storage, at, like.shape) for like, storage, at in places]
+        return WeightParts(parts, weight.layout)
 
 
-def locate(weight: WeightParts) -> tuple[QuantizedTensor, list[UntypedStorage]]:
+_located: dict[tuple[Any, ...], Located] = {}
+
+
+def locate(weight: Pair) -> tuple[Located, list[UntypedStorage]]:
     """The weight with its plan cache, and the storages to hold for as long as it is used.
 
     Offloading and FSDP swap or free a parameter's memory unannounced, so a QuantizedTensor that a
@@ -115,30 +138,32 @@ def locate(weight: WeightParts) -> tuple[QuantizedTensor, list[UntypedStorage]]:
     parts, layout = weight
     try:
         with DisableTorchFunctionSubclass():
-            codes = parts[0]
-            sizes = codes.nbytes, parts[1].nbytes
-            key = (layout, sizes, codes.is_contiguous(), *map(_data_ptr, parts))
-        q, references = _located[key]
+            codes, scales = parts[0], parts[1]
+            sizes = codes.nbytes, scales.nbytes, codes.is_contiguous()
+            key: tuple[Any, ...] = layout, sizes, _data_ptr(codes), _data_ptr(scales)
+            if len(parts) > 2:
+                key += tuple(map(_data_ptr, parts[2:]))
+        found = _located[key]
     except KeyError:
         return _learn(key, weight)
     except (RuntimeError, TypeError, AttributeError, IndexError):  # not plain tensors
-        return _checked(weight), []
+        return Located(_checked(weight)), []
     storages = []
-    for reference, nbytes in references:
+    for reference, nbytes in found.storages:
         storage = reference()
         if storage is None or storage.nbytes() != nbytes:
             return _learn(key, weight)
         storages.append(storage)
-    return q, storages
+    return found, storages
 
 
-def _checked(weight: WeightParts) -> QuantizedTensor:
-    layout = Layout.from_text(weight.layout)
+def _checked(weight: Pair) -> QuantizedTensor:
+    tensors, layout = weight[0], Layout.from_text(weight[1])
     specs = layout.parts()
-    if len(weight.parts) != len(specs) or not all(isinstance(p, Tensor) for p in weight.parts):
+    if len(tensors) != len(specs) or not all(isinstance(part, Tensor) for part in tensors):
         raise TypeError(f"a weight in {layout.format} needs a tensor for each of {list(specs)}")
     parts: dict[str, Tensor] = {}
-    for (name, (_, dtype)), given in zip(specs.items(), weight.parts, strict=True):
+    for (name, (_, dtype)), given in zip(specs.items(), tensors, strict=True):
         part = _arrays.accept(f"the weight's {name}", given)[1]
         # A module that knows nothing of scales moves the codes without them, or casts them.
         if parts:
@@ -148,22 +173,27 @@ def _checked(weight: WeightParts) -> QuantizedTensor:
     return _tensor.from_parts(layout, parts)
 
 
-def _learn(key: tuple[Any, ...], weight: WeightParts) -> tuple[QuantizedTensor, list[Any]]:
+def _learn(key: tuple[Any, ...], weight: Pair) -> tuple[Located, list[UntypedStorage]]:
     q = _checked(weight)
-    addresses = tuple(map(_data_ptr, q._parts.values()))
+    parts = q._parts.values()
+    addresses = tuple(map(_data_ptr, parts))
     if addresses != key[-len(addresses) :] or not all(addresses):
-        return q, []
+        return Located(q), []
 
     def forget(_: object, located: dict[Any, Any] = _located) -> None:
         located.pop(key, None)
 
-    storages = [part.untyped_storage() for part in q._parts.values()]
-    references = [(weakref.ref(storage, forget), storage.nbytes()) for storage in storages]
-    borrowed = _tensor.assemble(q._layout, {name: _borrow(p) for name, p in q._parts.items()})
+    storages = [part.untyped_storage() for part in parts]
     if len(_located) >= MAX_LOCATED:
         _located.clear()
-    _located[key] = borrowed, references
-    return borrowed, storages
+    found = _located[key] = Located(
+        _tensor.assemble(q._layout, {name: _borrow(part) for name, part in q._parts.items()}),
+        [(weakref.ref(storage, forget), storage.nbytes()) for storage in storages],
+        addresses,
+        [part.storage_offset() for part in parts],
+        [(name, part.shape, part.dtype) for name, part in q._parts.items()],
+    )
+    return found, storages
 
 
 def _borrow(tensor: Tensor) -> Tensor:

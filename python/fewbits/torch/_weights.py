@@ -22,7 +22,7 @@ from fewbits.torch._parts import WeightParts
 def parts_of(module: nn.Module, name: str = "weight") -> WeightParts | None:
     """The live tensors, for `_functions`. None unless the module computes with just these codes."""
     if isinstance(module, QuantizedModule):
-        keeps_floats = getattr(module, "_keeps_floats", False) and module._scales() is None
+        keeps_floats = module._keeps_floats and module._scales() is None
         return None if name != "weight" or keeps_floats else module._parts()
     return _parametrize.parts_of(module, name)
 

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from fewbits import _checks
 from fewbits.torch._bitsandbytes.modules import Facade4bit, Facade8bit
+from fewbits.torch._bitsandbytes.parameters import Params4bit
 from fewbits.torch._functions import autocast_dtype, is_any_autocast_enabled, multiply
 from fewbits.torch._layers import QuantizedLinear
 from fewbits.torch._operators import trainable_int8
@@ -68,9 +69,12 @@ class Linear4bit(Facade4bit, QuantizedLinear):
             wanted = self._compute_dtype(given)
         if is_any_autocast_enabled():
             wanted = autocast_dtype(x) or wanted
+        codes: Any = own.get("weight")
+        state = codes.quant_state if type(codes) is Params4bit else None
+        weight = self._parts() if state is None else state._pair(codes)
         if wanted is given:
-            return multiply(x, self._parts(), bias)
-        return multiply(x.to(wanted), self._parts(), bias).to(given)
+            return multiply(x, weight, bias)
+        return multiply(x.to(wanted), weight, bias).to(given)
 
 
 class _NamedLinear4bit(Linear4bit):

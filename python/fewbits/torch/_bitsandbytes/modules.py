@@ -165,7 +165,6 @@ class Facade4bit(Facade):
 
 class Facade8bit(Facade):
     weight_format = 0  # row-major; bitsandbytes once had tiled layouts too
-    _keeps_floats = False
 
     @property
     def SCB(self) -> Tensor | None:

@@ -23,7 +23,7 @@ from fewbits._formats.layout import FOUR_BIT, Layout, check_blocksize
 from fewbits._formats.levels import four_bit_table
 from fewbits._ops import codec
 from fewbits.torch import _checkpoint, _parts
-from fewbits.torch._parts import WeightParts, stationary
+from fewbits.torch._parts import Pair, WeightParts, stationary
 
 _JSON_KEY = "quant_state.bitsandbytes__"
 _TENSOR_KEYS = ("absmax", "quant_map", "nested_absmax", "nested_quant_map")
@@ -97,6 +97,7 @@ class QuantState:
 
     __module__ = "fewbits.torch"
 
+    _layout: tuple[Any, str] = (None, "")  # as text, with the nested blocksize that it is for
     valid_quant_types = FOUR_BIT
     valid_qs_type_keys: ClassVar = [f"bitsandbytes__{name}" for name in ("fp4", "nf4")]
     valid_qs_keys: ClassVar = [
@@ -135,6 +136,8 @@ class QuantState:
         elif name == "offset" and value is not None and not isinstance(value, Tensor):
             value = torch.tensor(value, dtype=torch.float32, device=self.absmax.device)
         super().__setattr__(name, value)
+        if name in ("shape", "blocksize", "quant_type", "dtype"):
+            vars(self).pop("_layout", None)
 
     @classmethod
     def from_dict(
@@ -193,7 +196,7 @@ class QuantState:
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, QuantState):
             return NotImplemented
-        pairs = ((value, vars(other).get(name)) for name, value in vars(self).items())
+        pairs = ((value, vars(other).get(name)) for name, value in vars(self).items() if name[0] != "_")
         return all(
             isinstance(b, Tensor) and torch.equal(a.cpu(), b.cpu())
             if isinstance(a, Tensor)
@@ -234,7 +237,9 @@ class QuantState:
             inner = cls(nested[0], None, nested[1], layout.nested_blocksize, None, torch.float32)
             offset = nested[2].view(())
         fields = (layout.shape, None, layout.blocksize, layout.format, _DTYPES[layout.dtype.name])
-        return cls(scales, *fields, offset, inner)
+        state = cls(scales, *fields, offset, inner)
+        state._layout = layout.nested_blocksize, weight.layout
+        return state
 
     @classmethod
     def _quantize(cls, values: Tensor, format: str, **options: Any) -> tuple[Tensor, QuantState]:
@@ -249,16 +254,23 @@ class QuantState:
             _checkpoint.read({"weight": codes, **saved}, "weight", None)
 
     def _pack(self, codes: Tensor) -> WeightParts:
+        return WeightParts(*self._pair(codes))
+
+    def _pair(self, codes: Tensor) -> Pair:
         scales, inner = self.absmax, self.state2
         parts: Any = (codes, scales)
         nested = 0
         # Programs that decode nested scales in place may leave state2 behind.
         if inner is not None and (self.nested or scales.dtype is torch.uint8):
             parts, nested = (codes, scales, inner.absmax, inner.code, self.offset), inner.blocksize
-        text = _traced_layout_text if is_compiling() else _layout_text
-        return WeightParts(
-            parts, text(self.quant_type, self.shape, self.dtype, self.blocksize, nested)
-        )
+        known, text = self._layout
+        if known != nested:
+            fields = self.quant_type, self.shape, self.dtype, self.blocksize, nested
+            if is_compiling():
+                return parts, _traced_layout_text(*fields)
+            text = _layout_text(*fields)
+            self._layout = nested, text
+        return parts, text
 
     def _convert(self, convert: Callable[[Tensor], Tensor]) -> None:
         for name in ("absmax", "code", "offset"):
