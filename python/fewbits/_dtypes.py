@@ -13,6 +13,7 @@ import numpy as np
 
 DType: TypeAlias = "np.dtype[Any]"
 Shape: TypeAlias = tuple[int, ...]
+HostArray: TypeAlias = "np.ndarray[Any, Any]"
 
 FLOAT32: DType = np.dtype(np.float32)
 FLOAT16: DType = np.dtype(np.float16)

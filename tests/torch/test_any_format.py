@@ -7,24 +7,14 @@ import pickle
 import fewbits as fb
 import numpy as np
 import pytest
+from format_cases import FORMATS, random_weight
 from reference import INT8_TOLERANCE, TOLERANCE
 
-RECIPES = {
-    "nested-nf4": {"format": "nf4", "nested": True},
-    "dynamic8": {"format": "dynamic8", "nested": True},
-    "int8": {"format": "int8"},
-}
 
-
-@pytest.fixture(params=RECIPES)
+@pytest.fixture(params=["fp4", "int8", "gptq_act_order", "mlx_bfloat16", "nvfp4", "q4_k"])
 def draw(request):
     """Makes weights of one format, as NumPy arrays."""
-
-    def make(shape=(32, 256), seed=0):
-        values = np.random.default_rng(seed).standard_normal(shape, np.float32)
-        return fb.quantize(values, **RECIPES[request.param])
-
-    return make
+    return lambda shape=(32, 256), seed=0: random_weight(request.param, shape, seed=seed)
 
 
 @pytest.fixture
@@ -84,7 +74,7 @@ def test_no_copy_is_made_and_no_cast_reaches_the_parts(torch, ft, weights, layer
 
 @pytest.mark.parametrize("target", ["same", "other", "meta", "emptied", "assigned"])
 def test_loading(torch, ft, weights, draw, layer, x, target):
-    q = fb.quantize(torch.randn(32, 256), "fp4") if target == "other" else draw(seed=1)
+    q = fb.quantize(torch.randn(32, 256), "nf4") if target == "other" else draw(seed=1)
     twin = ft.QuantizedLinear(q, torch.zeros(32)).to(x.device)
     before = weights.weight_of(twin)
     if target in ("meta", "emptied"):
@@ -150,7 +140,7 @@ def test_experts(torch, ft, weights, draw, torch_device):
     assert torch.equal(module.half().type(torch.float32).w, expected)
     assert torch.equal(fb.dequantize(weights.weight_of(module, "w")), expected)
     assert module.state_dict().keys() == q.to_dict("w").keys()
-    for other in (experts(draw((3, 8, 256), 1)), experts(fb.quantize(expected, "fp4"))):
+    for other in (experts(draw((3, 8, 256), 1)), experts(fb.quantize(expected, "nf4"))):
         other.load_state_dict(module.state_dict())
         assert torch.equal(copy.deepcopy(other).w, expected)
     with pytest.raises(fb.FormatError, match="shape"):
@@ -184,3 +174,11 @@ def test_bad_arguments(torch, ft):
         ft.LinearNF4(64, 8, False).load_state_dict(
             fb.quantize(torch.randn(8, 64), "dynamic8").to_dict("weight")
         )
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_every_format(torch, ft, x, format):
+    q = random_weight(format, (32, 256))
+    layer = ft.QuantizedLinear(random_weight(format, (32, 256), seed=1)).to(x.device).half()
+    layer.load_state_dict(ft.QuantizedLinear(q).state_dict())
+    assert torch.equal(layer(x), fb.linear(x, q.to(str(x.device))))

@@ -9,13 +9,11 @@ import math
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
-import numpy as np
-
 from fewbits._arrays.runners import PlannedCall, Runner
 from fewbits._dtypes import CODES, FLOATS, DType, Shape
+from fewbits._dtypes import HostArray as HostArray
 
 Array: TypeAlias = Any  # of any supported library
-HostArray: TypeAlias = "np.ndarray[Any, Any]"
 
 
 class Adapter(abc.ABC):

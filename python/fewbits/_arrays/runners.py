@@ -8,15 +8,13 @@ refer to its QuantizedTensor, or a cycle would delay freeing the weight.
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from fewbits._calls.products import Plan
 from fewbits._dtypes import UINT8, DType, Shape
 from fewbits._loader import state
-
-if TYPE_CHECKING:
-    from fewbits._calls.products import Plan
 
 Runner = Callable[[Any, Any], Any]
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -73,8 +74,12 @@ _VERSIONS_TAKE_LISTS = torch.__version__ >= "2.5"
 
 def _refuse_tracing() -> None:
     """A tracer cannot see a kernel write, so its graph would return uninitialised memory."""
+    if torch.compiler.is_dynamo_compiling() or not torch_runner.is_observed():
+        return
     proxy = torch._C._TorchDispatchModeKey.PROXY
-    if torch._C._get_tracing_state() or torch._C._get_dispatch_mode(proxy) is not None:
+    ops: Any = torch._ops
+    modes = torch._C._get_dispatch_mode(proxy), ops._get_dispatch_mode_pre_dispatch(proxy)
+    if torch._C._get_tracing_state() or modes != (None, None):
         raise TypeError(
             "this operation cannot be traced: only the layers of fewbits.torch can, and products "
             "with a weight of PyTorch tensors that have neither `out` nor `stream`"

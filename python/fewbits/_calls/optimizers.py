@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from fewbits._arrays import HostArray
+from fewbits._dtypes import HostArray
 from fewbits._loader import Backend
 
 SLOTS = 3

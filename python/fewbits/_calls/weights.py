@@ -2,39 +2,20 @@
 
 from __future__ import annotations
 
-import functools
-from typing import Any
+from typing import Any, Protocol
 
-from fewbits._arrays import HostArray
-from fewbits._dtypes import CODES, DType
-from fewbits._formats.format import NUMBERS, Format
-from fewbits._formats.layout import PARTS, Layout
+from fewbits._dtypes import CODES, DType, HostArray
 from fewbits._loader import Backend
 
 METHODS = ("absmax", "search")  # in the order of fb_method
-_NUMBERS = (None, *NUMBERS)
+PARTS = (  # in the order of fb_part
+    *("codes", "scales", "table", "nested_scales", "nested_table", "nested_offset"),
+    *("zero_points", "mins", "nested_mins", "positions"),
+)
 
 
-@functools.lru_cache(256)
-def _describe_format(spec: Format) -> dict[str, Any]:
-    kinds = {field: getattr(spec, field) for field in ("codes", "scales", "nested")}
-    same = ("nested_divides", "zero_points", "mins", "permuted", "flat", "block_rows", "center")
-    return {
-        **{field: _NUMBERS.index(kind) for field, kind in kinds.items()},
-        **{field: getattr(spec, field) for field in (*same, "gain", "levels")},
-    }
-
-
-def describe(layout: Layout) -> dict[str, Any]:
-    """The fields of fb_weight that are not addresses."""
-    return {
-        "format": _describe_format(layout.spec),
-        "rows": layout.rows,
-        "cols": layout.cols,
-        "matrix_rows": layout.matrix_rows,
-        "blocksize": layout.blocksize,
-        "nested_blocksize": layout.nested_blocksize,
-    }
+class Layout(Protocol):
+    def native_fields(self) -> dict[str, Any]: ...
 
 
 class Weight:
@@ -48,7 +29,7 @@ class Weight:
         self.backend, self.addresses, self.owner = backend, addresses, owner
         parts = [addresses.get(name, 0) for name in PARTS]
         fields = {"size": backend.ffi.sizeof("fb_weight"), "parts": parts}
-        self.struct = backend.ffi.new("fb_weight*", describe(layout) | fields)
+        self.struct = backend.ffi.new("fb_weight*", layout.native_fields() | fields)
 
 
 class QuantizeOptions:

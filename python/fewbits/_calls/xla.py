@@ -7,9 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from fewbits._arrays import HostArray
-from fewbits._dtypes import UINT8
-from fewbits._formats.layout import PARTS
+from fewbits._calls.weights import PARTS
+from fewbits._dtypes import UINT8, HostArray
 from fewbits._loader import Backend
 
 

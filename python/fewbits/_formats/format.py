@@ -114,6 +114,16 @@ class Format:
         """The format with some fields changed."""
         return _variant(self, **changes) if changes else self
 
+    @functools.cached_property
+    def native_fields(self) -> dict[str, Any]:
+        """Those of fb_format."""
+        kinds, numbers = ("codes", "scales", "nested"), (None, *NUMBERS)
+        same = ("nested_divides", "zero_points", "mins", "permuted", "flat", "block_rows", "center")
+        return {
+            **{field: numbers.index(getattr(self, field)) for field in kinds},
+            **{field: getattr(self, field) for field in (*same, "gain", "levels")},
+        }
+
     def to_json(self) -> dict[str, Any]:
         """The fields that differ from their defaults, so those must never change."""
         fields = {

@@ -19,10 +19,6 @@ __all__ = ["MAX_ELEMENTS", "NESTED_BLOCKSIZE", "Layout"]
 FORMATS = ("nf4", "fp4", "dynamic8", "int8")  # that quantize() writes
 FOUR_BIT = ("nf4", "fp4")  # of bitsandbytes
 FOUR_BIT_BLOCKSIZES = tuple(2**power for power in range(5, 13))
-PARTS = (  # in the order of fb_part
-    *("codes", "scales", "table", "nested_scales", "nested_table", "nested_offset"),
-    *("zero_points", "mins", "nested_mins", "positions"),
-)
 TABLE_SIZE = 256
 MAX_DIMENSIONS = 32
 MAX_TEXT_BYTES = 2**16
@@ -156,6 +152,17 @@ class Layout:
         codes = (*self.shape[:-1], self.cols // 2) if self.spec.bits == 4 else self.shape
         bands = tuple(-(-rows // self.spec.block_rows) for rows in self.shape[-2:-1])
         return codes, (*self.shape[:-2], *bands, self.row_blocks)
+
+    def native_fields(self) -> dict[str, Any]:
+        """Those of fb_weight that are not addresses."""
+        return {
+            "format": self.spec.native_fields,
+            "rows": self.rows,
+            "cols": self.cols,
+            "matrix_rows": self.matrix_rows,
+            "blocksize": self.blocksize,
+            "nested_blocksize": self.nested_blocksize,
+        }
 
     def to_text(self) -> str:
         """JSON that needs no catalog to be read. Files, pickles and exported programs store it."""

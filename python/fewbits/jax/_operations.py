@@ -116,7 +116,7 @@ def _quantize(
         return weights.quantize_workspace(_stand_in(backend, layout), options)
 
     fields = {
-        "weight": weights.describe(layout),
+        "weight": layout.native_fields(),
         "dtype": CODES[w.dtype],
         "method": weights.METHODS.index(method),
         "has_levels": levels is not None,
@@ -147,7 +147,7 @@ def embedding(indices: Array, q: QuantizedTensor, dtype: DType, stream: object) 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
 def _decode(where: Backends, layout: Layout, dtype: DType, parts: Parts, indices: Array) -> Array:
     parts = jax.lax.stop_gradient(parts)
-    fields = {"weight": weights.describe(layout), "dtype": CODES[dtype]}
+    fields = {"weight": layout.native_fields(), "dtype": CODES[dtype]}
     if indices is None:
         return _ffi.call(where, "dequantize", fields, parts, {"y": (layout.shape, dtype)})["y"]
 
@@ -230,7 +230,7 @@ def _plain_multiply(
         return _ffi.call(
             where,
             "multiply",
-            {"weight": weights.describe(layout), **request.fields()},
+            {"weight": layout.native_fields(), **request.fields()},
             {**parts, "x": x, "bias": bias, "indices": offsets},
             {"y": (product.result_shape(x.shape, layout.shape), x.dtype)},
             lambda backend: Plan(_stand_in(backend, layout), request).workspace_bytes,

@@ -3,29 +3,42 @@
 from __future__ import annotations
 
 import threading
+import time
+from threading import get_ident
 from typing import Any, Protocol
 
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
+_POLL_SECONDS = 1e-4
+
 
 class Guard:
-    """A sequence lock. A change happens in `with guard`; a call that one overlaps is made again."""
+    """A readers-writer lock whose readers pay one append. A change happens in `with guard`."""
 
-    __slots__ = ("depth", "lock", "stamp")
+    __slots__ = ("callers", "lock", "suspended")
 
     def __init__(self) -> None:
-        self.lock, self.depth = threading.RLock(), 0
-        self.stamp: object = object()  # None during a change, and new after it
+        self.lock = threading.RLock()
+        self.callers: list[int] = []  # the threads that are computing
+        self.suspended: list[int] = []  # for each open change, the calls of its own thread
 
     def __enter__(self) -> None:
+        # A call may quantize its layer. It steps aside, or two that did would wait for each other.
+        own = self.callers.count(get_ident())
+        for _ in range(own):
+            self.callers.remove(get_ident())
         self.lock.acquire()
-        self.depth, self.stamp = self.depth + 1, None
+        self.suspended.append(own)
+        try:
+            while self.callers:
+                time.sleep(_POLL_SECONDS)
+        except BaseException:
+            self.__exit__()
+            raise
 
     def __exit__(self, *_: object) -> None:
-        self.depth -= 1
-        if not self.depth:
-            self.stamp = object()
+        self.callers.extend([get_ident()] * self.suspended.pop())
         self.lock.release()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -42,15 +55,14 @@ def undisturbed(self: Guarded, x: Tensor) -> Tensor:
     """`self._compute(x)`, from one version of the weight that `self._guard` guards."""
     if is_dynamo_compiling():
         return self._compute(x)
-    guard = self._guard
-    stamp = guard.stamp
-    if stamp is not None:
-        try:
-            y = self._compute(x)
-            if guard.stamp is stamp:
-                return y
-        except Exception:
-            if guard.stamp is stamp:
-                raise
+    guard, thread = self._guard, get_ident()
+    callers = guard.callers
+    try:
+        callers.append(thread)
+        if not guard.suspended:
+            return self._compute(x)
+    finally:
+        if thread in callers:  # unless an interrupt came while it had stepped aside
+            callers.remove(thread)
     with guard.lock:
         return self._compute(x)

@@ -17,7 +17,7 @@ from fewbits._errors import FormatError
 from fewbits.torch import _checkpoint
 from fewbits.torch._checkpoint import is_sharded
 from fewbits.torch._guard import Guard
-from fewbits.torch._parts import Conversion, Scales, WeightParts, keep_bits
+from fewbits.torch._parts import Conversion, Scales, WeightParts, keep_bits, ordinary
 
 
 class QuantizedModule(nn.Module):
@@ -50,7 +50,7 @@ class QuantizedModule(nn.Module):
         return weight
 
     def _parameter(self, codes: Tensor, scales: Any) -> nn.Parameter:
-        parameter = nn.Parameter(codes, requires_grad=False)
+        parameter = nn.Parameter(ordinary(codes), requires_grad=False)
         vars(parameter)["quant_state"] = scales
         return parameter
 
@@ -100,10 +100,10 @@ class QuantizedModule(nn.Module):
     def _install(self, new: nn.Parameter) -> None:
         """Keeps the parameter's identity if it can, for the sake of ties and optimizers."""
         old = self.weight
-        if type(old) is type(new) and old.is_meta == new.is_meta and not old.is_inference():
+        if type(old) is type(new) and old.is_meta == new.is_meta:
             with torch.inference_mode(False):
                 old.requires_grad = False
-                old.data = new.data.clone() if new.is_inference() else new.data
+                old.data = new.data
                 old.requires_grad = new.requires_grad
             old.__dict__.update(new.__dict__)
         else:
@@ -221,8 +221,7 @@ class QuantizedModule(nn.Module):
             self._load_shard(data, has_scales=True)
             self._remember(scales)
         elif assign or not _checkpoint.overwrite(old, new):
-            with torch.inference_mode(False):
-                parts = [part.detach().to(device, copy=not assign) for part in new.parts]
+            parts = [part.detach().to(device, copy=not assign) for part in new.parts]
             self._hold(WeightParts(parts, new.layout))
         return used
 

@@ -20,7 +20,7 @@ from fewbits._ops import codec
 from fewbits.torch import _checkpoint, _functions, _parts
 from fewbits.torch._bitsandbytes.state import QuantState, is_4bit
 from fewbits.torch._guard import Guard, undisturbed
-from fewbits.torch._parts import Conversion, Scales, WeightParts, keep_bits
+from fewbits.torch._parts import Conversion, Scales, WeightParts, keep_bits, ordinary
 
 
 class Decoder(nn.Module):
@@ -93,8 +93,7 @@ def quantize_parameter(
     """
     _checks.choice("quantize_parameter: format", format, FOUR_BIT)
     values = parameter_of(module, name).data
-    with torch.inference_mode(False):
-        q = codec.quantize(values, format, blocksize=blocksize, nested=nested, method=method)
+    q = codec.quantize(values, format, blocksize=blocksize, nested=nested, method=method)
     hold(module, name, _parts.from_tensor(q))
 
 
@@ -123,7 +122,7 @@ def hold(module: nn.Module, name: str, weight: WeightParts) -> None:
     with decoder._guard:
         _checkpoint.require_shape(weight, decoder.quant_state._pack(codes).shape)
         old = chain[name].original
-        if old.is_meta or codes.is_meta or old.is_inference() or codes.is_inference():
+        if old.is_meta or codes.is_meta:
             chain[name].original = nn.Parameter(codes, requires_grad=False)
         else:
             old.data = codes
@@ -146,7 +145,7 @@ def attach(module: Any, name: str, codes: Tensor, state: QuantState | Scales) ->
 def _as_codes(weight: WeightParts) -> Tensor:
     """As the integers that they are, whichever dtype they posed as."""
     shape, dtype = Layout.from_text(weight.layout).parts()["codes"]
-    return weight.parts[0].detach().reshape(-1).view(torch_dtype(dtype)).view(shape)
+    return ordinary(weight.parts[0].detach().reshape(-1).view(torch_dtype(dtype)).view(shape))
 
 
 def decoder_of(module: Any, name: str) -> Decoder | None:
@@ -199,7 +198,7 @@ def _load(
         return
     chain, data = module.parametrizations[name], entries[key]
     used = [each for each in entries if each.startswith(f"{key}.")]
-    with decoder._guard, torch.inference_mode(False):
+    with decoder._guard:
         old = decoder.quant_state._pack(chain.original)
         assign = metadata.get("assign_to_params_buffers", False) or chain.original.is_meta
         try:

@@ -53,11 +53,22 @@ class Scales:
         return twin
 
 
+def ordinary(tensor: Tensor) -> Tensor:
+    """The same memory, but not an inference tensor, which counts no edits and allows few."""
+    if not tensor.is_inference() or type(tensor) not in (Tensor, torch.nn.Parameter):
+        return tensor
+    with torch.inference_mode(False):
+        alias = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
+        place = tensor.storage_offset(), tensor.shape, tensor.stride()
+        return alias.set_(tensor.untyped_storage(), *place)
+
+
 def stationary(tensor: Tensor) -> Tensor:
     """Marks a tensor as parameters are, or compiled CUDA graphs would copy it at every replay.
 
     This is torch._dynamo.mark_static_address, less the seconds that importing it takes.
     """
+    tensor = ordinary(tensor)
     vars(tensor)["_dynamo_static_input_type"] = "unguarded"
     return tensor
 
@@ -65,7 +76,7 @@ def stationary(tensor: Tensor) -> Tensor:
 def keep_bits(convert: Conversion, tensor: Tensor) -> Tensor:
     """Moves a tensor as `convert` would, but never casts it: that would destroy codes or scales."""
     probe = convert(torch.empty(0, dtype=tensor.dtype, device=tensor.device))
-    return convert(tensor) if probe.dtype == tensor.dtype else tensor.to(probe.device)
+    return ordinary(convert(tensor) if probe.dtype == tensor.dtype else tensor.to(probe.device))
 
 
 def from_tensor(q: QuantizedTensor) -> WeightParts:
@@ -74,7 +85,9 @@ def from_tensor(q: QuantizedTensor) -> WeightParts:
         if not ADAPTER.serves(q.device):
             raise ValueError(f"PyTorch cannot hold a weight on {q.device}; use q.to('cpu')")
         q = _tensor.moved(q, q.device, ADAPTER)
-    return WeightParts([q._parts[name].detach() for name in q._layout.parts()], q._layout.to_text())
+    return WeightParts(
+        [ordinary(q._parts[name].detach()) for name in q._layout.parts()], q._layout.to_text()
+    )
 
 
 def quantize_like(values: Tensor, weight: WeightParts) -> WeightParts:
@@ -104,57 +117,64 @@ def to_tensor(weight: WeightParts) -> QuantizedTensor:
     return _tensor.assemble(found.q._layout, parts)
 
 
+Storages = tuple[UntypedStorage, ...]
+
+
 class Located(NamedTuple):
-    """A weight at known addresses. If it has storages, it owns none of its memory."""
+    """A weight at known addresses. If it has any, it owns neither its codes nor its scales."""
 
     q: QuantizedTensor  # which has the plan cache
-    storages: Sequence[tuple[weakref.ref[UntypedStorage], int]] = ()  # and the size of each
     addresses: tuple[int, ...] = ()
+    watched: Any = None  # weak references to the storages of those two, then their sizes
+    others: tuple[Any, ...] = ()  # other parts' storages, kept until one of those two goes
     offsets: Sequence[int] = ()  # of each part in its storage
     forms: Sequence[tuple[str, torch.Size, torch.dtype]] = ()
 
-    def recall(self, weight: WeightParts, storages: list[UntypedStorage]) -> WeightParts:
+    def recall(self, weight: WeightParts, storages: Storages) -> WeightParts:
         """The weight that was located, even if its tensors have been given other `.data` since."""
         with DisableTorchFunctionSubclass():
             if tuple(map(_data_ptr, weight.parts)) == self.addresses:
                 return weight
-        if [storage.nbytes() for storage in storages] != [size for _, size in self.storages]:
-            raise RuntimeError("a quantized weight that is needed for a gradient has been freed")
-        places = zip(self.q._parts.values(), storages, self.offsets, strict=True)
-        parts = [like.new_empty(0).set_(storage, at, like.shape) for like, storage, at in places]
+        parts = []
+        others = [storages[other] if type(other) is int else other for other in self.others]
+        places = zip(self.q._parts.values(), (*storages, *others), self.offsets, strict=True)
+        for like, storage, offset in places:
+            if storage.nbytes() < offset * like.element_size() + like.nbytes:
+                raise RuntimeError("a quantized weight that a gradient needs has been freed")
+            parts.append(like.new_empty(0).set_(storage, offset, like.shape))
         return WeightParts(parts, weight.layout)
 
 
 _located: dict[tuple[Any, ...], Located] = {}
 
 
-def locate(weight: Pair) -> tuple[Located, list[UntypedStorage]]:
+def locate(weight: Pair) -> tuple[Located, Storages]:
     """The weight with its plan cache, and the storages to hold for as long as it is used.
 
     Offloading and FSDP swap or free a parameter's memory unannounced, so a QuantizedTensor that a
-    layer kept would go stale and hold that memory. These are found by address, and hold nothing.
-    The storages are the caller's guard against another thread's freeing them under a kernel.
+    layer kept would go stale and hold that memory. These are found by address instead. The
+    storages are the caller's guard against another thread's freeing them under a kernel.
     """
     parts, layout = weight
     try:
         with DisableTorchFunctionSubclass():
             codes, scales = parts[0], parts[1]
-            sizes = codes.nbytes, scales.nbytes, codes.is_contiguous()
-            key: tuple[Any, ...] = layout, sizes, _data_ptr(codes), _data_ptr(scales)
-            if len(parts) > 2:
-                key += tuple(map(_data_ptr, parts[2:]))
-        found = _located[key]
-    except KeyError:
-        return _learn(key, weight)
+            addresses: tuple[int, ...]
+            if len(parts) == 2:
+                addresses = _data_ptr(codes), _data_ptr(scales)
+            else:
+                addresses = tuple(map(_data_ptr, parts))
+            key = addresses, layout, codes.nbytes, scales.nbytes, codes.is_contiguous()
     except (RuntimeError, TypeError, AttributeError, IndexError):  # not plain tensors
-        return Located(_checked(weight)), []
-    storages = []
-    for reference, nbytes in found.storages:
-        storage = reference()
-        if storage is None or storage.nbytes() != nbytes:
-            return _learn(key, weight)
-        storages.append(storage)
-    return found, storages
+        return Located(_checked(weight)), ()
+    found = _located.get(key)
+    if found is not None:
+        of_codes, of_scales, codes_size, scales_size = found.watched
+        first, second = storages = of_codes(), of_scales()
+        is_alive = first is not None and second is not None
+        if is_alive and first.nbytes() == codes_size and second.nbytes() == scales_size:
+            return found, storages
+    return _learn(key, weight)
 
 
 def _checked(weight: Pair) -> QuantizedTensor:
@@ -173,27 +193,30 @@ def _checked(weight: Pair) -> QuantizedTensor:
     return _tensor.from_parts(layout, parts)
 
 
-def _learn(key: tuple[Any, ...], weight: Pair) -> tuple[Located, list[UntypedStorage]]:
+def _learn(key: tuple[Any, ...], weight: Pair) -> tuple[Located, Storages]:
     q = _checked(weight)
     parts = q._parts.values()
     addresses = tuple(map(_data_ptr, parts))
-    if addresses != key[-len(addresses) :] or not all(addresses):
-        return Located(q), []
+    if addresses != key[0] or not all(addresses):
+        return Located(q), ()
 
     def forget(_: object, located: dict[Any, Any] = _located) -> None:
         located.pop(key, None)
 
-    storages = [part.untyped_storage() for part in parts]
+    codes, scales, *others = (part.untyped_storage() for part in parts)
+    # A part that lies in the same storage as one of those two must not keep it alive.
+    kept = tuple(0 if other is codes else 1 if other is scales else other for other in others)
     if len(_located) >= MAX_LOCATED:
         _located.clear()
     found = _located[key] = Located(
         _tensor.assemble(q._layout, {name: _borrow(part) for name, part in q._parts.items()}),
-        [(weakref.ref(storage, forget), storage.nbytes()) for storage in storages],
         addresses,
-        [part.storage_offset() for part in parts],
+        (weakref.ref(codes, forget), weakref.ref(scales, forget), codes.nbytes(), scales.nbytes()),
+        kept,
+        [int(part.storage_offset()) for part in parts],
         [(name, part.shape, part.dtype) for name, part in q._parts.items()],
     )
-    return found, storages
+    return found, (codes, scales)
 
 
 def _borrow(tensor: Tensor) -> Tensor:

@@ -77,7 +77,7 @@ class Facade(QuantizedModule):
             )
         if is_sharded(weight):
             self._load_shard(values, has_scales=False)
-        elif self._is_dense(weight) and not assign and not weight.is_inference():
+        elif self._is_dense(weight) and not assign:
             weight.copy_(values)
         else:
             device = values.device if assign else weight.device

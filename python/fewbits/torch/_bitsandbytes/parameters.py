@@ -23,7 +23,7 @@ from fewbits import _checks
 from fewbits._formats.layout import FOUR_BIT
 from fewbits._ops import codec
 from fewbits.torch._bitsandbytes.state import QuantState, store
-from fewbits.torch._parts import Conversion, keep_bits, stationary
+from fewbits.torch._parts import Conversion, keep_bits, ordinary, stationary
 
 # Held while floats become codes, so that a second thread does not take the codes for floats.
 QUANTIZING = threading.RLock()
@@ -58,12 +58,12 @@ class QuantizingParameter(nn.Parameter):
     def _hold(self, codes: Tensor) -> None:
         self.requires_grad = False
         self.grad = None
-        self.data = codes
+        self.data = ordinary(codes)
 
     def _with_data(self: _Self, data: Tensor) -> _Self:
         """Another parameter with the same attributes."""
         trainable = self.requires_grad and data.is_floating_point()
-        twin: _Self = Tensor._make_subclass(type(self), data, trainable)
+        twin: _Self = Tensor._make_subclass(type(self), ordinary(data), trainable)
         twin.__dict__.update(self.__dict__)
         return twin
 
@@ -154,7 +154,7 @@ class Params4bit(QuantizingParameter):
         if quant_state is not None and _are_values(data, quant_state, bnb_quantized):
             quant_state, bnb_quantized = None, False
         trainable = requires_grad and quant_state is None and data.is_floating_point()
-        self = Tensor._make_subclass(cls, data, trainable)
+        self = Tensor._make_subclass(cls, ordinary(data), trainable)
         self.blocksize = 64 if blocksize is None else blocksize
         self.compress_statistics = bool(compress_statistics)
         self.quant_type = _checks.choice("quant_type", quant_type, FOUR_BIT)
@@ -274,7 +274,7 @@ class Int8Params(QuantizingParameter):
         data = CB if data is None else data
         data = torch.empty(0) if data is None else data.detach()
         floats = data.is_floating_point()
-        self = Tensor._make_subclass(cls, data, requires_grad and floats)
+        self = Tensor._make_subclass(cls, ordinary(data), requires_grad and floats)
         self.has_fp16_weights = has_fp16_weights
         self.SCB = None if floats or SCB is None else stationary(SCB)
         return self

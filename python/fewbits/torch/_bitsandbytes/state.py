@@ -196,7 +196,9 @@ class QuantState:
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, QuantState):
             return NotImplemented
-        pairs = ((value, vars(other).get(name)) for name, value in vars(self).items() if name[0] != "_")
+        pairs = (
+            (value, vars(other).get(name)) for name, value in vars(self).items() if name[0] != "_"
+        )
         return all(
             isinstance(b, Tensor) and torch.equal(a.cpu(), b.cpu())
             if isinstance(a, Tensor)
