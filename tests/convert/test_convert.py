@@ -12,7 +12,7 @@ import pytest
 import reference
 import small_models
 from fewbits._cli import main
-from fewbits._convert import destination, selection, source
+from fewbits._convert import destination, source
 from fewbits._files.reader import Checkpoint
 from reference import BFLOAT16, gaussian
 from small_models import TEXT, distance, logits, model_class
@@ -263,7 +263,7 @@ def test_exemptions_hit_only_their_layers(need):
     converts = need("transformers.quantizers.quantizers_utils").should_convert_module
     quantized = ["decoder.layers.11.q_proj", "decoder.layers.1.gate_proj", "decoder.layers.1.fc.0"]
     kept = ["decoder.layers.1.q_proj", "decoder.layers.1.gate", "proj", "decoder.layers.1.fc.2"]
-    entries = selection.exemptions(kept, quantized)
+    entries = fb._selection.exemptions(kept, quantized)
     for prefix in ("", "model."):
         assert all(converts(prefix + name, entries) for name in quantized)
         assert not any(converts(prefix + name, entries) for name in [*kept, "lm_head"])

@@ -51,7 +51,8 @@ def test_many_threads_share_a_weight(place):
 
     with concurrent.futures.ThreadPoolExecutor(8) as pool:
         list(pool.map(work, range(8)))
-    assert 0 < len(q._plans) <= 32
+    assert len(q._plans) <= 32
+    assert q._plans or place.on_gpu  # where DeviceArrays and staged arrays have no runner
 
 
 def test_many_threads_make_the_first_call():

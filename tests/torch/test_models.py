@@ -93,3 +93,13 @@ def test_merging_keeps_a_light_adapter(torch, ft, peft, model, tokens, error):
     merged = ft.merge_lora(tuned)
     assert error(merged(tokens).logits - base, effect) < 0.02
     assert error(ft.quantize_model(copy.deepcopy(merged))(tokens).logits - base, effect) > 0.5
+
+
+def test_skip_takes_wildcards_and_any_name_of_a_shared_layer(torch, ft, model):
+    layers = names_of(ft.quantize_model(model, skip=["*.0.*attn", "lm_head"]), ft.Linear4bit)
+    assert layers
+    assert all("mlp" in name for name in layers)
+    shared = torch.nn.Linear(8, 8)
+    assert not names_of(
+        ft.quantize_model(torch.nn.Sequential(shared, shared), skip="1"), ft.Linear4bit
+    )

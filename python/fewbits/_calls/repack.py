@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
-from fewbits._containers.published.recipe import Gather
+from typing import Any
+
 from fewbits._loader import Backend
 
 
 def repack(
-    backend: Backend, gather: Gather, source: int, nbytes: int, order: int, out: int, stream: int
+    backend: Backend, gather: Any, source: int, nbytes: int, order: int, out: int, stream: int
 ) -> None:
-    """`source` has `nbytes`. `order` is the address of the gather's, or 0."""
+    """`gather` has the fields of fb_repacking. `source` has `nbytes`.
+
+    `order` is the address of the gather's, or 0.
+    """
     description = {
         "axes": len(gather.shape),
         "shape": gather.shape,

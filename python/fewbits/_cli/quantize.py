@@ -11,9 +11,10 @@ import re
 import statistics
 from pathlib import Path
 
+from fewbits import _selection
 from fewbits._cli import _paths
 from fewbits._cli._sizes import size
-from fewbits._convert import models, selection
+from fewbits._convert import models
 from fewbits._convert.source import Source
 from fewbits._errors import printable
 from fewbits._formats.layout import FOUR_BIT
@@ -56,7 +57,12 @@ def run(options: argparse.Namespace) -> int:
     if options.device != "cpu" and not options.calibrate:
         raise ValueError("--device is only used by --calibrate")
     recipe = models.Recipe(
-        options.format, options.nested, method, options.skip, options.calibrate, options.device
+        options.format,
+        options.nested,
+        method,
+        skip=options.skip,
+        calibration=options.calibrate,
+        device=options.device,
     )
     source = _paths.source(options)
     outcome = models.quantize(source, options.destination, recipe, options.force)
@@ -77,7 +83,7 @@ def _report(source: Source, outcome: models.Outcome, options: argparse.Namespace
     for reason, names in by_reason.items():
         nbytes = sum(source.tensors.entries[name].nbytes for name in names)
         print(f"  {len(names):5} {size(nbytes):>9}  {reason}")
-        if reason != selection.NOT_MATRICES:
+        if reason != _selection.NOT_MATRICES:
             print(f"{'':19}{_some(names)}")
     if outcome.uncalibrated:
         print(

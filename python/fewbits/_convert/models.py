@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from fewbits import _files
+from fewbits import _files, _selection
 from fewbits._arrays import HostArray
 from fewbits._containers import keys
-from fewbits._convert import destination, selection
+from fewbits._convert import destination
 from fewbits._convert.progress import progress_bar
 from fewbits._convert.source import Source
 from fewbits._dtypes import FLOAT32, FLOAT_NAMES, FLOATS, named
@@ -21,7 +21,6 @@ from fewbits._errors import FewbitsError
 from fewbits._files.models import SETTINGS_KEYS
 from fewbits._files.reader import DTYPE_NAMES
 from fewbits._files.text import read_text
-from fewbits._formats.layout import FOUR_BIT
 from fewbits._ops import codec
 from fewbits._tensor import QuantizedTensor
 
@@ -29,14 +28,10 @@ SETTINGS = "quantization_config"
 MAX_CALIBRATION_BYTES = 2**20
 
 _SAMPLED_VALUES = 2**18  # of each weight, for its error
-_OUTLIER_THRESHOLD = 6.0
 
 
 @dataclasses.dataclass(frozen=True)
-class Recipe:
-    format: str = "nf4"
-    nested: bool = False
-    method: str = "absmax"
+class Recipe(_selection.Recipe):
     skip: Sequence[str] = ()
     calibration: Path | None = None
     device: str = "cpu"  # of the calibration
@@ -51,7 +46,7 @@ class Outcome:
 
 
 def quantize(source: Source, target: str, recipe: Recipe, replace: bool) -> Outcome:
-    architecture = selection.Architecture(source.config)
+    architecture = _selection.Architecture(source.config)
     architecture.require_loadable()
     kept = _kept(source, architecture, recipe.skip)
     chosen = [name for name in source.tensors if name not in kept]
@@ -80,7 +75,7 @@ def quantize(source: Source, target: str, recipe: Recipe, replace: bool) -> Outc
 
 
 def _kept(
-    source: Source, architecture: selection.Architecture, skip: Sequence[str]
+    source: Source, architecture: _selection.Architecture, skip: Sequence[str]
 ) -> dict[str, str]:
     entries = source.tensors.entries
     if (source.config or {}).get(SETTINGS) or keys.quantized_names(entries) or source.published():
@@ -88,9 +83,8 @@ def _kept(
             "the source is already quantized, or is a GGUF file. Start from the original, or "
             "from the output of `fewbits dequantize`"
         )
-    for pattern in skip:
-        if not any(selection.matches(name, pattern) for name in entries):
-            raise ValueError(f"--skip {pattern!r} matches no tensor; `fewbits inspect` lists them")
+    if (pattern := _selection.unmatched(skip, entries)) is not None:
+        raise ValueError(f"--skip {pattern!r} matches no tensor; `fewbits inspect` lists them")
     reasons = {name: architecture.reason_to_keep(name, entries[name], skip) for name in entries}
     kept = {name: reason for name, reason in reasons.items() if reason}
     if len(kept) == len(entries):
@@ -109,25 +103,12 @@ def _settings(
         for name in kept
         if name.endswith(".weight") and len(entries[name].shape) == 2
     ]
-    config, four_bit = source.config or {}, recipe.format in FOUR_BIT
+    config = source.config or {}
     dtype = config.get("dtype") or config.get("torch_dtype")
     if dtype not in FLOAT_NAMES:
         dtype = DTYPE_NAMES[entries[chosen[0]].dtype]
-    return {
-        "quant_method": "bitsandbytes",
-        "load_in_4bit": four_bit,
-        "load_in_8bit": not four_bit,
-        "bnb_4bit_quant_type": recipe.format if four_bit else "fp4",
-        "bnb_4bit_use_double_quant": recipe.nested,
-        "bnb_4bit_compute_dtype": dtype,
-        "bnb_4bit_quant_storage": "uint8",
-        "llm_int8_threshold": _OUTLIER_THRESHOLD,
-        "llm_int8_has_fp16_weight": False,
-        "llm_int8_enable_fp32_cpu_offload": False,
-        "llm_int8_skip_modules": selection.exemptions(
-            floats, [name.removesuffix(".weight") for name in chosen]
-        ),
-    }
+    quantized = [name.removesuffix(".weight") for name in chosen]
+    return recipe.to_settings(str(dtype), _selection.exemptions(floats, quantized))
 
 
 Encoder = Callable[[str, HostArray], QuantizedTensor]
@@ -135,7 +116,7 @@ Encoder = Callable[[str, HostArray], QuantizedTensor]
 
 def _encoder(source: Source, recipe: Recipe, chosen: list[str], outcome: Outcome) -> Encoder:
     def plain(name: str, values: HostArray) -> QuantizedTensor:
-        return codec.quantize(values, recipe.format, nested=recipe.nested, method=recipe.method)
+        return codec.quantize(values, recipe.format, **recipe.options)
 
     if recipe.calibration is None:
         return plain
@@ -191,7 +172,7 @@ def dequantize(
     count = sum(map(model.is_packed, model)) if model else len(keys.quantized_names(source.tensors))
     if not count and not model:
         raise ValueError("the source has no tensors in a quantized format that fewbits knows")
-    architecture = selection.Architecture(source.config)
+    architecture = _selection.Architecture(source.config)
     config = source.config and _without_settings(source.config)
     # Packed, gpt-oss's experts have their outputs first. transformers' floats have them last.
     settings = (source.config or {}).get(SETTINGS)

@@ -19,6 +19,7 @@ from fewbits._files.reader import DTYPE_NAMES
 from fewbits._files.tensors import recorded_dtypes
 from fewbits._formats.layout import FOUR_BIT
 from fewbits._ops.products import linear
+from fewbits._selection import Recipe
 from fewbits._tensor import QuantizedTensor
 
 
@@ -110,12 +111,11 @@ def _disagreements(source: Source, formats: set[str]) -> list[str]:
     settings = source.config.get(SETTINGS)
     if not isinstance(settings, dict):
         return [f"{CONFIG} has no {SETTINGS}, but tensors are quantized"] if formats else []
-    if settings.get("load_in_4bit"):
-        expected = set(FOUR_BIT)  # each weight's own state decides between them
-    elif settings.get("load_in_8bit"):
-        expected = {"int8"}
-    else:
+    recipe = Recipe.from_settings(settings)
+    if recipe is None:
         return []
+    # Each weight's own state decides between the 4-bit formats.
+    expected = {"int8"} if recipe.format == "int8" else set(FOUR_BIT)
     if formats and formats <= expected:
         return []
     found = " and ".join(sorted(formats)) or "not quantized"

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,6 +17,7 @@ from fewbits._context import GPU_ALIGNMENT, Buffer, CallContext
 from fewbits._dtypes import FLOAT32, INT32, Shape
 from fewbits._errors import OutOfRangeError
 from fewbits._ops import operands, plan_cache
+from fewbits._ops.forcing import Forcing, force_kernel
 from fewbits._tensor import QuantizedTensor
 
 __all__ = [
@@ -156,30 +156,6 @@ def grouped_matmul(
 ) -> Array:
     """The backward pass of `grouped_linear`: x[offsets[e]:offsets[e + 1]] @ W[e], for x (M, N)."""
     return multiply(Product(True, True, 0.0, exact), x, q, None, offsets, out, stream)
-
-
-class Forcing:
-    """The row that products must use, if any, and the plans that were made meanwhile."""
-
-    current: Forcing | None = None
-
-    def __init__(self, kernel: str | None) -> None:
-        self.kernel = kernel
-        self.plans: list[Plan] = []
-
-
-@contextlib.contextmanager
-def force_kernel(kernel: str | None) -> Iterator[Forcing]:
-    """For tests and benchmarks: every product uses this row, or raises UnsupportedError.
-
-    None only records what is chosen.
-    """
-    before, forcing = Forcing.current, Forcing(kernel)
-    Forcing.current, _loader.state.epoch = forcing, object()
-    try:
-        yield forcing
-    finally:
-        Forcing.current, _loader.state.epoch = before, object()
 
 
 def multiply(

@@ -13,10 +13,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fewbits._errors import FormatError
+from fewbits import _selection
 from fewbits.hf import _experts
 from fewbits.hf._weights import Slot
-from fewbits.torch import QuantizedEmbedding, QuantizedLinear, _checkpoint, _models, _parametrize
+from fewbits.torch import QuantizedEmbedding, QuantizedLinear, _checkpoint, _parametrize, _surgery
 from fewbits.torch._module import QuantizedModule
 from fewbits.torch._parts import WeightParts, to_tensor
 
@@ -36,16 +36,13 @@ class PackedSlot(Slot):
     def is_transposed(self) -> bool:
         if _experts.is_standard(self.module):
             return bool(self.module.is_transposed)
-        return _models._is_linear(self.module) and not isinstance(self.module, nn.Linear)
+        return _selection.is_linear(self.module) and not isinstance(self.module, nn.Linear)
 
     def orient(self, values: Tensor) -> Tensor:
         return values.mT if self.is_transposed else values
 
     def fill(self, entries: Mapping[str, Tensor]) -> nn.Parameter:
-        weight = _checkpoint.read(entries, "weight", None)[0]
-        if weight is None:
-            raise FormatError("its scales are missing")
-        _checkpoint.require_shape(weight, self.shape)
+        weight = self.read(entries)
         self.weight, self.filled = weight, True
         # A tied head's bias is fitted to the number of rows.
         empty = torch.empty(self.shape[0], 0, dtype=self.dtype, device=weight.parts[0].device)
@@ -55,7 +52,7 @@ class PackedSlot(Slot):
     def finish(self) -> None:
         old, q = self.module, to_tensor(self.weight)
         new: Any
-        if self.attribute == "weight" and _models._is_linear(old):
+        if self.attribute == "weight" and _selection.is_linear(old):
             new = QuantizedLinear(q, old.bias)
             new.source_cls = type(old)
         elif self.attribute == "weight" and _is_lookup(old):
@@ -68,7 +65,7 @@ class PackedSlot(Slot):
             decoder = old.parametrizations[self.attribute][0]
             decoder.dtype, decoder.is_transposed = self.dtype, self.is_transposed
             return
-        self.module = _models._take_over(new, old)
+        self.module = _surgery.take_over(new, old)
         if hasattr(old, "embed_scale"):
             new.register_forward_hook(functools.partial(_scale, float(old.embed_scale)))
         self.model.set_submodule(self.path, new)

@@ -14,8 +14,8 @@ from torch import Tensor
 from transformers import core_model_loading as loading
 from transformers.conversion_mapping import get_model_conversion_mapping
 
+from fewbits import _selection
 from fewbits._arrays.torch_adapter import ADAPTER
-from fewbits._convert import selection
 from fewbits._devices import CPU, resolve
 from fewbits._errors import FormatError
 from fewbits._files.models import Model
@@ -146,7 +146,7 @@ class Reader:
 def _is_router(model: Any, name: str) -> bool:
     """They are tiny, and read as floats by their own modules."""
     path = name.rpartition(".")[0]
-    return selection.is_router(path) and not isinstance(model.get_submodule(path), torch.nn.Linear)
+    return _selection.is_router(path) and not isinstance(model.get_submodule(path), torch.nn.Linear)
 
 
 def _only_joins(converter: Any) -> bool:

@@ -19,6 +19,7 @@ from fewbits._files import gguf_file, models
 from fewbits._files.gguf_reader import GgufCheckpoint
 from fewbits._files.pinned import PinnedFile
 from fewbits._files.reader import Checkpoint
+from fewbits._selection import Recipe
 from fewbits.hf import _gguf_tokenizer, _hub
 from fewbits.hf._config import METHOD, FewbitsConfig
 from fewbits.hf._published import Reader
@@ -138,16 +139,13 @@ def _unpublished(
 
 def translated(config: Any) -> Any:
     """With fewbits as the method of a checkpoint of bitsandbytes'."""
-    saved = getattr(config, "quantization_config", None)
-    if not isinstance(saved, dict) or not (saved.get("load_in_4bit") or saved.get("load_in_8bit")):
+    saved: Any = getattr(config, "quantization_config", None)
+    recipe = Recipe.from_settings(saved)
+    if recipe is None:
         return config
     settings = {"quant_method": METHOD, "exemptions": saved.get("llm_int8_skip_modules")}
-    if saved.get("load_in_4bit"):
-        settings["format"] = saved.get("bnb_4bit_quant_type", "fp4")
-        settings["storage"] = saved.get("bnb_4bit_quant_storage", "uint8")
-        settings["nested"] = saved.get("bnb_4bit_use_double_quant", False)
-    else:
-        settings |= {"format": "int8", "threshold": saved.get("llm_int8_threshold", 6.0)}
+    for name in ("format", "storage", "nested", "threshold"):
+        settings[name] = getattr(recipe, name)
     config.quantization_config = settings
     return config
 

@@ -13,12 +13,12 @@ from torch import Tensor, nn
 from transformers.quantizers.base import HfQuantizer
 from transformers.quantizers.quantizers_utils import should_convert_module
 
-from fewbits._convert import selection
+from fewbits import _selection
 from fewbits._dtypes import FLOAT_NAMES
 from fewbits._errors import FormatError
 from fewbits.hf import _experts
 from fewbits.hf._config import FewbitsConfig
-from fewbits.torch import Linear4bit, Linear8bitLt, _checkpoint, _models, _parametrize
+from fewbits.torch import _checkpoint, _parametrize, _surgery, _weights
 from fewbits.torch._parts import WeightParts
 
 
@@ -43,6 +43,13 @@ class Slot:
         """Takes the checkpoint keys of a weight named "weight". Returns the module's parameter."""
         raise NotImplementedError
 
+    def read(self, entries: Mapping[str, Tensor]) -> WeightParts:
+        weight = _checkpoint.read(entries, "weight", None)[0]
+        if weight is None:
+            raise FormatError("its scales are missing")
+        _checkpoint.require_shape(weight, self.shape)
+        return weight
+
     def finish(self) -> None:
         """After loading."""
 
@@ -56,21 +63,16 @@ class LinearSlot(Slot):
         return values if self.source_class is nn.Linear else values.t()
 
     def prepare(self, config: FewbitsConfig) -> None:
-        old, (rows, cols) = self.module, self.shape
-        new: Any
-        if config.format == "int8":
-            new = Linear8bitLt(cols, rows, False, False, config.threshold, device="meta")
-        else:
-            new = Linear4bit(cols, rows, False, None, config.nested, config.format, device="meta")
-            # Some versions of transformers cast a checkpoint's floats to the dtype that they find.
-            if config._storage in FLOAT_NAMES:
-                new.weight.data = new.weight.data.to(getattr(torch, config._storage))
-        new.bias, new.source_cls = old.bias, self.source_class
-        self.module = _models._take_over(new, old)
+        recipe = _selection.Recipe(config.format, config.nested, threshold=config.threshold)
+        new = _surgery.empty_linear(self.module, recipe)
+        # Some versions of transformers cast a checkpoint's floats to the dtype that they find.
+        if config._storage in FLOAT_NAMES:
+            new.weight.data = new.weight.data.to(getattr(torch, config._storage))
+        self.module = _surgery.take_over(new, self.module)
         self.model.set_submodule(self.path, new)
 
     def fill(self, entries: Mapping[str, Tensor]) -> nn.Parameter:
-        self.module._load_weight(entries, assign=True)
+        _weights.hold(self.module, self.read(entries))
         self.module._is_hf_initialized = self.filled = True
         weight: nn.Parameter = self.module.weight
         return weight
@@ -83,11 +85,7 @@ class ExpertsSlot(Slot):
         self.dtype = getattr(self.module, self.attribute).dtype
 
     def fill(self, entries: Mapping[str, Tensor]) -> nn.Parameter:
-        weight = _checkpoint.read(entries, "weight", None)[0]
-        if weight is None:
-            raise FormatError("its scales are missing")
-        _checkpoint.require_shape(weight, self.shape)
-        self.weight = weight
+        weight = self.weight = self.read(entries)
         codes = nn.Parameter(weight.parts[0].reshape(-1).view(torch.uint8), requires_grad=False)
         setattr(self.module, self.attribute, codes)
         self.module._is_hf_initialized = self.filled = True
@@ -106,7 +104,7 @@ Candidates = Mapping[str, type[Slot]]
 def candidates_in(model: nn.Module) -> Candidates:
     found: dict[str, type[Slot]] = {}
     for path, module in model.named_modules():
-        if _models._is_linear(module):
+        if _selection.is_linear(module):
             found[f"{path}.weight"] = LinearSlot
         elif _experts.is_standard(module) or "experts" in path.rpartition(".")[2]:
             for name, parameter in module.named_parameters(recurse=False):
@@ -118,26 +116,12 @@ def candidates_in(model: nn.Module) -> Candidates:
 def to_quantize(model: Any, config: FewbitsConfig) -> dict[str, Slot]:
     """Of a model that loads from floats."""
     candidates = candidates_in(model)
-    for pattern in config.skip:
-        if not any(selection.matches(name, pattern) for name in candidates):
-            raise ValueError(f"FewbitsConfig: skip has {pattern!r}, which matches no layer")
-    ties = model.all_tied_weights_keys
-    patterns = [*config.skip, *(model._keep_in_fp32_modules or ())]
-    patterns += getattr(model, "_keep_in_fp32_modules_strict", None) or ()
-    body, head = set(model.base_model.modules()), model.get_output_embeddings()
-    slots = {}
-    for name, kind in candidates.items():
-        slot = kind(model, name)
-        is_kept = (
-            slot.module not in body
-            or slot.module is head
-            or name in (*ties, *ties.values())
-            or selection.is_head(slot.path)
-            or selection.is_router(slot.path)
-            or any(selection.matches(name, pattern) for pattern in patterns)
-        )
-        if not is_kept:
-            slots[name] = slot
+    if (pattern := _selection.unmatched(config.skip, candidates)) is not None:
+        raise ValueError(f"FewbitsConfig: skip has {pattern!r}, which matches no layer")
+    names = _selection.choose_weights(
+        model, candidates, config.skip, by_default=True, body_only=True
+    )
+    slots = {name: candidates[name](model, name) for name in names}
     if config.format == "int8" and any(isinstance(s, ExpertsSlot) for s in slots.values()):
         warnings.warn("fewbits: in int8 the experts stay floats; nf4 covers them", stacklevel=1)
         slots = {name: slot for name, slot in slots.items() if isinstance(slot, LinearSlot)}

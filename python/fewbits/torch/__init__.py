@@ -23,7 +23,8 @@ from fewbits.torch._bitsandbytes.linear import (
 from fewbits.torch._bitsandbytes.parameters import Int8Params, Params4bit
 from fewbits.torch._bitsandbytes.state import QuantState
 from fewbits.torch._layers import QuantizedEmbedding, QuantizedLinear
-from fewbits.torch._models import dequantize_model, merge_lora, quantize_model
+from fewbits.torch._lora import merge_lora
+from fewbits.torch._models import dequantize_model, quantize_model
 from fewbits.torch._parametrize import quantize_parameter
 
 __all__ = [

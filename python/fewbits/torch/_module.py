@@ -100,7 +100,7 @@ class QuantizedModule(nn.Module):
     def _install(self, new: nn.Parameter) -> None:
         """Keeps the parameter's identity if it can, for the sake of ties and optimizers."""
         old = self.weight
-        if type(old) is type(new) and old.is_meta == new.is_meta:
+        if type(old) is type(new) and old.is_meta == new.is_meta and not old.is_inference():
             with torch.inference_mode(False):
                 old.requires_grad = False
                 old.data = new.data

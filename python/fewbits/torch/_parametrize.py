@@ -122,7 +122,7 @@ def hold(module: nn.Module, name: str, weight: WeightParts) -> None:
     with decoder._guard:
         _checkpoint.require_shape(weight, decoder.quant_state._pack(codes).shape)
         old = chain[name].original
-        if old.is_meta or codes.is_meta:
+        if old.is_meta or codes.is_meta or old.is_inference():
             chain[name].original = nn.Parameter(codes, requires_grad=False)
         else:
             old.data = codes

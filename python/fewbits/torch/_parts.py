@@ -76,7 +76,8 @@ def stationary(tensor: Tensor) -> Tensor:
 def keep_bits(convert: Conversion, tensor: Tensor) -> Tensor:
     """Moves a tensor as `convert` would, but never casts it: that would destroy codes or scales."""
     probe = convert(torch.empty(0, dtype=tensor.dtype, device=tensor.device))
-    return ordinary(convert(tensor) if probe.dtype == tensor.dtype else tensor.to(probe.device))
+    moved = convert(tensor) if probe.dtype == tensor.dtype else tensor.to(probe.device)
+    return moved if tensor.is_inference() else ordinary(moved)
 
 
 def from_tensor(q: QuantizedTensor) -> WeightParts:

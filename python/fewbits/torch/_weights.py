@@ -42,7 +42,11 @@ def set_weight(module: nn.Module, q: QuantizedTensor, name: str = "weight") -> N
 
     Reading such a parameter then gives decoded values, in the dtype that it had.
     """
-    weight = _parts.from_tensor(q)
+    hold(module, _parts.from_tensor(q), name)
+
+
+def hold(module: nn.Module, weight: WeightParts, name: str = "weight") -> None:
+    """`set_weight` for loose parts, whose codes keep the dtype that they pose as."""
     if isinstance(module, QuantizedModule) and name == "weight":
         module._hold(weight)
     else:

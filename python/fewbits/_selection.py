@@ -1,17 +1,21 @@
-"""Which tensors of a checkpoint are the weights of linear layers, judged without PyTorch.
+"""Which layers of a model are quantized, and how: for quantize_model, fewbits.hf and the command.
 
-transformers turns every nn.Linear that the config does not exempt into a quantized layer. Keeping a
-weight as floats is therefore always safe, provided that it is listed, so doubtful ones are kept.
+The first two judge a model's modules, and the command judges a checkpoint's tensors. Nothing here
+imports PyTorch.
 """
 
 from __future__ import annotations
 
+import collections
+import dataclasses
 import fnmatch
 import re
+import sys
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from fewbits._files.reader import Entry
+from fewbits._formats.layout import FOUR_BIT
 
 EXPERTS = "experts, which bitsandbytes cannot load quantized (fewbits.hf can)"
 NOT_MATRICES = "norms, biases and others that are not a layer's matrix"
@@ -50,6 +54,57 @@ _SPLIT_MODELS = {
 _CLOSED_MODELS = {"falcon", "ibert"}
 
 
+@dataclasses.dataclass(frozen=True)
+class Recipe:
+    """How the chosen layers are quantized and run. Dtypes are named."""
+
+    format: str = "nf4"
+    nested: bool = False
+    method: str = "absmax"
+    blocksize: int | None = None
+    threshold: float = 6.0
+    compute_dtype: str | None = None
+    storage: str = "uint8"  # the dtype that 4-bit codes pose as
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """Those of `quantize` that follow the format."""
+        return {"blocksize": self.blocksize, "nested": self.nested, "method": self.method}
+
+    def to_settings(self, dtype: str, floats: Sequence[str]) -> dict[str, Any]:
+        """What transformers' BitsAndBytesConfig saves, for a model whose floats have `dtype`."""
+        four_bit = self.format in FOUR_BIT
+        return {
+            "quant_method": "bitsandbytes",
+            "load_in_4bit": four_bit,
+            "load_in_8bit": not four_bit,
+            "bnb_4bit_quant_type": self.format if four_bit else "fp4",
+            "bnb_4bit_use_double_quant": self.nested,
+            "bnb_4bit_compute_dtype": self.compute_dtype or dtype,
+            "bnb_4bit_quant_storage": self.storage,
+            "llm_int8_threshold": self.threshold,
+            "llm_int8_has_fp16_weight": False,
+            "llm_int8_enable_fp32_cpu_offload": False,
+            "llm_int8_skip_modules": list(floats),
+        }
+
+    @staticmethod
+    def from_settings(settings: object) -> Recipe | None:
+        """The inverse, unchecked. None unless they are bitsandbytes'."""
+        if not isinstance(settings, dict):
+            return None
+        if settings.get("load_in_4bit"):
+            return Recipe(
+                settings.get("bnb_4bit_quant_type", "fp4"),
+                settings.get("bnb_4bit_use_double_quant", False),
+                compute_dtype=settings.get("bnb_4bit_compute_dtype"),
+                storage=settings.get("bnb_4bit_quant_storage", "uint8"),
+            )
+        if settings.get("load_in_8bit"):
+            return Recipe("int8", threshold=settings.get("llm_int8_threshold", Recipe.threshold))
+        return None
+
+
 def matches(name: str, pattern: str) -> bool:
     """Whether the pattern, which may have wildcards, is a dotted run of the name."""
     return fnmatch.fnmatchcase(f".{name}.", f"*.{pattern}.*")
@@ -65,6 +120,53 @@ def is_router(layer: str) -> bool:
     return bool(_ROUTER.fullmatch(layer))
 
 
+def unmatched(patterns: Iterable[str], names: Collection[str]) -> str | None:
+    """The first pattern that matches no name, which is most likely misspelt."""
+    return next((p for p in patterns if not any(matches(name, p) for name in names)), None)
+
+
+def is_linear(module: object) -> bool:
+    # A subclass may compute something else, and nn.MultiheadAttention reads the weight of its own.
+    kind = type(module)
+    is_conv1d = kind.__name__ == "Conv1D" and kind.__module__.startswith("transformers.")
+    return kind is sys.modules["torch"].nn.Linear or is_conv1d
+
+
+def choose_weights(
+    model: Any, names: Iterable[str], skip: Sequence[str], *, by_default: bool, body_only: bool
+) -> list[str]:
+    """Those of a model's parameters that are to be quantized. Tied ones never are.
+
+    Args:
+        by_default: Also keep the output head, and what transformers keeps in float32.
+        body_only: Also keep routers, every other head, and all else outside the base model.
+    """
+    patterns, kept = list(skip), set()
+    if by_default:
+        kept.add(getattr(model, "get_output_embeddings", lambda: None)())
+        for listing in ("_keep_in_fp32_modules", "_keep_in_fp32_modules_strict"):
+            patterns += getattr(model, listing, None) or ()
+    if body_only:
+        kept |= set(model.modules()) - set(model.base_model.modules())
+    owners = collections.Counter(id(p) for each in model.modules() for p in each.parameters(False))
+    # While transformers loads a model it has yet to tie its weights.
+    ties = (getattr(model, "all_tied_weights_keys", None) or {}) if body_only else {}
+    tied, parameters, refused = {*ties, *ties.values()}, {}, set()
+    for name in names:
+        path, _, attribute = name.rpartition(".")
+        module = model.get_submodule(path)
+        parameter = parameters[name] = id(getattr(module, attribute))
+        if (
+            module in kept
+            or name in tied
+            or owners[parameter] != 1
+            or (body_only and (is_head(path) or is_router(path)))
+            or any(matches(name, pattern) for pattern in patterns)
+        ):
+            refused.add(parameter)  # under each of its names
+    return [name for name, parameter in parameters.items() if parameter not in refused]
+
+
 def _settings(config: object, key: str) -> Iterator[Any]:
     """The key's values in a config and in those of its parts."""
     if isinstance(config, dict):
@@ -73,7 +175,11 @@ def _settings(config: object, key: str) -> Iterator[Any]:
 
 
 class Architecture:
-    """What a transformers config, if there is one, says about the tensors."""
+    """What a transformers config, if there is one, says about a checkpoint's tensors.
+
+    transformers turns every nn.Linear that the config does not exempt into a quantized layer. So
+    keeping a weight as floats is always safe, provided that it is listed: doubtful ones are kept.
+    """
 
     def __init__(self, config: Mapping[str, Any] | None) -> None:
         self.types = {kind for kind in _settings(config, "model_type") if isinstance(kind, str)}

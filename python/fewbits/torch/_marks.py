@@ -1,0 +1,54 @@
+"""What tells transformers and PEFT that a model is quantized."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+import torch
+from torch import nn
+
+from fewbits import _selection
+from fewbits.torch._bitsandbytes.parameters import Params4bit
+
+# How transformers knows these layers, and the attributes that it puts on a model that has them.
+_METHODS = ("bitsandbytes", "fewbits")
+_MARKS = ("quantization_method", "is_quantized", "is_loaded_in_4bit", "is_loaded_in_8bit")
+
+
+def float_dtype(model: nn.Module) -> torch.dtype | None:
+    for name, parameter in model.named_parameters():
+        is_codes = isinstance(parameter, Params4bit) or not parameter.is_floating_point()
+        if not is_codes and "lora_" not in name:
+            return parameter.dtype
+    return None
+
+
+def record(model: Any, recipe: _selection.Recipe) -> None:
+    """So that they save and adapt it rightly."""
+    if not hasattr(model, "save_pretrained") or not hasattr(model, "config"):
+        return
+    floats = [name for name, module in model.named_modules() if _selection.is_linear(module)]
+    dtype = str(float_dtype(model) or torch.float32).removeprefix("torch.")
+    model.config.quantization_config = recipe.to_settings(dtype, floats)
+    # Seeing this flag, both libraries import bitsandbytes.
+    standing_in = sys.modules.get("fewbits.compat._finder")
+    if standing_in is not None and standing_in.is_installed():
+        setattr(model, f"is_loaded_in_{8 if recipe.format == 'int8' else 4}bit", True)
+
+
+def forget(module: Any) -> None:
+    """Removes transformers' marks of a quantized model."""
+    own = vars(module)
+    settings = getattr(own.get("config"), "__dict__", {})
+    config = settings.get("quantization_config")
+    method = getattr(config, "__dict__", config or {}).get("quant_method")
+    if method in _METHODS:
+        del settings["quantization_config"]
+    if "quantization_config" not in settings:
+        settings.pop("_pre_quantization_dtype", None)  # which transformers 4 could not save
+    if own.get("quantization_method", _METHODS[0]) in _METHODS:
+        if own.pop("hf_quantizer", None) is not None:
+            own.pop("_weight_conversions", None)
+        for name in _MARKS:
+            own.pop(name, None)

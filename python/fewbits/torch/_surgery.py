@@ -1,0 +1,77 @@
+"""Replacing a model's layers with quantized ones, and those with floats again."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from fewbits._arrays.torch_adapter import torch_dtype
+from fewbits._formats.layout import Layout
+from fewbits._selection import Recipe
+from fewbits.torch import _functions
+from fewbits.torch._bitsandbytes.linear import Linear4bit, Linear8bitLt
+
+
+def empty_linear(old: Any, recipe: Recipe) -> Any:
+    """For an nn.Linear or a Conv1D: a layer with its bias, and a meta weight."""
+    rows, cols = old.weight.shape[:: 1 if isinstance(old, nn.Linear) else -1]
+    new: Any
+    if recipe.format == "int8":
+        new = Linear8bitLt(cols, rows, False, False, recipe.threshold, device="meta")
+    else:
+        dtype = getattr(torch, recipe.compute_dtype) if recipe.compute_dtype else None
+        storage = getattr(torch, recipe.storage)
+        new = Linear4bit(cols, rows, False, dtype, recipe.nested, recipe.format, storage, "meta")
+        new.weight.blocksize = recipe.blocksize or new.weight.blocksize
+    new.bias, new.source_cls = old.bias, type(old)
+    return new
+
+
+def decoded(old: Any, dtype: torch.dtype | None) -> nn.Module:
+    if old.weight.is_floating_point() and old.weight.shape == old._shape():
+        values = old.weight.data.to(dtype)
+    else:
+        weight = old._parts()
+        layout = Layout.from_text(weight.layout)
+        original = torch.float32 if layout.is_llm_int8 else torch_dtype(layout.dtype)
+        values = _functions.dequantize(weight, dtype or original)
+    rows, cols = values.shape
+    new: Any
+    with torch.device("meta"):
+        if isinstance(old, nn.Embedding):
+            new = nn.Embedding(rows, cols, old.padding_idx)
+        elif getattr(old, "source_cls", nn.Linear).__name__ == "Conv1D":
+            new, values = old.source_cls(rows, cols), values.t().contiguous()
+        else:
+            new = nn.Linear(cols, rows)
+    new.weight = nn.Parameter(values, requires_grad=old.weight.requires_grad)
+    if not isinstance(old, nn.Embedding):
+        new.bias = old.bias
+    return take_over(new, old)
+
+
+def take_over(new: nn.Module, old: nn.Module) -> nn.Module:
+    """Gives a replacement the mode and hooks of the layer it replaces."""
+    new.train(old.training)
+    for name, value in vars(old).items():
+        if name.startswith(("_forward_", "_backward_", "_is_full_backward", "_is_hf_")):
+            vars(new)[name] = value
+    if hasattr(old, "_hf_hook"):
+        sys.modules["accelerate.hooks"].add_hook_to_module(new, old._hf_hook)
+    return new
+
+
+def replace(model: nn.Module, replacements: Mapping[Any, nn.Module]) -> None:
+    for parent in list(model.modules()):
+        for name, child in parent._modules.items():
+            if child in replacements:
+                parent._modules[name] = replacements[child]
+        # The fused inference path of these two reads the weights instead of calling the layers.
+        if isinstance(parent, nn.TransformerEncoderLayer):
+            parent.activation_relu_or_gelu = 0
+        elif isinstance(parent, nn.TransformerEncoder):
+            parent.use_nested_tensor = False
