@@ -39,7 +39,19 @@ FB_INLINE bool fb_is_llm_int8(const fb_weight* w) {
          fb_has_simple_scales(w) && !w->nested_blocksize && w->format.gain == FB_INT8_STEP;
 }
 
-typedef enum fb_encoder { FB_NF4, FB_FP4, FB_DYNAMIC8, FB_INT8, FB_NO_ENCODER } fb_encoder;
+/* Each backend has its own code for the first four. encode.h has the rest. */
+typedef enum fb_encoder {
+  FB_NF4,
+  FB_FP4,
+  FB_DYNAMIC8,
+  FB_INT8,
+  FB_INT4,
+  FB_BLOCK_INT8,
+  FB_MXFP4,
+  FB_NVFP4,
+  FB_FP8,
+  FB_NO_ENCODER
+} fb_encoder;
 
 /* The encoder that writes exactly this description. On the host only. */
 fb_encoder fb_encoder_of(const fb_weight* weight);

@@ -1,6 +1,7 @@
 /* Entry points that encode, decode and read weights. */
 #include "common/backend.h"
 #include "common/checks.h"
+#include "common/encode.h"
 
 static fb_status check_options(const fb_weight* weight, const fb_quantize_options* options) {
   FB_REQUIRE(options && options->size == sizeof *options,
@@ -12,11 +13,38 @@ static fb_status check_options(const fb_weight* weight, const fb_quantize_option
   return FB_OK;
 }
 
+static bool has_shared_encoder(const fb_weight* weight) { return fb_encoder_of(weight) > FB_INT8; }
+
+static int64_t workspace_bytes(const fb_weight* weight, const fb_quantize_options* options) {
+  return has_shared_encoder(weight) ? 0 : fb_backend_quantize_workspace(weight, options);
+}
+
+static fb_status encode_in_steps(const fb_context* context, const fb_weight* weight,
+                                 const fb_quantize_options* options, const void* values,
+                                 fb_dtype dtype) {
+  fb_block_encoding job = {.weight = *weight,
+                           .encoder = fb_encoder_of(weight),
+                           .values = values,
+                           .dtype = dtype,
+                           .trials = options->method == FB_SEARCH ? FB_BLOCK_TRIALS : 1,
+                           .importance = (const float*)options->importance,
+                           .not_finite = (int32_t*)options->not_finite};
+  const int64_t nested_rows = job.encoder == FB_NVFP4 && weight->cols ? weight->rows : 0;
+  const int64_t tasks[] = {
+      [FB_CLEAR_FLAG] = job.not_finite != NULL,
+      [FB_MEASURE_ROWS] = nested_rows,
+      [FB_SCALE_MATRICES] = nested_rows ? nested_rows / weight->matrix_rows : 0,
+      [FB_ENCODE_BLOCKS] = weight->cols ? fb_block_count(weight) : 0};
+  for (job.step = FB_CLEAR_FLAG; job.step <= FB_ENCODE_BLOCKS; job.step++)
+    if ((job.tasks = tasks[job.step])) FB_TRY(fb_backend_encode(context, &job));
+  return FB_OK;
+}
+
 fb_status fb_quantize_workspace(const fb_weight* weight, const fb_quantize_options* options,
                                 int64_t* bytes) {
   FB_TRY(fb_check_layout(weight));
   FB_TRY(check_options(weight, options));
-  *bytes = fb_backend_quantize_workspace(weight, options);
+  *bytes = workspace_bytes(weight, options);
   return FB_OK;
 }
 
@@ -26,8 +54,10 @@ fb_status fb_quantize(const fb_weight* weight, const fb_quantize_options* option
   FB_TRY(check_options(weight, options));
   FB_TRY(fb_check_dtype(dtype));
   FB_REQUIRE(values || !fb_element_count(weight), "quantize: no values");
-  FB_REQUIRE(workspace || !fb_backend_quantize_workspace(weight, options),
-             "quantize: no workspace");
+  FB_REQUIRE(workspace || !workspace_bytes(weight, options), "quantize: no workspace");
+  if (has_shared_encoder(weight))
+    FB_RETURN_ON_TARGET(target, stream,
+                        encode_in_steps(context, weight, options, (const void*)values, dtype));
   FB_RETURN_ON_TARGET(
       target, stream,
       fb_backend_quantize(context, weight, options, (const void*)values, dtype, (void*)workspace));

@@ -58,7 +58,7 @@ message(STATUS "fewbits: CPU instruction sets: scalar;${sets}")
 
 fewbits_add_library(fewbits_cpu cpu ${sources})
 target_compile_definitions(fewbits_cpu PRIVATE _GNU_SOURCE ${built})
-target_compile_options(fewbits_cpu PRIVATE -fno-math-errno -fno-strict-aliasing)
+target_compile_options(fewbits_cpu PRIVATE -fno-math-errno -fno-trapping-math -fno-strict-aliasing)
 if(neon IN_LIST sets AND CMAKE_C_COMPILER_ID STREQUAL GNU)
   # Scheduling before registers are assigned hoists so many loads that the sums spill.
   target_compile_options(fewbits_cpu PRIVATE -fno-schedule-insns)

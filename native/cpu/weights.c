@@ -2,12 +2,15 @@
 #include "common/decode.h"
 #include "common/levels.h"
 #include "cpu/codec4.h"
+#include "cpu/encode.h"
 #include "cpu/floats.h"
 #include "cpu/formats.h"
 #include "cpu/nesting.h"
 #include "cpu/pool.h"
 
 enum { DECODE_RUN = 4096 }; /* elements; whole blocks and whole cache lines */
+
+#define ENCODE_NANOSECONDS 1.0 /* per element and trial */
 
 static const float signed_map[FB_TABLE_LEVELS] = {FB_SIGNED_MAP_LEVELS};
 
@@ -49,6 +52,14 @@ fb_status fb_backend_quantize(const fb_context* context, const fb_weight* weight
     FB_TRY(fb_nest_scales(weight, scales, dtype));
   }
   return options->method == FB_SEARCH ? fb_search_4bit(&job) : FB_OK;
+}
+
+fb_status fb_backend_encode(const fb_context* context, const fb_block_encoding* job) {
+  const int64_t elements = job->step == FB_ENCODE_BLOCKS  ? job->weight.blocksize * job->trials
+                           : job->step == FB_MEASURE_ROWS ? job->weight.cols
+                                                          : 1;
+  return fb_parallel(job->tasks, (double)elements * ENCODE_NANOSECONDS, 0,
+                     FB_BEST(context->target, fb_encode), (void*)job);
 }
 
 static void decode_range_scalar(int32_t target, const fb_weight* weight, int64_t first,

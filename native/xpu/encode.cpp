@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "common/encode.h"
 #include "common/nearest.h"
 
 namespace fb {
@@ -108,4 +109,9 @@ fb_status fb_backend_quantize(const fb_context* context, const fb_weight* weight
     FB_TRY(nest_scales(context, job, scratch + at.sums));
   }
   return options->method == FB_SEARCH ? search_4bit(context, job) : FB_OK;
+}
+
+fb_status fb_backend_encode(const fb_context* context, const fb_block_encoding* encoding) {
+  const fb_block_encoding job = *encoding;
+  return fb::for_items(context, job.tasks, [=](int64_t task) { fb_encode_task(&job, task); });
 }

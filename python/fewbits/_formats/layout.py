@@ -9,16 +9,17 @@ import math
 from typing import Any
 
 from fewbits import _checks, _dtypes
-from fewbits._dtypes import FLOAT32, FLOAT_NAMES, INT8, INT32, DType, Shape
+from fewbits._dtypes import FLOAT16, FLOAT32, FLOAT_NAMES, INT8, INT32, DType, Shape
 from fewbits._errors import FormatError
 from fewbits._formats.catalog import CATALOG, NESTED_BLOCKSIZE
 from fewbits._formats.format import MAX_ELEMENTS, NUMBERS, ROW, Format
 
 __all__ = ["MAX_ELEMENTS", "NESTED_BLOCKSIZE", "Layout"]
 
-FORMATS = ("nf4", "fp4", "dynamic8", "int8")  # that quantize() writes
+FORMATS = ("nf4", "fp4", "dynamic8", "int8", "int4", "mxfp4", "nvfp4", "fp8")  # of quantize()
 FOUR_BIT = ("nf4", "fp4")  # of bitsandbytes
 FOUR_BIT_BLOCKSIZES = tuple(2**power for power in range(5, 13))
+BLOCK_STEP = 16  # divides the blocks that quantize() cuts along a row
 TABLE_SIZE = 256
 MAX_DIMENSIONS = 32
 MAX_TEXT_BYTES = 2**16
@@ -211,21 +212,55 @@ def check_blocksize(label: str, format: str, blocksize: object) -> int:
     size = _checks.integer(label, blocksize, 1, MAX_ELEMENTS)
     if format in FOUR_BIT and size not in FOUR_BIT_BLOCKSIZES:
         raise ValueError(f"{label} is {size} but {format} needs a power of two from 32 to 4096")
+    if format in ("mxfp4", "nvfp4") and size != (fixed := CATALOG[format].blocksize):
+        raise ValueError(f"{label} is {size} but {format} has blocks of {fixed}: leave it out")
+    if not CATALOG[format].flat and size % BLOCK_STEP:
+        raise ValueError(f"{label} is {size} but {format} needs a multiple of {BLOCK_STEP}")
     return size
 
 
-def choose(format: object, shape: Shape, dtype: DType, blocksize: object, nested: object) -> Layout:
+def check_options(
+    caller: str, format: str, blocksize: object, nested: object, symmetric: object
+) -> int | None:
+    """Refuses options that the format lacks, and returns the block size, if one is given."""
+    if _checks.flag(f"{caller}: nested", nested) and not CATALOG[format].flat:
+        raise ValueError(f"{caller}: nested is for nf4, fp4 and dynamic8; {format} has no nested")
+    if not _checks.flag(f"{caller}: symmetric", symmetric) and format != "int4":
+        raise ValueError(f"{caller}: symmetric=False is for int4; {format} has no zero points")
+    return None if blocksize is None else check_blocksize(f"{caller}: blocksize", format, blocksize)
+
+
+def default_blocksize(format: str, cols: int) -> int:
+    """The catalog's. int4 halves it until it divides a row, as the fastest kernels need."""
+    size = CATALOG[format].blocksize
+    return math.gcd(size, cols) if format == "int4" and cols % BLOCK_STEP == 0 else size
+
+
+def choose(
+    format: object,
+    shape: Shape,
+    dtype: DType,
+    blocksize: object,
+    nested: object,
+    symmetric: object = True,
+) -> Layout:
     """The layout that these arguments of quantize() ask for."""
     name = _checks.choice("quantize: format", format, FORMATS)
-    nested = _checks.flag("quantize: nested", nested)
     if len(shape) > MAX_DIMENSIONS:
         raise ValueError(f"quantize: w has {len(shape)} dimensions; the limit is {MAX_DIMENSIONS}")
-    if name == "int8":
-        if nested or blocksize not in (None, shape[-1] if shape else 1):
-            raise ValueError("quantize: int8 has one scale per row, so no blocksize and no nested")
-        return Layout(name, shape, dtype)
-    if blocksize is None:
-        blocksize = CATALOG[name].blocksize
-    size = check_blocksize("quantize: blocksize", name, blocksize)
-    second_level = NESTED_BLOCKSIZE if name in FOUR_BIT else size
+    cols = shape[-1] if shape else 1
+    if CATALOG[name].blocksize == ROW and blocksize == cols:
+        blocksize = None
+    size = check_options("quantize", name, blocksize, nested, symmetric)
+    if name == "int4" or (name == "int8" and size):
+        return Layout(
+            CATALOG["block_int8" if name == "int8" else name].variant(
+                blocksize=size or default_blocksize(name, cols),
+                scales="float16" if dtype == FLOAT16 else "bfloat16",  # the weight's own range
+                zero_points=not symmetric,
+            ),
+            shape,
+            dtype,
+        )
+    second_level = NESTED_BLOCKSIZE if name in FOUR_BIT else size or CATALOG[name].blocksize
     return Layout(name, shape, dtype, size, second_level if nested else 0)

@@ -23,6 +23,7 @@ def quantize(
     *,
     blocksize: int | None = None,
     nested: bool = False,
+    symmetric: bool = True,
     method: str = "absmax",
     importance: Array | None = None,
     table: Array | None = None,
@@ -32,11 +33,15 @@ def quantize(
     """Quantizes a float32, float16 or bfloat16 array of any shape, on its own device.
 
     Args:
-        format: "nf4" or "fp4" (4 bits), "dynamic8" or "int8" (8 bits).
-        blocksize: How many elements share a scale: for 4 bits a power of two from 32 to 4096
-            (default 64), for dynamic8 any number (default 256). int8 has a scale per row.
-        nested: Quantize the scales too, from 32 bits to about 8.
-        method: "absmax" gives bitsandbytes' bytes. "search" finds 4-bit scales of lower error.
+        format: "nf4", "fp4", "int4", "mxfp4" or "nvfp4" (4 bits); "dynamic8", "int8" or "fp8".
+        blocksize: How many elements share a scale. For nf4 and fp4 a power of two from 32 to 4096
+            (default 64), and for dynamic8 any number (default 256). For int4, int8 and fp8 a
+            multiple of 16: int8 and fp8 default to a whole row, and int4 to the largest of 128,
+            64, 32 and 16 that divides a row. mxfp4 has 32, and nvfp4 16.
+        nested: For nf4, fp4 and dynamic8: quantize the scales too, from 32 bits to about 8.
+        symmetric: False gives each block of int4 a zero point.
+        method: "absmax" scales a block by its extremes, which gives bitsandbytes' bytes in its
+            formats. "search" finds 4-bit scales of lower error.
         importance: For "search", how much each column's error counts: K non-negative numbers.
         table: For dynamic8, its 256 levels. The default is the signed dynamic map.
         check_finite: Refuse NaN and infinity. On a GPU this waits for the stream, so turn it
@@ -45,12 +50,12 @@ def quantize(
     check_finite = _checks.flag("quantize: check_finite", check_finite)
     if _arrays.needs_xla(w, importance):
         q: QuantizedTensor = _arrays.xla_operations().quantize(
-            w, format, blocksize, nested, method, importance, table, check_finite, stream
+            w, format, blocksize, nested, symmetric, method, importance, table, check_finite, stream
         )
         return q
     with CallContext("quantize", "w", w, stream) as context:
         values = context.input("w", w)
-        layout = layouts.choose(format, values.shape, values.dtype, blocksize, nested)
+        layout = layouts.choose(format, values.shape, values.dtype, blocksize, nested, symmetric)
         check_method(layout, method, importance)
         levels = checked_table(layout, table)
         importance_at = _importance(context, layout, importance, check_finite)
@@ -81,8 +86,8 @@ def not_finite_error() -> ValueError:
 
 def check_method(layout: Layout, method: object, importance: Array | None) -> None:
     _checks.choice("quantize: method", method, weights.METHODS)
-    if method == "search" and layout.format not in layouts.FOUR_BIT:
-        raise ValueError(f"quantize: method 'search' is for nf4 and fp4, not {layout.format}")
+    if method == "search" and layout.spec.bits != 4:
+        raise ValueError(f"quantize: method 'search' is for 4-bit formats, not {layout.format}")
     if importance is not None and method != "search":
         raise ValueError("quantize: importance is only used by method='search'")
 

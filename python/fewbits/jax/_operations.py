@@ -79,6 +79,7 @@ def quantize(
     format: str,
     blocksize: int | None,
     nested: bool,
+    symmetric: bool,
     method: str,
     importance: Array | None,
     table: Array | None,
@@ -88,7 +89,7 @@ def quantize(
     _refuse_options("quantize", None, stream)
     where = _ffi.backends("quantize", {"w": w})
     w = _operand("quantize: w", w)
-    layout = layouts.choose(format, w.shape, w.dtype, blocksize, nested)
+    layout = layouts.choose(format, w.shape, w.dtype, blocksize, nested, symmetric)
     codec.check_method(layout, method, importance)
     levels = codec.checked_table(layout, table)
     if is_traced(importance):
