@@ -235,7 +235,7 @@ def test_gguf(family, hf, make, check, torch_device, tmp_path):
 
 def test_gguf_of_floats(hf, make, torch, tokens, tmp_path):
     reference, *tensors = make("qwen3_moe", None, "^$")
-    model = hf.from_pretrained(write_gguf(tmp_path / "m.gguf", "qwen3_moe", *tensors))
+    model = hf.from_pretrained(write_gguf(tmp_path / "m.gguf", "qwen3_moe", *tensors).parent)
     assert torch.equal(model(tokens).logits, reference(tokens).logits)
     assert not hasattr(model.config, "quantization_config")
 

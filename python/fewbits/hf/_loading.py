@@ -7,6 +7,8 @@ from typing import Any
 
 import transformers
 
+from fewbits._files import gguf_reader
+from fewbits._files.folder import CONFIG
 from fewbits._files.gguf_file import is_gguf
 from fewbits.hf import _quantizer, _routes, _takeover  # noqa: F401 (registers the quantizer)
 
@@ -34,8 +36,8 @@ def from_pretrained(
             architecture that fewbits does not read.
         ValueError: The checkpoint names no class, or `options` would quantize it a second time.
     """
-    if gguf_file is None and os.path.isfile(name) and is_gguf(os.fspath(name)):
-        name, gguf_file = os.path.split(os.path.abspath(name))
+    if gguf_file is None and (path := _lone_gguf(os.fspath(name))):
+        name, gguf_file = os.path.split(os.path.abspath(path))
     if gguf_file is not None:
         options["gguf_file"] = gguf_file
     with _takeover.serving():
@@ -51,3 +53,10 @@ def from_pretrained(
                 "as AutoModelForCausalLM"
             )
         return model_class.from_pretrained(name, config=_routes.translated(config), **options)
+
+
+def _lone_gguf(path: str) -> str | None:
+    """The file itself, or the one in a folder that has no other model."""
+    if os.path.isdir(path) and not os.path.lexists(os.path.join(path, CONFIG)):
+        return gguf_reader.find(path)
+    return path if os.path.isfile(path) and is_gguf(path) else None
