@@ -11,11 +11,15 @@ import dataclasses
 import fnmatch
 import re
 import sys
+import warnings
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from fewbits._files.reader import Entry
-from fewbits._formats.layout import FOUR_BIT
+from fewbits._formats.catalog import CATALOG
+from fewbits._formats.layout import BLOCK_STEP, FORMATS, FOUR_BIT, default_blocksize
+
+MODEL_FORMATS = tuple(format for format in FORMATS if format != "dynamic8")
 
 EXPERTS = "experts, which bitsandbytes cannot load quantized (fewbits.hf can)"
 NOT_MATRICES = "norms, biases and others that are not a layer's matrix"
@@ -65,11 +69,32 @@ class Recipe:
     threshold: float = 6.0
     compute_dtype: str | None = None
     storage: str = "uint8"  # the dtype that 4-bit codes pose as
+    symmetric: bool = True
 
     @property
-    def options(self) -> dict[str, Any]:
-        """Those of `quantize` that follow the format."""
-        return {"blocksize": self.blocksize, "nested": self.nested, "method": self.method}
+    def is_bitsandbytes(self) -> bool:
+        """Whether its layers are bitsandbytes' classes, and not QuantizedLinear."""
+        return self.format in FOUR_BIT or (self.format == "int8" and not self.blocksize)
+
+    def options(self, cols: int) -> dict[str, Any]:
+        """Those of `quantize` that follow the format, for a weight of so many columns."""
+        size = self.blocksize
+        if self.format == "int8" and size == cols and cols % (2 * BLOCK_STEP) == 0:
+            size = cols // 2  # a whole row would mean LLM.int8, which quantizes x too
+        same = ("nested", "method", "symmetric")
+        return {"blocksize": size} | {name: getattr(self, name) for name in same}
+
+    def announce_blocks(self, widths: Iterable[int]) -> None:
+        """Warns once if the default block does not divide the rows of some weights."""
+        usual = CATALOG[self.format].blocksize
+        sizes = {cols: default_blocksize(self.format, cols) for cols in sorted(set(widths))}
+        changes = [f"{size} where K is {cols}" for cols, size in sizes.items() if size != usual]
+        if changes and not self.blocksize:
+            warnings.warn(
+                f"fewbits: {self.format}'s block of {usual} does not divide every layer's K, so "
+                f"blocksize is {', and '.join(changes)}",
+                stacklevel=3,
+            )
 
     def to_settings(self, dtype: str, floats: Sequence[str]) -> dict[str, Any]:
         """What transformers' BitsAndBytesConfig saves, for a model whose floats have `dtype`."""

@@ -116,7 +116,7 @@ Encoder = Callable[[str, HostArray], QuantizedTensor]
 
 def _encoder(source: Source, recipe: Recipe, chosen: list[str], outcome: Outcome) -> Encoder:
     def plain(name: str, values: HostArray) -> QuantizedTensor:
-        return codec.quantize(values, recipe.format, **recipe.options)
+        return codec.quantize(values, recipe.format, **recipe.options(values.shape[-1]))
 
     if recipe.calibration is None:
         return plain

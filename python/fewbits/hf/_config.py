@@ -10,13 +10,14 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from fewbits import _checks
 from fewbits._errors import FormatError
-from fewbits._formats.layout import FOUR_BIT, check_blocksize
+from fewbits._formats.layout import FOUR_BIT, check_options
+from fewbits._selection import MODEL_FORMATS, Recipe
 
 METHOD = "fewbits"
 VERSION = 1  # of the saved config
 PACKED_VERSION = 2  # of one whose weights came in a published format
 
-_OPTIONS = ("format", "blocksize", "nested", "method", "threshold", "skip")
+_OPTIONS = ("format", "blocksize", "nested", "symmetric", "method", "threshold", "skip")
 
 Calibration = list[str] | list[list[int]]
 
@@ -25,16 +26,18 @@ class FewbitsConfig(QuantizationConfigMixin):
     """Pass it to `from_pretrained` to quantize a model's linear layers and experts as they load.
 
     Args:
-        format: "nf4", "fp4" or "int8".
-        blocksize, nested, method: As in `fewbits.quantize`. `method` defaults to "absmax", or to
-            "search" with calibration.
-        calibration: Text to fit the weights to: a string, a list of strings, or a list of lists
+        format: "nf4", "fp4", "int4", "mxfp4", "nvfp4", "int8" or "fp8".
+        blocksize, nested, symmetric, method: As in `fewbits.quantize`. `method` defaults to
+            "absmax", or to "search" with calibration.
+        calibration: Text to fit nf4 or fp4 to: a string, a list of strings, or a list of lists
             of token ids. The model is then loaded as floats first. The text is never saved.
         threshold: For int8, the size from which an input counts as an outlier.
         skip: Further layers to keep as floats, as parts of their names: "down_proj", "layers.0".
     """
 
     __module__ = "fewbits.hf"
+
+    symmetric = True  # also in a pickle that lacks it
 
     # Of a model that another tool quantized. Each weight then has its own format.
     _source: str | None = None  # that tool's quant_method
@@ -47,17 +50,16 @@ class FewbitsConfig(QuantizationConfigMixin):
         *,
         blocksize: int | None = None,
         nested: bool = False,
+        symmetric: bool = True,
         method: str | None = None,
         calibration: str | Iterable[str] | Iterable[Sequence[int]] | None = None,
         threshold: float = 6.0,
         skip: str | Iterable[str] = (),
     ) -> None:
         self.quant_method: Any = METHOD
-        self.format = _checks.choice("FewbitsConfig: format", format, (*FOUR_BIT, "int8"))
-        if blocksize is not None:
-            blocksize = check_blocksize("FewbitsConfig: blocksize", format, blocksize)
-        self.blocksize = blocksize
-        self.nested = _checks.flag("FewbitsConfig: nested", nested)
+        self.format = _checks.choice("FewbitsConfig: format", format, MODEL_FORMATS)
+        self.blocksize = check_options("FewbitsConfig", format, blocksize, nested, symmetric)
+        self.nested, self.symmetric = bool(nested), bool(symmetric)
         if method is None:
             method = "absmax" if calibration is None else "search"
         self.method = _checks.choice("FewbitsConfig: method", method, ("absmax", "search"))
@@ -65,10 +67,10 @@ class FewbitsConfig(QuantizationConfigMixin):
         self.skip = _strings("FewbitsConfig: skip", skip)
         if calibration is not None and method != "search":
             raise ValueError("FewbitsConfig: calibration searches, so method cannot be 'absmax'")
-        if format == "int8" and (blocksize or nested or method == "search"):
-            raise ValueError(
-                "FewbitsConfig: blocksize, nested, search and calibration are for nf4 and fp4"
-            )
+        if calibration is not None and format not in FOUR_BIT:
+            raise ValueError(f"FewbitsConfig: calibration is for nf4 and fp4, not {format}")
+        if method == "search" and format in ("int8", "fp8"):
+            raise ValueError(f"FewbitsConfig: method 'search' is for 4-bit formats, not {format}")
         self._calibration = None if calibration is None else _samples(calibration)
         # What is quantized, once that is known. A checkpoint of bitsandbytes' says what is not.
         self._weights: list[str] | None = None
@@ -82,10 +84,17 @@ class FewbitsConfig(QuantizationConfigMixin):
         config._bits, config._reader = _checks.real("quantization_config: bits", bits, 0), reader
         return config
 
+    @property
+    def _recipe(self) -> Recipe:
+        options = self.format, self.nested, self.method, self.blocksize, self.threshold
+        return Recipe(*options, symmetric=self.symmetric)
+
     def to_dict(self) -> dict[str, Any]:
         saved: dict[str, Any] = {"quant_method": METHOD, "version": VERSION}
         if self._source is None:
             saved |= {name: getattr(self, name) for name in _OPTIONS}
+            if self.symmetric:
+                del saved["symmetric"]
         else:
             saved |= {"version": PACKED_VERSION, "source": self._source, "bits": self._bits}
         return saved if self._weights is None else saved | {"weights": list(self._weights)}

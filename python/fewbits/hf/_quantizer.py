@@ -16,7 +16,9 @@ from transformers.quantizers.base import HfQuantizer
 
 from fewbits._containers import bitsandbytes, native
 from fewbits._convert import calibration, gptq
+from fewbits._dtypes import FLOAT32
 from fewbits._errors import FormatError
+from fewbits._formats import layout as layouts
 from fewbits._ops import codec
 from fewbits._tensor import QuantizedTensor
 from fewbits.hf import _experts, _packed, _weights
@@ -52,6 +54,8 @@ class Quantizer(HfQuantizer):
     def _process_model_before_weight_loading(self, model: Any, **_: Any) -> None:
         config = self.quantization_config
         candidates = (_packed if config._source else _weights).candidates_in(model)
+        if not config._recipe.is_bitsandbytes:
+            candidates = dict.fromkeys(candidates, _packed.PackedSlot)
         if self.reader is not None:
             model.name_or_path, self.slots = self.reader.name, self.reader.slots(model)
         elif self.pre_quantized:
@@ -62,7 +66,7 @@ class Quantizer(HfQuantizer):
                 "only reads: make a FewbitsConfig to quantize floats"
             )
         else:
-            self.slots = _weights.to_quantize(model, config)
+            self.slots = _weights.to_quantize(model, config, candidates)
         config._weights = _weights.record(model, self.slots, candidates)
         for slot in self.slots.values():
             if self.calibration is None:
@@ -80,8 +84,9 @@ class Quantizer(HfQuantizer):
         config = self.quantization_config
         if config._source:
             return config._bits / 8
-        scale_bytes = 1 if config.nested else 4
-        return 1 if config.format == "int8" else 0.5 + scale_bytes / (config.blocksize or 64)
+        shape, options = self.slots[param_name].shape, (config.blocksize, config.nested)
+        held = layouts.choose(config.format, shape, FLOAT32, *options, config.symmetric)
+        return held.nbytes / max(held.rows * held.cols, 1)
 
     def get_quantize_ops(self) -> ConversionOps:
         return _Quantize(self)
@@ -131,7 +136,7 @@ class Quantizer(HfQuantizer):
 
     def encode(self, values: Tensor, **options: Any) -> QuantizedTensor:
         config = self.quantization_config
-        options |= {"blocksize": config.blocksize, "nested": config.nested, "method": config.method}
+        options |= config._recipe.options(values.shape[-1])
         return codec.quantize(values, config.format, **options)
 
     def _calibrate(self, model: Any, slots: Mapping[str, Slot], given: Calibration) -> None:

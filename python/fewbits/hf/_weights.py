@@ -113,9 +113,8 @@ def candidates_in(model: nn.Module) -> Candidates:
     return found
 
 
-def to_quantize(model: Any, config: FewbitsConfig) -> dict[str, Slot]:
+def to_quantize(model: Any, config: FewbitsConfig, candidates: Candidates) -> dict[str, Slot]:
     """Of a model that loads from floats."""
-    candidates = candidates_in(model)
     if (pattern := _selection.unmatched(config.skip, candidates)) is not None:
         raise ValueError(f"FewbitsConfig: skip has {pattern!r}, which matches no layer")
     names = _selection.choose_weights(
@@ -127,6 +126,7 @@ def to_quantize(model: Any, config: FewbitsConfig) -> dict[str, Slot]:
         slots = {name: slot for name, slot in slots.items() if isinstance(slot, LinearSlot)}
     if not slots:
         raise ValueError(f"FewbitsConfig: {type(model).__name__} has no layer left to quantize")
+    config._recipe.announce_blocks(slot.shape[-1] for slot in slots.values())
     return slots
 
 

@@ -10,6 +10,7 @@ from torch import nn
 
 from fewbits import _selection
 from fewbits.torch._bitsandbytes.parameters import Params4bit
+from fewbits.torch._layers import QuantizedLinear
 
 # How transformers knows these layers, and the attributes that it puts on a model that has them.
 _METHODS = ("bitsandbytes", "fewbits")
@@ -27,6 +28,18 @@ def float_dtype(model: nn.Module) -> torch.dtype | None:
 def record(model: Any, recipe: _selection.Recipe) -> None:
     """So that they save and adapt it rightly."""
     if not hasattr(model, "save_pretrained") or not hasattr(model, "config"):
+        return
+    if not recipe.is_bitsandbytes:  # what FewbitsConfig saves
+        prefix, options = (
+            f"{model.base_model_prefix}.",
+            ("format", "blocksize", "method", "symmetric"),
+        )
+        layers = [name for name, each in model.named_modules() if isinstance(each, QuantizedLinear)]
+        model.config.quantization_config = {
+            "quant_method": "fewbits",
+            **{option: getattr(recipe, option) for option in options},
+            "weights": [f"{name.removeprefix(prefix)}.weight" for name in layers],
+        }
         return
     floats = [name for name, module in model.named_modules() if _selection.is_linear(module)]
     dtype = str(float_dtype(model) or torch.float32).removeprefix("torch.")

@@ -9,11 +9,12 @@ import torch
 from torch import nn
 
 from fewbits import _checks, _selection
-from fewbits._formats.layout import FOUR_BIT
+from fewbits._formats.layout import FOUR_BIT, check_options
 from fewbits._ops import codec
 from fewbits.torch import _marks, _parametrize, _parts, _surgery, _weights
 from fewbits.torch._bitsandbytes.linear import Device
 from fewbits.torch._bitsandbytes.state import store
+from fewbits.torch._layers import QuantizedLinear
 from fewbits.torch._module import QuantizedModule
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -25,6 +26,7 @@ def quantize_model(
     *,
     blocksize: int | None = None,
     nested: bool = False,
+    symmetric: bool = True,
     method: str = "absmax",
     threshold: float = 6.0,
     compute_dtype: torch.dtype | None = None,
@@ -37,8 +39,9 @@ def quantize_model(
     Layers whose weight is tied to another are left alone. After an error the model is as it was.
 
     Args:
-        format: "nf4", "fp4" or "int8".
-        blocksize, nested, method: As in `fewbits.quantize`.
+        format: "nf4", "fp4" or "int8", which make bitsandbytes' classes. Or "int4", "mxfp4",
+            "nvfp4", "fp8" or "int8" with a blocksize, which make QuantizedLinear.
+        blocksize, nested, symmetric, method: As in `fewbits.quantize`.
         threshold: For int8, the size from which an input counts as an outlier.
         compute_dtype, quant_storage: As in Linear4bit.
         skip: Layers to keep as floats, as parts of their names, with the shell's wildcards:
@@ -52,7 +55,8 @@ def quantize_model(
     Raises:
         ValueError: A pattern matches nothing, or a weight holds NaN or infinity.
     """
-    _checks.choice("quantize_model: format", format, (*FOUR_BIT, "int8"))
+    _checks.choice("quantize_model: format", format, _selection.MODEL_FORMATS)
+    check_options("quantize_model", format, blocksize, nested, symmetric)
     if not isinstance(model, nn.Module):
         raise TypeError(f"quantize_model: model must be an nn.Module, not {type(model).__name__}")
     if _selection.is_linear(model):
@@ -60,13 +64,16 @@ def quantize_model(
             "quantize_model: a lone layer cannot be replaced; use nn.Sequential(layer)"
         )
     dtypes = _name("compute_dtype", compute_dtype), _name("quant_storage", quant_storage)
-    recipe = _selection.Recipe(format, nested, method, blocksize, threshold, *dtypes)
-    replacements = {}
+    recipe = _selection.Recipe(format, nested, method, blocksize, threshold, *dtypes, symmetric)
+    if not recipe.is_bitsandbytes and (compute_dtype or quant_storage != torch.uint8):
+        raise ValueError(f"quantize_model: compute_dtype and quant_storage are not for {format}")
+    replacements: dict[nn.Module, Any] = {}
     for layer, name in _chosen(model, skip).items():
         try:
             replacements[layer] = _quantized(layer, recipe, device)
         except (TypeError, ValueError) as error:
             raise type(error)(f"quantize_model: {name}: {error}") from None
+    recipe.announce_blocks(layer.in_features for layer in replacements.values())
     _surgery.replace(model, replacements)
     if replacements:
         _marks.record(model, recipe)
@@ -96,11 +103,17 @@ def _chosen(model: nn.Module, skip: Iterable[str] | None) -> dict[nn.Module, str
 def _quantized(old: Any, recipe: _selection.Recipe, device: Device) -> nn.Module:
     values = old.weight.data if device is None else old.weight.data.to(device)
     values = values if isinstance(old, nn.Linear) else values.t()
+    options = recipe.options(values.shape[1])
+    new: Any
+    if not recipe.is_bitsandbytes:
+        new = QuantizedLinear(codec.quantize(values, recipe.format, **options), old.bias)
+        new.source_cls = type(old)
+        return _surgery.take_over(new, old)
     new = _surgery.empty_linear(old, recipe)
     if values.is_meta:
         new.weight.data = values
     else:
-        q = codec.quantize(values, recipe.format, **recipe.options)
+        q = codec.quantize(values, recipe.format, **options)
         (codes, *others), layout = _parts.from_tensor(q)
         if recipe.format in FOUR_BIT:
             codes = store(codes, new.quant_storage)
