@@ -12,9 +12,11 @@ import fnmatch
 import re
 import sys
 import warnings
+import warnings
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+from fewbits import _direct_reads
 from fewbits._files.reader import Entry
 from fewbits._formats.catalog import CATALOG
 from fewbits._formats.layout import BLOCK_STEP, FORMATS, FOUR_BIT, default_blocksize
@@ -38,6 +40,7 @@ _HEADS = (
     *("classification_head", "score", "qa_outputs", "pooler", "head", "decoder"),
     *("lm_loss", "pred_layer", "predictions.decoder"),
 )
+_ADAPTERS = ("lora_*", "modules_to_save")  # which are there to be trained
 
 # The models built of Conv1D, a linear layer that stores its weight as (in, out).
 _CONV1D_MODELS = {"gpt2", "gpt-sw3", "openai-gpt", "imagegpt", "decision_transformer", "clvp"}
@@ -45,8 +48,6 @@ _CONV1D_LAYERS = ("c_attn", "q_attn", "c_proj", "c_fc")
 
 # Layers that transformers will not load quantized, by model type.
 _FLOAT_LAYERS = {
-    "wo": {"t5", "mt5", "umt5", "udop", "pop2piano"},
-    "weights_proj": {"axk2", "deepseek_v32", "glm_moe_dsa"},
     "compressor": {"deepseek_v4"},
 }
 # Models whose stored weights transformers splits as it loads them, which codes do not allow.
@@ -153,20 +154,31 @@ def unmatched(patterns: Iterable[str], names: Collection[str]) -> str | None:
 def is_linear(module: object) -> bool:
     # A subclass may compute something else, and nn.MultiheadAttention reads the weight of its own.
     kind = type(module)
-    is_conv1d = kind.__name__ == "Conv1D" and kind.__module__.startswith("transformers.")
-    return kind is sys.modules["torch"].nn.Linear or is_conv1d
+    is_known = kind.__name__ in ("Conv1D", "FalconLinear")
+    return kind is sys.modules["torch"].nn.Linear or (
+        is_known and kind.__module__.startswith("transformers.")
+    )
 
 
 def choose_weights(
     model: Any, names: Iterable[str], skip: Sequence[str], *, by_default: bool, body_only: bool
 ) -> list[str]:
-    """Those of a model's parameters that are to be quantized. Tied ones never are.
+    """Those of a model's parameters that are to be quantized.
+
+    Tied ones never are, nor adapters, nor the weights that the model's code reads itself.
 
     Args:
         by_default: Also keep the output head, and what transformers keeps in float32.
         body_only: Also keep routers, every other head, and all else outside the base model.
     """
-    patterns, kept = list(skip), set()
+    patterns = [*skip, *_ADAPTERS, *_direct_reads.patterns_in(model)]
+    names, kept = list(names), _direct_reads.inspected(model)
+    if read := [name for name in names if model.get_submodule(name.rpartition(".")[0]) in kept]:
+        warnings.warn(
+            f"fewbits: the model's code reads {len(read)} weights itself, such as {read[0]!r}, so "
+            "they stay floats",
+            stacklevel=1,
+        )
     if by_default:
         kept.add(getattr(model, "get_output_embeddings", lambda: None)())
         for listing in ("_keep_in_fp32_modules", "_keep_in_fp32_modules_strict"):
@@ -208,6 +220,9 @@ class Architecture:
 
     def __init__(self, config: Mapping[str, Any] | None) -> None:
         self.types = {kind for kind in _settings(config, "model_type") if isinstance(kind, str)}
+        if config and "_diffusers_version" in config:
+            self.types.add("diffusers")
+        self._read_directly = _direct_reads.listed(self.types)
 
     def require_loadable(self) -> None:
         for kind in sorted(self.types & (_SPLIT_MODELS | _CLOSED_MODELS)):
@@ -231,6 +246,8 @@ class Architecture:
         for pattern in skip:
             if matches(name, pattern):
                 return f"matching --skip {pattern}"
+        if any(matches(name, pattern) for pattern in _ADAPTERS):
+            return "adapters"
         if is_head(layer):
             return "output heads"
         named = [step for step in steps if not step.isdigit()]
@@ -245,6 +262,8 @@ class Architecture:
         for pattern, types in _FLOAT_LAYERS.items():
             if self.types & types and matches(name, pattern):
                 return "layers that transformers needs as floats"
+        if any(matches(name, pattern) for pattern in self._read_directly):
+            return "layers whose weight the model reads itself"
         return None
 
 

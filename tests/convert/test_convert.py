@@ -177,6 +177,32 @@ def test_bad_sources(run, model, tmp_path):
     assert names(tmp_path) == ["q", "source"]
 
 
+def test_adapters(run, model, tmp_path):
+    adapter = {"layers.0.q_proj.lora_A.weight": gaussian((8, 64))}
+    fb.save(model / "adapter_model.safetensors", adapter)
+    fb.save(model / "model.safetensors", fb.load(model) | adapter)
+    assert "adapters" in run("quantize", model, tmp_path / "q")
+    for name in ("adapter_model.safetensors", "model.safetensors"):
+        np.testing.assert_equal(
+            [fb.load(tmp_path / "q" / name)[key] for key in adapter], [*adapter.values()]
+        )
+    (model / "model.safetensors").unlink()
+    run("quantize", model, tmp_path / "out", fails="is a LoRA adapter")
+    run("dequantize", tmp_path / "q", model, "--force", fails="replaces only a model")
+
+
+def test_a_diffusers_model_keeps_its_file_names(run, model, tmp_path, monkeypatch):
+    name = "diffusion_pytorch_model.safetensors"
+    (model / "model.safetensors").rename(model / name)
+    run("quantize", model, tmp_path / "q")
+    assert name in names(tmp_path / "q")
+    monkeypatch.setattr(destination, "SHARD_BYTES", 12_000)
+    run("quantize", model, tmp_path / "q", "--force")
+    run("dequantize", tmp_path / "q", tmp_path / "back")
+    assert f"{name}.index.json" in names(tmp_path / "back")
+    assert fb.load(tmp_path / "back").keys() == fb.load(model).keys()
+
+
 def command(*arguments, prelude=""):
     code = f"import os, sys\n{prelude}\nfrom fewbits._cli import main\nsys.exit(main(sys.argv[1:]))"
     return subprocess.run(

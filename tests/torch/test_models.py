@@ -103,3 +103,57 @@ def test_skip_takes_wildcards_and_any_name_of_a_shared_layer(torch, ft, model):
     assert not names_of(
         ft.quantize_model(torch.nn.Sequential(shared, shared), skip="1"), ft.Linear4bit
     )
+
+
+def test_a_weight_that_the_model_reads_stays_floats(torch, ft, error):
+    nn = torch.nn
+
+    class Reader(nn.Module):
+        pretraining_tp = 1
+
+        def __init__(self):
+            super().__init__()
+            for name in ("called", "placed", "read", "cast", "initialised"):
+                setattr(self, name, nn.Linear(64, 64))
+            self.stack = nn.ModuleList([nn.Linear(64, 64)])
+            self.weight = nn.Parameter(torch.ones(64))
+            nn.init.eye_(self.initialised.weight)
+
+        def as_in_llama(self, x):
+            return x @ self.called.weight.T if self.pretraining_tp > 1 else self.called(x)
+
+        def helper(self, x):
+            return x @ self.stack[0].weight
+
+        @torch.no_grad()
+        def forward(self, x):
+            x = self.as_in_llama(x) * self.weight
+            x = self.placed(x.to(self.placed.weight.device)) @ self.read.weight
+            return self.initialised(self.helper(self.cast(x.to(self.cast.weight.dtype))))
+
+    model, x = nn.Sequential(Reader()), torch.randn(3, 64)
+    expected = model(x)
+    with pytest.warns(UserWarning, match="reads 3 weights itself"):
+        ft.quantize_model(model)
+    quantized = [name for name, m in model[0].named_modules() if isinstance(m, ft.Linear4bit)]
+    assert quantized == ["called", "placed", "initialised"]
+    assert error(model(x), expected) < 0.3
+
+
+def test_an_adapter_stays_trainable(torch, ft, peft):
+    base = torch.nn.Sequential(torch.nn.Linear(64, 64))
+    model = ft.quantize_model(peft.get_peft_model(base, peft.LoraConfig(target_modules=["0"])))
+    assert isinstance(base[0].base_layer, ft.Linear4bit)
+    model(torch.ones(2, 64)).sum().backward()
+    assert base[0].lora_B["default"].weight.grad.any()
+
+
+def test_mixed_widths_are_not_saved_under_a_config_of_one(ft, transformers, tmp_path):
+    from tiny_models import tiny
+
+    model = ft.quantize_model(tiny("llama"), skip=["down_proj", "lm_head"])
+    with pytest.raises(ValueError, match="both 4-bit and int8"):
+        ft.quantize_model(model, "int8").save_pretrained(tmp_path)
+    assert not list(tmp_path.iterdir())
+    ft.dequantize_model(model).save_pretrained(tmp_path)
+    assert (tmp_path / "model.safetensors").exists()

@@ -38,6 +38,9 @@ def run(options: argparse.Namespace) -> int:
     for row in rows:
         print("  ".join(map(str.ljust, row, widths)).rstrip())
     values = sum(math.prod(tensor.shape) for tensor in tensors)
+    settings = (source.config or {}).get("quantization_config")
+    if isinstance(settings, dict) and "quant_method" in settings:
+        print(f"Quantized as {printable(str(settings['quant_method']))}, by its config")
     print(
         f"{len(tensors)} tensors, {sum(t.format is not None for t in tensors)} of them quantized; "
         f"{values:,} values in {size(source.nbytes)}, {8 * source.nbytes / max(values, 1):.2f} "

@@ -16,7 +16,7 @@ from typing import Any
 from fewbits import _files
 from fewbits._arrays import HostArray
 from fewbits._convert import staging
-from fewbits._convert.source import Source
+from fewbits._convert.source import DIFFUSERS_WEIGHTS, Source
 from fewbits._errors import FormatError
 from fewbits._files.folder import CONFIG, INDEX, NAMED_WEIGHTS, WEIGHTS
 from fewbits._files.reader import Checkpoint
@@ -25,6 +25,7 @@ from fewbits._tensor import QuantizedTensor
 
 SHARD_BYTES = 500 * 10**6
 
+_STEMS = ("model", DIFFUSERS_WEIGHTS)
 _MAX_LINKS = 40  # in a row, as on Linux
 
 
@@ -35,7 +36,8 @@ def is_single_file(name: str) -> bool:
 class Writer:
     """Holds one shard in memory. A quantized tensor's keys always share a shard."""
 
-    def __init__(self, folder: Path, shard_bytes: float) -> None:
+    def __init__(self, folder: Path, shard_bytes: float, stem: str) -> None:
+        self._stem = stem
         self.folder, self.shard_bytes, self.nbytes = folder, shard_bytes, 0
         self._held: dict[str, QuantizedTensor | HostArray | Stored] = {}
         self._held_bytes = 0
@@ -59,7 +61,7 @@ class Writer:
             self._flush()
         count, files = len(self._shards), {}
         for number, shard in enumerate(self._shards, 1):
-            name = WEIGHTS if count == 1 else f"model-{number:05}-of-{count:05}.safetensors"
+            name = self._stem + f"-{number:05}-of-{count:05}" * (count > 1) + ".safetensors"
             with Checkpoint(str(shard)) as written:
                 entries = written.entries
             for key, entry in entries.items():
@@ -69,7 +71,8 @@ class Writer:
                 self.nbytes += entry.nbytes
             shard.rename(self.folder / name)
         if count > 1:
-            self.write_json(INDEX, {"metadata": {"total_size": self.nbytes}, "weight_map": files})
+            index = {"metadata": {"total_size": self.nbytes}, "weight_map": files}
+            self.write_json(f"{self._stem}.safetensors.index.json", index)
 
     def write_json(self, name: str, value: dict[str, Any]) -> None:
         (self.folder / name).write_text(json.dumps(value, indent=2) + "\n", "ascii")
@@ -107,7 +110,7 @@ def writing(
     companions = source.companions()
     target.parent.mkdir(parents=True, exist_ok=True)
     with _exiting_on_signals(), staging.building(target) as new:
-        writer = Writer(new, float("inf") if single else SHARD_BYTES)
+        writer = Writer(new, float("inf") if single else SHARD_BYTES, source.weights_name)
         for path in companions:
             writer.copy(path)
         if config is not None:
@@ -158,7 +161,8 @@ def _check_target(target: Path, inputs: Sequence[Path], single: bool, replace: b
         return
     if not replace:
         raise FileExistsError(f"{target} exists: pass --force to replace it")
-    if not single and not any((target / name).is_file() for name in (WEIGHTS, INDEX)):
+    names = [name.replace("model", stem) for name in (WEIGHTS, INDEX) for stem in _STEMS]
+    if not single and not any((target / name).is_file() for name in names):
         raise FileExistsError(f"{target} holds no {WEIGHTS}, and --force replaces only a model")
 
 

@@ -83,6 +83,11 @@ def _kept(
             "the source is already quantized, or is a GGUF file. Start from the original, or "
             "from the output of `fewbits dequantize`"
         )
+    if source.is_adapter:
+        raise ValueError(
+            "the source is a LoRA adapter, not a model. Quantize its base model and load the "
+            "adapter on that, or merge the two first"
+        )
     if (pattern := _selection.unmatched(skip, entries)) is not None:
         raise ValueError(f"--skip {pattern!r} matches no tensor; `fewbits inspect` lists them")
     reasons = {name: architecture.reason_to_keep(name, entries[name], skip) for name in entries}

@@ -11,6 +11,8 @@ from fewbits._files import models
 from fewbits._files.folder import CONFIG, INDEX, WEIGHTS, read_config
 from fewbits._files.gguf_reader import GgufCheckpoint
 
+DIFFUSERS_WEIGHTS = "diffusion_pytorch_model"
+
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 _HUB_FILES = ["*.safetensors", "*.json", "*.txt", "*.model", "*.spm", "*.tiktoken", "*.jinja"]
 _HUB_FILES += ["*.codes", "*.py", "README*", "LICENSE*", "NOTICE*"]
@@ -18,6 +20,7 @@ _HUB_EXTRAS = ["consolidated*", "onnx/*", "openvino/*", "coreml/*", "original/*"
 _ANY_WEIGHTS = re.compile(
     r".*\.(safetensors|bin|pt|pth|ckpt|h5|msgpack|ot|onnx|onnx_data|gguf|tflite)(\.index\.json)?"
 )
+_ADAPTER = re.compile(r"adapter_model\.(safetensors|bin)")
 # Those of tokenizers, and the stages of a sentence-transformers model.
 _COMPANION_FOLDERS = re.compile(r"additional_chat_templates|\d+_[A-Z]\w*")
 
@@ -47,6 +50,16 @@ class Source:
         return models.Model.of(self.tensors, str(self.folder))
 
     @property
+    def is_adapter(self) -> bool:
+        return bool(_ADAPTER.fullmatch(Path(self.tensors.path).name))
+
+    @property
+    def weights_name(self) -> str:
+        """Under which the library that this model belongs to looks for its weights."""
+        is_diffusers = Path(self.tensors.path).name.startswith(f"{DIFFUSERS_WEIGHTS}.")
+        return DIFFUSERS_WEIGHTS if is_diffusers and self.folder else "model"
+
+    @property
     def nbytes(self) -> int:
         return sum(entry.nbytes for entry in self.tensors.entries.values())
 
@@ -72,7 +85,8 @@ def _is_companion(path: Path) -> bool:
     if path.is_dir():
         return bool(_COMPANION_FOLDERS.fullmatch(path.name))
     is_config = path.name in (CONFIG, *models.SETTINGS_FILES)
-    is_other = path.name.startswith(".") or is_config or _ANY_WEIGHTS.fullmatch(path.name)
+    is_weights = _ANY_WEIGHTS.fullmatch(path.name) and not _ADAPTER.fullmatch(path.name)
+    is_other = path.name.startswith(".") or is_config or is_weights
     return (path.is_file() or not path.exists()) and not is_other  # a broken link is reported
 
 

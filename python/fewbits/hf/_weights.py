@@ -60,7 +60,7 @@ class LinearSlot(Slot):
         super().__init__(model, name)
 
     def orient(self, values: Tensor) -> Tensor:
-        return values if self.source_class is nn.Linear else values.t()
+        return values if issubclass(self.source_class, nn.Linear) else values.t()
 
     def prepare(self, config: FewbitsConfig) -> None:
         recipe = _selection.Recipe(config.format, config.nested, threshold=config.threshold)

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from fewbits import _selection
+from fewbits.torch._bitsandbytes.linear import Linear4bit, Linear8bitLt
 from fewbits.torch._bitsandbytes.parameters import Params4bit
 from fewbits.torch._layers import QuantizedLinear
 
@@ -43,16 +44,36 @@ def record(model: Any, recipe: _selection.Recipe) -> None:
         return
     floats = [name for name, module in model.named_modules() if _selection.is_linear(module)]
     dtype = str(float_dtype(model) or torch.float32).removeprefix("torch.")
-    model.config.quantization_config = recipe.to_settings(dtype, floats)
+    settings = recipe.to_settings(dtype, floats)
+    if hasattr(model, "register_to_config"):  # diffusers, whose config is frozen
+        model.register_to_config(quantization_config=settings)
+    else:
+        model.config.quantization_config = settings
+    if all(
+        any(isinstance(m, kind) for m in model.modules()) for kind in (Linear4bit, Linear8bitLt)
+    ):
+        model.save_pretrained = _refuse_to_save
     # Seeing this flag, both libraries import bitsandbytes.
     standing_in = sys.modules.get("fewbits.compat._finder")
     if standing_in is not None and standing_in.is_installed():
         setattr(model, f"is_loaded_in_{8 if recipe.format == 'int8' else 4}bit", True)
 
 
+def _refuse_to_save(*_: object, **__: object) -> None:
+    raise ValueError(
+        "save_pretrained: the model has both 4-bit and int8 layers, which no config of "
+        "bitsandbytes can describe, so it would not load. Use one format, or save its state_dict()"
+    )
+
+
 def forget(module: Any) -> None:
     """Removes transformers' marks of a quantized model."""
     own = vars(module)
+    if own.get("save_pretrained") is _refuse_to_save:
+        del own["save_pretrained"]
+    if "quantization_config" in (frozen := own.get("_internal_dict", ())):  # diffusers' config
+        kept = {key: value for key, value in frozen.items() if key != "quantization_config"}
+        own["_internal_dict"] = type(frozen)(kept)
     settings = getattr(own.get("config"), "__dict__", {})
     config = settings.get("quantization_config")
     method = getattr(config, "__dict__", config or {}).get("quant_method")

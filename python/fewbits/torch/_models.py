@@ -36,7 +36,8 @@ def quantize_model(
 ) -> Model:
     """Replaces each nn.Linear and GPT-2 Conv1D of `model` with a quantized layer, in place.
 
-    Layers whose weight is tied to another are left alone. After an error the model is as it was.
+    Left alone are LoRA adapters, and layers whose weight is tied to another or is read by the
+    model's own code. After an error the model is as it was.
 
     Args:
         format: "nf4", "fp4" or "int8", which make bitsandbytes' classes. Or "int4", "mxfp4",
