@@ -134,11 +134,12 @@ bool is_whole_units(const fb_plan* plan) {
          w->parts[FB_SCALES] % 4 == 0;
 }
 
-// 16-bit multiply-adds a processor does in a clock, by mma and at best.
+// Multiply-adds that an SM does in a clock: by mma, in float32, and in 16 bits at best.
 double mma_rate(const Device& device) {
   return device.capability == 80 || (device.capability >= 90 && device.capability < 120) ? 1024
                                                                                          : 384;
 }
+double float32_rate(const Device& device) { return device.capability > 80 ? 110 : 55; }
 double dense_rate(const Device& device) {
   return device.capability == 90 ? 1900 : device.capability / 10 == 10 ? 3700 : mma_rate(device);
 }
@@ -284,13 +285,18 @@ struct WgmmaTiles {
 
 // Decoding once, for the caller's own matmul.
 struct Dense {
-  static bool supports(const fb_plan* plan) { return may_round_weights(plan) && !plan->groups; }
+  static bool supports(const fb_plan* plan) {
+    return !plan->groups && (plan->dtype == FB_FLOAT32 ? !plan->exact : may_round_weights(plan));
+  }
   static double cost(fb_plan* plan) {
     const Device& device = device_of(plan->target);
     const double weights = double(fb_element_count(plan->weight));
+    const double rate = plan->dtype == FB_FLOAT32 ? float32_rate(device) : dense_rate(device);
+    // cuBLAS is no faster in float32 with fewer rows than this.
+    const int64_t rows = plan->dtype == FB_FLOAT32 ? fb_max(plan->m, 48) : plan->m;
     const double multiplying =
-        weights * plan->m / (dense_rate(device) * device.processors) / kClocksPerMicrosecond;
-    const double decoded = memory_time(plan, 2 * weights);
+        weights * rows / (rate * device.processors) / kClocksPerMicrosecond;
+    const double decoded = memory_time(plan, fb_dtype_bytes(plan->dtype) * weights);
     return 3 * kLaunch + weight_time(plan) + decoded + overlapped(multiplying, decoded);
   }
 };

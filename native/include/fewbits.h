@@ -265,7 +265,7 @@ fb_status fb_multiply(const fb_plan* plan, uintptr_t x, uintptr_t bias, uintptr_
  *
  * Arithmetic is in float32, and rounds to `dtype` wherever transformers' layers do. Arrays are (16)
  * and of `dtype` unless their comments say otherwise, and sizes are positive. A GPU answers
- * FB_UNSUPPORTED to rows that are not whole multiples of 8 elements, and XPU to every call. */
+ * FB_UNSUPPORTED unless rows are multiples of 8 elements and heads of 16, and XPU to every call. */
 
 /* residual += change; out = residual / sqrt(mean(residual^2) + eps) * weight. */
 typedef struct fb_norm {
@@ -304,6 +304,7 @@ typedef struct fb_kv_cache {
 typedef struct fb_attention {
   fb_dtype dtype;
   int32_t batch, heads, kv_heads, head_size;
+  int32_t exact;  /* the softmax's weights stay in float32, which rules out tensor cores */
   int64_t window; /* the most positions attended to, the new one included; 0 for all */
   float scale;
   float softcap;            /* scores become softcap * tanh(score / softcap); 0 for none */

@@ -95,18 +95,22 @@ ATTENTION = {
     "window of one": {"length": 5, "window": 1},
     "no groups": {"heads": 2, "length": 300, "rotates": False},
     "groups of 3": {"heads": 6, "length": 130},
-    "groups of 7": {"heads": 14, "length": 300, "size": 128, "norms": True},
+    "groups of 7": {"heads": 14, "length": 900, "size": 128, "norms": True},
     "groups of 11": {"heads": 22, "length": 70, "size": 80},
-    "large heads": {"heads": 12, "length": 400, "size": 256, "softcap": 3.0},
-    "small heads": {"size": 8, "length": 1500, "norms": True},
-    "odd heads": {"size": 24, "length": 50, "sinks": True},
+    "large heads": {"heads": 12, "length": 500, "size": 256, "softcap": 3.0},
+    "small heads": {"size": 16, "length": 1500, "norms": True},
+    "odd heads": {"size": 176, "length": 50, "sinks": True},
     "split sinks": {"length": 600, "sinks": True},
     "many sequences": {"batch": 70, "length": 9, "size": 16},
+    "many long sequences": {"batch": 36, "length": 600, "size": 16, "masked": True},
 }
 
 
 @pytest.mark.parametrize("name", ATTENTION)
-def test_attend(bench, name):
+@pytest.mark.parametrize("exact", [False, True])
+def test_attend(bench, name, exact):
+    if exact and not bench.place.on_gpu:
+        pytest.skip("the CPU has one kernel")
     case = {"batch": 1, "heads": 8, "size": 64, "window": 0, "softcap": 0.0} | ATTENTION[name]
     batch, heads, size, length = (case[key] for key in ("batch", "heads", "size", "length"))
     kv_heads, capacity, random = 2, length + 3, bench.random
@@ -123,6 +127,7 @@ def test_attend(bench, name):
     if case.get("masked"):
         table[4:] = bench.at(bench.put(mask, np.uint8)), mask.shape[1]
     fields = {"batch": batch, "heads": heads, "kv_heads": kv_heads, "head_size": size}
+    fields["exact"] = exact
     nbytes = layers.attend_workspace(bench.backend, fields | {"dtype": bench.code})
     fields |= {
         "q": bench.normal(batch, heads, size),

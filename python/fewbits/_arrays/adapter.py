@@ -174,8 +174,8 @@ class Adapter(abc.ABC):
         """What repeats the call for other arrays like x, if there is a short way to."""
         return None
 
-    def has_dense(self, device: str, dtype: DType) -> bool:
-        """Whether `dense_product` is there, fast and as accurate as a kernel of ours."""
+    def has_dense(self, device: str) -> bool:
+        """Whether `dense_product` is there, and fast."""
         return False
 
     def dense_product(

@@ -15,7 +15,7 @@ from fewbits._arrays import torch_runner
 from fewbits._arrays.adapter import Adapter, Array, HostArray
 from fewbits._arrays.runners import PlannedCall, Runner
 from fewbits._arrays.torch_runner import PLAIN_TYPES, SURE_ADDRESS, has_memory
-from fewbits._dtypes import FLOAT16, UINT8, DType, Shape
+from fewbits._dtypes import UINT8, DType, Shape
 
 
 def _cuda_stream(ordinal: int) -> int:
@@ -238,9 +238,9 @@ class TorchAdapter(Adapter):
         bias_dtype = None if call.bias_dtype is None else torch_dtype(call.bias_dtype)
         return torch_runner.make(call, x.device, x.dtype, bias_dtype, stream_finder(x.device.type))
 
-    def has_dense(self, device: str, dtype: DType) -> bool:
-        # In float32 the user's TF32 setting would decide the accuracy.
-        return device != _devices.CPU and (dtype == FLOAT16 or _dtypes.is_bfloat16(dtype))
+    def has_dense(self, device: str) -> bool:
+        # In float32 it follows the user's TF32 setting, as nn.Linear does.
+        return device != _devices.CPU
 
     def dense_product(
         self, x: Array, w: Array, bias: Array | None, y: Array, *, transpose: bool

@@ -267,7 +267,7 @@ def _has_dense(
     if context.staged or product.grouped or product.exact or not x.size:
         return False
     same_library = y.adapter is x.adapter and (bias is None or bias.adapter is x.adapter)
-    return same_library and x.adapter.has_dense(context.device, x.dtype)
+    return same_library and x.adapter.has_dense(context.device)
 
 
 def _multiply_densely(

@@ -1,0 +1,283 @@
+// Attention for one new token in each sequence, with its rotation and its append to the KV cache.
+//
+// The cache is (batch, KV heads, capacity, head size). A block takes one KV head with several of
+// the query heads that share it, so the cache is read once for them all. Its warps share out the
+// old positions, each with an online softmax of its own, and the new position joins as they are
+// merged. Long contexts are split over blocks, as in FlashDecoding, and the last block to finish
+// merges their parts. Only the device knows the length, so the grid has room for the most splits,
+// and the blocks that are not needed leave at once.
+//
+// How a warp goes through its positions is up to an engine: multiply-adds in attention.cu, or
+// tensor cores in nvidia/attention_mma.cu. All else is done by teams of lanes, a team to a head and
+// eight elements to a lane. That keeps the code short, which counts: it is fetched anew for every
+// layer.
+#pragma once
+
+#include "gpu/layers/layers.cuh"
+
+namespace fb::layers::attention {
+
+constexpr int kWarps = 8;
+constexpr int kThreads = kWarps * kLanes;
+constexpr int kMostHeads = 8;  // query heads to a block
+constexpr int kMostSplits = 32;
+constexpr int kUnsplitPositions = 384;  // up to here, a merge costs more than it saves
+constexpr int kSplitPositions = 128;    // the fewest in a split
+constexpr float kLog2e = 1.44269504f;   // scores are in units of log 2
+constexpr float kLowest = -1e30f;       // finite, so that the difference of two is not NaN
+
+// A part is the softmax of one head over some positions: the sums of weighted values, and after
+// them the largest score and the sum of the weights.
+FB_INLINE int part_floats(int head_size) { return head_size + 4; }
+
+struct Geometry {
+  int heads;       // query heads to a block
+  int chunks;      // blocks to a KV head
+  int splits;      // the most
+  int team_shift;  // log2 of a team's lanes
+  int64_t units;   // blocks to a split
+
+  Geometry(const fb_attention& a, int most_heads, int processors) {
+    const int group = a.heads / a.kv_heads;
+    for (team_shift = 0; kVector << team_shift < a.head_size;) team_shift++;
+    chunks = int(fb_ceil_div(group, fb_min(most_heads, (kThreads >> team_shift) - 2)));
+    heads = int(fb_ceil_div(group, chunks));
+    units = int64_t(a.batch) * a.kv_heads * chunks;
+    splits = int(fb_max(1, fb_min(kMostSplits, processors / units)));
+  }
+
+  // The workspace has a counter for each unit, and then the splits' parts.
+  __host__ __device__ int64_t counter_bytes() const { return fb_round_up(units * 4, 16); }
+};
+
+// Eight elements as they are stored.
+template <class T>
+struct Stored {
+  uint4 words[sizeof(T) / 2];
+
+  FB_DEVICE void widen(float (&values)[kVector]) const {
+    load_vector(reinterpret_cast<const T*>(words), values);
+  }
+};
+
+// Each query head of a block, and after them its k and v.
+template <class T>
+using Fresh = Stored<T>[kMostHeads + 2][FB_MOST_HEAD_SIZE / kVector];
+
+// A block's run of the old positions.
+template <class T>
+struct Span {
+  const Stored<T>*keys, *values;  // of position 0
+  const uint8_t* mask;            // may be null
+  int begin, end, splits;
+  int pieces;  // of eight elements, in a position
+
+  template <class Cache>
+  FB_DEVICE Span(const fb_attention& a, const Cache& cache, int64_t line)
+      : pieces(a.head_size / kVector) {
+    const int length = int(cache.length), first = int(fb_window_start(&a, length));
+    const unsigned count = length - first;
+    splits = count <= kUnsplitPositions ? 1 : min(gridDim.x, count / kSplitPositions);
+    const int share = (count + splits - 1) / splits;
+    begin = first + blockIdx.x * share, end = min(begin + share, length);
+    const int64_t offset = line * cache.capacity * pieces, mask_address = cache.mask;
+    keys = at<Stored<T>>(cache.keys, offset), values = at<Stored<T>>(cache.values, offset);
+    mask = mask_address ? at<uint8_t>(mask_address, blockIdx.z * cache.mask_stride) : nullptr;
+  }
+
+  FB_DEVICE Stored<T> load(const Stored<T>* array, int position, int piece) const {
+    return position < end && piece < pieces ? array[int64_t(position) * pieces + piece]
+                                            : Stored<T>{};
+  }
+
+  FB_DEVICE uint8_t load_mask(int position) const {
+    return position < end && mask ? mask[position] : position < end;
+  }
+};
+
+FB_DEVICE float score_of(const fb_attention& a, float dot) {
+  const float score = dot * (a.scale * kLog2e);
+  if (!a.softcap) return score;
+  return a.softcap * kLog2e * (1 - __fdividef(2, 1 + quick_exp2(__fdividef(2 * score, a.softcap))));
+}
+
+// A lane's share of one head of q, k or v, between its loads and their use.
+template <class T>
+struct Incoming {
+  Stored<T> values[2] = {}, weights[2] = {}, cos = {}, sin = {};  // its own, then its partner's
+
+  FB_DEVICE void fetch(const fb_attention& a, const T* from, uintptr_t weight, bool rotates,
+                       int piece) {
+    const int pieces = a.head_size / kVector;
+    const int partner = piece + (2 * piece < pieces ? pieces : -pieces) / 2;
+    values[0] = *at<const Stored<T>>(from, piece), values[1] = *at<const Stored<T>>(from, partner);
+    if (weight)
+      weights[0] = *at<Stored<T>>(weight, piece), weights[1] = *at<Stored<T>>(weight, partner);
+    if (!rotates) return;
+    cos = *at<Stored<T>>(a.cos, blockIdx.z * pieces + piece);
+    sin = *at<Stored<T>>(a.sin, blockIdx.z * pieces + piece);
+  }
+
+  // The whole warp calls this together.
+  FB_DEVICE Stored<T> prepare(const fb_attention& a, bool normalises, bool rotates, int piece,
+                              int team) const {
+    float own[kVector], other[kVector], first[kVector], second[kVector];
+    values[0].widen(own), values[1].widen(other);
+    if (a.q_norm) {
+      float squares = 0;
+#pragma unroll
+      for (int i = 0; i < kVector; i++) squares += own[i] * own[i];
+      const float factor = rsqrtf(__fdividef(lanes_sum(squares, team), a.head_size) + a.eps);
+      weights[0].widen(first), weights[1].widen(second);
+#pragma unroll
+      for (int i = 0; normalises && i < kVector; i++) {
+        own[i] = rounded<T>(rounded<T>(own[i] * factor) * first[i]);
+        other[i] = rounded<T>(rounded<T>(other[i] * factor) * second[i]);
+      }
+    }
+    if (rotates) {
+      const float sign = 2 * piece * kVector < a.head_size ? -1 : 1;
+      cos.widen(first), sin.widen(second);
+#pragma unroll
+      for (int i = 0; i < kVector; i++)
+        own[i] = rounded<T>(own[i] * first[i]) + sign * rounded<T>(other[i] * second[i]);
+    }
+    Stored<T> result;
+    store_vector(reinterpret_cast<T*>(result.words), own);
+    return result;
+  }
+};
+
+// A lane's eight elements of a part.
+struct Part {
+  float largest = kLowest, total = 0, sums[kVector] = {};
+
+  FB_DEVICE void store(float* part, int size, int piece) const {
+    store_vector(part + piece * kVector, sums);
+    if (!piece) *at<float2>(part + size) = {largest, total};
+  }
+
+  FB_DEVICE void merge(const float* parts, int count, int stride, int size, int piece) {
+#pragma unroll 1
+    for (int first = 0; first < count; first += kWarps) {
+      float2 tails[kWarps];
+      float each[kWarps][kVector], top = largest;
+#pragma unroll
+      for (int i = 0; i < kWarps; i++) {
+        const float* part = parts + min(first + i, count - 1) * stride;
+        tails[i] = *at<const float2>(part + size);
+        load_vector(part + piece * kVector, each[i]);
+      }
+#pragma unroll
+      for (int i = 0; i < kWarps; i++) top = fmaxf(top, tails[i].x);
+      const float kept = quick_exp2(largest - top);
+      largest = top, total *= kept;
+#pragma unroll
+      for (int d = 0; d < kVector; d++) sums[d] *= kept;
+#pragma unroll
+      for (int i = 0; i < kWarps; i++) {
+        const float weight = first + i < count ? quick_exp2(tails[i].x - top) : 0;
+        total += weight * tails[i].y;
+#pragma unroll
+        for (int d = 0; d < kVector; d++) sums[d] += weight * each[i][d];
+      }
+    }
+  }
+};
+
+// An Engine is made from a Span, and starts its first loads then. Its `run` leaves a part for each
+// head at the address that it is given.
+template <class T, class Engine>
+__global__ __launch_bounds__(kThreads, 1) void attend_kernel(const FB_IN_PLACE fb_attention a,
+                                                             const Geometry geometry) {
+  __shared__ Fresh<T> fresh;
+  __shared__ bool is_last;
+  extern __shared__ __align__(16) float parts[];  // [warp][head]
+  const int size = a.head_size, pieces = size / kVector, team = 1 << geometry.team_shift;
+  const int piece = threadIdx.x & (team - 1), slot = threadIdx.x >> geometry.team_shift;
+  const int kv_head = blockIdx.y / geometry.chunks, group = a.heads / a.kv_heads;
+  const int skipped = blockIdx.y % geometry.chunks * geometry.heads;
+  const int heads = min(geometry.heads, group - skipped), head = kv_head * group + skipped + slot;
+  const int64_t line = int64_t(blockIdx.z) * a.kv_heads + kv_head;
+  const int64_t my_head = (int64_t(blockIdx.z) * a.heads + head) * size;
+  const bool is_q = slot < heads, is_k = slot == heads, is_v = slot == heads + 1;
+  const uintptr_t weight = is_q ? a.q_norm : is_k ? a.k_norm : 0;
+  const bool rotates = a.cos && !is_v, has_piece = piece < pieces && slot < heads + 2;
+  let_next_kernel_start();
+  {
+    // What is read this early may be stale, but a prefetch of any address is harmless.
+    const Span<T> early(a, *at<const volatile fb_kv_cache>(a.cache), line);
+    const int count = min(early.end - early.begin, kUnsplitPositions) * pieces;
+#pragma unroll 1
+    for (int i = threadIdx.x * 4; i < count; i += kThreads * 4) {
+      prefetch_l2(early.keys + int64_t(early.begin) * pieces + i);
+      prefetch_l2(early.values + int64_t(early.begin) * pieces + i);
+    }
+  }
+  await_inputs();
+
+  const fb_kv_cache cache = *at<fb_kv_cache>(a.cache);
+  Incoming<T> incoming;
+  if (has_piece)
+    incoming.fetch(a, is_q ? at<T>(a.q, my_head) : at<T>(is_k ? a.k : a.v, line * size), weight,
+                   rotates, piece);
+  const Span<T> span(a, cache, line);
+  if (int(blockIdx.x) >= span.splits) return;
+  Engine engine(span, team);
+  const Stored<T> mine = incoming.prepare(a, weight, rotates, piece, team);
+  if (has_piece) fresh[slot][piece] = mine;
+  if (has_piece && !is_q && !blockIdx.x && !skipped)
+    const_cast<Stored<T>*>(is_k ? span.keys : span.values)[cache.length * pieces + piece] = mine;
+  __syncthreads();
+
+  const int floats = part_floats(size), stride = geometry.heads * floats;
+  engine.run(a, span, fresh, heads, parts + threadIdx.x / kLanes * stride);
+
+  Part part;
+  if (!blockIdx.x) {
+    float q[kVector], k[kVector], dot = 0;
+    mine.widen(q);
+    fresh[heads][min(piece, pieces - 1)].widen(k);
+    fresh[heads + 1][min(piece, pieces - 1)].widen(part.sums);
+#pragma unroll
+    for (int i = 0; i < kVector; i++) dot += q[i] * k[i];
+    part.largest = score_of(a, lanes_sum(has_piece ? dot : 0, team)), part.total = 1;
+  }
+  __syncthreads();
+
+  const int64_t unit = int64_t(blockIdx.z) * gridDim.y + blockIdx.y;
+  float* splits = at<float>(a.workspace + geometry.counter_bytes(), unit * gridDim.x * stride);
+  if (is_q && has_piece) part.merge(parts + slot * floats, kWarps, stride, size, piece);
+  if (span.splits > 1) {
+    if (is_q && has_piece) part.store(splits + blockIdx.x * stride + slot * floats, size, piece);
+    __threadfence();
+    __syncthreads();
+    // The counter wraps round to zero, ready for the next call.
+    if (!threadIdx.x)
+      is_last = int(atomicInc(at<unsigned>(a.workspace, unit), span.splits - 1)) == span.splits - 1;
+    __syncthreads();
+    if (!is_last) return;
+    __threadfence();
+    part = {};
+    if (is_q && has_piece) part.merge(splits + slot * floats, span.splits, stride, size, piece);
+  }
+  if (!is_q || !has_piece) return;
+  if (a.sinks) part.total += quick_exp2(at<float>(a.sinks)[head] * kLog2e - part.largest);
+  const float inverse = __fdividef(1, part.total);
+#pragma unroll
+  for (int i = 0; i < kVector; i++) part.sums[i] *= inverse;
+  store_vector(at<T>(a.out, my_head + piece * kVector), part.sums);
+}
+
+template <class T, class Engine>
+fb_status start_with(const fb_context* context, const fb_attention& a, const Geometry& g) {
+  const dim3 grid(g.splits, a.kv_heads * g.chunks, a.batch);
+  const int shared_bytes = kWarps * g.heads * part_floats(a.head_size) * sizeof(float);
+  return start<attend_kernel<T, Engine>>(context, grid, kThreads, shared_bytes, a, g);
+}
+
+// sm_80, for 16-bit elements and up to kMostHeads.
+fb_status start_on_tensor_cores(const fb_context* context, const fb_attention& a,
+                                const Geometry& geometry);
+
+}  // namespace fb::layers::attention
