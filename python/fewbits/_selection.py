@@ -12,7 +12,6 @@ import fnmatch
 import re
 import sys
 import warnings
-import warnings
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
