@@ -22,6 +22,7 @@ FAMILIES = {
     "qwen2": {},
     "qwen3": {},
     "gemma3_text": {},
+    "mamba": {"intermediate_size": 128, "time_step_rank": 32},
     "mixtral": EXPERTS,
     "qwen3_moe": EXPERTS | {"moe_intermediate_size": 32, "norm_topk_prob": True},
     "gpt_oss": EXPERTS | {"intermediate_size": 64},
@@ -152,6 +153,11 @@ def some_symmetric(rng, shape):
 def test_experts_stored_one_by_one(family, case, write, hf, publish, check, torch_device):
     folder, reference = publish(family, case, write=write)
     check(hf.from_pretrained(folder, device_map=torch_device), reference, packed=6)
+
+
+def test_a_model_that_reads_its_layers_weights(hf, publish, check):
+    folder, reference = publish("mamba", "ct-4")
+    check(hf.from_pretrained(folder), reference, packed=4)
 
 
 def test_a_quantized_router_becomes_floats(hf, publish, check):

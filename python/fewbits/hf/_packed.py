@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fewbits import _selection
+from fewbits import _direct_reads, _selection
 from fewbits.hf import _experts
 from fewbits.hf._weights import Slot
 from fewbits.torch import QuantizedEmbedding, QuantizedLinear, _checkpoint, _parametrize, _surgery
@@ -27,6 +27,7 @@ class PackedSlot(Slot):
     model: Any
     weight: WeightParts
     stand_in: nn.Parameter
+    is_read_directly = False  # by the model's own code, which must then be given floats
 
     def __init__(self, model: nn.Module, name: str) -> None:
         super().__init__(model, name)
@@ -52,10 +53,11 @@ class PackedSlot(Slot):
     def finish(self) -> None:
         old, q = self.module, to_tensor(self.weight)
         new: Any
-        if self.attribute == "weight" and _selection.is_linear(old):
+        is_replaced = self.attribute == "weight" and not self.is_read_directly
+        if is_replaced and _selection.is_linear(old):
             new = QuantizedLinear(q, old.bias)
             new.source_cls = type(old)
-        elif self.attribute == "weight" and _is_lookup(old):
+        elif is_replaced and _is_lookup(old):
             new = QuantizedEmbedding(q)
             new.dtype, new.padding_idx = self.dtype, old.padding_idx
         else:
@@ -93,6 +95,14 @@ def _scale(factor: float, module: nn.Module, inputs: object, rows: Tensor) -> Te
 def candidates_in(model: nn.Module) -> dict[str, type[Slot]]:
     parameters = model.named_parameters(remove_duplicate=False)
     return {name: PackedSlot for name, parameter in parameters if parameter.ndim in (2, 3)}
+
+
+def mark_direct_reads(model: nn.Module, slots: Mapping[str, Slot]) -> None:
+    patterns, modules = _direct_reads.patterns_in(model), _direct_reads.inspected(model)
+    for name, slot in slots.items():
+        if isinstance(slot, PackedSlot):
+            is_listed = any(_selection.matches(name, pattern) for pattern in patterns)
+            slot.is_read_directly = is_listed or slot.module in modules
 
 
 def ties_to(model: nn.Module, slots: Mapping[str, Slot]) -> dict[str, PackedSlot]:

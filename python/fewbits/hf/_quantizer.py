@@ -119,6 +119,7 @@ class Quantizer(HfQuantizer):
         if faults:
             more = f" (and {len(faults) - 1} more)" if len(faults) > 1 else ""
             raise FormatError(f"{model.name_or_path}: {faults[0]}{more}")
+        _packed.mark_direct_reads(model, slots)
         ties = _packed.ties_to(model, slots)
         for slot in slots.values():
             slot.finish()
