@@ -1,6 +1,7 @@
 """Quantize a model's linear layers, one tensor at a time.
 
-The result is a folder that transformers loads with bitsandbytes or with fewbits.
+The result is a folder that transformers loads with bitsandbytes or with fewbits. int4, fp8, mxfp4
+and nvfp4 are written as compressed-tensors instead.
 """
 
 from __future__ import annotations
@@ -17,7 +18,7 @@ from fewbits._cli._sizes import size
 from fewbits._convert import models
 from fewbits._convert.source import Source
 from fewbits._errors import printable
-from fewbits._formats.layout import FOUR_BIT
+from fewbits._formats.layout import FOUR_BIT, check_options
 
 _WORST_SHOWN = 5
 _NAMES_SHOWN = 6
@@ -25,7 +26,11 @@ _NAMES_SHOWN = 6
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     _paths.add_arguments(parser)
-    parser.add_argument("--format", choices=(*FOUR_BIT, "int8"), default="nf4", help="default: nf4")
+    parser.add_argument(
+        "--format", choices=_selection.MODEL_FORMATS, default="nf4", help="default: nf4"
+    )
+    parser.add_argument("--blocksize", type=int, help="how many weights share a scale")
+    parser.add_argument("--zero-points", action="store_true", help="make int4 asymmetric")
     parser.add_argument("--nested", action="store_true", help="quantize the scales too")
     parser.add_argument(
         "--method",
@@ -52,14 +57,27 @@ def run(options: argparse.Namespace) -> int:
     method = options.method or ("search" if options.calibrate else "absmax")
     if options.calibrate and method != "search":
         raise ValueError("--calibrate searches, so it rules out --method absmax")
-    if options.format not in FOUR_BIT and (options.nested or method == "search"):
-        raise ValueError("--nested, --method search and --calibrate are for nf4 and fp4, not int8")
+    if options.format not in FOUR_BIT and (options.nested or options.calibrate):
+        raise ValueError(f"--nested and --calibrate are for nf4 and fp4, not {options.format}")
+    if options.format in ("int8", "fp8") and method == "search":
+        raise ValueError(f"--method search is for the 4-bit formats, not {options.format}")
+    if options.format != "int4" and options.zero_points:
+        raise ValueError(f"--zero-points is for int4, not {options.format}")
+    if options.format == "int8" and options.blocksize is not None:
+        raise ValueError(
+            "--format int8 is bitsandbytes', with a scale for each row: no --blocksize"
+        )
+    blocksize = check_options(
+        "--blocksize", options.format, options.blocksize, options.nested, True
+    )
     if options.device != "cpu" and not options.calibrate:
         raise ValueError("--device is only used by --calibrate")
     recipe = models.Recipe(
         options.format,
         options.nested,
         method,
+        blocksize,
+        symmetric=not options.zero_points,
         skip=options.skip,
         calibration=options.calibrate,
         device=options.device,
@@ -67,6 +85,8 @@ def run(options: argparse.Namespace) -> int:
     source = _paths.source(options)
     outcome = models.quantize(source, options.destination, recipe, options.force)
     _report(source, outcome, options)
+    if models.writes_compressed_tensors(source, recipe):
+        print("It is a compressed-tensors checkpoint, for fewbits.hf, vLLM and transformers.")
     return 0
 
 

@@ -13,7 +13,7 @@ import numpy as np
 from fewbits import _files, _selection
 from fewbits._arrays import HostArray
 from fewbits._containers import keys
-from fewbits._convert import destination
+from fewbits._convert import compressed, destination
 from fewbits._convert.progress import progress_bar
 from fewbits._convert.source import Source
 from fewbits._dtypes import FLOAT32, FLOAT_NAMES, FLOATS, named
@@ -45,13 +45,25 @@ class Outcome:
     uncalibrated: list[str]
 
 
+def writes_compressed_tensors(source: Source, recipe: Recipe) -> bool:
+    """Its keys mean nothing without a config, so a file by itself gets fewbits' own."""
+    return recipe.format in compressed.FORMATS and source.config is not None
+
+
 def quantize(source: Source, target: str, recipe: Recipe, replace: bool) -> Outcome:
     architecture = _selection.Architecture(source.config)
     architecture.require_loadable()
-    kept = _kept(source, architecture, recipe.skip)
+    kept = _kept(source, architecture, recipe)
     chosen = [name for name in source.tensors if name not in kept]
-    config = source.config
-    if config is not None:
+    config, is_compressed = source.config, writes_compressed_tensors(source, recipe)
+    if is_compressed and any(map(architecture.is_transposed, chosen)):
+        raise ValueError(
+            f"{recipe.format} is written as compressed-tensors, which has no Conv1D layers. "
+            "fewbits.hf can quantize this model as it loads"
+        )
+    if config is not None and is_compressed:
+        config = config | {SETTINGS: compressed.settings(source.tensors.entries, chosen, recipe)}
+    elif config is not None:
         config = config | {SETTINGS: _settings(source, recipe, kept, chosen)}
     outcome = Outcome({}, kept, 0, [])
     texts = [recipe.calibration] if recipe.calibration else []
@@ -67,17 +79,17 @@ def quantize(source: Source, target: str, recipe: Recipe, replace: bool) -> Outc
                         values = np.ascontiguousarray(values.T)
                     q = _naming_faults(encode, name, values)
                     outcome.errors[name] = _error(values, q)
-                    writer.add(name, q)
+                    stored: Any = compressed.tensors(name, q) if is_compressed else {name: q}
+                    for key, tensor in stored.items():
+                        writer.add(key, tensor)
                     del values  # before the next is read
                 progress.update(entry.nbytes)
     outcome.nbytes = writer.nbytes
     return outcome
 
 
-def _kept(
-    source: Source, architecture: _selection.Architecture, skip: Sequence[str]
-) -> dict[str, str]:
-    entries = source.tensors.entries
+def _kept(source: Source, architecture: _selection.Architecture, recipe: Recipe) -> dict[str, str]:
+    entries, skip = source.tensors.entries, recipe.skip
     if (source.config or {}).get(SETTINGS) or keys.quantized_names(entries) or source.published():
         raise ValueError(
             "the source is already quantized, or is a GGUF file. Start from the original, or "
@@ -92,6 +104,11 @@ def _kept(
         raise ValueError(f"--skip {pattern!r} matches no tensor; `fewbits inspect` lists them")
     reasons = {name: architecture.reason_to_keep(name, entries[name], skip) for name in entries}
     kept = {name: reason for name, reason in reasons.items() if reason}
+    if recipe.format in compressed.FORMATS:
+        others = (name for name in reasons if not reasons[name])
+        kept |= {
+            n: compressed.RAGGED for n in others if not compressed.layout_of(entries[n], recipe)
+        }
     if len(kept) == len(entries):
         found = "; ".join(sorted(set(kept.values()))) or "no tensors"
         raise ValueError(f"the source has no linear weights to quantize, only: {found}")
@@ -121,6 +138,8 @@ Encoder = Callable[[str, HostArray], QuantizedTensor]
 
 def _encoder(source: Source, recipe: Recipe, chosen: list[str], outcome: Outcome) -> Encoder:
     def plain(name: str, values: HostArray) -> QuantizedTensor:
+        if recipe.format in compressed.FORMATS:
+            return compressed.quantize(name, values, recipe, source.tensors, chosen)
         return codec.quantize(values, recipe.format, **recipe.options(values.shape[-1]))
 
     if recipe.calibration is None:
@@ -139,7 +158,8 @@ def _encoder(source: Source, recipe: Recipe, chosen: list[str], outcome: Outcome
     )
 
     def calibrated(name: str, values: HostArray) -> QuantizedTensor:
-        q = calibrator.quantize(name, values, recipe.format, nested=recipe.nested)
+        options = {"blocksize": recipe.blocksize, "nested": recipe.nested}
+        q = calibrator.quantize(name, values, recipe.format, **options)
         if q is None:
             outcome.uncalibrated.append(name)
         return q or plain(name, values)

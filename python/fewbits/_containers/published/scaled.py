@@ -37,9 +37,9 @@ def block(value: object) -> Block:
 def scales(
     layer: Layer, ending: str, format: Format, shape: Shape, blocks: Sequence[Block]
 ) -> tuple[Format, Part]:
-    """By the first of the blocks that fits them. Blocks at the edges may be short."""
+    """By the first of the blocks that fits them. Those at the edges may be short, if need be."""
     found = layer.shape(ending)
-    for height, width in blocks:
+    for height, width in sorted(blocks, key=lambda block: shape[-1] % (block[1] or 1) > 0):
         bands = -(-shape[-2] // height) if height else 1
         needed = (*shape[:-2], bands, -(-shape[-1] // width) if width else 1)
         if [n for n in needed if n > 1] != [n for n in found if n > 1]:
