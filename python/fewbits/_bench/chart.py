@@ -1,4 +1,4 @@
-"""Time against rows of x, as an SVG: one panel per weight, both axes logarithmic."""
+"""Charts as SVG: time against rows of x with a panel per weight, and labelled points."""
 
 from __future__ import annotations
 
@@ -66,6 +66,46 @@ def _panel(title: str, results: list[dict[str, Any]]) -> Iterator[str]:
             yield _line([(across(count), up(time)) for count, time in points], name)
 
 
+def _opening(width: int, height: int, heading: str) -> list[str]:
+    return [
+        f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {width} {height}" '
+        'font-family="sans-serif" font-size="12" fill="#222222">',
+        f'<rect width="{width}" height="{height}" fill="white"/>',
+        _text(_LEFT, 24, heading, "start", 'font-size="15"'),
+    ]
+
+
+def _even_ticks(low: float, high: float) -> list[float]:
+    """A few round values, evenly spaced, that enclose the range."""
+    step = _ticks(*[(high - low or high or 1) / 6] * 2)[-1]
+    return [n * step for n in range(max(math.ceil(low / step) - 1, 0), int(high / step) + 2)]
+
+
+def scatter(heading: str, across: str, up: str, points: list[tuple[str, float, float]]) -> str:
+    """Each point has a label, and an x and a y that are not negative. The y axis starts at 0."""
+    width, height, top = 2 * _PANEL_WIDTH, 3 * _PANEL_HEIGHT // 2, _TOP + 16
+    right, bottom = width - _RIGHT, height - _BOTTOM
+    _, xs, ys = zip(*points, strict=True)
+    columns, rows = _even_ticks(min(xs), max(xs)), _even_ticks(0, max(ys))
+
+    def place(x: float, y: float) -> tuple[float, float]:
+        share = (x - columns[0]) / (columns[-1] - columns[0])
+        return _LEFT + (right - _LEFT) * share, bottom - (bottom - top) * y / rows[-1]
+
+    parts = _opening(width, height, heading)
+    for tick in rows:
+        y = place(0, tick)[1]
+        parts += [_line([(_LEFT, y), (right, y)]), _text(_LEFT - 6, y + 4, f"{tick:g}", "end")]
+    parts += [_text(place(tick, 0)[0], bottom + 16, f"{tick:g}") for tick in columns]
+    parts += [_text((_LEFT + right) / 2, bottom + 34, across)]
+    parts += [_text(-(top + bottom) / 2, 16, up, style='transform="rotate(-90)"')]
+    for label, *point in points:
+        x, y = place(*point)
+        parts += [f'<circle cx="{x:.1f}" cy="{y:.1f}" r="4" fill="{_COLOURS[OURS]}"/>']
+        parts += [_text(x, y - 8, label, "start" if x < width / 2 else "end")]
+    return "\n".join([*parts, "</svg>", ""])
+
+
 def draw(document: Document) -> str:
     panels: dict[str, list[dict[str, Any]]] = {}
     for result in document["results"]:
@@ -78,12 +118,7 @@ def draw(document: Document) -> str:
     width = _PANEL_WIDTH * _PANELS_ACROSS
     height = _HEADER + _PANEL_HEIGHT * -(-len(panels) // _PANELS_ACROSS)
     heading = f"fewbits bench {document['suite']} on {document['hardware']}: lower is better"
-    parts = [
-        f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {width} {height}" '
-        'font-family="sans-serif" font-size="12" fill="#222222">',
-        f'<rect width="{width}" height="{height}" fill="white"/>',
-        _text(_LEFT, 24, heading, "start", 'font-size="15"'),
-    ]
+    parts = _opening(width, height, heading)
     first = document["results"][0]
     labels = {DENSE: f"dense {first['case'].get('dtype', '')}", FLOOR: "reading the weight"}
     for index, name in enumerate(name for name in _COLOURS if first["microseconds"].get(name)):
