@@ -210,5 +210,3 @@ def test_utilities(torch, ft, F):
     F.fill(paged, 3)
     F.elementwise_func("_mul", paged, paged, 0)
     assert paged.tolist() == [9] * 4
-    with pytest.raises(AttributeError, match="standing in"):
-        F.lib.cget_managed_ptr  # noqa: B018

@@ -19,9 +19,10 @@ VERSION = "0.50.2"  # the release whose names and formats these follow
 _OPTIM = f"{NAME}.optim"
 # Each module gets the __all__ of one of ours, and imports these submodules of its own.
 _MODULES = {
-    NAME: ("_top", ("autograd", "functional", "nn", "optim", "utils")),
+    NAME: ("_top", ("autograd", "cextension", "functional", "nn", "optim", "utils")),
     f"{NAME}.autograd": (None, ("_functions",)),
     f"{NAME}.autograd._functions": ("_matmul", ()),
+    f"{NAME}.cextension": ("_lib", ()),
     f"{NAME}.functional": ("_functional", ()),
     f"{NAME}.nn": ("_nn", ("modules", "parametrize")),
     f"{NAME}.nn.modules": ("_nn", ()),
@@ -61,6 +62,8 @@ class _Finder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
                 sys.modules[f"{module.__name__}.{name}"] = vars(module)[name] = ready
         for child in children:
             importlib.import_module(f"{module.__name__}.{child}")
+        if module.__name__ == NAME:
+            vars(module).update(modules=module.nn.modules, adam=module.optim.adam)
 
     def find_distributions(self, context: Any = None) -> Iterable[importlib.metadata.Distribution]:
         wanted = getattr(context, "name", None)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ctypes
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -12,6 +12,7 @@ from torch import Tensor
 import fewbits as fb
 from fewbits import _dtypes, _tensor, int8
 from fewbits._formats.layout import Layout, check_blocksize
+from fewbits.compat._lib import lib
 from fewbits.compat._maps import (
     create_dynamic_map,
     create_fp8_map,
@@ -31,6 +32,7 @@ from fewbits.compat._paged import (
 from fewbits.compat.optim_functional import optimizer_update_8bit_blockwise, optimizer_update_32bit
 from fewbits.optim._maps import dynamic_map
 from fewbits.torch import QuantState, _functions
+from fewbits.torch._bitsandbytes.linear import outlier_threshold
 from fewbits.torch._bitsandbytes.state import (
     int8_parts,
     pack_dict_to_tensor,
@@ -94,7 +96,7 @@ def quantize_4bit(
     quant_type: str = "fp4",
     quant_storage: torch.dtype = torch.uint8,
 ) -> tuple[Tensor, QuantState]:
-    options = {"blocksize": blocksize, "nested": compress_statistics, "check_finite": False}
+    options = {"blocksize": blocksize, "nested": bool(compress_statistics), "check_finite": False}
     codes, state = QuantState._quantize(A, quant_type, **options)
     state.absmax = into(absmax, state.absmax)
     return into(out, store(codes, quant_storage)), state
@@ -174,7 +176,7 @@ def quantize_blockwise(
     nested: bool = False,
 ) -> tuple[Tensor, QuantState]:
     q = fb.quantize(
-        A, "dynamic8", blocksize=blocksize, nested=nested, table=code, check_finite=False
+        A, "dynamic8", blocksize=blocksize, nested=bool(nested), table=code, check_finite=False
     )
     parts, offset, inner = q._parts, None, None
     if nested:
@@ -205,7 +207,7 @@ def dequantize_blockwise(
     size, second = check_blocksize(label, "dynamic8", state.blocksize), 0
     table = name2qmap["dynamic"] if state.code is None else state.code
     parts: dict[str, Any] = {"codes": A, "scales": state.absmax, "table": table}
-    if state.state2 is not None:
+    if state.state2 is not None and state.absmax.dtype == torch.uint8:
         second = check_blocksize(label, "dynamic8", state.state2.blocksize)
         parts["nested_scales"], parts["nested_table"] = state.state2.absmax, state.state2.code
         parts["nested_offset"] = state.offset
@@ -223,7 +225,7 @@ def _columns(outliers: Tensor, threshold: float) -> Tensor | None:
 def int8_vectorwise_quant(
     A: Tensor, threshold: float = 0.0
 ) -> tuple[Tensor, Tensor, Tensor | None]:
-    codes, scales, outliers = int8.quantize_rows(A, threshold=threshold)
+    codes, scales, outliers = int8.quantize_rows(A, threshold=outlier_threshold(threshold))
     return codes, scales.flatten(), _columns(outliers, threshold)
 
 
@@ -244,7 +246,7 @@ def int8_double_quant(
     if col_stats is not None or row_stats is not None:
         raise ValueError("int8_double_quant: it finds col_stats and row_stats itself; pass None")
     by_row, row_scales, outliers = int8_vectorwise_quant(A, threshold)
-    by_column, column_scales, _ = int8.quantize_columns(A, threshold=threshold)
+    by_column, column_scales, _ = int8.quantize_columns(A, threshold=outlier_threshold(threshold))
     return into(out_row, by_row), into(out_col, by_column), row_scales, column_scales, outliers
 
 
@@ -326,17 +328,15 @@ def has_avx512bf16() -> bool:
     return False
 
 
-class _Absent:
-    """A handle on native code that fewbits does not have."""
+class CUBLAS_Context:
+    """fewbits does not use cuBLAS, so there is no handle to give."""
 
-    def __init__(self, name: str) -> None:
-        self._name = name
+    @classmethod
+    def get_instance(cls) -> CUBLAS_Context:
+        return cls()
 
-    def __getattr__(self, attribute: str) -> Any:
-        raise AttributeError(
-            f"bitsandbytes.functional.{vars(self).get('_name')}.{attribute} is not available: "
-            "fewbits is standing in, and has neither bitsandbytes' C symbols nor cuBLAS"
-        )
+    def initialize(self) -> None:
+        """There is nothing to set up."""
 
-
-lib, CUBLAS_Context = _Absent("lib"), _Absent("CUBLAS_Context")
+    def get_context(self, device: object) -> NoReturn:
+        raise NotImplementedError("fewbits is standing in for bitsandbytes, and has no cuBLAS")

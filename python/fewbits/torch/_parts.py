@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -221,7 +222,11 @@ def _learn(key: tuple[Any, ...], weight: Pair) -> tuple[Located, Storages]:
 
 
 def _borrow(tensor: Tensor) -> Tensor:
-    storage = torch._C._construct_storage_from_data_pointer(
-        tensor.data_ptr(), tensor.device, tensor.nbytes
-    )
-    return tensor.new_empty(0).set_(storage, 0, tensor.shape, tensor.stride())
+    return tensor_at(tensor.data_ptr(), tensor.shape, tensor.dtype, tensor.device)
+
+
+def tensor_at(address: int, shape: Sequence[int], dtype: torch.dtype, device: Any) -> Tensor:
+    """A contiguous tensor over memory that someone else owns."""
+    nbytes = math.prod(shape) * dtype.itemsize
+    storage = torch._C._construct_storage_from_data_pointer(address, device, nbytes)
+    return torch.empty(0, dtype=dtype, device=device).set_(storage, 0, shape)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import weakref
 from typing import Any
 
 import torch
@@ -10,12 +11,15 @@ from torch import Tensor, nn
 
 from fewbits import _checks
 from fewbits.torch._bitsandbytes.modules import Facade4bit, Facade8bit
-from fewbits.torch._bitsandbytes.parameters import Params4bit
+from fewbits.torch._bitsandbytes.parameters import Int8Params, Params4bit
 from fewbits.torch._functions import autocast_dtype, is_any_autocast_enabled, multiply
 from fewbits.torch._layers import QuantizedLinear
 from fewbits.torch._operators import trainable_int8
+from fewbits.torch._parts import WeightParts
 
 Device = torch.device | str | int | None
+
+_FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 
 
 class Linear4bit(Facade4bit, QuantizedLinear):
@@ -28,6 +32,7 @@ class Linear4bit(Facade4bit, QuantizedLinear):
     __module__ = "fewbits.torch"
 
     compute_type_is_set = False
+    support_avx512bf16_for_cpu = False  # which would repack the weight
 
     def __init__(
         self,
@@ -40,7 +45,7 @@ class Linear4bit(Facade4bit, QuantizedLinear):
         quant_storage: torch.dtype = torch.uint8,
         device: Device = None,
     ) -> None:
-        if compute_dtype not in (None, torch.float32, torch.float16, torch.bfloat16):
+        if compute_dtype not in (None, *_FLOATS, torch.float64):
             raise TypeError(
                 f"compute_dtype is {compute_dtype!r} but must be None, torch.float32, "
                 "torch.float16 or torch.bfloat16"
@@ -58,14 +63,16 @@ class Linear4bit(Facade4bit, QuantizedLinear):
     def _compute_dtype(self, given: torch.dtype) -> torch.dtype:
         # A 16-bit product sums in float32 already, and only it runs on tensor cores.
         wanted = self.compute_dtype
-        if wanted is None or (wanted is torch.float32 and given in (torch.float16, torch.bfloat16)):
+        if wanted is None:
             return given
+        if wanted is torch.float32 or wanted is torch.float64:
+            return given if given in _FLOATS else torch.float32
         return wanted
 
     def _compute(self, x: Tensor) -> Tensor:
         given, wanted, own = x.dtype, self.compute_dtype, self._parameters
         bias = own["bias"] if "bias" in own else self.bias  # noqa: SIM401
-        if wanted is not given:
+        if wanted is not given or given is torch.float64:
             wanted = self._compute_dtype(given)
         if is_any_autocast_enabled():
             wanted = autocast_dtype(x) or wanted
@@ -108,12 +115,30 @@ class LinearFP4(_NamedLinear4bit):
     _format = "fp4"
 
 
+class _Codes:
+    """`MatmulLtState.CB`. A layer's is its weight, which a reference would keep from offloading."""
+
+    def __get__(self, state: Any, kind: object = None) -> Tensor | None:
+        layer = state and state._layer()
+        codes: Tensor | None = None if state is None else vars(state).get("CB")
+        if layer is not None and not layer.weight.is_floating_point():
+            codes = layer.weight.data
+        return codes
+
+    def __set__(self, state: Any, codes: Tensor | None) -> None:
+        layer = state._layer()
+        if layer is None:
+            vars(state)["CB"] = codes
+        elif codes is not None:
+            layer.weight.CB = codes
+
+
 @dataclasses.dataclass(eq=False)
 class MatmulLtState:
     """The options of an LLM.int8 product, and where PEFT and transformers look for its scales."""
 
     force_no_igemmlt: bool = False
-    CB: Tensor | None = None
+    CB: _Codes = _Codes()
     SB: Any = None
     SCB: Tensor | None = None
     SBt: Any = None
@@ -126,11 +151,29 @@ class MatmulLtState:
     is_training: bool = dataclasses.field(default=True, init=False)
     use_pool: bool = dataclasses.field(default=False, init=False)
 
+    has_accumulated_gradients = False
+    CxB = CxBt = formatB = _tile_indices = None  # of layouts that bitsandbytes has retired
+
+    def _layer(self) -> Any:
+        reference = vars(self).get("_owner")
+        return reference and reference()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_owner"}
+
     def reset_grads(self) -> None:
         self.CB = self.SB = self.SCB = self.SBt = self.CBt = None
 
 
 MatmulLtState.__module__ = "fewbits.torch"
+
+
+def outlier_threshold(value: Any) -> float:
+    """As bitsandbytes takes it: any number, even in a tensor, and none unless it is positive."""
+    if type(value) is not float:
+        value = _checks.real("threshold", value.item() if isinstance(value, Tensor) else value)
+    threshold: float = max(value, 0.0)
+    return threshold
 
 
 class Linear8bitLt(Facade8bit, QuantizedLinear):
@@ -155,21 +198,36 @@ class Linear8bitLt(Facade8bit, QuantizedLinear):
         nn.Linear.__init__(self, input_features, output_features, bias, device)
         self.index = index
         self.state = MatmulLtState()
-        self.state.threshold = _checks.real("threshold", threshold, 0)
+        self.state.threshold = outlier_threshold(threshold)
         self.state.has_fp16_weights = has_fp16_weights
         self._keeps_floats = has_fp16_weights
         self._start()
 
     @property
     def _threshold(self) -> float:  # type: ignore[override]
-        return self.state.threshold
+        return outlier_threshold(self.state.threshold)
 
     def _remember(self, scales: Tensor | None) -> None:
         super()._remember(scales)
         self.state.SCB = scales
+        vars(self.state)["_owner"] = weakref.ref(self)
+
+    def _scales(self) -> Tensor | None:
+        """Programs edit the scales in either place. The state's count if they are new."""
+        edited, weight = self.state.SCB, self.weight
+        if edited is not None and edited is not self._remembered and isinstance(weight, Int8Params):
+            weight.SCB = self.__dict__["_remembered"] = edited
+        return super()._scales()
+
+    def _parts(self) -> WeightParts:
+        return super()._parts() if self.state.SCB is self._remembered else self._recover()
+
+    def init_8bit_state(self) -> None:
+        """Shows the weight's codes and scales in `state`. They stay in the weight too."""
+        self._remember(self._scales())
 
     def _compute(self, x: Tensor) -> Tensor:
         if self._keeps_floats and self.weight.is_floating_point():
             x = x.to(autocast_dtype(x) or x.dtype)
-            return trainable_int8(x, self.weight, self.bias, self.state.threshold)
+            return trainable_int8(x, self.weight, self.bias, self._threshold)
         return super()._compute(x)

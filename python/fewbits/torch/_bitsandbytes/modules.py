@@ -30,6 +30,10 @@ class Facade(QuantizedModule):
         """A parameter with this layer's options. Without scales, it holds floats."""
         raise NotImplementedError
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._remember(self._scales())
+
     def _is_dense(self, data: Tensor) -> bool:
         return data.is_floating_point() and data.shape == self._shape()
 
@@ -101,10 +105,6 @@ class Facade4bit(Facade):
     @quant_state.setter
     def quant_state(self, state: QuantState | None) -> None:
         self.__dict__["_remembered"] = state
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        self._remember(self._scales())
 
     def _scales(self) -> QuantState | None:
         weight = self.weight

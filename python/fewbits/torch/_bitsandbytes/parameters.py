@@ -97,6 +97,14 @@ class QuantizingParameter(nn.Parameter):
     ) -> _Self:
         return self.to("cuda" if device is None else device, non_blocking=non_blocking)
 
+    def xpu(
+        self: _Self,
+        device: torch.device | int | str | None = None,
+        non_blocking: bool = False,
+        memory_format: torch.memory_format = torch.preserve_format,
+    ) -> _Self:
+        return self.to("xpu" if device is None else device, non_blocking=non_blocking)
+
     def __copy__(self: _Self) -> _Self:
         return self._with_data(self.data)
 
@@ -194,6 +202,19 @@ class Params4bit(QuantizingParameter):
     @module.setter
     def module(self, module: Any) -> None:
         vars(self)["module"] = weakref.ref(module) if isinstance(module, nn.Module) else module
+
+    # Older compilers cannot trace a parameter that has this.
+    if torch.__version__ >= "2.8":
+
+        @classmethod
+        def __torch_function__(
+            cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
+        ) -> Any:
+            """The chunks that sharding makes keep the attributes. All else gives plain tensors."""
+            result = super().__torch_function__(func, types, args, kwargs or {})
+            if (func is torch.chunk or func is torch.split) and args and isinstance(args[0], cls):
+                return tuple(args[0]._with_data(piece) for piece in result)
+            return result
 
     def _tell_module(self) -> None:
         module: Any = self.module

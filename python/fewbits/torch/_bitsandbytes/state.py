@@ -221,7 +221,9 @@ class QuantState:
             offset = float(fields["nested_offset"])
             table, size = fields["nested_quant_map"], fields["nested_blocksize"]
             inner = cls(fields["nested_absmax"], None, table, size, None, torch.float32)
-        dtype = _DTYPES[_checks.choice("dtype", fields["dtype"], _DTYPES)]
+        # Any of PyTorch's names will do, such as "half".
+        name = str(getattr(torch, fields["dtype"], fields["dtype"])).removeprefix("torch.")
+        dtype = _DTYPES[_checks.choice("dtype", name, _DTYPES)]
         names = ("absmax", "shape", "quant_map", "blocksize", "quant_type")
         absmax, shape, code, blocksize, quant_type = (fields[name] for name in names)
         return cls(absmax, shape, code, blocksize, quant_type, dtype, offset, inner)
