@@ -17,6 +17,8 @@ KINDS = [
     {"quant_storage": torch.bfloat16},
     {"quant_storage": torch.uint8},
     {"format": "int8"},
+    {"format": "int4", "symmetric": False},
+    {"format": "nvfp4"},
 ]
 # Older releases shard only floats.
 SHARDED_KINDS = KINDS if torch.__version__ >= "2.13" else KINDS[:2]
@@ -87,6 +89,21 @@ def ddp_trains_and_resumes():
         assert torch.equal(train(model, optimizer, range(2, 4)), expected)
 
 
+def ranks_need_not_load_the_same_weights():
+    for kind in KINDS:
+        model = network(kind, seed=RANK)
+        ft.quantize_parameter(model[0].up, "weight", nested=True)
+        first = network(kind)
+        ft.quantize_parameter(first[0].up, "weight", nested=True)
+        torch.nn.parallel.DistributedDataParallel(model)
+        assert torch.equal(train(model, None, []), train(first, None, []))
+    options = states.StateDictOptions(full_state_dict=True, broadcast_from_rank0=True)
+    for kind in SHARDED_KINDS:
+        model, saved = sharded(kind, seed=1 + RANK), {} if RANK else network(kind).state_dict()
+        states.set_model_state_dict(model, saved, options=options)
+        assert torch.equal(train(model, None, []), train(network(kind), None, []))
+
+
 def checkpoint(model, optimizer):
     both = states.get_state_dict(model, optimizer)
     return dict(zip(("model_state_dict", "optim_state_dict"), both, strict=True))
@@ -139,6 +156,7 @@ timeout = datetime.timedelta(seconds=120)
 dist.init_process_group("gloo", f"file://{FOLDER}/store", timeout, world_size=2, rank=RANK)
 for check in (
     ddp_trains_and_resumes,
+    ranks_need_not_load_the_same_weights,
     fsdp_trains_and_resumes,
     fsdp_gathers_and_loads_a_full_state_dict,
     fsdp_mixed_precision_needs_the_same_storage,

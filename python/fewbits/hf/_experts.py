@@ -15,8 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fewbits._ops.products import Product
-from fewbits.torch import _functions, _weights
+from fewbits.torch import _functions, _parametrize
 
 # (name of the weight, rows sorted by expert, the E + 1 offsets of the experts' rows) -> rows
 Projection = Callable[[str, Tensor, Tensor], Tensor]
@@ -73,16 +72,13 @@ def _forward(module: Any, *arguments: Any, **named: Any) -> Any:
 
 def _holds_codes(module: Any) -> bool:
     """Not once it is decoded, nor if another parametrization changes the decoded weights."""
-    return all(_weights.parts_of(module, name) is not None for name in _weight_names(module))
+    return all(_parametrize.is_plain(module, name) for name in _weight_names(module))
 
 
 def _grouped(module: Any, x: Tensor, choices: Tensor, shares: Tensor) -> Tensor:
     def project(name: str, rows: Tensor, offsets: Tensor) -> Tensor:
-        is_flipped = module.parametrizations[name][0].is_transposed
-        product = Product(bool(module.is_transposed) != is_flipped, True, 0.0, False)
-        weight: Any = _weights.parts_of(module, name)
         rows = rows.to(_functions.autocast_dtype(rows) or rows.dtype)
-        return _functions.multiply(rows, weight, None, product, offsets)
+        return _parametrize.multiply_grouped(module, name, rows, offsets, not module.is_transposed)
 
     return mix(module, x, choices, shares, project)
 

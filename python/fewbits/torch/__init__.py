@@ -3,8 +3,9 @@
 import importlib
 from types import ModuleType, SimpleNamespace
 
+from fewbits import _patches
 from fewbits._arrays import torch_adapter
-from fewbits.torch import _functions, _operators  # noqa: F401 (registers the operators)
+from fewbits.torch import _distributed, _functions, _operators, _peft  # noqa: F401 (registers the operators)
 from fewbits.torch._bitsandbytes.embedding import (
     Embedding,
     Embedding4bit,
@@ -23,9 +24,9 @@ from fewbits.torch._bitsandbytes.linear import (
 from fewbits.torch._bitsandbytes.parameters import Int8Params, Params4bit
 from fewbits.torch._bitsandbytes.state import QuantState
 from fewbits.torch._layers import QuantizedEmbedding, QuantizedLinear
-from fewbits.torch._lora import merge_lora
 from fewbits.torch._models import dequantize_model, quantize_model
 from fewbits.torch._parametrize import quantize_parameter
+from fewbits.torch._peft import merge_lora
 
 __all__ = [
     "Embedding",
@@ -51,6 +52,8 @@ __all__ = [
 ]
 
 torch_adapter.ADAPTER.operations = SimpleNamespace(multiply=_functions.take_over)
+_patches.when_imported("peft", _peft.extend)
+_distributed.extend()
 
 
 def __getattr__(name: str) -> ModuleType:

@@ -5,8 +5,10 @@ Pickles name Decoder and the three hooks.
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -17,16 +19,39 @@ from fewbits._arrays.torch_adapter import torch_dtype
 from fewbits._errors import FormatError
 from fewbits._formats.layout import FOUR_BIT, Layout
 from fewbits._ops import codec
+from fewbits._ops.products import Product
 from fewbits.torch import _checkpoint, _functions, _parts
 from fewbits.torch._bitsandbytes.state import QuantState, is_4bit
 from fewbits.torch._guard import Guard, undisturbed
 from fewbits.torch._parts import Conversion, Scales, WeightParts, keep_bits, ordinary
 
 
+class LowRank(NamedTuple):
+    """An adapter on E experts: each one's weight gains scaling * up[:, :, e] @ down[e]."""
+
+    down: Tensor  # (E, rank, inputs)
+    up: Tensor  # (outputs, rank, E)
+    scaling: float
+    inputs_last: bool  # in the parameter as its module reads it
+
+    def delta(self) -> Tensor:
+        delta = torch.einsum("ore,eri->eoi", self.up, self.down) * self.scaling
+        return delta if self.inputs_last else delta.mT
+
+    def product(self, rows: Tensor, offsets: Tensor) -> Tensor:
+        """Each row meets every expert's `down`, and keeps its own: nothing waits for the GPU."""
+        index = torch.arange(len(rows), device=rows.device)[:, None]
+        is_own = (offsets[:-1] <= index) & (index < offsets[1:])
+        hidden = rows.to(self.down.dtype) @ self.down.flatten(0, 1).T
+        hidden = hidden.unflatten(1, self.down.shape[:2]) * is_own[:, :, None]
+        return (hidden.mT.flatten(1) * self.scaling) @ self.up.flatten(1).T
+
+
 class Decoder(nn.Module):
     """The parametrization from codes to floats."""
 
     is_transposed = False  # whether the module reads the codes' matrices the other way round
+    adapters: tuple[LowRank, ...] = ()  # while PEFT's wrapper calls the module
 
     def __init__(self, quant_state: QuantState | Scales) -> None:
         super().__init__()
@@ -51,7 +76,10 @@ class Decoder(nn.Module):
 
     def _compute(self, codes: Tensor) -> Tensor:
         values = _functions.dequantize(self.quant_state._pack(codes), self.dtype)
-        return values.mT.contiguous() if self.is_transposed else values
+        values = values.mT.contiguous() if self.is_transposed else values
+        for adapter in self.adapters:
+            values = values + adapter.delta().to(values.dtype)
+        return values
 
     def _apply(self, fn: Conversion, recurse: bool = True) -> Decoder:
         with self._guard:
@@ -156,22 +184,77 @@ def decoder_of(module: Any, name: str) -> Decoder | None:
     return first if isinstance(first, Decoder) else None
 
 
-def parts_of(module: Any, name: str) -> WeightParts | None:
-    """None once it is decoded, or if another parametrization changes the decoded values."""
-    decoder = decoder_of(module, name)
-    if decoder is None:
-        return None
+def quantized_names(module: nn.Module) -> list[str]:
+    chains = module._modules.get("parametrizations")
+    return [] if chains is None else [n for n in chains._modules if decoder_of(module, n)]
+
+
+def stored_parts(module: Any, name: str) -> WeightParts:
     chain = module._modules["parametrizations"]._modules[name]
-    return decoder.quant_state._pack(chain.original) if len(chain._modules) == 1 else None
+    weight: WeightParts = chain._modules["0"].quant_state._pack(chain.original)
+    return weight
+
+
+def is_plain(module: Any, name: str) -> bool:
+    """Not once it is decoded, nor if another parametrization changes the decoded values."""
+    return decoder_of(module, name) is not None and len(module.parametrizations[name]) == 1
+
+
+def parts_of(module: Any, name: str) -> WeightParts | None:
+    """None unless the parameter's value is just what its codes say."""
+    if not is_plain(module, name) or module.parametrizations[name]._modules["0"].adapters:
+        return None
+    return stored_parts(module, name)
+
+
+def multiply_grouped(
+    module: Any, name: str, rows: Tensor, offsets: Tensor, inputs_last: bool
+) -> Tensor:
+    """Rows sorted by expert times a plain stack of experts, with its adapters, from its codes."""
+    decoder: Any = decoder_of(module, name)
+    product = Product(inputs_last == decoder.is_transposed, True, 0.0, False)
+    if torch.compiler.is_dynamo_compiling():
+        y = _functions.multiply(rows, stored_parts(module, name), None, product, offsets)
+    else:
+        with decoder._guard.lock:
+            y = _functions.multiply(rows, stored_parts(module, name), None, product, offsets)
+    for adapter in decoder.adapters:
+        y = y + adapter.product(rows, offsets).to(y.dtype)
+    return y
+
+
+@contextlib.contextmanager
+def posing_as_floats(module: Any) -> Iterator[None]:
+    """For code that looks over a module's own parameters. They have no values meanwhile."""
+    chains, kind, own = module.parametrizations, type(module), dict(module._parameters)
+    stand_ins = {}
+    for name, chain in chains.items():
+        decoder = decoder_of(module, name)
+        if decoder is None:
+            stand_ins[name] = getattr(module, name).detach()
+        else:
+            zero = chain.original.new_zeros((), dtype=decoder.dtype)
+            values = zero.expand(stored_parts(module, name).shape)
+            stand_ins[name] = values.mT if decoder.is_transposed else values
+    module.__class__ = kind.__bases__[0]
+    del module._modules["parametrizations"]
+    module._parameters.update({n: nn.Parameter(v, False) for n, v in stand_ins.items()})
+    try:
+        yield
+    finally:
+        module.__class__, module._parameters = kind, own
+        module._modules["parametrizations"] = chains
 
 
 def decode_all(module: nn.Module) -> None:
     """Turns the module's quantized parameters back into floats."""
-    for name in list(getattr(module, "parametrizations", ())):
-        if decoder_of(module, name) is not None:
-            values = getattr(module, name)
-            parametrize.remove_parametrizations(module, name, leave_parametrized=False)
-            setattr(module, name, nn.Parameter(values, requires_grad=False))
+    for name in quantized_names(module):
+        values = getattr(module, name)
+        # A deep copy shares its class with the original, from which this removes the property.
+        kind = type(module)
+        module.__class__ = type(kind.__name__, kind.__bases__, dict(vars(kind)))
+        parametrize.remove_parametrizations(module, name, leave_parametrized=False)
+        setattr(module, name, nn.Parameter(values, requires_grad=False))
 
 
 def _mark_call(name: str, in_call: bool, module: nn.Module, *_: object) -> None:

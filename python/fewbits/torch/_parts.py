@@ -34,6 +34,12 @@ class WeightParts(NamedTuple):
     def shape(self) -> tuple[int, ...]:
         return Layout.from_text(self.layout).shape
 
+    @property
+    def dtype(self) -> torch.dtype:
+        """The original's. bitsandbytes' int8 does not record one."""
+        layout = Layout.from_text(self.layout)
+        return torch.float32 if layout.is_llm_int8 else torch_dtype(layout.dtype)
+
 
 # The same as a plain tuple, which takes a tenth of the time to make.
 Pair = tuple[Sequence[Tensor], str]
@@ -97,12 +103,15 @@ def quantize_like(values: Tensor, weight: WeightParts) -> WeightParts:
     layout = Layout.from_text(weight.layout)
     if not values.is_floating_point():
         raise FormatError(f"it is {values.dtype}, and has no scales beside it")
-    if not bitsandbytes.holds(layout):
-        raise FormatError(f"it is floats, and fewbits cannot quantize to this {layout.format}")
-    nested = bool(layout.nested_blocksize)
-    return from_tensor(
-        codec.quantize(values, layout.format, blocksize=layout.blocksize, nested=nested)
-    )
+    spec = layout.spec
+    options: dict[str, Any] = {}
+    if bitsandbytes.holds(layout):
+        options = {"blocksize": layout.blocksize, "nested": bool(layout.nested_blocksize)}
+    elif spec.name in ("int4", "int8") and spec.blocksize:
+        options = {"blocksize": spec.blocksize, "symmetric": not spec.zero_points}
+    elif spec.name not in ("mxfp4", "nvfp4", "fp8"):
+        raise FormatError(f"this {layout.format} can be read, but floats cannot be quantized to it")
+    return from_tensor(codec.quantize(values, layout.format, **options))
 
 
 def to_tensor(weight: WeightParts) -> QuantizedTensor:

@@ -9,8 +9,6 @@ from typing import Any
 import torch
 from torch import nn
 
-from fewbits._arrays.torch_adapter import torch_dtype
-from fewbits._formats.layout import Layout
 from fewbits._selection import Recipe
 from fewbits.torch import _functions
 from fewbits.torch._bitsandbytes.linear import Linear4bit, Linear8bitLt
@@ -31,20 +29,24 @@ def empty_linear(old: Any, recipe: Recipe) -> Any:
     return new
 
 
-def decoded(old: Any, dtype: torch.dtype | None) -> nn.Module:
-    if old.weight.is_floating_point() and old.weight.shape == old._shape():
-        values = old.weight.data.to(dtype)
-    else:
-        weight = old._parts()
-        layout = Layout.from_text(weight.layout)
-        original = torch.float32 if layout.is_llm_int8 else torch_dtype(layout.dtype)
-        values = _functions.dequantize(weight, dtype or original)
+def values_of(layer: Any, dtype: torch.dtype | None) -> torch.Tensor:
+    """The layer's weight as floats, by default of the dtype that it was quantized from."""
+    if layer.weight.is_floating_point() and layer.weight.shape == layer._shape():
+        floats: torch.Tensor = layer.weight.to(dtype)
+        return floats
+    weight = layer._parts()
+    return _functions.dequantize(weight, dtype or weight.dtype)
+
+
+def decoded(old: Any, dtype: torch.dtype | None, as_source: bool = True) -> nn.Module:
+    """A layer of floats. With `as_source`, a Conv1D if that is what `old` replaced."""
+    values = values_of(old, dtype).detach()
     rows, cols = values.shape
     new: Any
     with torch.device("meta"):
         if isinstance(old, nn.Embedding):
             new = nn.Embedding(rows, cols, old.padding_idx)
-        elif getattr(old, "source_cls", nn.Linear).__name__ == "Conv1D":
+        elif as_source and getattr(old, "source_cls", nn.Linear).__name__ == "Conv1D":
             new, values = old.source_cls(rows, cols), values.t().contiguous()
         else:
             new = nn.Linear(cols, rows)

@@ -19,6 +19,12 @@ from fewbits.torch._module import QuantizedModule
 from fewbits.torch._parts import WeightParts
 
 
+def has_codes(module: nn.Module) -> bool:
+    if isinstance(module, QuantizedModule):
+        return module._scales() is not None
+    return bool(_parametrize.quantized_names(module))
+
+
 def parts_of(module: nn.Module, name: str = "weight") -> WeightParts | None:
     """The live tensors, for `_functions`. None unless the module computes with just these codes."""
     if isinstance(module, QuantizedModule):

@@ -62,6 +62,10 @@ class Facade(QuantizedModule):
             if moved is not weight:
                 new = weight._with_data(moved.detach())
                 new._move_scales(fn)
+                state = vars(weight).get("quant_state")
+                if state is not None:  # whoever holds it can still edit it
+                    vars(state).update(vars(vars(new)["quant_state"]))
+                    vars(new)["quant_state"] = state
                 weight.grad = None
                 self._install(new)
                 self.weight.grad = None if grad is None else fn(grad)

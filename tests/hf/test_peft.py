@@ -1,0 +1,165 @@
+"""PEFT and TRL on weights of any format, beside the same model decoded. No bitsandbytes is used."""
+
+import copy
+
+import pytest
+import small_models
+from small_models import distance, logits, model_class, token_ids
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+
+@pytest.fixture(scope="module")
+def folder(transformers, need, tmp_path_factory):
+    need("fewbits.hf")
+    made = {}
+
+    def get(kind):
+        if kind not in made:
+            made[kind] = tmp_path_factory.mktemp(kind)
+            small_models.save(kind, made[kind])
+        return made[kind]
+
+    return get
+
+
+@pytest.fixture
+def load(folder, ft, peft, torch_device, monkeypatch):
+    """load(format, kind) gives a quantized model, and the floats that it decodes to."""
+    from fewbits.hf import FewbitsConfig
+    from fewbits.torch import _weights
+    from format_cases import random_weight
+
+    def load(format, kind="llama"):
+        config = FewbitsConfig() if kind in ("qwen3_moe", "gpt_oss") else None
+        model = model_class(kind).from_pretrained(folder(kind), quantization_config=config)
+        if config is None:
+            ft.quantize_model(model, "int4" if format == "q4_1" else format)
+        for seed, module in enumerate(list(model.modules())):
+            for name in ("weight", "gate_up_proj", "down_proj"):
+                q = _weights.weight_of(module, name)
+                if q is not None and (format == "q4_1" or (q.ndim == 3 and format != "nf4")):
+                    _weights.set_weight(module, random_weight(format, q.shape, seed=seed), name)
+        floats = ft.dequantize_model(copy.deepcopy(model))
+        return model.to(torch_device), floats.to(torch_device)
+
+    monkeypatch.setattr("peft.utils.integrations.dequantize_bnb_weight", None)
+    return load
+
+
+def adapt(torch, peft, model, **options):
+    torch.manual_seed(0)
+    options = {"r": 4, "target_modules": "all-linear"} | options
+    return peft.get_peft_model(model, peft.LoraConfig(**options))
+
+
+def gradients(model):
+    ids = token_ids(model.device)
+    model(ids, labels=ids).loss.backward()
+    return {name: p.grad for name, p in model.named_parameters() if p.requires_grad}
+
+
+@pytest.mark.parametrize(
+    ("format", "kind", "options"),
+    [
+        ("nf4", "llama", {"use_dora": True}),
+        ("q4_1", "llama", {"use_dora": True}),
+        ("int4", "gpt2", {}),
+        ("mxfp4", "qwen3_moe", {"target_modules": ["q_proj", "gate_proj", "up_proj", "down_proj"]}),
+        ("nf4", "gpt_oss", {"target_modules": [], "target_parameters": ["experts.down_proj"]}),
+    ],
+)
+def test_adapters_train_load_and_merge(torch, ft, peft, load, tmp_path, format, kind, options):
+    model, floats = load(format, kind)
+    adapt(torch, peft, floats, init_lora_weights=False, **options).save_pretrained(tmp_path / "a")
+    model, floats = (
+        peft.PeftModel.from_pretrained(base, tmp_path / "a", is_trainable=True)
+        for base in load(format, kind)
+    )
+    expected = logits(floats)
+    assert distance(logits(model), expected) < 1e-3
+    with model.disable_adapter():
+        assert distance(logits(model), expected) > 1e-2
+    found, wanted = gradients(model), gradients(floats)
+    assert found.keys() == wanted.keys()
+    assert max(distance(found[name], wanted[name]) for name in wanted) < 5e-3
+
+    model.save_pretrained(tmp_path / "b")
+    again = peft.PeftModel.from_pretrained(load(format, kind)[1], tmp_path / "b")
+    assert distance(logits(again), expected) < 1e-5
+    model.merge_and_unload().save_pretrained(tmp_path / "merged")
+    assert distance(logits(model_class(kind).from_pretrained(tmp_path / "merged")), expected) < 1e-3
+
+
+def test_adapted_experts_are_not_decoded(torch, peft, load, monkeypatch):
+    model = adapt(torch, peft, load("nf4", "qwen3_moe")[0])
+    monkeypatch.delattr("fewbits.torch._functions.dequantize")
+    assert any("experts" in name and g.any() for name, g in gradients(model).items())
+    with pytest.raises(ValueError, match="merge_lora"):
+        next(m for m in model.modules() if type(m).__name__ == "ParamWrapper").merge()
+
+
+@pytest.mark.parametrize("format", ["nf4", "int8", "nvfp4", "q4_1"])
+@pytest.mark.parametrize("how", ["pissa", "olora"])
+def test_initialisations_that_read_the_weight(torch, ft, peft, load, format, how):
+    model, floats = load(format)
+    before, options = logits(floats), {"init_lora_weights": how, "target_modules": ["o_proj"]}
+    layer = adapt(torch, peft, model, **options).model.model.layers[0].self_attn.o_proj
+    twin = adapt(torch, peft, floats, **options).model.model.layers[0].self_attn.o_proj
+    assert isinstance(layer.base_layer, ft.QuantizedLinear)
+    deltas = (each.get_delta_weight("default").detach() for each in (layer, twin))
+    assert distance(*deltas) < 1e-3
+    assert distance(logits(model), before) < 0.1
+
+
+def test_merging_in_place_can_be_undone(torch, ft, peft, load):
+    model = adapt(torch, peft, load("int4")[0], init_lora_weights=False)
+    expected, kinds = logits(model), [type(module) for module in model.modules()]
+    model.merge_adapter()
+    assert distance(logits(model), expected) < 1e-3
+    model.unmerge_adapter()
+    assert [type(module) for module in model.modules()] == kinds
+    assert torch.equal(logits(model), expected)
+
+
+@pytest.mark.parametrize("way", ["add_adapter", "inject"])
+@pytest.mark.parametrize("kind", ["llama", "qwen3_moe"])
+def test_merge_lora_however_it_was_attached(ft, peft, load, tmp_path, way, kind):
+    model = load("nf4", kind)[0]
+    config = peft.LoraConfig(r=2, target_modules="all-linear", init_lora_weights=False)
+    config.modules_to_save = ["norm"]
+    if way == "inject":
+        peft.inject_adapter_in_model(config, model)
+    else:
+        model.add_adapter(config)
+    expected = logits(model)
+    ft.merge_lora(model).save_pretrained(tmp_path)
+    assert distance(logits(model_class(kind).from_pretrained(tmp_path)), expected) < 1e-3
+
+
+def test_preparing_for_training(torch, peft, load):
+    model, floats = load("mxfp4")
+    assert not peft.prepare_model_for_kbit_training(floats).is_gradient_checkpointing
+    assert peft.prepare_model_for_kbit_training(model.bfloat16()).is_gradient_checkpointing
+    assert model.model.norm.weight.dtype == torch.float32
+    assert model.num_parameters() > 0
+    assert any(g.any() for g in gradients(adapt(torch, peft, model).train()).values())
+
+
+@pytest.mark.parametrize("name", ["SFT", "DPO"])
+def test_trl(peft, need, transformers, folder, load, torch_device, tmp_path, name):
+    trl, datasets = need("trl"), need("datasets")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder("llama"))
+    tokenizer.add_special_tokens({"eos_token": "\x02", "pad_token": "\x03"})
+    row = {"prompt": "one two", "chosen": " three", "rejected": " ten"}
+    rows = [{"text": "one two three"} if name == "SFT" else row] * 4
+    options = {"max_steps": 2, "use_cpu": torch_device == "cpu", "bf16": False, "report_to": []}
+    trainer = getattr(trl, f"{name}Trainer")(
+        load("int4")[0],
+        args=getattr(trl, f"{name}Config")(tmp_path, per_device_train_batch_size=2, **options),
+        train_dataset=datasets.Dataset.from_list(rows),
+        processing_class=tokenizer,
+        peft_config=peft.LoraConfig(r=4, target_modules=["q_proj", "v_proj"]),
+    )
+    assert trainer.train().training_loss > 0
+    assert all(p.any() for key, p in trainer.model.named_parameters() if "lora_B.default" in key)
