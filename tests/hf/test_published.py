@@ -24,6 +24,7 @@ FAMILIES = {
     "gemma3_text": {},
     "mamba": {"intermediate_size": 128, "time_step_rank": 32},
     "mixtral": EXPERTS,
+    "starcoder2": {"bos_token_id": 0, "eos_token_id": 1},
     "qwen3_moe": EXPERTS | {"moe_intermediate_size": 32, "norm_topk_prob": True},
     "gpt_oss": EXPERTS | {"intermediate_size": 64},
 }
@@ -160,6 +161,26 @@ def test_a_model_that_reads_its_layers_weights(hf, publish, check):
     check(hf.from_pretrained(folder), reference, packed=4)
 
 
+@pytest.mark.parametrize(
+    ("family", "case", "layer", "key", "power"),
+    [
+        ("starcoder2", "awq", "mlp.c_proj", "mlp.act.scales", -1),
+        ("llama", "modelopt-nvfp4", "mlp.down_proj", "mlp.down_proj.pre_quant_scale", 1),
+    ],
+)
+def test_a_layer_whose_inputs_are_scaled(
+    family, case, layer, key, power, hf, publish, check, torch, torch_device, tmp_path
+):
+    folder, reference = publish(family, case, rf"{PROJECTIONS}|c_fc\.weight")
+    scales, tensors = np.float32(2.0 ** (np.arange(96) % 3)), fb.load(folder)
+    fb.save(folder / "model.safetensors", tensors | {f"model.layers.0.{key}": scales})
+    weight = reference.get_parameter(f"model.layers.0.{layer}.weight")
+    weight.data *= torch.from_numpy(scales**power)
+    check(hf.from_pretrained(folder, device_map=torch_device), reference, 7 - (case == "awq"))
+    assert main(["dequantize", str(folder), str(tmp_path / "direct")]) == 0
+    np.testing.assert_equal(fb.load(tmp_path / "direct"), fb.load(tmp_path / "decoded"))
+
+
 def test_a_quantized_router_becomes_floats(hf, publish, check):
     folder, reference = publish("qwen3_moe", "mlx-8", rf"{PROJECTIONS}|\.gate\.")
     check(hf.from_pretrained(folder), reference, packed=6)
@@ -209,13 +230,17 @@ GGUF_NAMES = {
 }
 
 
+def gguf_name(name):
+    return functools.reduce(lambda text, rule: re.sub(*rule, text), GGUF_NAMES.items(), name)
+
+
 def write_gguf(path, family, floats, written):
     architecture = {"mixtral": "llama", "qwen3_moe": "qwen3moe"}.get(family, family)
     tensors = {}
     for name, (kind, shape, data) in (
         {k: pm.floats(v) for k, v in floats.items()} | written
     ).items():
-        name = functools.reduce(lambda text, rule: re.sub(*rule, text), GGUF_NAMES.items(), name)
+        name = gguf_name(name)
         if architecture == "llama" and re.search(r"attn_[qk]\.", name):
             data = data.reshape(shape[0] // 32, 2, 16, -1).swapaxes(1, 2)
         if "_exps" in name:
@@ -237,6 +262,36 @@ def test_gguf(family, hf, make, check, torch_device, tmp_path):
     model = hf.from_pretrained(tmp_path, gguf_file="m.gguf", device_map=torch_device)
     assert type(model) is type(reference)
     check(model, reference, packed=8 if "num_local_experts" in FAMILIES[family] else 9)
+
+
+def test_gpt_oss_in_gguf(hf, make, check, torch_device, tmp_path):
+    def write(rng, shape):
+        tensor, values = pm.q8_0(rng, (shape[0], shape[2], shape[1]))
+        return tensor, values.swapaxes(1, 2)
+
+    reference, floats, written = make("gpt_oss", write, r"_proj$", sliding_window=8)
+    tensors = {}
+    for name, (kind, shape, data) in (
+        {k: pm.floats(v) for k, v in floats.items()} | written
+    ).items():
+        if match := re.search(r"experts\.(\w+)_proj(_bias)?", name):
+            halves = match[1].split("_")
+            for turn, half in enumerate(halves):
+                own = data.reshape(*shape[:2], -1)[:, turn :: len(halves)]
+                key = f"blk.0.ffn_{half}_exps.{'bias' if match[2] else 'weight'}"
+                tensors[key] = kind, (*own.shape[:2], *shape[2:]), own
+        else:
+            name = name.replace("self_attn.sinks", "attn_sinks.weight").replace("router", "gate")
+            name = gguf_name(name).replace("ffn_norm", "post_attention_norm")
+            tensors[name] = kind, shape, data
+    rope = {"type": "yarn", "factor": 32.0, "original_context_length": 4096}
+    options = {"expert_count": 3, "expert_used_count": 2, "attention__sliding_window": 8}
+    options |= {"feed_forward_length": 64, "attention__layer_norm_rms_epsilon": 1e-5}
+    options |= pm.under("rope.scaling.", rope) | {"rope__freq_base": 15e4, "context_length": 2**17}
+    (tmp_path / "m.gguf").write_bytes(
+        pm.gguf_bytes(pm.gguf_metadata("gpt-oss", **options), tensors)
+    )
+    check(hf.from_pretrained(tmp_path / "m.gguf", device_map=torch_device), reference, packed=2)
 
 
 def test_gguf_of_floats(hf, make, torch, tokens, tmp_path):

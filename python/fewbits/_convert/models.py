@@ -12,13 +12,13 @@ import numpy as np
 
 from fewbits import _files, _selection
 from fewbits._arrays import HostArray
-from fewbits._containers import keys
+from fewbits._containers import bitsandbytes, keys
 from fewbits._convert import compressed, destination
 from fewbits._convert.progress import progress_bar
 from fewbits._convert.source import Source
 from fewbits._dtypes import FLOAT32, FLOAT_NAMES, FLOATS, named
 from fewbits._errors import FewbitsError
-from fewbits._files.models import SETTINGS_KEYS
+from fewbits._files.models import INPUT_SCALE, SETTINGS_KEYS, input_scale_of
 from fewbits._files.reader import DTYPE_NAMES
 from fewbits._files.text import read_text
 from fewbits._ops import codec
@@ -200,9 +200,10 @@ def dequantize(
     architecture = _selection.Architecture(source.config)
     config = source.config and _without_settings(source.config)
     # Packed, gpt-oss's experts have their outputs first. transformers' floats have them last.
-    settings = (source.config or {}).get(SETTINGS)
-    is_packed = model or (isinstance(settings, dict) and settings.get("source"))
-    flips_experts = is_packed and (config or {}).get("model_type") == "gpt_oss"
+    flips_experts = (config or {}).get("model_type") == "gpt_oss"
+    names, read = (
+        (model.members, model.read) if model else (source.tensors, source.tensors.__getitem__)
+    )
     stored = ((n, model.read(n)) for n in model) if model else _files.read_tensors(source.tensors)
     if config and dtype:
         config |= {key: dtype for key in ("dtype", "torch_dtype") if key in config}
@@ -212,10 +213,18 @@ def dequantize(
     ):
         add_files(writer.folder)
         for name, tensor in stored:
+            if name.endswith(f".{INPUT_SCALE}"):
+                continue
             values = _as_floats(name, tensor, dtype)
-            is_flipped = architecture.is_transposed(name) or (flips_experts and values.ndim == 3)
-            if isinstance(tensor, QuantizedTensor) and is_flipped and values.ndim > 1:
-                values = np.ascontiguousarray(values.swapaxes(-1, -2))
+            if isinstance(tensor, QuantizedTensor) and values.ndim > 1:
+                if (scale := input_scale_of(name)) in names:
+                    exact = codec.dequantize(tensor, dtype=FLOAT32) * np.asarray(
+                        read(scale), FLOAT32
+                    )
+                    values = _as_floats(name, exact, values.dtype.name)
+                is_stack = values.ndim == 3 and not bitsandbytes.holds(tensor._layout)
+                if architecture.is_transposed(name) or (flips_experts and is_stack):
+                    values = np.ascontiguousarray(values.swapaxes(-1, -2))
             writer.add(name, values)
             progress.update(min(tensor.nbytes, source.nbytes - progress.n))
         progress.update(source.nbytes - progress.n)  # the keys that only describe a tensor

@@ -22,6 +22,7 @@ _MODELS = {
     "qwen2": ("qwen2", "Qwen2ForCausalLM"),
     "qwen3": ("qwen3", "Qwen3ForCausalLM"),
     "qwen3moe": ("qwen3_moe", "Qwen3MoeForCausalLM"),
+    "gpt-oss": ("gpt_oss", "GptOssForCausalLM"),
 }
 _MIXTRAL = ("mixtral", "MixtralForCausalLM")
 
@@ -66,7 +67,7 @@ def _config(options: _Options, tensors: Tensors) -> dict[str, Any]:
     entries, metadata = tensors.entries, options.metadata
     if "token_embd.weight" not in entries:
         raise FormatError("'token_embd.weight' is missing")
-    has_experts = options.family == "qwen3moe" or bool(options.get("expert_count"))
+    has_experts = options.family in ("qwen3moe", "gpt-oss") or bool(options.get("expert_count"))
     kind, name = _MIXTRAL if options.family == "llama" and has_experts else _MODELS[options.family]
     width, heads = options.size("embedding_length"), options.size("attention.head_count")
     head_size = options.size("attention.key_length", width // heads, 2**16)
@@ -93,6 +94,9 @@ def _config(options: _Options, tensors: Tensors) -> dict[str, Any]:
     if has_experts:
         config["num_local_experts"] = options.size("expert_count", most=2**16)
         config["num_experts_per_tok"] = options.size("expert_used_count")
+    if kind == "gpt_oss":
+        config["sliding_window"] = options.size("attention.sliding_window")
+        config["rope_parameters"]["truncate"] = False  # as its config.json has it
     if kind == "qwen3_moe":
         config["moe_intermediate_size"] = options.size("expert_feed_forward_length")
         config["norm_topk_prob"] = True  # GGUF does not say, and llama.cpp always does it

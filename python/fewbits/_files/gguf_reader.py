@@ -24,6 +24,11 @@ _IN_LAYER = {
     **{f"ffn_{part}": f"mlp.{part}_proj" for part in ("gate", "up", "down")},
     **{f"ffn_{part}_exps": f"mlp.experts.{part}_proj" for part in ("gate", "up", "down")},
 }
+_IN_GPT_OSS = _IN_LAYER | {
+    "post_attention_norm": "post_attention_layernorm",
+    "ffn_gate_inp": "mlp.router",
+    "attn_sinks": "self_attn.sinks",
+}
 _NAME = re.compile(r"(?:blk\.(\d{1,6})\.)?(\w+)\.(weight|bias)", re.ASCII)
 
 
@@ -82,16 +87,17 @@ class GgufCheckpoint(Checkpoint):
     def _rename(self) -> None:
         config, renamed = self.config, {}
         heads = {"attn_q": config["num_attention_heads"], "attn_k": config["num_key_value_heads"]}
+        in_layer = _IN_GPT_OSS if config["model_type"] == "gpt_oss" else _IN_LAYER
         for key, entry in self.entries.items():
             if key == gguf_config.ROPE_FACTORS:
                 continue
             layer, kind, ending = match.groups() if (match := _NAME.fullmatch(key)) else ("",) * 3
-            if kind not in (_IN_LAYER if layer else _OUTER):
+            if kind not in (in_layer if layer else _OUTER):
                 raise unserved(f"models with a tensor {key!r}")
             if layer and int(layer) >= config["num_hidden_layers"]:
                 raise FormatError(f"{key!r} lies beyond the metadata's block_count")
-            path = f"model.layers.{layer}.{_IN_LAYER[kind]}" if layer else _OUTER[kind]
-            renamed[f"{path}.{ending}"] = entry
+            path = f"model.layers.{layer}.{in_layer[kind]}" if layer else _OUTER[kind]
+            renamed[path if kind == "attn_sinks" else f"{path}.{ending}"] = entry
             if kind in heads:
                 self._check_heads(key, entry, heads[kind])
                 if gguf_config.architecture(self.pairs) == "llama":

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -12,15 +13,24 @@ import numpy as np
 from fewbits import _arrays
 from fewbits._arrays import Adapter, Array
 from fewbits._containers import keys, published
-from fewbits._containers.published.recipe import Recipe, Settings, unserved, with_part
+from fewbits._containers.published.recipe import (
+    FLOAT_TYPES,
+    Field,
+    Gather,
+    Recipe,
+    Settings,
+    unserved,
+    with_part,
+)
 from fewbits._devices import CPU
-from fewbits._dtypes import FLOAT_NAMES, named
+from fewbits._dtypes import FLOAT_NAMES, UINT8, named
 from fewbits._errors import FormatError
 from fewbits._files import folder, gguf_file, gguf_reader, tensors
 from fewbits._files.gguf_reader import GgufCheckpoint
 from fewbits._files.reader import Checkpoint
 from fewbits._files.text import read_json
 from fewbits._formats import slicing
+from fewbits._formats.layout import Layout
 from fewbits._ops import repack
 from fewbits._tensor import QuantizedTensor, assemble, concatenate
 
@@ -31,10 +41,11 @@ SETTINGS_FILES = {
     "quant_config.json": "awq",
     "hf_quant_config.json": "modelopt",
 }
+INPUT_SCALE = "pre_quant_scale"  # ModelOpt's name, which AWQ's `act.scales` get too
 OWN_METHODS = ("bitsandbytes", "fewbits")  # whose keys describe themselves
 
 # GGUF and MLX keep a stack of experts for each projection.
-_STACK = re.compile(r"(.*\.)(?:experts|switch_mlp)\.(gate|up|down)_proj\.weight")
+_STACK = re.compile(r"(.*\.)(?:experts|switch_mlp)\.(gate|up|down)_proj\.(weight|bias)")
 
 
 def open_checkpoint(path: str) -> Checkpoint:
@@ -73,6 +84,8 @@ class Model:
     ) -> None:
         self.checkpoint = checkpoint
         stated = (config or {}).get("dtype") or (config or {}).get("torch_dtype")
+        # gpt-oss alternates gate and up. As floats, its experts have their inputs first.
+        self._is_gpt_oss = (config or {}).get("model_type") == "gpt_oss"
         self.dtype = named(stated if stated in FLOAT_NAMES else "float32")
         try:
             self.recipes: dict[str, Recipe]
@@ -83,14 +96,28 @@ class Model:
         self.members: dict[str, list[str]] = {}
         for name in (*self.recipes, *plain):
             match = _STACK.fullmatch(name)
-            if match and len(self.shape(name)) == 3:
+            if published.OF_INPUTS.fullmatch(name):
+                self.members[input_scale_of(self._scaled_by(name))] = [name]
+            elif match and len(self.shape(name)) == (3 if match[3] == "weight" else 2):
                 whole = f"{match[1]}experts.{'down' if match[2] == 'down' else 'gate_up'}_proj"
+                whole += "_bias" * (match[3] == "bias")
                 self.members[whole] = sorted([*self.members.get(whole, ()), name])
             else:
                 self.members[name] = [name]
         for name, members in self.members.items():
-            if name.endswith("gate_up_proj") and members != [name] and len(members) != 2:
+            if ".gate_up_proj" in name and members != [name] and len(members) != 2:
                 raise FormatError(f"{checkpoint.path}: {name!r} lacks its gate or its up half")
+
+    def _scaled_by(self, key: str) -> str:
+        """The weight whose inputs the key scales: ModelOpt's own, or the one after AWQ's `act`."""
+        layer, entry = key.rpartition(".")[0], self.checkpoint.entries[key]
+        start = f"{layer}." if key.endswith(INPUT_SCALE) else f"{layer.rpartition('.')[0]}."
+        found = [
+            n for n in self.recipes if n.startswith(start) and self.shape(n)[1:] == entry.shape
+        ]
+        if len(found) != 1 or entry.dtype not in FLOAT_TYPES or ".experts." in key:
+            raise unserved(f"{key!r}, which must scale the inputs of one linear layer, in floats")
+        return found[0]
 
     @classmethod
     def of(cls, checkpoint: Checkpoint, place: str | None) -> Model | None:
@@ -126,7 +153,14 @@ class Model:
         arrays = [self.checkpoint[member] for member in members]
         if len({(array.shape, array.dtype) for array in arrays}) > 1:
             raise FormatError(f"{self.checkpoint.path}: the two halves of {name!r} differ")
-        whole = np.concatenate(arrays, axis=1) if len(arrays) > 1 else arrays[0]
+        whole = arrays[0]
+        if len(arrays) > 1:
+            whole = np.stack(arrays, 1 + self._is_gpt_oss).reshape(len(whole), -1, *whole.shape[2:])
+        if members != [name] and name.endswith(INPUT_SCALE):
+            with np.errstate(all="ignore"):
+                whole = 1 / whole.astype(np.float32)  # AWQ divides
+        elif members != [name] and self._is_gpt_oss and whole.ndim == 3:
+            whole = np.ascontiguousarray(whole.swapaxes(1, 2))
         return tensors.placed(repr(name), whole, device, adapter)
 
     def read_packed(
@@ -145,12 +179,10 @@ class Model:
             read = self.checkpoint.stored
             return repack.follow(recipes[member], lambda key: read(key).data, device, adapter)
 
-        pieces: Iterator[Sequence[QuantizedTensor]] = ([*map(follow, names)] for names in experts)
-        if len(self.shape(experts[0][0])) == 3:
-            if len(recipes) == 1:
-                return follow(experts[0][0])
-            pieces, is_stack = zip(*next(pieces), strict=True), True
+        pieces = ([*map(follow, names)] for names in experts)
         try:
+            if len(self.shape(experts[0][0])) == 3:
+                return _of_halves(next(pieces), self._is_gpt_oss)
             if not is_stack:
                 return concatenate(next(pieces))
             return concatenate([_as_stack(concatenate(halves)) for halves in pieces])
@@ -175,6 +207,32 @@ class Model:
 
 def _as_stack(q: QuantizedTensor) -> QuantizedTensor:
     return assemble(*slicing.reshaped(q._stored(), (1, *q.shape)))
+
+
+def _of_halves(halves: list[QuantizedTensor], alternate: bool) -> QuantizedTensor:
+    """Joins whole stacks along their outputs, a row or an expert of each in turn."""
+    if len(halves) == 1:
+        return halves[0]
+    (count, rows, cols), joined = halves[0].shape, concatenate(halves)
+    halves.clear()
+    spec, turns = joined._layout.spec, count * rows if alternate else count
+    if spec.block_rows > 1:
+        raise ValueError("their blocks span rows")
+    layout, parts = Layout(spec, (count, 2 * rows, cols), joined.dtype), {}
+    for part, (shape, dtype) in layout.parts().items():
+        nbytes = math.prod(shape) * dtype.itemsize
+        run, data = (
+            nbytes // (2 * turns),
+            joined._adapter.view(joined._parts[part], (nbytes,), UINT8),
+        )
+        step = Gather((turns, 2, run), 8, (Field(8, (8 * run, 4 * nbytes, 8)),))
+        parts[part] = joined._adapter.view(repack.gather(data, step), shape, dtype)
+    return assemble(layout, parts)
+
+
+def input_scale_of(weight: str) -> str:
+    """The name of the floats that multiply a layer's inputs, if it has any."""
+    return weight.removesuffix("weight") + INPUT_SCALE
 
 
 def _unjoinable(name: str, reason: str) -> FormatError:

@@ -42,6 +42,7 @@ class FewbitsConfig(QuantizationConfigMixin):
     # Of a model that another tool quantized. Each weight then has its own format.
     _source: str | None = None  # that tool's quant_method
     _bits = 0.0  # of a weight in memory, on average
+    _scaled: Sequence[str] = ()  # the weights whose inputs are scaled first
     _reader: Any = None  # only while it loads from that tool's checkpoint
 
     def __init__(
@@ -97,6 +98,7 @@ class FewbitsConfig(QuantizationConfigMixin):
                 del saved["symmetric"]
         else:
             saved |= {"version": PACKED_VERSION, "source": self._source, "bits": self._bits}
+            saved |= {"scaled": list(self._scaled)} if self._scaled else {}
         return saved if self._weights is None else saved | {"weights": list(self._weights)}
 
     def __iter__(self) -> Iterator[tuple[str, Any]]:
@@ -121,7 +123,7 @@ class FewbitsConfig(QuantizationConfigMixin):
             config = cls._of_published(str(source), fields.get("bits"))
         else:
             config = cls(**{name: fields[name] for name in _OPTIONS if name in fields})
-        for name in ("weights", "exemptions"):
+        for name in ("weights", "exemptions", "scaled"):
             if fields.get(name) is not None:
                 setattr(config, f"_{name}", _strings(f"quantization_config: {name}", fields[name]))
         config._storage = str(fields.get("storage", config._storage))

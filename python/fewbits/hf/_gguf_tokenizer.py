@@ -30,18 +30,22 @@ _ADVICE = "Load the tokenizer from the original model instead"
 # GGUF only names how text is cut into words. These are the patterns of the models' own tokenizers.
 _GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 _LEAD, _BLANKS = r"[^\r\n\p{L}\p{N}]?", r"\s*[\r\n]+|\s+(?!\S)|\s+"
-_WORDS = rf"(?i:'s|'t|'re|'ve|'m|'ll|'d)|{_LEAD}\p{{L}}+"
+_ENDINGS = "(?i:'s|'t|'re|'ve|'m|'ll|'d)"
+_WORDS = rf"{_ENDINGS}|{_LEAD}\p{{L}}+"
 _MARKS = r" ?[^\s\p{L}\p{N}]+"
 _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
 _LLAMA3 = rf"{_WORDS}|\p{{N}}{{1,3}}|{_MARKS}[\r\n]*|{_BLANKS}"
 _QWEN2 = rf"{_WORDS}|\p{{N}}|{_MARKS}[\r\n]*|{_BLANKS}"
-_TEKKEN = rf"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*|\p{{N}}|{_MARKS}[\r\n/]*|{_BLANKS}"
+_CASED = rf"{_LEAD}(?:{_UPPER}*{_LOWER}+|{_UPPER}+{_LOWER}*)"
+_TEKKEN = rf"{_CASED}|\p{{N}}|{_MARKS}[\r\n/]*|{_BLANKS}"
+_O200K = rf"{_CASED}{_ENDINGS}?|\p{{N}}{{1,3}}|{_MARKS}[\r\n/]*|{_BLANKS}"
 _SPLITS = {
     **dict.fromkeys(("gpt-2", "olmo"), (_GPT2,)),
     **dict.fromkeys(("smollm", "starcoder", "refact"), (r"\p{N}", _GPT2)),
     **dict.fromkeys(("llama3", "llama-v3", "llama-bpe", "falcon3", "smaug-bpe"), (_LLAMA3,)),
     **dict.fromkeys(("qwen2", "deepseek-r1-qwen"), (_QWEN2,)),
     **dict.fromkeys(("tekken", "pixtral"), (_TEKKEN,)),
+    "gpt-4o": (_O200K,),
 }
 
 
@@ -135,7 +139,7 @@ def _byte_level(fields: Mapping[str, Any], ids: dict[str, int]) -> tuple[Any, bo
         if len(pair) != 2 or not all(piece in ids for piece in (*pair, "".join(pair))):
             raise FormatError(f"the merge {' '.join(pair)!r:.80} is not of the file's tokens")
     is_tiktoken = _SPLITS[name][0] in (_LLAMA3, _TEKKEN) and name != "smaug-bpe"
-    backend = Tokenizer(BPE(ids, merges, ignore_merges=is_tiktoken))
+    backend = Tokenizer(BPE(ids, merges, ignore_merges=is_tiktoken or name == "gpt-4o"))
     if _SPLITS[name] == (_QWEN2,):
         backend.normalizer = normalizers.NFC()
     splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in _SPLITS[name]]

@@ -16,9 +16,10 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 
 from fewbits import _selection
 from fewbits._arrays.torch_adapter import ADAPTER
+from fewbits._containers.published.recipe import unserved
 from fewbits._devices import CPU, resolve
 from fewbits._errors import FormatError
-from fewbits._files.models import Model
+from fewbits._files.models import INPUT_SCALE, Model, input_scale_of
 from fewbits._ops import codec
 from fewbits._tensor import QuantizedTensor
 from fewbits.hf import _packed
@@ -44,6 +45,7 @@ class Reader:
         self.source, self.name, self._key_mapping = source, name, key_mapping
         self.state_dict: dict[str, Any] = {}
         self._experts: dict[str, list[list[str]]] = {}  # the stored weights of each slot
+        self.scaled: list[str] = []  # the slots whose inputs are scaled first
         self._stacks: set[str] = set()
 
     def __deepcopy__(self, memo: object) -> Reader:
@@ -63,6 +65,7 @@ class Reader:
     def slots(self, model: Any) -> dict[str, PackedSlot]:
         source, known = self.source, _packed.candidates_in(model)
         targets, slots, decoded = self._targets(model), {}, []
+        scales = {name for name in source if name.endswith(INPUT_SCALE)}
         for target, (converter, by_pattern) in targets.items():
             names = [name for same in by_pattern.values() for name in same]
             is_packed = target in known and any(map(source.is_packed, names))
@@ -74,6 +77,13 @@ class Reader:
             else:
                 self.state_dict |= {name: self.floats(name) for name in names}
                 decoded += [target] * (is_packed and not _is_router(model, target))
+        for target, experts in self._experts.items():
+            if experts[0][1:] == [] and (scale := input_scale_of(experts[0][0])) in scales:
+                self.state_dict[input_scale_of(target)] = self.floats(scale)
+                self.scaled.append(target)
+                scales.remove(scale)
+        if scales:
+            raise unserved(f"{min(scales)!r}, as the model has no such linear layer")
         self._require_all(model, set(targets))
         if decoded:
             warnings.warn(
@@ -92,6 +102,8 @@ class Reader:
         prefix, own = model.base_model_prefix, model.state_dict()
         found: dict[str, Any] = {}
         for name in sorted(self.source, key=loading.dot_natural_key):
+            if name.endswith(INPUT_SCALE):
+                continue
             target, pattern = loading.rename_source_key(name, renamings, converters, prefix, own)
             if target not in own and name in own:
                 target, pattern = name, None

@@ -25,7 +25,7 @@ from fewbits.hf import _experts, _packed, _weights
 from fewbits.hf._config import METHOD, Calibration, FewbitsConfig
 from fewbits.hf._optimize import optimize_by_default
 from fewbits.hf._weights import LinearSlot, Slot
-from fewbits.torch import dequantize_model
+from fewbits.torch import _surgery, dequantize_model
 
 
 class Quantizer(HfQuantizer):
@@ -68,6 +68,11 @@ class Quantizer(HfQuantizer):
         else:
             self.slots = _weights.to_quantize(model, config, candidates)
         config._weights = _weights.record(model, self.slots, candidates)
+        if self.reader is not None:
+            config._scaled = _weights.record(model, self.reader.scaled, candidates)
+        for name in _weights.named_in(model, config._scaled, self.slots):
+            factors = torch.empty(self.slots[name].shape[-1], dtype=torch.float32, device="meta")
+            _surgery.scale_inputs(self.slots[name].module, factors)
         for slot in self.slots.values():
             if self.calibration is None:
                 slot.prepare(config)

@@ -133,8 +133,7 @@ def to_quantize(model: Any, config: FewbitsConfig, candidates: Candidates) -> di
 def stored(model: Any, config: FewbitsConfig, candidates: Candidates) -> dict[str, Slot]:
     """Of a model that loads from a quantized checkpoint."""
     if config._weights is not None:
-        listed = set(config._weights)
-        names = [n for n in candidates if listed & {_inner(model, n), _general(_inner(model, n))}]
+        names = named_in(model, config._weights, candidates)
     else:  # the layers that transformers would give to bitsandbytes
         exempt = HfQuantizer.get_modules_to_not_convert(
             model, config._exemptions, model._keep_in_fp32_modules
@@ -157,6 +156,11 @@ def record(model: Any, names: Collection[str], candidates: Candidates) -> list[s
         chosen = [_inner(model, name) for name in members if name in names]
         listed += [kind] if len(chosen) == len(members) else chosen
     return listed
+
+
+def named_in(model: Any, recorded: Collection[str], names: Collection[str]) -> list[str]:
+    listed = set(recorded)
+    return [n for n in names if listed & {_inner(model, n), _general(_inner(model, n))}]
 
 
 def _inner(model: Any, name: str) -> str:

@@ -146,5 +146,6 @@ def dequantize_model(model: Model, dtype: torch.dtype | None = None) -> Model:
         model.to(dtype)
     for module in list(model.modules()):
         _parametrize.decode_all(module)
+        _surgery.fold_input_scale(module)
         _marks.forget(module)
     return model

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from fewbits._files.models import INPUT_SCALE
 from fewbits._selection import Recipe
 from fewbits.torch import _functions
 from fewbits.torch._bitsandbytes.linear import Linear4bit, Linear8bitLt
@@ -62,9 +63,30 @@ def take_over(new: nn.Module, old: nn.Module) -> nn.Module:
     for name, value in vars(old).items():
         if name.startswith(("_forward_", "_backward_", "_is_full_backward", "_is_hf_")):
             vars(new)[name] = value
+    if INPUT_SCALE in old._buffers:
+        new.register_buffer(INPUT_SCALE, old._buffers[INPUT_SCALE])
     if hasattr(old, "_hf_hook"):
         sys.modules["accelerate.hooks"].add_hook_to_module(new, old._hf_hook)
     return new
+
+
+def scale_inputs(layer: nn.Module, factors: torch.Tensor) -> None:
+    """As some AWQ and ModelOpt checkpoints need. Codes cannot take the factors in."""
+    layer.register_buffer(INPUT_SCALE, factors)
+    layer.register_forward_pre_hook(_scaled)
+
+
+def _scaled(layer: Any, inputs: tuple[torch.Tensor, ...]) -> torch.Tensor:
+    factors: torch.Tensor = layer._buffers[INPUT_SCALE]
+    return (inputs[0] * factors).to(inputs[0].dtype)
+
+
+def fold_input_scale(layer: Any) -> None:
+    """Once the weight is floats again."""
+    for key in [key for key, hook in layer._forward_pre_hooks.items() if hook is _scaled]:
+        del layer._forward_pre_hooks[key]
+        factors = layer._buffers.pop(INPUT_SCALE)
+        layer.weight.data *= factors if isinstance(layer, nn.Linear) else factors[:, None]
 
 
 def replace(model: nn.Module, replacements: Mapping[Any, nn.Module]) -> None:

@@ -52,7 +52,7 @@ _OF_ACTIVATIONS = re.compile(
     r".*[._]((input|output)_(scale|global_scale|zero_point)|activation_scale)"
     r"|.*attn\.(\w+\.)?(q|k|v|kv|prob)_(scale|zero_point)"
 )
-_OF_INPUTS = re.compile(r".*\.(pre_quant_scale|(act|act_fn|gelu_impl)\.scales)")
+OF_INPUTS = re.compile(r".*\.(pre_quant_scale|(act|act_fn|gelu_impl|gelu|activation_fn)\.scales)")
 _OF_WEIGHTS = re.compile(
     r"(.*\.)?(qweight|qzeros|weight_packed|weight_global_scale|\w*weight_scale(_inv|_2)?"
     r"|\w+_proj_(blocks|scale_inv))"
@@ -108,8 +108,6 @@ def recipes(
         for key, entry in tensors.entries.items()
         if key not in used and not _OF_ACTIVATIONS.fullmatch(key)
     }
-    for key in filter(_OF_INPUTS.fullmatch, rest):
-        raise unserved(f"models that scale a layer's inputs, as {key!r} does")
     refuse_strays(rest, f"says {method}, which does not account for it")
     if not found and container is not gguf:
         raise FormatError(

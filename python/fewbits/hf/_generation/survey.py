@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
 
+from fewbits._files.models import INPUT_SCALE
 from fewbits._tensor import QuantizedTensor
 from fewbits.torch._weights import weight_of
 
@@ -91,6 +92,8 @@ def _fault_of(module: Any) -> str | None:
         is_idle = getattr(hook, "__name__", "").startswith(_IDLE_HOOKS) and _is_stock(hook)
         if not is_idle and _package_of(hook) != "fewbits":
             return "has a hook"
+    if INPUT_SCALE in module._buffers:
+        return "scales its inputs"
     if "_hf_hook" in own:
         return "is dispatched by accelerate"
     if own.get("_compiled_call_impl") is not None:
