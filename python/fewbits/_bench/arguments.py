@@ -5,8 +5,13 @@ from __future__ import annotations
 import argparse
 import re
 
+import fewbits as fb
+from fewbits import _tensor
+from fewbits._bench.harness import Harness
 from fewbits._dtypes import FLOAT_NAMES, Shape
-from fewbits._formats.layout import FORMATS
+from fewbits._formats.catalog import CATALOG, NESTED_BLOCKSIZE
+from fewbits._formats.layout import FORMATS, FOUR_BIT, Layout
+from fewbits._formats.samples import random_parts
 from fewbits._tensor import QuantizedTensor
 
 
@@ -29,9 +34,11 @@ def shapes(text: str) -> list[Shape]:
     return found
 
 
-def add_weight_options(parser: argparse.ArgumentParser) -> None:
+def add_weight_options(parser: argparse.ArgumentParser, *, any_format: bool = False) -> None:
     parser.add_argument("--shapes", type=shapes, metavar="NxK,...", help="of the weight")
-    parser.add_argument("--format", choices=FORMATS, default="nf4")
+    parser.add_argument("--format", choices=CATALOG if any_format else FORMATS, default="nf4")
+    if any_format:
+        parser.add_argument("--zero-points", action="store_true", help="for integer formats")
     parser.add_argument("--blocksize", type=count)
     parser.add_argument("--nested", action="store_true")
     parser.add_argument(
@@ -41,6 +48,18 @@ def add_weight_options(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def weight(options: argparse.Namespace, harness: Harness, shape: Shape) -> QuantizedTensor:
+    """Quantized from random values if the format is bitsandbytes', else of random codes."""
+    dtype, name = harness.dtype(options.dtype), options.format
+    if name in (*FOUR_BIT, "dynamic8", "int8") and not options.zero_points:
+        w = harness.random(shape, dtype)
+        return fb.quantize(w, name, blocksize=options.blocksize, nested=options.nested)
+    nested = NESTED_BLOCKSIZE if options.nested else 0
+    layout = Layout(name, shape, dtype, options.blocksize, nested, zero_points=options.zero_points)
+    parts = {part: harness.put(array) for part, array in random_parts(layout).items()}
+    return _tensor.from_parts(layout, parts)
+
+
 def weight_name(q: QuantizedTensor) -> str:
-    nested = "nested " if q._layout.nested_blocksize else ""
+    nested = "nested " if q._layout.spec.scales == "table" else ""
     return f"{'x'.join(map(str, q.shape))} {nested}{q.format}"

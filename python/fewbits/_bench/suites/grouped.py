@@ -16,7 +16,7 @@ from fewbits._ops.products import force_kernel
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    arguments.add_weight_options(parser)
+    arguments.add_weight_options(parser, any_format=True)
     parser.add_argument("--experts", type=arguments.count, help="default: 64, or 16 on the CPU")
     parser.add_argument("--active", type=arguments.count, default=8)
     parser.add_argument(
@@ -37,14 +37,13 @@ def _measure(options: argparse.Namespace, harness: Harness, shape: Shape) -> Ite
     experts, active, dtype = shape[0], options.active, harness.dtype(options.dtype)
     backward = options.product == "matmul"
     product = fb.grouped_matmul if backward else fb.grouped_linear
-    w = harness.random(shape, dtype)
-    q = fb.quantize(w, options.format, blocksize=options.blocksize, nested=options.nested)
+    q = arguments.weight(options, harness, shape)
     decoded = harness.floats(fb.dequantize(q, dtype=FLOAT32))
     floor = harness.floor(q.nbytes * active // experts)
     copies = harness.copies(q)
     # Each turn wakes other experts, so that all of every copy is read before any of it again.
     turns = [np.arange(active) * (experts // active) + turn for turn in range(experts // active)]
-    tolerance = LOOSE_TOLERANCE if q.format == "int8" else TOLERANCES[dtype.name]
+    tolerance = LOOSE_TOLERANCE if q._layout.is_llm_int8 else TOLERANCES[dtype.name]
 
     for rows in options.rows:
         x = harness.random((rows * active, shape[1 if backward else 2]), dtype)

@@ -26,7 +26,7 @@ _CPU_ROWS = [1, 8, 64, 512]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    arguments.add_weight_options(parser)
+    arguments.add_weight_options(parser, any_format=True)
     parser.add_argument("--rows", type=arguments.counts, metavar="M,...", help="of x")
     parser.add_argument("--product", choices=["linear", "matmul"], default="linear")
     parser.add_argument("--no-dense", action="store_true", help="leave out the dense product")
@@ -49,8 +49,7 @@ class _Contest:
         self.options, self.harness, self.shape = options, harness, shape
         self.dtype = harness.dtype(options.dtype)
         self.backward = options.product == "matmul"
-        w = harness.random(shape, self.dtype)
-        q = fb.quantize(w, options.format, blocksize=options.blocksize, nested=options.nested)
+        q = arguments.weight(options, harness, shape)
         self.floor = harness.floor(q.nbytes)
         self.decoded = harness.floats(fb.dequantize(q, dtype=FLOAT32))
         self.ours = harness.copies(q)
