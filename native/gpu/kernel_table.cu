@@ -95,7 +95,8 @@ struct FmaRows {
            grid_fits(plan, fma_rows::kOutputs, kRows);
   }
   static double cost(fb_plan* plan) {
-    const double clocks_per_weight = 0.08 + 0.02 * kRows;
+    const double clocks_per_weight =
+        (fb_has_simple_scales(plan->weight) ? 0.08 : 0.3) + 0.02 * kRows;
     const double weights =
         double(busy_slots(plan, kRows)) * fb_plan_n(plan) * fb_round_up(plan->weight->cols, 1024);
     plan->tuning[kTileRows] = kRows;
@@ -125,13 +126,12 @@ bool may_round_weights(const fb_plan* plan) {
   return may_round(plan) && fb_plan_inputs(plan) >= kUnit;
 }
 
-bool is_whole_units(const fb_plan* plan) {
-  constexpr int64_t kMostCols = 1 << 24, kMostElements = int64_t(kUnit) << 31, kMostRows = 1 << 30;
-  const fb_weight* w = plan->weight;
-  return fb_is_flat_4bit(w) && w->blocksize >= kUnit && w->cols % kUnit == 0 && w->cols &&
-         w->rows && w->cols < kMostCols && w->rows < kMostRows && plan->m < kMostRows &&
-         fb_element_count(w) < kMostElements && w->parts[FB_CODES] % 16 == 0 &&
-         w->parts[FB_SCALES] % 4 == 0;
+// LLM.int8's `linear` has kernels of its own, in which a row does not depend on its batch.
+Geometry geometry(const fb_plan* plan) {
+  constexpr int64_t kMostRows = 1 << 30;
+  const bool is_int8_layer =
+      fb_is_llm_int8(plan->weight) && plan->product == FB_LINEAR && !plan->groups;
+  return plan->m >= kMostRows || is_int8_layer ? kNoGeometry : geometry_of(plan->weight);
 }
 
 // Multiply-adds that an SM does in a clock: by mma, in float32, and in 16 bits at best.
@@ -153,10 +153,10 @@ struct MmaTiles {
   }
   static double cost(fb_plan* plan) {
     using namespace mma_tiles;
-    constexpr double kDecodeClocks = 1450;
+    const double decode_clocks = fb_has_simple_scales(plan->weight) ? 1450 : 4000;
     return tiles_cost(
         plan, kRows, kOutputs, kDepth,
-        kDecodeClocks + kRows * kOutputs * kDepth / mma_rate(device_of(plan->target)));
+        decode_clocks + kRows * kOutputs * kDepth / mma_rate(device_of(plan->target)));
   }
 };
 
@@ -172,9 +172,9 @@ template <int kRows>
 struct MmaRows {
   static bool supports(const fb_plan* plan) {
     const Device& device = device_of(plan->target);
-    return plan->product == FB_LINEAR && may_round(plan) && is_whole_units(plan) &&
+    return plan->product == FB_LINEAR && may_round(plan) && geometry(plan) != kNoGeometry &&
            device.code >= 80 &&
-           device.shared_bytes >= mma_rows::shared_bytes(mma_rows::kFewestWarps, 1,
+           device.shared_bytes >= mma_rows::shared_bytes(geometry(plan), mma_rows::kFewestWarps, 1,
                                                          mma_rows::kOutputStep, kRows / 2) &&
            grid_fits(plan, mma_rows::kOutputStep, kRows);
   }
@@ -182,12 +182,16 @@ struct MmaRows {
     using namespace mma_rows;
     const Device& device = device_of(plan->target);
     constexpr int kMostOutputs = 256;
+    const Geometry kind = geometry(plan);
     const int rows = int(fb_min(plan->m, kRows));
     const int64_t chunks = fb_ceil_div(plan->weight->cols, kDepth), slots = busy_slots(plan, kRows);
     // A step takes a warp this long alone, and this much of its processor.
     constexpr double kLoneClocks = 900;
-    const double step_clocks =
-        std::max(70 + 6.4 * kRows, kRows * kOutputStep * kDepth / mma_rate(device));
+    const double step_clocks = std::max((kind == kFlat4    ? 70
+                                         : kind == kBlock4 ? 100
+                                                           : 160) +
+                                            6.4 * kRows,
+                                        kRows * kOutputStep * kDepth / mma_rate(device));
     const double reading = weight_time(plan) * joint_tiles(plan, 1) / fb_plan_n(plan);
     const int64_t all_outputs = joint_tiles(plan, 1) * slots;
     const int64_t fewest_waves = fb_ceil_div(all_outputs, kMostOutputs * device.processors);
@@ -204,8 +208,8 @@ struct MmaRows {
       const int64_t waves = fb_ceil_div(joint_tiles(plan, outputs) * slots, device.processors);
       for (int splits = 1; splits <= fb_min(chunks, kMostWarps); splits++) {
         int teams = kMostWarps / splits;
-        while (teams && shared_bytes(teams * splits, splits, outputs, row_pairs(plan->m, kRows)) >
-                            device.shared_bytes)
+        while (teams && shared_bytes(kind, teams * splits, splits, outputs,
+                                     row_pairs(plan->m, kRows)) > device.shared_bytes)
           teams--;
         if (teams * splits < kFewestWarps) continue;
         const int64_t tiles = outputs / kOutputStep, rounds = fb_ceil_div(chunks, splits);
@@ -226,8 +230,9 @@ struct MmaRing {
   static bool supports(const fb_plan* plan) {
     using namespace mma_ring;
     const Device& device = device_of(plan->target);
-    return may_round_weights(plan) && is_whole_units(plan) && fb_plan_inputs(plan) % kPiece == 0 &&
-           device.code >= 80 && device.shared_bytes >= shared_bytes(kRows, kShallowRing) &&
+    return may_round_weights(plan) && geometry(plan) != kNoGeometry &&
+           fb_plan_inputs(plan) % kPiece == 0 && device.code >= 80 &&
+           device.shared_bytes >= shared_bytes(geometry(plan), kRows, kShallowRing) &&
            grid_fits(plan, kOutputs, kRows);
   }
   static double cost(fb_plan* plan) {
@@ -241,7 +246,8 @@ struct MmaRing {
 template <int kRows>
 struct WgmmaTiles {
   static bool supports(const fb_plan* plan) {
-    return may_round_weights(plan) && is_whole_units(plan) && device_of(plan->target).has_wgmma &&
+    return may_round_weights(plan) && geometry(plan) != kNoGeometry &&
+           wgmma_tiles::has_tile(geometry(plan), kRows) && device_of(plan->target).has_wgmma &&
            fb_plan_inputs(plan) % kPiece == 0 && grid_fits(plan, wgmma_tiles::kOutputs, kRows);
   }
   // Of one launch, for this many tiles of outputs.
@@ -249,8 +255,9 @@ struct WgmmaTiles {
     using namespace wgmma_tiles;
     const int resident = resident_blocks(plan->target, splits);
     if (!resident) return HUGE_VAL;
-    const double stage_clocks =
-        (plan->product == FB_MATMUL ? 1150 : 900) + 8.5 * kRows + 1.4 * std::max(kRows - 128, 0);
+    const double stage_clocks = (plan->product == FB_MATMUL ? 1150 : 900) +
+                                (geometry(plan) == kFlat4 ? 0 : 300) + 8.5 * kRows +
+                                1.4 * std::max(kRows - 128, 0);
     const int64_t stages = fb_ceil_div(fb_plan_inputs(plan), kDepth * splits);
     const double adding = splits > 1 ? 1000 + 10 * fb_min(plan->m, kRows) : 0;
     const double clocks = 1750 + 19 * kRows + adding + stages * stage_clocks;

@@ -37,9 +37,29 @@ constexpr int kDepth = 64;
 Launcher run;  // tiles of 64 rows; for whole words also 32 or 128
 }  // namespace mma_tiles
 
-// The three fast kernels take 4-bit weights whose rows and blocks are made of whole units.
+// The three fast kernels take weights whose rows are made of whole units.
 constexpr int kUnit = 64;
 constexpr int kUnitShift = 6;
+
+// They are compiled for these, never for a format.
+enum Geometry {
+  kFlat4,   // nibbles with one float32 or table-nested scale for a unit or more, as NF4 has
+  kBlock4,  // nibbles with any scale, and an offset, for 16 columns or more
+  kBlock8,  // integer or E4M3 bytes, likewise
+  kNoGeometry
+};
+Geometry geometry_of(const fb_weight* weight);
+
+constexpr int unit_bytes(Geometry geometry) { return geometry == kBlock8 ? kUnit : kUnit / 2; }
+template <Geometry kGeometry>
+constexpr int kUnitBytes = unit_bytes(kGeometry);
+
+// Of shared memory: pairs of levels, and kFlat4's nested table.
+constexpr int table_bytes(Geometry geometry) {
+  return 1024 * (geometry == kFlat4 ? 33 : geometry == kBlock4 ? 32 : 0);
+}
+template <Geometry kGeometry>
+constexpr int kTablesBytes = table_bytes(kGeometry);
 
 namespace mma_rows {
 constexpr int kFewestWarps = 8;
@@ -50,9 +70,11 @@ constexpr int kOutputStep = 16;
 constexpr int row_pairs(int64_t m, int tile_rows) {
   return tile_rows > 8 || m > 4 ? tile_rows / 2 : int(m + 1) / 2;
 }
-// Tables, two buffers a warp, and each split's sums.
-constexpr int shared_bytes(int warps, int splits, int outputs, int pairs) {
-  return 33 * 1024 + warps * 4608 + splits * outputs * pairs * 8;
+// Tables, each warp's two buffers and scales, and each split's sums.
+constexpr int shared_bytes(Geometry geometry, int warps, int splits, int outputs, int pairs) {
+  const int codes = 2 * kOutputStep * kDepth / kUnit * unit_bytes(geometry);
+  return table_bytes(geometry) + warps * (codes + (geometry == kFlat4 ? 512 : 1024)) +
+         splits * outputs * pairs * 8;
 }
 Launcher run;  // tiles of 8 or 16 rows
 // Whether one instance of the kernel serves the weight and its siblings.
@@ -64,8 +86,10 @@ constexpr int kOutputs = 128;
 constexpr int kDepth = 128;
 constexpr int kShallowRing = 2, kDeepRing = 4;
 // Tables, and for each stage codes, scales and x.
-constexpr int shared_bytes(int rows, int stages) {
-  return 33 * 1024 + stages * (9 * 1024 + rows * kDepth * 2);
+constexpr int shared_bytes(Geometry geometry, int rows, int stages) {
+  const int scales = geometry == kFlat4 ? 1024 : 4096;
+  return table_bytes(geometry) +
+         stages * (kOutputs * kDepth / kUnit * unit_bytes(geometry) + scales + rows * kDepth * 2);
 }
 Launcher run;  // tiles of 32 or 64 rows
 }  // namespace mma_ring
@@ -74,7 +98,11 @@ namespace wgmma_tiles {
 constexpr int kOutputs = 128;
 constexpr int kDepth = 256;
 constexpr int kMostSplits = 8;
-Launcher run;  // tiles of 16, 32, 64, 128, 192 or 256 rows
+// Tiles of 32, 64, 128 or 256 rows; for kFlat4 also 16 or 192.
+constexpr bool has_tile(Geometry geometry, int rows) {
+  return geometry == kFlat4 || (rows != 16 && rows != 192);
+}
+Launcher run, run_block4, run_block8;
 // How many blocks can run at once in clusters of this size.
 int resident_blocks(int32_t target, int splits);
 }  // namespace wgmma_tiles

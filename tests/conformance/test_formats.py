@@ -10,9 +10,12 @@ from fewbits._calls import weights
 from fewbits._formats.catalog import CATALOG
 from fewbits._formats.format import Format
 from fewbits._formats.layout import Layout
+from fewbits._loader import cuda
+from fewbits._ops.products import force_kernel
 from format_cases import FORMATS, random_weight
 from reference import DTYPES, assert_same_bits
 
+NO_GEOMETRY = {"dynamic8", "int8", "int4_in_20s", "nf4_in_16s"}
 every_format = pytest.mark.parametrize("format", FORMATS)
 SHAPES = [
     (5, 512),
@@ -73,6 +76,18 @@ def test_every_stored_scale(backend, number):
     stored = _tensor.from_parts(layout, parts).to_dict("w")
     found = backend.get(fb.dequantize(backend.hold(stored)))
     np.testing.assert_array_equal(found, reference.decode(stored))
+
+
+@pytest.mark.parametrize("format", sorted(FORMATS.keys() - NO_GEOMETRY))
+def test_cuda_chooses_a_fast_kernel(backend, format):
+    if not backend.backend.startswith("cuda") or cuda.driver().gpus[0].capability < 80:
+        pytest.skip("needs CUDA on sm_80 or later")
+    q = backend.hold(random_weight(format, (2048, 2048)).to_dict("w"))
+    with force_kernel(None) as chosen:
+        for rows, product in (1, fb.linear), (32, fb.linear), (32, fb.matmul):
+            product(backend.put(reference.gaussian((rows, 2048), "bfloat16")), q)
+    kernels = [plan.kernel for plan in chosen.plans]
+    assert [k.startswith(("mma_rows", "mma_ring", "wgmma")) for k in kernels] == [True] * 3, kernels
 
 
 def test_a_made_up_format_needs_only_a_row_of_the_catalog(backend, monkeypatch):

@@ -1,10 +1,11 @@
-// `linear` for a few 16-bit rows at the speed of memory, on the stored 4-bit layout.
+// `linear` for a few 16-bit rows at the speed of memory, on the stored layout.
 //
 // The weights are mma's 16-row operand and x its 8-column one. A warp holds 256 steps of x in
 // registers and runs down its block's outputs, 16 at a time, streaming codes and scales through two
 // buffers of its own. Warps share out the sum, so they meet no barrier until their parts are added.
 // A sum may run in any order if x follows it, so each lane takes eight adjacent weights and nothing
-// is repacked. The float32 scale multiplies a block's partial sum, never a rounded weight.
+// is repacked. In kFlat4 the float32 scale multiplies a block's partial sum, never a rounded
+// weight. Other blocks may be narrower than one mma, so their weights are scaled before it.
 #include "gpu/nvidia/launch.cuh"
 #include "gpu/nvidia/mma_stream.cuh"
 #include "gpu/tiling.cuh"
@@ -12,13 +13,16 @@
 namespace fb::mma_rows {
 namespace {
 
-constexpr int kTablesBytes = PairTable::kBytes + FB_TABLE_LEVELS * sizeof(float);
-static_assert(shared_bytes(1, 0, 0, 0) == kTablesBytes + 2 * sizeof(Buffer));
+static_assert(shared_bytes(kFlat4, 1, 0, 0, 0) ==
+              PairTable::kBytes + FB_TABLE_LEVELS * sizeof(float) + 2 * sizeof(Buffer<kFlat4>));
+static_assert(shared_bytes(kBlock4, 1, 0, 0, 0) ==
+              PairTable::kBytes + 2 * sizeof(Buffer<kBlock4>) + sizeof(StepCells));
 
 // Sibling weights share a launch. Each has its own arguments, and a run of the blocks.
 struct Siblings {
   Arguments each[1 + FB_MOST_SIBLINGS];
   uint32_t first_block[1 + FB_MOST_SIBLINGS];
+  BlockFormat format;  // one for all, so that its constants need no registers
 };
 
 #if __CUDA_ARCH__ >= 800
@@ -59,14 +63,14 @@ FB_DEVICE Tile find_tile(const Arguments& a, uint32_t index) {
 }
 
 template <class T, int kRowTiles>
-FB_DEVICE void accumulate(float (&sums)[kRowTiles][4], const Buffer& buffer, int lane,
+FB_DEVICE void accumulate(float (&sums)[kRowTiles][4], const Buffer<kFlat4>& buffer, int lane,
                           const PairTable& table, const uint4 (&x)[kRowTiles][2 * kUnits]) {
   const uint32_t first =
       shared_address(buffer.codes[lane % 8 * 2 + lane / 8 % 2]) + (lane / 16 ^ lane % 8) * 16;
 #pragma unroll
   for (int unit = 0; unit < kUnits; unit++) {
     uint32_t codes[4];  // the lane's two outputs, for each half of the unit
-    load_matrices(codes, first ^ unit * kUnitBytes);
+    load_matrices(codes, first ^ unit * kUnitBytes<kFlat4>);
     float partial[kRowTiles][4] = {};
 #pragma unroll
     for (int step = 0; step < 4; step++) {
@@ -88,6 +92,44 @@ FB_DEVICE void accumulate(float (&sums)[kRowTiles][4], const Buffer& buffer, int
 #pragma unroll
       for (int r = 0; r < kRowTiles; r++)
         sums[r][i] = fmaf(partial[r][i], unit % 2 ? two.y : two.x, sums[r][i]);
+    }
+  }
+}
+
+template <class T, Geometry kGeometry, int kRowTiles>
+FB_DEVICE void accumulate_scaled(float (&sums)[kRowTiles][4], const Buffer<kGeometry>& buffer,
+                                 StepCells& step_cells, int lane, const PairTable& table,
+                                 const ByteLevels& bytes, const uint4 (&x)[kRowTiles][2 * kUnits]) {
+  const int g = lane / 4, t = lane % 4;
+  const uint32_t first =
+      shared_address(buffer.codes[lane % 8 * 2 + lane / 8 % 2]) + (lane / 16 ^ lane % 8) * 16;
+#pragma unroll
+  for (int unit = 0; unit < kUnits; unit++) {
+    const uint4 four = step_cells.at(g, unit, t / 2);
+    const uint32_t cells[] = {four.x, four.y, four.z, four.w};
+    uint32_t nibbles[4];  // like the cells: the lane's two outputs, for each half of the unit
+    if constexpr (kGeometry == kBlock4) load_matrices(nibbles, first ^ unit * kUnitBytes<kBlock4>);
+    auto weights = [&](int i, int pair) {
+      if constexpr (kGeometry == kBlock4) {
+        return scaled_pair<T>(table.pair(nibbles[i], PairTable::selector(pair)), cells[i]);
+      } else {
+        const uint2 eight = reinterpret_cast<const uint2*>(
+            buffer.codes[2 * g + i % 2])[((2 * unit + i / 2) ^ g % 4) * 4 + t];
+        return scaled_pair<T>(bytes.pair<T>(eight.x, eight.y, ByteLevels::selector(2 * pair)),
+                              cells[i]);
+      }
+    };
+#pragma unroll
+    for (int step = 0; step < 4; step++) {
+      const int half = step / 2, pair = step % 2 * 2;
+      uint32_t w[4];
+#pragma unroll
+      for (int i = 0; i < 4; i++) w[i] = weights(2 * half + i % 2, pair + i / 2);
+#pragma unroll
+      for (int r = 0; r < kRowTiles; r++) {
+        const uint4& eight = x[r][2 * unit + half];
+        mma<T>(sums[r], w, pair ? eight.z : eight.x, pair ? eight.w : eight.y);
+      }
     }
   }
 }
@@ -126,7 +168,7 @@ FB_DEVICE void add_up(const Arguments& a, const float4* partials, int pair_shift
 
 #endif
 
-template <class T, int kRows, bool kNested, bool kGrouped>
+template <class T, Geometry kGeometry, int kRows, bool kNested, bool kGrouped>
 __global__ __launch_bounds__(kMostWarps* kLanes,
                              1) void multiply(const __grid_constant__ Siblings all) {
 #if __CUDA_ARCH__ >= 800
@@ -136,13 +178,17 @@ __global__ __launch_bounds__(kMostWarps* kLanes,
   constexpr int kRowTiles = kRows / 8;
   extern __shared__ __align__(128) uint8_t memory[];
   float* nested_table = reinterpret_cast<float*>(memory + PairTable::kBytes);
-  Buffer* buffers = reinterpret_cast<Buffer*>(memory + kTablesBytes);
-  float4* partials = reinterpret_cast<float4*>(buffers + blockDim.x / kLanes * 2);
+  constexpr bool kHasCells = kGeometry != kFlat4;
+  using Codes = Buffer<kGeometry>;
+  const int warps = blockDim.x / kLanes;
+  Codes* buffers = reinterpret_cast<Codes*>(memory + kTablesBytes<kGeometry>);
+  StepCells* cells = reinterpret_cast<StepCells*>(buffers + warps * 2);
+  float4* partials = reinterpret_cast<float4*>(cells + (kHasCells ? warps : 0));
   const int lane = threadIdx.x % kLanes, warp = shuffle(threadIdx.x / kLanes, 0);
   const int team = warp * a.team_factor >> 8, split = warp - team * a.splits;
   const int g = lane / 4, t = lane % 4, pair_shift = kRows > 8 ? 2 : a.pair_shift;
   if (kGrouped) {
-    PairTable::fill<T>(memory, a.levels, blockDim.x);
+    if (kGeometry != kBlock8) PairTable::fill<T>(memory, a.levels, blockDim.x);
     wait_for_previous_kernel();  // for the offsets
   }
 
@@ -150,14 +196,21 @@ __global__ __launch_bounds__(kMostWarps* kLanes,
     const Tile tile = find_tile<kRows, kGrouped>(a, index);
     if (kGrouped && tile.outputs <= 0) return;
     const bool idle = tile.slot.expert < 0 || team * kOutputStep >= tile.outputs;
-    Stream<kNested> stream = {a,
-                              uint32_t(tile.slot.expert * int(a.p.n) + tile.output) * a.row_units,
-                              team * kOutputStep, tile.outputs, idle ? 0 : a.row_units};
+    Stream<kGeometry, kNested> stream = {
+        a,
+        uint32_t(tile.slot.expert * int(a.p.n) + tile.output) * a.row_units,
+        team * kOutputStep,
+        tile.outputs,
+        idle ? 0 : a.row_units,
+        kGrouped ? tile.slot.expert : 0,
+        tile.output};
     Cursor next = {stream.first_row, split * kUnits};
     if (!kGrouped) {
       if (kNested) stream.prefetch_nested_scales(warp, lane);
+      if (kHasCells)
+        prefetch_factors(all.format, a.parts, stream.places(all.format, next, lane)(lane / 2 % 2));
       stream.prefetch(warp, lane);
-      PairTable::fill<T>(memory, a.levels, blockDim.x);
+      if (kGeometry != kBlock8) PairTable::fill<T>(memory, a.levels, blockDim.x);
       wait_for_previous_kernel();
     }
     let_next_kernel_start();
@@ -167,8 +220,9 @@ __global__ __launch_bounds__(kMostWarps* kLanes,
       offset = *a.scales.nested_offset;
       level = a.scales.nested_table[threadIdx.x % FB_TABLE_LEVELS];
     }
-    uint32_t coming = shared_address(buffers + 2 * warp), spare = coming + sizeof(Buffer);
+    uint32_t coming = shared_address(buffers + 2 * warp), spare = coming + sizeof(Codes);
     if (kNested) stream.fetch_nested(next, lane);
+    if (kHasCells) stream.start_factors(all.format, next, lane);
     stream.copy(next, lane, coming);
     if (kNested && threadIdx.x < FB_TABLE_LEVELS) nested_table[threadIdx.x] = level;
     __syncthreads();  // publishes the tables, and frees the last tile's partial sums
@@ -192,15 +246,17 @@ __global__ __launch_bounds__(kMostWarps* kLanes,
       do {
         const Cursor now = next;
         const uint32_t current = coming;
-        Buffer& buffer = *static_cast<Buffer*>(__cvta_shared_to_generic(current));
+        Codes& buffer = *static_cast<Codes*>(__cvta_shared_to_generic(current));
         next = stream.after(now), coming = spare, spare = current;
-        if (kNested) {
+        if constexpr (kNested) {
           stream.decode_nested(lane, buffer, nested_table, offset);
           stream.fetch_nested(next, lane);
         }
         __syncwarp();
         // Loads return in order, so this follows x, which is needed sooner.
         stream.copy(next, lane, coming);
+        if constexpr (kHasCells)
+          stream.template advance_factors<T>(all.format, next, lane, cells[warp]);
         float4* mine = my_partials + (now.row / 2 * kRowTiles << pair_shift);
         float sums[kRowTiles][4] = {};
 #pragma unroll
@@ -209,7 +265,10 @@ __global__ __launch_bounds__(kMostWarps* kLanes,
             load_vector(reinterpret_cast<const float*>(mine + r * kLanes), sums[r]);
         wait_copies<1>();
         __syncwarp();
-        accumulate<T>(sums, buffer, lane, table, x);
+        if constexpr (kHasCells)
+          accumulate_scaled<T>(sums, buffer, cells[warp], lane, table, all.format.bytes, x);
+        else
+          accumulate<T>(sums, buffer, lane, table, x);
 #pragma unroll
         for (int r = 0; r < kRowTiles; r++)
           if (has_room) store_vector(reinterpret_cast<float*>(mine + r * kLanes), sums[r]);
@@ -226,10 +285,10 @@ Arguments arguments_of(const fb_plan* plan, const fb_operands* operands) {
   const fb_weight& weight = *plan->weight;
   const int rows = plan->tuning[kTileRows], splits = plan->tuning[kSplits];
   return {reinterpret_cast<const uint4*>(weight.parts[FB_CODES]),
-          Levels(weight),
+          kernel_levels(plan),
           shift_of(weight.blocksize) - kUnitShift,
           int(weight.cols / kUnit),
-          uint32_t(fb_element_count(&weight) / kUnit * 2 - 1),
+          uint32_t(fb_element_count(&weight) / (fb_is_4bit(&weight) ? 32 : 16) - 1),
           uint32_t(fb_element_count(&weight) / kUnit - 1),
           uint32_t(slot_count(plan, rows)),
           plan->tuning[kTileOutputs],
@@ -238,14 +297,15 @@ Arguments arguments_of(const fb_plan* plan, const fb_operands* operands) {
           plan->tuning[kWarps] / splits * kOutputStep,
           shift_of(row_pairs(plan->m, rows)),
           Scales(weight),
+          block_parts(plan),
           Product(plan, operands)};
 }
 
-template <int kRows, bool kNested, bool kGrouped>
+template <Geometry kGeometry, int kRows, bool kNested, bool kGrouped>
 fb_status start(const fb_context* context, const fb_plan* plan, const fb_operands* operands) {
   const int outputs = plan->tuning[kTileOutputs], warps = plan->tuning[kWarps];
   const Arguments first = arguments_of(plan, operands);
-  Siblings all = {{first, first, first}, {0, UINT32_MAX, UINT32_MAX}};
+  Siblings all = {{first, first, first}, {0, UINT32_MAX, UINT32_MAX}, block_format(plan)};
   int64_t tiles = first.slots * fb_ceil_div(first.p.n, kGrouped ? kOutputStep : outputs);
   for (int i = 0; i < plan->sibling_count; i++) {
     const fb_plan alone = fb_sibling_plan(plan, i);
@@ -257,17 +317,25 @@ fb_status start(const fb_context* context, const fb_plan* plan, const fb_operand
     tiles += first.slots * fb_ceil_div(alone.weight->rows, outputs);
   }
   return with_16bit_dtype(plan->dtype, [&](auto element) {
-    return launch_overlapped<multiply<decltype(element), kRows, kNested, kGrouped>>(
+    return launch_overlapped<multiply<decltype(element), kGeometry, kRows, kNested, kGrouped>>(
         context, kGrouped ? striding_grid(context, tiles, 1) : unsigned(tiles), warps * kLanes,
-        shared_bytes(warps, first.splits, outputs, row_pairs(plan->m, kRows)), 1, all);
+        shared_bytes(kGeometry, warps, first.splits, outputs, row_pairs(plan->m, kRows)), 1, all);
   });
+}
+
+template <int kRows, bool kGrouped>
+Launcher* instance_for(const fb_weight* weight) {
+  const Geometry geometry = geometry_of(weight);
+  if (geometry == kBlock4) return start<kBlock4, kRows, false, kGrouped>;
+  if (geometry == kBlock8) return start<kBlock8, kRows, false, kGrouped>;
+  return weight->nested_blocksize ? start<kFlat4, kRows, true, kGrouped>
+                                  : start<kFlat4, kRows, false, kGrouped>;
 }
 
 template <int kRows>
 Launcher* instance_for(const fb_plan* plan) {
-  constexpr Launcher* kStarts[2][2] = {{start<kRows, false, false>, start<kRows, false, true>},
-                                       {start<kRows, true, false>, start<kRows, true, true>}};
-  return kStarts[plan->weight->nested_blocksize != 0][plan->groups != 0];
+  return plan->groups ? instance_for<kRows, true>(plan->weight)
+                      : instance_for<kRows, false>(plan->weight);
 }
 
 }  // namespace
@@ -281,7 +349,9 @@ fb_status run(const fb_context* context, const fb_plan* plan, const fb_operands*
 bool joins(const fb_plan* plan) {
   for (int i = 0; i < plan->sibling_count; i++) {
     const fb_plan alone = fb_sibling_plan(plan, i);
-    if (instance_for<8>(&alone) != instance_for<8>(plan)) return false;
+    const BlockFormat ours = block_format(plan), theirs = block_format(&alone);
+    if (instance_for<8>(&alone) != instance_for<8>(plan) || memcmp(&ours, &theirs, sizeof ours))
+      return false;
   }
   return true;
 }

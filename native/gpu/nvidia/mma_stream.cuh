@@ -2,18 +2,34 @@
 #pragma once
 
 #include "gpu/kernels.cuh"
+#include "gpu/nvidia/factors.cuh"
 #include "gpu/nvidia/pair_table.cuh"
 #include "gpu/product.cuh"
 
 namespace fb::mma_rows {
 
 constexpr int kUnits = kDepth / kUnit;
-constexpr int kUnitBytes = kUnit / 2;
 
 // One step of a warp. Lane 4g + t has outputs 2g and 2g + 1, and brings their scales for unit t.
+template <Geometry kGeometry>
 struct Buffer {
-  uint8_t codes[kOutputStep][kUnits * kUnitBytes];  // 16-byte pieces, swizzled by half the row
+  uint8_t codes[kOutputStep][kUnits * kUnitBytes<kGeometry>];  // swizzled by half the row
+};
+
+template <>
+struct Buffer<kFlat4> {
+  uint8_t codes[kOutputStep][kUnits * kUnitBytes<kFlat4>];
   float scales[2][kLanes];
+};
+
+// The other geometries' scales for one step. A lane's eight columns lie in the even or the odd
+// cells of a unit. For each it reads those two cells of its two outputs, as one vector.
+struct StepCells {
+  uint4 of_parity[2][kLanes];
+
+  FB_DEVICE uint4& at(int g, int unit, int parity) {
+    return of_parity[parity][g * 4 + (unit ^ (parity | (g & 2)))];  // against bank conflicts
+  }
 };
 
 struct Arguments {
@@ -30,6 +46,7 @@ struct Arguments {
   int row_jump;      // 16 times the warps along the outputs
   int pair_shift;    // log2 of the pairs of rows, of each 8, for which partial sums have room
   Scales scales;
+  BlockParts parts;
   Product p;
 };
 
@@ -42,12 +59,17 @@ struct Cursor {
 
 // A warp's way through a tile's weights: down the rows, then on along the sum. Rather than test
 // for what lies past an end, it reads other weights, which meet zeros in x or are never stored.
-template <bool kNested>
+template <Geometry kGeometry, bool kNested>
 struct Stream {
+  static constexpr int kUnitPieces = kUnitBytes<kGeometry> / 16,
+                       kRowBytes = kUnits * kUnitBytes<kGeometry>;
+
   const Arguments& a;
   uint32_t first_unit;
   int first_row, rows, units;
+  int expert, output;
   StoredScale<true> nested[2] = {};
+  FactorLoader<kGeometry, 2> factors = {};
 
   FB_DEVICE Cursor after(Cursor at) const {
     const int row = at.row + a.row_jump;
@@ -64,17 +86,20 @@ struct Stream {
   // Plain scales come this way too, so that nothing waits for them before the next copy starts.
   FB_DEVICE void copy(Cursor at, int lane, uint32_t buffer) const {
     if (at.unit < units) {
-      const int row = lane / 8, piece = lane % 8;
-      const uint32_t from = (first_unit + (at.row + row) * a.row_units + at.unit) * 2 + piece;
-      const uint32_t to = buffer + row * sizeof(Buffer::codes[0]) + (piece ^ row / 2) * 16;
+      constexpr int kPieces = kUnits * kUnitPieces;
+      constexpr bool kBytes = kGeometry == kBlock8;  // which are read in pieces of 32, not 16
+      const int row = lane / kPieces, piece = lane % kPieces;
+      const uint32_t from =
+          (first_unit + (at.row + row) * a.row_units + at.unit) * kUnitPieces + piece;
+      const uint32_t to = buffer + row * kRowBytes + (piece ^ row / 2) * 16;
 #pragma unroll
-      for (int i = 0; i < kOutputStep; i += 4)
-        copy_async<16>((to ^ i / 2 * 16) + i * sizeof(Buffer::codes[0]),
-                       a.codes + min(from + 2 * i * a.row_units, a.last_piece));
-      if constexpr (!kNested)
+      for (int i = 0; i < kOutputStep; i += kLanes / kPieces)
+        copy_async<16>((to ^ (kBytes ? i % 8 : i / 2) * 16) + i * kRowBytes,
+                       a.codes + min(from + kUnitPieces * i * a.row_units, a.last_piece));
+      if constexpr (kGeometry == kFlat4 && !kNested)
 #pragma unroll
         for (int half = 0; half < 2; half++)
-          copy_async<4>(buffer + (half * kLanes + lane) * 4 + offsetof(Buffer, scales),
+          copy_async<4>(buffer + (half * kLanes + lane) * 4 + offsetof(Buffer<kFlat4>, scales),
                         a.scales.plain() + block(at, lane, half));
     }
     commit_copies();
@@ -85,9 +110,31 @@ struct Stream {
     nested[0].fetch(a.scales, block(at, lane, 0)), nested[1].fetch(a.scales, block(at, lane, 1));
   }
 
-  FB_DEVICE void decode_nested(int lane, Buffer& buffer, const float* table, float offset) const {
+  FB_DEVICE void decode_nested(int lane, Buffer<kFlat4>& buffer, const float* table,
+                               float offset) const {
     const float scales[] = {nested[0].decode(table, offset), nested[1].decode(table, offset)};
     buffer.scales[0][lane] = scales[0], buffer.scales[1][lane] = scales[1];
+  }
+
+  FB_DEVICE auto places(const BlockFormat& format, Cursor at, int lane) const {
+    return [this, &format, at, lane](int half) {
+      return UnitPlace(format, a.parts, expert, output + at.row + lane / 4 * 2 + half,
+                       at.unit + lane % 4);
+    };
+  }
+
+  FB_DEVICE void start_factors(const BlockFormat& format, Cursor at, int lane) {
+    if (at.unit < units) factors.start(format, a.parts, places(format, at, lane));
+  }
+
+  template <class T>
+  FB_DEVICE void advance_factors(const BlockFormat& format, Cursor next, int lane, StepCells& to) {
+    uint32_t cells[2][kCells];
+    factors.template advance<T>(format, a.parts, places(format, next, lane), cells);
+#pragma unroll
+    for (int odd = 0; odd < 2; odd++)
+      to.at(lane / 4, lane % 4, odd) = {cells[0][odd], cells[1][odd], cells[0][2 + odd],
+                                        cells[1][2 + odd]};
   }
 
   // They are few, and a warp waits for them before it asks for more codes.
@@ -106,11 +153,11 @@ struct Stream {
   // Asks L2 for the block's first step, so memory is busy while the kernel ahead finishes.
   FB_DEVICE void prefetch(int warp, int lane) const {
 #if __CUDA_ARCH__ >= 900 && __CUDACC_VER_MAJOR__ >= 12
-    const int bytes = min(a.row_units, a.splits * kUnits) * kUnitBytes;
+    const int bytes = min(a.row_units, a.splits * kUnits) * kUnitBytes<kGeometry>;
     if (!lane)
 #pragma unroll 1
       for (int row = warp; row < min(rows, a.row_jump); row += blockDim.x / kLanes)
-        prefetch_l2(a.codes + (first_unit + row * a.row_units) * 2, bytes);
+        prefetch_l2(a.codes + (first_unit + row * a.row_units) * kUnitPieces, bytes);
 #endif
   }
 };

@@ -70,6 +70,31 @@ FB_DEVICE uint32_t multiply_pairs(uint32_t a, uint32_t b) {
   return product;
 }
 
+// sm_80. Two of a * b + c in 16 bits, each rounded once.
+template <class T>
+FB_DEVICE uint32_t fma_pairs(uint32_t a, uint32_t b, uint32_t c) {
+  uint32_t result;
+  if constexpr (std::is_same_v<T, Half>)
+    asm("fma.rn.f16x2 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(c));
+  else
+    asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(c));
+  return result;
+}
+
+// As __byte_perm, but a selector's fourth bit fills the byte with the sign of the one chosen.
+FB_DEVICE uint32_t permute_bytes(uint32_t low, uint32_t high, uint32_t selectors) {
+  uint32_t result;
+  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(result) : "r"(low), "r"(high), "r"(selectors));
+  return result;
+}
+
+// A load that brings the rest of its line to L2.
+FB_DEVICE uint32_t load_word(const uint32_t* global) {
+  uint32_t word;
+  asm volatile("ld.global.L2::128B.b32 %0, [%1];" : "=r"(word) : "l"(global) : "memory");
+  return word;
+}
+
 // For __byte_perm, to take one half of each of two words.
 constexpr uint32_t kLowHalves = 0x5410, kHighHalves = 0x7632;
 

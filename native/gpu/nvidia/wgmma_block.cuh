@@ -7,7 +7,7 @@
 namespace fb::wgmma_tiles {
 
 constexpr int kTeamWarps = kOutputs / 16;
-constexpr int kStages = 3;             // of weights, each with a loading warp of its own
+constexpr int kMostStages = 3;
 constexpr int kLineBytes = kUnit * 2;  // of x
 
 // Narrow tiles wait on decoding rather than on wgmma, so two teams take alternate units of the sum.
@@ -20,28 +20,40 @@ constexpr int kThreads = kConsumers<kRows> + kWarpgroupThreads;
 
 // Deeper rings would take room from L1, which limits how many rows' scales can be on their way.
 // A stage of `matmul` has twice the rows.
-constexpr int input_stages(int rows, bool transposed) {
+constexpr int input_stages(Geometry geometry, int rows, bool transposed) {
   if (rows <= 64) return rows == 64 ? 8 : 16;
   if (transposed) return rows == 256 ? 3 : 4;
-  return rows == 128 ? 8 : 4;
+  return rows != 128 ? 4 : geometry == kBlock8 ? 6 : 8;
 }
 
-template <int kRows, bool kTransposed>
+// kFlat4's scales, which the loading warps decode.
+struct LoadedScales {
+  alignas(16) uint32_t words[kMostStages][kScaleWords * kLanes];
+  float nested_tables[kMostStages][FB_TABLE_LEVELS];
+};
+
+// The others', for this stage and the last.
+struct SharedCells {
+  uint4 cells[2][kOutputs * kUnits];
+};
+
+template <Geometry kGeometry, int kRows, bool kTransposed>
 struct Shared {
-  static constexpr int kInputStages = input_stages(kRows, kTransposed);
+  // Of weights, each with a loading warp of its own.
+  static constexpr int kStages = kGeometry == kBlock8 && kRows == 256 ? 2 : kMostStages;
+  static constexpr int kInputStages = input_stages(kGeometry, kRows, kTransposed);
   // Rows that a warp finishes at once.
   static constexpr int kTogether = kRows <= 32 ? 1 : kRows <= 64 ? 2 : 4;
 
   union {
     struct {
-      uint8_t pairs[PairTable::kBytes];
-      uint8_t codes[kStages][kCodeBytes];
+      uint8_t pairs[kGeometry == kBlock8 ? kSwizzleAlignment : PairTable::kBytes];
+      uint8_t codes[kStages][kCodeBytes<kGeometry>];
       uint8_t inputs[kInputStages][kRows * kLineBytes];
-      alignas(16) uint32_t scales[kStages][kScaleWords * kLanes];
+      std::conditional_t<kGeometry == kFlat4, LoadedScales, SharedCells> scales;
     } rings;
     float sums[kRows + kTogether][kOutputs + 4];  // padded against bank conflicts
   };
-  float nested_tables[kStages][FB_TABLE_LEVELS];
   uint64_t weights_full[kStages];
   uint64_t inputs_full[kInputStages], inputs_empty[kInputStages];
 };
@@ -57,12 +69,18 @@ struct Arguments {
   int unit_shift;  // from a unit's index to its block's
   int row_units;
   bool whole_runs;  // each row of a box has its scales in one aligned run
+  BlockFormat format;
+  BlockParts parts;
 };
 
 #if FB_HOPPER
 
 // Named barriers. Consumers free a stage of weights at one of its own, where its loader sleeps.
-enum Barrier { kConsumersBarrier = 1, kFirstStageBarrier };
+enum Barrier {
+  kConsumersBarrier = 1,
+  kFirstStageBarrier,
+  kFirstGroupBarrier = kFirstStageBarrier + kMostStages
+};
 
 // One block's work. Stages count from the start of the sum.
 struct Work {

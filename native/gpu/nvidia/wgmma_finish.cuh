@@ -12,8 +12,8 @@ FB_DEVICE void add(float4& total, float4 part) {
 }
 
 // Transposes the sums through shared memory, where each block of the cluster finishes some rows.
-template <class T, int kRows, bool kTransposed>
-FB_DEVICE void finish(const float (&sums)[kRows / 2], Shared<kRows, kTransposed>& shared,
+template <class T, Geometry kGeometry, int kRows, bool kTransposed>
+FB_DEVICE void finish(const float (&sums)[kRows / 2], Shared<kGeometry, kRows, kTransposed>& shared,
                       const Product& p, const Work& work, int split, int splits) {
   const int lane = threadIdx.x % kLanes, warp = threadIdx.x / kLanes, col = work.output + lane * 4;
   float4 bias = {};
@@ -23,7 +23,7 @@ FB_DEVICE void finish(const float (&sums)[kRows / 2], Shared<kRows, kTransposed>
   }
   // For `matmul`, each four outputs are shuffled by the pair of rows, against bank conflicts.
   auto place = [&](int i) -> float& {
-    const int output = Decoder<T, kTransposed>::output(warp % kTeamWarps, lane / 4, i % 4 / 2);
+    const int output = output_of<kGeometry, kTransposed>(warp % kTeamWarps, lane / 4, i % 4 / 2);
     return shared.sums[i / 4 * 8 + lane % 4 * 2 + i % 2][kTransposed ? output ^ lane % 4 : output];
   };
   sync_threads(kConsumersBarrier, kConsumers<kRows>);
@@ -45,7 +45,7 @@ FB_DEVICE void finish(const float (&sums)[kRows / 2], Shared<kRows, kTransposed>
   else
     sync_threads(kConsumersBarrier, kConsumers<kRows>);
 
-  constexpr int kTogether = Shared<kRows, kTransposed>::kTogether, kPartsTogether = 4;
+  constexpr int kTogether = Shared<kGeometry, kRows, kTransposed>::kTogether, kPartsTogether = 4;
   const int stride = splits * (kConsumers<kRows> / kLanes) * kTogether;
 #pragma unroll 1
   for (int first = (warp * splits + split) * kTogether; first < work.slot.count; first += stride) {

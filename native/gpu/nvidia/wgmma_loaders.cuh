@@ -34,10 +34,10 @@ struct ScaleRun {
   }
 };
 
-template <int kRows, bool kTransposed>
-FB_DEVICE void load_inputs(Shared<kRows, kTransposed>& shared, const Arguments& a,
+template <Geometry kGeometry, int kRows, bool kTransposed>
+FB_DEVICE void load_inputs(Shared<kGeometry, kRows, kTransposed>& shared, const Arguments& a,
                            const Work& work) {
-  constexpr int kRing = Shared<kRows, kTransposed>::kInputStages;
+  constexpr int kRing = Shared<kGeometry, kRows, kTransposed>::kInputStages;
   for (int unit = 0; unit < work.stages * kUnits; unit++) {
     const int at = unit % kRing;
     const uint32_t full = shared_address(&shared.inputs_full[at]);
@@ -48,19 +48,48 @@ FB_DEVICE void load_inputs(Shared<kRows, kTransposed>& shared, const Arguments& 
   }
 }
 
+template <Geometry kGeometry, int kRows, bool kTransposed>
+FB_DEVICE void copy_codes(Shared<kGeometry, kRows, kTransposed>& shared, const Arguments& a,
+                          const Work& work, int loader, int stage) {
+  constexpr int kWidth = kBoxBytes<kGeometry, kTransposed>, kBox = kBoxRows<kTransposed> * kWidth;
+  const int2 corner = work.corner<kTransposed>(stage);
+  const uint32_t full = shared_address(&shared.weights_full[loader]);
+  barrier_expect(full, kCodeBytes<kGeometry>);
+#pragma unroll
+  for (int box = 0; box < kCodeBytes<kGeometry> / kBox; box++)
+    copy_box(shared_address(shared.rings.codes[loader] + box * kBox), &a.codes,
+             work.slot.expert * int(a.p.n) + corner.x,
+             corner.y / (kUnit / kUnitBytes<kGeometry>)+box * kWidth, full);
+}
+
+// Asked for together, the first stages would all arrive late.
+FB_DEVICE void stagger(int loader) {
+  constexpr int kNanoseconds = 300;
+  if (loader) __nanosleep(loader * kNanoseconds);
+}
+
+// For the geometries whose scales the multiplying warps fetch.
+template <Geometry kGeometry, int kRows, bool kTransposed>
+FB_DEVICE void load_codes(Shared<kGeometry, kRows, kTransposed>& shared, const Arguments& a,
+                          const Work& work, int loader) {
+  constexpr int kStages = Shared<kGeometry, kRows, kTransposed>::kStages;
+  if (loader >= kStages) return;
+  stagger(loader);
+#pragma unroll 1
+  for (int stage = loader; stage < work.stages; stage += kStages) {
+    __syncwarp();
+    if (stage >= kStages) sync_threads(kFirstStageBarrier + loader, kConsumers<kRows> + kLanes);
+    if (threadIdx.x % kLanes == 0) copy_codes(shared, a, work, loader, stage);
+  }
+}
+
 // Scales that do not exist are zero, which silences whatever codes the box holds there.
 template <class T, int kRows, bool kTransposed, bool kNested, int kRun>
-FB_DEVICE void load_weights(Shared<kRows, kTransposed>& shared, const Arguments& a,
+FB_DEVICE void load_weights(Shared<kFlat4, kRows, kTransposed>& shared, const Arguments& a,
                             const Work& work, int loader) {
+  constexpr int kStages = kMostStages;
   using Layout = Decoder<T, kTransposed>;
   const int lane = threadIdx.x % kLanes, n = int(a.p.n), first_row = work.slot.expert * n;
-  auto copy_codes = [&](int stage) {
-    const int2 corner = work.corner<kTransposed>(stage);
-    const uint32_t full = shared_address(&shared.weights_full[loader]);
-    barrier_expect(full, kCodeBytes);
-    copy_box(shared_address(shared.rings.codes[loader]), &a.codes, first_row + corner.x,
-             corner.y / 2, full);
-  };
   // A lane has one run of units, in every kPairJump-th pair of rows.
   constexpr int kRuns = kBoxUnits<kTransposed> / kRun, kPairJump = kLanes / kRuns;
   constexpr int kPairs = kScaleWords / kRun;
@@ -81,7 +110,7 @@ FB_DEVICE void load_weights(Shared<kRows, kTransposed>& shared, const Arguments&
   };
 
   // Each loader has a copy of the nested table, and so need not wait for the others.
-  float* nested_table = shared.nested_tables[loader];
+  float* nested_table = shared.rings.scales.nested_tables[loader];
   float offset = 0, levels[FB_TABLE_LEVELS / kLanes];
   if constexpr (kNested) {
     offset = *a.scales.nested_offset;
@@ -89,12 +118,10 @@ FB_DEVICE void load_weights(Shared<kRows, kTransposed>& shared, const Arguments&
     for (int i = 0; i < FB_TABLE_LEVELS / kLanes; i++)
       levels[i] = a.scales.nested_table[i * kLanes + lane];
   }
-  // Asked for together, the first stages would all arrive late.
-  constexpr int kStaggerNanoseconds = 300;
-  if (loader) __nanosleep(loader * kStaggerNanoseconds);
+  stagger(loader);
   if (loader < work.stages) {
     fetch_scales(loader);
-    if (!lane) copy_codes(loader);
+    if (!lane) copy_codes(shared, a, work, loader, loader);
   }
   if constexpr (kNested) {
 #pragma unroll
@@ -121,11 +148,11 @@ FB_DEVICE void load_weights(Shared<kRows, kTransposed>& shared, const Arguments&
     if (stage >= kStages) {
       __syncwarp();
       sync_threads(kFirstStageBarrier + loader, kConsumers<kRows> + kLanes);
-      if (!lane) copy_codes(stage);
+      if (!lane) copy_codes(shared, a, work, loader, stage);
     }
 #pragma unroll
     for (int i = 0; i < kScaleWords; i++)
-      shared.rings.scales[loader][Layout::scale_place(
+      shared.rings.scales.words[loader][Layout::scale_place(
           first_pair + i / kRun * kPairJump, first_unit + i % kRun)] = words[i / kRun][i % kRun];
     barrier_arrive(shared_address(&shared.weights_full[loader]));
     if (stage + kStages < work.stages) fetch_scales(stage + kStages);

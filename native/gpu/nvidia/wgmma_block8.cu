@@ -1,0 +1,10 @@
+// The wgmma kernel for kBlock8.
+#include "gpu/nvidia/wgmma_kernel.cuh"
+
+namespace fb::wgmma_tiles {
+
+fb_status run_block8(const fb_context* context, const fb_plan* plan, const fb_operands* operands) {
+  return start<kBlock8>(context, plan, operands);
+}
+
+}  // namespace fb::wgmma_tiles
