@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fewbits import _arrays, _checks, _dtypes
-from fewbits._arrays import Array
+from fewbits._arrays import Array, ArrayLike
 from fewbits._calls import int8 as calls
 from fewbits._context import Buffer, CallContext
 from fewbits._dtypes import FLOAT32, INT8, INT32
@@ -29,7 +29,7 @@ class Quantized(NamedTuple):
     """bool, one per column: whether it holds an outlier."""
 
 
-def quantize_rows(x: Array, *, threshold: float = 0.0, stream: object = None) -> Quantized:
+def quantize_rows(x: ArrayLike, *, threshold: float = 0.0, stream: object = None) -> Quantized:
     """Quantizes `x`, of shape (..., K), with one scale per row.
 
     With a threshold above 0, an element at least that large in magnitude is an outlier, and the
@@ -38,12 +38,14 @@ def quantize_rows(x: Array, *, threshold: float = 0.0, stream: object = None) ->
     return _quantize("int8.quantize_rows", x, False, threshold, stream)
 
 
-def quantize_columns(x: Array, *, threshold: float = 0.0, stream: object = None) -> Quantized:
+def quantize_columns(x: ArrayLike, *, threshold: float = 0.0, stream: object = None) -> Quantized:
     """Quantizes `x`, of shape (..., K), with K scales. Only the outliers themselves become zero."""
     return _quantize("int8.quantize_columns", x, True, threshold, stream)
 
 
-def matmul(a: Array, b: Array, *, out: Array | None = None, stream: object = None) -> Array:
+def matmul(
+    a: ArrayLike, b: ArrayLike, *, out: ArrayLike | None = None, stream: object = None
+) -> Array:
     """The exact int32 product `a @ b.T` of int8 arrays of shapes (..., K) and (N, K)."""
     with CallContext("int8.matmul", "a", a, stream) as context:
         left, right = context.input("a", a, (INT8,)), context.input("b", b, (INT8,))
@@ -66,13 +68,13 @@ def matmul(a: Array, b: Array, *, out: Array | None = None, stream: object = Non
 
 
 def rescale(
-    sums: Array,
-    row_scales: Array,
-    col_scales: Array,
-    bias: Array | None = None,
+    sums: ArrayLike,
+    row_scales: ArrayLike,
+    col_scales: ArrayLike,
+    bias: ArrayLike | None = None,
     *,
     dtype: object = None,
-    out: Array | None = None,
+    out: ArrayLike | None = None,
     stream: object = None,
 ) -> Array:
     """`sums * row_scales[..., None] * col_scales / 127**2 + bias`, for int32 sums (..., N).

@@ -9,14 +9,14 @@ import product_cases
 import pytest
 import reference
 from fewbits import _loader
-from fewbits._loader import cuda
+from fewbits._loader import candidates, cuda, library
 from fewbits._ops.products import UnsupportedError, force_kernel, kernel_names
 from places import BACKEND_PLACES
 from product_cases import CASES
 
 # A CPU gets the smaller cases only.
 _MOST_WORK = {"cpu-scalar": 4e6, "cpu": 6e7}
-_INSTRUCTION_SETS = ("avx2", "avx512", "vnni", "amx", "neon", "dotprod", "i8mm", "bf16")
+_INSTRUCTION_SETS = ("avx2", "avx512", "vnni", "amx", "neon", "dotprod", "i8mm")
 _VECTOR_ONLY = ("fixed", "slabs")
 
 
@@ -60,6 +60,13 @@ def _check(place, kernel, case):
         assert again.tobytes() == y.tobytes(), "the shortcut gave other bits"
 
 
+def _gpu_has(kernel):
+    capability = cuda.driver().gpus[0].capability
+    if "wgmma" in kernel:
+        return capability == 90
+    return capability >= (80 if kernel.startswith("mma_r") else 75 if "mma" in kernel else 0)
+
+
 def _require_that_it_ran(place, kernel, count):
     """A row may be out of a target's reach only for lack of instructions, or of PyTorch."""
     if count:
@@ -69,11 +76,12 @@ def _require_that_it_ran(place, kernel, count):
     elif place.backend.startswith("rocm"):
         excused = False
     elif place.on_gpu:
-        excused = cuda.driver().gpus[0].capability != 90 or (
-            "dense" in kernel and place.library != "torch"
-        )
+        excused = place.library != "torch" if "dense" in kernel else not _gpu_has(kernel)
     elif place.backend == "cpu-scalar" and kernel in _VECTOR_ONLY:
         excused = True
+    elif "bf16" in kernel:
+        features = library.open_library(next(candidates.for_device("cpu")).path)[1]["features"]
+        excused = place != BACKEND_PLACES[0] or not {"avx512_bf16", "bf16"} & set(features)
     else:
         needs = [name for name in _INSTRUCTION_SETS if name in kernel.split("_")]
         excused = place != BACKEND_PLACES[0] or (needs and needs[0] not in place.backend)

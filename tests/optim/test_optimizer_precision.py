@@ -6,7 +6,7 @@ import fewbits as fb
 import ml_dtypes
 import numpy as np
 import pytest
-from fewbits.optim._maps import dynamic_map
+from fewbits._formats.levels import dynamic_map
 from optimizer_reference import NAMES, decoded, map_of, normal, run
 
 

@@ -10,14 +10,17 @@ import numpy as np
 
 from fewbits import _devices
 from fewbits._arrays import device_array, numpy_adapter
-from fewbits._arrays.adapter import Adapter, Array, HostArray
+from fewbits._arrays.adapter import Adapter, Array, ArrayLike, ArrayT, HostArray, Integers
 from fewbits._arrays.device_array import DeviceArray, pinned_empty
 
 __all__ = [
     "Adapter",
     "Array",
+    "ArrayLike",
+    "ArrayT",
     "DeviceArray",
     "HostArray",
+    "Integers",
     "accept",
     "adapter_of",
     "default_adapter",
@@ -109,7 +112,7 @@ def move(array: object, device: str, like: Adapter | None = None, label: str = "
     return wanted.from_numpy(to_numpy(plain), device)
 
 
-def to_device(array: Array, device: str) -> Array:
+def to_device(array: ArrayLike, device: str) -> DeviceArray | HostArray:
     """Copies an array of any library to a device: a DeviceArray on a GPU, NumPy on "cpu".
 
     One that is already of that type and on that device is returned as it is.
@@ -119,4 +122,5 @@ def to_device(array: Array, device: str) -> Array:
     adapter, plain = accept(label, array)
     if adapter.dtype(plain).hasobject:
         raise TypeError(f"{label} holds Python objects, not numbers")
-    return move(plain, device, default_adapter(device), label)
+    moved: DeviceArray | HostArray = move(plain, device, default_adapter(device), label)
+    return moved

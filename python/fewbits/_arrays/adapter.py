@@ -7,13 +7,26 @@ import contextlib
 import importlib
 import math
 from collections.abc import Sequence
-from typing import Any, TypeAlias
+from typing import Any, Protocol, TypeAlias, TypeVar
 
 from fewbits._arrays.runners import PlannedCall, Runner
 from fewbits._dtypes import CODES, FLOATS, DType, Shape
 from fewbits._dtypes import HostArray as HostArray
 
-Array: TypeAlias = Any  # of any supported library
+
+class ArrayLike(Protocol):
+    """An array of NumPy, PyTorch, CuPy, JAX, dpctl or another library, in public signatures."""
+
+    @property
+    def shape(self) -> Sequence[int]: ...
+
+    @property
+    def dtype(self) -> object: ...
+
+
+ArrayT = TypeVar("ArrayT", bound=ArrayLike)  # where a result has the type of an argument
+Integers: TypeAlias = ArrayLike | Sequence["Integers"] | int
+Array: TypeAlias = Any  # behind an adapter, or of whichever library holds a weight
 
 
 class Adapter(abc.ABC):

@@ -22,7 +22,8 @@ def keys_of(name: str, layout: Layout) -> list[str]:
 
 
 def encode(name: str, layout: Layout, parts: Parts) -> dict[str, Array]:
-    return (bitsandbytes if bitsandbytes.holds(layout) else native).encode(name, layout, parts)
+    write = bitsandbytes.encode if bitsandbytes.holds(layout) else native.encode
+    return write(name, layout, parts)
 
 
 def decode(

@@ -1,4 +1,4 @@
-"""The levels of 4-bit codes, by code."""
+"""The levels of codes, by code."""
 
 from __future__ import annotations
 
@@ -30,3 +30,22 @@ def integers(bits: int, signed: bool) -> tuple[float, ...]:
 def four_bit_table(format: str) -> HostArray:
     """As bitsandbytes' checkpoints store it, with no -0."""
     return np.array({"nf4": NF4, "fp4": FP4}[format], np.float32) + np.float32(0)
+
+
+def dynamic_map(signed: bool, decades: int = 7, bits: int = 8) -> HostArray:
+    """2**bits ascending levels. The order of the roundings is part of the format.
+
+    Kernels are compiled with the two default maps, in common/levels.h.
+    """
+    low, fewest = np.float32(0.1), 2 ** (bits - 1 - decades)
+    levels = [np.array([0, 1], np.float32)]
+    # Each decade has twice the levels of the one below, and the top one also any that are spare.
+    for decade, count in [*((e, fewest << e) for e in range(decades)), (decades - 1, fewest - 1)]:
+        cells = count if signed else 2 * count
+        width = float((np.float32(1) - low) / np.float32(cells or 1))
+        at = np.arange(cells + 1)
+        edges = np.where(at < (cells + 1) // 2, float(low) + width * at, 1 - width * (cells - at))
+        edges = edges.astype(np.float32)
+        centres = (edges[:-1] + edges[1:]) / 2 * np.float32(10.0 ** (decade + 1 - decades))
+        levels += [centres, -centres] if signed else [centres]
+    return np.sort(np.concatenate(levels))

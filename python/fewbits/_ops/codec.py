@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from fewbits import _arrays, _checks, _dtypes, _tensor
-from fewbits._arrays import Array, HostArray
+from fewbits._arrays import Array, ArrayLike, HostArray, Integers
 from fewbits._calls import weights
 from fewbits._context import CallContext
 from fewbits._devices import CPU
@@ -18,15 +20,15 @@ from fewbits._tensor import QuantizedTensor
 
 
 def quantize(
-    w: Array,
+    w: ArrayLike,
     format: str = "nf4",
     *,
     blocksize: int | None = None,
     nested: bool = False,
     symmetric: bool = True,
     method: str = "absmax",
-    importance: Array | None = None,
-    table: Array | None = None,
+    importance: ArrayLike | Sequence[float] | None = None,
+    table: ArrayLike | Sequence[float] | None = None,
     check_finite: bool = True,
     stream: object = None,
 ) -> QuantizedTensor:
@@ -143,7 +145,7 @@ def _importance(
 
 
 def dequantize(
-    q: QuantizedTensor, *, dtype: object = None, out: Array | None = None, stream: object = None
+    q: QuantizedTensor, *, dtype: object = None, out: ArrayLike | None = None, stream: object = None
 ) -> Array:
     """Decodes `q` to an array of its shape: in `dtype`, else that of `out`, else the original's."""
     _tensor.require("dequantize: q", q)
@@ -170,7 +172,7 @@ def result_dtype(operation: str, q: QuantizedTensor, dtype: object) -> DType:
 
 
 def embedding(
-    indices: Array, q: QuantizedTensor, *, dtype: object = None, stream: object = None
+    indices: Integers, q: QuantizedTensor, *, dtype: object = None, stream: object = None
 ) -> Array:
     """Decodes the rows `indices` of a weight (N, K), giving shape `indices.shape + (K,)`.
 

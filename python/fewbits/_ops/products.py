@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fewbits import _arrays, _checks, _loader, _tensor
-from fewbits._arrays import Array
+from fewbits._arrays import Array, ArrayLike, ArrayT, Integers
 from fewbits._arrays.runners import PlannedCall
 from fewbits._calls import weights
 from fewbits._calls.products import Plan, Request, UnsupportedError, kernel_names
@@ -78,15 +78,15 @@ class Product(NamedTuple):
 
 
 def linear(
-    x: Array,
+    x: ArrayT,
     q: QuantizedTensor,
-    bias: Array | None = None,
+    bias: ArrayLike | None = None,
     *,
-    out: Array | None = None,
+    out: ArrayT | None = None,
     threshold: float = 0.0,
     exact: bool = False,
     stream: object = None,
-) -> Array:
+) -> ArrayT:
     """x @ W.T + bias, for x of shape (..., K) and a weight (N, K), without decoding the weight.
 
     The result has the array type, dtype and device of x.
@@ -99,63 +99,69 @@ def linear(
     if out is None and stream is None:
         try:
             key = type(x), x.shape, x.dtype, bias is None, exact, threshold
-            y = q._plans[key](x, bias)
+            y: ArrayT | None = q._plans[key](x, bias)
         except plan_cache.MISSES:
             y = None
         if y is not None:
             return y
-    return multiply(Product(False, False, threshold, exact), x, q, bias, None, out, stream, key)
+    result: ArrayT = multiply(
+        Product(False, False, threshold, exact), x, q, bias, None, out, stream, key
+    )
+    return result
 
 
 def matmul(
-    x: Array,
+    x: ArrayT,
     q: QuantizedTensor,
     *,
-    out: Array | None = None,
+    out: ArrayT | None = None,
     exact: bool = False,
     stream: object = None,
-) -> Array:
+) -> ArrayT:
     """x @ W, for x of shape (..., N) and a weight (N, K): the backward pass of `linear`."""
     key: Any = None
     if out is None and stream is None:
         try:
             key = type(x), x.shape, x.dtype, exact
-            y = q._plans[key](x, None)
+            y: ArrayT | None = q._plans[key](x, None)
         except plan_cache.MISSES:
             y = None
         if y is not None:
             return y
-    return multiply(Product(True, False, 0.0, exact), x, q, None, None, out, stream, key)
+    result: ArrayT = multiply(Product(True, False, 0.0, exact), x, q, None, None, out, stream, key)
+    return result
 
 
 def grouped_linear(
-    x: Array,
+    x: ArrayT,
     q: QuantizedTensor,
-    offsets: Array,
+    offsets: Integers,
     *,
-    out: Array | None = None,
+    out: ArrayT | None = None,
     exact: bool = False,
     stream: object = None,
-) -> Array:
+) -> ArrayT:
     """For E experts (E, N, K) and x (M, K): x[offsets[e]:offsets[e + 1]] @ W[e].T, stacked.
 
     `offsets` is E + 1 integers that never decrease. Rows outside their range become zero. On a
     GPU they are not checked: wrong ones give unspecified values, but touch no other memory.
     """
-    return multiply(Product(False, True, 0.0, exact), x, q, None, offsets, out, stream)
+    result: ArrayT = multiply(Product(False, True, 0.0, exact), x, q, None, offsets, out, stream)
+    return result
 
 
 def grouped_matmul(
-    x: Array,
+    x: ArrayT,
     q: QuantizedTensor,
-    offsets: Array,
+    offsets: Integers,
     *,
-    out: Array | None = None,
+    out: ArrayT | None = None,
     exact: bool = False,
     stream: object = None,
-) -> Array:
+) -> ArrayT:
     """The backward pass of `grouped_linear`: x[offsets[e]:offsets[e + 1]] @ W[e], for x (M, N)."""
-    return multiply(Product(True, True, 0.0, exact), x, q, None, offsets, out, stream)
+    result: ArrayT = multiply(Product(True, True, 0.0, exact), x, q, None, offsets, out, stream)
+    return result
 
 
 def multiply(

@@ -12,6 +12,7 @@ from torch import Tensor
 import fewbits as fb
 from fewbits import _dtypes, _tensor, int8
 from fewbits._formats.layout import Layout, check_blocksize
+from fewbits._formats.levels import dynamic_map
 from fewbits.compat._lib import lib
 from fewbits.compat._maps import (
     create_dynamic_map,
@@ -30,7 +31,6 @@ from fewbits.compat._paged import (
     prefetch_tensor,
 )
 from fewbits.compat.optim_functional import optimizer_update_8bit_blockwise, optimizer_update_32bit
-from fewbits.optim._maps import dynamic_map
 from fewbits.torch import QuantState, _functions
 from fewbits.torch._bitsandbytes.linear import outlier_threshold
 from fewbits.torch._bitsandbytes.state import (

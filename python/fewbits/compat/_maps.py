@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fewbits import _checks
 from fewbits._formats.layout import FOUR_BIT, TABLE_SIZE
-from fewbits._formats.levels import four_bit_table
+from fewbits._formats.levels import dynamic_map, four_bit_table
 
 _AF4 = (
     *(1.0, 0.72424863, 0.55496234, 0.42563882, 0.31675666, 0.21961274, 0.12934483, 0.04273164),
@@ -48,17 +48,7 @@ def create_dynamic_map(
     decades = _checks.integer(
         "create_dynamic_map: max_exponent_bits", max_exponent_bits, 1, bits - 1
     )
-    fewest = 2 ** (bits - 1 - decades)
-
-    def centres(cells: int, decade: int) -> list[float]:
-        edges = torch.linspace(0.1, 1, cells + 1, dtype=torch.float32)
-        return list(((edges[:-1] + edges[1:]) / 2 * 10 ** (decade + 1 - decades)).tolist())
-
-    per_sign = 1 if signed else 2
-    levels = [level for e in range(decades) for level in centres(per_sign * fewest << e, e)]
-    # With fewer decades than the bits allow, the spare codes go to the top one.
-    levels += centres(per_sign * (fewest - 1), decades - 1)
-    return _table([*levels, *(-level for level in levels if signed), 0.0, 1.0])
+    return _table(dynamic_map(bool(signed), decades, bits).tolist())
 
 
 def create_linear_map(signed: bool = True, total_bits: int = 8, add_zero: bool = True) -> Tensor:

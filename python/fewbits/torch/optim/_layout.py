@@ -15,8 +15,8 @@ import torch
 
 from fewbits._arrays.torch_adapter import ADAPTER
 from fewbits._dtypes import Shape
+from fewbits._formats.levels import dynamic_map
 from fewbits.optim._engine import Member, Moment, block_count
-from fewbits.optim._maps import dynamic_map
 from fewbits.optim._pager import Pager
 from fewbits.optim._rules import FAMILIES
 

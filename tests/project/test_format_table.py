@@ -1,0 +1,76 @@
+"""The manual's table of formats is the catalog's. Run this file to rewrite it."""
+
+import pathlib
+import re
+
+import fewbits as fb
+import numpy as np
+from fewbits._formats.catalog import CATALOG
+from fewbits._formats.layout import FORMATS, Layout
+
+PAGE = pathlib.Path(__file__).parents[2] / "docs" / "formats.md"
+TABLE = re.compile(r"(?<=<!-- table of formats -->\n).*?(?=<!-- end of table -->)", re.DOTALL)
+SHAPE = (4096, 4096)
+# GGUF's bytes for 256 weights, where it packs its sub-scales tighter than memory does.
+K_QUANT_BYTES = {"q2_k": 84, "q3_k": 110, "q4_k": 144, "q5_k": 176, "q6_k": 210, "iq4_xs": 136}
+
+
+def _is_written(spec):
+    """Whether `quantize` writes this kind of code and scale."""
+    if spec.name not in FORMATS:
+        return False
+    w = np.ones((2, 256), np.float32)
+    try:
+        found = fb.quantize(w, spec.name, blocksize=spec.blocksize or None)._layout.spec
+    except ValueError:
+        return False
+    fields = ("levels", "codes", "gain", "block_rows")
+    return all(getattr(found, field) == getattr(spec, field) for field in fields)
+
+
+def _tuned(key, spec):
+    backends = ["CPU"] if key in ("nf4", "fp4", "int8") else []
+    return ", ".join([*backends, *["CUDA"] * (spec.codes != "table")])
+
+
+def _row(key, spec):
+    in_memory = 8 * Layout(spec, SHAPE, np.dtype(np.float32)).nbytes / np.prod(SHAPE)
+    narrow = re.fullmatch(r"u?int(\d)|q(\d)_\d", key)
+    in_file = in_memory - (spec.bits - int(narrow[1] or narrow[2]) if narrow else 0)
+    in_file = K_QUANT_BYTES[key] / 32 if key in K_QUANT_BYTES else in_file
+    block = f"{spec.block_rows} x " * (spec.block_rows > 1) + str(spec.blocksize or "a row")
+    scale = spec.scales + " and min" * spec.mins
+    if spec.nested:
+        scale += f", times {spec.nested} per {spec.nested_blocksize * spec.blocksize or 'row'}"
+    written = "yes" * _is_written(spec)
+    return [
+        f"`{spec.name}`",
+        block,
+        scale,
+        written,
+        f"{in_file:.2f}",
+        f"{in_memory:.2f}",
+        _tuned(key, spec),
+    ]
+
+
+def table():
+    head = [
+        "format",
+        "block",
+        "scale",
+        "`quantize` writes it",
+        "bits in a file",
+        "in memory",
+        "tuned",
+    ]
+    rows = [head, ["---"] * len(head), *(_row(*item) for item in CATALOG.items())]
+    return "".join(f"| {' | '.join(row)} |\n" for row in rows)
+
+
+def test_the_manual_has_the_catalog():
+    assert TABLE.search(PAGE.read_text(encoding="utf-8"))[0] == table()
+
+
+if __name__ == "__main__":
+    PAGE.write_text(TABLE.sub(table(), PAGE.read_text(encoding="utf-8")), encoding="utf-8")
