@@ -32,6 +32,10 @@ fb_status quantize_int8(const fb_context* context, const QuantizeJob& job);
 fb_status dequantize_int8(const fb_context* context, const fb_weight* weight, void* out,
                           fb_dtype dtype);
 
+// For any format.
+fb_status dequantize_blocks(const fb_context* context, const fb_weight* weight, void* out,
+                            fb_dtype dtype);
+
 }  // namespace fb
 
 // The int8 section of the kernel table.

@@ -63,10 +63,7 @@ struct Reader {
     if (!exists || col >= w.cols) return piece;
     if (!aligned) return piece.place = {row, fb_min(col + kPiece, w.cols)}, piece;
     const uint64_t index = row * w.cols + col;
-    if (fb_is_4bit(&w))
-      piece.stored.codes.x = reinterpret_cast<const uint32_t*>(w.parts[FB_CODES])[index / kPiece];
-    else
-      piece.stored.codes = reinterpret_cast<const uint2*>(w.parts[FB_CODES])[index / kPiece];
+    piece.stored.codes = codes_at(index);
     if (simple) {
       const uint64_t block = w.format.flat ? index >> block_shift : row;
       piece.stored.scale = scales.at(block, block >> nested_shift);
@@ -85,6 +82,25 @@ struct Reader {
       return;
     }
     const auto [codes, scale, offset] = piece.stored;
+    look_up(tables, codes, values);
+    if (simple) {
+#pragma unroll
+      for (int i = 0; i < kPiece; i++) values[i] = FB_MUL(FB_MUL(values[i], scale), w.format.gain);
+    } else {
+      const fb_factors factors = {scale, w.format.mins ? 0 : offset,
+                                  w.format.mins ? offset : -0.0f};
+#pragma unroll
+      for (int i = 0; i < kPiece; i++) values[i] = fb_apply(values[i], factors, w.format.gain);
+    }
+  }
+
+  // Of the piece that starts with this element of an `aligned` weight.
+  FB_DEVICE uint2 codes_at(uint64_t index) const {
+    if (!fb_is_4bit(&w)) return reinterpret_cast<const uint2*>(w.parts[FB_CODES])[index / kPiece];
+    return {reinterpret_cast<const uint32_t*>(w.parts[FB_CODES])[index / kPiece], 0};
+  }
+
+  FB_DEVICE void look_up(const Tables& tables, uint2 codes, float (&values)[kPiece]) const {
     if (fb_is_4bit(&w)) {
       const uint32_t low_first = w.format.codes == FB_LOW_NIBBLE_FIRST
                                      ? codes.x
@@ -95,15 +111,6 @@ struct Reader {
 #pragma unroll
       for (int i = 0; i < kPiece; i++)
         values[i] = tables.levels[(i < 4 ? codes.x : codes.y) >> 8 * (i % 4) & 255];
-    }
-    if (simple) {
-#pragma unroll
-      for (int i = 0; i < kPiece; i++) values[i] = FB_MUL(FB_MUL(values[i], scale), w.format.gain);
-    } else {
-      const fb_factors factors = {scale, w.format.mins ? 0 : offset,
-                                  w.format.mins ? offset : -0.0f};
-#pragma unroll
-      for (int i = 0; i < kPiece; i++) values[i] = fb_apply(values[i], factors, w.format.gain);
     }
   }
 

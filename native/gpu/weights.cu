@@ -75,5 +75,5 @@ fb_status fb_backend_dequantize(const fb_context* context, const fb_weight* weig
   if (fb_is_llm_int8(weight)) return dequantize_int8(context, weight, out, dtype);
   if (fb_is_dynamic8(weight)) return dequantize_dynamic8(context, weight, out, dtype);
   if (fb_is_flat_4bit(weight)) return dequantize_4bit(context, weight, out, dtype);
-  return fb_backend_embedding(context, weight, nullptr, 0, weight->rows, out, dtype);
+  return dequantize_blocks(context, weight, out, dtype);
 }
