@@ -7,6 +7,7 @@ import pytest
 import reference
 from fewbits import _loader, _tensor
 from fewbits._calls import weights
+from fewbits._calls.products import Plan, Request, Sibling
 from fewbits._formats.catalog import CATALOG
 from fewbits._formats.format import Format
 from fewbits._formats.layout import Layout
@@ -28,6 +29,11 @@ SHAPES = [
     (0, 256),
     (4, 0),
 ]
+
+
+def _need_fast_kernels(place):
+    if not place.backend.startswith("cuda") or cuda.driver().gpus[0].capability < 80:
+        pytest.skip("needs CUDA on sm_80 or later")
 
 
 def _shapes(format):
@@ -80,14 +86,36 @@ def test_every_stored_scale(backend, number):
 
 @pytest.mark.parametrize("format", sorted(FORMATS.keys() - NO_GEOMETRY))
 def test_cuda_chooses_a_fast_kernel(backend, format):
-    if not backend.backend.startswith("cuda") or cuda.driver().gpus[0].capability < 80:
-        pytest.skip("needs CUDA on sm_80 or later")
+    _need_fast_kernels(backend)
     q = backend.hold(random_weight(format, (2048, 2048)).to_dict("w"))
     with force_kernel(None) as chosen:
         for rows, product in (1, fb.linear), (32, fb.linear), (32, fb.matmul):
             product(backend.put(reference.gaussian((rows, 2048), "bfloat16")), q)
     kernels = [plan.kernel for plan in chosen.plans]
     assert [k.startswith(("mma_rows", "mma_ring", "wgmma")) for k in kernels] == [True] * 3, kernels
+
+
+@pytest.mark.parametrize("format", ["gptq", "nvfp4", "q4_k", "q6_k", "block_fp8"])
+def test_siblings_share_a_launch(backend, format):
+    _need_fast_kernels(backend)
+    library, address = _loader.backend_for(backend.device), backend.adapter.address
+    x = reference.gaussian((3, 512), "bfloat16")
+    stored = [random_weight(format, (n, 512), seed=n).to_dict("w") for n in (520, 130, 264)]
+    siblings, results = [], []
+    for q in map(backend.hold, stored):
+        addresses = {name: address(part) for name, part in q._parts.items()}
+        results.append(backend.poisoned((len(x), len(q)), x.dtype))
+        weight = weights.Weight(library, q._layout, addresses, q)
+        siblings.append(Sibling(weight, 0, address(results[-1])))
+    request = Request(False, len(x), 0, x.dtype, x.dtype, False, 0.0, False, None)
+    placed = backend.put(x)
+    plan = Plan(siblings[0].weight, request, siblings[1:])
+    plan.run(address(placed), 0, 0, siblings[0].y, 0, 0)
+    for y, keys in zip(results, stored, strict=True):
+        error = reference.relative_error(
+            backend.get(y), reference.product(x, reference.decode(keys))
+        )
+        assert error < reference.TOLERANCE["bfloat16"]
 
 
 def test_a_made_up_format_needs_only_a_row_of_the_catalog(backend, monkeypatch):
