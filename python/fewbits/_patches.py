@@ -12,38 +12,46 @@ from typing import Any
 
 Extension = Callable[[ModuleType], None]
 
+_waiting: dict[str, list[Extension]] = {}
+
+
+def watch(name: str) -> None:
+    """For a module whose own import may be what first calls `when_imported` for it."""
+    _waiting.setdefault(name, [])
+    if _WATCHER not in sys.meta_path:
+        sys.meta_path.insert(0, _WATCHER)
+
 
 def when_imported(name: str, extend: Extension) -> None:
     """Calls `extend` with a module: now, or else as soon as the program has imported it."""
-    if sys.modules.get(name) is not None:
-        extend(sys.modules[name])
+    module = sys.modules.get(name)
+    if module is not None and not getattr(module.__spec__, "_initializing", False):
+        extend(module)
     else:
-        sys.meta_path.insert(0, _Watcher(name, extend))
+        watch(name)
+        _waiting[name].append(extend)
 
 
 class _Watcher(importlib.abc.MetaPathFinder):
-    def __init__(self, name: str, extend: Extension) -> None:
-        self.name, self.extend = name, extend
-
     def find_spec(
         self, fullname: str, path: Sequence[str] | None = None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
-        if fullname != self.name:
+        if fullname not in _waiting:
             return None
         spec = PathFinder.find_spec(fullname, path, target)
         if spec is not None and spec.origin and type(spec.loader) is SourceFileLoader:
-            spec.loader = _Loader(fullname, spec.origin, self.extend)
+            spec.loader = _Loader(fullname, spec.origin)
         return spec
 
 
 class _Loader(SourceFileLoader):
-    def __init__(self, name: str, path: str, extend: Extension) -> None:
-        super().__init__(name, path)
-        self._extend = extend
-
     def exec_module(self, module: ModuleType) -> None:
         super().exec_module(module)
-        self._extend(module)
+        for extend in _waiting.pop(self.name, ()):
+            extend(module)
+
+
+_WATCHER = _Watcher()
 
 
 def wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
@@ -51,7 +59,9 @@ def wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
 
     A function is replaced in every module that has imported it by name, the program's too.
     """
-    original = getattr(owner, name)
+    original = getattr(owner, name, None)
+    if original is None:  # that release of the package lacks the feature
+        return
 
     @functools.wraps(original)
     def wrapped(*arguments: Any, **options: Any) -> Any:

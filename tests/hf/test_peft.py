@@ -4,6 +4,7 @@ import copy
 
 import pytest
 import small_models
+from children import run
 from small_models import distance, logits, model_class, token_ids
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -163,3 +164,19 @@ def test_trl(peft, need, transformers, folder, load, torch_device, tmp_path, nam
     )
     assert trainer.train().training_loss > 0
     assert all(p.any() for key, p in trainer.model.named_parameters() if "lora_B.default" in key)
+
+
+@pytest.mark.parametrize(
+    "start",
+    [
+        "import fewbits.torch; from peft import prepare_model_for_kbit_training as prepare",
+        "from peft import prepare_model_for_kbit_training; import fewbits.torch; "
+        "prepare = prepare_model_for_kbit_training",
+        "import fewbits.compat; fewbits.compat.install(); import peft, bitsandbytes; "
+        "prepare = peft.prepare_model_for_kbit_training",
+    ],
+    ids=["before", "after", "by-peft"],
+)
+def test_whenever_fewbits_is_imported(peft, start):
+    done = run("-c", f"{start}; assert prepare.__wrapped__")
+    assert done.returncode == 0, done.stderr

@@ -33,6 +33,9 @@ _PART_SUFFIXES = {
     "nested_scales": ".nested_absmax",
     "nested_table": ".nested_quant_map",
 }
+# The same, as a QuantState's dict has them.
+PART_KEYS = {part: suffix[1:] for part, suffix in _PART_SUFFIXES.items() if suffix}
+STATE_KEY = f"{STATE[1:]}bitsandbytes__"  # and then the format
 # Twice the rounding of bfloat16, which a table may have been cast to.
 _TABLE_TOLERANCE = 2.0**-7
 
@@ -81,6 +84,17 @@ def quantized_names(keys: Collection[str]) -> list[str]:
     return list(dict.fromkeys(names))
 
 
+def state_fields(
+    format: str, blocksize: int, dtype: str, shape: Shape | None, nested: tuple[int, float] | None
+) -> dict[str, Any]:
+    """What a weight's JSON says. `nested` is the blocksize and the offset of nested scales."""
+    state = {"quant_type": format, "blocksize": blocksize, "dtype": dtype, "shape": shape}
+    if nested is None:
+        return state
+    size, offset = nested
+    return state | {"nested_blocksize": size, "nested_dtype": "float32", "nested_offset": offset}
+
+
 def encode(name: str, layout: Layout, parts: Parts) -> dict[str, Array]:
     adapter, codes = _arrays.accept(name, parts["codes"])
     if layout.format == "int8":
@@ -88,16 +102,10 @@ def encode(name: str, layout: Layout, parts: Parts) -> dict[str, Array]:
         row_major = _arrays.move(np.zeros((), UINT8), CPU, adapter)
         return {name: codes, scales: parts["scales"], marker: row_major}
 
-    state: dict[str, object] = {
-        "quant_type": layout.format,
-        "blocksize": layout.blocksize,
-        "dtype": layout.dtype.name,
-        "shape": layout.shape,
-    }
+    nested = None
     if layout.nested_blocksize:
-        state["nested_blocksize"] = layout.nested_blocksize
-        state["nested_dtype"] = "float32"
-        state["nested_offset"] = _arrays.to_numpy(parts["nested_offset"]).item()
+        nested = layout.nested_blocksize, _arrays.to_numpy(parts["nested_offset"]).item()
+    state = state_fields(layout.format, layout.blocksize, layout.dtype.name, layout.shape, nested)
     if layout.format in FOUR_BIT:
         table = _arrays.move(four_bit_table(layout.format), adapter.device(codes), adapter)
         parts = {**parts, "table": table}

@@ -10,6 +10,7 @@ from fewbits import _patches
 
 def install() -> None:
     _patches.when_imported("transformers.quantizers.base", _extend)
+    _patches.watch("peft")  # which imports bitsandbytes, and so fewbits.torch, which extends it
 
 
 def _extend(module: ModuleType) -> None:

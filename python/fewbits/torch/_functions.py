@@ -49,11 +49,15 @@ def multiply(
     offsets: Tensor | None = None,
 ) -> Tensor:
     """x @ W.T + bias, or whichever `product` says. Its gradient keeps only the weight's parts."""
-    if is_observed() or type(x) is not Tensor or x.is_meta:
-        return _multiply_traced(x, WeightParts(*weight), bias, product, offsets)  # type: ignore[no-any-return]
-    if is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad)):
-        return _record(x, bias, (WeightParts(*weight), product, offsets, run))  # type: ignore[no-any-return]
-    return run(x, weight, bias, product, offsets)  # type: ignore[no-any-return]
+    if not is_observed() and type(x) is Tensor:
+        try:
+            if is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad)):
+                return _record(x, bias, (WeightParts(*weight), product, offsets, run))  # type: ignore[no-any-return]
+            return run(x, weight, bias, product, offsets)  # type: ignore[no-any-return]
+        except ValueError:
+            if not x.is_meta:  # which is too rare to be asked first
+                raise
+    return _multiply_traced(x, WeightParts(*weight), bias, product, offsets)  # type: ignore[no-any-return]
 
 
 def run(

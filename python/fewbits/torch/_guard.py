@@ -28,7 +28,11 @@ class Guard:
         own = self.callers.count(get_ident())
         for _ in range(own):
             self.callers.remove(get_ident())
-        self.lock.acquire()
+        try:
+            self.lock.acquire()
+        except BaseException:  # an interrupt
+            self.callers.extend([get_ident()] * own)
+            raise
         self.suspended.append(own)
         try:
             while self.callers:
@@ -57,12 +61,11 @@ def undisturbed(self: Guarded, x: Tensor) -> Tensor:
         return self._compute(x)
     guard, thread = self._guard, get_ident()
     callers = guard.callers
+    callers.append(thread)
     try:
-        callers.append(thread)
         if not guard.suspended:
             return self._compute(x)
     finally:
-        if thread in callers:  # unless an interrupt came while it had stepped aside
-            callers.remove(thread)
+        callers.remove(thread)
     with guard.lock:
         return self._compute(x)

@@ -75,7 +75,7 @@ class QuantizedLinear(QuantizedModule, nn.Linear):
     def _shape(self) -> tuple[int, int]:
         return self.out_features, self.in_features
 
-    forward = undisturbed
+    forward = undisturbed  # type: ignore[assignment]
 
     def _compute(self, x: Tensor) -> Tensor:
         own, threshold = self._parameters, self._threshold

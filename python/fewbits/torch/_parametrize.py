@@ -43,7 +43,7 @@ class LowRank(NamedTuple):
         index = torch.arange(len(rows), device=rows.device)[:, None]
         is_own = (offsets[:-1] <= index) & (index < offsets[1:])
         hidden = rows.to(self.down.dtype) @ self.down.flatten(0, 1).T
-        hidden = hidden.unflatten(1, self.down.shape[:2]) * is_own[:, :, None]
+        hidden = hidden.view(len(rows), *self.down.shape[:2]) * is_own[:, :, None]
         return (hidden.mT.flatten(1) * self.scaling) @ self.up.flatten(1).T
 
 

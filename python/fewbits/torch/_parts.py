@@ -136,7 +136,7 @@ class Located(NamedTuple):
 
     q: QuantizedTensor  # which has the plan cache
     addresses: tuple[int, ...] = ()
-    watched: Any = None  # weak references to the storages of those two, then their sizes
+    watched: Any = None  # weak references to the storages of those two, then the first's size
     others: tuple[Any, ...] = ()  # other parts' storages, kept until one of those two goes
     offsets: Sequence[int] = ()  # of each part in its storage
     forms: Sequence[tuple[str, torch.Size, torch.dtype]] = ()
@@ -180,10 +180,10 @@ def locate(weight: Pair) -> tuple[Located, Storages]:
         return Located(_checked(weight)), ()
     found = _located.get(key)
     if found is not None:
-        of_codes, of_scales, codes_size, scales_size = found.watched
+        of_codes, of_scales, size = found.watched
         first, second = storages = of_codes(), of_scales()
-        is_alive = first is not None and second is not None
-        if is_alive and first.nbytes() == codes_size and second.nbytes() == scales_size:
+        # A storage that was freed in place may have left its address to another.
+        if first is not None and second is not None and first.nbytes() == size:
             return found, storages
     return _learn(key, weight)
 
@@ -222,7 +222,7 @@ def _learn(key: tuple[Any, ...], weight: Pair) -> tuple[Located, Storages]:
     found = _located[key] = Located(
         _tensor.assemble(q._layout, {name: _borrow(part) for name, part in q._parts.items()}),
         addresses,
-        (weakref.ref(codes, forget), weakref.ref(scales, forget), codes.nbytes(), scales.nbytes()),
+        (weakref.ref(codes, forget), weakref.ref(scales, forget), codes.nbytes()),
         kept,
         [int(part.storage_offset()) for part in parts],
         [(name, part.shape, part.dtype) for name, part in q._parts.items()],
@@ -238,4 +238,6 @@ def tensor_at(address: int, shape: Sequence[int], dtype: torch.dtype, device: An
     """A contiguous tensor over memory that someone else owns."""
     nbytes = math.prod(shape) * dtype.itemsize
     storage = torch._C._construct_storage_from_data_pointer(address, device, nbytes)
-    return torch.empty(0, dtype=dtype, device=device).set_(storage, 0, shape)
+    empty: Any = torch.empty(0, dtype=dtype, device=device)
+    tensor: Tensor = empty.set_(storage, 0, shape)
+    return tensor

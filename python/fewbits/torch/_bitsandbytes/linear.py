@@ -20,6 +20,7 @@ from fewbits.torch._parts import WeightParts
 Device = torch.device | str | int | None
 
 _FLOATS = (torch.float32, torch.float16, torch.bfloat16)
+_FLOAT64 = torch.float64
 
 
 class Linear4bit(Facade4bit, QuantizedLinear):
@@ -72,7 +73,7 @@ class Linear4bit(Facade4bit, QuantizedLinear):
     def _compute(self, x: Tensor) -> Tensor:
         given, wanted, own = x.dtype, self.compute_dtype, self._parameters
         bias = own["bias"] if "bias" in own else self.bias  # noqa: SIM401
-        if wanted is not given or given is torch.float64:
+        if wanted is not given or given is _FLOAT64:
             wanted = self._compute_dtype(given)
         if is_any_autocast_enabled():
             wanted = autocast_dtype(x) or wanted
@@ -170,10 +171,9 @@ MatmulLtState.__module__ = "fewbits.torch"
 
 def outlier_threshold(value: Any) -> float:
     """As bitsandbytes takes it: any number, even in a tensor, and none unless it is positive."""
-    if type(value) is not float:
-        value = _checks.real("threshold", value.item() if isinstance(value, Tensor) else value)
-    threshold: float = max(value, 0.0)
-    return threshold
+    if type(value) is float and value >= 0:
+        return value
+    return max(_checks.real("threshold", value.item() if isinstance(value, Tensor) else value), 0.0)
 
 
 class Linear8bitLt(Facade8bit, QuantizedLinear):
@@ -220,7 +220,7 @@ class Linear8bitLt(Facade8bit, QuantizedLinear):
         return super()._scales()
 
     def _parts(self) -> WeightParts:
-        return super()._parts() if self.state.SCB is self._remembered else self._recover()
+        return Facade8bit._parts(self) if self.state.SCB is self._remembered else self._recover()
 
     def init_8bit_state(self) -> None:
         """Shows the weight's codes and scales in `state`. They stay in the weight too."""
@@ -230,4 +230,4 @@ class Linear8bitLt(Facade8bit, QuantizedLinear):
         if self._keeps_floats and self.weight.is_floating_point():
             x = x.to(autocast_dtype(x) or x.dtype)
             return trainable_int8(x, self.weight, self.bias, self._threshold)
-        return super()._compute(x)
+        return QuantizedLinear._compute(self, x)

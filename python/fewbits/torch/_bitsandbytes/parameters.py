@@ -211,7 +211,7 @@ class Params4bit(QuantizingParameter):
             cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
         ) -> Any:
             """The chunks that sharding makes keep the attributes. All else gives plain tensors."""
-            result = super().__torch_function__(func, types, args, kwargs or {})
+            result = super().__torch_function__(func, types, args, kwargs or {})  # type: ignore[no-untyped-call]
             if (func is torch.chunk or func is torch.split) and args and isinstance(args[0], cls):
                 return tuple(args[0]._with_data(piece) for piece in result)
             return result

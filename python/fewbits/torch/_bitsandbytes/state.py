@@ -17,6 +17,7 @@ from torch.compiler import is_compiling
 from fewbits import _checks, _dtypes
 from fewbits._arrays.torch_runner import is_observed
 from fewbits._containers import bitsandbytes
+from fewbits._containers.bitsandbytes import PART_KEYS, STATE_KEY
 from fewbits._dtypes import FLOAT_NAMES
 from fewbits._errors import FormatError
 from fewbits._formats.layout import FOUR_BIT, Layout, check_blocksize
@@ -25,8 +26,6 @@ from fewbits._ops import codec
 from fewbits.torch import _checkpoint, _parts
 from fewbits.torch._parts import Pair, WeightParts, stationary
 
-_JSON_KEY = "quant_state.bitsandbytes__"
-_TENSOR_KEYS = ("absmax", "quant_map", "nested_absmax", "nested_quant_map")
 _DTYPES = {name: getattr(torch, name) for name in FLOAT_NAMES}
 
 
@@ -101,7 +100,7 @@ class QuantState:
     valid_quant_types = FOUR_BIT
     valid_qs_type_keys: ClassVar = [f"bitsandbytes__{name}" for name in ("fp4", "nf4")]
     valid_qs_keys: ClassVar = [
-        *(*_TENSOR_KEYS, "quant_state", "quant_type", "blocksize", "dtype", "shape"),
+        *(*PART_KEYS.values(), "quant_state", "quant_type", "blocksize", "dtype", "shape"),
         *("nested_blocksize", "nested_dtype", "nested_offset"),
     ]
 
@@ -145,9 +144,9 @@ class QuantState:
     ) -> QuantState:
         """The inverse of `as_dict`. Keys may start with the weight's name."""
         fields = {key.rpartition(".")[2]: value for key, value in qs_dict.items()}
-        texts = [value for key, value in qs_dict.items() if _JSON_KEY in key]
+        texts = [value for key, value in qs_dict.items() if STATE_KEY in key]
         if len(texts) > 1 or not (texts or "quant_type" in fields):
-            raise FormatError(f"expected one {_JSON_KEY}nf4 or ..fp4 among {list(qs_dict)}")
+            raise FormatError(f"expected one {STATE_KEY}nf4 or ..fp4 among {list(qs_dict)}")
         try:
             for text in texts:
                 fields.update(unpack_tensor_to_dict(text))
@@ -162,25 +161,18 @@ class QuantState:
 
     def as_dict(self, packed: bool = False) -> dict[str, Any]:
         """With `packed`, only tensors: what a checkpoint holds beside the codes."""
-        fields = {
-            "quant_type": self.quant_type,
-            "absmax": self.absmax,
-            "blocksize": self.blocksize,
-            "quant_map": self.code,
-            "dtype": str(self.dtype).removeprefix("torch."),
-            "shape": None if self.shape is None else tuple(self.shape),
-        }
-        if self.state2 is not None and self.offset is not None:
-            fields["nested_absmax"] = self.state2.absmax
-            fields["nested_blocksize"] = self.state2.blocksize
+        parts, nested = {"scales": self.absmax, "table": self.code}, None
+        inner = self.state2
+        if inner is not None and (self.nested or self.absmax.dtype is torch.uint8):
             # safetensors refuses tensors that share memory, as one table for all layers would.
-            fields["nested_quant_map"] = copy.deepcopy(self.state2.code)
-            fields["nested_dtype"] = str(self.state2.dtype).removeprefix("torch.")
-            fields["nested_offset"] = math.nan if self.offset.is_meta else self.offset.item()
-        if not packed:
-            return fields
-        tensors = {key: fields.pop(key) for key in _TENSOR_KEYS if key in fields}
-        return tensors | {f"{_JSON_KEY}{self.quant_type}": pack_dict_to_tensor(fields)}
+            parts |= {"nested_scales": inner.absmax, "nested_table": copy.deepcopy(inner.code)}
+            nested = inner.blocksize, math.nan if self.offset.is_meta else self.offset.item()
+        dtype, shape = str(self.dtype).removeprefix("torch."), self.shape
+        shape = None if shape is None else tuple(shape)
+        fields = bitsandbytes.state_fields(self.quant_type, self.blocksize, dtype, shape, nested)
+        if packed:
+            fields = {f"{STATE_KEY}{self.quant_type}": pack_dict_to_tensor(fields)}
+        return {PART_KEYS[name]: part for name, part in parts.items()} | fields
 
     def to(self, device: torch.device | str | int) -> QuantState:
         """Moves it, in place."""
@@ -209,7 +201,7 @@ class QuantState:
     # Keys of a state_dict as attributes, for torch.distributed.checkpoint.
     @property
     def bitsandbytes__nf4(self) -> Tensor:
-        text: Tensor = self.as_dict(packed=True)[f"{_JSON_KEY}{self.quant_type}"]
+        text: Tensor = self.as_dict(packed=True)[f"{STATE_KEY}{self.quant_type}"]
         return text
 
     bitsandbytes__fp4 = bitsandbytes__nf4
