@@ -37,8 +37,6 @@ class FewbitsConfig(QuantizationConfigMixin):
 
     __module__ = "fewbits.hf"
 
-    symmetric = True  # also in a pickle that lacks it
-
     # Of a model that another tool quantized. Each weight then has its own format.
     _source: str | None = None  # that tool's quant_method
     _bits = 0.0  # of a weight in memory, on average
@@ -100,6 +98,9 @@ class FewbitsConfig(QuantizationConfigMixin):
             saved |= {"version": PACKED_VERSION, "source": self._source, "bits": self._bits}
             saved |= {"scaled": list(self._scaled)} if self._scaled else {}
         return saved if self._weights is None else saved | {"weights": list(self._weights)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({"symmetric": True} | state)  # which pickles of version 0.1 lack
 
     def __iter__(self) -> Iterator[tuple[str, Any]]:
         return iter(self.to_dict().items())
