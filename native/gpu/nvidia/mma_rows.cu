@@ -134,6 +134,17 @@ FB_DEVICE void accumulate_scaled(float (&sums)[kRowTiles][4], const Buffer<kGeom
   }
 }
 
+// Uses x, so that it has arrived. Its loads share a scoreboard with those of the scales, and the
+// first mma of every step would otherwise wait for the next step's.
+template <int kRowTiles>
+FB_DEVICE void wait_for(uint4 (&x)[kRowTiles][2 * kUnits], uint32_t zero) {
+#pragma unroll
+  for (int i = 0; i < kRowTiles * 2 * kUnits; i++) {
+    uint4& eight = x[i / (2 * kUnits)][i % (2 * kUnits)];
+    eight = {eight.x ^ zero, eight.y ^ zero, eight.z ^ zero, eight.w ^ zero};
+  }
+}
+
 // Partial sums lie as mma leaves them: [split][16 outputs][8 rows][pair of outputs][pair of rows].
 template <class T, int kRowTiles>
 FB_DEVICE void add_up(const Arguments& a, const float4* partials, int pair_shift, int splits,
@@ -243,6 +254,7 @@ __global__ __launch_bounds__(kMostWarps* kLanes,
 #pragma unroll
         for (int i = 0; i < 2 * kUnits; i++) x[r][i] = i / 2 < count ? first[4 * i] : uint4{};
       }
+      if (kHasCells) wait_for(x, a.zero);
       do {
         const Cursor now = next;
         const uint32_t current = coming;
@@ -298,7 +310,8 @@ Arguments arguments_of(const fb_plan* plan, const fb_operands* operands) {
           shift_of(row_pairs(plan->m, rows)),
           Scales(weight),
           block_parts(plan),
-          Product(plan, operands)};
+          Product(plan, operands),
+          0};
 }
 
 template <Geometry kGeometry, int kRows, bool kNested, bool kGrouped>

@@ -48,6 +48,7 @@ struct Arguments {
   Scales scales;
   BlockParts parts;
   Product p;
+  uint32_t zero;  // which the compiler cannot know
 };
 
 #if __CUDA_ARCH__ >= 800
