@@ -1,6 +1,7 @@
-"""NF4 on the CPU beside ggml's 4-bit formats of the same size. Needs `pip install ggml-python`.
+"""fewbits on the CPU beside ggml, format for format. Needs `pip install ggml-python`.
 
 ggml rounds activations to 8 bits, and may repack a weight. Each layout that it offers is timed.
+NF4 is timed too, as the measure of fewbits' other formats.
 """
 
 from __future__ import annotations
@@ -8,20 +9,24 @@ from __future__ import annotations
 import argparse
 import ctypes
 import functools
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
 import fewbits as fb
 import ggml
 import numpy as np
+from fewbits import _tensor
 from fewbits._bench import arguments
 from fewbits._bench.harness import LOOSE_TOLERANCE, TOLERANCES, Harness
 from fewbits._dtypes import FLOAT32
+from fewbits._formats import samples
+from fewbits._formats.layout import Layout
 
-TYPES = {"IQ4_NL": ggml.GGML_TYPE_IQ4_NL, "Q4_0": ggml.GGML_TYPE_Q4_0}
-BLOCK, BLOCK_BYTES = 32, 18  # of both: a float16 scale, then the codes
+FORMATS = ("q4_0", "q4_k", "q5_0", "q5_k", "q6_k", "q8_0", "iq4_nl")
 CONTEXT_BYTES = 16 << 20
 GRAPH_NODES = 4
+SAMPLE_ROWS = 61  # that ggml quantizes, slowly. They are repeated
 ROUNDS = 3  # in turn, so that a busy neighbour slows every contender alike
 
 
@@ -53,9 +58,13 @@ class Peer:
         self, harness: Harness, backend: Any, kind: int, layout: int, n: int, k: int
     ) -> None:
         self.backend, self.n, self.k = backend, n, k
-        random = np.random.default_rng(0)
-        blocks = random.integers(256, size=(n * k // BLOCK, BLOCK_BYTES), dtype=np.uint8)
-        blocks[:, :2] = random.random((len(blocks), 1)).astype(np.float16).view(np.uint8)
+        values = harness.random((SAMPLE_ROWS, k), FLOAT32)
+        sample = np.empty(SAMPLE_ROWS * ggml.ggml_row_size(kind, k), np.uint8)
+        source = values.ctypes.data_as(ctypes.POINTER(ctypes.c_float))
+        ggml.ggml_get_type_traits(kind).contents.from_float_ref(
+            source, sample.ctypes.data, values.size
+        )
+        blocks = np.resize(sample, n * ggml.ggml_row_size(kind, k))
         self.decoded = np.empty((n, k), np.float32)
         floats = self.decoded.ctypes.data_as(ctypes.POINTER(ctypes.c_float))
         ggml.ggml_get_type_traits(kind).contents.to_float(blocks.ctypes.data, floats, n * k)
@@ -84,19 +93,25 @@ class Peer:
         return graphs, harness.check("ggml", y, x @ self.decoded.T, LOOSE_TOLERANCE)
 
 
-def lines(harness: Harness, backend: Any, n: int, k: int, row_counts: list[int]) -> Iterator[str]:
-    q = fb.quantize(harness.random((n, k), FLOAT32))
-    copies, decoded = harness.copies(q), fb.dequantize(q)
+def lines(
+    harness: Harness, backend: Any, format: str, n: int, k: int, row_counts: list[int]
+) -> Iterator[str]:
+    ours = {}
+    for name in ("nf4", format):
+        layout = Layout(name, (n, k), FLOAT32)
+        q = _tensor.from_parts(layout, samples.random_parts(layout))
+        ours[f"fewbits {name}"] = harness.copies(q), fb.dequantize(q)
+    kind = getattr(ggml, f"GGML_TYPE_{format.upper()}")
     peers = {
-        f"ggml {name} {place}": Peer(harness, backend, kind, layout, n, k)
-        for name, kind in TYPES.items()
+        f"ggml {format} {place}": Peer(harness, backend, kind, layout, n, k)
         for place, layout in layouts(backend).items()
     }
     compute = functools.partial(ggml.ggml_backend_graph_compute, backend)
     for rows in row_counts:
-        x = harness.random((rows, k), FLOAT32)
-        error = harness.check("fewbits", fb.linear(x, q), x @ decoded.T, TOLERANCES["float32"])
-        contenders = {"fewbits NF4": (functools.partial(fb.linear, x), copies, error)}
+        x, contenders = harness.random((rows, k), FLOAT32), {}
+        for name, (copies, w) in ours.items():
+            error = harness.check(name, fb.linear(x, copies[0]), x @ w.T, TOLERANCES["float32"])
+            contenders[name] = (functools.partial(fb.linear, x), copies, error)
         for name, peer in peers.items():
             if peer.supported:
                 contenders[name] = (compute, *peer.prepare(harness, x))
@@ -109,16 +124,18 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--shapes", type=arguments.shapes, default="4096x4096,14336x4096")
     parser.add_argument("--rows", type=arguments.counts, default="1,8,64,512")
+    parser.add_argument("--formats", nargs="+", choices=FORMATS, default=["q4_0", "q4_k", "q8_0"])
     parser.add_argument("--threads", type=int, default=0)
     options = parser.parse_args()
-    if any(k % BLOCK for _, k in options.shapes):
-        parser.error(f"ggml needs K to be a multiple of {BLOCK}")
+    block = 256 if any(format.endswith("_k") for format in options.formats) else 32
+    if any(k % block for _, k in options.shapes):
+        parser.error(f"these formats need K to be a multiple of {block}")
     harness = Harness("cpu", peers=False, threads=options.threads)
     backend, threads = ggml.ggml_backend_cpu_init(), harness.backend.lib.fb_get_num_threads()
     ggml.ggml_backend_cpu_set_n_threads(backend, threads)
     print(f"ggml {ggml.ggml_version().decode()}, {threads} threads")
-    for n, k in options.shapes:
-        for line in lines(harness, backend, n, k, options.rows):
+    for (n, k), format in itertools.product(options.shapes, options.formats):
+        for line in lines(harness, backend, format, n, k, options.rows):
             print(line, flush=True)
 
 

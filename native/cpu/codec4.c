@@ -8,7 +8,7 @@
 
 /* Each fixed_one is the integer below 2^14 that rounds its levels best: NF4's to within 7.1e-5 of
  * their own size, and FP4's exactly. */
-static fb_code_book books[] = {
+static const fb_code_book books[] = {
     [FB_NF4] = {.levels = {FB_NF4_LEVELS},
                 .thresholds = {FB_NF4_THRESHOLDS},
                 .code_of_rank = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15},
@@ -17,17 +17,6 @@ static fb_code_book books[] = {
                 .thresholds = {FB_FP4_THRESHOLDS},
                 .code_of_rank = {FB_FP4_CODE_OF_RANK},
                 .fixed_one = 16320}};
-
-__attribute__((constructor)) static void split_levels(void) {
-  for (fb_code_book* book = books; book <= books + FB_FP4; book++)
-    for (int code = 0; code < FB_LEVELS_4BIT; code++) {
-      const int16_t fixed = (int16_t)roundf(book->levels[code] * book->fixed_one);
-      book->fixed_levels[code] = fixed;
-      for (int i = 0; i < 2; i++) book->fixed_bytes[i][code] = (uint8_t)((uint16_t)fixed >> 8 * i);
-      for (int i = 0; i < 4; i++)
-        book->level_bytes[i][code] = (uint8_t)(fb_float_bits(book->levels[code]) >> 8 * i);
-    }
-}
 
 const fb_code_book* fb_code_book_of(const fb_weight* weight) {
   for (const fb_code_book* book = books; book <= books + FB_FP4; book++)
@@ -73,7 +62,7 @@ static void decode_part(int32_t target, const fb_weight* weight, int64_t first, 
   const int64_t start = first & -FB_UNIT;
   if (start + FB_UNIT <= fb_element_count(weight)) {
     float unit[FB_UNIT];
-    fb_codec4_of(target)->decode(fb_code_book_of(weight), weight, start, FB_UNIT, unit, dtype);
+    fb_codec4_of(target)->decode(weight, start, FB_UNIT, unit, dtype);
     memcpy(out, fb_at(unit, first - start, dtype), (size_t)(count * fb_dtype_bytes(dtype)));
     return;
   }
@@ -91,8 +80,7 @@ void fb_decode_range_4bit(int32_t target, const fb_weight* weight, int64_t first
   const int64_t body = (count - head) & -FB_UNIT, done = head + body;
   if (head) decode_part(target, weight, first, head, out, dtype);
   if (body)
-    fb_codec4_of(target)->decode(fb_code_book_of(weight), weight, first + head, body,
-                                 fb_at(out, head, dtype), dtype);
+    fb_codec4_of(target)->decode(weight, first + head, body, fb_at(out, head, dtype), dtype);
   if (done < count)
     decode_part(target, weight, first + done, count - done, fb_at(out, done, dtype), dtype);
 }

@@ -1,8 +1,8 @@
-/* The 4-bit encoder and decoder, and what an instruction set adds to them. */
+/* The NF4 and FP4 encoder and the vector decoders, and what an instruction set adds to them. */
 #ifndef FEWBITS_CPU_CODEC4_H
 #define FEWBITS_CPU_CODEC4_H
 
-#include "cpu/elements.h"
+#include "cpu/scales.h"
 #include "cpu/targets.h"
 
 /* Kernels work on units of 32 elements, or 16 bytes of codes: no unit straddles two blocks. */
@@ -12,19 +12,11 @@ typedef struct fb_code_book {
   float levels[FB_LEVELS_4BIT];     /* by code */
   float thresholds[FB_LEVELS_4BIT]; /* ascending; the last is padding */
   uint8_t code_of_rank[FB_LEVELS_4BIT];
-  uint8_t level_bytes[4][FB_LEVELS_4BIT]; /* byte i of each level, for byte shuffles */
-  float fixed_one;                        /* the level 1 in fixed point */
-  int16_t fixed_levels[FB_LEVELS_4BIT];
-  uint8_t fixed_bytes[2][FB_LEVELS_4BIT];
+  float fixed_one; /* the level 1 in fixed point */
 } fb_code_book;
 
 /* The book with the weight's levels, or null. */
 const fb_code_book* fb_code_book_of(const fb_weight* weight);
-
-/* Whether the 4-bit kernels can read the weight. */
-FB_INLINE bool fb_has_code_book(const fb_weight* weight) {
-  return fb_is_flat_4bit(weight) && fb_code_book_of(weight);
-}
 
 /* The code of a normalised value. NaN gets that of +1. */
 FB_INLINE int fb_encode_value(const fb_code_book* book, float u) {
@@ -34,17 +26,14 @@ FB_INLINE int fb_encode_value(const fb_code_book* book, float u) {
   return book->code_of_rank[rank];
 }
 
-FB_INLINE int fb_block_shift(const fb_weight* weight) {
-  return __builtin_ctzll((unsigned long long)weight->blocksize);
-}
-
 typedef struct fb_codec4_kernels {
   /* Encodes whole blocks. */
   void (*encode)(const fb_code_book* book, const void* values, int64_t blocksize, int64_t blocks,
                  uint8_t* codes, float* scales, fb_dtype dtype);
-  /* As fb_decoder, for whole units. */
-  void (*decode)(const fb_code_book* book, const fb_weight* weight, int64_t first, int64_t count,
-                 void* out, fb_dtype dtype);
+  /* As fb_decoder, for whole units: of NF4's layout, and of any that the scale loader serves. */
+  void (*decode)(const fb_weight* weight, int64_t first, int64_t count, void* out, fb_dtype dtype);
+  void (*decode_blocks)(const fb_weight* weight, int64_t first, int64_t count, void* out,
+                        fb_dtype dtype);
 } fb_codec4_kernels;
 
 extern const fb_codec4_kernels fb_codec4_scalar, fb_codec4_neon, fb_codec4_avx2, fb_codec4_avx512;

@@ -81,15 +81,4 @@ FB_SPECIALISED void fb_prefetch_far(const void* address, int64_t ahead) {
   __builtin_prefetch((const void*)((uintptr_t)address + (uintptr_t)ahead), 0, 2);
 }
 
-/* fb_block_scale for parts at any address, and without a division for the usual nesting. */
-FB_INLINE float fb_stored_scale(const fb_weight* w, int64_t block) {
-  const int64_t run = w->nested_blocksize;
-  if (!run) return ((const fb_stored_float*)w->parts[FB_SCALES])[block];
-  const int64_t outer = run == FB_NESTED_BLOCKSIZE ? block / FB_NESTED_BLOCKSIZE : block / run;
-  return fb_unnest(((const fb_stored_float*)
-                        w->parts[FB_NESTED_TABLE])[((const uint8_t*)w->parts[FB_SCALES])[block]],
-                   ((const fb_stored_float*)w->parts[FB_NESTED_SCALES])[outer],
-                   *(const fb_stored_float*)w->parts[FB_NESTED_OFFSET]);
-}
-
 #endif

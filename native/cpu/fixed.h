@@ -1,28 +1,70 @@
-/* Tile kernels that multiply 4-bit weights by x in 16-bit fixed point.
+/* Tile kernels that multiply nibbles or integer bytes by x in 16-bit fixed point.
  *
- * A step is one register of codes, and each 128 bits of it are one unit. x is rounded per unit and
- * stored, for each step and then each row of a tile, as four registers of integers in the order in
- * which the kernel decodes weights, and one register of float32 scales. */
+ * A step is four registers of 16-bit levels, and each 128 bits of them are one unit. x is rounded
+ * per unit and stored, for each step and then each row of a tile, as four registers of integers in
+ * the order in which the kernel decodes weights, and one register of float32 scales.
+ *
+ * Zero points and mins stay out of that loop. They become an offset for each scale, which meets the
+ * sum of those elements of x as they were rounded: so the two terms cancel where they should. */
 #ifndef FEWBITS_CPU_FIXED_H
 #define FEWBITS_CPU_FIXED_H
 
 #include "cpu/codec4.h"
 
 enum {
-  FB_FIXED_ROWS = 8,      /* the most rows of x in a tile */
-  FB_FIXED_FEWEST = 2,    /* rows of x with which memory is the limit */
-  FB_FIXED_STREAMS = 4,   /* the most parts of the weight that are read side by side */
-  FB_BLEND_ROWS = 8,      /* the most rows of the weight that `blend` takes */
-  FB_FIXED_REGISTERS = 5, /* per step and row of x */
-  FB_FIXED_ONE = 16383    /* eight products of this size, a lane's share of a unit, fit in int32 */
+  FB_FIXED_ROWS = 8,       /* the most rows of x in a tile */
+  FB_FIXED_FEWEST = 2,     /* rows of x with which memory is the limit */
+  FB_FIXED_STREAMS = 4,    /* the most parts of the weight that are read side by side */
+  FB_ACCUMULATED_ROWS = 8, /* the most rows of the weight that `accumulate` takes */
+  FB_FIXED_REGISTERS = 5,  /* per step and row of x */
+  FB_FIXED_ONE = 16383     /* eight products of this size, a lane's share of a unit, fit in int32 */
 };
+
+/* What kernels are compiled for: the codes, and how many of them share a scale. With 16, the first
+ * two lanes of a unit hold its first half, and the other two its second. Counting nibbles
+ * are their own levels, which saves a set with slow look-ups half of its decoding. */
+#define FB_GEOMETRIES(X) \
+  X(FB_NIBBLES_64)       \
+  X(FB_NIBBLES_32)       \
+  X(FB_NIBBLES_16) X(FB_SIGNED_32) X(FB_SIGNED_16) X(FB_UNSIGNED_32) X(FB_COUNTING_32)
+
+#define FB_ENUMERATE(name) name,
+typedef enum fb_geometry { FB_GEOMETRIES(FB_ENUMERATE) FB_NO_GEOMETRY } fb_geometry;
+
+FB_SPECIALISED bool fb_has_bytes(fb_geometry g) { return g >= FB_SIGNED_32 && g <= FB_UNSIGNED_32; }
+FB_SPECIALISED bool fb_has_halves(fb_geometry g) { return g == FB_NIBBLES_16 || g == FB_SIGNED_16; }
+FB_SPECIALISED int fb_scale_shift(fb_geometry g) {
+  return g == FB_NIBBLES_64 ? FB_SHIFT_64 : fb_has_halves(g) ? FB_SHIFT_16 : FB_SHIFT_32;
+}
+
+/* The bytes of codes in so many units, and the scales. */
+FB_SPECIALISED int64_t fb_code_bytes(fb_geometry g, int64_t units) {
+  return units * FB_UNIT_BYTES << fb_has_bytes(g);
+}
+FB_SPECIALISED int64_t fb_scale_count(fb_geometry g, int64_t units) {
+  return units * FB_UNIT >> fb_scale_shift(g);
+}
+
+/* A weight as one set of kernels reads it. */
+typedef struct fb_fixed_format {
+  const fb_weight* weight;
+  const struct fb_fixed_kernels* kernels;
+  fb_geometry geometry;
+  bool scales_are_ready, has_offsets;
+  float level_step, largest_level; /* a level is an integer up to the second, times the first */
+  int16_t levels[FB_LEVELS_4BIT];  /* of nibbles */
+  uint8_t level_bytes[2][FB_LEVELS_4BIT]; /* the same, for byte shuffles */
+  /* Where NF4 would give element i of a unit, this weight gives order[i] ^ swaps_pairs. */
+  bool swaps_pairs, is_reordered;
+  uint8_t order[FB_UNIT];
+} fb_fixed_format;
 
 /* Consecutive rows of a weight. */
 typedef struct fb_fixed_rows {
-  const fb_code_book* book;
+  const fb_fixed_format* format;
   const uint8_t* codes;
-  const fb_stored_float* scales; /* one for 1 << scale_shift units; the shift is 0 or 1 */
-  int scale_shift;
+  const fb_stored_float* scales;
+  const float* offsets; /* as many as scales, if the format has them */
   int64_t count, units; /* `units` is a row's length */
 } fb_fixed_rows;
 
@@ -43,30 +85,55 @@ typedef struct fb_fixed_kernels {
   int lanes;
   int fewest_streams, streams;                /* up to FB_FIXED_FEWEST rows of x, and beyond */
   double decode_nanoseconds, row_nanoseconds; /* of a unit: once, and for each row of x */
-  /* Rounds one row of a tile of `m`. False if it holds values that fixed point cannot serve. */
-  bool (*pack)(const fb_code_book* book, const void* x, int64_t units, int m, char* packed,
-               fb_dtype dtype);
-  /* The scales of `count` blocks of a nested weight. */
-  void (*unnest)(const fb_weight* weight, int64_t block, int64_t count, float* scales);
-  void (*multiply)(const fb_fixed_tile* tile);
+  fb_scale_loader* load_scales;
+  void (*fill_order)(fb_fixed_format* format);
+  /* Rounds one row of a tile of `m`. With offsets, `sums` gets what each will meet. False if the
+   * row holds values that fixed point cannot serve. */
+  bool (*pack)(const fb_fixed_format* format, const void* x, int64_t units, int m, char* packed,
+               float* sums, fb_dtype dtype);
+  void (*multiply[FB_NO_GEOMETRY])(const fb_fixed_tile* tile); /* null for one that the set lacks */
+  /* Adds the offsets of whole rows to the tile's partial sums. Rows of `sums` end in zeros. */
+  void (*add_offsets)(const fb_fixed_tile* tile, const float* sums, int64_t stride);
   /* sums[i] is the sum of register i. It writes up to a multiple of `lanes`. */
   void (*reduce)(const float* partial, int64_t count, float* sums);
 
-  /* For matmul, or null. `blend` adds factors[j] * row j to `sums`, which are whole steps in an
-   * order and a scale of its own. `sort` turns `units` units of them into plain sums. */
-  void (*blend)(const fb_fixed_rows* w, const float* factors, float* sums);
-  void (*sort)(const fb_code_book* book, const float* sums, int64_t units, float* sorted);
+  /* For matmul, or null. `accumulate` adds factors[j] * row j, less its offsets, to `sums`: whole
+   * steps in an order and a scale of its own. `unshuffle` turns `units` units of them into plain
+   * sums. */
+  void (*accumulate)(const fb_fixed_rows* w, const float* factors, float* sums);
+  void (*unshuffle)(const fb_fixed_format* format, const float* sums, int64_t units, float* plain);
 } fb_fixed_kernels;
 
 extern const fb_fixed_kernels fb_fixed_avx2, fb_fixed_avx512, fb_fixed_vnni, fb_fixed_neon,
     fb_fixed_dotprod, fb_fixed_i8mm;
 
-/* Null if the target has none. */
-const fb_fixed_kernels* fb_fixed_of(int32_t target);
+/* FB_NO_GEOMETRY unless the rows are whole units, and the levels fit in fixed point. */
+fb_geometry fb_geometry_of(const fb_weight* weight);
 
-/* `count` whole rows, or `units` units of one, from element `first` on. Scales that cannot be used
- * as stored are written to `buffer`, which has room for one per unit. */
-fb_fixed_rows fb_fixed_rows_at(const fb_fixed_kernels* kernels, const fb_weight* weight,
-                               int64_t first, int64_t count, int64_t units, float* buffer);
+/* The target's fastest kernels for this weight and product, or null. */
+const fb_fixed_kernels* fb_fixed_of(int32_t target, const fb_weight* weight, fb_product product);
+
+void fb_describe_fixed(const fb_fixed_kernels* kernels, const fb_weight* weight,
+                       fb_fixed_format* format);
+
+/* `count` whole rows, or `units` units of one, from element `first` on. The buffers have room for
+ * their scales and offsets, and FB_SCALE_SLACK. */
+FB_SPECIALISED fb_fixed_rows fb_fixed_rows_at(const fb_fixed_format* f, int64_t first,
+                                              int64_t count, int64_t units, float* scales,
+                                              float* offsets) {
+  const uintptr_t* parts = f->weight->parts;
+  const int shift = fb_scale_shift(f->geometry);
+  fb_fixed_rows rows = {
+      f,      (const uint8_t*)parts[FB_CODES] + (first >> !fb_has_bytes(f->geometry)),
+      scales, offsets,
+      count,  units};
+  if (f->scales_are_ready)
+    rows.scales = (const fb_stored_float*)parts[FB_SCALES] + (first >> shift);
+  else
+    f->kernels->load_scales(
+        f->weight, &(fb_scale_request){first >> shift, count * units * FB_UNIT >> shift, shift,
+                                       true, scales, offsets});
+  return rows;
+}
 
 #endif

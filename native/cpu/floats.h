@@ -7,7 +7,7 @@
 
 enum {
   FB_STREAM_STEP = 16,   /* a multiple of every set's lanes */
-  FB_STREAM_ROWS = 4,    /* decoded rows that `dots` and `blend` take at a time */
+  FB_STREAM_ROWS = 4,    /* decoded rows that `dots` and `accumulate` take at a time */
   FB_STREAM_WIDTH = 1024 /* their stride */
 };
 
@@ -24,12 +24,13 @@ typedef struct fb_float_kernels {
   float (*largest)(const float* values, int64_t count);
 
   /* For i < m and j < FB_STREAM_ROWS, with `count` a multiple of FB_STREAM_STEP:
-   * dots:  sums[i][j] += x[i][:count] . w[j][:count]; the stride of sums is FB_STREAM_ROWS.
-   * blend: sums[i][:count] += x[i][j] * w[j][:count]; the stride of sums is FB_STREAM_WIDTH. */
+   * dots:       sums[i][j] += x[i][:count] . w[j][:count]; the stride of sums is FB_STREAM_ROWS.
+   * accumulate: sums[i][:count] += x[i][j] * w[j][:count]; the stride of sums is FB_STREAM_WIDTH.
+   */
   void (*dots)(const float* w, const float* x, int64_t x_stride, int64_t m, int64_t count,
                float* sums);
-  void (*blend)(const float* w, const float* x, int64_t x_stride, int64_t m, int64_t count,
-                float* sums);
+  void (*accumulate)(const float* w, const float* x, int64_t x_stride, int64_t m, int64_t count,
+                     float* sums);
 } fb_float_kernels;
 
 extern const fb_float_kernels fb_floats_scalar, fb_floats_neon, fb_floats_avx2, fb_floats_avx512;

@@ -3,6 +3,7 @@
 #include "cpu/int8.h"
 
 #include "cpu/formats.h"
+#include "cpu/scales.h"
 
 #define ENCODE_NANOSECONDS 0.25 /* per element */
 

@@ -3,6 +3,7 @@
 #include <stdlib.h>
 
 #include "cpu/int8.h"
+#include "cpu/scales.h"
 
 enum { OUTPUTS = FB_INT8_DOT_OUTPUTS, BLOCK = 16 /* outputs that share a line of y */ };
 

@@ -7,6 +7,7 @@
 #include <stdlib.h>
 
 #include "cpu/int8.h"
+#include "cpu/scales.h"
 
 enum {
   BATCH_ROWS = 512,

@@ -19,7 +19,8 @@ enum {
 typedef struct panel_job {
   const fb_problem* problem;
   const fb_panel_kernels* kernels;
-  int64_t per_word; /* elements */
+  fb_fixed_format format; /* for load_x and load_w */
+  int64_t per_word;       /* elements */
   int64_t words, chunks, x_tiles, item_outputs;
   float* x; /* [chunk][tile][word][tile_rows] */
   atomic_bool unsuitable;
@@ -76,7 +77,7 @@ static void pack_tiles(void* argument, int64_t begin, int64_t end, void* scratch
       const void* from = fb_at(p->x, (tile * height + i) * p->inputs + c.first, p->dtype);
       float* to = (float*)scratch + i * FB_PANEL_STRIDE;
       if (k->load_x) {
-        if (!k->load_x(p->weight, from, c.count, to, p->dtype)) job->unsuitable = true;
+        if (!k->load_x(&job->format, from, c.count, to, p->dtype)) job->unsuitable = true;
         continue;
       }
       if (k->element == FB_FLOAT32)
@@ -97,7 +98,7 @@ static void decode_run(const panel_job* job, int64_t row, int64_t col, int64_t c
   const int64_t cols = p->weight->cols, first = p->first + row * cols + col;
   fb_prefetch_weight(p->weight, first + PREFETCH_ROWS * cols, count);
   if (job->kernels->load_w)
-    job->kernels->load_w(p->weight, first, count, out);
+    job->kernels->load_w(&job->format, first, count, out);
   else
     p->decode(p->target, p->weight, first, count, out, job->kernels->element);
 }
@@ -205,6 +206,8 @@ static int64_t item_outputs(const fb_problem* p, const fb_panel_kernels* k) {
 
 static fb_status run_with(const fb_problem* p, const fb_panel_kernels* k) {
   panel_job job = {.problem = p, .kernels = k, .per_word = 4 / fb_dtype_bytes(k->element)};
+  if (k->load_w)
+    fb_describe_fixed(fb_fixed_of(p->target, p->weight, FB_LINEAR), p->weight, &job.format);
   job.words = words_of(k, p->inputs);
   job.chunks = fb_ceil_div(p->inputs, chunk_elements(k));
   job.x_tiles = fb_ceil_div(p->m, k->tile_rows);
@@ -235,10 +238,12 @@ const fb_multiplier fb_panel = {NULL, panel_cost, panel_run};
 
 static const fb_panel_kernels* fixed_kernels(const fb_problem* p) {
   const int32_t t = p->target;
-  const fb_panel_kernels* both = FB_VNNI_OR(
+  const fb_panel_kernels* all = FB_VNNI_OR(
       t, fb_fixed_panels_vnni,
       FB_AVX512_OR(t, fb_fixed_panels_avx512, FB_AVX2_OR(t, fb_fixed_panels_avx2, NULL)));
-  return both && cost_with(p, both + 1) < cost_with(p, both) ? both + 1 : both;
+  if (!all) return NULL;
+  const fb_panel_kernels* both = all + fb_fixed_panel_index(p->weight);
+  return cost_with(p, both + 1) < cost_with(p, both) ? both + 1 : both;
 }
 
 static bool fixed_supports(const fb_problem* p) { return fb_fixed.supports(p) && fixed_kernels(p); }

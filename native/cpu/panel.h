@@ -6,8 +6,7 @@
 #ifndef FEWBITS_CPU_PANEL_H
 #define FEWBITS_CPU_PANEL_H
 
-#include "cpu/elements.h"
-#include "cpu/pool.h"
+#include "cpu/fixed.h"
 
 enum {
   FB_PANEL_DEPTH = 256,
@@ -35,16 +34,21 @@ typedef struct fb_panel_kernels {
   void (*enter)(void);
   void (*leave)(void);
   /* For linear, these may fill a row in place of `element`, the decoder and `prepare`. */
-  bool (*load_x)(const fb_weight* weight, const void* x, int64_t count, float* row, fb_dtype dtype);
-  void (*load_w)(const fb_weight* weight, int64_t first, int64_t count, float* row);
+  bool (*load_x)(const fb_fixed_format* format, const void* x, int64_t count, float* row,
+                 fb_dtype dtype);
+  void (*load_w)(const fb_fixed_format* format, int64_t first, int64_t count, float* row);
 } fb_panel_kernels;
 
 extern const fb_panel_kernels fb_panel_scalar, fb_panel_neon, fb_panel_avx2, fb_panel_avx512,
     fb_panel_bfdot, fb_panel_avx512bf16, fb_panel_amx, fb_panel_amx_split;
 
-/* Each has a tile of one register of rows, and one of two. */
-extern const fb_panel_kernels fb_fixed_panels_avx2[2], fb_fixed_panels_avx512[2],
-    fb_fixed_panels_vnni[2];
+extern const fb_panel_kernels fb_fixed_panels_avx2[], fb_fixed_panels_avx512[],
+    fb_fixed_panels_vnni[];
+
+/* Where those lists have a weight's tile of one register of rows. Its tile of two comes next. */
+FB_INLINE int fb_fixed_panel_index(const fb_weight* w) {
+  return 4 * (fb_grain_shift(w) == FB_SHIFT_16) + 2 * fb_has_offsets(w);
+}
 
 FB_SPECIALISED void fb_prefetch_share(uintptr_t ahead, int tile_size, int panel_outputs) {
   const int bytes = FB_PANEL_DEPTH * tile_size / panel_outputs * (int)sizeof(float);

@@ -1,4 +1,5 @@
-/* The kernel table, and the steps that all its rows share: bias, groups and long batches. */
+/* The rows of products.h's kernel table, and the steps that they all share: bias, groups and long
+ * batches. */
 #include "cpu/products.h"
 
 #include <stdlib.h>
@@ -81,11 +82,15 @@ static fb_status launch(const fb_multiplier* multiplier, const fb_plan* plan,
 }
 
 static const fb_multiplier* cheapest(const fb_problem* p) {
-  const fb_multiplier* best = &fb_stream;
-  const fb_multiplier* const others[] = {&fb_panel, &fb_fixed, &fb_fixed_panel,
-                                         &fb_slabs, &fb_pairs, &fb_amx};
-  for (size_t i = 0; i < sizeof others / sizeof *others; i++)
-    if (can_run(others[i], p) && others[i]->cost(p) < best->cost(p)) best = others[i];
+#define ADDRESS(name, set) &fb_##name,
+  static const fb_multiplier* const rows[] = {FB_MULTIPLIERS(ADDRESS) NULL};
+  const fb_multiplier* best = NULL;
+  double least = 0;
+  for (const fb_multiplier* const* row = rows; *row; row++) {
+    if (!can_run(*row, p)) continue;
+    const double cost = (*row)->cost(p);
+    if (!best || cost < least) best = *row, least = cost;
+  }
   return best;
 }
 
@@ -108,7 +113,7 @@ static bool supports(const fb_multiplier* multiplier, const fb_plan* plan) {
   return !fb_quantizes_activations(plan) && can_run(multiplier, &p);
 }
 
-#define DEFINE_ROW(name)                                                                  \
+#define DEFINE_ROW(name, set)                                                             \
   static bool name##_supports(const fb_plan* plan) { return supports(&fb_##name, plan); } \
   static double name##_cost(fb_plan* plan) { return estimate(&fb_##name, plan); }         \
   static fb_status name##_launch(const fb_context* context, const fb_plan* plan,          \
@@ -116,21 +121,12 @@ static bool supports(const fb_multiplier* multiplier, const fb_plan* plan) {
     (void)context;                                                                        \
     return launch(&fb_##name, plan, operands);                                            \
   }
-#define ROW(name, suffix) {#name suffix, name##_supports, name##_cost, name##_launch}
+#define ROW(name, set) {#name set, name##_supports, name##_cost, name##_launch},
 
-DEFINE_ROW(mixed)
-DEFINE_ROW(fixed)
-DEFINE_ROW(fixed_panel)
-DEFINE_ROW(slabs)
-DEFINE_ROW(stream)
-DEFINE_ROW(panel)
-DEFINE_ROW(pairs)
-DEFINE_ROW(amx)
+DEFINE_ROW(mixed, "")
+FB_MULTIPLIERS(DEFINE_ROW)
 
-/* A tie goes to the earlier row. A row that needs an instruction set has it in its name. */
-static const fb_kernel kernels[] = {ROW(mixed, ""),      ROW(fixed, ""),  ROW(fixed_panel, "_avx2"),
-                                    ROW(slabs, ""),      ROW(stream, ""), ROW(panel, ""),
-                                    ROW(pairs, "_bf16"), ROW(amx, ""),    {0}};
+static const fb_kernel kernels[] = {ROW(mixed, "") FB_MULTIPLIERS(ROW){0}};
 
 const fb_kernel* const fb_kernel_sections[] = {kernels, fb_int8_kernels, NULL};
 

@@ -31,8 +31,15 @@ typedef struct fb_multiplier {
   fb_status (*run)(const fb_problem* problem);
 } fb_multiplier;
 
-extern const fb_multiplier fb_fixed, fb_fixed_panel, fb_slabs, fb_stream, fb_panel, fb_pairs,
-    fb_amx;
+/* The kernel table. A row is an fb_multiplier, fb_<name>, and the instruction set that it needs. A
+ * tie goes to the earlier row. */
+#define FB_MULTIPLIERS(ROW) \
+  ROW(fixed, "")            \
+  ROW(fixed_panel, "_avx2") \
+  ROW(slabs, "") ROW(stream, "") ROW(panel, "") ROW(pairs, "_bf16") ROW(amx, "")
+
+#define FB_DECLARE_MULTIPLIER(name, set) extern const fb_multiplier fb_##name;
+FB_MULTIPLIERS(FB_DECLARE_MULTIPLIER)
 
 /* Where the narrower kernels turn when they meet values outside their range. */
 fb_status fb_multiply_in_float32(const fb_problem* problem);
@@ -46,16 +53,14 @@ FB_INLINE fb_problem fb_rows_of(const fb_problem* p, int64_t row, int64_t count)
   return part;
 }
 
-/* Asks for the codes of `count` elements, which may lie past the weight's end, and for the first
- * scale of NF4 or FP4. */
+/* Asks for the codes of `count` elements, which may lie past the weight's end, and for their first
+ * scale. */
 FB_SPECIALISED void fb_prefetch_weight(const fb_weight* w, int64_t first, int64_t count) {
   const int packed = fb_is_4bit(w);
   for (int64_t at = 0; at < count >> packed; at += FB_CACHE_LINE)
     fb_prefetch((const void*)w->parts[FB_CODES], (first >> packed) + at);
   fb_prefetch((const void*)w->parts[FB_CODES], (first + count - 1) >> packed);
-  if (w->format.codes == FB_HIGH_NIBBLE_FIRST)
-    fb_prefetch((const void*)w->parts[FB_SCALES],
-                (first >> fb_block_shift(w)) * (w->nested_blocksize ? 1 : 4));
+  fb_prefetch_scales(w, first, 0);
 }
 
 /* Adds the bias to `count` sums, and rounds them into row `row` of y from column `output` on. */

@@ -67,7 +67,7 @@ static void matmul_strip(const streaming* job, int64_t col, int64_t count, buffe
     const int64_t end = fb_min(p->inputs, first + ROWS_PER_SUM);
     for (int64_t row = first; row < end; row += FB_STREAM_ROWS) {
       const int64_t width = decode_tile(p, row, end - row, col, count, b->w);
-      kernels->blend(b->w, job->x + row, job->x_stride, p->m, width, b->sums);
+      kernels->accumulate(b->w, job->x + row, job->x_stride, p->m, width, b->sums);
     }
     for (int64_t at = 0; at < p->m * FB_STREAM_WIDTH; at += FB_STREAM_WIDTH)
       kernels->narrow(b->sums + at, first ? b->totals + at : NULL, b->totals + at, count,

@@ -76,10 +76,23 @@ static void decode_range_scalar(int32_t target, const fb_weight* weight, int64_t
   }
 }
 
+static void decode_range_blocks(int32_t target, const fb_weight* weight, int64_t first,
+                                int64_t count, void* out, fb_dtype dtype) {
+  const int64_t head = fb_min(count, -first & (FB_UNIT - 1));
+  const int64_t body = (count - head) & -FB_UNIT, done = head + body;
+  if (head) decode_range_scalar(target, weight, first, head, out, dtype);
+  if (body)
+    fb_codec4_of(target)->decode_blocks(weight, first + head, body, fb_at(out, head, dtype), dtype);
+  if (done < count)
+    decode_range_scalar(target, weight, first + done, count - done, fb_at(out, done, dtype), dtype);
+}
+
 fb_decoder* fb_decoder_of(const fb_weight* weight) {
-  if (fb_has_code_book(weight)) return fb_decode_range_4bit;
+  if (fb_is_flat_4bit(weight)) return fb_decode_range_4bit;
   if (fb_is_llm_int8(weight)) return fb_decode_range_int8;
-  return fb_is_dynamic8(weight) ? fb_decode_range_dynamic8 : decode_range_scalar;
+  if (fb_is_dynamic8(weight)) return fb_decode_range_dynamic8;
+  const bool in_grains = fb_grain_shift(weight) >= FB_SHIFT_16 && !weight->format.permuted;
+  return in_grains && weight->format.codes != FB_LOOKUP ? decode_range_blocks : decode_range_scalar;
 }
 
 typedef struct decoding {

@@ -73,9 +73,10 @@ def test_parts_at_any_alignment(backend, format):
 @pytest.mark.parametrize(
     "number", ["int8", "uint8", "e4m3", "e8m0", "e8m0_half", "float16", "bfloat16"]
 )
-def test_every_stored_scale(backend, number):
+@pytest.mark.parametrize("size", [8, 32])  # a scalar decoder's, and a vector one's
+def test_every_stored_scale(backend, number, size):
     count = 2**16 if number.endswith("16") else 256
-    layout = Layout(Format("scales", "int8", number, 8), (1, 8 * count), np.dtype(np.float32))
+    layout = Layout(Format("scales", "int8", number, size), (1, size * count), np.dtype(np.float32))
     dtype = layout.parts()["scales"][1]
     scales = np.arange(count, dtype=f"u{dtype.itemsize}").view(dtype)
     parts = {"codes": np.ones(layout.shape, np.int8), "scales": scales}

@@ -1,9 +1,11 @@
 """What the narrow kernels must not get wrong, and what the number of threads must not change."""
 
 import fewbits as fb
+import format_cases
 import numpy as np
 import pytest
 import reference
+from fewbits import _tensor
 from fewbits._ops.products import UnsupportedError, force_kernel, kernel_names
 
 WIDE_DTYPES = [np.dtype(np.float32), reference.BFLOAT16]
@@ -55,6 +57,47 @@ def test_every_level_keeps_the_bound_when_errors_line_up(cpu, format):
     w = np.tile(reference.TABLES[format][:, None], (32, 512))
     w[:, 0] = 1
     check_products(cpu, np.ones((2, 512), np.float32), fb.quantize(w, format, blocksize=512))
+
+
+IN_FIXED_POINT = ["gptq", "mxfp4", "nvfp4", "q4_0", "q4_k", "q5_1", "q6_k", "q8_0", "w8a8"]
+
+
+@pytest.mark.parametrize("format", IN_FIXED_POINT)
+def test_one_row_takes_the_fixed_point_kernels(cpu, format):
+    if cpu.name == "cpu-scalar":
+        pytest.skip("they need vector instructions")
+    q, x = format_cases.random_weight(format, (512, 512)), reference.gaussian((1, 512))
+    for function, kernel in (fb.linear, "fixed"), (fb.matmul, "slabs"):
+        with force_kernel(None) as forcing:
+            function(x, q)
+        assert forcing.plans[0].kernel == kernel
+
+
+@pytest.mark.parametrize("format", IN_FIXED_POINT)
+@pytest.mark.parametrize("byte", [0x00, 0x7F, 0x80, 0xFF])
+def test_extreme_codes_and_inputs_do_not_overflow(cpu, format, byte):
+    q = format_cases.random_weight(format, (256, 256))
+    codes = np.full(q._parts["codes"].shape, byte, np.uint8).view(q._parts["codes"].dtype)
+    q = _tensor.from_parts(q._layout, q._parts | {"codes": codes})
+    check_products(cpu, np.full((3, 256), [[1], [-1], [1e3]], np.float32), q)
+    check_products(cpu, np.full((1, 256), 1e35, np.float32), q)
+
+
+@pytest.mark.parametrize("format", ["gptq", "nvfp4", "q4_k", "q6_k"])
+def test_long_rows_with_any_number_of_threads(cpu, format):
+    """Their scales are loaded in several chunks, which start inside a run."""
+    q, x = format_cases.random_weight(format, (37, 8960)), reference.gaussian((9, 8960))
+    w = reference.decode(q.to_dict("w"))
+    for rows in x[:1], x:
+        fb.set_num_threads(1)
+        alone = by_each_kernel(cpu, fb.linear, rows, q)
+        fb.set_num_threads(3)
+        for name, y in by_each_kernel(cpu, fb.linear, rows, q).items():
+            reference.assert_same_bits(y, alone[name])
+            assert (
+                reference.relative_error(y, reference.product(rows, w))
+                < reference.TOLERANCE["float32"]
+            ), name
 
 
 @pytest.mark.parametrize("dtype", reference.DTYPES, ids=str)

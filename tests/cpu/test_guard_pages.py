@@ -8,6 +8,7 @@ import itertools
 import mmap
 
 import fewbits as fb
+import format_cases
 import numpy as np
 import pytest
 import reference
@@ -23,10 +24,10 @@ LAYOUTS = [
     ("nf4", {"blocksize": 256, "nested": True}),
     ("dynamic8", {}),
     ("int8", {}),
+    ("int4", {"symmetric": False, "blocksize": 32}),
+    ("nvfp4", {}),
+    ("fp8", {}),
 ]
-each_layout = pytest.mark.parametrize(
-    ("format", "options"), LAYOUTS, ids=["nf4", "fp4-32", "nf4-256", "dynamic8", "int8"]
-)
 
 
 class Guards:
@@ -69,9 +70,11 @@ def guards(request):
     return Guards(request.param == "end")
 
 
-@each_layout
+@pytest.mark.parametrize(("format", "options"), LAYOUTS, ids=str)
 def test_codecs(cpu, guards, format, options):
     for shape, dtype in itertools.product(SHAPES, reference.DTYPES):
+        if not format_cases.fits(format, shape[1]):
+            continue
         values = reference.varied(shape, dtype)
         q = fb.quantize(values, format, **options)
         weight = guards.weight(cpu, q, np.ones_like)
@@ -101,19 +104,37 @@ def plans(weight, backward, m, dtype):
             continue
 
 
-@each_layout
+@pytest.mark.parametrize(("format", "options"), LAYOUTS[:5], ids=str)
 @pytest.mark.parametrize("backward", [False, True], ids=["linear", "matmul"])
 def test_products(cpu, guards, format, options, backward):
+    made = [fb.quantize(reference.varied(shape), format, **options) for shape in SHAPES]
+    check_products(cpu, guards, made, backward, (1, 2, 7, 8, 35))
+
+
+@pytest.mark.parametrize("format", sorted(set(format_cases.FORMATS) - set(reference.FORMATS)))
+def test_every_other_format(cpu, guards, format):
+    shapes = [(5, 32), (18, 96), (35, 576), (3, 256), (21, 768)]
+    made = [
+        format_cases.random_weight(format, s) for s in shapes if format_cases.fits(format, s[1])
+    ]
+    for q, dtype in zip(made, itertools.cycle(reference.DTYPES)):
+        out = guards.output(q.shape, dtype)
+        weights.dequantize(guards.weight(cpu, q), out.ctypes.data, dtype, 0)
+        reference.assert_same_bits(out, reference.decode(q.to_dict("w")).astype(dtype))
+    check_products(cpu, guards, made, False, (1, 5, 35))
+    check_products(cpu, guards, made, True, (2,))
+
+
+def check_products(cpu, guards, made, backward, row_counts):
     dtypes = itertools.cycle(reference.DTYPES)
-    for shape in SHAPES:
-        q = fb.quantize(reference.varied(shape), format, **options)
-        weight, w = guards.weight(cpu, q), reference.decode(q.to_dict("w"))
+    for q in made:
+        weight, w, shape = guards.weight(cpu, q), reference.decode(q.to_dict("w")), q.shape
         inputs, outputs = shape if backward else shape[::-1]
-        for m, dtype in zip((1, 2, 7, 8, 35), dtypes, strict=False):
+        for m, dtype in zip(row_counts, dtypes, strict=False):
             x = guards.copy(reference.gaussian((m, inputs), dtype))
             bias = None if backward else guards.copy(reference.gaussian(outputs, dtype, 1))
             expected = reference.product(x, w, bias, backward=backward)
-            rounds_x = format == "int8" and not backward
+            rounds_x = q._layout.is_llm_int8 and not backward
             factor = reference.INT8_TOLERANCE if rounds_x else reference.TOLERANCE[dtype.name]
             bound = factor * (reference.product_bound(x, w, backward=backward) + abs(expected))
             found = list(plans(weight, backward, m, dtype))

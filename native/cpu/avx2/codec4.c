@@ -3,7 +3,7 @@
  */
 #include "cpu/codec4.h"
 
-#include "cpu/avx2/vector.h"
+#include "cpu/avx2/words.h"
 
 FB_SPECIALISED __m256i both_halves(const void* bytes) {
   return _mm256_broadcastsi128_si256(_mm_loadu_si128(bytes));
@@ -53,18 +53,29 @@ typedef struct decoder {
   __m256 scale;
 } decoder;
 
-FB_SPECIALISED decoder make_decoder(const fb_code_book* book, float scale, fb_dtype dtype) {
+FB_SPECIALISED decoder make_decoder(const float* levels, float scale, fb_dtype dtype) {
   decoder d = {.scale = fb_vset(scale)};
   if (dtype == FB_FLOAT32) {
-    FB_UNROLL
-    for (int i = 0; i < 4; i++) d.planes[i] = both_halves(book->level_bytes[i]);
+    const __m256i transpose = _mm256_broadcastsi128_si256(
+        _mm_setr_epi8(0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15));
+    const __m256i low = _mm256_shuffle_epi8(_mm256_loadu_si256((const void*)levels), transpose);
+    const __m256i high =
+        _mm256_shuffle_epi8(_mm256_loadu_si256((const void*)(levels + FB_LANES)), transpose);
+    const __m256i first = _mm256_permute2x128_si256(low, high, 0x20),
+                  second = _mm256_permute2x128_si256(low, high, 0x31);
+    const __m256i early = _mm256_unpacklo_epi32(first, second),
+                  late = _mm256_unpackhi_epi32(first, second);
+    d.planes[0] = _mm256_permute4x64_epi64(early, 0x88);
+    d.planes[1] = _mm256_permute4x64_epi64(early, 0xdd);
+    d.planes[2] = _mm256_permute4x64_epi64(late, 0x88);
+    d.planes[3] = _mm256_permute4x64_epi64(late, 0xdd);
     return d;
   }
   const __m128i split = _mm_setr_epi8(0, 2, 4, 6, 8, 10, 12, 14, 1, 3, 5, 7, 9, 11, 13, 15);
   __m128i halves[2];
   FB_UNROLL
   for (int i = 0; i < 2; i++) {
-    const __m256 values = fb_vmul(_mm256_loadu_ps(book->levels + i * FB_LANES), d.scale);
+    const __m256 values = fb_vmul(_mm256_loadu_ps(levels + i * FB_LANES), d.scale);
     halves[i] = _mm_shuffle_epi8(fb_vnarrow(values, dtype), split);
   }
   d.planes[0] = _mm256_broadcastsi128_si256(_mm_unpacklo_epi64(halves[0], halves[1]));

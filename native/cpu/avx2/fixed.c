@@ -12,6 +12,7 @@
 #define WORD_NANOSECONDS 0.18
 #define FEWEST_STREAMS 2
 #define STREAMS 1
+#define GEOMETRIES FB_NO_GEOMETRY
 #define DECODE_NANOSECONDS 0.7
 #define ROW_NANOSECONDS 0.65
 
@@ -33,13 +34,22 @@ FB_SPECIALISED void store_unit(const fb_vector* values, float scale, char* out) 
 
 typedef struct tables {
   __m256i low, high;
-  int scale_shift;
+  fb_geometry geometry;
 } tables;
 
-FB_SPECIALISED tables make_tables(const fb_code_book* book, int scale_shift) {
-  return (tables){_mm256_broadcastsi128_si256(_mm_loadu_si128((const void*)book->fixed_bytes[0])),
-                  _mm256_broadcastsi128_si256(_mm_loadu_si128((const void*)book->fixed_bytes[1])),
-                  scale_shift};
+FB_SPECIALISED __m256i both_halves(const void* bytes) {
+  return _mm256_broadcastsi128_si256(_mm_loadu_si128(bytes));
+}
+
+FB_SPECIALISED tables make_tables(const fb_fixed_format* f, fb_geometry g) {
+  return (tables){both_halves(f->level_bytes[0]), both_halves(f->level_bytes[1]), g};
+}
+
+/* For two scales to a unit, its even groups of four elements go first. A word of counting nibbles
+ * gives its first pair to registers 0 and 2, and its second to the others. */
+FB_SPECIALISED int source_of(fb_geometry g, int i) {
+  if (g == FB_COUNTING_32) return i % 16 / 2 * 4 + i / 16 * 2 + i % 2;
+  return fb_has_halves(g) ? i % 16 / 4 * 8 + i / 16 * 4 + i % 4 : i;
 }
 
 typedef struct weights {
@@ -47,23 +57,73 @@ typedef struct weights {
   fb_vector scales;
 } weights;
 
-FB_SPECIALISED weights decode_step(const tables* t, const uint8_t* codes,
-                                   const fb_stored_float* scales, int units) {
-  const __m256i bytes = units == 2
-                            ? _mm256_loadu_si256((const void*)codes)
-                            : _mm256_broadcastsi128_si256(_mm_loadu_si128((const void*)codes));
-  weights w;
-  w.scales = fb_vset(scales[0]);
-  if (units == 2 && !t->scale_shift) w.scales = _mm256_blend_ps(w.scales, fb_vset(scales[1]), 0xf0);
+FB_SPECIALISED fb_vector step_scales(fb_geometry g, const fb_stored_float* scales, int units) {
+  if (fb_has_halves(g)) {
+    const __m256i stored = units == 2
+                               ? both_halves(scales)
+                               : _mm256_broadcastq_epi64(_mm_loadl_epi64((const void*)scales));
+    return _mm256_permutevar_ps((__m256)stored, _mm256_setr_epi32(0, 0, 1, 1, 2, 2, 3, 3));
+  }
+  const fb_vector first = fb_vset(scales[0]);
+  return units == 2 && g != FB_NIBBLES_64 ? _mm256_blend_ps(first, fb_vset(scales[1]), 0xf0)
+                                          : first;
+}
+
+FB_SPECIALISED void decode_nibbles(const tables* t, const uint8_t* codes, int units,
+                                   __m256i* levels) {
+  static const uint8_t groups[] = {0, 1, 4, 5, 8, 9, 12, 13, 2, 3, 6, 7, 10, 11, 14, 15};
+  __m256i bytes = units == 2 ? _mm256_loadu_si256((const void*)codes) : both_halves(codes);
+  if (t->geometry == FB_COUNTING_32) {
+    const __m256i nibble = _mm256_set1_epi16(15);
+    levels[0] = _mm256_srli_epi16(bytes, 4) & nibble;
+    levels[1] = _mm256_srli_epi16(bytes, 12);
+    levels[2] = bytes & nibble;
+    levels[3] = _mm256_srli_epi16(bytes, 8) & nibble;
+    return;
+  }
+  if (fb_has_halves(t->geometry)) bytes = _mm256_shuffle_epi8(bytes, both_halves(groups));
   FB_UNROLL
   for (int odd = 0; odd < 2; odd++) {
     const __m256i index =
         _mm256_and_si256(odd ? bytes : _mm256_srli_epi16(bytes, 4), _mm256_set1_epi8(15));
     const __m256i low = _mm256_shuffle_epi8(t->low, index);
     const __m256i high = _mm256_shuffle_epi8(t->high, index);
-    w.levels[2 * odd] = _mm256_unpacklo_epi8(low, high);
-    w.levels[2 * odd + 1] = _mm256_unpackhi_epi8(low, high);
+    levels[2 * odd] = _mm256_unpacklo_epi8(low, high);
+    levels[2 * odd + 1] = _mm256_unpackhi_epi8(low, high);
   }
+}
+
+FB_SPECIALISED void decode_bytes(const tables* t, const uint8_t* codes, int units,
+                                 __m256i* levels) {
+  __m256i bytes[2];
+  FB_UNROLL
+  for (int i = 0; i < 2; i++) {
+    bytes[i] = both_halves(codes + i * FB_UNIT / 2);
+    if (units == 2)
+      bytes[i] = _mm256_blend_epi32(bytes[i], both_halves(codes + FB_UNIT + i * FB_UNIT / 2), 0xf0);
+  }
+  if (fb_has_halves(t->geometry)) {
+    const __m256 first = (__m256)bytes[0], second = (__m256)bytes[1];
+    bytes[0] = (__m256i)_mm256_shuffle_ps(first, second, 0x88);
+    bytes[1] = (__m256i)_mm256_shuffle_ps(first, second, 0xdd);
+  }
+  FB_UNROLL
+  for (int i = 0; i < 2; i++) {
+    const bool is_signed = t->geometry != FB_UNSIGNED_32;
+    levels[i] = is_signed ? _mm256_srai_epi16(_mm256_slli_epi16(bytes[i], 8), 8)
+                          : _mm256_and_si256(bytes[i], _mm256_set1_epi16(255));
+    levels[2 + i] = is_signed ? _mm256_srai_epi16(bytes[i], 8) : _mm256_srli_epi16(bytes[i], 8);
+  }
+}
+
+FB_SPECIALISED weights decode_step(const tables* t, const uint8_t* codes,
+                                   const fb_stored_float* scales, int units) {
+  weights w;
+  w.scales = step_scales(t->geometry, scales, units);
+  if (fb_has_bytes(t->geometry))
+    decode_bytes(t, codes, units, w.levels);
+  else
+    decode_nibbles(t, codes, units, w.levels);
   return w;
 }
 

@@ -46,4 +46,14 @@ FB_SPECIALISED void fb_vstore_codes(uint8_t* codes, fb_words a) {
                                                     _mm256_extracti128_si256(bytes, 1)));
 }
 
+FB_SPECIALISED fb_words fb_vload_signed(const uint8_t* codes) {
+  return (fb_words)_mm256_cvtepi8_epi32(_mm_loadl_epi64((const void*)codes));
+}
+
+FB_SPECIALISED fb_vector fb_vload_e4m3(const uint8_t* codes) {
+  const __m128i bits = _mm_slli_epi16(_mm_cvtepi8_epi16(_mm_loadl_epi64((const void*)codes)), 7);
+  const __m128i carry = _mm_add_epi16(bits, _mm_set1_epi16(0x80)) & _mm_set1_epi16(0x4000);
+  return _mm256_cvtph_ps(bits ^ carry) * 256.0f;
+}
+
 #endif

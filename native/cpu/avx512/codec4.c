@@ -1,7 +1,7 @@
 /* Sixteen thresholds or levels fill one register, so each look-up is a single permute. */
 #include "cpu/codec4.h"
 
-#include "cpu/avx512/vector.h"
+#include "cpu/avx512/words.h"
 
 typedef struct encoder {
   __m512 thresholds;
@@ -35,8 +35,8 @@ FB_SPECIALISED void encode_unit(const encoder* e, const void* values, fb_vector 
 /* The block's sixteen values in the dtype; twice over if they are 16-bit. */
 typedef __m512i decoder;
 
-FB_SPECIALISED decoder make_decoder(const fb_code_book* book, float scale, fb_dtype dtype) {
-  const __m512 values = fb_vmul(_mm512_loadu_ps(book->levels), fb_vset(scale));
+FB_SPECIALISED decoder make_decoder(const float* levels, float scale, fb_dtype dtype) {
+  const __m512 values = fb_vmul(_mm512_loadu_ps(levels), fb_vset(scale));
   if (dtype == FB_FLOAT32) return _mm512_castps_si512(values);
   return _mm512_broadcast_i64x4(fb_vnarrow(values, dtype));
 }

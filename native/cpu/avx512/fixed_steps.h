@@ -25,13 +25,18 @@ FB_SPECIALISED void store_unit(const fb_vector* values, float scale, char* out) 
 typedef struct tables {
   __m512i levels; /* twice over, since the permute reads five bits of an index */
   __m512i scale_of_lane;
-  int scale_shift;
+  fb_geometry geometry;
 } tables;
 
-FB_SPECIALISED tables make_tables(const fb_code_book* book, int scale_shift) {
-  const __m512i unit_of_lane = _mm512_setr_epi32(0, 0, 0, 0, 1, 1, 1, 1, 2, 2, 2, 2, 3, 3, 3, 3);
-  return (tables){_mm512_broadcast_i64x4(_mm256_loadu_si256((const void*)book->fixed_levels)),
-                  _mm512_srlv_epi32(unit_of_lane, _mm512_set1_epi32(scale_shift)), scale_shift};
+FB_SPECIALISED tables make_tables(const fb_fixed_format* f, fb_geometry g) {
+  return (tables){_mm512_broadcast_i64x4(_mm256_loadu_si256((const void*)f->levels)),
+                  (__m512i)(fb_vcount_from(0) * 8 >> fb_scale_shift(g)), g};
+}
+
+/* Of bytes, a lane of the first two registers holds four neighbours, and of the others the next
+ * four. */
+FB_SPECIALISED int source_of(fb_geometry g, int i) {
+  return fb_has_bytes(g) ? (i & ~6) | (i & 2) << 1 | (i & 4) >> 1 : i;
 }
 
 typedef struct weights {
@@ -39,20 +44,46 @@ typedef struct weights {
   fb_vector scales;
 } weights;
 
+FB_SPECIALISED fb_vector step_scales(const tables* t, const fb_stored_float* scales, int units) {
+  const int64_t count = fb_scale_count(t->geometry, units);
+  const __m512 stored =
+      units < 4
+          ? _mm512_castps256_ps512(_mm256_maskz_loadu_ps((__mmask8)((1 << count) - 1), scales))
+      : count == 8 ? _mm512_castps256_ps512(_mm256_loadu_ps((const void*)scales))
+      : count == 4 ? _mm512_castps128_ps512(_mm_loadu_ps((const void*)scales))
+                   : _mm512_castps128_ps512(_mm_castsi128_ps(_mm_loadl_epi64((const void*)scales)));
+  return _mm512_permutexvar_ps(t->scale_of_lane, stored);
+}
+
+/* A register of codes, or as much of one as there are bytes left. */
+FB_SPECIALISED __m512i load_codes(const uint8_t* codes, int64_t bytes) {
+  return bytes >= 64 ? _mm512_loadu_si512(codes)
+                     : _mm512_maskz_loadu_epi64((__mmask8)((1 << fb_max(bytes, 0) / 8) - 1), codes);
+}
+
 FB_SPECIALISED weights decode_step(const tables* t, const uint8_t* codes,
                                    const fb_stored_float* scales, int units) {
-  const __m512i words = units == 4
-                            ? _mm512_loadu_si512(codes)
-                            : _mm512_maskz_loadu_epi64((__mmask8)((1 << 2 * units) - 1), codes);
-  const __m128 stored =
-      units < 4 ? _mm_maskz_loadu_ps((__mmask8)((1 << (units >> t->scale_shift)) - 1), scales)
-      : t->scale_shift ? _mm_castsi128_ps(_mm_loadl_epi64((const void*)scales))
-                       : _mm_loadu_ps((const void*)scales);
-  return (weights){{_mm512_permutexvar_epi16(_mm512_srli_epi16(words, 4), t->levels),
-                    _mm512_permutexvar_epi16(words, t->levels),
-                    _mm512_permutexvar_epi16(_mm512_srli_epi16(words, 12), t->levels),
-                    _mm512_permutexvar_epi16(_mm512_srli_epi16(words, 8), t->levels)},
-                   _mm512_permutexvar_ps(t->scale_of_lane, _mm512_castps128_ps512(stored))};
+  const int64_t bytes = fb_code_bytes(t->geometry, units);
+  const __m512i words = load_codes(codes, bytes);
+  if (!fb_has_bytes(t->geometry))
+    return (weights){{_mm512_permutexvar_epi16(_mm512_srli_epi16(words, 4), t->levels),
+                      _mm512_permutexvar_epi16(words, t->levels),
+                      _mm512_permutexvar_epi16(_mm512_srli_epi16(words, 12), t->levels),
+                      _mm512_permutexvar_epi16(_mm512_srli_epi16(words, 8), t->levels)},
+                     step_scales(t, scales, units)};
+  const __m512i more = load_codes(codes + 64, bytes - 64);
+  const bool is_signed = t->geometry != FB_UNSIGNED_32;
+  weights w;
+  w.scales = step_scales(t, scales, units);
+  FB_UNROLL
+  for (uint32_t i = 0; i < 2; i++) {
+    const __m512i fours =
+        _mm512_permutex2var_epi32(words, (__m512i)(fb_vcount_from(0) * 2 + i), more);
+    w.levels[2 * i] = is_signed ? _mm512_maddubs_epi16(_mm512_set1_epi16(1), fours)
+                                : _mm512_and_si512(fours, _mm512_set1_epi16(255));
+    w.levels[2 * i + 1] = is_signed ? _mm512_srai_epi16(fours, 8) : _mm512_srli_epi16(fours, 8);
+  }
+  return w;
 }
 
 FB_SPECIALISED fb_words products(fb_words a, fb_words b) {

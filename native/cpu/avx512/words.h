@@ -49,4 +49,15 @@ FB_SPECIALISED void fb_vstore_codes(uint8_t* codes, fb_words a) {
   _mm_storeu_si128((void*)codes, _mm512_cvtepi32_epi8((__m512i)a));
 }
 
+FB_SPECIALISED fb_words fb_vload_signed(const uint8_t* codes) {
+  return (fb_words)_mm512_cvtepi8_epi32(_mm_loadu_si128((const void*)codes));
+}
+
+FB_SPECIALISED fb_vector fb_vload_e4m3(const uint8_t* codes) {
+  const __m256i bits =
+      _mm256_slli_epi16(_mm256_cvtepi8_epi16(_mm_loadu_si128((const void*)codes)), 7);
+  const __m256i carry = _mm256_add_epi16(bits, _mm256_set1_epi16(0x80)) & _mm256_set1_epi16(0x4000);
+  return _mm512_cvtph_ps(bits ^ carry) * 256.0f;
+}
+
 #endif

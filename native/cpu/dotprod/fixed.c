@@ -2,6 +2,7 @@
 #include "cpu/neon/fixed_steps.h"
 
 #define KERNELS fb_fixed_dotprod
+#define GEOMETRIES FB_UNSIGNED_32
 #define DECODE_NANOSECONDS 1.3
 #define ROW_NANOSECONDS 2.3
 
@@ -13,12 +14,24 @@ FB_SPECIALISED void store_unit(const fb_vector* values, float scale, char* out) 
                   out);
 }
 
-#define make_tables(book, scale_shift) signed_tables(book)
-#define decode_step(t, codes, scales, units) ((void)(units), look_up(t, codes, *(scales)))
+#define make_tables signed_tables
+#define source_of(geometry, i) (i)
+
+/* A signed code is a low byte, and there is no high one. */
+FB_SPECIALISED weights decode_step(const tables* t, const uint8_t* codes,
+                                   const fb_stored_float* scales, int units) {
+  (void)units;
+  if (!fb_has_bytes(t->geometry)) return look_up(t, vld1q_u8(codes), scales);
+  const int8x16x2_t bytes = vld2q_s8((const int8_t*)codes);
+  return (weights){{bytes.val[0], vdupq_n_s8(0), bytes.val[1], vdupq_n_s8(0)},
+                   step_scales(t->geometry, scales),
+                   t->geometry};
+}
 
 /* Adds one byte of the levels times one byte of x: 0 is the low byte and 1 the high. */
 FB_SPECIALISED int32x4_t add_products(int32x4_t sum, const weights* w, int of_w, const char* x,
                                       int of_x) {
+  if (of_w && fb_has_bytes(w->geometry)) return sum;
   sum = vdotq_s32(sum, w->levels[of_w], x_register(x, of_x));
   return vdotq_s32(sum, w->levels[2 + of_w], x_register(x, 2 + of_x));
 }

@@ -1,6 +1,6 @@
 /* The loops of the 4-bit codec. The including file supplies, after its vector.h:
  *   encoder, make_encoder(book), encode_unit(&encoder, values, inverse_scale, codes, dtype)
- *   decoder, make_decoder(book, scale, dtype), decode_unit(&decoder, codes, out, dtype) */
+ *   decoder, make_decoder(levels, scale, dtype), decode_unit(&decoder, codes, out, dtype) */
 #include "cpu/codec4.h"
 
 FB_SPECIALISED void encode_as(const fb_code_book* book, const void* values, int64_t blocksize,
@@ -36,13 +36,14 @@ static void encode(const fb_code_book* book, const void* values, int64_t blocksi
   FB_WITH_DTYPE(dtype, encode_as, book, values, blocksize, blocks, codes, scales);
 }
 
-FB_SPECIALISED void decode_as(const fb_code_book* book, const fb_weight* stored, int64_t first,
-                              int64_t count, char* restrict out, fb_dtype dtype) {
+FB_SPECIALISED void decode_as(const fb_weight* stored, int64_t first, int64_t count,
+                              char* restrict out, fb_dtype dtype) {
   const fb_weight weight = *stored; /* a copy, which the stores cannot alias */
   const int shift = fb_block_shift(&weight);
   const uint8_t* codes = (const uint8_t*)weight.parts[FB_CODES] + (first >> 1);
   for (int64_t i = first, end = first + count, block = first >> shift; i < end; block++) {
-    const decoder tables = make_decoder(book, fb_stored_scale(&weight, block), dtype);
+    const decoder tables =
+        make_decoder(weight.format.levels, fb_stored_scale(&weight, block), dtype);
     const int64_t stop = fb_min(end, (block + 1) << shift);
     do {
       decode_unit(&tables, codes, out, dtype);
@@ -52,9 +53,11 @@ FB_SPECIALISED void decode_as(const fb_code_book* book, const fb_weight* stored,
   }
 }
 
-static void decode(const fb_code_book* book, const fb_weight* weight, int64_t first, int64_t count,
-                   void* out, fb_dtype dtype) {
-  FB_WITH_DTYPE(dtype, decode_as, book, weight, first, count, out);
+static void decode(const fb_weight* weight, int64_t first, int64_t count, void* out,
+                   fb_dtype dtype) {
+  FB_WITH_DTYPE(dtype, decode_as, weight, first, count, out);
 }
 
-const fb_codec4_kernels FB_NAMED(fb_codec4) = {encode, decode};
+#include "cpu/generic/blocks.h"
+
+const fb_codec4_kernels FB_NAMED(fb_codec4) = {encode, decode, decode_blocks};

@@ -1,6 +1,7 @@
 /* The kernels of dynamic8.h. A block is read twice, for its scale and then for its codes, and the
  * second pass fetches the next block. An element costs one lookup either way. */
 #include "cpu/dynamic8.h"
+#include "cpu/scales.h"
 
 enum { MOST_AHEAD = 16384, LEAST_AHEAD = 2048 };
 

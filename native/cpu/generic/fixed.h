@@ -1,8 +1,10 @@
 /* The loops of the kernels in fixed.h. The including file supplies, after its words.h:
  *   KERNELS, FEWEST_STREAMS, STREAMS, DECODE_NANOSECONDS, ROW_NANOSECONDS
  *   store_unit(values, scale, out): rounds a unit into its 128 bits of each of the five registers
- *   tables, make_tables(book, scale_shift)
+ *   tables, make_tables(format, geometry)
  *   weights, decode_step(&tables, codes, scales, units): with a member `scales`
+ *   source_of(geometry, i): the element of a unit that it decodes where FB_NIBBLES_32 has element i
+ *   GEOMETRIES, if it serves another number of the first than all but the last
  *   dot_step(&weights, x): the lanes' integer sums, as float32
  *   ELEMENT(r, j), if the member `levels` holds words: which of its unit is in word j of register r
  */
@@ -18,12 +20,52 @@ enum {
 #define SMALLEST_UNIT 0x1p-96f
 #define LARGEST_UNIT 0x1p120f
 
+#ifndef GEOMETRIES
+#define GEOMETRIES FB_COUNTING_32
+#endif
+
+static void fill_order(fb_fixed_format* f) {
+  for (int i = 0; i < FB_UNIT; i++) {
+    f->order[i] = (uint8_t)source_of(f->geometry, i);
+    f->is_reordered |= f->order[i] != i;
+  }
+}
+
+/* Adds a unit's values, as they will be rounded, to the sums that meet its offsets. */
+FB_SPECIALISED void sum_unit(const fb_vector* values, float step, fb_geometry g, int64_t unit,
+                             float* sums) {
+  const fb_vector large = fb_vset(0x1.8p23f);
+  fb_vector halves[2] = {fb_vset(0), fb_vset(0)};
+  FB_UNROLL
+  for (int i = 0; i < FB_UNIT / FB_LANES; i++)
+    halves[2 * i * FB_LANES / FB_UNIT] += values[i] + large - large;
+  sums += fb_scale_count(g, unit);
+  if (fb_has_halves(g))
+    sums[1] += fb_vsum(halves[1]) * step;
+  else
+    halves[0] += halves[1];
+  sums[0] += fb_vsum(halves[0]) * step;
+}
+
+FB_SPECIALISED void reorder_unit(const fb_fixed_format* f, fb_vector* values) {
+  typedef uint64_t pairs __attribute__((vector_size(sizeof(fb_vector))));
+  FB_UNROLL
+  for (int i = 0; i < FB_UNIT / FB_LANES; i++)
+    if (f->swaps_pairs) values[i] = (fb_vector)((pairs)values[i] << 32 | (pairs)values[i] >> 32);
+  if (!f->is_reordered) return;
+  uint64_t from[FB_UNIT / 2], to[FB_UNIT / 2]; /* no order parts a pair */
+  memcpy(from, values, sizeof from);
+  for (int i = 0; i < FB_UNIT / 2; i++) to[i] = from[f->order[2 * i] / 2];
+  memcpy(values, to, sizeof to);
+}
+
 /* With `whole_units`, the sum of all of a unit's products fits in int32, and not only a lane's. */
-FB_SPECIALISED bool pack_as(const fb_code_book* book, const void* x, int64_t units, int m,
-                            char* packed, bool whole_units, fb_dtype dtype) {
-  const float level_step = 1 / book->fixed_one;
+FB_SPECIALISED bool pack_as(const fb_fixed_format* format, const void* x, int64_t units, int m,
+                            char* packed, float* sums, bool whole_units, fb_dtype dtype) {
+  const fb_fixed_format f = *format; /* a copy, which the stores cannot alias */
   /* What a unit's sum of |x| may reach before it is rounded. */
-  const float room = 0x1p31f * level_step - FB_UNIT;
+  const float room = 0x1p31f * (1 / f.largest_level) - FB_UNIT;
+  const float limit = LARGEST_UNIT / fb_max_magnitude(1, f.largest_level * f.level_step);
   if (units % STEP_UNITS) memset(packed + units / STEP_UNITS * m * X_BYTES, 0, X_BYTES);
   for (int64_t unit = 0; unit < units; unit++) {
     fb_vector values[FB_UNIT / FB_LANES], top = fb_vset(0), total = fb_vset(0);
@@ -34,46 +76,29 @@ FB_SPECIALISED bool pack_as(const fb_code_book* book, const void* x, int64_t uni
       total = fb_vadd(total, fb_vabs(values[i]));
     }
     const float largest = fb_vlargest(top);
-    if (largest != 0 && !(largest >= SMALLEST_UNIT && largest <= LARGEST_UNIT)) return false;
+    if (largest != 0 && !(largest >= SMALLEST_UNIT && largest <= limit)) return false;
     const float step = whole_units ? fb_max_magnitude(largest / INT16_MAX, fb_vsum(total) / room)
                                    : largest / FB_FIXED_ONE;
     const fb_vector inverse = fb_vset(largest != 0 ? 1 / step : 0);
     FB_UNROLL
     for (int i = 0; i < FB_UNIT / FB_LANES; i++) values[i] = fb_vmul(values[i], inverse);
-    store_unit(values, step * level_step,
+    if (f.has_offsets) sum_unit(values, step, f.geometry, unit, sums);
+    reorder_unit(&f, values);
+    store_unit(values, step * f.level_step,
                packed + unit / STEP_UNITS * m * X_BYTES + unit % STEP_UNITS * FB_UNIT_BYTES);
   }
   return true;
 }
 
-static bool pack(const fb_code_book* book, const void* x, int64_t units, int m, char* packed,
-                 fb_dtype dtype) {
-  return FB_WITH_DTYPE(dtype, pack_as, book, x, units, m, packed, false);
-}
-
-static void unnest(const fb_weight* w, int64_t block, int64_t count, float* restrict out) {
-  const fb_stored_float* levels = (const fb_stored_float*)w->parts[FB_NESTED_TABLE];
-  const float offset = *(const fb_stored_float*)w->parts[FB_NESTED_OFFSET];
-  for (const int64_t end = block + count; block < end;) {
-    const int64_t run = block / FB_NESTED_BLOCKSIZE;
-    const int64_t length = fb_min(end, (run + 1) * FB_NESTED_BLOCKSIZE) - block;
-    const float scale = ((const fb_stored_float*)w->parts[FB_NESTED_SCALES])[run];
-    const uint8_t* codes = (const uint8_t*)w->parts[FB_SCALES] + block;
-    int64_t i = 0;
-    /* Narrower gathers are slower than plain loads. */
-    for (; FB_LANES == 16 && i + FB_LANES <= length; i += FB_LANES) {
-      const fb_vector found = fb_vgather((const void*)levels, fb_vload_codes(codes + i));
-      fb_vstore(out, i, fb_vadd(fb_vmul(found, fb_vset(scale)), fb_vset(offset)), FB_FLOAT32);
-    }
-    for (; i < length; i++) out[i] = fb_unnest(levels[codes[i]], scale, offset);
-    out += length;
-    block += length;
-  }
+static bool pack(const fb_fixed_format* format, const void* x, int64_t units, int m, char* packed,
+                 float* sums, fb_dtype dtype) {
+  return FB_WITH_DTYPE(dtype, pack_as, format, x, units, m, packed, sums, false);
 }
 
 /* What a variant of the kernel has as constants. */
 typedef struct shape {
-  int m, streams, scale_shift;
+  int m, streams;
+  fb_geometry geometry;
 } shape;
 
 FB_SPECIALISED void add_step(const fb_fixed_tile* t, const tables* lookup, const uint8_t* codes,
@@ -83,10 +108,12 @@ FB_SPECIALISED void add_step(const fb_fixed_tile* t, const tables* lookup, const
   FB_UNROLL
   for (int i = 0; i < s.streams; i++) {
     const uint8_t* stream = codes + i * t->code_spacing;
-    if (s.m <= FB_FIXED_FEWEST)
-      fb_prefetch(stream, ahead);
-    else
-      fb_prefetch_far(stream, ahead);
+    FB_UNROLL
+    for (int at = 0; at < fb_code_bytes(s.geometry, STEP_UNITS); at += FB_CACHE_LINE)
+      if (s.m <= FB_FIXED_FEWEST)
+        fb_prefetch(stream, ahead + at);
+      else
+        fb_prefetch_far(stream, ahead + at);
     w[i] = decode_step(lookup, stream, scales + i * t->scale_spacing, units);
   }
   FB_UNROLL
@@ -102,12 +129,13 @@ FB_SPECIALISED void add_step(const fb_fixed_tile* t, const tables* lookup, const
 }
 
 FB_SPECIALISED void multiply_as(const fb_fixed_tile t, shape s) {
-  const tables lookup = make_tables(t.w.book, s.scale_shift);
+  const fb_geometry g = s.geometry;
+  const tables lookup = make_tables(t.w.format, g);
   const int64_t whole = t.units & -STEP_UNITS;
   for (int64_t row = 0; row < t.w.count; row++) {
-    const uint8_t* codes = t.w.codes + row * t.w.units * FB_UNIT_BYTES;
-    const fb_stored_float* scales = t.w.scales + (row * t.w.units >> s.scale_shift);
-    const int64_t ahead = (int64_t)(t.ahead - (uintptr_t)codes) + row * t.units * FB_UNIT_BYTES;
+    const uint8_t* codes = t.w.codes + row * fb_code_bytes(g, t.w.units);
+    const fb_stored_float* scales = t.w.scales + row * fb_scale_count(g, t.w.units);
+    const int64_t ahead = (int64_t)(t.ahead - (uintptr_t)codes) + row * fb_code_bytes(g, t.units);
     const char* x = t.x;
     fb_vector sums[FB_FIXED_ROWS * FB_FIXED_STREAMS];
     FB_UNROLL
@@ -116,8 +144,8 @@ FB_SPECIALISED void multiply_as(const fb_fixed_tile t, shape s) {
           t.fresh ? fb_vset(0) : fb_vload(t.partial, (i * t.w.count + row) * FB_LANES, FB_FLOAT32);
     for (int64_t unit = 0; unit < whole; unit += STEP_UNITS) {
       add_step(&t, &lookup, codes, ahead, scales, STEP_UNITS, x, sums, s);
-      codes += STEP_BYTES;
-      scales += STEP_UNITS == 1 && s.scale_shift ? unit & 1 : STEP_UNITS >> s.scale_shift;
+      codes += fb_code_bytes(g, STEP_UNITS);
+      scales += fb_scale_count(g, STEP_UNITS) ? fb_scale_count(g, STEP_UNITS) : unit & 1;
       x += s.m * X_BYTES;
     }
     if (whole < t.units)
@@ -128,32 +156,57 @@ FB_SPECIALISED void multiply_as(const fb_fixed_tile t, shape s) {
   }
 }
 
-FB_SPECIALISED void multiply_with(const fb_fixed_tile* tile, int m, int streams) {
-  if (tile->w.scale_shift)
-    multiply_as(*tile, (shape){m, streams, 1});
-  else
-    multiply_as(*tile, (shape){m, streams, 0});
-}
-
-FB_SPECIALISED void multiply_if(const fb_fixed_tile* tile, int m) {
+FB_SPECIALISED void multiply_if(const fb_fixed_tile* tile, int m, fb_geometry g) {
   if (tile->m != m) return;
   if (m <= FB_FIXED_FEWEST && FEWEST_STREAMS != STREAMS && tile->streams == FEWEST_STREAMS)
-    multiply_with(tile, m, FEWEST_STREAMS);
+    multiply_as(*tile, (shape){m, FEWEST_STREAMS, g});
   else
-    multiply_with(tile, m, STREAMS);
+    multiply_as(*tile, (shape){m, STREAMS, g});
 }
 
 /* Spelled out, because some compilers unroll a loop too late for `m` to count as a constant. */
-static void multiply(const fb_fixed_tile* tile) {
+FB_SPECIALISED void multiply(const fb_fixed_tile* tile, fb_geometry g) {
   _Static_assert(FB_FIXED_ROWS == 8, "one line for each height");
-  multiply_if(tile, 1);
-  multiply_if(tile, 2);
-  multiply_if(tile, 3);
-  multiply_if(tile, 4);
-  multiply_if(tile, 5);
-  multiply_if(tile, 6);
-  multiply_if(tile, 7);
-  multiply_if(tile, 8);
+  multiply_if(tile, 1, g);
+  multiply_if(tile, 2, g);
+  multiply_if(tile, 3, g);
+  multiply_if(tile, 4, g);
+  multiply_if(tile, 5, g);
+  multiply_if(tile, 6, g);
+  multiply_if(tile, 7, g);
+  multiply_if(tile, 8, g);
+}
+
+#define DEFINE_MULTIPLY(g) \
+  static void multiply_##g(const fb_fixed_tile* tile) { multiply(tile, g); }
+#define LIST_MULTIPLY(g) g < GEOMETRIES ? multiply_##g : NULL,
+FB_GEOMETRIES(DEFINE_MULTIPLY)
+
+static void add_offsets(const fb_fixed_tile* tile, const float* x_sums, int64_t stride) {
+  const fb_fixed_tile t = *tile;
+  const int64_t count = fb_scale_count(t.w.format->geometry, t.w.units), whole = count & -FB_LANES;
+  /* What follows a row's last offset may be NaN. */
+  const fb_mask last =
+      fb_vless(fb_vfrom_integers(fb_vcount_from(0)), fb_vset((float)(count - whole)));
+  float* partial = t.partial;
+  for (int stream = 0; stream < t.streams; stream++)
+    for (const float* x = x_sums; x < x_sums + t.m * stride; x += stride)
+      for (int64_t row = 0; row < t.w.count; row++, partial += FB_LANES) {
+        const float* offsets = t.w.offsets + stream * t.scale_spacing + row * count;
+        fb_vector sum = fb_vset(0);
+        if (whole < count)
+          sum = fb_vselect(last, fb_vload(offsets, whole, FB_FLOAT32), sum) *
+                fb_vload(x, whole, FB_FLOAT32);
+        fb_vector other = fb_vload(partial, 0, FB_FLOAT32); /* two sums hide the latency */
+        int64_t i = whole & FB_LANES;
+        if (i) sum = fb_vfma(fb_vload(offsets, 0, FB_FLOAT32), fb_vload(x, 0, FB_FLOAT32), sum);
+        for (; i < whole; i += 2 * FB_LANES) {
+          sum = fb_vfma(fb_vload(offsets, i, FB_FLOAT32), fb_vload(x, i, FB_FLOAT32), sum);
+          other = fb_vfma(fb_vload(offsets, i + FB_LANES, FB_FLOAT32),
+                          fb_vload(x, i + FB_LANES, FB_FLOAT32), other);
+        }
+        fb_vstore(partial, 0, sum + other, FB_FLOAT32);
+      }
 }
 
 /* Every sum is taken in the same order, wherever a thread's share of the rows ends. */
@@ -171,67 +224,22 @@ static void reduce(const float* partial, int64_t count, float* sums) {
 }
 
 #ifdef ELEMENT
-
-enum { HALVES = 8 }; /* registers of float32 that a step's levels fill */
-#define HIGH_WORD 65536.0f
-
-/* Each word is converted from the top of its lane. */
-FB_SPECIALISED void blend_step(const fb_fixed_rows* w, const tables* lookup, int shift,
-                               int64_t unit, int units, const float* factors, float* sums) {
-  fb_vector total[HALVES];
-  FB_UNROLL
-  for (int i = 0; i < HALVES; i++) total[i] = fb_vload(sums, i * FB_LANES, FB_FLOAT32);
-  for (int64_t j = 0; j < w->count; j++) {
-    const int64_t at = j * w->units + unit;
-    /* These cover the next rows in order. */
-    fb_prefetch(w->codes, (w->count * (w->units + unit) + j * STEP_UNITS) * FB_UNIT_BYTES);
-    const weights row =
-        decode_step(lookup, w->codes + at * FB_UNIT_BYTES, w->scales + (at >> shift), units);
-    const fb_vector factor = fb_vmul(row.scales, fb_vset(factors[j]));
-    FB_UNROLL
-    for (int i = 0; i < HALVES; i++) {
-      const fb_words pairs = (fb_words)row.levels[i / 2];
-      const fb_words level = i % 2 ? pairs & 0xffff0000 : pairs << 16;
-      total[i] = fb_vfma(fb_vfrom_integers(level), factor, total[i]);
-    }
-  }
-  FB_UNROLL
-  for (int i = 0; i < HALVES; i++) fb_vstore(sums, i * FB_LANES, total[i], FB_FLOAT32);
-}
-
-FB_SPECIALISED void blend_as(const fb_fixed_rows w, const float* factors, float* sums, int shift) {
-  const tables lookup = make_tables(w.book, shift);
-  const int64_t whole = w.units & -STEP_UNITS;
-  for (int64_t unit = 0; unit < whole; unit += STEP_UNITS)
-    blend_step(&w, &lookup, shift, unit, STEP_UNITS, factors, sums + unit * FB_UNIT);
-  if (whole < w.units)
-    blend_step(&w, &lookup, shift, whole, (int)(w.units - whole), factors, sums + whole * FB_UNIT);
-}
-
-static void blend(const fb_fixed_rows* w, const float* factors, float* sums) {
-  if (w->scale_shift)
-    blend_as(*w, factors, sums, 1);
-  else
-    blend_as(*w, factors, sums, 0);
-}
-
-static void sort(const fb_code_book* book, const float* sums, int64_t units, float* sorted) {
-  const float step = 1 / (book->fixed_one * HIGH_WORD);
-  for (int64_t unit = 0; unit < units; unit++, sorted += FB_UNIT) {
-    const float* from = sums + unit / STEP_UNITS * HALVES * FB_LANES + unit % STEP_UNITS * 4;
-    FB_UNROLL
-    for (int i = 0; i < FB_UNIT; i++) {
-      const int half = i / 4, lane = i % 4;
-      sorted[ELEMENT(half / 2, 2 * lane + half % 2)] = from[half * FB_LANES + lane] * step;
-    }
-  }
-}
-
+#include "cpu/generic/slabs.h"
 #else
-#define blend NULL
-#define sort NULL
+#define accumulate NULL
+#define unshuffle NULL
 #endif
 
-const fb_fixed_kernels KERNELS = {FB_LANES,        FEWEST_STREAMS, STREAMS, DECODE_NANOSECONDS,
-                                  ROW_NANOSECONDS, pack,           unnest,  multiply,
-                                  reduce,          blend,          sort};
+const fb_fixed_kernels KERNELS = {FB_LANES,
+                                  FEWEST_STREAMS,
+                                  STREAMS,
+                                  DECODE_NANOSECONDS,
+                                  ROW_NANOSECONDS,
+                                  FB_NAMED(fb_load_scales),
+                                  fill_order,
+                                  pack,
+                                  {FB_GEOMETRIES(LIST_MULTIPLY)},
+                                  add_offsets,
+                                  reduce,
+                                  accumulate,
+                                  unshuffle};

@@ -1,5 +1,7 @@
-/* Panel kernels in 16-bit fixed point, for linear on 4-bit weights. They follow generic/fixed.h,
- * and both operands' rows have its layout for x: four registers of words and one of scales.
+/* Panel kernels in 16-bit fixed point, for linear. They follow generic/fixed.h,
+ * and both operands' rows have its layout for x: four registers of words and one of scales. Of a
+ * unit's four lanes there, the first is its scale, and the second its offset, or the sum of x that
+ * meets it. With two scales to a unit, the other lanes are those of its second half.
  *
  * A pair of levels is broadcast against a register of rows of x, so a lane sums a whole unit before
  * it is scaled, where the few-row kernels sum a quarter. That needs no more than a multiply and an
@@ -18,41 +20,67 @@ enum {
   PANEL_OUTPUTS = 192,
   NARROW_OUTPUTS = 4 * TILE_SIZE,
   STEP_WORDS = FB_FIXED_REGISTERS * FB_LANES,
-  UNIT_LANES = 4
+  UNIT_LANES = 4,
+  MOST_SCALES = FB_PANEL_DEPTH / STEP_WORDS * STEP_UNITS * 2 /* in a row */
 };
 
-static bool load_x(const fb_weight* weight, const void* x, int64_t count, float* row,
-                   fb_dtype dtype) {
-  return FB_WITH_DTYPE(dtype, pack_as, fb_code_book_of(weight), x, count / FB_UNIT, 1, (char*)row,
-                       true);
+/* `values` has one for each scale. Where a scale spans two units, the second gets `again` times it.
+ */
+FB_SPECIALISED void insert_offsets(fb_geometry g, const float* values, float again, int64_t units,
+                                   float* row) {
+  for (int64_t unit = 0; unit < units; unit++) {
+    const float* from = values + fb_scale_count(g, unit);
+    float* lanes =
+        row + (unit / STEP_UNITS + 1) * STEP_WORDS - FB_LANES + unit % STEP_UNITS * UNIT_LANES;
+    lanes[1] = g == FB_NIBBLES_64 && unit % 2 ? again * from[0] : from[0];
+    if (fb_has_halves(g)) lanes[3] = from[1];
+  }
 }
 
-FB_SPECIALISED void load_steps(const fb_fixed_rows w, weights* row, int shift) {
-  const tables lookup = make_tables(w.book, shift);
+static bool load_x(const fb_fixed_format* f, const void* x, int64_t count, float* row,
+                   fb_dtype dtype) {
+  float sums[MOST_SCALES];
+  if (f->has_offsets) memset(sums, 0, sizeof sums);
+  const bool suitable =
+      FB_WITH_DTYPE(dtype, pack_as, f, x, count / FB_UNIT, 1, (char*)row, sums, true);
+  if (f->has_offsets) insert_offsets(f->geometry, sums, 0, count / FB_UNIT, row);
+  return suitable;
+}
+
+FB_SPECIALISED void load_steps(const fb_fixed_rows w, weights* row, fb_geometry g) {
+  const tables lookup = make_tables(w.format, g);
+  weights* step = row;
   int64_t unit = 0;
   for (; unit + STEP_UNITS <= w.units; unit += STEP_UNITS)
-    *row++ = decode_step(&lookup, w.codes + unit * FB_UNIT_BYTES, w.scales + (unit >> shift),
-                         STEP_UNITS);
+    *step++ = decode_step(&lookup, w.codes + fb_code_bytes(g, unit),
+                          w.scales + fb_scale_count(g, unit), STEP_UNITS);
   if (unit < w.units)
-    *row = decode_step(&lookup, w.codes + unit * FB_UNIT_BYTES, w.scales + (unit >> shift),
-                       (int)(w.units - unit));
+    *step = decode_step(&lookup, w.codes + fb_code_bytes(g, unit),
+                        w.scales + fb_scale_count(g, unit), (int)(w.units - unit));
+  if (w.format->has_offsets) insert_offsets(g, w.offsets, 1, w.units, (float*)row);
 }
 
-static void load_w(const fb_weight* weight, int64_t first, int64_t count, float* row) {
-  float buffer[FB_PANEL_DEPTH / STEP_WORDS * STEP_UNITS];
-  const fb_fixed_rows w = fb_fixed_rows_at(&KERNELS, weight, first, 1, count / FB_UNIT, buffer);
-  if (w.scale_shift)
-    load_steps(w, (weights*)row, 1);
-  else
-    load_steps(w, (weights*)row, 0);
+static void load_w(const fb_fixed_format* f, int64_t first, int64_t count, float* row) {
+  float buffers[2][MOST_SCALES + FB_SCALE_SLACK];
+  const fb_fixed_rows w = fb_fixed_rows_at(f, first, 1, count / FB_UNIT, buffers[0], buffers[1]);
+#define LOAD_IF(g) \
+  if (g < GEOMETRIES && f->geometry == g) load_steps(w, (weights*)row, g);
+  FB_GEOMETRIES(LOAD_IF)
 }
 
-FB_SPECIALISED void add_unit(const float* w, const float* x, float* sums, int vectors) {
-  const int rows = vectors * FB_LANES;
+/* What a variant of the tile has as constants. */
+typedef struct tile_shape {
+  int vectors; /* of rows of x */
+  int lanes;   /* of a unit that share a scale */
+  bool offsets;
+} tile_shape;
+
+FB_SPECIALISED void add_lanes(const float* w, const float* x, float* sums, tile_shape s) {
+  const int vectors = s.vectors, rows = vectors * FB_LANES;
   fb_words partial[TILE_SIZE];
   FB_UNROLL
-  for (int pair = 0; pair < FB_UNIT / 2; pair++) {
-    const int word = pair / UNIT_LANES * FB_LANES + pair % UNIT_LANES;
+  for (int pair = 0; pair < 4 * s.lanes; pair++) {
+    const int word = pair / s.lanes * FB_LANES + pair % s.lanes;
     FB_UNROLL
     for (int at = 0; at < TILE_SIZE; at++) {
       const fb_words levels = fb_vbits(fb_vset(w[at / vectors * FB_PANEL_STRIDE + word]));
@@ -68,46 +96,49 @@ FB_SPECIALISED void add_unit(const float* w, const float* x, float* sums, int ve
   for (int at = 0; at < TILE_SIZE; at++) {
     const int word = STEP_WORDS - FB_LANES;
     const fb_vector x_scales = fb_vload(x, word * rows + at % vectors * FB_LANES, FB_FLOAT32);
-    const fb_vector sum = fb_vfma(fb_vmul(fb_vfrom_integers(partial[at]), x_scales),
-                                  fb_vset(w[at / vectors * FB_PANEL_STRIDE + word]),
-                                  fb_vload(sums, at * FB_LANES, FB_FLOAT32));
+    fb_vector sum = fb_vfma(fb_vmul(fb_vfrom_integers(partial[at]), x_scales),
+                            fb_vset(w[at / vectors * FB_PANEL_STRIDE + word]),
+                            fb_vload(sums, at * FB_LANES, FB_FLOAT32));
+    if (s.offsets)
+      sum = fb_vfma(fb_vload(x, (word + 1) * rows + at % vectors * FB_LANES, FB_FLOAT32),
+                    fb_vset(w[at / vectors * FB_PANEL_STRIDE + word + 1]), sum);
     fb_vstore(sums, at * FB_LANES, sum, FB_FLOAT32);
   }
 }
 
 FB_SPECIALISED void tile_of(const float* w, const float* x, int64_t depth, float* sums, bool fresh,
-                            uintptr_t ahead, int vectors) {
-  if (vectors > 1) fb_prefetch_share(ahead, TILE_SIZE * FB_LANES, PANEL_OUTPUTS);
+                            uintptr_t ahead, tile_shape s) {
+  if (s.vectors > 1) fb_prefetch_share(ahead, TILE_SIZE * FB_LANES, PANEL_OUTPUTS);
   FB_UNROLL
   for (int at = 0; fresh && at < TILE_SIZE; at++)
     fb_vstore(sums, at * FB_LANES, fb_vset(0), FB_FLOAT32);
-  for (uint32_t unit = 0; unit < depth / STEP_WORDS * STEP_UNITS; unit++) {
-    const int64_t word = unit / STEP_UNITS * STEP_WORDS + unit % STEP_UNITS * UNIT_LANES;
-    add_unit(w + word, x + word * vectors * FB_LANES, sums, vectors);
+  for (uint32_t lane = 0; lane < depth / STEP_WORDS * FB_LANES; lane += (uint32_t)s.lanes) {
+    const int64_t word = lane / FB_LANES * STEP_WORDS + lane % FB_LANES;
+    add_lanes(w + word, x + word * s.vectors * FB_LANES, sums, s);
     __asm__("" ::: "memory"); /* the sums stay in memory, as there are no registers for them */
   }
 }
 
-static void narrow_tile(const float* w, const float* x, int64_t depth, float* sums, bool fresh,
-                        uintptr_t ahead) {
-  tile_of(w, x, depth, sums, fresh, ahead, 1);
-}
+/* In the order of fb_fixed_panel_index. */
+#define TILES(X) \
+  X(1, 4, 0) X(2, 4, 0) X(1, 4, 1) X(2, 4, 1) X(1, 2, 0) X(2, 2, 0) X(1, 2, 1) X(2, 2, 1)
 
-static void wide_tile(const float* w, const float* x, int64_t depth, float* sums, bool fresh,
-                      uintptr_t ahead) {
-  tile_of(w, x, depth, sums, fresh, ahead, 2);
-}
+#define DEFINE_TILE(vectors, lanes, offsets)                                                \
+  static void tile_##vectors##lanes##offsets(const float* w, const float* x, int64_t depth, \
+                                             float* sums, bool fresh, uintptr_t ahead) {    \
+    tile_of(w, x, depth, sums, fresh, ahead, (tile_shape){vectors, lanes, offsets});        \
+  }
+TILES(DEFINE_TILE)
 
-#define PANEL(vectors, function, outputs)            \
-  {.group = STEP_UNITS * FB_UNIT,                    \
-   .group_words = STEP_WORDS,                        \
-   .tile_outputs = TILE_SIZE / (vectors),            \
-   .tile_rows = (vectors) * FB_LANES,                \
-   .panel_outputs = outputs,                         \
-   .word_nanoseconds = TILE_SIZE * WORD_NANOSECONDS, \
-   .tile = function,                                 \
-   .load_x = load_x,                                 \
-   .load_w = load_w}
+#define LIST_TILE(vectors, lanes, offsets)                          \
+  {.group = STEP_UNITS * FB_UNIT,                                   \
+   .group_words = STEP_WORDS,                                       \
+   .tile_outputs = TILE_SIZE / (vectors),                           \
+   .tile_rows = (vectors) * FB_LANES,                               \
+   .panel_outputs = (vectors) > 1 ? PANEL_OUTPUTS : NARROW_OUTPUTS, \
+   .word_nanoseconds = TILE_SIZE * WORD_NANOSECONDS,                \
+   .tile = tile_##vectors##lanes##offsets,                          \
+   .load_x = load_x,                                                \
+   .load_w = load_w},
 
-const fb_panel_kernels PANELS[2] = {PANEL(1, narrow_tile, NARROW_OUTPUTS),
-                                    PANEL(2, wide_tile, PANEL_OUTPUTS)};
+const fb_panel_kernels PANELS[] = {TILES(LIST_TILE)};

@@ -96,8 +96,8 @@ static void dots(const float* w, const float* x, int64_t x_stride, int64_t m, in
   for (; i < m; i++) dots_of(w, x + i * x_stride, x_stride, count, sums + i * FB_STREAM_ROWS, 1);
 }
 
-FB_SPECIALISED void blend_of(const float* w, const float* x, int64_t x_stride, int64_t count,
-                             float* sums, int m) {
+FB_SPECIALISED void accumulate_of(const float* w, const float* x, int64_t x_stride, int64_t count,
+                                  float* sums, int m) {
   fb_vector factors[STREAM_X * FB_STREAM_ROWS];
   FB_UNROLL
   for (int at = 0; at < m * FB_STREAM_ROWS; at++)
@@ -117,19 +117,20 @@ FB_SPECIALISED void blend_of(const float* w, const float* x, int64_t x_stride, i
   }
 }
 
-static void blend(const float* w, const float* x, int64_t x_stride, int64_t m, int64_t count,
-                  float* sums) {
+static void accumulate(const float* w, const float* x, int64_t x_stride, int64_t m, int64_t count,
+                       float* sums) {
   int64_t i = 0;
   for (; i + STREAM_X <= m; i += STREAM_X)
-    blend_of(w, x + i * x_stride, x_stride, count, sums + i * FB_STREAM_WIDTH, STREAM_X);
-  for (; i < m; i++) blend_of(w, x + i * x_stride, x_stride, count, sums + i * FB_STREAM_WIDTH, 1);
+    accumulate_of(w, x + i * x_stride, x_stride, count, sums + i * FB_STREAM_WIDTH, STREAM_X);
+  for (; i < m; i++)
+    accumulate_of(w, x + i * x_stride, x_stride, count, sums + i * FB_STREAM_WIDTH, 1);
 }
 
 #define ADD_PRODUCT fb_vfma
 #include "cpu/generic/panel_tile.h"
 
-const fb_float_kernels FB_NAMED(fb_floats) = {FB_LANES, widen, narrow, transpose,
-                                              largest,  dots,  blend};
+const fb_float_kernels FB_NAMED(fb_floats) = {FB_LANES, widen, narrow,    transpose,
+                                              largest,  dots,  accumulate};
 
 #define FMA_NANOSECONDS 0.2
 

@@ -3,6 +3,7 @@
 #include "cpu/neon/fixed_steps.h"
 
 #define KERNELS fb_fixed_i8mm
+#define GEOMETRIES FB_NIBBLES_16 /* each lane sums a whole unit */
 #define DECODE_NANOSECONDS 1.2
 #define ROW_NANOSECONDS 0.9
 
@@ -22,12 +23,13 @@ FB_SPECIALISED void store_unit(const fb_vector* values, float scale, char* out) 
   store_registers(registers, vmulq_n_f32((fb_vector){1, 256, 256, 65536}, scale), out);
 }
 
-#define make_tables(book, scale_shift) signed_tables(book)
+#define make_tables signed_tables
+#define source_of(geometry, i) (i)
 
 FB_SPECIALISED weights decode_step(const tables* t, const uint8_t* codes,
                                    const fb_stored_float* scales, int units) {
   (void)units;
-  weights w = look_up(t, codes, *scales);
+  weights w = look_up(t, vld1q_u8(codes), scales);
   pair_halves(w.levels[0], w.levels[1], w.levels);
   pair_halves(w.levels[2], w.levels[3], w.levels + 2);
   return w;

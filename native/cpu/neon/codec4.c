@@ -1,7 +1,7 @@
 /* Sixteen thresholds or levels fill four registers, which one table instruction can index. */
 #include "cpu/codec4.h"
 
-#include "cpu/neon/vector.h"
+#include "cpu/neon/words.h"
 
 typedef struct encoder {
   uint8x16x4_t thresholds;
@@ -49,10 +49,10 @@ FB_SPECIALISED void encode_unit(const encoder* e, const void* values, fb_vector 
 /* Byte planes of the block's sixteen values: four for float32, otherwise two. */
 typedef uint8x16x4_t decoder;
 
-FB_SPECIALISED decoder make_decoder(const fb_code_book* book, float scale, fb_dtype dtype) {
+FB_SPECIALISED decoder make_decoder(const float* levels, float scale, fb_dtype dtype) {
   fb_vector v[4];
   FB_UNROLL
-  for (int i = 0; i < 4; i++) v[i] = vmulq_n_f32(vld1q_f32(book->levels + i * FB_LANES), scale);
+  for (int i = 0; i < 4; i++) v[i] = vmulq_n_f32(vld1q_f32(levels + i * FB_LANES), scale);
   uint16x8_t words[2][2];
   FB_UNROLL
   for (int i = 0; i < 2; i++) {

@@ -11,19 +11,44 @@ FB_SPECIALISED void store_unit(const fb_vector* values, float scale, char* out) 
   store_registers((const int8x16_t*)words.val, fb_vset(scale), out);
 }
 
-FB_SPECIALISED tables make_tables(const fb_code_book* book, int scale_shift) {
-  (void)scale_shift;
-  return (tables){{vreinterpretq_s8_u8(vld1q_u8(book->fixed_bytes[0])),
-                   vreinterpretq_s8_u8(vld1q_u8(book->fixed_bytes[1]))}};
+FB_SPECIALISED tables make_tables(const fb_fixed_format* f, fb_geometry g) {
+  return (tables){{{vreinterpretq_s8_u8(vld1q_u8(f->level_bytes[0])),
+                    vreinterpretq_s8_u8(vld1q_u8(f->level_bytes[1]))}},
+                  g};
+}
+
+/* A lane sums every fourth pair, so for two scales to a unit the pairs are transposed first. */
+FB_SPECIALISED int source_of(fb_geometry g, int i) {
+  return fb_has_halves(g) ? i / 2 % 4 * 8 + i / 8 * 2 + i % 2 : i;
+}
+
+FB_SPECIALISED uint8x16_t arranged(fb_geometry g, uint8x16_t pairs) {
+  static const uint8_t transpose[] = {0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15};
+  return fb_has_halves(g) ? vqtbl1q_u8(pairs, vld1q_u8(transpose)) : pairs;
+}
+
+FB_SPECIALISED int8x16_t widened(const tables* t, uint8x8_t bytes) {
+  return vreinterpretq_s8_s16(t->geometry == FB_UNSIGNED_32 ? vreinterpretq_s16_u16(vmovl_u8(bytes))
+                                                            : vmovl_s8(vreinterpret_s8_u8(bytes)));
 }
 
 FB_SPECIALISED weights decode_step(const tables* t, const uint8_t* codes,
                                    const fb_stored_float* scales, int units) {
   (void)units;
-  const weights w = look_up(t, codes, *scales);
+  const fb_geometry g = t->geometry;
+  if (fb_has_bytes(g)) {
+    const uint8x16x2_t bytes = vld2q_u8(codes);
+    const uint8x16_t even = arranged(g, bytes.val[0]), odd = arranged(g, bytes.val[1]);
+    return (weights){{widened(t, vget_low_u8(even)), widened(t, vget_high_u8(even)),
+                      widened(t, vget_low_u8(odd)), widened(t, vget_high_u8(odd))},
+                     step_scales(g, scales),
+                     g};
+  }
+  const weights w = look_up(t, arranged(g, vld1q_u8(codes)), scales);
   return (weights){{vzip1q_s8(w.levels[0], w.levels[1]), vzip2q_s8(w.levels[0], w.levels[1]),
                     vzip1q_s8(w.levels[2], w.levels[3]), vzip2q_s8(w.levels[2], w.levels[3])},
-                   w.scales};
+                   w.scales,
+                   g};
 }
 
 FB_SPECIALISED fb_vector dot_step(const weights* w, const char* x) {

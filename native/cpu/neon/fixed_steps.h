@@ -23,23 +23,32 @@ FB_SPECIALISED int8x16x2_t signed_bytes(int16x8_t first, int16x8_t second) {
                         vrshrn_high_n_s16(vrshrn_n_s16(first, 8), second, 8)}};
 }
 
-typedef int8x16x2_t tables;
+typedef struct tables {
+  int8x16x2_t bytes;
+  fb_geometry geometry;
+} tables;
 
-FB_SPECIALISED tables signed_tables(const fb_code_book* book) {
-  return signed_bytes(vld1q_s16(book->fixed_levels), vld1q_s16(book->fixed_levels + 8));
+FB_SPECIALISED tables signed_tables(const fb_fixed_format* f, fb_geometry g) {
+  return (tables){signed_bytes(vld1q_s16(f->levels), vld1q_s16(f->levels + 8)), g};
 }
 
 typedef struct weights {
   int8x16_t levels[4];
   fb_vector scales;
+  fb_geometry geometry;
 } weights;
 
-FB_SPECIALISED weights look_up(const tables* t, const uint8_t* codes, float scale) {
-  const uint8x16_t bytes = vld1q_u8(codes);
+FB_SPECIALISED fb_vector step_scales(fb_geometry g, const fb_stored_float* scales) {
+  return fb_has_halves(g) ? vcombine_f32(vdup_n_f32(scales[0]), vdup_n_f32(scales[1]))
+                          : fb_vset(*scales);
+}
+
+FB_SPECIALISED weights look_up(const tables* t, uint8x16_t bytes, const fb_stored_float* scales) {
   const uint8x16_t even = vshrq_n_u8(bytes, 4), odd = vandq_u8(bytes, vdupq_n_u8(15));
-  return (weights){{vqtbl1q_s8(t->val[0], even), vqtbl1q_s8(t->val[1], even),
-                    vqtbl1q_s8(t->val[0], odd), vqtbl1q_s8(t->val[1], odd)},
-                   fb_vset(scale)};
+  return (weights){{vqtbl1q_s8(t->bytes.val[0], even), vqtbl1q_s8(t->bytes.val[1], even),
+                    vqtbl1q_s8(t->bytes.val[0], odd), vqtbl1q_s8(t->bytes.val[1], odd)},
+                   step_scales(t->geometry, scales),
+                   t->geometry};
 }
 
 FB_SPECIALISED int8x16_t x_register(const char* x, int index) {

@@ -47,4 +47,20 @@ FB_SPECIALISED void fb_vstore_codes(uint8_t* codes, fb_words a) {
   memcpy(codes, &four, sizeof four);
 }
 
+FB_SPECIALISED int16x4_t fb_vwiden_signed(const uint8_t* codes) {
+  uint32_t four;
+  memcpy(&four, codes, sizeof four);
+  return vget_low_s16(vmovl_s8(vcreate_s8(four)));
+}
+
+FB_SPECIALISED fb_words fb_vload_signed(const uint8_t* codes) {
+  return (fb_words)vmovl_s16(fb_vwiden_signed(codes));
+}
+
+FB_SPECIALISED fb_vector fb_vload_e4m3(const uint8_t* codes) {
+  const uint16x4_t bits = vshl_n_u16(vreinterpret_u16_s16(fb_vwiden_signed(codes)), 7);
+  const uint16x4_t carry = vand_u16(vadd_u16(bits, vdup_n_u16(0x80)), vdup_n_u16(0x4000));
+  return vmulq_n_f32(vcvt_f32_f16(vreinterpret_f16_u16(veor_u16(bits, carry))), 256);
+}
+
 #endif

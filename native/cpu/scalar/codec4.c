@@ -1,6 +1,6 @@
 #include "cpu/codec4.h"
 
-#include "cpu/scalar/vector.h"
+#include "cpu/scalar/words.h"
 
 typedef const fb_code_book* encoder;
 
@@ -19,10 +19,10 @@ typedef union decoder {
   uint16_t narrow[FB_LEVELS_4BIT];
 } decoder;
 
-FB_SPECIALISED decoder make_decoder(const fb_code_book* book, float scale, fb_dtype dtype) {
+FB_SPECIALISED decoder make_decoder(const float* levels, float scale, fb_dtype dtype) {
   decoder values;
   for (int code = 0; code < FB_LEVELS_4BIT; code++)
-    fb_store(&values, code, book->levels[code] * scale, dtype);
+    fb_store(&values, code, levels[code] * scale, dtype);
   return values;
 }
 
@@ -33,5 +33,9 @@ FB_SPECIALISED void decode_unit(const decoder* values, const uint8_t* codes, voi
     memcpy(fb_at(out, i, dtype), fb_at(values, fb_code_4bit(codes, i), dtype),
            (size_t)fb_dtype_bytes(dtype));
 }
+
+/* With one lane, unrolling a unit only multiplies the code. */
+#undef FB_UNROLL
+#define FB_UNROLL _Pragma("GCC unroll 1")
 
 #include "cpu/generic/codec4.h"

@@ -3,6 +3,7 @@
 #ifndef FEWBITS_CPU_WORDS_H
 #define FEWBITS_CPU_WORDS_H
 
+#include "common/decode.h"
 #include "cpu/scalar/vector.h"
 
 typedef uint32_t fb_words;
@@ -44,5 +45,13 @@ FB_SPECIALISED fb_vector fb_vgather(const void* table, fb_words index) {
 /* A byte to a word, and the low byte of a word. */
 FB_SPECIALISED fb_words fb_vload_codes(const uint8_t* codes) { return *codes; }
 FB_SPECIALISED void fb_vstore_codes(uint8_t* codes, fb_words a) { *codes = (uint8_t)a; }
+
+/* Bytes that are int8, and bytes that are E4M3. The vector sets move those into the bits of a
+ * float16 that is 256 times smaller, where a carry out of the code for NaN completes the exponent.
+ */
+FB_SPECIALISED fb_words fb_vload_signed(const uint8_t* codes) { return (fb_words)(int8_t)*codes; }
+FB_SPECIALISED fb_vector fb_vload_e4m3(const uint8_t* codes) {
+  return fb_byte_value(FB_E4M3, *codes, 0);
+}
 
 #endif

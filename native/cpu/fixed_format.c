@@ -1,0 +1,68 @@
+/* Which weights the fixed-point kernels can read, and how. */
+#include "cpu/fixed.h"
+
+/* What the levels of nibbles are multiplied by, or 0 if they do not fit. Beside NF4's and FP4's,
+ * whole and half numbers do, exactly. */
+static float fixed_one(const fb_weight* w) {
+  const fb_code_book* book = fb_code_book_of(w);
+  if (book) return fb_has_offsets(w) ? 0 : book->fixed_one;
+  for (int code = 0; code < FB_LEVELS_4BIT; code++) {
+    const float twice = 2 * w->format.levels[code];
+    if (!(fabsf(twice) <= FB_FIXED_ONE / 2) || twice != (float)(int)twice) return 0;
+  }
+  return 2;
+}
+
+fb_geometry fb_geometry_of(const fb_weight* w) {
+  const int shift = fb_grain_shift(w);
+  const bool halves = shift == FB_SHIFT_16;
+  if (w->cols % FB_UNIT || shift < FB_SHIFT_16 || w->format.gain != 1) return FB_NO_GEOMETRY;
+  if (w->format.codes == FB_I8) return halves ? FB_SIGNED_16 : FB_SIGNED_32;
+  if (w->format.codes == FB_U8) return halves ? FB_NO_GEOMETRY : FB_UNSIGNED_32;
+  if (!fb_is_4bit(w) || fixed_one(w) == 0) return FB_NO_GEOMETRY;
+  if (shift == FB_SHIFT_64 && w->cols % (2 * FB_UNIT) == 0) return FB_NIBBLES_64;
+  return halves ? FB_NIBBLES_16 : FB_NIBBLES_32;
+}
+
+const fb_fixed_kernels* fb_fixed_of(int32_t t, const fb_weight* weight, fb_product product) {
+  const fb_fixed_kernels* const fastest_first[] = {
+      FB_VNNI_OR(t, &fb_fixed_vnni, NULL),       FB_AVX512_OR(t, &fb_fixed_avx512, NULL),
+      FB_AVX2_OR(t, &fb_fixed_avx2, NULL),       FB_I8MM_OR(t, &fb_fixed_i8mm, NULL),
+      FB_DOTPROD_OR(t, &fb_fixed_dotprod, NULL), FB_NEON_OR(t, &fb_fixed_neon, NULL)};
+  const fb_geometry geometry = fb_geometry_of(weight);
+  if (geometry == FB_NO_GEOMETRY) return NULL;
+  for (size_t i = 0; i < sizeof fastest_first / sizeof *fastest_first; i++) {
+    const fb_fixed_kernels* k = fastest_first[i];
+    if (k && k->multiply[geometry] && (product == FB_LINEAR || k->accumulate)) return k;
+  }
+  return NULL;
+}
+
+static bool counts(const fb_weight* w) {
+  for (int code = 0; code < FB_LEVELS_4BIT; code++)
+    if (w->format.levels[code] != (float)code) return false;
+  return true;
+}
+
+void fb_describe_fixed(const fb_fixed_kernels* kernels, const fb_weight* w, fb_fixed_format* f) {
+  fb_geometry geometry = fb_geometry_of(w);
+  if (geometry == FB_NIBBLES_32 && kernels->multiply[FB_COUNTING_32] && counts(w))
+    geometry = FB_COUNTING_32;
+  const float one = fb_is_4bit(w) && geometry != FB_COUNTING_32 ? fixed_one(w) : 1;
+  *f = (fb_fixed_format){.weight = w,
+                         .kernels = kernels,
+                         .geometry = geometry,
+                         .scales_are_ready = fb_scales_are_ready(w, fb_scale_shift(geometry)),
+                         .has_offsets = fb_has_offsets(w),
+                         .level_step = 1 / one,
+                         .largest_level = fb_is_4bit(w) ? 1 : UINT8_MAX,
+                         .swaps_pairs = w->format.codes == FB_LOW_NIBBLE_FIRST};
+  for (int code = 0; fb_is_4bit(w) && code < FB_LEVELS_4BIT; code++) {
+    const float level = w->format.levels[code] * one;
+    f->levels[code] = (int16_t)(level + copysignf(0.5f, level));
+    f->largest_level = fb_max_magnitude(f->largest_level, f->levels[code]);
+    for (int i = 0; i < 2; i++)
+      f->level_bytes[i][code] = (uint8_t)((uint16_t)f->levels[code] >> 8 * i);
+  }
+  kernels->fill_order(f);
+}

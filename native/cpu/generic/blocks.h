@@ -1,0 +1,112 @@
+/* The vector decoder of any format that the scale loader serves. It follows generic/codec4.h, whose
+ * look-up it uses for nibbles, and rounds each step as common/decode.h does. */
+#include "cpu/generic/numbers.h"
+
+enum { PIECE = 2048 }; /* elements whose scales are loaded at once */
+
+typedef struct factors {
+  fb_vector scale, zero_point, min, gain;
+} factors;
+
+/* What a variant of the decoder has as constants. */
+typedef struct variant {
+  fb_number codes; /* FB_LOW_NIBBLE_FIRST stands for both orders */
+  bool plain;      /* a scale is all that a block has */
+  fb_dtype dtype;
+} variant;
+
+FB_SPECIALISED factors factors_at(const fb_format* f, const fb_scale_request* r, int64_t grain,
+                                  variant v) {
+  factors found = {fb_vset(r->scales[grain]), fb_vset(0), fb_vset(-0.0f), fb_vset(f->gain)};
+  if (!v.plain && f->zero_points) found.zero_point = fb_vset(r->offsets[grain]);
+  if (!v.plain && f->mins) found.min = fb_vset(r->offsets[grain]);
+  return found;
+}
+
+FB_SPECIALISED fb_vector apply(fb_vector level, const factors* f, variant v) {
+  return v.plain ? level * f->scale : ((level - f->zero_point) * f->scale + f->min) * f->gain;
+}
+
+FB_SPECIALISED void look_up_unit(const decoder* table, const uint8_t* codes, bool low_first,
+                                 void* out, fb_dtype dtype) {
+  uint64_t __attribute__((vector_size(FB_UNIT_BYTES))) bytes;
+  const uint64_t low = 0x0f0f0f0f0f0f0f0f;
+  memcpy(&bytes, codes, sizeof bytes);
+  if (low_first) bytes = (bytes & low) << 4 | (bytes >> 4 & low);
+  decode_unit(table, (const uint8_t*)&bytes, out, dtype);
+}
+
+/* Levels are looked up as float32, and then scaled. */
+FB_SPECIALISED void decode_levels(const fb_format* f, const fb_scale_request* r,
+                                  const uint8_t* codes, char* restrict out, variant v) {
+  const bool nibbles = v.codes == FB_LOW_NIBBLE_FIRST;
+  const decoder table = make_decoder(f->levels, 1, FB_FLOAT32);
+  for (int64_t at = 0; at < r->count << r->shift; at += FB_UNIT) {
+    float levels[FB_UNIT];
+    if (nibbles)
+      look_up_unit(&table, codes + at / 2, f->codes == FB_LOW_NIBBLE_FIRST, levels, FB_FLOAT32);
+    FB_UNROLL
+    for (int half = 0; half < FB_UNIT; half += FB_UNIT / 2) {
+      const factors found = factors_at(f, r, (at + half) >> r->shift, v);
+      FB_UNROLL
+      for (int i = half; i < half + FB_UNIT / 2; i += FB_LANES) {
+        const fb_vector level = nibbles ? fb_vload(levels, i, FB_FLOAT32)
+                                        : load_numbers((uintptr_t)codes, at + i, v.codes);
+        fb_vstore(out, at + i, apply(level, &found, v), v.dtype);
+      }
+    }
+  }
+}
+
+/* Rounding to 16 bits costs most, so a grain's sixteen values are rounded and then looked up. */
+FB_SPECIALISED void decode_values(const fb_format* f, const fb_scale_request* r,
+                                  const uint8_t* codes, char* restrict out, variant v) {
+  for (int64_t grain = 0, at = 0; grain < r->count; grain++) {
+    const factors found = factors_at(f, r, grain, v);
+    float values[FB_LEVELS_4BIT];
+    FB_UNROLL
+    for (int i = 0; i < FB_LEVELS_4BIT; i += FB_LANES)
+      fb_vstore(values, i, apply(fb_vload(f->levels, i, FB_FLOAT32), &found, v), FB_FLOAT32);
+    const decoder table = make_decoder(values, 1, v.dtype);
+    do
+      look_up_unit(&table, codes + at / 2, f->codes == FB_LOW_NIBBLE_FIRST, fb_at(out, at, v.dtype),
+                   v.dtype);
+    while ((at += FB_UNIT) < (grain + 1) << r->shift);
+  }
+}
+
+FB_SPECIALISED void decode_piece(const fb_weight* w, const fb_scale_request r, void* out,
+                                 bool plain, fb_dtype dtype) {
+  const fb_format f = w->format; /* a copy, which the stores cannot alias */
+  const uint8_t* codes = (const uint8_t*)w->parts[FB_CODES] + (r.first << r.shift >> fb_is_4bit(w));
+  if (f.codes == FB_I8)
+    decode_levels(&f, &r, codes, out, (variant){FB_I8, plain, dtype});
+  else if (f.codes == FB_U8)
+    decode_levels(&f, &r, codes, out, (variant){FB_U8, plain, dtype});
+  else if (f.codes == FB_E4M3)
+    decode_levels(&f, &r, codes, out, (variant){FB_E4M3, plain, dtype});
+  else if (dtype == FB_FLOAT32 || r.shift == FB_SHIFT_16)
+    decode_levels(&f, &r, codes, out, (variant){FB_LOW_NIBBLE_FIRST, plain, dtype});
+  else
+    decode_values(&f, &r, codes, out, (variant){FB_LOW_NIBBLE_FIRST, plain, dtype});
+}
+
+static void decode_blocks(const fb_weight* w, int64_t first, int64_t count, void* out,
+                          fb_dtype dtype) {
+  float buffers[2][(PIECE >> FB_SHIFT_16) + FB_SCALE_SLACK];
+  const int shift =
+      (int)fb_min(fb_grain_shift(w), __builtin_ctzll((unsigned long long)(first | count)));
+  for (int64_t done = 0; done < count; done += PIECE) {
+    const fb_scale_request r = {(first + done) >> shift,
+                                fb_min(PIECE, count - done) >> shift,
+                                shift,
+                                false,
+                                buffers[0],
+                                buffers[1]};
+    FB_NAMED(fb_load_scales)(w, &r);
+    if (fb_has_offsets(w) || w->format.gain != 1)
+      FB_WITH_DTYPE(dtype, decode_piece, w, r, fb_at(out, done, dtype), false);
+    else
+      FB_WITH_DTYPE(dtype, decode_piece, w, r, fb_at(out, done, dtype), true);
+  }
+}
