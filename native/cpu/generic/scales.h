@@ -38,7 +38,7 @@ typedef struct numbers {
 typedef struct factors {
   enum { NONE, BY_RUN, BY_EACH, DIVIDED_BY_EACH } how;
   const float* values;
-  int64_t phase, run; /* BY_RUN: number i has values[(phase + i) / run]. Both are whole registers */
+  int64_t phase, run; /* BY_RUN: number i has values[(phase + i) / run] */
 } factors;
 
 /* Kernels ask for one stretch after another, so this fetches the next while it has work to do. */
@@ -57,6 +57,10 @@ FB_SPECIALISED void widen_as(numbers n, factors by, float* out, fb_number type) 
   } else if (by.how == BY_RUN && by.run == FB_LANES) {
     for (; i < n.count; i += FB_LANES)
       fb_vstore(out, i, next_numbers(n, i, type) * *factor++, FB_FLOAT32);
+  } else if (FB_LANES > 1 && by.how == BY_RUN && 2 * by.run == FB_LANES) {
+    const fb_words index = fb_vcount_from(0) * 2 / FB_LANES;
+    for (; i < n.count; i += FB_LANES, factor += 2)
+      fb_vstore(out, i, next_numbers(n, i, type) * fb_vpick(fb_voctet(factor), index), FB_FLOAT32);
   } else if (by.how == BY_RUN) {
     for (int64_t end = by.run - by.phase; i < n.count; end += by.run) {
       const fb_vector shared = fb_vset(*factor++);
@@ -134,7 +138,8 @@ static void load_factors(const fb_weight* w, fb_part part, fb_part nested_part, 
   widen((numbers){w->parts[nested_part], run, runs, beyond / FB_LANES >= length}, w->format.nested,
         (factors){.how = NONE}, outer);
   factors by = {BY_RUN, outer, phase, length};
-  if (w->format.nested_divides || (phase | length) % FB_LANES) {
+  const bool in_registers = (phase | length) % FB_LANES == 0 || (!phase && 2 * length == FB_LANES);
+  if (w->format.nested_divides || !in_registers) {
     repeat(outer, phase, length, count, out);
     by = (factors){.how = w->format.nested_divides ? DIVIDED_BY_EACH : BY_EACH, .values = out};
   }

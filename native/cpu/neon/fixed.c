@@ -17,14 +17,14 @@ FB_SPECIALISED tables make_tables(const fb_fixed_format* f, fb_geometry g) {
                   g};
 }
 
-/* A lane sums every fourth pair, so for two scales to a unit the pairs are transposed first. */
+/* For two scales to a unit, its even groups of four elements go first. */
 FB_SPECIALISED int source_of(fb_geometry g, int i) {
-  return fb_has_halves(g) ? i / 2 % 4 * 8 + i / 8 * 2 + i % 2 : i;
+  return fb_has_halves(g) ? i % 16 / 4 * 8 + i / 16 * 4 + i % 4 : i;
 }
 
 FB_SPECIALISED uint8x16_t arranged(fb_geometry g, uint8x16_t pairs) {
-  static const uint8_t transpose[] = {0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15};
-  return fb_has_halves(g) ? vqtbl1q_u8(pairs, vld1q_u8(transpose)) : pairs;
+  static const uint8_t groups[] = {0, 1, 4, 5, 8, 9, 12, 13, 2, 3, 6, 7, 10, 11, 14, 15};
+  return fb_has_halves(g) ? vqtbl1q_u8(pairs, vld1q_u8(groups)) : pairs;
 }
 
 FB_SPECIALISED int8x16_t widened(const tables* t, uint8x8_t bytes) {
@@ -52,14 +52,18 @@ FB_SPECIALISED weights decode_step(const tables* t, const uint8_t* codes,
 }
 
 FB_SPECIALISED fb_vector dot_step(const weights* w, const char* x) {
-  int32x4_t sum = vdupq_n_s32(0);
+  int32x4_t low = vdupq_n_s32(0), high = low;
   FB_UNROLL
   for (int i = 0; i < 4; i++) {
     const int16x8_t a = vreinterpretq_s16_s8(w->levels[i]),
                     b = vreinterpretq_s16_s8(x_register(x, i));
-    sum = vmlal_high_s16(vmlal_s16(sum, vget_low_s16(a), vget_low_s16(b)), a, b);
+    low = vmlal_s16(low, vget_low_s16(a), vget_low_s16(b));
+    if (fb_has_halves(w->geometry))
+      high = vmlal_high_s16(high, a, b);
+    else
+      low = vmlal_high_s16(low, a, b);
   }
-  return vcvtq_f32_s32(sum);
+  return vcvtq_f32_s32(fb_has_halves(w->geometry) ? vpaddq_s32(low, high) : low);
 }
 
 #include "cpu/generic/fixed.h"
