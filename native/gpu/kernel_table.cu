@@ -301,8 +301,7 @@ struct Dense {
     const double rate = plan->dtype == FB_FLOAT32 ? float32_rate(device) : dense_rate(device);
     // cuBLAS is no faster in float32 with fewer rows than this.
     const int64_t rows = plan->dtype == FB_FLOAT32 ? fb_max(plan->m, 48) : plan->m;
-    const double multiplying =
-        weights * rows / (rate * device.processors) / kClocksPerMicrosecond;
+    const double multiplying = weights * rows / (rate * device.processors) / kClocksPerMicrosecond;
     const double decoded = memory_time(plan, fb_dtype_bytes(plan->dtype) * weights);
     return 3 * kLaunch + weight_time(plan) + decoded + overlapped(multiplying, decoded);
   }

@@ -19,7 +19,6 @@ _LISTED = {
         *("pix2struct_text_model", "pix2struct_vision_model", "kosmos_2_5_vision_model"),
     ),
     "dt_proj": ("mamba", "falcon_mamba", "jamba"),
-    # The fused kernels of training take the next two.
     "x_proj": ("mamba",),
     "out_proj": (
         *("mamba", "mamba2", "bamba", "falcon_h1", "granitemoehybrid", "nemotron_h", "zamba2"),
@@ -48,6 +47,8 @@ _LISTED = {
     "audio_*_proj": ("pocket_tts", "gradium_phonon_tts"),
     "quantizer_out_proj": ("liquid_codec_decoder",),
 }
+# Read only by mamba_ssm's fused kernels of training, and by DeBERTa's pretraining decoder.
+_SELDOM_READ = ("x_proj", "out_proj", "in_proj")
 # Their classes are listed above, or know about quantized layers.
 _LIBRARIES = ("torch.", "transformers.", "peft.", "fewbits.", "builtins.")
 _HARMLESS = ("device", "is_cuda", "requires_grad")  # what a packed weight still tells truly
@@ -64,6 +65,15 @@ def patterns_in(model: Any) -> list[str]:
     """Patterns for an nn.Module."""
     configs = (vars(module).get("config") for module in model.modules())
     return listed({str(getattr(config, "model_type", "")) for config in configs})
+
+
+def patterns_to_keep(model: Any, llm_int8: bool) -> list[str]:
+    """Less the layers that usually run quantized, as stored state dicts have them.
+
+    T5 casts its input to the dtype of `wo`, unless that is int8.
+    """
+    running = (*_SELDOM_READ, "wo") if llm_int8 else _SELDOM_READ
+    return [pattern for pattern in patterns_in(model) if pattern not in running]
 
 
 def inspected(model: Any) -> set[Any]:

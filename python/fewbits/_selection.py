@@ -160,7 +160,13 @@ def is_linear(module: object) -> bool:
 
 
 def choose_weights(
-    model: Any, names: Iterable[str], skip: Sequence[str], *, by_default: bool, body_only: bool
+    model: Any,
+    names: Iterable[str],
+    skip: Sequence[str],
+    recipe: Recipe,
+    *,
+    by_default: bool,
+    body_only: bool,
 ) -> list[str]:
     """Those of a model's parameters that are to be quantized.
 
@@ -170,7 +176,8 @@ def choose_weights(
         by_default: Also keep the output head, and what transformers keeps in float32.
         body_only: Also keep routers, every other head, and all else outside the base model.
     """
-    patterns = [*skip, *_ADAPTERS, *_direct_reads.patterns_in(model)]
+    llm_int8 = recipe.format == "int8" and recipe.is_bitsandbytes
+    patterns = [*skip, *_ADAPTERS, *_direct_reads.patterns_to_keep(model, llm_int8)]
     names, kept = list(names), _direct_reads.inspected(model)
     if read := [name for name in names if model.get_submodule(name.rpartition(".")[0]) in kept]:
         warnings.warn(

@@ -118,7 +118,7 @@ def to_quantize(model: Any, config: FewbitsConfig, candidates: Candidates) -> di
     if (pattern := _selection.unmatched(config.skip, candidates)) is not None:
         raise ValueError(f"FewbitsConfig: skip has {pattern!r}, which matches no layer")
     names = _selection.choose_weights(
-        model, candidates, config.skip, by_default=True, body_only=True
+        model, candidates, config.skip, config._recipe, by_default=True, body_only=True
     )
     slots = {name: candidates[name](model, name) for name in names}
     if config.format == "int8" and any(isinstance(s, ExpertsSlot) for s in slots.values()):

@@ -69,13 +69,16 @@ def quantize_model(
     if not recipe.is_bitsandbytes and (compute_dtype or quant_storage != torch.uint8):
         raise ValueError(f"quantize_model: compute_dtype and quant_storage are not for {format}")
     replacements: dict[nn.Module, Any] = {}
-    for layer, name in _chosen(model, skip).items():
+    chosen, passed_over = _chosen(model, skip, recipe)
+    for layer, name in chosen.items():
         try:
             replacements[layer] = _quantized(layer, recipe, device)
         except (TypeError, ValueError) as error:
             raise type(error)(f"quantize_model: {name}: {error}") from None
     recipe.announce_blocks(layer.in_features for layer in replacements.values())
     _surgery.replace(model, replacements)
+    for layer in passed_over:
+        _surgery.accept_codes(layer)
     if replacements:
         _marks.record(model, recipe)
     return model if device is None else model.to(device)
@@ -87,8 +90,10 @@ def _name(label: str, dtype: torch.dtype | None) -> Any:
     return dtype and str(dtype).removeprefix("torch.")
 
 
-def _chosen(model: nn.Module, skip: Iterable[str] | None) -> dict[nn.Module, str]:
-    """The layers to quantize, each with a name."""
+def _chosen(
+    model: nn.Module, skip: Iterable[str] | None, recipe: _selection.Recipe
+) -> tuple[dict[nn.Module, str], set[nn.Module]]:
+    """The layers to quantize, each with a name, and those but the head that stay floats unasked."""
     modules = dict(model.named_modules(remove_duplicate=False))
     patterns = [skip] if isinstance(skip, str) else list(skip or ())
     names = {f"{path}.weight": path for path in modules}
@@ -96,9 +101,15 @@ def _chosen(model: nn.Module, skip: Iterable[str] | None) -> dict[nn.Module, str
         raise ValueError(f"quantize_model: skip has {pattern!r}, which names no module")
     linear = [name for name, path in names.items() if _selection.is_linear(modules[path])]
     chosen = _selection.choose_weights(
-        model, linear, patterns, by_default=skip is None, body_only=False
+        model, linear, patterns, recipe, by_default=skip is None, body_only=False
     )
-    return {modules[names[name]]: names[name] for name in chosen}
+    layers = {modules[names[name]]: names[name] for name in chosen}
+    unasked = {
+        modules[names[name]]
+        for name in linear
+        if not any(_selection.matches(name, pattern) for pattern in patterns)
+    }
+    return layers, unasked - {*layers, getattr(model, "get_output_embeddings", lambda: None)()}
 
 
 def _quantized(old: Any, recipe: _selection.Recipe, device: Device) -> nn.Module:
@@ -147,5 +158,6 @@ def dequantize_model(model: Model, dtype: torch.dtype | None = None) -> Model:
     for module in list(model.modules()):
         _parametrize.decode_all(module)
         _surgery.fold_input_scale(module)
+        _surgery.refuse_codes(module)
         _marks.forget(module)
     return model

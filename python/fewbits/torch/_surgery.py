@@ -11,7 +11,7 @@ from torch import nn
 
 from fewbits._files.models import INPUT_SCALE
 from fewbits._selection import Recipe
-from fewbits.torch import _functions
+from fewbits.torch import _checkpoint, _functions
 from fewbits.torch._bitsandbytes.linear import Linear4bit, Linear8bitLt
 
 
@@ -87,6 +87,30 @@ def fold_input_scale(layer: Any) -> None:
         del layer._forward_pre_hooks[key]
         factors = layer._buffers.pop(INPUT_SCALE)
         layer.weight.data *= factors if isinstance(layer, nn.Linear) else factors[:, None]
+
+
+def accept_codes(layer: Any) -> None:
+    """Lets a layer of floats load a quantized weight, as the first release stored for some."""
+    refuse_codes(layer)
+    layer._register_load_state_dict_pre_hook(_decode_entries, with_module=True)
+
+
+def refuse_codes(layer: Any) -> None:
+    hooks = layer._load_state_dict_pre_hooks
+    for key in [key for key, each in hooks.items() if getattr(each, "hook", 0) is _decode_entries]:
+        del hooks[key]
+
+
+def _decode_entries(layer: Any, state: dict[str, Any], prefix: str, *_: object) -> None:
+    name = prefix + "weight"
+    if name not in state:
+        return
+    weight, used = _checkpoint.read(state, name, None)
+    if weight is not None:
+        values = _functions.dequantize(weight, layer.weight.dtype)
+        for key in used:
+            state.pop(key, None)
+        state[name] = values if isinstance(layer, nn.Linear) else values.t().contiguous()
 
 
 def replace(model: nn.Module, replacements: Mapping[Any, nn.Module]) -> None:
