@@ -24,5 +24,6 @@ bench matmul linear --rows $rows --product matmul
 for suite in codec blockwise int8 optimizer grouped search overhead; do bench "$suite" "$suite"; done
 bench sweep linear --shapes "$sweep" --rows 1,7,23,77,201,999 --no-dense
 python "$here/layer_overhead.py" | tee "$out/layer_overhead.txt" || failed=1
-python "$here/llama.py" | tee "$out/llama.txt" || failed=1
+python "$here/generation.py" | tee "$out/generation.txt" || failed=1
+python "$here/finetuning.py" | tee "$out/finetuning.txt" || failed=1
 exit "$failed"

@@ -1,35 +1,71 @@
-/* Entry points of a decode step's layers. */
+/* Entry points of a transformer's layers. */
 #include "common/layers.h"
 
 #include "common/checks.h"
 
-enum { MOST_ROWS = 65535 }; /* a GPU's grid has no more along y */
+/* A GPU's grid has no more along y, which is where a decode step's kernels put their sequences. */
+enum { MOST_SEQUENCES = 65535 };
 
 #define RETURN_FROM_KERNEL(name, ...)                                                     \
   const fb_layer_kernels* kernels = fb_backend_layers();                                  \
   if (!kernels) return fb_fail(FB_UNSUPPORTED, "this library has no kernels for layers"); \
   FB_RETURN_ON_TARGET(target, stream, kernels->name(context, __VA_ARGS__))
 
-static fb_status check_matrix(fb_dtype dtype, int64_t rows, int64_t cols) {
+static fb_status check_rows(fb_dtype dtype, int64_t rows, int64_t cols, int64_t most_rows) {
   FB_REQUIRE(rows > 0 && cols > 0, "a layer cannot have shape (%lld, %lld)", (long long)rows,
              (long long)cols);
-  if (rows > MOST_ROWS || cols > INT32_MAX / 2)
-    return fb_fail(FB_UNSUPPORTED, "shape (%lld, %lld) is too large for a decode step",
+  if (rows > most_rows || cols > 1 << 27)
+    return fb_fail(FB_UNSUPPORTED, "shape (%lld, %lld) is too large for a layer's kernels",
                    (long long)rows, (long long)cols);
   return fb_check_dtype(dtype);
 }
 
-fb_status fb_add_norm(const fb_norm* norm, int32_t target, uintptr_t stream) {
-  FB_REQUIRE(norm && norm->residual && norm->weight && norm->out, "add_norm: an array is missing");
-  FB_TRY(check_matrix(norm->dtype, norm->rows, norm->cols));
-  RETURN_FROM_KERNEL(add_norm, norm);
+static fb_status check_matrix(fb_dtype dtype, int64_t rows, int64_t cols) {
+  return check_rows(dtype, rows, cols, MOST_SEQUENCES);
+}
+
+fb_status fb_add_norm(const fb_norm* n, int32_t target, uintptr_t stream) {
+  FB_REQUIRE(n && n->residual && n->weight && n->out && (n->total || !n->change),
+             "add_norm: an array is missing");
+  FB_TRY(check_rows(n->dtype, n->rows, n->cols, INT32_MAX));
+  FB_TRY(fb_check_dtype(n->inner_dtype));
+  RETURN_FROM_KERNEL(add_norm, n);
+}
+
+fb_status fb_norm_backward(const fb_norm_gradient* n, int32_t target, uintptr_t stream) {
+  FB_REQUIRE(n && n->total && n->weight && n->of_out && n->gradient,
+             "norm_backward: an array is missing");
+  FB_TRY(check_rows(n->dtype, n->rows, n->cols, INT32_MAX));
+  FB_TRY(fb_check_dtype(n->inner_dtype));
+  RETURN_FROM_KERNEL(norm_backward, n);
+}
+
+static fb_status check_gate(const fb_gate* gate) {
+  FB_REQUIRE(gate && gate->gate && gate->up && gate->out, "swiglu: an array is missing");
+  FB_REQUIRE(gate->stride >= gate->cols, "swiglu: the rows overlap");
+  return check_rows(gate->dtype, gate->rows, gate->cols, INT32_MAX);
 }
 
 fb_status fb_swiglu(const fb_gate* gate, int32_t target, uintptr_t stream) {
-  FB_REQUIRE(gate && gate->gate && gate->up && gate->out, "swiglu: an array is missing");
-  FB_REQUIRE(gate->stride >= gate->cols, "swiglu: the rows overlap");
-  FB_TRY(check_matrix(gate->dtype, gate->rows, gate->cols));
+  FB_TRY(check_gate(gate));
   RETURN_FROM_KERNEL(swiglu, gate);
+}
+
+fb_status fb_swiglu_backward(const fb_gate* gate, int32_t target, uintptr_t stream) {
+  FB_TRY(check_gate(gate));
+  FB_REQUIRE(gate->of_gate && gate->of_up, "swiglu_backward: a gradient is missing");
+  RETURN_FROM_KERNEL(swiglu_backward, gate);
+}
+
+fb_status fb_rotate(const fb_rotation* r, int32_t target, uintptr_t stream) {
+  FB_REQUIRE(r && r->x && r->out && r->cos && r->sin, "rotate: an array is missing");
+  FB_REQUIRE(r->angles > 0 && r->head_size > 0, "rotate: no angles");
+  if (r->head_size > FB_MOST_HEAD_SIZE || r->head_size % 2)
+    return fb_fail(FB_UNSUPPORTED, "rotate: the head size is %d but must be even and at most %d",
+                   r->head_size, FB_MOST_HEAD_SIZE);
+  FB_TRY(check_rows(r->dtype, r->tokens, (int64_t)r->heads * r->head_size, INT32_MAX));
+  FB_TRY(fb_check_dtype(r->angle_dtype));
+  RETURN_FROM_KERNEL(rotate, r);
 }
 
 static fb_status check_heads(const fb_attention* a) {

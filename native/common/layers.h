@@ -1,4 +1,4 @@
-/* What a library supplies for a decode step's layers. As in backend.h, the entry points have
+/* What a library supplies for a transformer's layers. As in backend.h, the entry points have
  * checked the arguments and entered the target. */
 #ifndef FEWBITS_COMMON_LAYERS_H
 #define FEWBITS_COMMON_LAYERS_H
@@ -11,7 +11,10 @@ extern "C" {
 
 typedef struct fb_layer_kernels {
   fb_status (*add_norm)(const fb_context* context, const fb_norm* norm);
+  fb_status (*norm_backward)(const fb_context* context, const fb_norm_gradient* norm);
   fb_status (*swiglu)(const fb_context* context, const fb_gate* gate);
+  fb_status (*swiglu_backward)(const fb_context* context, const fb_gate* gate);
+  fb_status (*rotate)(const fb_context* context, const fb_rotation* rotation);
   fb_status (*attend_workspace)(const fb_context* context, const fb_attention* a, int64_t* bytes);
   fb_status (*attend)(const fb_context* context, const fb_attention* a);
   fb_status (*multiply_dense)(const fb_context* context, const fb_dense* dense);

@@ -1,4 +1,4 @@
-/* A decode step's layers, but for attention: how each is shared among threads. */
+/* A transformer's layers, but for attention: how each is shared among threads. */
 #include "cpu/layers.h"
 
 #include "cpu/floats.h"
@@ -11,30 +11,40 @@ typedef struct job {
   const void* request;
 } job;
 
-static void add_norm_rows(void* argument, int64_t begin, int64_t end, void* scratch) {
-  (void)scratch;
-  const job* j = argument;
-  const fb_norm* norm = j->request;
-  for (int64_t row = begin; row < end; row++)
-    fb_layers_of(j->target)->add_norm(norm, row, norm->dtype);
+typedef struct row_job {
+  fb_row_kernel* kernel;
+  const void* request;
+} row_job;
+
+static void run_rows(void* argument, int64_t begin, int64_t end, void* scratch) {
+  const row_job* j = argument;
+  for (int64_t row = begin; row < end; row++) j->kernel(j->request, row, scratch);
 }
 
-static fb_status add_norm(const fb_context* context, const fb_norm* norm) {
-  job j = {context->target, norm};
-  return fb_parallel(norm->rows, 0.3 * (double)norm->cols, 0, add_norm_rows, &j);
+static fb_status by_rows(fb_row_kernel* kernel, const void* request, int64_t rows, int64_t cols) {
+  row_job j = {kernel, request};
+  const size_t scratch = FB_SCRATCH_ROWS * (size_t)cols * sizeof(float);
+  return fb_parallel(rows, 0.7 * (double)cols, scratch, run_rows, &j);
 }
 
-static void swiglu_rows(void* argument, int64_t begin, int64_t end, void* scratch) {
-  (void)scratch;
-  const job* j = argument;
-  const fb_gate* gate = j->request;
-  for (int64_t row = begin; row < end; row++)
-    fb_layers_of(j->target)->swiglu(gate, row, gate->dtype);
+static fb_status add_norm(const fb_context* context, const fb_norm* n) {
+  return by_rows(fb_layers_of(context->target)->add_norm, n, n->rows, n->cols);
 }
 
-static fb_status swiglu(const fb_context* context, const fb_gate* gate) {
-  job j = {context->target, gate};
-  return fb_parallel(gate->rows, 0.8 * (double)gate->cols, 0, swiglu_rows, &j);
+static fb_status norm_backward(const fb_context* context, const fb_norm_gradient* n) {
+  return by_rows(fb_layers_of(context->target)->norm_backward, n, n->rows, n->cols);
+}
+
+static fb_status swiglu(const fb_context* context, const fb_gate* g) {
+  return by_rows(fb_layers_of(context->target)->swiglu, g, g->rows, g->cols);
+}
+
+static fb_status swiglu_backward(const fb_context* context, const fb_gate* g) {
+  return by_rows(fb_layers_of(context->target)->swiglu_backward, g, g->rows, g->cols);
+}
+
+static fb_status rotate(const fb_context* context, const fb_rotation* r) {
+  return by_rows(fb_layers_of(context->target)->rotate, r, r->tokens, r->heads * r->head_size);
 }
 
 typedef struct dense_job {
@@ -140,6 +150,7 @@ static fb_status combine(const fb_context* context, const fb_routing* r) {
 
 const fb_layer_kernels* fb_backend_layers(void) {
   static const fb_layer_kernels kernels = {
-      add_norm, swiglu, fb_cpu_attend_workspace, fb_cpu_attend, multiply_dense, route, combine};
+      add_norm,      norm_backward,  swiglu, swiglu_backward, rotate, fb_cpu_attend_workspace,
+      fb_cpu_attend, multiply_dense, route,  combine};
   return &kernels;
 }

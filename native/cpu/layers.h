@@ -1,4 +1,4 @@
-/* The vector kernels behind a decode step's layers. Strides are in elements. */
+/* The vector kernels behind a transformer's layers. Strides are in elements. */
 #ifndef FEWBITS_CPU_LAYERS_H
 #define FEWBITS_CPU_LAYERS_H
 
@@ -12,6 +12,10 @@ typedef struct fb_rows {
   int64_t count, size, stride;
 } fb_rows;
 
+/* `scratch` has room for FB_SCRATCH_ROWS rows of float32. */
+typedef void fb_row_kernel(const void* request, int64_t row, float* scratch);
+enum { FB_SCRATCH_ROWS = 3 };
+
 typedef struct fb_layer_vectors {
   /* For i < m, with x and sums as (m, size), and dots and weights as (m, count):
    * dots:  dots[i][j] = x[i] . row j.
@@ -20,8 +24,8 @@ typedef struct fb_layer_vectors {
   void (*weigh)(const fb_rows* rows, const float* weights, int64_t m, float* sums, fb_dtype dtype);
   /* values = exp(values - shift). Returns their sum. */
   float (*exponentials)(float* values, int64_t count, float shift);
-  void (*add_norm)(const fb_norm* norm, int64_t row, fb_dtype dtype);
-  void (*swiglu)(const fb_gate* gate, int64_t row, fb_dtype dtype);
+  /* One row of an fb_norm, fb_norm_gradient, fb_gate, fb_gate and fb_rotation. */
+  fb_row_kernel *add_norm, *norm_backward, *swiglu, *swiglu_backward, *rotate;
 } fb_layer_vectors;
 
 extern const fb_layer_vectors fb_layers_scalar, fb_layers_neon, fb_layers_avx2, fb_layers_avx512;

@@ -261,32 +261,64 @@ fb_status fb_make_plan(fb_plan* plan);
 fb_status fb_multiply(const fb_plan* plan, uintptr_t x, uintptr_t bias, uintptr_t offsets,
                       uintptr_t y, uintptr_t workspace, uintptr_t stream);
 
-/* ---- The rest of a transformer's decode step, for one token in each sequence. ----
+/* ---- The rest of a transformer's layer, for a decode step and for training. ----
  *
  * Arithmetic is in float32, and rounds to `dtype` wherever transformers' layers do. Arrays are (16)
  * and of `dtype` unless their comments say otherwise, and sizes are positive. A GPU answers
  * FB_UNSUPPORTED unless rows are multiples of 8 elements and heads of 16, and XPU to every call. */
 
-/* residual += change; out = residual / sqrt(mean(residual^2) + eps) * weight. */
+/* total = residual + change; out = total / sqrt(mean(total^2) + eps) * weight. */
 typedef struct fb_norm {
   fb_dtype dtype;
+  fb_dtype inner_dtype; /* of `change` and `out` */
   int64_t rows, cols;
   float eps;
-  uintptr_t residual, change; /* `change` may be null */
+  uintptr_t residual, change; /* without a `change`, the residual is the total */
+  uintptr_t total;            /* may be `residual` */
   uintptr_t weight;           /* `cols` elements */
   uintptr_t out;
 } fb_norm;
 
 fb_status fb_add_norm(const fb_norm* norm, int32_t target, uintptr_t stream);
 
+/* Fills `gradient` for a total, from the gradient of its norm and any that it has from later on. */
+typedef struct fb_norm_gradient {
+  fb_dtype dtype;
+  fb_dtype inner_dtype; /* of `of_out` */
+  int64_t rows, cols;
+  float eps;
+  uintptr_t total, weight, of_out;
+  uintptr_t of_total; /* may be null */
+  uintptr_t gradient;
+} fb_norm_gradient;
+
+fb_status fb_norm_backward(const fb_norm_gradient* norm, int32_t target, uintptr_t stream);
+
 /* out = silu(gate) * up. Rows of `gate` and `up` are `stride` elements apart. */
 typedef struct fb_gate {
   fb_dtype dtype;
   int64_t rows, cols, stride;
   uintptr_t gate, up, out;
+  uintptr_t of_gate, of_up; /* for the backward call, as `out` */
 } fb_gate;
 
 fb_status fb_swiglu(const fb_gate* gate, int32_t target, uintptr_t stream);
+
+/* Reads the result's gradient in `out`, and fills `of_gate` and `of_up`. */
+fb_status fb_swiglu_backward(const fb_gate* gate, int32_t target, uintptr_t stream);
+
+/* Rotary position embedding, in which element i of a head pairs with i + head_size / 2. */
+typedef struct fb_rotation {
+  fb_dtype dtype;
+  fb_dtype angle_dtype;
+  int32_t backward; /* 1 if x is the gradient of a result, else 0 */
+  int32_t heads, head_size;
+  int64_t tokens, angles; /* token t takes row t % angles */
+  uintptr_t x, out;       /* (tokens, heads, head_size) */
+  uintptr_t cos, sin;     /* (angles, head_size), of `angle_dtype` */
+} fb_rotation;
+
+fb_status fb_rotate(const fb_rotation* rotation, int32_t target, uintptr_t stream);
 
 /* One layer's KV cache. This struct lies on the target too, so a captured launch serves any. */
 typedef struct fb_kv_cache {

@@ -1,4 +1,4 @@
-"""A decode step's kernels on every backend, against NumPy in float64."""
+"""The kernels of a transformer's layers on every backend, against NumPy in float64."""
 
 import numpy as np
 import pytest
@@ -69,6 +69,7 @@ def test_add_norm(bench, rows, cols, adds):
     weight, out = bench.normal(cols), bench.blank(rows, cols)
     total = bench.get(residual) + adds * bench.get(change)
     arrays = {"residual": residual, "change": change if adds else 0, "weight": weight, "out": out}
+    arrays |= {"total": residual, "inner_dtype": bench.code}
     bench.run("add_norm", rows=rows, cols=cols, eps=0.01, **arrays)
     bench.assert_close(residual, total)
     bench.assert_close(out, rms_norm(total, bench.get(weight), 0.01))
@@ -83,6 +84,68 @@ def test_swiglu_on_halves_of_one_array(bench, rows, cols):
     bench.run("swiglu", rows=rows, cols=cols, stride=2 * cols, gate=both, up=up, out=out)
     gate, up = bench.get(both).swapaxes(0, 1)
     bench.assert_close(out, gate / (1 + np.exp(-gate)) * up)
+
+
+def slope(function, x, direction):
+    """The derivative along a direction, by central differences."""
+    return (function(x + 1e-6 * direction) - function(x - 1e-6 * direction)) / 2e-6
+
+
+@pytest.mark.parametrize(("rows", "cols"), [(66000, 8), (3, 136), (2, 9000)])
+@pytest.mark.parametrize("adds", [False, True])
+def test_a_norm_and_its_gradient_beside_a_float32_residual(bench, rows, cols, adds):
+    inner, wide = bench.code, np.dtype("float32")
+    residual, weight = bench.normal(rows, cols, dtype=wide), bench.normal(cols, dtype=wide)
+    change, of_out, out = (
+        bench.normal(rows, cols),
+        bench.normal(rows, cols),
+        bench.blank(rows, cols),
+    )
+    total, of_total, gradient = (bench.normal(rows, cols, dtype=wide) for _ in range(3))
+    bench.code = _dtypes.CODES[wide]
+    fields = {"rows": rows, "cols": cols, "eps": 0.1, "inner_dtype": inner, "weight": weight}
+    bench.run("add_norm", **fields, residual=residual, change=change, total=total, out=out)
+    x, w, g = bench.get(residual) + bench.get(change), bench.get(weight), bench.get(of_out)
+    bench.assert_close(total, x)
+    bench.assert_close(out, rms_norm(x, w, 0.1))
+    arrays = {"total": total, "of_out": of_out, "of_total": of_total if adds else 0}
+    bench.run("norm_backward", **fields, **arrays, gradient=gradient)
+    direction = bench.random.standard_normal((rows, cols))
+    expected = (slope(lambda x: rms_norm(x, w, 0.1), x, direction) * g).sum(1)
+    found = ((bench.get(gradient) - adds * bench.get(of_total)) * direction).sum(1)
+    np.testing.assert_allclose(found, expected, atol=1e-5 * cols)
+
+
+@pytest.mark.parametrize(("rows", "cols"), [(66000, 8), (3, 4104)])
+def test_the_gradients_of_swiglu(bench, rows, cols):
+    arrays = {name: bench.normal(rows, cols, scale=3) for name in ("gate", "up", "out")}
+    of_gate, of_up = bench.blank(rows, cols), bench.blank(rows, cols)
+    sizes = {"rows": rows, "cols": cols, "stride": cols}
+    bench.run("swiglu_backward", **sizes, **arrays, of_gate=of_gate, of_up=of_up)
+    gate, up, gradient = map(bench.get, arrays.values())
+
+    def silu(x):
+        return x / (1 + np.exp(-x))
+
+    bench.assert_close(of_gate, slope(silu, gate, 1) * up * gradient)
+    bench.assert_close(of_up, silu(gate) * gradient)
+
+
+@pytest.mark.parametrize(
+    ("tokens", "angles", "heads", "size"), [(6, 3, 5, 16), (4, 4, 40, 128), (1, 1, 3, 80)]
+)
+@pytest.mark.parametrize("backward", [False, True])
+def test_rotate(bench, tokens, angles, heads, size, backward):
+    wide = np.dtype("float32") if heads == 40 else bench.dtype
+    cos, sin = bench.normal(angles, size, dtype=wide), bench.normal(angles, size, dtype=wide)
+    x, out = bench.normal(tokens, heads, size), bench.blank(tokens, heads, size)
+    sizes = {"tokens": tokens, "angles": angles, "heads": heads, "head_size": size}
+    arrays = {"x": x, "out": out, "cos": cos, "sin": sin}
+    bench.run("rotate", **sizes, **arrays, backward=backward, angle_dtype=_dtypes.CODES[wide])
+    rows = np.arange(tokens) % angles
+    turn = np.roll(np.eye(size), size // 2, 1) * np.repeat([-1, 1], size // 2)
+    matrices = np.eye(size) * bench.get(cos)[rows, None] + turn * bench.get(sin)[rows, None]
+    bench.assert_close(out, bench.get(x) @ (matrices.swapaxes(1, 2) if backward else matrices))
 
 
 ATTENTION = {

@@ -1,10 +1,10 @@
 /* The kernels of layers.h. The including file supplies its vector.h. */
+#include "cpu/floats.h"
 #include "cpu/layers.h"
 
 enum {
   STREAMS = 4, /* a core draws more from memory at several places than at one */
   TILE = 3,    /* rows of x that share a load */
-  RUN = 256,   /* elements that are staged as float32 at a time */
   AHEAD_BYTES = 1024
 };
 
@@ -130,62 +130,113 @@ static float exponentials(float* values, int64_t count, float shift) {
   return sum;
 }
 
-FB_SPECIALISED fb_vector vrounded(fb_vector values, fb_dtype dtype) {
-  float stored[FB_LANES];
-  fb_vstore(stored, 0, values, dtype);
-  return fb_vload(stored, 0, dtype);
+/* The row kernels stage their rows as float32, in plain loops that the compiler vectorises. */
+static void read_row(uintptr_t array, int64_t first, int64_t count, fb_dtype dtype, float* to) {
+  FB_NAMED(fb_floats).widen(fb_at((const void*)array, first, dtype), to, count, dtype);
 }
 
-FB_SPECIALISED void add_norm_as(const fb_norm* n, int64_t row, fb_dtype dtype) {
-  const int64_t cols = n->cols, whole = cols & -FB_LANES;
-  void* x = fb_at((void*)n->residual, row * cols, dtype);
-  void* out = fb_at((void*)n->out, row * cols, dtype);
-  const void* weight = (const void*)n->weight;
-  if (n->change) {
-    const void* change = fb_at((void*)n->change, row * cols, dtype);
-    for (int64_t k = 0; k < whole; k += FB_LANES)
-      fb_vstore(x, k, fb_vadd(fb_vload(x, k, dtype), fb_vload(change, k, dtype)), dtype);
-    for (int64_t k = whole; k < cols; k++)
-      fb_store(x, k, fb_load(x, k, dtype) + fb_load(change, k, dtype), dtype);
-  }
+static void write_row(uintptr_t array, int64_t first, int64_t count, fb_dtype dtype,
+                      const float* from) {
+  FB_NAMED(fb_floats).narrow(from, NULL, fb_at((void*)array, first, dtype), count, dtype);
+}
+
+/* `spare` has room for the row. */
+static void round_row(float* values, int64_t count, fb_dtype dtype, float* spare) {
+  if (dtype == FB_FLOAT32) return;
+  write_row((uintptr_t)spare, 0, count, dtype, values);
+  read_row((uintptr_t)spare, 0, count, dtype, values);
+}
+
+static float mean_product(const float* a, const float* b, int64_t count) {
   fb_vector sums = fb_vset(0);
-  for (int64_t k = 0; k < whole; k += FB_LANES)
-    sums = fb_vfma(fb_vload(x, k, dtype), fb_vload(x, k, dtype), sums);
-  float squares = fb_vsum(sums);
-  for (int64_t k = whole; k < cols; k++) squares += fb_load(x, k, dtype) * fb_load(x, k, dtype);
-  const float factor = 1 / sqrtf(squares / (float)cols + n->eps);
-  for (int64_t k = 0; k < whole; k += FB_LANES) {
-    const fb_vector normed = vrounded(fb_vmul(fb_vload(x, k, dtype), fb_vset(factor)), dtype);
-    fb_vstore(out, k, fb_vmul(normed, fb_vload(weight, k, dtype)), dtype);
+  int64_t k = 0;
+  for (; k + FB_LANES <= count; k += FB_LANES) sums = fb_vfma(LOAD(a, k), LOAD(b, k), sums);
+  float sum = fb_vsum(sums);
+  for (; k < count; k++) sum += a[k] * b[k];
+  return sum / (float)count;
+}
+
+static void add_norm(const void* request, int64_t row, float* scratch) {
+  const fb_norm* n = request;
+  const int64_t cols = n->cols, first = row * cols;
+  float *x = scratch, *other = x + cols;
+  read_row(n->residual, first, cols, n->dtype, x);
+  if (n->change) {
+    read_row(n->change, first, cols, n->inner_dtype, other);
+    for (int64_t k = 0; k < cols; k++) x[k] += other[k];
+    write_row(n->total, first, cols, n->dtype, x);
+    read_row(n->total, first, cols, n->dtype, x);
   }
-  for (int64_t k = whole; k < cols; k++)
-    fb_store(out, k, fb_rounded(fb_load(x, k, dtype) * factor, dtype) * fb_load(weight, k, dtype),
-             dtype);
+  const float factor = 1 / sqrtf(mean_product(x, x, cols) + n->eps);
+  for (int64_t k = 0; k < cols; k++) x[k] *= factor;
+  round_row(x, cols, n->dtype, other);
+  read_row(n->weight, 0, cols, n->dtype, other);
+  for (int64_t k = 0; k < cols; k++) x[k] *= other[k];
+  write_row(n->out, first, cols, n->inner_dtype, x);
 }
 
-static void add_norm(const fb_norm* norm, int64_t row, fb_dtype dtype) {
-  FB_WITH_DTYPE(dtype, add_norm_as, norm, row);
+static void norm_backward(const void* request, int64_t row, float* scratch) {
+  const fb_norm_gradient* n = request;
+  const int64_t cols = n->cols, first = row * cols;
+  float *x = scratch, *gradient = x + cols, *other = gradient + cols;
+  read_row(n->total, first, cols, n->dtype, x);
+  read_row(n->of_out, first, cols, n->inner_dtype, gradient);
+  read_row(n->weight, 0, cols, n->dtype, other);
+  for (int64_t k = 0; k < cols; k++) gradient[k] *= other[k];
+  const float variance = mean_product(x, x, cols) + n->eps, factor = 1 / sqrtf(variance);
+  const float along_x = mean_product(x, gradient, cols) / variance;
+  for (int64_t k = 0; k < cols; k++) gradient[k] = (gradient[k] - x[k] * along_x) * factor;
+  if (n->of_total) read_row(n->of_total, first, cols, n->dtype, other);
+  for (int64_t k = 0; n->of_total && k < cols; k++) gradient[k] += other[k];
+  write_row(n->gradient, first, cols, n->dtype, gradient);
 }
 
-FB_SPECIALISED void swiglu_as(const fb_gate* g, int64_t row, fb_dtype dtype) {
-  for (int64_t first = 0; first < g->cols; first += RUN) {
-    const int64_t count = fb_min(RUN, g->cols - first), whole = count & -FB_LANES;
-    const void* gate = fb_at((void*)g->gate, row * g->stride + first, dtype);
-    const void* up = fb_at((void*)g->up, row * g->stride + first, dtype);
-    void* out = fb_at((void*)g->out, row * g->cols + first, dtype);
-    float silu[RUN];
-    for (int64_t k = 0; k < whole; k += FB_LANES) STORE(silu, k, fb_vload(gate, k, dtype));
-    for (int64_t k = whole; k < count; k++) silu[k] = fb_load(gate, k, dtype);
-    for (int64_t k = 0; k < count; k++) silu[k] /= 1 + quick_exp(-silu[k]);
-    for (int64_t k = 0; k < whole; k += FB_LANES)
-      fb_vstore(out, k, fb_vmul(vrounded(LOAD(silu, k), dtype), fb_vload(up, k, dtype)), dtype);
-    for (int64_t k = whole; k < count; k++)
-      fb_store(out, k, fb_rounded(silu[k], dtype) * fb_load(up, k, dtype), dtype);
+static void swiglu(const void* request, int64_t row, float* scratch) {
+  const fb_gate* g = request;
+  const int64_t cols = g->cols;
+  float *gate = scratch, *up = gate + cols;
+  read_row(g->gate, row * g->stride, cols, g->dtype, gate);
+  for (int64_t k = 0; k < cols; k++) gate[k] /= 1 + quick_exp(-gate[k]);
+  round_row(gate, cols, g->dtype, up);
+  read_row(g->up, row * g->stride, cols, g->dtype, up);
+  for (int64_t k = 0; k < cols; k++) up[k] *= gate[k];
+  write_row(g->out, row * cols, cols, g->dtype, up);
+}
+
+static void swiglu_backward(const void* request, int64_t row, float* scratch) {
+  const fb_gate* g = request;
+  const int64_t cols = g->cols;
+  float *gate = scratch, *up = gate + cols, *gradient = up + cols;
+  read_row(g->gate, row * g->stride, cols, g->dtype, gate);
+  read_row(g->up, row * g->stride, cols, g->dtype, up);
+  read_row(g->out, row * cols, cols, g->dtype, gradient);
+  for (int64_t k = 0; k < cols; k++) {
+    const float sigmoid = 1 / (1 + quick_exp(-gate[k])), silu = gate[k] * sigmoid;
+    gate[k] = gradient[k] * up[k] * (sigmoid + silu * (1 - sigmoid));
+    up[k] = gradient[k] * silu;
   }
+  write_row(g->of_gate, row * cols, cols, g->dtype, gate);
+  write_row(g->of_up, row * cols, cols, g->dtype, up);
 }
 
-static void swiglu(const fb_gate* gate, int64_t row, fb_dtype dtype) {
-  FB_WITH_DTYPE(dtype, swiglu_as, gate, row);
+static void rotate(const void* request, int64_t token, float* scratch) {
+  const fb_rotation* r = request;
+  const int size = r->head_size, half = size / 2, cols = r->heads * size;
+  float cosines[FB_MOST_HEAD_SIZE], sines[FB_MOST_HEAD_SIZE];
+  read_row(r->cos, token % r->angles * size, size, r->angle_dtype, cosines);
+  read_row(r->sin, token % r->angles * size, size, r->angle_dtype, sines);
+  for (int d = 0; r->backward && d < half; d++) {
+    const float low = sines[d];
+    sines[d] = -sines[d + half], sines[d + half] = -low;
+  }
+  read_row(r->x, token * cols, cols, r->dtype, scratch);
+  for (float* x = scratch; x < scratch + cols; x += size)
+    for (int d = 0; d < half; d++) {
+      x[cols + d] = x[d] * cosines[d] - x[d + half] * sines[d];
+      x[cols + d + half] = x[d + half] * cosines[d + half] + x[d] * sines[d + half];
+    }
+  write_row(r->out, token * cols, cols, r->dtype, scratch + cols);
 }
 
-const fb_layer_vectors FB_NAMED(fb_layers) = {dots, weigh, exponentials, add_norm, swiglu};
+const fb_layer_vectors FB_NAMED(fb_layers) = {dots,          weigh,  exponentials,    add_norm,
+                                              norm_backward, swiglu, swiglu_backward, rotate};

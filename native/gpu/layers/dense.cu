@@ -18,16 +18,6 @@ struct Arguments {
   bool in_vectors[1 + FB_MOST_SIBLINGS];
 };
 
-FB_DEVICE void load_any_vector(uintptr_t array, fb_dtype dtype, int64_t index,
-                               float (&values)[kVector]) {
-  if (dtype == FB_FLOAT32)
-    load_vector(at<float>(array, index), values);
-  else if (dtype == FB_FLOAT16)
-    load_vector(at<Half>(array, index), values);
-  else
-    load_vector(at<BFloat>(array, index), values);
-}
-
 __global__ __launch_bounds__(kThreads) void multiply(const FB_IN_PLACE Arguments a) {
   __shared__ float partial[kRows][kWarps];
   const fb_dense& d = a.dense;

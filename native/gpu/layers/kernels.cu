@@ -5,8 +5,9 @@
 
 const fb_layer_kernels* fb_backend_layers(void) {
   using namespace fb::layers;
-  static const fb_layer_kernels kernels = {add_norm,       swiglu, attend_workspace, attend,
-                                           multiply_dense, route,  combine};
+  static const fb_layer_kernels kernels = {add_norm, norm_backward,    swiglu, swiglu_backward,
+                                           rotate,   attend_workspace, attend, multiply_dense,
+                                           route,    combine};
   return &kernels;
 }
 

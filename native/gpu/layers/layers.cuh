@@ -1,5 +1,6 @@
-// What the kernels of a decode step share. Each runs for a few microseconds, so what counts is its
-// chain of dependent loads, and that it starts before the kernel ahead of it has ended.
+// What the kernels of a layer share. In a decode step each runs for a few microseconds, so what
+// counts is its chain of dependent loads, and that it starts before the kernel ahead of it has
+// ended.
 #pragma once
 
 #include "common/layers.h"
@@ -14,7 +15,10 @@
 namespace fb::layers {
 
 fb_status add_norm(const fb_context* context, const fb_norm* norm);
+fb_status norm_backward(const fb_context* context, const fb_norm_gradient* norm);
 fb_status swiglu(const fb_context* context, const fb_gate* gate);
+fb_status swiglu_backward(const fb_context* context, const fb_gate* gate);
+fb_status rotate(const fb_context* context, const fb_rotation* rotation);
 fb_status attend_workspace(const fb_context* context, const fb_attention* a, int64_t* bytes);
 fb_status attend(const fb_context* context, const fb_attention* a);
 fb_status multiply_dense(const fb_context* context, const fb_dense* dense);
@@ -60,8 +64,33 @@ FB_DEVICE float rounded(float value) {
   return to_float(from_float<T>(value));
 }
 
-// The sum over a block of whole warps, for every thread. Once in a kernel.
-template <class T>
+FB_DEVICE void load_any_vector(uintptr_t array, fb_dtype dtype, int64_t index,
+                               float (&values)[kVector]) {
+  if (dtype == FB_FLOAT32)
+    load_vector(at<float>(array, index), values);
+  else if (dtype == FB_FLOAT16)
+    load_vector(at<Half>(array, index), values);
+  else
+    load_vector(at<BFloat>(array, index), values);
+}
+
+FB_DEVICE void store_any_vector(uintptr_t array, fb_dtype dtype, int64_t index,
+                                const float (&values)[kVector]) {
+  if (dtype == FB_FLOAT32)
+    store_vector(at<float>(array, index), values);
+  else if (dtype == FB_FLOAT16)
+    store_vector(at<Half>(array, index), values);
+  else
+    store_vector(at<BFloat>(array, index), values);
+}
+
+// Threads for a row, a vector to each.
+inline unsigned threads_for(int64_t cols, int most) {
+  return unsigned(fb_min(fb_round_up(cols / kVector, kLanes), most));
+}
+
+// The sum over a block of whole warps, for every thread. Each use in a kernel has its own kUse.
+template <int kUse = 0, class T>
 FB_DEVICE T block_sum(T value) {
   __shared__ T sums[kLanes];
   const unsigned lane = threadIdx.x % kLanes;

@@ -68,7 +68,7 @@ def _device_name(device: torch.device) -> str:
     return _devices.resolve("a tensor's device", device)
 
 
-_CODES = {getattr(torch, name): code for code, name in enumerate(_dtypes.FLOAT_NAMES)}
+CODES = {getattr(torch, name): code for code, name in enumerate(_dtypes.FLOAT_NAMES)}
 _VERSIONS_TAKE_LISTS = torch.__version__ >= "2.5"
 
 
@@ -137,7 +137,7 @@ class TorchAdapter(Adapter):
             return None
         try:
             addresses = list(map(torch.Tensor.data_ptr, arrays))
-            codes = [_CODES[array.dtype] for array in arrays]
+            codes = [CODES[array.dtype] for array in arrays]
             shapes = [array.shape for array in arrays]
         except (RuntimeError, KeyError):  # sparse, traced, or not floats
             return None

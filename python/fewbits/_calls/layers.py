@@ -1,4 +1,4 @@
-"""The layers of a decode step, as calls that are bound to fixed addresses and then repeated."""
+"""A transformer's layers, as calls that are bound to their addresses and may be repeated."""
 
 from __future__ import annotations
 
@@ -15,7 +15,10 @@ KV_CACHE_FIELDS = ("keys", "values", "capacity", "length", "mask", "mask_stride"
 
 _STRUCTS = {
     "add_norm": "fb_norm*",
+    "norm_backward": "fb_norm_gradient*",
     "swiglu": "fb_gate*",
+    "swiglu_backward": "fb_gate*",
+    "rotate": "fb_rotation*",
     "attend": "fb_attention*",
     "multiply_dense": "fb_dense*",
     "route": "fb_routing*",

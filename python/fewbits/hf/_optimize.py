@@ -1,14 +1,13 @@
 """`optimize` and `explain`.
 
-An optimized model only carries a mark: its modules, their forwards and its state_dict stay as they
-are, so whatever copies, saves, compiles or offloads a model finds nothing new. `generate` looks its
-loop up on the class, so the mark is honoured by one wrapper around GenerationMixin's.
+An optimized model only carries marks: its modules and its state_dict stay as they are, so whatever
+copies, saves, compiles or offloads a model finds nothing new. The marks are honoured by wrappers on
+transformers' classes, which leave every other model alone.
 """
 
 from __future__ import annotations
 
 import contextlib
-import functools
 import os
 import weakref
 from collections.abc import Callable
@@ -18,11 +17,12 @@ import transformers
 from torch import nn
 from transformers.generation.utils import GenerationMixin
 
-from fewbits import _checks
+from fewbits import _checks, _patches
 from fewbits.hf._generation import loop
 from fewbits.hf._generation.decoder import FUSED, OUT_OF_MEMORY, Calls, Decoder
 from fewbits.hf._generation.step import Step
-from fewbits.hf._generation.survey import Unserved
+from fewbits.hf._inspection import Unserved
+from fewbits.hf._training import layers, loss
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -31,14 +31,15 @@ _decoders: weakref.WeakKeyDictionary[nn.Module, Decoder] = weakref.WeakKeyDictio
 
 
 def optimize(model: Model, *, keep_logits: bool = True) -> Model:
-    """Makes `model.generate` decode with fused layers and a replayed step, where it can.
+    """Makes a model generate and train with fused layers and a replayed decode step, where it can.
 
     Models that fewbits quantizes or loads in `from_pretrained` get this by themselves, unless
     FEWBITS_OPTIMIZE is 0. It may be called again, on a PEFT model too.
 
     Args:
         model: A transformers model, or a wrapper around one. It is changed in place.
-        keep_logits: Must be True: a call with labels returns its logits too.
+        keep_logits: If False, a call with labels computes its loss in chunks, in far less memory,
+            and returns None for its logits.
 
     Returns:
         The same model.
@@ -46,9 +47,11 @@ def optimize(model: Model, *, keep_logits: bool = True) -> Model:
     Raises:
         TypeError: If there is no transformers model in `model`.
     """
-    if not _checks.flag("optimize: keep_logits", keep_logits):
-        raise ValueError("optimize: keep_logits=False is not supported yet")
-    vars(_inner_model("optimize", model))[_MARK] = True
+    keep_logits = _checks.flag("optimize: keep_logits", keep_logits)
+    inner = _inner_model("optimize", model)
+    vars(inner)[_MARK] = True
+    layers.install(inner)
+    loss.install(inner, not keep_logits)
     return model
 
 
@@ -77,6 +80,7 @@ def explain(model: nn.Module) -> str:
         return f"{title} is not optimized: call fewbits.hf.optimize(model)."
     decoder = _decoders.setdefault(inner, Decoder())
     lines = [f"{title} is optimized.", *_describe_generation(inner, decoder)]
+    lines += [*layers.describe(inner), *loss.describe(inner)]
     if decoder.last_call:
         lines.append(f"The last greedy or sampling call ran {decoder.last_call}.")
     return "\n".join(lines)
@@ -111,27 +115,13 @@ def _inner_model(operation: str, model: object) -> Any:
     )
 
 
-def _wrap_loop(own_loop: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(own_loop)
-    def sample(
-        self: Any,
-        input_ids: Any,
-        logits_processor: Any,
-        stopping_criteria: Any,
-        generation_config: Any,
-        synced_gpus: bool = False,
-        streamer: Any = None,
-        **model_kwargs: Any,
-    ) -> Any:
-        leading = (input_ids, logits_processor, stopping_criteria, generation_config)
-        with Calls.one_more(), contextlib.ExitStack() as held:
-            if vars(self).get(_MARK):
-                call = loop.Call(*leading, synced_gpus, streamer, model_kwargs)
-                if step := _step_for(self, call, held):
-                    return loop.generate(self, step, call)
-            return own_loop(self, *leading, synced_gpus, streamer, **model_kwargs)
-
-    return sample
+def _sample(own_loop: Callable[..., Any], model: Any, *arguments: Any, **named: Any) -> Any:
+    with Calls.one_more(), contextlib.ExitStack() as held:
+        if vars(model).get(_MARK):
+            call = loop.Call(*arguments, **named)
+            if step := _step_for(model, call, held):
+                return loop.generate(model, step, call)
+        return own_loop(model, *arguments, **named)
 
 
 def _step_for(model: Any, call: loop.Call, held: contextlib.ExitStack) -> Step | None:
@@ -149,4 +139,4 @@ def _step_for(model: Any, call: loop.Call, held: contextlib.ExitStack) -> Step |
     return step
 
 
-GenerationMixin._sample = _wrap_loop(GenerationMixin._sample)  # type: ignore[method-assign]
+_patches.wrap(GenerationMixin, "_sample", _sample)

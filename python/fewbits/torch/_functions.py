@@ -143,7 +143,7 @@ def _again(x: Tensor, weight: Any, product: Product, offsets: Any) -> Tensor:
     return y
 
 
-class _Multiply(torch.autograd.Function):
+class Multiply(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, x: Tensor, bias: Any, rest: tuple[Any, ...]) -> Any:
         weight, product, offsets, compute = rest
@@ -181,7 +181,7 @@ class _Multiply(torch.autograd.Function):
         return y if of_bias is None else y + of_bias.to(y.dtype)
 
 
-class _Transformable(_Multiply):
+class _Transformable(Multiply):
     """The same function in the form that torch.func requires, which is slower to call."""
 
     @staticmethod
@@ -208,7 +208,7 @@ class _Transformable(_Multiply):
 
 
 # Function.apply less its Python wrapper, which serves only torch.func and is slow.
-_record: Any = super(torch.autograd.Function, _Multiply).apply
+_record: Any = super(torch.autograd.Function, Multiply).apply
 
 
 def _run_foreign(x: Tensor, weight: Any, bias: Any, product: Product, offsets: Any) -> Any:

@@ -15,9 +15,8 @@ from torch.utils._pytree import tree_leaves
 
 from fewbits.hf._generation.fused import FusedStep
 from fewbits.hf._generation.kv_cache import Loan
-from fewbits.hf._generation.replayed import twin_of
 from fewbits.hf._generation.step import Step
-from fewbits.hf._generation.survey import Unserved
+from fewbits.hf._inspection import Unserved, twin_of
 
 # Rounding may send a token to another expert, so the best row counts. A real difference spoils all.
 ROWS = 4

@@ -18,7 +18,8 @@ from fewbits.hf._generation.fused import FusedStep
 from fewbits.hf._generation.program import Program
 from fewbits.hf._generation.replayed import ReplayedStep
 from fewbits.hf._generation.step import Step
-from fewbits.hf._generation.survey import Survey, Unserved
+from fewbits.hf._generation.survey import Survey
+from fewbits.hf._inspection import Unserved, reason_of
 
 FUSED, REPLAYED = "fused layers", "the model's own forward, with fewbits' attention"
 OUT_OF_MEMORY = (torch.OutOfMemoryError, MemoryError)
@@ -119,7 +120,7 @@ class Decoder:
             except OUT_OF_MEMORY:
                 raise
             except Exception as error:  # whatever transformers has changed, it only costs speed
-                self.refusals[kind] = str(error) if isinstance(error, Unserved) else repr(error)
+                self.refusals[kind] = reason_of(error)
             else:
                 self.kind, self._cache_shapes = kind, list(step.cache_shapes)
                 self.left_to_pytorch = getattr(step, "left_to_pytorch", [])

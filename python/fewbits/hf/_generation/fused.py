@@ -13,25 +13,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from fewbits._arrays.torch_adapter import CODES
+from fewbits.hf._families import FAMILIES, Family, is_silu
 from fewbits.hf._generation.program import DenseProduct, Product, Program
 from fewbits.hf._generation.projections import Projector
 from fewbits.hf._generation.step import Step
-from fewbits.hf._generation.survey import Survey, Unserved, has_dynamic_rope
-
-
-class Family(NamedTuple):
-    head_norms: bool = False  # q and k pass through an RMSNorm of each head
-    experts: bool = False  # a layer's MLP may be a router and its experts
-
-
-# A family whose modules have Llama's names needs only a row here. `checks` proves the rest.
-FAMILIES = {
-    "LlamaForCausalLM": Family(),
-    "MistralForCausalLM": Family(),
-    "Qwen2ForCausalLM": Family(),
-    "Qwen3ForCausalLM": Family(head_norms=True),
-    "Qwen3MoeForCausalLM": Family(head_norms=True, experts=True),
-}
+from fewbits.hf._generation.survey import Survey, has_dynamic_rope
+from fewbits.hf._inspection import Unserved
 
 
 class Stage(NamedTuple):
@@ -47,7 +35,7 @@ class FusedStep(Step):
     def __init__(
         self, model: Any, survey: Survey, program: Program, batch: int, windows: Sequence[int]
     ) -> None:
-        family = FAMILIES.get(type(model).__name__)
+        family = FAMILIES.get(model.config.model_type)
         if family is None:
             raise Unserved(f"there are none for {type(model).__name__}")
         super().__init__(program, batch, len(windows))
@@ -122,6 +110,8 @@ class FusedStep(Step):
             eps=norm.variance_epsilon,
             residual=self.residual,
             change=change,
+            total=self.residual,
+            inner_dtype=CODES[self.dtype],
             weight=self._vector(norm.weight, cols),
             out=out,
         )
@@ -158,7 +148,7 @@ class FusedStep(Step):
         return projector.project(out, module, ["o_proj"])[0]
 
     def _swiglu(self, activation: Any, gate: Tensor, up: Tensor) -> Tensor:
-        if type(activation).__name__ not in ("SiLU", "SiLUActivation") or gate.shape != up.shape:
+        if not is_silu(activation) or gate.shape != up.shape:
             raise Unserved(f"its activation is {type(activation).__name__}, not SiLU")
         (rows, cols), out = gate.shape, self.program.buffer("gated", *gate.shape)
         halves = {"gate": gate.data_ptr(), "up": up.data_ptr(), "stride": gate.stride(0)}

@@ -14,7 +14,7 @@ from torch import Tensor
 from transformers import cache_utils
 
 from fewbits.hf._generation.step import Step
-from fewbits.hf._generation.survey import Unserved
+from fewbits.hf._inspection import Unserved
 
 _CACHES = (cache_utils.DynamicCache, cache_utils.StaticCache)
 _DYNAMIC = (cache_utils.DynamicLayer, cache_utils.DynamicSlidingWindowLayer)

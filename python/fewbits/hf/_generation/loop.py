@@ -7,7 +7,6 @@ wasted, but no processor, criterion, streamer or random draw ever sees a token p
 
 from __future__ import annotations
 
-import dataclasses
 from typing import Any
 
 import torch
@@ -18,7 +17,8 @@ from transformers.generation import utils
 from fewbits.hf._generation import kv_cache
 from fewbits.hf._generation.decoder import Decoder, cache_name, dtype_of
 from fewbits.hf._generation.step import Step
-from fewbits.hf._generation.survey import Survey, Unserved
+from fewbits.hf._generation.survey import Survey
+from fewbits.hf._inspection import Unserved
 
 _INPUTS = ("attention_mask", "position_ids", "inputs_embeds", "use_cache", "logits_to_keep")
 _IGNORED = ("tokenizer",)  # it serves the criteria, and reaches the model only by the way
@@ -26,17 +26,22 @@ _IGNORED = ("tokenizer",)  # it serves the criteria, and reaches the model only 
 _BETWEEN_STEPS = ("prepare_inputs_for_generation", "_update_model_kwargs_for_generation")
 
 
-@dataclasses.dataclass
 class Call:
     """The arguments of transformers' `_sample`."""
 
-    input_ids: Tensor
-    logits_processor: Any
-    stopping_criteria: Any
-    generation_config: Any
-    synced_gpus: bool
-    streamer: Any
-    model_kwargs: dict[str, Any]
+    def __init__(
+        self,
+        input_ids: Tensor,
+        logits_processor: Any,
+        stopping_criteria: Any,
+        generation_config: Any,
+        synced_gpus: bool = False,
+        streamer: Any = None,
+        **model_kwargs: Any,
+    ) -> None:
+        self.input_ids, self.generation_config = input_ids, generation_config
+        self.logits_processor, self.stopping_criteria = logits_processor, stopping_criteria
+        self.synced_gpus, self.streamer, self.model_kwargs = synced_gpus, streamer, model_kwargs
 
 
 def check_model(model: Any) -> None:

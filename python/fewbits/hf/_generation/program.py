@@ -12,14 +12,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fewbits import _devices, _dtypes
-from fewbits._arrays.torch_adapter import ADAPTER
+from fewbits import _devices
+from fewbits._arrays.torch_adapter import ADAPTER, CODES
 from fewbits._calls import layers
 from fewbits._calls.products import Plan, Request, Sibling, UnsupportedError
 from fewbits._calls.weights import Weight
 from fewbits._loader import backend_for
 from fewbits._tensor import QuantizedTensor
-from fewbits.hf._generation.survey import Unserved
+from fewbits.hf._inspection import Unserved
 
 
 class Product(NamedTuple):
@@ -90,7 +90,11 @@ class Program:
             (*p.weight.shape, p.scale, _address(p.x), _address(p.weight), _address(p.y))
             for p in products
         ]
-        dtypes = {"x_dtype": _code(x), "weight_dtype": _code(weight), "y_dtype": _code(y)}
+        dtypes = {
+            "x_dtype": CODES[x.dtype],
+            "weight_dtype": CODES[weight.dtype],
+            "y_dtype": CODES[y.dtype],
+        }
         fields = {"m": len(x), "accumulate": accumulate, "count": len(each), "products": each}
         self.calls.append(layers.bind(self.backend, "multiply_dense", dtypes | fields))
 
@@ -142,11 +146,7 @@ class Program:
             name: _address(value) if value is None or isinstance(value, Tensor) else value
             for name, value in fields.items()
         }
-        return plain | {"dtype": _dtypes.CODES[_dtypes.resolve("the model's dtype", self.dtype)]}
-
-
-def _code(tensor: Tensor) -> int:
-    return _dtypes.CODES[ADAPTER.dtype(tensor)]
+        return plain | {"dtype": CODES[self.dtype]}
 
 
 def _address(tensor: Tensor | None) -> int:

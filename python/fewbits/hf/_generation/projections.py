@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import collections
 import itertools
-import sys
 import weakref
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -13,7 +12,8 @@ import torch
 from torch import Tensor, nn
 
 from fewbits.hf._generation.program import DenseProduct, Product, Program
-from fewbits.hf._generation.survey import Survey, Unserved
+from fewbits.hf._generation.survey import Survey
+from fewbits.hf._inspection import Unserved, split_adapters
 from fewbits.torch._weights import compute_dtype_of, threshold_of
 
 _MOST_DENSE_ROWS = 8  # with more, PyTorch's matmul is faster on the CPU too
@@ -36,7 +36,7 @@ class Projector:
         program, results, products, rounds = self._program, [], [], []
         for name in names:
             layer = getattr(owner, name)
-            base, adapters = _split(layer)
+            base, adapters = split_adapters(layer)
             y = program.buffer(name, len(x), base.out_features)
             results.append(y)
             if (q := self._weights.get((base, "weight"))) is not None and adapters is not None:
@@ -47,7 +47,7 @@ class Projector:
             else:
                 self.call(name, layer, x, y)
                 continue
-            rounds.append([_Adapter(*each, y) for each in adapters])
+            rounds.append([_Adapter(*each.weights, each.scale, y) for each in adapters])
         if products:
             program.multiply(x, products)
         for side_by_side in itertools.zip_longest(*rounds):
@@ -85,21 +85,3 @@ class Projector:
         for pairs in alike.values():
             self._program.dense([down for down, _ in pairs])
             self._program.dense([up for _, up in pairs], accumulate=True)
-
-
-def _split(layer: Any) -> tuple[Any, list[tuple[Tensor, Tensor, float]] | None]:
-    """The layer under PEFT's wrapper, and its active adapters: None if one is not plain LoRA."""
-    if not hasattr(layer, "get_base_layer"):
-        return layer, []
-    lora = sys.modules["peft.tuners.lora"]
-    if not isinstance(layer, lora.LoraLayer) or layer.base_layer is not layer.get_base_layer():
-        return layer.get_base_layer(), None
-    if layer.disable_adapters or layer.merged:
-        return layer.base_layer, []
-    names = [name for name in layer.active_adapters if name in layer.lora_A]
-    if any(name in layer.lora_variant or layer.lora_B[name].bias is not None for name in names):
-        return layer.base_layer, None
-    return layer.base_layer, [
-        (layer.lora_A[name].weight, layer.lora_B[name].weight, layer.scaling[name])
-        for name in names
-    ]

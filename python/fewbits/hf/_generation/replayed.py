@@ -8,8 +8,6 @@ past, or at a mask, finds nothing there and is refused.
 
 from __future__ import annotations
 
-import collections
-import copy
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
@@ -19,32 +17,10 @@ from torch import Tensor, nn
 
 from fewbits.hf._generation.program import Program
 from fewbits.hf._generation.step import Step
-from fewbits.hf._generation.survey import Unserved, has_dynamic_rope
+from fewbits.hf._generation.survey import has_dynamic_rope
+from fewbits.hf._inspection import Unserved, twin_of
 
 _IMPLEMENTATION = "fewbits_decode"
-_CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
-
-
-def twin_of(module: Any, configs: dict[int, Any] | None = None) -> Any:
-    """A copy that shares all tensors and leaves, and can be changed without the user's noticing."""
-    configs = {} if configs is None else configs
-    if not isinstance(module, _CONTAINERS) and not type(module).__module__.startswith(
-        "transformers"
-    ):
-        return module
-    twin = object.__new__(type(module))
-    own = vars(twin)
-    own.update(vars(module), _buffers=dict(module._buffers))
-    own["_modules"] = {name: twin_of(child, configs) for name, child in module._modules.items()}
-    for hooks in ("_forward_hooks", "_forward_pre_hooks"):
-        own[hooks] = collections.OrderedDict()
-    if "forward" in own and getattr(own["forward"], "__self__", None) is module:
-        del own["forward"]
-    if isinstance(config := own.get("config"), transformers.PreTrainedConfig):
-        if id(config) not in configs:
-            configs[id(config)] = copy.copy(config)
-        own["config"] = configs[id(config)]
-    return twin
 
 
 class ReplayedStep(Step):

@@ -6,27 +6,21 @@ could depend on, and steps are kept only while that list stays the same.
 
 from __future__ import annotations
 
-import functools
 import types
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules import module as torch_module
 
 from fewbits._files.models import INPUT_SCALE
 from fewbits._tensor import QuantizedTensor
+from fewbits.hf._inspection import Unserved, alteration_of, has_global_hooks, is_stock, package_of
 from fewbits.torch._weights import weight_of
 
-_PACKAGES = ("torch", "transformers", "kernels", "peft", "fewbits")
 _SCALARS = frozenset((bool, int, float, str, type(None), torch.dtype, types.FunctionType))
 _BOOKKEEPING = frozenset(vars(nn.Module()))
 # Hooks that do nothing to a step: they serve training, or outputs that were not asked for.
 _IDLE_HOOKS = ("make_inputs_require_grad", "output_capturing_hook")
-
-
-class Unserved(Exception):
-    """Why a call, a model or a kind of step must be left to transformers."""
 
 
 class Survey:
@@ -35,7 +29,7 @@ class Survey:
         # While these live, nothing that a step reads can be freed.
         self.held: list[Tensor] = []
         self.fingerprint: list[object] = [_settings(vars(model.config))]
-        if torch_module._global_forward_hooks or torch_module._global_forward_pre_hooks:
+        if has_global_hooks():
             raise Unserved("a hook is registered on all modules")
         for name, module in model.named_modules():
             if fault := _fault_of(module):
@@ -89,29 +83,16 @@ def _settings(value: object) -> object:
 def _fault_of(module: Any) -> str | None:
     own = vars(module)
     for hook in (*module._forward_hooks.values(), *module._forward_pre_hooks.values()):
-        is_idle = getattr(hook, "__name__", "").startswith(_IDLE_HOOKS) and _is_stock(hook)
-        if not is_idle and _package_of(hook) != "fewbits":
+        is_idle = getattr(hook, "__name__", "").startswith(_IDLE_HOOKS) and is_stock(hook)
+        if not is_idle and package_of(hook) != "fewbits":
             return "has a hook"
     if INPUT_SCALE in module._buffers:
         return "scales its inputs"
-    if "_hf_hook" in own:
-        return "is dispatched by accelerate"
-    if own.get("_compiled_call_impl") is not None:
-        return "is compiled"
-    if "forward" in own and not _is_own_forward(module, own["forward"]):
-        return "has a patched forward"
-    if not _is_stock(type(module).forward):
-        return "has a forward from outside transformers, PEFT and PyTorch"
     if module.training and _acts_in_training(module):
         return "is in training mode"
     if own.get("merged_adapters") and own.get("_disable_adapters"):
         return "has an adapter that its next call will unmerge"
-    return None
-
-
-def _is_own_forward(module: Any, forward: Any) -> bool:
-    """Undoing a patch leaves the bound method behind."""
-    return _package_of(forward) == "fewbits" or forward == type(module).forward.__get__(module)
+    return alteration_of(module)
 
 
 def _acts_in_training(module: nn.Module) -> bool:
@@ -119,14 +100,3 @@ def _acts_in_training(module: nn.Module) -> bool:
     if isinstance(module, nn.modules.dropout._DropoutNd):
         return module.p > 0
     return type(module).__module__.startswith("transformers.models.")
-
-
-def _package_of(function: Any) -> str:
-    """Where its code is. `__module__` would not tell, since functools.wraps copies that."""
-    function = function.func if isinstance(function, functools.partial) else function
-    return str(getattr(function, "__globals__", {}).get("__name__")).partition(".")[0]
-
-
-def _is_stock(function: Any) -> bool:
-    inner = getattr(function, "__wrapped__", None)
-    return _package_of(function) in _PACKAGES and (inner is None or _is_stock(inner))

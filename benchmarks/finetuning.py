@@ -1,0 +1,99 @@
+"""The time and peak memory of a QLoRA step on a random Llama of 8B shape, through public calls.
+
+    python benchmarks/finetuning.py
+    python benchmarks/finetuning.py --tiny --device cpu
+
+Both contenders run the same PEFT code, which asks transformers for bitsandbytes; fewbits' is
+started by `fewbits run`. The step has rank 16 on every linear layer, gradient checkpointing,
+bfloat16 autocast and PyTorch's fused AdamW. "Prepared" calls prepare_model_for_kbit_training first.
+Only fewbits runs the cases with no logits, and those in other formats.
+"""
+
+import gc
+import statistics
+import time
+
+import contenders
+
+CONTENDERS = ("fewbits", "bitsandbytes")
+SHORT, LONG = (2, 512), (2, 2048)
+# name: (shape of the batch, variant of the model, whether logits are kept)
+CASES = {
+    "2 x 512": (SHORT, "nf4", True),
+    "2 x 2048": (LONG, "nf4", True),
+    "2 x 2048, no logits": (LONG, "nf4", False),
+    "1 x 32768, no logits": ((1, 32768), "nf4", False),
+    "2 x 512, prepared": (SHORT, "prepared", True),
+    "2 x 2048, prepared": (LONG, "prepared", True),
+    **{f"2 x 2048, {name}": (LONG, name, True) for name in ("int4", "mxfp4", "nvfp4")},
+}
+
+
+def build(variant, contender, options):
+    import peft
+
+    is_prepared = variant == "prepared"
+    model = contenders.load("llama", contender, options, "nf4" if is_prepared else variant)
+    checkpointing = {"gradient_checkpointing_kwargs": {"use_reentrant": False}}
+    if is_prepared:
+        model = peft.prepare_model_for_kbit_training(model, **checkpointing)
+    else:
+        model.gradient_checkpointing_enable(**checkpointing)
+    config = peft.LoraConfig(r=16, target_modules="all-linear", task_type="CAUSAL_LM")
+    return peft.get_peft_model(model, config).train()
+
+
+def stepper(model, shape):
+    import torch
+
+    tokens = torch.randint(3, 1000, shape, device=model.device)
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    optimizer = torch.optim.AdamW(trained, 2e-4, fused=True)
+
+    def step():
+        start = time.perf_counter()
+        with torch.autocast(model.device.type, torch.bfloat16):
+            loss = model(input_ids=tokens, labels=tokens, use_cache=False).loss
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        loss.item()
+        return time.perf_counter() - start
+
+    return step
+
+
+def measure(model, shape, options):
+    import torch
+
+    on_gpu = model.device.type == "cuda"
+    step = stepper(model, (shape[0], shape[1] // 64) if options.tiny else shape)
+    step()
+    if on_gpu:
+        torch.cuda.reset_peak_memory_stats()
+    repeats = options.repeats if shape[1] <= LONG[1] else 1
+    return {
+        "ms": 1000 * statistics.median(step() for _ in range(repeats)),
+        "peak GiB": torch.cuda.max_memory_allocated() / 2**30 if on_gpu else 0,
+    }
+
+
+def contend(contender, options):
+    model = built = None
+    for case in options.cases:
+        shape, variant, keeps_logits = CASES[case]
+        if contender != "fewbits" and not (keeps_logits and variant in ("nf4", "prepared")):
+            continue
+        if variant != built:
+            built, model = variant, None
+            gc.collect()
+            model = build(variant, contender, options)
+        if not keeps_logits:
+            import fewbits.hf
+
+            fewbits.hf.optimize(model, keep_logits=False)
+        yield case, measure(model, shape, options)
+
+
+if __name__ == "__main__":
+    contenders.main(__doc__, CONTENDERS, CASES, contend)

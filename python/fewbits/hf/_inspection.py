@@ -1,0 +1,125 @@
+"""What a fused layer must know of the modules that it stands in for."""
+
+from __future__ import annotations
+
+import collections
+import copy
+import functools
+import sys
+from typing import Any, NamedTuple
+
+import transformers
+from torch import Tensor, nn
+from torch.nn.modules import module as torch_module
+
+_PACKAGES = ("torch", "transformers", "kernels", "peft", "fewbits")
+_CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
+
+
+class Unserved(Exception):
+    """Why a call, a model or a layer must be left to transformers."""
+
+
+def reason_of(error: Exception) -> str:
+    return str(error) if isinstance(error, Unserved) else repr(error)
+
+
+def package_of(function: Any) -> str:
+    """Where its code is. `__module__` would not tell, since functools.wraps copies that."""
+    function = function.func if isinstance(function, functools.partial) else function
+    return str(getattr(function, "__globals__", {}).get("__name__")).partition(".")[0]
+
+
+@functools.lru_cache(1024)
+def is_stock(function: Any) -> bool:
+    inner = getattr(function, "__wrapped__", None)
+    return package_of(function) in _PACKAGES and (inner is None or is_stock(inner))
+
+
+def has_global_hooks() -> bool:
+    hooks = torch_module
+    forward = hooks._global_forward_hooks or hooks._global_forward_pre_hooks
+    return bool(forward or hooks._global_backward_hooks or hooks._global_backward_pre_hooks)
+
+
+def alteration_of(module: Any) -> str | None:
+    """How its forward differs from the one that its library gave it, if it does."""
+    own, forward = vars(module), type(module).forward
+    if "_hf_hook" in own:
+        return "is dispatched by accelerate"
+    if own.get("_compiled_call_impl") is not None:
+        return "is compiled"
+    # Undoing a patch leaves the bound method behind.
+    patch = own.get("forward")
+    if patch is not None and package_of(patch) != "fewbits" and patch != forward.__get__(module):
+        return "has a patched forward"
+    return (
+        None if is_stock(forward) else "has a forward from outside transformers, PEFT and PyTorch"
+    )
+
+
+def is_skippable(module: Any) -> bool:
+    """Whether nobody could tell if its work were done without calling it."""
+    if module._forward_hooks or module._forward_pre_hooks:
+        return False
+    return not (module._backward_hooks or module._backward_pre_hooks or alteration_of(module))
+
+
+class Adapter(NamedTuple):
+    """A LoRA adapter adds scale * b(a(dropout(x)))."""
+
+    a: Any
+    b: Any
+    scale: float
+    dropout: nn.Module
+
+    @property
+    def weights(self) -> tuple[Tensor, Tensor]:
+        return self.a._parameters["weight"], self.b._parameters["weight"]
+
+
+def split_adapters(layer: Any) -> tuple[Any, list[Adapter] | None]:
+    """The layer under PEFT's wrapper, and its active adapters: None if one is not plain LoRA."""
+    base = layer._modules.get("base_layer")
+    if base is None:
+        return layer, []
+    lora = sys.modules["peft.tuners.lora"]
+    if not isinstance(layer, lora.LoraLayer) or "base_layer" in base._modules:
+        return layer.get_base_layer(), None
+    if layer.disable_adapters or layer.merged:  # with both, its next call unmerges
+        return base, None if layer.disable_adapters and layer.merged else []
+    a, b, dropouts = (
+        layer._modules[name]._modules for name in ("lora_A", "lora_B", "lora_dropout")
+    )
+    adapters = []
+    for name in layer.active_adapters:
+        if name in a:
+            if name in layer.lora_variant or not type(a[name]) is type(b[name]) is nn.Linear:
+                return base, None
+            # FSDP takes the parameters of a module that it has wrapped.
+            if b[name].bias is not None or "weight" not in a[name]._parameters:
+                return base, None
+            adapters.append(Adapter(a[name], b[name], layer.scaling[name], dropouts[name]))
+    return base, adapters
+
+
+def twin_of(module: Any, configs: dict[int, Any] | None = None) -> Any:
+    """A copy that shares all tensors and leaves, and can be changed without the user's noticing."""
+    configs = {} if configs is None else configs
+    if not isinstance(module, _CONTAINERS) and not type(module).__module__.startswith(
+        "transformers"
+    ):
+        return module
+    twin = object.__new__(type(module))
+    own = vars(twin)
+    own.update(vars(module), _buffers=dict(module._buffers))
+    own["_modules"] = {name: twin_of(child, configs) for name, child in module._modules.items()}
+    for hooks in ("_forward_hooks", "_forward_pre_hooks"):
+        own[hooks] = collections.OrderedDict()
+    if "forward" in own and getattr(own["forward"], "__self__", None) is module:
+        del own["forward"]
+    if isinstance(config := own.get("config"), transformers.PreTrainedConfig):
+        if id(config) not in configs:
+            configs[id(config)] = copy.copy(config)
+        own["config"] = configs[id(config)]
+    return twin

@@ -1,0 +1,224 @@
+"""The two autograd nodes of a fused decoder layer: all before attention, and all after it.
+
+Attention itself stays with transformers' interface, which knows masks and packed sequences.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fewbits.hf._inspection import Unserved, is_skippable
+from fewbits.hf._training.kernels import Kernels, Norm, ready
+from fewbits.hf._training.projections import Projections
+
+
+def _norm_of(module: Any, size: int, dtype: torch.dtype, device: torch.device) -> Norm:
+    weight = module._parameters.get("weight")
+    if not is_skippable(module):
+        raise Unserved("a module has a hook or a patched forward")
+    if type(weight) is not torch.nn.Parameter or weight.requires_grad:
+        raise Unserved("a norm is being trained, or is sharded")
+    if weight.shape != (size,) or weight.device != device:
+        raise Unserved("a norm does not fit its input")
+    return Norm(
+        ready(weight if weight.dtype == dtype else weight.to(dtype)), module.variance_epsilon
+    )
+
+
+class Half:
+    """What one call of a half needs besides its tensors."""
+
+    projections: Projections
+
+    def __init__(self, layer: Any, x: Tensor, dtype: torch.dtype, norm: Any) -> None:
+        self.layer, self.dtype, self.shape = layer, dtype, x.shape
+        self.norm = _norm_of(norm, x.shape[2], x.dtype, x.device)
+        self._autocasts = torch.is_autocast_enabled(x.device.type)
+
+    def _check_adapters(self) -> None:
+        # With no loss scaling, float32 adapters' gradients would underflow in float16.
+        is_narrow = self.dtype == torch.float16 and not self._autocasts
+        if is_narrow and any(each.dtype != self.dtype for each in self.projections.adapters):
+            raise Unserved("it has float32 adapters in float16, and autocast is off")
+
+    def graphed(
+        self, own: Callable[..., Any], inputs: Sequence[Tensor], gradients: Sequence[Tensor]
+    ) -> list[Tensor | None]:
+        """Gradients that can be differentiated in their turn, from the layer's own modules."""
+        if any(group.has_dropout for group in self.projections.groups):
+            raise RuntimeError(
+                "a fused layer with adapter dropout has no second derivative: set "
+                "FEWBITS_OPTIMIZE=0, or lora_dropout=0"
+            )
+        with torch.autocast(inputs[0].device.type, self.dtype, enabled=self._autocasts):
+            outputs = own(*inputs)
+        everything = [*inputs, *self.projections.parameters]
+        pairs = [
+            (y, g.reshape_as(y)) for y, g in zip(outputs, gradients, strict=True) if y.requires_grad
+        ]
+        wanted = [each for each in everything if each.requires_grad]
+        ys, gs = zip(*pairs, strict=True)
+        found = iter(torch.autograd.grad(ys, wanted, gs, create_graph=True))
+        return [next(found) if each.requires_grad else None for each in everything]
+
+
+class Before(Half):
+    def __init__(
+        self, layer: Any, x: Tensor, dtype: torch.dtype, angles: Sequence[Tensor], head_norms: bool
+    ) -> None:
+        modules = layer._modules
+        super().__init__(layer, x, dtype, modules["input_layernorm"])
+        (self.cos, self.sin), own = map(ready, angles), modules["self_attn"]._modules
+        size = self.cos.shape[-1]
+        self.projections = Projections([own["q_proj"], own["k_proj"], own["v_proj"]])
+        if any(each.outputs % size for each in self.projections.groups[0].linears):
+            raise Unserved("its projections are not whole heads")
+        self._check_adapters()
+        names = ("q_norm", "k_norm") if head_norms else ()
+        self.head_norms = [_norm_of(own[name], size, dtype, x.device) for name in names]
+
+    def __call__(self, x: Tensor) -> tuple[Tensor, ...]:
+        """x again, then q, k and v as (batch, heads, positions, size)."""
+        return _before(self, x, *self.projections.parameters)  # type: ignore[no-any-return]
+
+    def heads(self, rows: Tensor) -> Tensor:
+        return rows.view(*self.shape[:2], -1, self.cos.shape[-1]).transpose(1, 2)
+
+    def own(self, x: Tensor) -> tuple[Tensor, ...]:
+        module, normed = self.layer.self_attn, self.layer.input_layernorm(x)
+        q, k, v = (self.heads(getattr(module, f"{name}_proj")(normed)) for name in "qkv")
+        if self.head_norms:
+            q, k = module.q_norm(q), module.k_norm(k)
+        turned = [torch.cat([-high, low], -1) for low, high in (q.chunk(2, -1), k.chunk(2, -1))]
+        cos, sin = self.cos[:, None], self.sin[:, None]
+        return x.view_as(x), q * cos + turned[0] * sin, k * cos + turned[1] * sin, v
+
+
+class _Before(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, half: Before, x: Tensor, *_: Tensor) -> tuple[Tensor, ...]:
+        kernels, (qkv,) = Kernels(x, half.dtype), half.projections.groups
+        flat = half.projections.flatten(half.dtype)
+        normed = kernels.add_norm(_rows(x), None, half.norm)[1]
+        kept = qkv.narrow(normed, flat)
+        q, k, v = qkv.forward(normed, kept[0], flat)
+        raw = (q, k) if half.head_norms else (None, None)
+        if half.head_norms:
+            q, k = (
+                kernels.add_norm(y, None, n)[1]
+                for y, n in zip((q, k), half.head_norms, strict=True)
+            )
+        q, k = kernels.rotate(q, half.cos, half.sin), kernels.rotate(k, half.cos, half.sin)
+        context.half = half
+        context.save_for_backward(x, normed, flat, *raw, *kept)
+        # x passes through, so that the norm's backward kernel adds its two gradients.
+        return x.view_as(x), half.heads(q), half.heads(k), half.heads(v)
+
+    @staticmethod
+    def backward(context: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        half, (x, normed, flat, raw_q, raw_k, *kept) = context.half, context.saved_tensors
+        if torch.is_grad_enabled():
+            return None, *half.graphed(half.own, [x], gradients)
+        kernels, (qkv,) = Kernels(x, half.dtype), half.projections.groups
+        of_qkv = [ready(each.transpose(1, 2)).view(len(normed), -1) for each in gradients[1:]]
+        for index, raw in enumerate((raw_q, raw_k)):
+            of_qkv[index] = kernels.rotate(of_qkv[index], half.cos, half.sin, backward=True)
+            if raw is not None:
+                of_qkv[index] = kernels.norm_backward(
+                    ready(raw), half.head_norms[index], of_qkv[index]
+                )
+        of_flat = None if flat is None else torch.empty_like(flat)
+        of_normed = qkv.backward(of_qkv, normed, kept, flat, of_flat)
+        of_x = kernels.norm_backward(ready(x), half.norm, of_normed, ready(gradients[0]))
+        return None, of_x, *half.projections.gradients(of_flat)
+
+
+class After(Half):
+    def __init__(self, layer: Any, x: Tensor, dtype: torch.dtype, has_mlp: bool) -> None:
+        modules = layer._modules
+        super().__init__(layer, x, dtype, modules["post_attention_layernorm"])
+        groups, own = [[modules["self_attn"]._modules["o_proj"]]], modules["mlp"]._modules
+        if has_mlp:
+            groups += [[own["gate_proj"], own["up_proj"]], [own["down_proj"]]]
+        self.has_mlp, self.projections = has_mlp, Projections(*groups)
+        sizes = [each.outputs for group in self.projections.groups for each in group.linears]
+        if sizes[0] != x.shape[2] or (has_mlp and sizes[1] != sizes[2]):
+            raise Unserved("its projections do not fit one another")
+        self._check_adapters()
+
+    def __call__(self, x: Tensor, attended: Tensor) -> Tensor:
+        """The layer's result."""
+        attended = attended if attended.dtype == self.dtype else attended.to(self.dtype)
+        total, *rest = _after(self, x, attended, *self.projections.parameters)
+        if not self.has_mlp:
+            change: Tensor = self.layer.mlp(rest[0])
+        else:
+            # The node's backward covers this product too. It runs out here since checkpointing
+            # stops recomputing once the node has saved its tensors, and so skips it.
+            with torch.no_grad():
+                change = self.projections.groups[2].forward(*rest)[0].view(self.shape)
+        result: Tensor = total + change
+        return result
+
+    def own(self, x: Tensor, attended: Tensor) -> tuple[Tensor, ...]:
+        total = x + self.layer.self_attn.o_proj(attended.flatten(2))
+        normed = self.layer.post_attention_layernorm(total)
+        return (total + self.layer.mlp(normed),) if self.has_mlp else (total, normed)
+
+
+class _After(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, half: After, x: Tensor, attended: Tensor, *_: Tensor) -> Any:
+        kernels, groups = Kernels(x, half.dtype), half.projections.groups
+        flat, rows = half.projections.flatten(half.dtype), _rows(attended)
+        kept = [groups[0].narrow(rows, flat)]
+        (change,) = groups[0].forward(rows, kept[0][0], flat)
+        total, normed = kernels.add_norm(ready(x), change, half.norm)
+        results: tuple[Any, ...] = (total, normed)
+        inner: list[Any] = [None] * 4
+        if half.has_mlp:
+            kept.append(groups[1].narrow(normed := _rows(normed), flat))
+            gate, up = groups[1].forward(normed, kept[1][0], flat)
+            kept.append(groups[2].narrow(hidden := kernels.swiglu(gate, up), flat))
+            inner, results = [normed, gate, up, hidden], (total, hidden, kept[2][0], flat)
+            context.mark_non_differentiable(*(each for each in results[1:] if each is not None))
+            context.set_materialize_grads(False)
+        context.half, context.counts = half, [len(each) for each in kept]
+        context.save_for_backward(x, attended, total, flat, *inner, *(t for k in kept for t in k))
+        return results
+
+    @staticmethod
+    def backward(context: Any, *gradients: Any) -> tuple[Tensor | None, ...]:
+        half, groups = context.half, context.half.projections.groups
+        x, attended, total, flat, normed, gate, up, hidden, *rest = context.saved_tensors
+        if torch.is_grad_enabled():
+            return None, *half.graphed(half.own, [x, attended], gradients[: 2 - half.has_mlp])
+        kept = [[rest.pop(0) for _ in range(count)] for count in context.counts]
+        kernels, of_total = Kernels(x, half.dtype), ready(gradients[0])
+        of_flat = None if flat is None else torch.empty_like(flat)
+        if half.has_mlp:
+            of_change = _rows(of_total).to(half.dtype)
+            of_hidden = groups[2].backward([of_change], hidden, kept[2], flat, of_flat)
+            of_halves = kernels.swiglu_backward(ready(gate), ready(up), of_hidden)
+            del gate, up, hidden, of_hidden
+            of_normed = groups[1].backward(of_halves, normed, kept[1], flat, of_flat)
+        else:
+            of_normed = ready(gradients[1])
+        of_x = kernels.norm_backward(ready(total), half.norm, of_normed, of_total)
+        of_change = _rows(of_x).to(half.dtype)
+        of_attended = groups[0].backward([of_change], _rows(attended), kept[0], flat, of_flat)
+        return None, of_x, of_attended.view(attended.shape), *half.projections.gradients(of_flat)
+
+
+def _rows(tensor: Tensor) -> Tensor:
+    """A row to a token, from (batch, positions, ...)."""
+    return ready(tensor).view(tensor.shape[0] * tensor.shape[1], -1)
+
+
+# Function.apply less its Python wrapper, which serves only torch.func and is slow.
+_before: Any = super(torch.autograd.Function, _Before).apply
+_after: Any = super(torch.autograd.Function, _After).apply

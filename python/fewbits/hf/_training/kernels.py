@@ -1,0 +1,114 @@
+"""The norm, the rotation and the gate, and their gradients, on matrices with a row to a token.
+
+Nothing is checked here: `layers` has seen that the shapes, dtypes and devices agree.
+"""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fewbits._arrays.torch_adapter import ADAPTER, CODES
+from fewbits._calls import layers
+from fewbits._loader import backend_for
+
+_ALIGNMENT = 16
+
+
+class Norm(NamedTuple):
+    weight: Tensor  # frozen, and of the dtype of what it normalises
+    eps: float
+
+
+def ready(tensor: Tensor) -> Tensor:
+    """For a tensor that comes from elsewhere."""
+    if tensor.is_contiguous() and not tensor.data_ptr() % _ALIGNMENT:
+        return tensor
+    return tensor.clone(memory_format=torch.contiguous_format)
+
+
+class Kernels:
+    """On the current stream of one tensor's device. `dtype` is that of a layer's inner results."""
+
+    def __init__(self, leader: Tensor, dtype: torch.dtype) -> None:
+        place = ADAPTER.device(leader)
+        self._backend, self._stream = (
+            backend_for(place),
+            0 if leader.is_cpu else ADAPTER.stream(place),
+        )
+        self._dtype, self._code = dtype, CODES[dtype]
+
+    def _launch(self, name: str, **fields: Any) -> None:
+        if status := layers.bind(self._backend, name, fields)(self._stream):
+            self._backend.check(status)
+
+    def _sizes(self, x: Tensor, norm: Norm) -> dict[str, Any]:
+        cols = norm.weight.numel()
+        sizes = {"rows": x.numel() // cols, "cols": cols, "eps": norm.eps}
+        dtypes = {"dtype": CODES[x.dtype], "inner_dtype": self._code}
+        return sizes | dtypes | {"weight": norm.weight.data_ptr()}
+
+    def add_norm(self, x: Tensor, change: Tensor | None, norm: Norm) -> tuple[Tensor, Tensor]:
+        """x + change, and its norm. A row that is longer than the weight is taken as heads."""
+        total = x if change is None else torch.empty_like(x)
+        out = torch.empty_like(x, dtype=self._dtype)
+        self._launch(
+            "add_norm",
+            **self._sizes(x, norm),
+            residual=x.data_ptr(),
+            change=0 if change is None else change.data_ptr(),
+            total=total.data_ptr(),
+            out=out.data_ptr(),
+        )
+        return total, out
+
+    def norm_backward(
+        self, total: Tensor, norm: Norm, of_out: Tensor, of_total: Tensor | None = None
+    ) -> Tensor:
+        gradient = torch.empty_like(total)
+        self._launch(
+            "norm_backward",
+            **self._sizes(total, norm),
+            total=total.data_ptr(),
+            of_out=of_out.data_ptr(),
+            of_total=0 if of_total is None else of_total.data_ptr(),
+            gradient=gradient.data_ptr(),
+        )
+        return gradient
+
+    def rotate(self, x: Tensor, cos: Tensor, sin: Tensor, backward: bool = False) -> Tensor:
+        out, size = torch.empty_like(x), cos.shape[-1]
+        self._launch(
+            "rotate",
+            dtype=self._code,
+            angle_dtype=CODES[cos.dtype],
+            backward=backward,
+            heads=x.shape[1] // size,
+            head_size=size,
+            tokens=x.shape[0],
+            angles=cos.numel() // size,
+            x=x.data_ptr(),
+            out=out.data_ptr(),
+            cos=cos.data_ptr(),
+            sin=sin.data_ptr(),
+        )
+        return out
+
+    def swiglu(self, gate: Tensor, up: Tensor) -> Tensor:
+        out = torch.empty_like(gate)
+        self._launch("swiglu", **self._halves(gate, up), out=out.data_ptr())
+        return out
+
+    def swiglu_backward(self, gate: Tensor, up: Tensor, gradient: Tensor) -> list[Tensor]:
+        """The first result overwrites `gradient`."""
+        of_up, given = torch.empty_like(up), gradient.data_ptr()
+        results = {"of_gate": given, "of_up": of_up.data_ptr()}
+        self._launch("swiglu_backward", **self._halves(gate, up), out=given, **results)
+        return [gradient, of_up]
+
+    def _halves(self, gate: Tensor, up: Tensor) -> dict[str, int]:
+        rows, cols = gate.shape
+        sizes = {"dtype": self._code, "rows": rows, "cols": cols, "stride": cols}
+        return sizes | {"gate": gate.data_ptr(), "up": up.data_ptr()}

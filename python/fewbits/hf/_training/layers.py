@@ -1,0 +1,185 @@
+"""Decides at each call whether a decoder layer runs fused, and checks it against its own forward.
+
+A layer is read afresh every time, so this suits whatever PEFT does to the model later.
+"""
+
+from __future__ import annotations
+
+import sys
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor, nn
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+
+from fewbits import _patches
+from fewbits._arrays.torch_adapter import ADAPTER, CODES
+from fewbits._arrays.torch_runner import is_observed
+from fewbits._loader import backend_for
+from fewbits.hf._families import FAMILIES, is_silu
+from fewbits.hf._inspection import (
+    Unserved,
+    has_global_hooks,
+    is_skippable,
+    reason_of,
+    split_adapters,
+    twin_of,
+)
+from fewbits.hf._training.halves import After, Before
+from fewbits.torch._layers import QuantizedLinear
+from fewbits.torch._weights import compute_dtype_of
+
+_MARK = "_fewbits_family"
+_FUSED = "fused layers"
+_CACHE_NAMES = ("cache", "past_key_values")
+
+
+class _Record:
+    def __init__(self) -> None:
+        self.faults: dict[tuple[torch.device, torch.dtype], str | None] = {}  # of its checks
+        self.last_call = ""
+
+
+_wrapped: set[type] = set()
+_records: weakref.WeakKeyDictionary[nn.Module, _Record] = weakref.WeakKeyDictionary()
+
+
+def install(model: Any) -> None:
+    if model.config.model_type not in FAMILIES:
+        return
+    for layer in _layers_of(model):
+        vars(layer)[_MARK], kind = model.config.model_type, type(layer)
+        if kind not in _wrapped:
+            _wrapped.add(kind)
+            _patches.wrap(kind, "forward", _forward)
+            # Newer transformers checkpoint in a wrapper, which acts only if it is the outermost.
+            kind.__init_subclass__()
+
+
+def describe(model: Any) -> list[str]:
+    layers = [layer for layer in _layers_of(model) if _MARK in vars(layer)]
+    if not layers:
+        return [f"Training takes transformers' own path: there are no {_FUSED} for its family."]
+    paths = [_records[layer].last_call for layer in layers if layer in _records]
+    if not paths:
+        return [f"Training will run {_FUSED} where it can."]
+    return [
+        f"In the last training step, {paths.count(path)} of {len(layers)} layers ran {path}."
+        for path in dict.fromkeys(paths)
+    ]
+
+
+def _layers_of(model: Any) -> list[Any]:
+    return [each for each in model.modules() if type(each).__name__.endswith("DecoderLayer")]
+
+
+def _forward(own: Callable[..., Any], layer: Any, *arguments: Any, **named: Any) -> Any:
+    # Reentrant checkpointing makes its first pass with no gradient.
+    if not is_observed() and _MARK in vars(layer) and (layer.training or torch.is_grad_enabled()):
+        record = _records.get(layer) or _records.setdefault(layer, _Record())
+        try:
+            x, dtype = _admit(layer, arguments, named)
+            halves = _halves_of(layer, x, dtype, named["position_embeddings"])
+            if (x.device, dtype) not in record.faults:
+                record.faults[x.device, dtype] = _check(layer, own, x, dtype)
+            if fault := record.faults[x.device, dtype]:
+                raise Unserved(fault)
+        except Unserved as reason:
+            record.last_call = f"transformers' own path: {reason}"
+        else:
+            record.last_call = _FUSED
+            return _run(layer, *halves, x, **named)
+    return own(layer, *arguments, **named)
+
+
+def _admit(layer: Any, arguments: Any, named: dict[str, Any]) -> tuple[Tensor, torch.dtype]:
+    """The layer's input, and the dtype to compute in."""
+    x, angles = arguments[0] if len(arguments) == 1 else None, named.get("position_embeddings")
+    if type(x) is not Tensor or x.ndim != 3 or x.dtype not in CODES or not x.numel() or not angles:
+        raise Unserved("its arguments are not the usual ones")
+    (cos, sin), device, dtype = angles, x.device, x.dtype
+    alike = (cos.shape, cos.dtype, cos.device, sin.device) == (sin.shape, sin.dtype, device, device)
+    if not alike or cos.requires_grad or cos.shape[:-1] not in (x.shape[:2], (1, x.shape[1])):
+        raise Unserved("its rotary embedding is trained, or has another shape")
+    if any(type(named.get(n)) not in (type(None), transformers.DynamicCache) for n in _CACHE_NAMES):
+        raise Unserved("its cache is not a DynamicCache")
+    place = ADAPTER.device(x) if device.type in ("cpu", "cuda") else None
+    if place is None or backend_for(place).device != place:
+        raise Unserved(f"fewbits has no kernels for layers on {device}")
+    if has_global_hooks() or not is_skippable(layer.self_attn):
+        raise Unserved("a module has a hook or a patched forward")
+    if torch.is_autocast_enabled(device.type):
+        return x, torch.get_autocast_dtype(device.type)
+    base = split_adapters(layer.self_attn.q_proj)[0] if dtype == torch.float32 else None
+    if isinstance(base, QuantizedLinear) and compute_dtype_of(base, dtype) != dtype:
+        raise Unserved("it is in float32 with a 16-bit compute_dtype, and autocast is off")
+    return x, dtype
+
+
+def _halves_of(layer: Any, x: Tensor, dtype: torch.dtype, angles: Any) -> tuple[Before, After]:
+    """An MLP that is not Llama's, such as a mixture of experts, is called as it is."""
+    family, mlp = FAMILIES[vars(layer)[_MARK]], layer.mlp
+    activation = mlp._modules.get("act_fn")
+    has_mlp = is_silu(activation) and is_skippable(mlp) and is_skippable(activation)
+    return Before(layer, x, dtype, angles, family.head_norms), After(layer, x, dtype, has_mlp)
+
+
+def _run(
+    layer: Any, before: Before, after: After, x: Tensor, attention_mask: Any = None, **options: Any
+) -> Tensor:
+    del options["position_embeddings"]
+    x, q, k, v = before(x)
+    return after(x, _attend(layer.self_attn, q, k, v, attention_mask, options))
+
+
+def _attend(
+    module: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any, options: dict[str, Any]
+) -> Tensor:
+    for name in _CACHE_NAMES:
+        if (cache := options.pop(name, None)) is not None:
+            k, v = cache.update(k, v, module.layer_idx)
+    config, source = module.config, sys.modules[type(module).__module__]
+    if config.model_type != "llama":
+        window = getattr(module, "sliding_window", getattr(config, "sliding_window", None))
+        options["sliding_window"] = window
+    interface = ALL_ATTENTION_FUNCTIONS.get_interface(
+        config._attn_implementation, source.eager_attention_forward
+    )
+    dropout = module.attention_dropout if module.training else 0.0
+    out: Tensor = interface(
+        module, q, k, v, mask, dropout=dropout, scaling=module.scaling, **options
+    )[0]
+    return out
+
+
+def _check(layer: Any, own: Callable[..., Any], x: Tensor, dtype: torch.dtype) -> str | None:
+    """Runs both forwards on a small input, without adapters, whose dropout would differ."""
+    try:
+        twin, draws = twin_of(layer), torch.Generator().manual_seed(0)
+        twin.training = False
+        for module in (twin.self_attn, twin.mlp):
+            module.training = False
+            module._modules.update({n: split_adapters(m)[0] for n, m in module._modules.items()})
+        twin.self_attn.config._attn_implementation_internal = "eager"
+        if not hasattr(twin.mlp, "act_fn"):  # a tie between experts could fail the check
+            twin.mlp = nn.Identity()
+        # A small x leaves the layer's own work as most of the result.
+        rows = torch.randn(1, 4, x.shape[2], generator=draws, device="cpu").to(x) / 64
+        angles = torch.rand(1, 4, twin.self_attn.head_dim, generator=draws, device="cpu") * 6
+        given = {"position_embeddings": (angles.cos().to(x), angles.sin().to(x))}
+        with torch.no_grad():
+            expected = own(twin, rows, attention_mask=None, **given).float()
+            found = _run(
+                twin, *_halves_of(twin, rows, dtype, *given.values()), rows, **given
+            ).float()
+        error = float((found - expected).norm() / expected.norm())
+    except (torch.OutOfMemoryError, MemoryError):
+        raise
+    except Exception as failure:  # whatever transformers has changed, it only costs speed
+        return reason_of(failure)
+    if not error <= (0.05 if dtype != torch.float32 else 0.02):
+        return "a fused layer differs from the model's own"
+    return None

@@ -1,0 +1,219 @@
+"""Fused layers and the chunked loss give the gradients of transformers' and PEFT's own path."""
+
+import generation
+import pytest
+from generation import OWN, prompt
+
+FAMILIES = ["llama", "llama-biases", "mistral", "qwen2", "qwen3", "qwen3-moe-mixed"]
+PROJECTIONS = [f"{name}_proj" for name in ("q", "k", "v", "o", "gate", "up", "down")]
+
+
+@pytest.fixture
+def hf(transformers, need):
+    return need("fewbits.hf")
+
+
+@pytest.fixture
+def tuned(hf, peft, torch, torch_device):
+    """A fused model and a plain one, with the same adapters."""
+
+    def make(name="llama", dtype="float32", prepare=lambda model: model, format="nf4", **options):
+        targets = r".*(attn|mlp)\.(" + "|".join(PROJECTIONS) + ")"
+        options = {"r": 4, "target_modules": targets, "init_lora_weights": False} | options
+        models = []
+        for model in generation.pair(name, torch_device, dtype, format=format):
+            torch.manual_seed(0)
+            models.append(peft.get_peft_model(prepare(model), peft.LoraConfig(**options)).train())
+        return models
+
+    return make
+
+
+def step(model, autocast=None, **more):
+    """The loss and every gradient."""
+    import torch
+
+    inputs = prompt(model.device, 2, 19, padding=4)
+    labels = inputs["input_ids"].masked_fill(inputs["attention_mask"] == 0, -100)
+    labels[0, 4] = -100  # padding would predict it
+    model.zero_grad()
+    torch.manual_seed(2)
+    with torch.autocast(model.device.type, autocast, enabled=autocast is not None):
+        loss = model(**(inputs | {"labels": labels} | more)).loss
+    loss.backward()
+    return {"loss": loss} | {n: p.grad for n, p in model.named_parameters() if p.requires_grad}
+
+
+def assert_alike(error, found, expected, tolerance=2e-3):
+    assert found.keys() == expected.keys()
+    assert len(found) > 4
+    for name in expected:
+        assert found[name].dtype == expected[name].dtype
+        assert error(found[name], expected[name]) < tolerance, name
+
+
+@pytest.fixture
+def compare(hf, error):
+    def check(models, path="fused layers", **options):
+        assert_alike(error, *(step(model, **options) for model in models))
+        assert f"2 of 2 layers ran {path}" in hf.explain(models[0])
+
+    return check
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_each_family(tuned, compare, name):
+    compare(tuned(name))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"lora_dropout": 0.3},
+        {"use_rslora": True, "rank_pattern": {"v_proj": 3, "down_proj": 9}},
+        {"target_modules": ["k_proj", "down_proj"]},
+        {"bias": "all"},
+        {"format": "mxfp4"},
+    ],
+    ids=lambda options: next(iter(options)),
+)
+def test_options_of_the_adapters(tuned, compare, options):
+    compare(tuned("llama-biases", **options))
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_gradient_checkpointing(tuned, compare, monkeypatch, reentrant):
+    from fewbits.torch import _functions
+
+    models = tuned(lora_dropout=0.2)
+    for model in models:
+        model.gradient_checkpointing_enable(
+            gradient_checkpointing_kwargs={"use_reentrant": reentrant}
+        )
+        model.enable_input_require_grads()
+    compare(models)
+    products, run = [], _functions.run
+    monkeypatch.setattr(_functions, "run", lambda *given: products.append(1) or run(*given))
+    step(models[1])
+    assert len(products) >= 2 * 3 * 7 - 2  # a model that is not optimized still checkpoints
+    products.clear()
+    step(models[0])
+    # Forward, again but for down_proj if it can stop early, and backward.
+    assert len(products) == 2 * (7 + 6 + reentrant + 7)
+
+
+@pytest.mark.parametrize("name", ["llama", "qwen3"])
+@pytest.mark.parametrize("kind", ["plain", "autocast", "prepared"])
+def test_bfloat16_is_no_further_from_float32(hf, peft, torch, tuned, error, name, kind):
+    prepare = peft.prepare_model_for_kbit_training if kind == "prepared" else lambda model: model
+    fast, plain = tuned(name, "bfloat16", prepare)
+    autocast = None if kind == "plain" else torch.bfloat16
+    found, theirs = step(fast, autocast), step(plain, autocast)
+    assert "2 of 2 layers ran fused layers" in hf.explain(fast)
+    exact = step(plain.float())
+    ours, theirs = (max(error(each[n], exact[n]) for n in exact) for each in (found, theirs))
+    assert ours < 1.5 * theirs < 0.3
+
+
+def test_no_float32_copy_of_an_activation_is_saved(torch, tuned):
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
+        step(tuned(dtype="bfloat16")[0])
+    wide = [x for x in saved if x.dtype == torch.float32 and x.shape[-1:] in ((128,), (192,))]
+    assert len(wide) <= 2  # of the final norm, which is the model's own
+
+
+def test_packed_sequences(torch, tuned, compare, torch_device):
+    positions = torch.cat([torch.arange(n) for n in (5, 14, 11, 8)]).view(2, 19).to(torch_device)
+    compare(tuned(), attention_mask=None, position_ids=positions, use_cache=False)
+
+
+def test_several_active_adapters(peft, torch, tuned, compare):
+    models = tuned()
+    for model in models:
+        torch.manual_seed(1)
+        model.add_adapter("b", peft.LoraConfig(target_modules=["q_proj"], init_lora_weights=False))
+        model.base_model.set_adapter(["default", "b"])
+    compare(models, f"{OWN}: a projection has several adapters")
+    compare(tuned(lora_bias=True), f"{OWN}: a projection has several adapters, or one that is not")
+
+
+def test_hooks_are_called(tuned, compare):
+    models = tuned()
+    for model in models:
+        for layer in model.get_base_model().model.layers:
+            layer.mlp.register_forward_hook(lambda _, __, y: -y)
+    compare(models)
+    for model in models:
+        for layer in model.get_base_model().model.layers:
+            layer.self_attn.v_proj.lora_A.default.register_forward_hook(lambda _, __, y: -y)
+    compare(models, f"{OWN}: a module has a hook")
+
+
+def test_trained_norms(tuned, compare):
+    models = tuned()
+    for model in models:
+        for layer in model.get_base_model().model.layers:
+            layer.post_attention_layernorm.requires_grad_()
+    compare(models, f"{OWN}: a norm is being trained")
+
+
+def test_a_change_in_transformers_costs_only_speed(tuned, compare, monkeypatch):
+    from transformers.models.llama import modeling_llama
+
+    monkeypatch.setattr(modeling_llama, "rotate_half", lambda x: x.flip(-1))
+    compare(tuned(), f"{OWN}: a fused layer differs")
+
+
+def test_gradients_of_gradients(hf, torch, tuned, error, torch_device):
+    results = []
+    for model in (models := tuned()):
+        model.set_attn_implementation("eager")
+        trained = {n: p for n, p in model.named_parameters() if p.requires_grad}
+        ids = prompt(torch_device)["input_ids"]
+        loss = model(ids, labels=ids).loss
+        first = torch.autograd.grad(loss, list(trained.values()), create_graph=True)
+        sum(each.square().sum() for each in first).backward()
+        results.append({name: p.grad for name, p in trained.items()})
+    assert "2 of 2 layers ran fused layers" in hf.explain(models[0])
+    assert_alike(error, *results)
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "more"),
+    [
+        ("llama", {}, {}),
+        ("qwen2", {"target_modules": ["q_proj", "lm_head"]}, {"num_items_in_batch": 50}),
+        ("qwen3-moe", {}, {"output_router_logits": True}),
+        ("gemma3", {"modules_to_save": ["lm_head"]}, {}),
+    ],
+    ids=["plain", "counted", "router", "trained head"],
+)
+def test_the_loss_in_chunks(
+    hf, torch, tuned, error, torch_device, monkeypatch, name, options, more
+):
+    from fewbits.hf._training import loss
+
+    monkeypatch.setattr(loss, "_CHUNK_LOGITS", 5 * 256)
+    fast, plain = tuned(name, **options)
+    assert hf.optimize(fast, keep_logits=False) is fast
+    rows = []
+    hook = fast.lm_head.register_forward_hook(lambda _, __, y: rows.append(y.shape[1]))
+    assert_alike(error, step(fast, **more), step(plain, **more))
+    hook.remove()
+    assert max(rows) == 5
+    assert "The loss is computed in chunks" in hf.explain(fast)
+    ids = prompt(torch_device)["input_ids"]
+    assert fast(ids, labels=ids).logits is None
+    assert fast(ids, labels=ids, return_dict=False)[1] is None
+    assert error(fast(ids).logits, plain(ids).logits) < 2e-3
+    assert hf.optimize(fast)(ids, labels=ids).logits.shape == (*ids.shape, 256)
+
+
+def test_a_model_that_changes_its_logits_keeps_them(hf, tuned, error):
+    fast, plain = tuned("gemma2")
+    hf.optimize(fast, keep_logits=False)
+    assert_alike(error, step(fast), step(plain))
+    assert "The loss needs all the logits" in hf.explain(fast)
+    with pytest.raises(ValueError, match="needs a causal language model"):
+        hf.optimize(fast.get_base_model().model, keep_logits=False)
