@@ -185,7 +185,21 @@ def test_a_repeated_step_looks_only_at_what_may_have_changed(torch, optim, make,
     monkeypatch.setattr(Team, "_column", None)
     monkeypatch.setattr(Team, "__init__", None)
     optimizer.step()
-    assert [entry["step"] for entry in optimizer.state.values()] == [2, 2]
+    for param in optimizer.state:
+        param.grad = param.grad.clone()
+    optimizer.step()
+    assert [entry["step"] for entry in optimizer.state.values()] == [3, 3]
+
+
+def test_state_that_takes_the_place_of_other_state_is_checked(torch, optim, make):
+    optimizer = optim.AdamW8bit(make())
+    entry = optimizer.state[train(optimizer, [0])[0]]
+    storage = entry.pop("state1").untyped_storage()
+    entry["state1"] = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(
+        storage, 0, (7,)
+    )
+    with pytest.raises(ValueError, match="state1 has shape"):
+        optimizer.step()
 
 
 CHANGES = {
@@ -193,6 +207,7 @@ CHANGES = {
     "parameter transposed": lambda p, state: setattr(p, "data", p.data.t()),
     "gradient moved": lambda p, state: setattr(p, "grad", -p.grad),
     "gradient transposed": lambda p, state: setattr(p, "grad", p.grad.t()),
+    "gradient negated lazily": lambda p, state: setattr(p, "grad", p.grad.clone()._neg_view()),
     "gradient dropped": lambda p, state: setattr(p, "grad", None),
     "state moved": lambda p, state: [setattr(t, "data", t.data * 2) for t in state if t.dim()],
 }

@@ -112,16 +112,17 @@ class Team:
         workspace: int = 0,
         share_norms: Callable[[Array], None] | None = None,
         same_params: bool = False,
-        same_grads: bool = False,
+        gradients: Column | None = None,
     ) -> None:
         """`params` and `grads` belong to the members in `rows`, by default all.
 
         `steps` numbers this step for members with no counter. `share_norms` may change, in place,
         the float64 sums of squares (two for each parameter) behind the trust ratios. With
-        `same_params` or `same_grads`, the caller has seen that they lie as they last did.
+        `same_params`, the caller has seen that they lie as they last did; with `gradients`, it has
+        checked `grads` and found them there.
         """
         values = (same_params and self.last_params) or self._column(context, "params", params, rows)
-        gradients = (same_grads and self.last_grads) or self._column(context, "grads", grads, rows)
+        gradients = gradients or self._column(context, "grads", grads, rows)
         is_repeat = values is self.last_params and gradients is self.last_grads
         self.last_params = self.last_grads = None
         if settings.fields["stochastic_rounding"] and _dtypes.CODES[FLOAT16] in values.dtypes:

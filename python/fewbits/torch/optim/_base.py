@@ -129,18 +129,23 @@ class Optimizer(torch.optim.Optimizer):
             ).items()
         ]
         self._plans = {}
-        for key, batch, config in work:
+        state = _batches.entries_of(self.state, [batch for _, batch, _ in work])
+        for (key, batch, config), entries in zip(work, state, strict=True):
             with CallContext(type(self).__name__, "params[0]", batch.shards[0]) as context:
-                self._plans[key] = self._step_batch(context, batch, config, known.get(key))
+                self._plans[key] = self._step_batch(context, batch, entries, config, known.get(key))
 
     def _step_batch(
-        self, context: CallContext, batch: Batch, config: Config, plan: Plan | None
+        self,
+        context: CallContext,
+        batch: Batch,
+        entries: list[Entry],
+        config: Config,
+        plan: Plan | None,
     ) -> Plan:
         has_graphs = not context.device.startswith(("cpu", "xpu"))
         capturing = has_graphs and torch.cuda.is_current_stream_capturing()
         if capturing and not self._capturable:
             raise RuntimeError("to capture a step, make the optimizer with capturable=True")
-        entries = list(map(self.state.__getitem__, batch.params))
         parts = _layout.parts_in_use(self._family, config.settings.slots)
         if (
             plan is None
@@ -163,7 +168,7 @@ class Optimizer(torch.optim.Optimizer):
             steps=steps,
             share_norms=functools.partial(_sharding.add_up, groups) if groups else None,
             same_params=batch.is_unchanged,
-            same_grads=batch.is_unchanged and plan.has_grads(batch.grads),
+            gradients=plan.describe_grads(batch.grads) if batch.is_unchanged else None,
         )
         plan.team.release()
         for entry, step in zip(entries, steps or (), strict=False):

@@ -8,12 +8,14 @@ from __future__ import annotations
 
 import itertools
 import operator
-from collections.abc import Mapping, Sequence
+import weakref
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from fewbits._arrays.torch_runner import SURE_ADDRESS
 from fewbits.optim._engine import Column, Team
 from fewbits.torch.optim import _sharding
 from fewbits.torch.optim._layout import Entry, Part
@@ -47,52 +49,80 @@ class Plan:
         self._counts = list(map(Tensor.numel, batch.shards))
         self._dtypes = list(map(_DTYPE, batch.shards))
         self._shapes = [(p.shape, p.dtype, p.device) for p in batch.shards]
+        self._ordinal = batch.shards[0].get_device()
         self._keys = [part.values for part in parts] + ["step"] * counted
         self._scales = [part.scales for part in parts]
         self._is_8bit = [any(key in entry for key in self._scales) for entry in entries]
-        self._state = self._locate(entries)
+        tensors = self._tensors(entries)
+        # Not their ids: a tensor that replaces another often gets both its id and its address.
+        self._state = list(map(weakref.ref, tensors))
+        self._addresses = list(map(Tensor.data_ptr, tensors))
 
-    def _locate(self, entries: list[Entry]) -> tuple[list[int], list[int]]:
+    def _tensors(self, entries: list[Entry]) -> list[Tensor]:
         tensors: list[Tensor] = []
         narrow = list(itertools.compress(entries, self._is_8bit))
         for keys, holders in ((self._keys, entries), (self._scales, narrow)):
             for key in keys:
                 tensors += map(operator.itemgetter(key), holders)
-        return list(map(id, tensors)), list(map(Tensor.data_ptr, tensors))
+        return tensors
 
     def has_state(self, entries: list[Entry], parts: list[Part]) -> bool:
         """False if anyone has dropped, replaced or moved a tensor of it."""
         try:
-            return parts == self._parts and self._locate(entries) == self._state
-        except (KeyError, TypeError, RuntimeError):
+            tensors = self._tensors(entries)
+            return (
+                parts == self._parts
+                and not [
+                    0 for was, now in zip(self._state, tensors, strict=True) if was() is not now
+                ]
+                and list(map(Tensor.data_ptr, tensors)) == self._addresses
+            )
+        except (KeyError, TypeError, ValueError, RuntimeError):
             return False
 
     def has_params(self, params: list[Tensor]) -> bool:
-        return self._lie_as_before(params, self.team.last_params)
-
-    def has_grads(self, grads: list[Tensor]) -> bool:
-        """Gradients often come back at the same addresses, even after zero_grad."""
-        params, last = self.team.last_params, self.team.last_grads
-        return bool(params and last and params.dtypes == last.dtypes) and self._lie_as_before(
-            grads, last
-        )
-
-    def _lie_as_before(self, tensors: list[Tensor], last: Column | None) -> bool:
         """The same address implies the same device."""
+        last = self.team.last_params
+        return last is not None and self._addresses_of(params) == last.addresses
+
+    def describe_grads(self, grads: list[Tensor]) -> Column | None:
+        """None unless they are plain, and like their parameters, which have not changed."""
+        params, last = self.team.last_params, self.team.last_grads
+        if not (params and (addresses := self._addresses_of(grads))):
+            return None
+        if last and last.addresses == addresses and last.dtypes == params.dtypes:
+            return last  # they often come back there, even after zero_grad
+        is_plain = (
+            min(addresses) >= SURE_ADDRESS
+            and set(map(type, grads)) == {Tensor}
+            and set(map(Tensor.get_device, grads)) == {self._ordinal}
+            and not any(map(Tensor.is_neg, grads))
+        )
+        return Column(addresses, params.dtypes, in_bulk=True) if is_plain else None
+
+    def _addresses_of(self, tensors: list[Tensor]) -> list[int] | None:
+        """If they are contiguous, with the parameters' sizes and dtypes."""
         try:
-            return (
-                last is not None
-                and all(map(operator.eq, map(Tensor.data_ptr, tensors), last.addresses))
-                and list(map(Tensor.numel, tensors)) == self._counts
+            is_alike = (
+                list(map(Tensor.numel, tensors)) == self._counts
                 and list(map(_DTYPE, tensors)) == self._dtypes
                 and all(map(Tensor.is_contiguous, tensors))
             )
+            return list(map(Tensor.data_ptr, tensors)) if is_alike else None
         except RuntimeError:  # one has no memory of its own
-            return False
+            return None
 
     def has_shapes(self, params: list[Tensor]) -> bool:
         """Enough to keep the team for parameters that have moved, or are strided."""
         return self._shapes == [(p.shape, p.dtype, p.device) for p in params]
+
+
+def entries_of(state: Mapping[Any, Entry], batches: Sequence[Batch]) -> Iterator[list[Entry]]:
+    """Each batch's. They mostly lie in that order, which saves hashing every tensor in Python."""
+    params = list(itertools.chain.from_iterable(batch.params for batch in batches))
+    is_in_order = len(state) == len(params) and all(map(operator.is_, state, params))
+    entries = iter(state.values()) if is_in_order else map(state.__getitem__, params)
+    return (list(itertools.islice(entries, len(batch.params))) for batch in batches)
 
 
 def split(
