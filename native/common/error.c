@@ -3,6 +3,10 @@
 #include <stdarg.h>
 #include <stdio.h>
 
+#ifdef _MSC_VER
+#define _Thread_local __declspec(thread)
+#endif
+
 static _Thread_local char message[512];
 
 fb_status fb_fail(fb_status status, const char* format, ...) {

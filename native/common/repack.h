@@ -11,7 +11,11 @@ extern "C" {
 
 enum { FB_REPACK_PIECE = 32 };
 
+#ifdef __GNUC__
 #define FB_REPACK_STEP FB_INLINE __attribute__((always_inline))
+#else
+#define FB_REPACK_STEP FB_INLINE
+#endif
 
 fb_status fb_backend_repack(const fb_context* context, const fb_repacking* r, int64_t pieces);
 

@@ -6,6 +6,7 @@
 #include "common/nearest.h"
 #include "gpu/dynamic8/quads.cuh"
 #include "gpu/formats.cuh"
+#include "gpu/scales.cuh"
 
 namespace fb {
 namespace {
@@ -261,7 +262,7 @@ __global__ __launch_bounds__(kThreads) void decode_elements(const fb_weight weig
   }
 }
 
-int log2_or_zero(int64_t size) { return size & (size - 1) ? 0 : __builtin_ctzll(size); }
+int log2_or_zero(int64_t size) { return int(fb_max(shift_of(size), 0)); }
 
 unsigned grid_for(const fb_context* context, int64_t pieces, int per_block) {
   constexpr int kBlocksPerProcessor = 8;

@@ -77,7 +77,7 @@ struct Span {
       : pieces(a.head_size / kVector) {
     const int length = int(cache.length), first = int(fb_window_start(&a, length));
     const unsigned count = length - first;
-    splits = count <= kUnsplitPositions ? 1 : min(gridDim.x, count / kSplitPositions);
+    splits = count <= kUnsplitPositions ? 1 : min(unsigned(gridDim.x), count / kSplitPositions);
     const int share = (count + splits - 1) / splits;
     begin = first + blockIdx.x * share, end = min(begin + share, length);
     const int64_t offset = line * cache.capacity * pieces, mask_address = cache.mask;

@@ -15,6 +15,9 @@
 
 namespace fb {
 
+// For a kernel's argument that starts with tensor maps. Under MSVC, cuda.h leaves them unaligned.
+constexpr size_t kMapAlignment = alignof(CUtensorMap) > 64 ? alignof(CUtensorMap) : 64;
+
 // Describes a row-major matrix of bytes, and the box that one copy moves. The address and
 // `row_bytes` are multiples of 16. `box_bytes`, 64 or 128, is also the width of the swizzle: the
 // 16-byte piece at offset o of the box lands at o ^ (o >> 3 & (box_bytes - 16)). Whatever lies

@@ -15,7 +15,7 @@ constexpr int kThreads = kWarpgroupThreads + kConsumerThreads;
 constexpr int kRingBytes = 192 * 1024;
 constexpr int kWidths[] = {64, 128, 256};
 
-struct Maps {
+struct alignas(kMapAlignment) Maps {
   CUtensorMap a, b, a_panel, b_panel;
 };
 

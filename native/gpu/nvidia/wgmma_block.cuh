@@ -58,7 +58,7 @@ struct Shared {
   uint64_t inputs_full[kInputStages], inputs_empty[kInputStages];
 };
 
-struct Arguments {
+struct alignas(kMapAlignment) Arguments {
   CUtensorMap codes;
   CUtensorMap inputs;
   Product p;
