@@ -1,5 +1,6 @@
 """Choosing a library, with stand-ins compiled for the NVIDIA driver and the CUDA libraries."""
 
+import contextlib
 import json
 
 import fewbits as fb
@@ -97,6 +98,30 @@ def test_newest_library_that_driver_and_gpu_can_run(machine, driver, gpu, expect
     machine(driver, gpu)
     assert chosen("", "cuda:0") == (expected, "cuda:0")
     assert chosen("", "cpu") == (BEST_CPU, "cpu")
+
+
+@pytest.mark.parametrize(
+    ("built", "ptx", "gpu", "fits"),
+    [
+        ("80 90a 100 120", "120", 87, False),  # Orin
+        ("80 87", "", 87, True),
+        ("80", "80", 87, True),  # by PTX
+        ("87", "", 89, False),
+        ("100 120", "120", 101, False),  # Thor, as CUDA 12 numbers it
+        ("100 120", "120", 110, False),
+        ("100 110 120", "120", 110, True),
+        ("100 120", "", 103, True),
+        ("100 120", "", 121, True),
+        ("60 70", "", 62, False),
+        ("60 70", "", 72, False),
+    ],
+)
+def test_a_jetson_needs_machine_code_of_its_own(monkeypatch, built, ptx, gpu, fits):
+    monkeypatch.setattr(cuda, "driver", lambda: cuda.Driver((13, 0), [cuda.Gpu("Card", gpu, 0)]))
+    description = {"toolkit": "13.0", "machine_code": built.split(), "ptx": ptx.split()}
+    refused = pytest.raises(fb.BackendError, match=rf"no machine code for Card \(sm_{gpu}\)")
+    with contextlib.nullcontext() if fits else refused:
+        cuda.require_fit(description, 0)
 
 
 def test_a_driver_older_than_every_library(machine):

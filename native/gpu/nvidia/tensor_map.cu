@@ -9,7 +9,8 @@ using Encoder = decltype(&cuTensorMapEncodeTiled);
 Encoder find_encoder() {
   constexpr const char* kName = "cuTensorMapEncodeTiled";
   void* function = nullptr;
-#if CUDART_VERSION >= 13000
+#if CUDART_VERSION >= 12050
+  // The unversioned call asks for the toolkit's own version, which an older driver may refuse.
   constexpr unsigned kIntroducedIn = 12000;
   (void)cudaGetDriverEntryPointByVersion(kName, &function, kIntroducedIn, cudaEnableDefault);
 #else

@@ -22,6 +22,8 @@ int cuPointerGetAttribute(void* value, int attribute, unsigned long long address
 """
 _CAPABILITY_MAJOR, _CAPABILITY_MINOR = 75, 76
 _POINTER_DEVICE_ORDINAL = 9
+# Jetson and DRIVE chips share no machine code with the other GPUs of their major version.
+_TEGRA = (53, 62, 72, 87, 101)
 
 
 class Gpu(NamedTuple):
@@ -96,9 +98,14 @@ def ordinal_of(address: int) -> int:
     return _ask("cuPointerGetAttribute", _POINTER_DEVICE_ORDINAL, address)
 
 
+def multiplies_only_float16(ordinal: int) -> bool:
+    """Whether the GPU has tensor cores, but none for bfloat16."""
+    return 70 <= driver().gpus[ordinal].capability < 80
+
+
 def _machine_code_fits(code: str, capability: int) -> bool:
     built = int(code.rstrip("af"))
-    if code.endswith("a"):
+    if code.endswith("a") or built in _TEGRA or capability in _TEGRA:
         return built == capability
     return built // 10 == capability // 10 and built <= capability
 
