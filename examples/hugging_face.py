@@ -25,7 +25,9 @@ from transformers import (
     TrainingArguments,
 )
 
-DTYPE = torch.bfloat16 if torch.cuda.is_available() else torch.float32
+DTYPE = torch.float32
+if torch.cuda.is_available():  # a T4's tensor cores take only float16
+    DTYPE = torch.bfloat16 if torch.cuda.get_device_capability() >= (8, 0) else torch.float16
 NF4 = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_compute_dtype": DTYPE}
 FORMATS = {
     "nf4": NF4,

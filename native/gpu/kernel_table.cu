@@ -22,6 +22,34 @@ double memory_time(const fb_plan* plan, double bytes) {
   return bytes / (kUsableBandwidth * device_of(plan->target).bytes_per_microsecond);
 }
 
+// Multiply-adds that a processor does in a clock: in float32, by mma, and by the caller's matmul.
+constexpr double kFullFloat32Rate = 110;
+#ifdef FB_HIP
+// From AMD's specifications, less than the peak. A capability is the name's start: 103 for gfx103x.
+double float32_rate(const Device& device) {
+  return device.capability >= 100 ? kFullFloat32Rate : 55;
+}
+double dense_rate(const Device& device, fb_dtype dtype) {
+  const bool has_matrix_cores = device.capability / 10 != 10;
+  return has_matrix_cores && dtype != FB_FLOAT32 ? 384 : float32_rate(device);
+}
+#else
+// The second is between GeForce's 256 and the 512 of workstation and inference cards.
+constexpr double kFullMmaRate = 1024, kLesserMmaRate = 384;
+
+double float32_rate(const Device& device) { return device.capability > 80 ? kFullFloat32Rate : 55; }
+double mma_rate(const Device& device) {
+  const bool is_full =
+      device.capability == 80 || (device.capability >= 90 && device.capability < 120);
+  return is_full ? kFullMmaRate : kLesserMmaRate;
+}
+double dense_rate(const Device& device, fb_dtype dtype) {
+  if (dtype == FB_FLOAT32 || device.capability < (dtype == FB_FLOAT16 ? 70 : 80))
+    return float32_rate(device);
+  return device.capability == 90 ? 1900 : device.capability / 10 == 10 ? 3700 : mma_rate(device);
+}
+#endif
+
 // Slots that are likely to have rows: each active expert is guessed to waste half a slot.
 int64_t busy_slots(const fb_plan* plan, int tile_rows) {
   return std::min(slot_count(plan, tile_rows), fb_ceil_div(plan->m, tile_rows) + plan->groups / 2);
@@ -112,11 +140,11 @@ struct FmaTiles {
     return (kRows == 128 || is_whole_words(plan)) && grid_fits(plan, fma_tiles::kOutputs, kRows);
   }
   static double cost(fb_plan* plan) {
-    return tiles_cost(plan, kRows, fma_tiles::kOutputs, fma_tiles::kDepth, 600 + 42 * kRows);
+    const double row_clocks = 42 * kFullFloat32Rate / float32_rate(device_of(plan->target));
+    return tiles_cost(plan, kRows, fma_tiles::kOutputs, fma_tiles::kDepth,
+                      600 + row_clocks * kRows);
   }
 };
-
-#ifndef FB_HIP
 
 // Tensor cores multiply rounded levels and truncate their sums, which is not plain float32.
 bool may_round(const fb_plan* plan) { return plan->dtype != FB_FLOAT32 && !plan->exact; }
@@ -126,22 +154,31 @@ bool may_round_weights(const fb_plan* plan) {
   return may_round(plan) && fb_plan_inputs(plan) >= kUnit;
 }
 
+// Decoding once, for the caller's own matmul.
+struct Dense {
+  static bool supports(const fb_plan* plan) {
+    return !plan->groups && (plan->dtype == FB_FLOAT32 ? !plan->exact : may_round_weights(plan));
+  }
+  static double cost(fb_plan* plan) {
+    const Device& device = device_of(plan->target);
+    const double weights = double(fb_element_count(plan->weight));
+    const double rate = dense_rate(device, plan->dtype);
+    // cuBLAS is no faster in float32 with fewer rows than this.
+    const int64_t rows = plan->dtype == FB_FLOAT32 ? fb_max(plan->m, 48) : plan->m;
+    const double multiplying = weights * rows / (rate * device.processors) / kClocksPerMicrosecond;
+    const double decoded = memory_time(plan, fb_dtype_bytes(plan->dtype) * weights);
+    return 3 * kLaunch + weight_time(plan) + decoded + overlapped(multiplying, decoded);
+  }
+};
+
+#ifndef FB_HIP
+
 // LLM.int8's `linear` has kernels of its own, in which a row does not depend on its batch.
 Geometry geometry(const fb_plan* plan) {
   constexpr int64_t kMostRows = 1 << 30;
   const bool is_int8_layer =
       fb_is_llm_int8(plan->weight) && plan->product == FB_LINEAR && !plan->groups;
   return plan->m >= kMostRows || is_int8_layer ? kNoGeometry : geometry_of(plan->weight);
-}
-
-// Multiply-adds that an SM does in a clock: by mma, in float32, and in 16 bits at best.
-double mma_rate(const Device& device) {
-  return device.capability == 80 || (device.capability >= 90 && device.capability < 120) ? 1024
-                                                                                         : 384;
-}
-double float32_rate(const Device& device) { return device.capability > 80 ? 110 : 55; }
-double dense_rate(const Device& device) {
-  return device.capability == 90 ? 1900 : device.capability / 10 == 10 ? 3700 : mma_rate(device);
 }
 
 template <int kRows>
@@ -187,11 +224,12 @@ struct MmaRows {
     const int64_t chunks = fb_ceil_div(plan->weight->cols, kDepth), slots = busy_slots(plan, kRows);
     // A step takes a warp this long alone, and this much of its processor.
     constexpr double kLoneClocks = 900;
-    const double step_clocks = std::max((kind == kFlat4    ? 70
-                                         : kind == kBlock4 ? 100
-                                                           : 160) +
-                                            6.4 * kRows,
-                                        kRows * kOutputStep * kDepth / mma_rate(device));
+    const double decoding = kind == kFlat4 ? 70 : kind == kBlock4 ? 100 : 160;
+    // As in the other rows, multiplying adds to decoding. The fitted clocks are at the full rate.
+    const double slower_mma =
+        kRows * kOutputStep * kDepth * (1 / mma_rate(device) - 1 / kFullMmaRate);
+    const double step_clocks = decoding + 6.4 * kRows + slower_mma;
+    // The slots of a tile run side by side, so all but the first find its weights in L2.
     const double reading = weight_time(plan) * joint_tiles(plan, 1) / fb_plan_n(plan);
     const int64_t all_outputs = joint_tiles(plan, 1) * slots;
     const int64_t fewest_waves = fb_ceil_div(all_outputs, kMostOutputs * device.processors);
@@ -290,23 +328,6 @@ struct WgmmaTiles {
 };
 #endif
 
-// Decoding once, for the caller's own matmul.
-struct Dense {
-  static bool supports(const fb_plan* plan) {
-    return !plan->groups && (plan->dtype == FB_FLOAT32 ? !plan->exact : may_round_weights(plan));
-  }
-  static double cost(fb_plan* plan) {
-    const Device& device = device_of(plan->target);
-    const double weights = double(fb_element_count(plan->weight));
-    const double rate = plan->dtype == FB_FLOAT32 ? float32_rate(device) : dense_rate(device);
-    // cuBLAS is no faster in float32 with fewer rows than this.
-    const int64_t rows = plan->dtype == FB_FLOAT32 ? fb_max(plan->m, 48) : plan->m;
-    const double multiplying = weights * rows / (rate * device.processors) / kClocksPerMicrosecond;
-    const double decoded = memory_time(plan, fb_dtype_bytes(plan->dtype) * weights);
-    return 3 * kLaunch + weight_time(plan) + decoded + overlapped(multiplying, decoded);
-  }
-};
-
 #endif
 
 template <class Model>
@@ -335,8 +356,8 @@ const fb_kernel kernels[] = {
     row<WgmmaTiles<192>>("wgmma_tiles_192", wgmma_tiles::run),
     row<WgmmaTiles<256>>("wgmma_tiles_256", wgmma_tiles::run),
 #endif
-    row<Dense>("decode_then_dense", nullptr),
 #endif
+    row<Dense>("decode_then_dense", nullptr),
     {},
 };
 

@@ -74,7 +74,7 @@ def _require_that_it_ran(place, kernel, count):
     if place.backend.startswith("xpu"):
         excused = "dense" in kernel
     elif place.backend.startswith("rocm"):
-        excused = False
+        excused = "dense" in kernel and place.library != "torch"
     elif place.on_gpu:
         excused = place.library != "torch" if "dense" in kernel else not _gpu_has(kernel)
     elif place.backend == "cpu-scalar" and kernel in _VECTOR_ONLY:

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import itertools
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from fewbits._calls.weights import Weight
 from fewbits._dtypes import CODES, DType
 from fewbits._errors import BackendError
-from fewbits._loader import Backend
+from fewbits._loader import Backend, cuda
+
+_MOST_ROWS_WITHOUT_TENSOR_CORES = 8  # up to here, a product waits for memory instead
 
 
 class UnsupportedError(BackendError):
@@ -54,6 +57,22 @@ def kernel_names(backend: Backend) -> list[str]:
     return [backend.ffi.string(pointer).decode() for pointer in pointers]
 
 
+def _warn_of_idle_tensor_cores(backend: Backend, request: Request) -> None:
+    if (
+        backend.name.startswith("cuda")
+        and request.m > _MOST_ROWS_WITHOUT_TENSOR_CORES
+        and request.dtype.name == "bfloat16"
+        and not request.exact
+        and cuda.multiplies_only_float16(backend.target)
+    ):
+        warnings.warn(
+            f"fewbits: the tensor cores of {backend.device} take float16 but not bfloat16, so this "
+            "product runs without them. Use float16 for the model or for x",
+            RuntimeWarning,
+            stacklevel=1,
+        )
+
+
 class Plan:
     """An fb_plan, made. It keeps its weight alive."""
 
@@ -89,6 +108,7 @@ class Plan:
         if status == lib.FB_UNSUPPORTED:
             raise UnsupportedError(f"{backend.name}: {backend.last_error()}")
         backend.check(status)
+        _warn_of_idle_tensor_cores(backend, request)
         self.use_dense = bool(self.struct.use_dense)
         self.workspace_bytes: int = self.struct.workspace_bytes
 

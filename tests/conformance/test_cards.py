@@ -1,0 +1,131 @@
+"""What the CUDA kernel table chooses with each card's figures. It needs nvcc, but no GPU."""
+
+import ctypes
+import shutil
+import subprocess
+import sys
+import warnings
+from pathlib import Path
+from typing import NamedTuple
+
+import format_cases
+import pytest
+import reference
+from fewbits._calls import products, weights
+from fewbits._formats.layout import Layout
+from fewbits._loader import Backend, cuda, library
+
+NATIVE = Path(__file__).parents[2] / "native"
+
+
+class Card(NamedTuple):
+    capability: int
+    code: int  # the wheel's machine code that it runs
+    processors: int
+    shared_kb: int
+    gb_per_second: int
+
+
+CARDS = {
+    "P100": Card(60, 60, 56, 48, 732),
+    "V100": Card(70, 70, 80, 96, 900),
+    "T4": Card(75, 75, 40, 64, 320),
+    "A100": Card(80, 80, 108, 163, 2039),
+    "RTX 3060": Card(86, 80, 28, 99, 360),
+    "RTX 3090": Card(86, 80, 82, 99, 936),
+    "RTX 4090": Card(89, 80, 128, 99, 1008),
+    "H100": Card(90, 90, 132, 227, 3352),
+    "B200": Card(100, 100, 148, 227, 8000),
+    "RTX 5090": Card(120, 120, 170, 99, 1792),
+    "Spark": Card(121, 120, 48, 99, 273),
+}
+SINCE_AMPERE = [name for name, card in CARDS.items() if card.capability >= 80]
+GEFORCE = [name for name in CARDS if name.startswith("RTX")]
+# Of Llama 3's 8B and 70B, as (N, K).
+LAYERS = [(4096, 4096), (14336, 4096), (4096, 14336), (8192, 8192), (28672, 8192), (8192, 28672)]
+
+
+@pytest.fixture(scope="module")
+def table(tmp_path_factory):
+    if sys.platform != "linux" or not shutil.which("nvcc"):
+        pytest.skip("needs Linux and nvcc")
+    path = tmp_path_factory.mktemp("cards") / "cards.so"
+    common = [NATIVE / f"common/{name}.c" for name in ("products", "checks", "formats", "error")]
+    flags = ["-shared", "-std=c++17", "-Xcompiler=-fPIC", f"-I{NATIVE}", f"-I{NATIVE}/include"]
+    sources = [Path(__file__).with_name("cards.cu"), *common]
+    subprocess.run(["nvcc", *flags, "-o", path, *sources], check=True)
+    return str(path)
+
+
+@pytest.fixture
+def plan(table, monkeypatch):
+    backend = Backend("cuda", library.ffi().dlopen(table), 0, "cuda:0")
+    show = ctypes.CDLL(table).show
+
+    def make(name, shape, m, dtype="float16", format="nf4", dense=False, kernel=None, exact=False):
+        show(*CARDS[name])
+        gpu = cuda.Gpu(name, CARDS[name].capability, 0)
+        monkeypatch.setattr(cuda, "driver", lambda: cuda.Driver((13, 0), [gpu]))
+        dtype = next(each for each in reference.DTYPES if each.name == dtype)
+        layout = Layout(format_cases.FORMATS[format], shape, dtype)
+        weight = weights.Weight(backend, layout, dict.fromkeys(weights.PARTS, 256), None)
+        request = products.Request(False, m, 0, dtype, dtype, exact, 0.0, dense, kernel)
+        return products.Plan(weight, request)
+
+    return make
+
+
+@pytest.fixture
+def families(plan):
+    """The kernels chosen over the layers and these numbers of rows, less their tile sizes."""
+
+    def chosen(card, *rows, **options):
+        plans = (plan(card, shape, m, **options) for shape in LAYERS for m in rows)
+        return {each.kernel.rstrip("_0123456789") for each in plans}
+
+    return chosen
+
+
+@pytest.mark.parametrize("format", ["nf4", "gptq", "fp8"])
+@pytest.mark.parametrize("card", SINCE_AMPERE)
+def test_each_kernel_gets_the_rows_that_it_is_for(families, card, format):
+    tiled = "wgmma_tiles" if card == "H100" else "mma_ring"
+    assert families(card, 1, 4, format=format, dense=True) == {"mma_rows"}
+    assert families(card, 16, 32, 64, 128, format=format) <= {"mma_rows", tiled}
+    assert families(card, 256, 512, 4096, format=format) == {tiled}
+    assert "decode_then_dense" not in families(card, 16, 64, format=format, dense=True)
+    if card != "H100":
+        assert families(card, 4096, format=format, dense=True) == {"decode_then_dense"}
+
+
+@pytest.mark.parametrize("card", [*GEFORCE, "A100", "H100"])
+def test_the_ranking_is_that_of_the_kernels_forced_on_an_h100(plan, card):
+    """There they took 196 and 140 microseconds."""
+    rows, ring = (plan(card, LAYERS[1], 256, kernel=k) for k in ("mma_rows_16", "mma_ring_64"))
+    assert 1.1 < rows.microseconds / ring.microseconds < 1.6
+
+
+def test_cards_before_ampere(families):
+    for card in "P100", "V100", "T4":
+        assert families(card, 1, dense=True) == {"fma_rows"}
+        assert families(card, 4096, dense=True) == {"decode_then_dense"}
+    assert families("T4", 16, 64, 512) == {"mma_tiles"}
+    assert families("V100", 64, 512) == families("P100", 64, 512) == {"fma_tiles"}
+
+
+@pytest.mark.parametrize("card", CARDS)
+def test_long_float32_batches_go_to_the_callers_matmul(families, card):
+    assert families(card, 4096, dtype="float32", dense=True) == {"decode_then_dense"}
+
+
+@pytest.mark.parametrize("card", ["T4", "V100"])
+def test_bfloat16_says_when_it_loses_the_tensor_cores(plan, card):
+    with pytest.warns(RuntimeWarning, match="cuda:0 take float16 but not bfloat16.*Use float16"):
+        slow = plan(card, LAYERS[1], 512, "bfloat16", dense=True)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        assert slow.microseconds > 3 * plan(card, LAYERS[1], 512, dense=True).microseconds
+        plan(card, LAYERS[1], 1, "bfloat16")
+        plan(card, LAYERS[1], 512, "bfloat16", exact=True)
+        for other in "P100", "A100":
+            plan(other, LAYERS[1], 512, "bfloat16")
