@@ -6,9 +6,9 @@
 /* A GPU's grid has no more along y, which is where a decode step's kernels put their sequences. */
 enum { MOST_SEQUENCES = 65535 };
 
-#define RETURN_FROM_KERNEL(name, ...)                                                     \
-  const fb_layer_kernels* kernels = fb_backend_layers();                                  \
-  if (!kernels) return fb_fail(FB_UNSUPPORTED, "this library has no kernels for layers"); \
+#define RETURN_FROM_KERNEL(name, ...)                                                           \
+  const fb_layer_kernels* kernels = fb_backend_layers();                                        \
+  if (!kernels || !kernels->name) return fb_fail(FB_UNSUPPORTED, "this library has no " #name); \
   FB_RETURN_ON_TARGET(target, stream, kernels->name(context, __VA_ARGS__))
 
 static fb_status check_rows(fb_dtype dtype, int64_t rows, int64_t cols, int64_t most_rows) {
@@ -104,6 +104,49 @@ fb_status fb_multiply_dense(const fb_dense* dense, int32_t target, uintptr_t str
     FB_TRY(check_matrix(dense->y_dtype, dense->m, p->n));
   }
   RETURN_FROM_KERNEL(multiply_dense, dense);
+}
+
+static fb_status check_adapters(const fb_adapters* group) {
+  enum { MOST_ROWS = 1 << 21 };
+  FB_REQUIRE(group && group->count > 0 && group->count <= 1 + FB_MOST_SIBLINGS,
+             "adapt: there must be 1 to %d adapters", 1 + FB_MOST_SIBLINGS);
+  FB_TRY(check_rows(group->weight_dtype, group->m, group->inputs, MOST_ROWS));
+  for (int i = 0; i < group->count; i++) {
+    const fb_adapter* each = &group->adapters[i];
+    FB_TRY(check_rows(group->dtype, group->m, each->outputs, MOST_ROWS));
+    if (each->rank < 0 || each->rank > FB_MOST_RANK)
+      return fb_fail(FB_UNSUPPORTED, "adapt: the rank is %d, but the limit is %d", each->rank,
+                     FB_MOST_RANK);
+  }
+  return FB_OK;
+}
+
+static fb_status check_adapter_arrays(const fb_adapters* group, bool backward) {
+  FB_TRY(check_adapters(group));
+  bool whole = group->x && group->workspace;
+  for (int i = 0; i < group->count; i++) {
+    const fb_adapter* each = &group->adapters[i];
+    whole &= each->y && (!backward || each->of_x);
+    whole &= !each->rank || (each->a && each->b && (!backward || (each->of_a && each->of_b)));
+  }
+  FB_REQUIRE(whole, "adapt: an array is missing");
+  return FB_OK;
+}
+
+fb_status fb_adapt_workspace(const fb_adapters* adapters, int32_t target, int64_t* bytes) {
+  const uintptr_t stream = 0;
+  FB_TRY(check_adapters(adapters));
+  RETURN_FROM_KERNEL(adapt_workspace, adapters, bytes);
+}
+
+fb_status fb_adapt(const fb_adapters* adapters, int32_t target, uintptr_t stream) {
+  FB_TRY(check_adapter_arrays(adapters, false));
+  RETURN_FROM_KERNEL(adapt, adapters);
+}
+
+fb_status fb_adapt_backward(const fb_adapters* adapters, int32_t target, uintptr_t stream) {
+  FB_TRY(check_adapter_arrays(adapters, true));
+  RETURN_FROM_KERNEL(adapt_backward, adapters);
 }
 
 static fb_status check_routing(const fb_routing* r) {

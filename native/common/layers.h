@@ -20,6 +20,10 @@ typedef struct fb_layer_kernels {
   fb_status (*multiply_dense)(const fb_context* context, const fb_dense* dense);
   fb_status (*route)(const fb_context* context, const fb_routing* routing);
   fb_status (*combine)(const fb_context* context, const fb_routing* routing);
+  /* These may be null. */
+  fb_status (*adapt_workspace)(const fb_context* context, const fb_adapters* a, int64_t* bytes);
+  fb_status (*adapt)(const fb_context* context, const fb_adapters* a);
+  fb_status (*adapt_backward)(const fb_context* context, const fb_adapters* a);
 } fb_layer_kernels;
 
 /* Null if the library has none. */

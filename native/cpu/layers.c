@@ -151,6 +151,7 @@ static fb_status combine(const fb_context* context, const fb_routing* r) {
 const fb_layer_kernels* fb_backend_layers(void) {
   static const fb_layer_kernels kernels = {
       add_norm,      norm_backward,  swiglu, swiglu_backward, rotate, fb_cpu_attend_workspace,
-      fb_cpu_attend, multiply_dense, route,  combine};
+      fb_cpu_attend, multiply_dense, route,  combine,         NULL,   NULL,
+      NULL};
   return &kernels;
 }

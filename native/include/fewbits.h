@@ -304,7 +304,7 @@ typedef struct fb_gate {
 
 fb_status fb_swiglu(const fb_gate* gate, int32_t target, uintptr_t stream);
 
-/* Reads the result's gradient in `out`, and fills `of_gate` and `of_up`. */
+/* Reads the result's gradient in `out`, and fills `of_gate`, which may be `out`, and `of_up`. */
 fb_status fb_swiglu_backward(const fb_gate* gate, int32_t target, uintptr_t stream);
 
 /* Rotary position embedding, in which element i of a head pairs with i + head_size / 2. */
@@ -370,6 +370,38 @@ typedef struct fb_dense {
 } fb_dense;
 
 fb_status fb_multiply_dense(const fb_dense* dense, int32_t target, uintptr_t stream);
+
+#define FB_MOST_RANK 64
+
+/* A LoRA adapter adds scale * (gain * mask * x) @ a.T @ b.T to y. Of rank 0, it adds nothing. */
+typedef struct fb_adapter {
+  int64_t outputs;
+  int32_t rank;
+  float scale, gain;
+  uintptr_t a, b;       /* (rank, inputs) and (outputs, rank), of `weight_dtype`, not (16) */
+  uintptr_t mask;       /* of its dropout: a byte of 0 or 1 for each element of x; may be null */
+  uintptr_t y;          /* (m, outputs) */
+  uintptr_t of_x;       /* as x. This and the rest are for the backward call */
+  uintptr_t of_a, of_b; /* as a and b */
+} fb_adapter;
+
+/* Those of projections that read one x, for many rows. They need sm_80 and a 16-bit `dtype`. */
+typedef struct fb_adapters {
+  fb_dtype dtype, weight_dtype;
+  int64_t m, inputs;
+  uintptr_t x;
+  uintptr_t workspace;
+  int32_t count;
+  fb_adapter adapters[1 + FB_MOST_SIBLINGS];
+} fb_adapters;
+
+/* Serves both calls. It reads no address, so it also tells whether these sizes are supported. */
+fb_status fb_adapt_workspace(const fb_adapters* adapters, int32_t target, int64_t* bytes);
+fb_status fb_adapt(const fb_adapters* adapters, int32_t target, uintptr_t stream);
+
+/* Reads each result's gradient in `y`, and fills `of_a` and `of_b`. The first `of_x` becomes the
+ * sum of them all and of what the adapters add to the gradient of x. */
+fb_status fb_adapt_backward(const fb_adapters* adapters, int32_t target, uintptr_t stream);
 
 #define FB_MOST_EXPERTS 1024
 

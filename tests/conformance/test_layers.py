@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from fewbits import _dtypes, _loader
+from fewbits import BackendError, _dtypes, _loader
 from fewbits._calls import layers, memory
 
 ROUNDING = {"float32": 1e-5, "float16": 2.0**-10, "bfloat16": 2.0**-7}
@@ -191,7 +191,7 @@ def test_attend(bench, name, exact):
         table[4:] = bench.at(bench.put(mask, np.uint8)), mask.shape[1]
     fields = {"batch": batch, "heads": heads, "kv_heads": kv_heads, "head_size": size}
     fields["exact"] = exact
-    nbytes = layers.attend_workspace(bench.backend, fields | {"dtype": bench.code})
+    nbytes = layers.workspace_bytes(bench.backend, "attend", fields | {"dtype": bench.code})
     fields |= {
         "q": bench.normal(batch, heads, size),
         "k": bench.normal(batch, kv_heads, size),
@@ -323,3 +323,57 @@ def test_logits_that_are_not_numbers_route_within_bounds(bench):
     assert sorted(bench.get(indices["places"]).flat) == list(range(6))
     assert set(bench.get(indices["choices"]).flat) <= set(range(4))
     assert bench.get(offsets)[-1] == 6
+
+
+@pytest.mark.parametrize(
+    ("m", "inputs", "sizes"),
+    [
+        (1, 8, [(8, 1)]),
+        (37, 200, [(136, 16), (72, 0), (264, 5)]),
+        (300, 2120, [(64, 0), (1096, 40)]),
+        (64, 128, [(128, 64), (128, 17), (64, 8)]),
+    ],
+)
+@pytest.mark.parametrize("drops", [False, True])
+def test_adapters(bench, m, inputs, sizes, drops):
+    weight_dtype = bench.dtype if drops else _dtypes.FLOAT32
+    group = {"m": m, "inputs": inputs, "count": len(sizes), "dtype": bench.code}
+    try:
+        nbytes = layers.workspace_bytes(bench.backend, "adapt", group | {"adapters": sizes})
+    except BackendError:
+        pytest.skip("PyTorch's operators serve here")
+    x, entries = bench.normal(m, inputs), []
+    for outputs, rank in sizes:
+        entry = {"y": bench.normal(m, outputs), "of_x": bench.normal(m, inputs)}
+        if rank:
+            for name, shape in {"a": (rank, inputs), "b": (outputs, rank)}.items():
+                values = bench.random.standard_normal(shape) / shape[1] ** 0.5
+                entry[name] = bench.put(values.astype(bench.dtype), weight_dtype)
+                entry[f"of_{name}"] = bench.put(np.full(shape, np.nan), weight_dtype)
+        if rank and drops:
+            entry["mask"] = bench.put(bench.random.random((m, inputs)) < 0.8, np.uint8)
+        entries.append(entry)
+    before = [{name: bench.get(array) for name, array in entry.items()} for entry in entries]
+    scale, gain = 0.5, 1.25 if drops else 1
+    group |= {"x": x, "weight_dtype": _dtypes.CODES[weight_dtype]}
+    group["workspace"] = bench.put(np.full(nbytes, 255), np.uint8)
+    group["adapters"] = [
+        {name: bench.at(array) for name, array in entry.items()}
+        | {"outputs": outputs, "rank": rank, "scale": scale, "gain": gain}
+        for entry, (outputs, rank) in zip(entries, sizes, strict=True)
+    ]
+    bench.run("adapt_backward", **group)
+    bench.run("adapt", **group)
+    of_x = sum(each["of_x"] for each in before)
+    for entry, each in zip(entries, before, strict=True):
+        y = each["y"]
+        if "a" in each:
+            kept = gain * each.get("mask", 1)
+            dropped, of_inner = kept * bench.get(x), scale * y @ each["b"]
+            inner = dropped @ each["a"].T
+            bench.assert_close(entry["of_a"], of_inner.T @ dropped)
+            found = bench.get(entry["of_b"]) - scale * y.T @ inner
+            assert np.linalg.norm(found) <= bench.rounding * np.linalg.norm(scale * y.T @ inner)
+            of_x, y = of_x + kept * (of_inner @ each["a"]), y + scale * inner @ each["b"].T
+        bench.assert_close(entry["y"], y)
+    bench.assert_close(entries[0]["of_x"], of_x)

@@ -115,6 +115,42 @@ def test_bfloat16_is_no_further_from_float32(hf, peft, torch, tuned, error, name
     assert ours < 1.5 * theirs < 0.3
 
 
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"lora_dropout": 0.3, "rank_pattern": {"v_proj": 3, "down_proj": 40}},
+        {"target_modules": ["k_proj", "up_proj"], "use_rslora": True},
+        {"r": 72},
+    ],
+    ids=["dropout", "some", "large rank"],
+)
+def test_adapters_take_their_kernels(
+    torch, tuned, error, torch_device, monkeypatch, dtype, options
+):
+    from fewbits.hf._training import adapters
+    from fewbits.hf._training.kernels import Kernels
+
+    model, names, launch = tuned("llama", dtype, **options)[0], set(), Kernels.launch
+    monkeypatch.setattr(Kernels, "launch", lambda k, n, **f: names.add(n) or launch(k, n, **f))
+    found = step(model, getattr(torch, dtype))
+    on_nvidia = torch_device.startswith("cuda") and not torch.version.hip
+    is_served = on_nvidia and torch.cuda.get_device_capability() >= (8, 0) and "r" not in options
+    assert ({"adapt", "adapt_backward"} <= names) == is_served
+    monkeypatch.setattr(adapters, "_workspace_bytes", lambda *_: 0)
+    expected = step(model, getattr(torch, dtype))
+    assert_alike(error, found, expected, 0.1 if dtype == "bfloat16" else 0.02)
+
+
+def test_an_adapter_edited_before_backward_is_noticed(torch, tuned, torch_device):
+    model, ids = tuned()[0], prompt(torch_device)["input_ids"]
+    loss = model(ids, labels=ids).loss
+    with torch.no_grad():
+        next(p for p in model.parameters() if p.requires_grad).mul_(2)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
 def test_no_float32_copy_of_an_activation_is_saved(torch, tuned):
     saved = []
     with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):

@@ -5,9 +5,12 @@
 
 const fb_layer_kernels* fb_backend_layers(void) {
   using namespace fb::layers;
-  static const fb_layer_kernels kernels = {add_norm, norm_backward,    swiglu, swiglu_backward,
-                                           rotate,   attend_workspace, attend, multiply_dense,
-                                           route,    combine};
+#ifdef FB_HIP
+  constexpr std::nullptr_t adapt_workspace = nullptr, adapt = nullptr, adapt_backward = nullptr;
+#endif
+  static const fb_layer_kernels kernels = {
+      add_norm,       norm_backward, swiglu,  swiglu_backward, rotate, attend_workspace, attend,
+      multiply_dense, route,         combine, adapt_workspace, adapt,  adapt_backward};
   return &kernels;
 }
 

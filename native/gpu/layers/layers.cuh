@@ -24,6 +24,9 @@ fb_status attend(const fb_context* context, const fb_attention* a);
 fb_status multiply_dense(const fb_context* context, const fb_dense* dense);
 fb_status route(const fb_context* context, const fb_routing* routing);
 fb_status combine(const fb_context* context, const fb_routing* routing);
+fb_status adapt_workspace(const fb_context* context, const fb_adapters* group, int64_t* bytes);
+fb_status adapt(const fb_context* context, const fb_adapters* group);
+fb_status adapt_backward(const fb_context* context, const fb_adapters* group);
 
 constexpr int kVector = 8;  // elements that a thread moves at a time
 

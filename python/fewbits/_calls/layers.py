@@ -21,6 +21,8 @@ _STRUCTS = {
     "rotate": "fb_rotation*",
     "attend": "fb_attention*",
     "multiply_dense": "fb_dense*",
+    "adapt": "fb_adapters*",
+    "adapt_backward": "fb_adapters*",
     "route": "fb_routing*",
     "combine": "fb_routing*",
 }
@@ -32,7 +34,8 @@ def bind(backend: Backend, name: str, fields: dict[str, Any]) -> Call:
     return functools.partial(getattr(backend.lib, f"fb_{name}"), struct, backend.target)
 
 
-def attend_workspace(backend: Backend, fields: dict[str, Any]) -> int:
-    struct, nbytes = backend.ffi.new(_STRUCTS["attend"], fields), backend.ffi.new("int64_t*")
-    backend.check(backend.lib.fb_attend_workspace(struct, backend.target, nbytes))
+def workspace_bytes(backend: Backend, name: str, fields: dict[str, Any]) -> int:
+    """Of `fb_<name>`."""
+    struct, nbytes = backend.ffi.new(_STRUCTS[name], fields), backend.ffi.new("int64_t*")
+    backend.check(getattr(backend.lib, f"fb_{name}_workspace")(struct, backend.target, nbytes))
     return int(nbytes[0])

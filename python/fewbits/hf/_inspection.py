@@ -58,11 +58,21 @@ def alteration_of(module: Any) -> str | None:
     )
 
 
-def is_skippable(module: Any) -> bool:
-    """Whether nobody could tell if its work were done without calling it."""
-    if module._forward_hooks or module._forward_pre_hooks:
-        return False
-    return not (module._backward_hooks or module._backward_pre_hooks or alteration_of(module))
+def is_skippable(*modules: Any) -> bool:
+    """Whether nobody could tell if their work were done without calling them.
+
+    A training step asks this of thousands, so it reads their dictionaries directly.
+    """
+    for module in modules:
+        own = module.__dict__
+        if own["_forward_hooks"] or own["_forward_pre_hooks"]:
+            return False
+        if own["_backward_hooks"] or own["_backward_pre_hooks"]:
+            return False
+        is_marked = "forward" in own or "_hf_hook" in own or "_compiled_call_impl" in own
+        if alteration_of(module) if is_marked else not is_stock(type(module).forward):
+            return False
+    return True
 
 
 class Adapter(NamedTuple):
@@ -80,26 +90,27 @@ class Adapter(NamedTuple):
 
 def split_adapters(layer: Any) -> tuple[Any, list[Adapter] | None]:
     """The layer under PEFT's wrapper, and its active adapters: None if one is not plain LoRA."""
-    base = layer._modules.get("base_layer")
+    children = layer._modules
+    base = children.get("base_layer")
     if base is None:
         return layer, []
     lora = sys.modules["peft.tuners.lora"]
-    if not isinstance(layer, lora.LoraLayer) or "base_layer" in base._modules:
+    if lora.LoraLayer not in type(layer).__mro__ or "base_layer" in base._modules:
         return layer.get_base_layer(), None
     if layer.disable_adapters or layer.merged:  # with both, its next call unmerges
         return base, None if layer.disable_adapters and layer.merged else []
-    a, b, dropouts = (
-        layer._modules[name]._modules for name in ("lora_A", "lora_B", "lora_dropout")
-    )
+    a, b = children["lora_A"]._modules, children["lora_B"]._modules
     adapters = []
     for name in layer.active_adapters:
         if name in a:
-            if name in layer.lora_variant or not type(a[name]) is type(b[name]) is nn.Linear:
+            down, up = a[name], b[name]
+            if name in layer.lora_variant or not type(down) is type(up) is nn.Linear:
                 return base, None
             # FSDP takes the parameters of a module that it has wrapped.
-            if b[name].bias is not None or "weight" not in a[name]._parameters:
+            if up._parameters.get("bias", up) is not None or "weight" not in down._parameters:
                 return base, None
-            adapters.append(Adapter(a[name], b[name], layer.scaling[name], dropouts[name]))
+            dropout = children["lora_dropout"]._modules[name]
+            adapters.append(Adapter(down, up, layer.scaling[name], dropout))
     return base, adapters
 
 

@@ -122,13 +122,13 @@ def _keep(context: Any, bias: Any, weight: Any, product: Product, offsets: Any, 
     if type(weight) is WeightParts:
         if place is None or not place[1]:
             weight, place = WeightParts([p.detach() for p in weight.parts], weight.layout), None
-        versions = _versions(weight.parts)
+        versions = versions_of(weight.parts)
     if offsets is not None and isinstance(offsets, Tensor):
         context.save_for_backward(offsets)
     context.kept = weight, place, versions, product, offsets, None if bias is None else bias.dtype
 
 
-def _versions(parts: Sequence[Tensor]) -> list[int]:
+def versions_of(parts: Sequence[Tensor]) -> list[int]:
     with DisableTorchFunctionSubclass():
         try:
             return [*map(_version, parts)]
@@ -161,7 +161,7 @@ class Multiply(torch.autograd.Function):
         if product.grouped:
             (offsets,) = context.saved_tensors or (offsets,)
         if context.needs_input_grad[0]:
-            if versions is not None and versions != _versions(weight.parts):
+            if versions is not None and versions != versions_of(weight.parts):
                 raise RuntimeError(
                     "a quantized weight that is needed for a gradient has been modified by an "
                     "inplace operation since the forward pass, such as load_state_dict"

@@ -79,7 +79,7 @@ class Program:
 
     def attend(self, **fields: Any) -> None:
         sizes = [fields[name] for name in ("batch", "heads", "kv_heads", "head_size")]
-        nbytes = layers.attend_workspace(self.backend, self._fields(fields))
+        nbytes = layers.workspace_bytes(self.backend, "attend", self._fields(fields))
         workspace = self.buffer(f"attention {sizes}", nbytes, dtype=torch.uint8)
         self.native("attend", **fields, workspace=workspace)
 

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from fewbits.hf._inspection import Unserved, is_skippable
 from fewbits.hf._training.kernels import Kernels, Norm, ready
-from fewbits.hf._training.projections import Projections
+from fewbits.hf._training.projections import Siblings
 
 
 def _norm_of(module: Any, size: int, dtype: torch.dtype, device: torch.device) -> Norm:
@@ -32,31 +32,31 @@ def _norm_of(module: Any, size: int, dtype: torch.dtype, device: torch.device) -
 class Half:
     """What one call of a half needs besides its tensors."""
 
-    projections: Projections
-
     def __init__(self, layer: Any, x: Tensor, dtype: torch.dtype, norm: Any) -> None:
         self.layer, self.dtype, self.shape = layer, dtype, x.shape
         self.norm = _norm_of(norm, x.shape[2], x.dtype, x.device)
         self._autocasts = torch.is_autocast_enabled(x.device.type)
 
-    def _check_adapters(self) -> None:
+    def _take(self, *groups: Siblings) -> None:
+        self.groups = groups
+        self.parameters = [each for group in groups for each in group.parameters]
         # With no loss scaling, float32 adapters' gradients would underflow in float16.
         is_narrow = self.dtype == torch.float16 and not self._autocasts
-        if is_narrow and any(each.dtype != self.dtype for each in self.projections.adapters):
+        if is_narrow and any(p.dtype != self.dtype for group in groups for p in group.factors):
             raise Unserved("it has float32 adapters in float16, and autocast is off")
 
     def graphed(
         self, own: Callable[..., Any], inputs: Sequence[Tensor], gradients: Sequence[Tensor]
     ) -> list[Tensor | None]:
         """Gradients that can be differentiated in their turn, from the layer's own modules."""
-        if any(group.has_dropout for group in self.projections.groups):
+        if any(each.dropout for group in self.groups for each in group.adapters):
             raise RuntimeError(
                 "a fused layer with adapter dropout has no second derivative: set "
                 "FEWBITS_OPTIMIZE=0, or lora_dropout=0"
             )
         with torch.autocast(inputs[0].device.type, self.dtype, enabled=self._autocasts):
             outputs = own(*inputs)
-        everything = [*inputs, *self.projections.parameters]
+        everything = [*inputs, *self.parameters]
         pairs = [
             (y, g.reshape_as(y)) for y, g in zip(outputs, gradients, strict=True) if y.requires_grad
         ]
@@ -74,16 +74,15 @@ class Before(Half):
         super().__init__(layer, x, dtype, modules["input_layernorm"])
         (self.cos, self.sin), own = map(ready, angles), modules["self_attn"]._modules
         size = self.cos.shape[-1]
-        self.projections = Projections([own["q_proj"], own["k_proj"], own["v_proj"]])
-        if any(each.outputs % size for each in self.projections.groups[0].linears):
+        self._take(Siblings(own["q_proj"], own["k_proj"], own["v_proj"]))
+        if any(each.outputs % size for each in self.groups[0].adapters):
             raise Unserved("its projections are not whole heads")
-        self._check_adapters()
         names = ("q_norm", "k_norm") if head_norms else ()
         self.head_norms = [_norm_of(own[name], size, dtype, x.device) for name in names]
 
     def __call__(self, x: Tensor) -> tuple[Tensor, ...]:
         """x again, then q, k and v as (batch, heads, positions, size)."""
-        return _before(self, x, *self.projections.parameters)  # type: ignore[no-any-return]
+        return _before(self, x, *self.parameters)  # type: ignore[no-any-return]
 
     def heads(self, rows: Tensor) -> Tensor:
         return rows.view(*self.shape[:2], -1, self.cos.shape[-1]).transpose(1, 2)
@@ -101,11 +100,10 @@ class Before(Half):
 class _Before(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, half: Before, x: Tensor, *_: Tensor) -> tuple[Tensor, ...]:
-        kernels, (qkv,) = Kernels(x, half.dtype), half.projections.groups
-        flat = half.projections.flatten(half.dtype)
+        kernels, (qkv,) = Kernels(x, half.dtype), half.groups
         normed = kernels.add_norm(_rows(x), None, half.norm)[1]
-        kept = qkv.narrow(normed, flat)
-        q, k, v = qkv.forward(normed, kept[0], flat)
+        masks = qkv.draw_masks(normed)
+        q, k, v = qkv.forward(kernels, normed, masks)
         raw = (q, k) if half.head_norms else (None, None)
         if half.head_norms:
             q, k = (
@@ -114,16 +112,16 @@ class _Before(torch.autograd.Function):
             )
         q, k = kernels.rotate(q, half.cos, half.sin), kernels.rotate(k, half.cos, half.sin)
         context.half = half
-        context.save_for_backward(x, normed, flat, *raw, *kept)
+        context.save_for_backward(x, normed, *raw, *masks)
         # x passes through, so that the norm's backward kernel adds its two gradients.
         return x.view_as(x), half.heads(q), half.heads(k), half.heads(v)
 
     @staticmethod
     def backward(context: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        half, (x, normed, flat, raw_q, raw_k, *kept) = context.half, context.saved_tensors
+        half, (x, normed, raw_q, raw_k, *masks) = context.half, context.saved_tensors
         if torch.is_grad_enabled():
             return None, *half.graphed(half.own, [x], gradients)
-        kernels, (qkv,) = Kernels(x, half.dtype), half.projections.groups
+        kernels, (qkv,) = Kernels(x, half.dtype), half.groups
         of_qkv = [ready(each.transpose(1, 2)).view(len(normed), -1) for each in gradients[1:]]
         for index, raw in enumerate((raw_q, raw_k)):
             of_qkv[index] = kernels.rotate(of_qkv[index], half.cos, half.sin, backward=True)
@@ -131,36 +129,36 @@ class _Before(torch.autograd.Function):
                 of_qkv[index] = kernels.norm_backward(
                     ready(raw), half.head_norms[index], of_qkv[index]
                 )
-        of_flat = None if flat is None else torch.empty_like(flat)
-        of_normed = qkv.backward(of_qkv, normed, kept, flat, of_flat)
+        of_normed, found = qkv.backward(kernels, of_qkv, normed, masks)
         of_x = kernels.norm_backward(ready(x), half.norm, of_normed, ready(gradients[0]))
-        return None, of_x, *half.projections.gradients(of_flat)
+        return None, of_x, *found
 
 
 class After(Half):
     def __init__(self, layer: Any, x: Tensor, dtype: torch.dtype, has_mlp: bool) -> None:
         modules = layer._modules
         super().__init__(layer, x, dtype, modules["post_attention_layernorm"])
-        groups, own = [[modules["self_attn"]._modules["o_proj"]]], modules["mlp"]._modules
+        groups, own = [Siblings(modules["self_attn"]._modules["o_proj"])], modules["mlp"]._modules
         if has_mlp:
-            groups += [[own["gate_proj"], own["up_proj"]], [own["down_proj"]]]
-        self.has_mlp, self.projections = has_mlp, Projections(*groups)
-        sizes = [each.outputs for group in self.projections.groups for each in group.linears]
+            groups += Siblings(own["gate_proj"], own["up_proj"]), Siblings(own["down_proj"])
+        self.has_mlp = has_mlp
+        self._take(*groups)
+        sizes = [each.outputs for group in groups for each in group.adapters]
         if sizes[0] != x.shape[2] or (has_mlp and sizes[1] != sizes[2]):
             raise Unserved("its projections do not fit one another")
-        self._check_adapters()
 
     def __call__(self, x: Tensor, attended: Tensor) -> Tensor:
         """The layer's result."""
         attended = attended if attended.dtype == self.dtype else attended.to(self.dtype)
-        total, *rest = _after(self, x, attended, *self.projections.parameters)
+        total, *rest = _after(self, x, attended, *self.parameters)
         if not self.has_mlp:
             change: Tensor = self.layer.mlp(rest[0])
         else:
             # The node's backward covers this product too. It runs out here since checkpointing
             # stops recomputing once the node has saved its tensors, and so skips it.
             with torch.no_grad():
-                change = self.projections.groups[2].forward(*rest)[0].view(self.shape)
+                change = self.groups[2].forward(Kernels(x, self.dtype), rest[0], rest[1:])[0]
+                change = change.view(self.shape)
         result: Tensor = total + change
         return result
 
@@ -173,45 +171,47 @@ class After(Half):
 class _After(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, half: After, x: Tensor, attended: Tensor, *_: Tensor) -> Any:
-        kernels, groups = Kernels(x, half.dtype), half.projections.groups
-        flat, rows = half.projections.flatten(half.dtype), _rows(attended)
-        kept = [groups[0].narrow(rows, flat)]
-        (change,) = groups[0].forward(rows, kept[0][0], flat)
+        kernels, groups, rows = Kernels(x, half.dtype), half.groups, _rows(attended)
+        masks = groups[0].draw_masks(rows)
+        (change,) = groups[0].forward(kernels, rows, masks)
         total, normed = kernels.add_norm(ready(x), change, half.norm)
         results: tuple[Any, ...] = (total, normed)
         inner: list[Any] = [None] * 4
         if half.has_mlp:
-            kept.append(groups[1].narrow(normed := _rows(normed), flat))
-            gate, up = groups[1].forward(normed, kept[1][0], flat)
-            kept.append(groups[2].narrow(hidden := kernels.swiglu(gate, up), flat))
-            inner, results = [normed, gate, up, hidden], (total, hidden, kept[2][0], flat)
+            masks += groups[1].draw_masks(normed := _rows(normed))
+            gate, up = groups[1].forward(kernels, normed, masks[1:])
+            masks += groups[2].draw_masks(hidden := kernels.swiglu(gate, up))
+            inner, results = [normed, gate, up, hidden], (total, hidden, masks[3])
             context.mark_non_differentiable(*(each for each in results[1:] if each is not None))
             context.set_materialize_grads(False)
-        context.half, context.counts = half, [len(each) for each in kept]
-        context.save_for_backward(x, attended, total, flat, *inner, *(t for k in kept for t in k))
+        context.half = half
+        context.save_for_backward(x, attended, total, *inner, *masks)
         return results
 
     @staticmethod
     def backward(context: Any, *gradients: Any) -> tuple[Tensor | None, ...]:
-        half, groups = context.half, context.half.projections.groups
-        x, attended, total, flat, normed, gate, up, hidden, *rest = context.saved_tensors
+        half, groups = context.half, context.half.groups
+        x, attended, total, normed, gate, up, hidden, *masks = context.saved_tensors
         if torch.is_grad_enabled():
             return None, *half.graphed(half.own, [x, attended], gradients[: 2 - half.has_mlp])
-        kept = [[rest.pop(0) for _ in range(count)] for count in context.counts]
         kernels, of_total = Kernels(x, half.dtype), ready(gradients[0])
-        of_flat = None if flat is None else torch.empty_like(flat)
+        of_mlp: list[Tensor] = []
         if half.has_mlp:
             of_change = _rows(of_total).to(half.dtype)
-            of_hidden = groups[2].backward([of_change], hidden, kept[2], flat, of_flat)
+            of_hidden, of_down = groups[2].backward(kernels, [of_change], hidden, masks[3:])
             of_halves = kernels.swiglu_backward(ready(gate), ready(up), of_hidden)
             del gate, up, hidden, of_hidden
-            of_normed = groups[1].backward(of_halves, normed, kept[1], flat, of_flat)
+            of_normed, of_mlp = groups[1].backward(kernels, of_halves, normed, masks[1:3])
+            of_mlp += of_down
+            del of_halves
         else:
             of_normed = ready(gradients[1])
         of_x = kernels.norm_backward(ready(total), half.norm, of_normed, of_total)
         of_change = _rows(of_x).to(half.dtype)
-        of_attended = groups[0].backward([of_change], _rows(attended), kept[0], flat, of_flat)
-        return None, of_x, of_attended.view(attended.shape), *half.projections.gradients(of_flat)
+        of_attended, of_output = groups[0].backward(
+            kernels, [of_change], _rows(attended), masks[:1]
+        )
+        return None, of_x, of_attended.view(attended.shape), *of_output, *of_mlp
 
 
 def _rows(tensor: Tensor) -> Tensor:

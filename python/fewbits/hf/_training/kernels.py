@@ -34,27 +34,25 @@ class Kernels:
 
     def __init__(self, leader: Tensor, dtype: torch.dtype) -> None:
         place = ADAPTER.device(leader)
-        self._backend, self._stream = (
-            backend_for(place),
-            0 if leader.is_cpu else ADAPTER.stream(place),
-        )
-        self._dtype, self._code = dtype, CODES[dtype]
+        self.backend = backend_for(place)
+        self._stream = 0 if leader.is_cpu else ADAPTER.stream(place)
+        self._dtype, self.code = dtype, CODES[dtype]
 
-    def _launch(self, name: str, **fields: Any) -> None:
-        if status := layers.bind(self._backend, name, fields)(self._stream):
-            self._backend.check(status)
+    def launch(self, name: str, **fields: Any) -> None:
+        if status := layers.bind(self.backend, name, fields)(self._stream):
+            self.backend.check(status)
 
     def _sizes(self, x: Tensor, norm: Norm) -> dict[str, Any]:
         cols = norm.weight.numel()
         sizes = {"rows": x.numel() // cols, "cols": cols, "eps": norm.eps}
-        dtypes = {"dtype": CODES[x.dtype], "inner_dtype": self._code}
+        dtypes = {"dtype": CODES[x.dtype], "inner_dtype": self.code}
         return sizes | dtypes | {"weight": norm.weight.data_ptr()}
 
     def add_norm(self, x: Tensor, change: Tensor | None, norm: Norm) -> tuple[Tensor, Tensor]:
         """x + change, and its norm. A row that is longer than the weight is taken as heads."""
         total = x if change is None else torch.empty_like(x)
         out = torch.empty_like(x, dtype=self._dtype)
-        self._launch(
+        self.launch(
             "add_norm",
             **self._sizes(x, norm),
             residual=x.data_ptr(),
@@ -68,7 +66,7 @@ class Kernels:
         self, total: Tensor, norm: Norm, of_out: Tensor, of_total: Tensor | None = None
     ) -> Tensor:
         gradient = torch.empty_like(total)
-        self._launch(
+        self.launch(
             "norm_backward",
             **self._sizes(total, norm),
             total=total.data_ptr(),
@@ -80,9 +78,9 @@ class Kernels:
 
     def rotate(self, x: Tensor, cos: Tensor, sin: Tensor, backward: bool = False) -> Tensor:
         out, size = torch.empty_like(x), cos.shape[-1]
-        self._launch(
+        self.launch(
             "rotate",
-            dtype=self._code,
+            dtype=self.code,
             angle_dtype=CODES[cos.dtype],
             backward=backward,
             heads=x.shape[1] // size,
@@ -98,17 +96,17 @@ class Kernels:
 
     def swiglu(self, gate: Tensor, up: Tensor) -> Tensor:
         out = torch.empty_like(gate)
-        self._launch("swiglu", **self._halves(gate, up), out=out.data_ptr())
+        self.launch("swiglu", **self._halves(gate, up), out=out.data_ptr())
         return out
 
     def swiglu_backward(self, gate: Tensor, up: Tensor, gradient: Tensor) -> list[Tensor]:
         """The first result overwrites `gradient`."""
         of_up, given = torch.empty_like(up), gradient.data_ptr()
         results = {"of_gate": given, "of_up": of_up.data_ptr()}
-        self._launch("swiglu_backward", **self._halves(gate, up), out=given, **results)
+        self.launch("swiglu_backward", **self._halves(gate, up), out=given, **results)
         return [gradient, of_up]
 
     def _halves(self, gate: Tensor, up: Tensor) -> dict[str, int]:
         rows, cols = gate.shape
-        sizes = {"dtype": self._code, "rows": rows, "cols": cols, "stride": cols}
+        sizes = {"dtype": self.code, "rows": rows, "cols": cols, "stride": cols}
         return sizes | {"gate": gate.data_ptr(), "up": up.data_ptr()}

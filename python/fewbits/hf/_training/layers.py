@@ -123,7 +123,7 @@ def _halves_of(layer: Any, x: Tensor, dtype: torch.dtype, angles: Any) -> tuple[
     """An MLP that is not Llama's, such as a mixture of experts, is called as it is."""
     family, mlp = FAMILIES[vars(layer)[_MARK]], layer.mlp
     activation = mlp._modules.get("act_fn")
-    has_mlp = is_silu(activation) and is_skippable(mlp) and is_skippable(activation)
+    has_mlp = is_silu(activation) and is_skippable(mlp, activation)
     return Before(layer, x, dtype, angles, family.head_norms), After(layer, x, dtype, has_mlp)
 
 
