@@ -196,6 +196,31 @@ def test_compiling_and_exporting(torch, warm, torch_device):
     compare(fast, plain, prompt(torch_device), OWN, steps=3)
 
 
+def test_a_users_own_cuda_graph(torch, on_gpu, warm, torch_device):
+    fast, plain = warm
+    ids, graph = prompt(torch_device)["input_ids"], torch.cuda.CUDAGraph()
+    mask = torch.ones(2, 1, 7, 7, dtype=torch.bool, device=torch_device).tril()
+    inputs = {"input_ids": ids, "attention_mask": mask, "use_cache": False}
+    with torch.no_grad():
+        fast(**inputs)
+        with torch.cuda.graph(graph):
+            logits = fast(**inputs).logits
+        ids.copy_(ids.flip(1))
+        compare(fast, plain, prompt(torch_device))
+        graph.replay()
+        assert torch.allclose(logits, plain(**inputs).logits, atol=1e-4)
+
+
+def test_offloading_between_calls(need, warm, torch_device):
+    fast, plain = warm
+    fast, hook = need("accelerate").cpu_offload_with_hook(fast, torch_device)
+    for _ in range(2):
+        compare(fast, plain, prompt(torch_device), OWN, steps=3)
+        hook.offload()
+    hook.remove()
+    compare(fast.to(torch_device), plain, prompt(torch_device))
+
+
 @pytest.mark.parametrize("name", ["llama", "gemma2"])
 def test_a_step_keeps_no_weight_alive(hf, torch_device, name):
     model = generation.load(name, torch_device)

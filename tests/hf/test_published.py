@@ -8,11 +8,13 @@ import re
 import sys
 
 import fewbits as fb
+import generation
 import numpy as np
 import published_models as pm
 import pytest
 from children import run
 from fewbits._cli import main
+from fewbits._ops.forcing import force_kernel
 
 SIZES = {"vocab_size": 96, "hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 1}
 SIZES |= {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 32}
@@ -80,6 +82,19 @@ def publish(make, tmp_path):
     return publish
 
 
+def in_float32(model):
+    """The CPU's fastest kernels round x to 16 bits, which would hide a reader's small fault."""
+    return force_kernel("stream" if model.device.type == "cpu" else None)
+
+
+def path_of(model):
+    scales_inputs = any(name.endswith("pre_quant_scale") for name in model.state_dict())
+    if scales_inputs or model.config.model_type == "mamba":
+        return generation.OWN
+    is_fused = model.config.model_type in ("llama", "qwen2", "qwen3", "qwen3_moe")
+    return generation.FUSED if is_fused else generation.REPLAYED
+
+
 @pytest.fixture
 def check(hf, torch, transformers, tokens, error, tmp_path):
     """All that a loaded model must do. `packed` is how many of its weights must be so."""
@@ -91,7 +106,8 @@ def check(hf, torch, transformers, tokens, error, tmp_path):
         gradients = []
         for each in (model, reference):
             x = each.get_input_embeddings()(tokens.to(each.device)).detach().requires_grad_()
-            each(inputs_embeds=x).logits.square().sum().backward()
+            with in_float32(model):
+                each(inputs_embeds=x).logits.square().sum().backward()
             gradients.append(x.grad)
         assert error(*gradients) < 1e-4
         logits = model(ids).logits
@@ -101,6 +117,7 @@ def check(hf, torch, transformers, tokens, error, tmp_path):
             model.generate(ids, **options).tolist()
             == reference.generate(tokens, **options).tolist()
         )
+        generation.assert_ran(model, path_of(model))
 
         model.save_pretrained(tmp_path / "saved", max_shard_size="20KB")
         again = transformers.AutoModelForCausalLM.from_pretrained(
@@ -345,7 +362,8 @@ def test_options_and_other_heads(hf, publish, torch, transformers, tokens, error
     assert (model.generation_config.max_new_tokens, model.config.use_cache) == (7, False)
     assert error(copy.deepcopy(model)(tokens).logits, reference(tokens).logits) < 0.02
     body = hf.from_pretrained(folder, transformers.AutoModel)
-    assert error(body(tokens)[0], reference.model(tokens)[0]) < 1e-5
+    with in_float32(body):
+        assert error(body(tokens)[0], reference.model(tokens)[0]) < 1e-5
     scorer = hf.from_pretrained(folder, transformers.LlamaForSequenceClassification, num_labels=3)
     assert scorer(tokens).logits.shape == (1, 3)
     with pytest.raises(ValueError, match="already quantized, by compressed-tensors"):
@@ -450,4 +468,5 @@ def test_whole_checkpoints(checkpoint, hf, torch, torch_device):
     logits.sum().backward()
     assert 0 < x.grad.abs().sum() < float("inf")
     made = model.generate(ids, min_new_tokens=4, max_new_tokens=4, do_sample=False)
+    generation.assert_ran(model, path_of(model))
     assert made[0, 16:].tolist() == model(made).logits[0, 15:-1, :].argmax(-1).tolist()

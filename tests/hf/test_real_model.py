@@ -1,0 +1,61 @@
+"""On real weights, which are downloaded, the fused paths give what the ordinary ones do."""
+
+import pydoc_data.topics
+
+import pytest
+from generation import FUSED, assert_ran
+
+NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+@pytest.fixture
+def load(transformers, need, monkeypatch):
+    def quantized(optimized):
+        monkeypatch.setenv("FEWBITS_OPTIMIZE", str(int(optimized)))
+        return transformers.AutoModelForCausalLM.from_pretrained(
+            NAME, quantization_config=need("fewbits.hf").FewbitsConfig(), dtype="float32"
+        )
+
+    return quantized
+
+
+@pytest.fixture
+def tokenizer(transformers):
+    return transformers.AutoTokenizer.from_pretrained(NAME)
+
+
+def test_the_same_greedy_text(load, tokenizer):
+    chat = [{"role": "user", "content": "What is the capital of France, and what is it known for?"}]
+    inputs = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")
+    fast, plain = load(True), load(False)
+    found, expected = (model.generate(**inputs, max_new_tokens=40) for model in (fast, plain))
+    assert_ran(fast, FUSED)
+    assert tokenizer.decode(found[0]) == tokenizer.decode(expected[0])
+    assert "Paris" in tokenizer.decode(found[0])
+
+
+@pytest.mark.slow
+def test_the_same_loss_curve_across_a_resume(transformers, peft, torch, load, tokenizer, tmp_path):
+    import fewbits.hf
+
+    ids = tokenizer(pydoc_data.topics.topics["calls"])["input_ids"]
+    rows = [{"input_ids": ids[i : i + 32], "labels": ids[i : i + 32]} for i in range(0, 320, 32)]
+
+    def train(optimized, resume=None):
+        torch.manual_seed(0)
+        config = peft.LoraConfig(r=8, target_modules="all-linear", task_type="CAUSAL_LM")
+        model = peft.get_peft_model(load(optimized), config)
+        steps = {"max_steps": 50, "save_steps": 25, "logging_steps": 1, "learning_rate": 3e-4}
+        arguments = transformers.TrainingArguments(
+            tmp_path / str(optimized), per_device_train_batch_size=1, use_cpu=True, **steps
+        )
+        trainer = transformers.Trainer(model, arguments, train_dataset=rows)
+        trainer.train(resume and str(resume))
+        assert ("30 of 30 layers ran fused layers" in fewbits.hf.explain(model)) == optimized
+        return [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
+
+    expected, found = train(False), train(True)
+    resumed = train(True, tmp_path / "True" / "checkpoint-25")
+    assert sum(expected[-10:]) < 0.8 * sum(expected[:10])
+    assert found == pytest.approx(expected, rel=2e-3)
+    assert resumed == pytest.approx(found, rel=1e-5)
