@@ -67,6 +67,7 @@ def gradients(model):
         ("q4_1", "llama", {"use_dora": True}),
         ("int4", "gpt2", {}),
         ("mxfp4", "qwen3_moe", {"target_modules": ["q_proj", "gate_proj", "up_proj", "down_proj"]}),
+        ("mxfp4", "gpt_oss", {"target_modules": [], "target_parameters": ["experts.gate_up_proj"]}),
         ("nf4", "gpt_oss", {"target_modules": [], "target_parameters": ["experts.down_proj"]}),
     ],
 )
@@ -121,6 +122,59 @@ def test_merging_in_place_can_be_undone(torch, ft, peft, load):
     model.unmerge_adapter()
     assert [type(module) for module in model.modules()] == kinds
     assert torch.equal(logits(model), expected)
+
+
+@pytest.mark.parametrize("kind", ["IA3", "OFT"])
+def test_other_adapters_do_not_merge_into_codes(peft, load, kind):
+    options = {
+        "IA3": {"feedforward_modules": [], "init_ia3_weights": False},
+        "OFT": {"oft_block_size": 8, "init_weights": False},
+    }[kind]
+    config = getattr(peft, f"{kind}Config")(target_modules=["o_proj"], **options)
+    model = peft.get_peft_model(load("fp8")[0], config)
+    expected = logits(model)
+    model.merge_adapter()
+    assert distance(logits(model), expected) < 1e-3
+    model.unmerge_adapter()
+    assert distance(logits(model), expected) == 0
+
+
+def test_a_quantized_layer_that_is_trained_whole(torch, peft, load):
+    options = {"target_modules": ["q_proj"], "modules_to_save": ["o_proj"]}
+    found, wanted = (gradients(adapt(torch, peft, each, **options)) for each in load("nvfp4"))
+    trained = [name for name in wanted if "o_proj" in name]
+    assert max(distance(found[name], wanted[name]) for name in trained) < 5e-3
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"init_lora_weights": False},
+        {"init_lora_weights": False, "use_dora": True},
+        {"init_lora_weights": "pissa"},
+    ],
+    ids=["lora", "dora", "pissa"],
+)
+def test_a_layer_whose_inputs_are_scaled(torch, ft, peft, load, options):
+    """As in some AWQ and ModelOpt checkpoints. The adapter belongs to the whole layer."""
+    from fewbits.torch._surgery import scale_inputs
+
+    model = load("fp8")[0]
+    scale_inputs(model.model.layers[0].mlp.down_proj, 3.0 ** (torch.arange(128) % 3).to(model.device))
+    floats = ft.dequantize_model(copy.deepcopy(model))
+    model, floats = (
+        adapt(torch, peft, each, target_modules=["down_proj"], **options) for each in (model, floats)
+    )
+    limit = 0.03 if options["init_lora_weights"] else 1e-3  # PiSSA quantizes its residual
+    assert distance(logits(model), logits(floats)) < limit
+    ours, theirs = (peft.get_peft_model_state_dict(each) for each in (model, floats))
+    assert max(distance(ours[key].abs(), theirs[key].abs()) for key in theirs) < 1e-3
+    expected = logits(model)
+    model.merge_adapter()
+    assert distance(logits(model), expected) < 1e-3
+    model.unmerge_adapter()
+    assert distance(logits(model), expected) < 1e-6
+    assert distance(logits(model.merge_and_unload()), expected) < 1e-3
 
 
 @pytest.mark.parametrize("way", ["add_adapter", "inject"])

@@ -8,6 +8,7 @@ what it did before for any model that fewbits has not quantized.
 from __future__ import annotations
 
 import contextlib
+import functools
 import importlib
 import inspect
 import sys
@@ -42,11 +43,17 @@ def extend(peft: ModuleType) -> None:
         if name.endswith("_init") and inspect.isfunction(method):
             wrap(lora.LoraLayer, name, _initialize)
     for kind in (lora.Linear, lora.Embedding):
-        wrap(kind, "merge", _merge)
-        wrap(kind, "unmerge", _unmerge)
+        _extend_merging(kind)
+    wrap(importlib.import_module("peft.utils.other").AuxiliaryTrainingWrapper, "__init__", _train)
     if hasattr(lora, "ParamWrapper"):
         wrap(lora.ParamWrapper, "_activate_lora", _activate)
         wrap(lora.ParamWrapper, "merge", _merge_parameter)
+
+
+@functools.cache
+def _extend_merging(kind: type) -> None:
+    wrap(kind, "merge", _merge)
+    wrap(kind, "unmerge", _unmerge)
 
 
 def _prepare(prepare: Any, model: Any, *arguments: Any, **options: Any) -> Any:
@@ -62,7 +69,10 @@ def _prepare(prepare: Any, model: Any, *arguments: Any, **options: Any) -> Any:
 
 def _read(read: Any, module: Any) -> Any:
     """For DoRA."""
-    return _surgery.values_of(module, None) if isinstance(module, QuantizedModule) else read(module)
+    if not isinstance(module, QuantizedModule):
+        return read(module)
+    values, factors = _surgery.values_of(module, None), _surgery.input_scale(module)
+    return values if factors is None else (values * factors).to(values.dtype)
 
 
 def _holder(wrapper: Any) -> Any:
@@ -73,7 +83,17 @@ def _holder(wrapper: Any) -> Any:
 
 
 def _as_floats(layer: Any, dtype: torch.dtype | None) -> Any:
-    return _surgery.decoded(layer, dtype, as_source=False)
+    """With any input scale folded in, since an adapter sees the inputs unscaled."""
+    floats = _surgery.decoded(layer, dtype, as_source=False)
+    _surgery.fold_input_scale(floats)
+    return floats
+
+
+def _train(init: Any, wrapper: Any, module_to_save: Any, *arguments: Any, **options: Any) -> None:
+    """For `modules_to_save` and `trainable_token_indices`: codes cannot be trained."""
+    if isinstance(module_to_save, QuantizedModule) and _weights.has_codes(module_to_save):
+        module_to_save = _as_floats(module_to_save, None)
+    init(wrapper, module_to_save, *arguments, **options)
 
 
 def _initialize(initialize: Any, wrapper: Any, *arguments: Any, **options: Any) -> Any:
@@ -91,7 +111,10 @@ def _initialize(initialize: Any, wrapper: Any, *arguments: Any, **options: Any) 
     finally:
         holder.base_layer = layer
     if not torch.equal(floats.weight, before):
-        _weights.hold(layer, _requantized(floats.weight.detach(), old))
+        residual = floats.weight.detach()
+        if (factors := _surgery.input_scale(layer)) is not None:
+            residual = (residual / factors).masked_fill(factors == 0, 0)
+        _weights.hold(layer, _requantized(residual, old))
     return result
 
 
@@ -111,7 +134,7 @@ def _merge(merge: Any, wrapper: Any, *arguments: Any, **options: Any) -> Any:
     """Into floats, which keep a light adapter. The codes wait aside, for `unmerge`."""
     holder = _holder(wrapper)
     layer = holder.base_layer
-    if isinstance(layer, QuantizedModule) and _weights.has_codes(layer):
+    if isinstance(layer, QuantizedModule) and _is_plainly_wrapped(holder):
         holder.base_layer, vars(holder)["_codes"] = _as_floats(layer, None), layer
     try:
         return merge(wrapper, *arguments, **options)
@@ -119,8 +142,8 @@ def _merge(merge: Any, wrapper: Any, *arguments: Any, **options: Any) -> Any:
         _restore(wrapper)
 
 
-def _unmerge(unmerge: Any, wrapper: Any) -> None:
-    unmerge(wrapper)
+def _unmerge(unmerge: Any, wrapper: Any, *arguments: Any, **options: Any) -> None:
+    unmerge(wrapper, *arguments, **options)
     _restore(wrapper)
 
 
@@ -182,7 +205,12 @@ def _inject(inject: Any, tuner: Any, model: nn.Module, *arguments: Any, **option
         for module in list(model.modules()):
             if _parametrize.quantized_names(module):
                 stack.enter_context(_parametrize.posing_as_floats(module))
-        return inject(tuner, model, *arguments, **options)
+        result = inject(tuner, model, *arguments, **options)
+    # IA3, OFT and the others would merge into the codes as if they were values.
+    for module in filter(_is_plainly_wrapped, model.modules()):
+        if isinstance(module.base_layer, QuantizedModule):
+            _extend_merging(type(module))
+    return result
 
 
 @contextlib.contextmanager

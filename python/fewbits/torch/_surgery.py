@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from collections import OrderedDict
 from collections.abc import Mapping
 from typing import Any
 
@@ -81,11 +82,19 @@ def _scaled(layer: Any, inputs: tuple[torch.Tensor, ...]) -> torch.Tensor:
     return (inputs[0] * factors).to(inputs[0].dtype)
 
 
+def input_scale(layer: nn.Module) -> torch.Tensor | None:
+    """The factors that `scale_inputs` gave the layer."""
+    is_scaled = _scaled in layer._forward_pre_hooks.values()
+    return layer._buffers[INPUT_SCALE] if is_scaled else None
+
+
 def fold_input_scale(layer: Any) -> None:
     """Once the weight is floats again."""
-    for key in [key for key, hook in layer._forward_pre_hooks.items() if hook is _scaled]:
-        del layer._forward_pre_hooks[key]
-        factors = layer._buffers.pop(INPUT_SCALE)
+    if (factors := input_scale(layer)) is not None:
+        # A copy, as the layer that it replaced has the same table, and may come back.
+        hooks = layer._forward_pre_hooks.items()
+        layer._forward_pre_hooks = OrderedDict(pair for pair in hooks if pair[1] is not _scaled)
+        del layer._buffers[INPUT_SCALE]
         layer.weight.data *= factors if isinstance(layer, nn.Linear) else factors[:, None]
 
 
