@@ -167,3 +167,21 @@ def test_values_near_the_float32_limit(backend):
         x = reference.gaussian((rows, 64)) * np.float32(1e-30)
         y = backend.get(fb.linear(backend.put(x), q))
         assert reference.relative_error(y, reference.product(x, decoded)) < 2e-4
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_overflow_of_float16_is_not_silent(sign, recwarn):
+    w = np.ones((2, 64), np.float32)
+    w[1, 0] = sign * 1e5
+    q = fb.quantize(w)
+    for decode in (
+        lambda: fb.dequantize(q, dtype="float16")[1],
+        lambda: fb.dequantize(q, out=np.empty((2, 64), np.float16))[1],
+        lambda: fb.embedding([1], q, dtype="float16")[0],
+    ):
+        with pytest.warns(RuntimeWarning, match="exceed float16 .* ask for bfloat16"):
+            assert decode()[0] == sign * np.inf
+    w[1, 0] = sign * np.inf
+    fb.dequantize(fb.quantize(w, check_finite=False), dtype="float16")
+    fb.embedding([0], q, dtype="float16")
+    assert not recwarn

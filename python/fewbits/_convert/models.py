@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
+import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -243,7 +244,9 @@ def _as_floats(name: str, tensor: QuantizedTensor | HostArray, dtype: str | None
     """Refuses to turn a finite value into infinity."""
     values: HostArray
     if isinstance(tensor, QuantizedTensor):
-        values = codec.dequantize(tensor, dtype=dtype)
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", RuntimeWarning)  # an error follows
+            values = codec.dequantize(tensor, dtype=dtype)
     elif dtype and tensor.dtype in FLOATS:
         with np.errstate(over="ignore"):
             values = tensor.astype(named(dtype), copy=False)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import warnings
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -11,12 +12,14 @@ from fewbits._arrays import Array, ArrayLike, HostArray, Integers
 from fewbits._calls import weights
 from fewbits._context import CallContext
 from fewbits._devices import CPU
-from fewbits._dtypes import FLOAT32, INT32, INT64, DType
+from fewbits._dtypes import FLOAT16, FLOAT32, INT32, INT64, DType
 from fewbits._errors import OutOfRangeError
 from fewbits._formats import layout as layouts
 from fewbits._formats.layout import Layout
 from fewbits._ops import operands
 from fewbits._tensor import QuantizedTensor
+
+_INFINITY_BITS = 0x7C00  # of float16
 
 
 def quantize(
@@ -164,7 +167,29 @@ def dequantize(
             operands.protect(context, q)
         result = context.output("out", out, q.shape, wanted)
         weights.dequantize(weight, result.address, wanted, context.stream)
-        return context.result(result)
+        values = context.result(result)
+    if wanted == FLOAT16 != q.dtype:
+        _warn_of_overflow("dequantize", values, lambda: dequantize(q, dtype=FLOAT32))
+    return values
+
+
+def _warn_of_overflow(operation: str, half: Array, in_float32: Callable[[], Array]) -> None:
+    """As NumPy's casts do. Only on the host, since a look at a GPU's result would wait for it."""
+    adapter, plain = _arrays.accept(operation, half)
+    if adapter.device(plain) != CPU:
+        return
+    values = adapter.to_numpy(plain)
+    # As integers, which NumPy compares many times faster.
+    positive, negative = (values.view(kind).max(initial=0) for kind in (np.int16, np.uint16))
+    if positive < _INFINITY_BITS and negative < 0x8000 + _INFINITY_BITS:
+        return
+    if lost := (np.isinf(values) & np.isfinite(_arrays.to_numpy(in_float32()))).sum():
+        warnings.warn(
+            f"{operation}: {lost} values exceed float16 and became infinite; ask for bfloat16 or "
+            "float32",
+            RuntimeWarning,
+            stacklevel=3,
+        )
 
 
 def result_dtype(operation: str, q: QuantizedTensor, dtype: object) -> DType:
@@ -205,7 +230,10 @@ def embedding(
             wanted,
             context.stream,
         )
-        return context.result(result)
+        values = context.result(result)
+    if wanted == FLOAT16 != q.dtype:
+        _warn_of_overflow("embedding", values, lambda: embedding(indices, q, dtype=FLOAT32))
+    return values
 
 
 def _checked_indices(indices: Array, q: QuantizedTensor) -> Array:
