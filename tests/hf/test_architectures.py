@@ -92,3 +92,44 @@ def test_what_converts_runs(torch, transformers, ft, need, error, tmp_path, kind
             assert any(isinstance(m, ft.Linear4bit) for m in quantized.modules()), route
             assert error(quantized(**inputs)[0], expected) < 0.3, route
             assert quantized.train()(**inputs)[0].isfinite().all(), route
+
+
+@pytest.mark.parametrize(
+    ("kind", "format", "layer", "is_quantized"),
+    [
+        ("t5", "int8", "wo", True),
+        ("mamba2", "nf4", "out_proj", True),
+        ("t5", "nf4", "wo", False),
+        ("jamba", "nf4", "dt_proj", False),
+        ("rwkv", "int8", "attention.output", False),
+    ],
+)
+def test_state_that_the_first_release_quantized(
+    torch, transformers, ft, need, error, tmp_path, kind, format, layer, is_quantized
+):
+    """It held codes for these layers. They stay codes where the model can run them."""
+    model, inputs = build(torch, transformers, kind)
+    model.save_pretrained(tmp_path)
+    config = need("fewbits.hf").FewbitsConfig(format)
+    routes = [ft.quantize_model(copy.deepcopy(model), format, skip=())]
+    if kind != "t5":  # transformers keeps `wo` in float32, unless `skip` replaces that default
+        routes.append(type(model).from_pretrained(tmp_path, quantization_config=config))
+    names = [name for name, _ in model.named_modules() if name.endswith(f".{layer}")]
+    for quantized in routes:
+        state = quantized.state_dict()
+        first = {
+            name: ft.quantize_model(torch.nn.Sequential(torch.nn.Linear(*shape, False)), format)
+            for name in names
+            for shape in [model.get_submodule(name).weight.shape[::-1]]
+        }
+        for name, holder in first.items():
+            state |= holder[0].state_dict(prefix=f"{name}.")
+        quantized.load_state_dict(state)
+        for name, holder in first.items():
+            found = quantized.get_submodule(name)
+            assert isinstance(found, ft.QuantizedLinear) == is_quantized
+            decoded = ft.dequantize_model(torch.nn.Sequential(copy.deepcopy(found)))[0]
+            assert torch.equal(decoded.weight, ft.dequantize_model(holder)[0].weight)
+        with torch.no_grad():
+            found = quantized(**inputs)[0]
+            assert error(found, ft.dequantize_model(quantized)(**inputs)[0]) < 0.05

@@ -127,6 +127,10 @@ def to_quantize(model: Any, config: FewbitsConfig, candidates: Candidates) -> di
     if not slots:
         raise ValueError(f"FewbitsConfig: {type(model).__name__} has no layer left to quantize")
     config._recipe.announce_blocks(slot.shape[-1] for slot in slots.values())
+    for name in candidates.keys() - slots.keys():
+        module = model.get_submodule(name.rpartition(".")[0])
+        if _selection.is_linear(module) and module is not model.get_output_embeddings():
+            _surgery.accept_codes(module)
     return slots
 
 
