@@ -73,11 +73,42 @@ class QuantizedTensor:
         return _arrays.accept("the weight", self._parts["codes"])[0]
 
     def to(self, device: str) -> QuantizedTensor:
-        """The tensor on a device, in the same array library if that can hold it there."""
+        """Moves the tensor.
+
+        Args:
+            device: "cpu", "cuda:0" and so on.
+
+        Returns:
+            The tensor there, in the same array library if that can hold it.
+
+        Raises:
+            ValueError: `device` is not the name of a device.
+            BackendError: No library can run there.
+
+        Examples:
+            >>> q = fb.quantize(np.ones((8, 64), np.float32))
+            >>> q.to("cpu").device
+            'cpu'
+        """
         return moved(self, _devices.resolve("to: device", device))
 
     def to_dict(self, name: str) -> dict[str, Array]:
-        """Plain arrays that share the tensor's memory, under bitsandbytes' keys if it has any."""
+        """The tensor as plain arrays, under bitsandbytes' keys if its format has any.
+
+        Args:
+            name: The key of the codes, from which the others derive.
+
+        Returns:
+            Arrays that share the tensor's memory.
+
+        Raises:
+            TypeError: `name` is not a string.
+
+        Examples:
+            >>> q = fb.quantize(np.ones((8, 64), np.float32))
+            >>> sorted(q.to_dict("w"))
+            ['w', 'w.absmax', 'w.quant_map', 'w.quant_state.bitsandbytes__nf4']
+        """
         if not isinstance(name, str):
             raise TypeError(f"to_dict: name must be a string, not {name!r}")
         parts = {part: self._adapter.alias(array) for part, array in self._parts.items()}
@@ -85,9 +116,24 @@ class QuantizedTensor:
 
     @staticmethod
     def from_dict(tensors: Mapping[str, Array], name: str) -> QuantizedTensor:
-        """The inverse of `to_dict`. It shares the arrays' memory, and ignores other keys.
+        """The inverse of `to_dict`.
 
         The keys of int8 do not hold the original dtype, which is taken to be float16.
+
+        Args:
+            tensors: Arrays by key. Other keys are ignored.
+            name: The key of the codes.
+
+        Returns:
+            A tensor that shares the arrays' memory.
+
+        Raises:
+            FormatError: A part is missing, or does not fit the others.
+
+        Examples:
+            >>> q = fb.quantize(np.ones((8, 64), np.float32))
+            >>> fb.QuantizedTensor.from_dict(q.to_dict("w"), "w").shape
+            (8, 64)
         """
         if not isinstance(tensors, Mapping) or not isinstance(name, str):
             raise TypeError("from_dict takes a mapping of arrays, and the name of a tensor in it")
@@ -165,6 +211,11 @@ def concatenate(tensors: Sequence[QuantizedTensor]) -> QuantizedTensor:
     Raises:
         TypeError: `tensors` is not a list or tuple of QuantizedTensors.
         ValueError: There are none, or they differ in another way.
+
+    Examples:
+        >>> q = fb.quantize(np.ones((8, 64), np.float32))
+        >>> fb.concatenate([q, q[:2]]).shape
+        (10, 64)
     """
     if not isinstance(tensors, Sequence):
         raise TypeError(f"concatenate: tensors must be a list, not {type(tensors).__name__}")

@@ -30,23 +30,74 @@ class Quantized(NamedTuple):
 
 
 def quantize_rows(x: ArrayLike, *, threshold: float = 0.0, stream: object = None) -> Quantized:
-    """Quantizes `x`, of shape (..., K), with one scale per row.
+    """Quantizes with one scale per row. A row with NaN gets a scale of NaN and codes of zero.
 
-    With a threshold above 0, an element at least that large in magnitude is an outlier, and the
-    codes of its whole column are zero. A row with NaN gets a scale of NaN and codes of zero.
+    Args:
+        x: Shape (..., K).
+        threshold: If above 0, an element at least that large in magnitude is an outlier, and the
+            codes of its whole column are zero.
+        stream: On a GPU, the stream to run on, in place of the array library's current one.
+
+    Returns:
+        The codes, the rows' scales, and which columns hold an outlier.
+
+    Raises:
+        TypeError: `x` is not float32, float16 or bfloat16.
+        ValueError: It is a scalar, or the threshold is negative.
+
+    Examples:
+        >>> x = np.float32([[1, -2, 9], [3, 4, 0]])
+        >>> fb.int8.quantize_rows(x, threshold=6.0).codes.tolist()
+        [[64, -127, 0], [95, 127, 0]]
     """
     return _quantize("int8.quantize_rows", x, False, threshold, stream)
 
 
 def quantize_columns(x: ArrayLike, *, threshold: float = 0.0, stream: object = None) -> Quantized:
-    """Quantizes `x`, of shape (..., K), with K scales. Only the outliers themselves become zero."""
+    """Quantizes with one scale per column.
+
+    Args:
+        x: Shape (..., K).
+        threshold: As in `quantize_rows`, but only the outliers themselves become zero.
+        stream: On a GPU, the stream to run on, in place of the array library's current one.
+
+    Returns:
+        The codes, K scales, and which columns hold an outlier.
+
+    Raises:
+        TypeError: `x` is not float32, float16 or bfloat16.
+        ValueError: It is a scalar, or the threshold is negative.
+
+    Examples:
+        >>> x = np.float32([[1, -2, 9], [3, 4, 0]])
+        >>> fb.int8.quantize_columns(x).scales.tolist()
+        [3.0, 4.0, 9.0]
+    """
     return _quantize("int8.quantize_columns", x, True, threshold, stream)
 
 
 def matmul(
     a: ArrayLike, b: ArrayLike, *, out: ArrayLike | None = None, stream: object = None
 ) -> Array:
-    """The exact int32 product `a @ b.T` of int8 arrays of shapes (..., K) and (N, K)."""
+    """The exact product `a @ b.T` of int8 arrays.
+
+    Args:
+        a: Shape (..., K).
+        b: Shape (N, K).
+        out: An int32 array to write to.
+        stream: On a GPU, the stream to run on, in place of the array library's current one.
+
+    Returns:
+        int32 sums, of shape (..., N).
+
+    Raises:
+        TypeError: An operand is not int8.
+        ValueError: The shapes disagree, or K is over 131,071, where a sum could overflow.
+
+    Examples:
+        >>> fb.int8.matmul(np.int8([[100, 100]]), np.int8([[100, 27]])).tolist()
+        [[12700]]
+    """
     with CallContext("int8.matmul", "a", a, stream) as context:
         left, right = context.input("a", a, (INT8,)), context.input("b", b, (INT8,))
         m, k = _as_matrix("int8.matmul: a", left)
@@ -77,9 +128,27 @@ def rescale(
     out: ArrayLike | None = None,
     stream: object = None,
 ) -> Array:
-    """`sums * row_scales[..., None] * col_scales / 127**2 + bias`, for int32 sums (..., N).
+    """`sums * row_scales[..., None] * col_scales / 127**2 + bias`.
 
-    The result has `dtype`, else that of `out`, else float32.
+    Args:
+        sums: int32, of shape (..., N).
+        row_scales: One for each row of `sums`.
+        col_scales: N floats.
+        bias: N floats.
+        dtype: Of the result. By default that of `out`, else float32.
+        out: An array to write to.
+        stream: On a GPU, the stream to run on, in place of the array library's current one.
+
+    Returns:
+        Floats in the shape of `sums`.
+
+    Raises:
+        TypeError: `sums` is not int32.
+        ValueError: The shapes or devices disagree.
+
+    Examples:
+        >>> fb.int8.rescale(np.int32([[127**2]]), np.float32([2]), np.float32([3])).round(3)
+        array([[6.]], dtype=float32)
     """
     if dtype is None and out is not None:
         adapter, plain = _arrays.accept("int8.rescale: out", out)

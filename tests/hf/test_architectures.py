@@ -111,7 +111,7 @@ def test_state_that_the_first_release_quantized(
     model, inputs = build(torch, transformers, kind)
     model.save_pretrained(tmp_path)
     config = need("fewbits.hf").FewbitsConfig(format)
-    routes = [ft.quantize_model(copy.deepcopy(model), format, skip=())]
+    routes = [ft.quantize_model(copy.deepcopy(model), format, skip="*head")]
     if kind != "t5":  # transformers keeps `wo` in float32, unless `skip` replaces that default
         routes.append(type(model).from_pretrained(tmp_path, quantization_config=config))
     names = [name for name, _ in model.named_modules() if name.endswith(f".{layer}")]

@@ -160,10 +160,13 @@ def test_a_layer_whose_inputs_are_scaled(torch, ft, peft, load, options):
     from fewbits.torch._surgery import scale_inputs
 
     model = load("fp8")[0]
-    scale_inputs(model.model.layers[0].mlp.down_proj, 3.0 ** (torch.arange(128) % 3).to(model.device))
+    scale_inputs(
+        model.model.layers[0].mlp.down_proj, 3.0 ** (torch.arange(128) % 3).to(model.device)
+    )
     floats = ft.dequantize_model(copy.deepcopy(model))
     model, floats = (
-        adapt(torch, peft, each, target_modules=["down_proj"], **options) for each in (model, floats)
+        adapt(torch, peft, each, target_modules=["down_proj"], **options)
+        for each in (model, floats)
     )
     limit = 0.03 if options["init_lora_weights"] else 1e-3  # PiSSA quantizes its residual
     assert distance(logits(model), logits(floats)) < limit
@@ -221,16 +224,16 @@ def test_trl(peft, need, transformers, folder, load, torch_device, tmp_path, nam
 
 
 @pytest.mark.parametrize(
-    "start",
+    ("command", "start"),
     [
-        "import fewbits.torch; from peft import prepare_model_for_kbit_training as prepare",
-        "from peft import prepare_model_for_kbit_training; import fewbits.torch; "
-        "prepare = prepare_model_for_kbit_training",
-        "import fewbits.compat; fewbits.compat.install(); import peft, bitsandbytes; "
-        "prepare = peft.prepare_model_for_kbit_training",
+        ("", "import fewbits.torch; from peft import prepare_model_for_kbit_training"),
+        ("", "from peft import prepare_model_for_kbit_training; import fewbits.torch"),
+        ("-m fewbits run", "from peft import prepare_model_for_kbit_training; import bitsandbytes"),
+        ("-m fewbits run --all-formats", "from peft import prepare_model_for_kbit_training"),
     ],
-    ids=["before", "after", "by-peft"],
+    ids=["before", "after", "by-peft", "by-transformers"],
 )
-def test_whenever_fewbits_is_imported(peft, start):
-    done = run("-c", f"{start}; assert prepare.__wrapped__")
+def test_whenever_fewbits_is_imported(peft, tmp_path, command, start):
+    (tmp_path / "a.py").write_text(f"{start}; assert prepare_model_for_kbit_training.__wrapped__")
+    done = run(*command.split(), tmp_path / "a.py")
     assert done.returncode == 0, done.stderr

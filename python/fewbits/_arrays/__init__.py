@@ -113,9 +113,23 @@ def move(array: object, device: str, like: Adapter | None = None, label: str = "
 
 
 def to_device(array: ArrayLike, device: str) -> DeviceArray | HostArray:
-    """Copies an array of any library to a device: a DeviceArray on a GPU, NumPy on "cpu".
+    """Copies an array of any library to a device.
 
-    One that is already of that type and on that device is returned as it is.
+    Args:
+        array: Numbers of any dtype.
+        device: "cpu", "cuda:0" and so on.
+
+    Returns:
+        A DeviceArray on a GPU, and NumPy's on "cpu". One that is that already is not copied.
+
+    Raises:
+        TypeError: `array` is not an array of numbers.
+        ValueError: `device` is not the name of a device.
+        BackendError: No library can run there.
+
+    Examples:
+        >>> fb.to_device(np.ones(2, np.float16), "cpu")
+        array([1., 1.], dtype=float16)
     """
     device = _devices.resolve("to_device: device", device)
     label = "to_device: array"

@@ -248,7 +248,8 @@ def load_model(
 
     Args:
         path: A model's folder, or a GGUF file. Any shard names the whole model.
-        device, like: As in `load`.
+        device: Where the weights go.
+        like: As in `load`.
 
     Returns:
         The weights by transformers' names, such as "model.layers.0.mlp.up_proj.weight". Quantized
@@ -258,6 +259,11 @@ def load_model(
         FormatError: The model is damaged, disagrees with its config, or has a layout or GGUF
             architecture that fewbits does not read.
         OSError: A file could not be read.
+
+    Examples:
+        >>> weights = fb.load_model("smol-int4")
+        >>> weights["model.layers.0.mlp.up_proj.weight"].format
+        'int4'
     """
     path = tensors.checked_path("load_model: path", path)
     device, adapter = tensors.destination("load_model", device, like)

@@ -42,6 +42,9 @@ def save(path: str | os.PathLike[str], tensors: Mapping[str, QuantizedTensor | A
         TypeError: A value is not an array, or has a dtype that safetensors lacks.
         ValueError: Two tensors need the same key.
         OSError: The file could not be written.
+
+    Examples:
+        >>> fb.save("layer.safetensors", {"w": fb.quantize(np.ones((8, 64), np.float32))})
     """
     path = checked_path("save: path", path)
     arrays, metadata = _flatten(tensors)
@@ -112,6 +115,11 @@ def load(
     Raises:
         FormatError: The checkpoint is damaged or incomplete, or was written to during the call.
         OSError: A file could not be read.
+
+    Examples:
+        >>> fb.save("layer.safetensors", {"w": fb.quantize(np.ones((8, 64), np.float32))})
+        >>> fb.load("layer.safetensors")["w"].format
+        'nf4'
     """
     path = checked_path("load: path", path)
     device, adapter = destination("load", device, like)

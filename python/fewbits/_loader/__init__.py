@@ -23,7 +23,16 @@ class BackendInfo:
 
 
 def backends() -> list[BackendInfo]:
-    """Every backend, best first within its family: whether it can run, and if not, why."""
+    """Lists every backend, best first within its family.
+
+    Returns:
+        For each, its `name`, whether it is `available`, the `reason` if not, and the devices that
+        it is `chosen_for`.
+
+    Examples:
+        >>> any("cpu" in backend.chosen_for for backend in fb.backends())
+        True
+    """
     chosen: dict[str, tuple[str, ...]] = {}
     gpus = (device for family in candidates.DRIVERS for device in candidates.gpu_devices(family))
     for device in (_devices.CPU, *gpus):
@@ -39,7 +48,16 @@ def backends() -> list[BackendInfo]:
 def set_num_threads(n: int) -> None:
     """Sets how many threads the CPU backend uses, in place of FEWBITS_NUM_THREADS.
 
-    0 restores the default: as many as the process's CPU affinity and cgroup quota allow.
+    Args:
+        n: 0 restores the default: as many as the process's CPU affinity and cgroup quota allow.
+
+    Raises:
+        TypeError: `n` is not an integer.
+        ValueError: It is negative, or too large.
+        BackendError: The CPU library cannot run.
+
+    Examples:
+        >>> fb.set_num_threads(2)
     """
     n = _checks.integer("set_num_threads: n", n, 0, MAX_THREADS)
     found = list(candidates.for_device(_devices.CPU))

@@ -38,6 +38,7 @@ def quantize(
     """Quantizes a float32, float16 or bfloat16 array of any shape, on its own device.
 
     Args:
+        w: The values, in an array of any supported library.
         format: "nf4", "fp4", "int4", "mxfp4" or "nvfp4" (4 bits); "dynamic8", "int8" or "fp8".
         blocksize: How many elements share a scale. For nf4 and fp4 a power of two from 32 to 4096
             (default 64), and for dynamic8 any number (default 256). For int4, int8 and fp8 a
@@ -51,6 +52,20 @@ def quantize(
         table: For dynamic8, its 256 levels. The default is the signed dynamic map.
         check_finite: Refuse NaN and infinity. On a GPU this waits for the stream, so turn it
             off under graph capture.
+        stream: On a GPU, the stream to run on, in place of the array library's current one.
+
+    Returns:
+        The codes and scales, held by the array library of `w`.
+
+    Raises:
+        TypeError: `w` is not an array of one of those dtypes.
+        ValueError: `w` holds NaN or infinity, or an option does not suit the format.
+        BackendError: No library can run on the arrays' device.
+
+    Examples:
+        >>> q = fb.quantize(np.ones((8, 64), np.float32))
+        >>> q.format, q.shape, q.blocksize
+        ('nf4', (8, 64), 64)
     """
     check_finite = _checks.flag("quantize: check_finite", check_finite)
     if _arrays.needs_xla(w, importance):
@@ -150,7 +165,29 @@ def _importance(
 def dequantize(
     q: QuantizedTensor, *, dtype: object = None, out: ArrayLike | None = None, stream: object = None
 ) -> Array:
-    """Decodes `q` to an array of its shape: in `dtype`, else that of `out`, else the original's."""
+    """Decodes a quantized tensor.
+
+    On the host, a value that `dtype=float16` turns into infinity gives a RuntimeWarning.
+
+    Args:
+        q: The tensor.
+        dtype: float32, float16 or bfloat16, as any framework's dtype or its name. By default that
+            of `out`, else the original's.
+        out: An array of the tensor's shape to write to.
+        stream: On a GPU, the stream to run on, in place of the array library's current one.
+
+    Returns:
+        `out`, or a new array of the library and device that hold `q`.
+
+    Raises:
+        TypeError: `q` is not a QuantizedTensor, or the dtype is not one of those.
+        ValueError: `out` has another shape or device.
+
+    Examples:
+        >>> q = fb.quantize(np.ones((8, 64), np.float32))
+        >>> fb.dequantize(q, dtype="float16")[0, :3]
+        array([1., 1., 1.], dtype=float16)
+    """
     _tensor.require("dequantize: q", q)
     if dtype is None and out is not None:
         adapter, plain = _arrays.accept("dequantize: out", out)
@@ -199,9 +236,26 @@ def result_dtype(operation: str, q: QuantizedTensor, dtype: object) -> DType:
 def embedding(
     indices: Integers, q: QuantizedTensor, *, dtype: object = None, stream: object = None
 ) -> Array:
-    """Decodes the rows `indices` of a weight (N, K), giving shape `indices.shape + (K,)`.
+    """Decodes some rows of a weight.
 
-    An index outside 0 to N - 1 raises an IndexError on the host, and gives NaN on a GPU.
+    Args:
+        indices: Integers of any shape, in an array or a list.
+        q: A weight of shape (N, K).
+        dtype: As in `dequantize`.
+        stream: On a GPU, the stream to run on, in place of the array library's current one.
+
+    Returns:
+        An array of shape `indices.shape + (K,)`.
+
+    Raises:
+        IndexError: An index on the host is outside 0 to N - 1. On a GPU it gives a row of NaN.
+        TypeError: `indices` are not integers, or `q` is not a QuantizedTensor.
+        ValueError: `q` is not a matrix, or is on another device.
+
+    Examples:
+        >>> q = fb.quantize(np.ones((8, 64), np.float32))
+        >>> fb.embedding([3, 0, 3], q).shape
+        (3, 64)
     """
     _tensor.require("embedding: q", q)
     if len(q.shape) != 2:

@@ -87,13 +87,28 @@ def linear(
     exact: bool = False,
     stream: object = None,
 ) -> ArrayT:
-    """x @ W.T + bias, for x of shape (..., K) and a weight (N, K), without decoding the weight.
-
-    The result has the array type, dtype and device of x.
+    """`x @ W.T + bias`, without decoding the weight.
 
     Args:
+        x: Shape (..., K).
+        q: The weight W, of shape (N, K).
+        bias: N floats.
+        out: An array of the result's shape and dtype to write to.
         threshold: For int8, columns of x that hold a value this large are not quantized.
         exact: Use plain float32 arithmetic, which is slower.
+        stream: On a GPU, the stream to run on, in place of the array library's current one.
+
+    Returns:
+        Shape (..., N), in the array type, dtype and device of x.
+
+    Raises:
+        TypeError: x is not float32, float16 or bfloat16, or `q` is not a QuantizedTensor.
+        ValueError: The shapes or devices disagree.
+
+    Examples:
+        >>> q = fb.quantize(np.ones((8, 64), np.float32))
+        >>> fb.linear(np.ones((2, 64), np.float32), q).shape
+        (2, 8)
     """
     key: Any = None
     if out is None and stream is None:
@@ -118,7 +133,27 @@ def matmul(
     exact: bool = False,
     stream: object = None,
 ) -> ArrayT:
-    """x @ W, for x of shape (..., N) and a weight (N, K): the backward pass of `linear`."""
+    """`x @ W`: the backward pass of `linear`.
+
+    Args:
+        x: Shape (..., N).
+        q: The weight W, of shape (N, K).
+        out: An array of the result's shape and dtype to write to.
+        exact: Use plain float32 arithmetic, which is slower.
+        stream: On a GPU, the stream to run on, in place of the array library's current one.
+
+    Returns:
+        Shape (..., K), in the array type, dtype and device of x.
+
+    Raises:
+        TypeError: x is not float32, float16 or bfloat16, or `q` is not a QuantizedTensor.
+        ValueError: The shapes or devices disagree.
+
+    Examples:
+        >>> q = fb.quantize(np.ones((8, 64), np.float32))
+        >>> fb.matmul(np.ones((2, 8), np.float32), q).shape
+        (2, 64)
+    """
     key: Any = None
     if out is None and stream is None:
         try:
@@ -141,10 +176,28 @@ def grouped_linear(
     exact: bool = False,
     stream: object = None,
 ) -> ArrayT:
-    """For E experts (E, N, K) and x (M, K): x[offsets[e]:offsets[e + 1]] @ W[e].T, stacked.
+    """`x[offsets[e]:offsets[e + 1]] @ W[e].T` for each expert e, in one call.
 
-    `offsets` is E + 1 integers that never decrease. Rows outside their range become zero. On a
-    GPU they are not checked: wrong ones give unspecified values, but touch no other memory.
+    Args:
+        x: Shape (M, K), with its rows sorted by expert.
+        q: The weights W, of shape (E, N, K).
+        offsets: E + 1 integers that never decrease. Rows outside their range become zero. On a
+            GPU they are not checked: wrong ones give unspecified values, but touch no other memory.
+        out: An array of the result's shape and dtype to write to.
+        exact: Use plain float32 arithmetic, which is slower.
+        stream: On a GPU, the stream to run on, in place of the array library's current one.
+
+    Returns:
+        Shape (M, N), in the array type, dtype and device of x.
+
+    Raises:
+        TypeError: x is not float32, float16 or bfloat16, or `q` is not a QuantizedTensor.
+        ValueError: The shapes or devices disagree, or offsets on the host are wrong.
+
+    Examples:
+        >>> experts = fb.quantize(np.ones((3, 8, 64), np.float32))
+        >>> fb.grouped_linear(np.ones((5, 64), np.float32), experts, [0, 2, 2, 5]).shape
+        (5, 8)
     """
     result: ArrayT = multiply(Product(False, True, 0.0, exact), x, q, None, offsets, out, stream)
     return result
@@ -159,7 +212,28 @@ def grouped_matmul(
     exact: bool = False,
     stream: object = None,
 ) -> ArrayT:
-    """The backward pass of `grouped_linear`: x[offsets[e]:offsets[e + 1]] @ W[e], for x (M, N)."""
+    """`x[offsets[e]:offsets[e + 1]] @ W[e]` for each e: the backward pass of `grouped_linear`.
+
+    Args:
+        x: Shape (M, N), with its rows sorted by expert.
+        q: The weights W, of shape (E, N, K).
+        offsets: As in `grouped_linear`.
+        out: An array of the result's shape and dtype to write to.
+        exact: Use plain float32 arithmetic, which is slower.
+        stream: On a GPU, the stream to run on, in place of the array library's current one.
+
+    Returns:
+        Shape (M, K), in the array type, dtype and device of x.
+
+    Raises:
+        TypeError: x is not float32, float16 or bfloat16, or `q` is not a QuantizedTensor.
+        ValueError: The shapes or devices disagree, or offsets on the host are wrong.
+
+    Examples:
+        >>> experts = fb.quantize(np.ones((3, 8, 64), np.float32))
+        >>> fb.grouped_matmul(np.ones((5, 8), np.float32), experts, [0, 2, 2, 5]).shape
+        (5, 64)
+    """
     result: ArrayT = multiply(Product(True, True, 0.0, exact), x, q, None, offsets, out, stream)
     return result
 

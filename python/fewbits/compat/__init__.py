@@ -21,8 +21,17 @@ _DECIDE_ON_IMPORT = ("peft", "transformers.integrations.bitsandbytes", "diffuser
 def install() -> None:
     """Makes `import bitsandbytes` give fewbits, in this process, even if the real one is present.
 
-    It imports nothing itself, and may be called again. It raises a FewbitsError if it is too late:
-    the real bitsandbytes is in use, or a library has already found that there is none.
+    It imports nothing itself, and may be called again.
+
+    Raises:
+        FewbitsError: It is too late: the real bitsandbytes is in use, or a library has already
+            found that there is none.
+
+    Examples:
+        >>> fb.compat.install()
+        >>> import bitsandbytes
+        >>> bitsandbytes.nn.Linear4bit is fb.torch.Linear4bit
+        True
     """
     if _finder.is_installed():
         return

@@ -27,8 +27,10 @@ class FewbitsConfig(QuantizationConfigMixin):
 
     Args:
         format: "nf4", "fp4", "int4", "mxfp4", "nvfp4", "int8" or "fp8".
-        blocksize, nested, symmetric, method: As in `fewbits.quantize`. `method` defaults to
-            "absmax", or to "search" with calibration.
+        blocksize: As in `fewbits.quantize`.
+        nested: As in `fewbits.quantize`.
+        symmetric: As in `fewbits.quantize`.
+        method: As in `fewbits.quantize`. It defaults to "search" with calibration.
         calibration: Text to fit nf4 or fp4 to: a string, a list of strings, or a list of lists
             of token ids. The model is then loaded as floats first. The text is never saved.
         threshold: For int8, the size from which an input counts as an outlier.

@@ -29,12 +29,20 @@ def from_pretrained(
         model_class: By default, the class that the checkpoint was saved from. With AutoTokenizer,
             a GGUF file gives its tokenizer and chat template.
         gguf_file: The GGUF file in `name` to read. Any shard names the whole model.
-        options: Those of transformers' `from_pretrained`.
+        **options: Those of transformers' `from_pretrained`.
+
+    Returns:
+        The model, or what else `model_class` loads.
 
     Raises:
         FormatError: The checkpoint is damaged, disagrees with its config, or has a layout or GGUF
             architecture that fewbits does not read.
         ValueError: The checkpoint names no class, or `options` would quantize it a second time.
+
+    Examples:
+        >>> model = fb.hf.from_pretrained("smol-int4")
+        >>> type(model.model.layers[0].mlp.up_proj).__name__
+        'QuantizedLinear'
     """
     if gguf_file is None and (path := _lone_gguf(os.fspath(name))):
         name, gguf_file = os.path.split(os.path.abspath(path))

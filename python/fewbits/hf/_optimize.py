@@ -46,6 +46,10 @@ def optimize(model: Model, *, keep_logits: bool = True) -> Model:
 
     Raises:
         TypeError: If there is no transformers model in `model`.
+
+    Examples:
+        >>> model = fb.hf.from_pretrained("smol-int4")
+        >>> model = fb.hf.optimize(model, keep_logits=False)
     """
     keep_logits = _checks.flag("optimize: keep_logits", keep_logits)
     inner = _inner_model("optimize", model)
@@ -73,6 +77,10 @@ def explain(model: nn.Module) -> str:
 
     Raises:
         TypeError: If there is no transformers model in `model`.
+
+    Examples:
+        >>> model = fb.hf.from_pretrained("smol-int4")
+        >>> report = fb.hf.explain(model)
     """
     inner = _inner_model("explain", model)
     title = type(inner).__name__

@@ -27,6 +27,11 @@ def install() -> None:
 
     It serves models, and the configs and tokenizers of GGUF files. It holds for the rest of the
     process, and may be called again. Models in floats load as before.
+
+    Examples:
+        >>> from transformers import AutoModelForCausalLM
+        >>> fb.hf.install()
+        >>> model = AutoModelForCausalLM.from_pretrained("smol-int4")
     """
     _wrap_all()
     _installed.set()

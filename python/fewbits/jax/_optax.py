@@ -35,10 +35,26 @@ def optimizer(
     min_8bit_size: int = 0,
     **options: Any,
 ) -> Any:
-    """An optax.GradientTransformation that runs one of fewbits.optim's optimizers.
+    """One of `fewbits.optim`'s optimizers, for optax.
 
-    `name`, `bits`, `min_8bit_size` and the options are those of fewbits.optim. `learning_rate` is
-    a number or an optax schedule. Its `update` needs `params`, and returns float32 updates.
+    Args:
+        name: As `optimizer` in `fewbits.optim.init`.
+        learning_rate: A number or an optax schedule.
+        bits: 8 or 32.
+        min_8bit_size: A parameter of fewer elements keeps 32-bit state.
+        **options: Those of `fewbits.optim.step`.
+
+    Returns:
+        An optax.GradientTransformation. Its `update` needs `params`, and returns float32 updates.
+
+    Raises:
+        TypeError: The optimizer has no such option.
+        ValueError: The name is unknown, or an option is out of range.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> adamw, params = fb.jax.optimizer("adamw", 1e-3), jnp.ones(4)
+        >>> updates, state = adamw.update(jnp.ones(4), adamw.init(params), params)
     """
     import optax
 

@@ -61,7 +61,23 @@ class State:
         return f"<fewbits.optim.State: {self.optimizer}, {self.bits}-bit, {count} parameters>"
 
     def to_dict(self, prefix: str = "optimizer", *, stream: object = None) -> dict[str, HostArray]:
-        """A snapshot as NumPy arrays, under keys that start with `prefix`. Waits for the stream."""
+        """Takes a snapshot, for `fewbits.save`.
+
+        Args:
+            prefix: The start of every key.
+            stream: The stream to wait for. By default that of the latest step.
+
+        Returns:
+            NumPy arrays by key.
+
+        Raises:
+            TypeError: The state is on a GPU, and `stream` is not a stream.
+
+        Examples:
+            >>> params = [np.ones(4, np.float32)]
+            >>> state = fb.optim.init("adamw", params)
+            >>> fb.save("run.safetensors", state.to_dict())
+        """
         waiting: contextlib.AbstractContextManager[object] = contextlib.nullcontext()
         stream = self._stream if stream is None else stream
         if stream is not None and self._device != CPU:
@@ -72,7 +88,24 @@ class State:
 
     @classmethod
     def from_dict(cls, tensors: Mapping[str, Array], prefix: str = "optimizer") -> State:
-        """Copies what `to_dict` gave, and ignores other keys. Bad data is a FormatError."""
+        """The inverse of `to_dict`.
+
+        Args:
+            tensors: Arrays by key, which are copied. Other keys are ignored.
+            prefix: The one that they were saved with.
+
+        Returns:
+            A state that moves to its parameters' device at its next step.
+
+        Raises:
+            FormatError: A part is missing, misshapen or invalid.
+
+        Examples:
+            >>> params = [np.ones(4, np.float32)]
+            >>> state = fb.optim.init("adamw", params)
+            >>> fb.optim.State.from_dict(state.to_dict()).optimizer
+            'adamw'
+        """
         if not isinstance(tensors, Mapping):
             raise TypeError(f"from_dict: tensors must be a mapping, not {type(tensors).__name__}")
         return cls(*_stored.read(tensors, prefix))
@@ -189,11 +222,29 @@ def init(
     paged: bool = False,
     stream: object = None,
 ) -> State:
-    """Fresh state for `params`, which are on one device.
+    """Makes an optimizer's state.
 
-    `optimizer` is "adam", "adamw", "ademamix", "lion", "sgd", "rmsprop", "adagrad", "lamb" or
-    "lars". A parameter of fewer than `min_8bit_size` elements keeps 32-bit state. With `paged`,
-    the state of GPU parameters stays in pinned host memory.
+    Args:
+        optimizer: "adam", "adamw", "ademamix", "lion", "sgd", "rmsprop", "adagrad", "lamb" or
+            "lars".
+        params: Arrays on one device.
+        bits: 8 or 32.
+        min_8bit_size: A parameter of fewer elements keeps 32-bit state.
+        paged: Keep the state of GPU parameters in pinned host memory.
+        stream: On a GPU, the stream to run on, in place of the array library's current one.
+
+    Returns:
+        The state before the first step.
+
+    Raises:
+        TypeError: `params` is not a list of float32, float16 or bfloat16 arrays.
+        ValueError: It is empty or spans devices, or the optimizer or `bits` is unknown.
+
+    Examples:
+        >>> params = [np.ones(4, np.float32)]
+        >>> state = fb.optim.init("adamw", params)
+        >>> state.optimizer
+        'adamw'
     """
     layout = _stored.checked_layout("init", optimizer, bits, min_8bit_size, paged, ())
     params = _as_list("init: params", params)
@@ -219,10 +270,26 @@ def step(
     stream: object = None,
     **options: Any,
 ) -> None:
-    """Updates `params` and `state` in place. A parameter whose gradient is None sits the step out.
+    """Updates `params` and `state` in place.
 
-    The options are named as in torch.optim, and docs/optimizers.md lists them. None is remembered
-    from one step to the next. On a GPU, `lr` may be an array there, of one element.
+    Args:
+        state: From `init` or `State.from_dict`.
+        params: The arrays that it was made for, in that order.
+        grads: One for each. A parameter whose gradient is None sits the step out.
+        stream: On a GPU, the stream to run on, in place of the array library's current one.
+        **options: Named as in torch.optim; docs/optimizers.md lists them. None is remembered from
+            one step to the next. On a GPU, `lr` may be an array there, of one element.
+
+    Raises:
+        TypeError: The optimizer has no such option, or an array is not floats.
+        ValueError: An option is out of range, or the arrays do not fit the state or share memory.
+
+    Examples:
+        >>> params = [np.ones(4, np.float32)]
+        >>> state = fb.optim.init("adamw", params)
+        >>> fb.optim.step(state, params, [np.ones(4, np.float32)], lr=0.5, weight_decay=0)
+        >>> params[0].round(3)
+        array([0.5, 0.5, 0.5, 0.5], dtype=float32)
     """
     if not isinstance(state, State):
         raise TypeError(f"step: state must come from fb.optim.init, not be {type(state).__name__}")

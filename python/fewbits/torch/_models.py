@@ -40,11 +40,16 @@ def quantize_model(
     model's own code. After an error the model is as it was.
 
     Args:
+        model: Any module with such layers in it.
         format: "nf4", "fp4" or "int8", which make bitsandbytes' classes. Or "int4", "mxfp4",
             "nvfp4", "fp8" or "int8" with a blocksize, which make QuantizedLinear.
-        blocksize, nested, symmetric, method: As in `fewbits.quantize`.
+        blocksize: As in `fewbits.quantize`.
+        nested: As in `fewbits.quantize`.
+        symmetric: As in `fewbits.quantize`.
+        method: As in `fewbits.quantize`.
         threshold: For int8, the size from which an input counts as an outlier.
-        compute_dtype, quant_storage: As in Linear4bit.
+        compute_dtype: For nf4 and fp4, the 16-bit dtype that inputs are cast to.
+        quant_storage: For nf4 and fp4, the dtype that holds the codes.
         skip: Layers to keep as floats, as parts of their names, with the shell's wildcards:
             "down_proj", "layers.0". By default, the output head and the layers that a transformers
             model keeps in float32.
@@ -55,6 +60,12 @@ def quantize_model(
 
     Raises:
         ValueError: A pattern matches nothing, or a weight holds NaN or infinity.
+
+    Examples:
+        >>> import torch
+        >>> model = fb.torch.quantize_model(torch.nn.Sequential(torch.nn.Linear(64, 8)))
+        >>> type(model[0]).__name__
+        'Linear4bit'
     """
     _checks.choice("quantize_model: format", format, _selection.MODEL_FORMATS)
     check_options("quantize_model", format, blocksize, nested, symmetric)
@@ -137,6 +148,7 @@ def dequantize_model(model: Model, dtype: torch.dtype | None = None) -> Model:
     """Turns every quantized layer and parameter of `model` back into floats, in place.
 
     Args:
+        model: Any module.
         dtype: Cast the whole model to it. By default the weights get the dtype of the model's
             other parameters.
 
@@ -145,6 +157,12 @@ def dequantize_model(model: Model, dtype: torch.dtype | None = None) -> Model:
 
     Raises:
         ValueError: `model` is a lone layer, which cannot be replaced in place.
+
+    Examples:
+        >>> import torch
+        >>> model = fb.torch.quantize_model(torch.nn.Sequential(torch.nn.Linear(64, 8)))
+        >>> fb.torch.dequantize_model(model)[0].weight.dtype
+        torch.float32
     """
     if isinstance(model, QuantizedModule):
         raise ValueError(

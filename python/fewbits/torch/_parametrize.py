@@ -113,11 +113,23 @@ def quantize_parameter(
     Reading the attribute gives its decoded values. The state_dict has the keys of a 4-bit weight.
 
     Args:
-        format, blocksize, nested, method: As in `fewbits.quantize`.
+        module: Its owner.
+        name: The attribute that holds it.
+        format: As in `fewbits.quantize`.
+        blocksize: As in `fewbits.quantize`.
+        nested: As in `fewbits.quantize`.
+        method: As in `fewbits.quantize`.
 
     Raises:
         TypeError: The attribute is not an nn.Parameter of floats.
         ValueError: It is parametrized already, or holds NaN or infinity.
+
+    Examples:
+        >>> import torch
+        >>> layer = torch.nn.Conv1d(8, 8, 4)
+        >>> fb.torch.quantize_parameter(layer, "weight")
+        >>> "weight.absmax" in layer.state_dict()
+        True
     """
     _checks.choice("quantize_parameter: format", format, FOUR_BIT)
     values = parameter_of(module, name).data

@@ -209,7 +209,8 @@ def _inject(inject: Any, tuner: Any, model: nn.Module, *arguments: Any, **option
     # IA3, OFT and the others would merge into the codes as if they were values.
     for module in filter(_is_plainly_wrapped, model.modules()):
         if isinstance(module.base_layer, QuantizedModule):
-            _extend_merging(type(module))
+            kind: Any = type(module)
+            _extend_merging(kind)
     return result
 
 
@@ -254,6 +255,12 @@ def merge_lora(model: nn.Module, dtype: torch.dtype | None = None) -> nn.Module:
     Raises:
         TypeError: It has no LoRA adapter.
         ValueError: The adapter has already been merged into codes.
+
+    Examples:
+        >>> import peft
+        >>> model = fb.hf.from_pretrained("smol-int4")
+        >>> tuned = peft.get_peft_model(model, peft.LoraConfig(target_modules=["q_proj"]))
+        >>> fb.torch.merge_lora(tuned).save_pretrained("merged")
     """
     lora = sys.modules.get("peft.tuners.lora")
     if lora is None or not any(isinstance(m, lora.LoraLayer) for m in model.modules()):
