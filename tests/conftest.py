@@ -14,6 +14,7 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 def pytest_addoption(parser):
     parser.addoption("--slow", action="store_true", help="also run the tests marked slow")
+    parser.addoption("--hub", action="store_true", help="run the manual's examples on real models")
     parser.addoption(
         "--checkpoints",
         metavar="FOLDER",

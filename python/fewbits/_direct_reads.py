@@ -12,7 +12,7 @@ import types
 from collections.abc import Collection, Iterator
 from typing import Any
 
-# Dotted runs of a layer's name, by model type.
+# Patterns of layers' names, by model type.
 _LISTED = {
     "wo": (
         *("t5", "mt5", "umt5", "longt5", "udop", "pop2piano", "switch_transformers"),

@@ -76,6 +76,8 @@ def test_every_public_class_and_attribute(torch, bnb):
                 absent |= {f"{name}.{k}" for k, at in wanted if k[0] != "_" and not hasattr(at, k)}
     assert absent == EXCEPTIONS
     assert seen > 1000
+    optim = importlib.import_module("fewbits.compat.optim")
+    assert optim.adamw.Optimizer2State is optim.optimizer.Optimizer2State
 
 
 def test_a_subclass_with_an_owner(torch, ft):

@@ -28,9 +28,8 @@ def _is_written(spec):
     return all(getattr(found, field) == getattr(spec, field) for field in fields)
 
 
-def _tuned(key, spec):
-    backends = ["CPU"] if key in ("nf4", "fp4", "int8") else []
-    return ", ".join([*backends, *["CUDA"] * (spec.codes != "table")])
+def _tuned(spec):
+    return {"table": "", "e4m3": "CUDA"}.get(spec.codes, "CPU, CUDA")
 
 
 def _row(key, spec):
@@ -50,7 +49,7 @@ def _row(key, spec):
         written,
         f"{in_file:.2f}",
         f"{in_memory:.2f}",
-        _tuned(key, spec),
+        _tuned(spec),
     ]
 
 

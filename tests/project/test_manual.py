@@ -1,6 +1,7 @@
 """The manual's examples run, and its links lead somewhere.
 
 A page's Python blocks run in order, in one namespace, but for those marked <!-- not run: why -->.
+Where they name a model on the Hub, they get a tiny one, unless --hub is given.
 """
 
 import pathlib
@@ -13,7 +14,7 @@ from children import run
 
 ROOT = pathlib.Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-OPTIONAL = ("torch", "jax", "optax", "transformers", "peft")
+OPTIONAL = ("torch", "jax", "optax", "transformers", "peft", "trl", "datasets")
 
 
 def _examples(page):
@@ -23,11 +24,13 @@ def _examples(page):
 
 
 @pytest.mark.parametrize("page", [p for p in PAGES if _examples(p)], ids=lambda page: page.name)
-def test_examples(page, need, tmp_path):
+def test_examples(page, need, tmp_path, request):
     script = _examples(page)
     for name in OPTIONAL:
         if re.search(rf"^(import|from) (fewbits\.)?{name}\b", script, re.MULTILINE):
             need(name)
+    if "HuggingFaceTB/" in script and not request.config.getoption("--hub"):
+        request.getfixturevalue("stand_in_model")
     (tmp_path / "example.py").write_text(script, encoding="utf-8")
     done = run("example.py", folder=tmp_path)
     assert done.returncode == 0, done.stderr

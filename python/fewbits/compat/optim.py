@@ -220,6 +220,7 @@ def _publish_all() -> None:
         base = Optimizer2State if family in _TWO_STATES else Optimizer1State
         body = {"__module__": f"{_PACKAGE}.{family}", "__doc__": ours.__doc__}
         _publish(family, type(name, (ours, base), body))
+        _publish(family, base)
 
 
 _publish_all()
