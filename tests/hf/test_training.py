@@ -66,6 +66,15 @@ def test_each_family(tuned, compare, name):
     compare(tuned(name))
 
 
+def test_layers_of_a_subclass_keep_their_adapters(tuned, compare):
+    """FSDP2 gives each layer that it shards a class of its own."""
+    models = tuned()
+    for layer in models[0].get_base_model().model.layers:
+        for module in (layer, layer.mlp):
+            module.__class__ = type(type(module).__name__, (type(module),), {})
+    compare(models)
+
+
 @pytest.mark.parametrize(
     "options",
     [

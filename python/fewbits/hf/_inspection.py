@@ -114,17 +114,20 @@ def split_adapters(layer: Any) -> tuple[Any, list[Adapter] | None]:
     return base, adapters
 
 
+def _is_branch(module: object) -> bool:
+    return isinstance(module, _CONTAINERS) or type(module).__module__.startswith("transformers")
+
+
 def twin_of(module: Any, configs: dict[int, Any] | None = None) -> Any:
     """A copy that shares all tensors and leaves, and can be changed without the user's noticing."""
     configs = {} if configs is None else configs
-    if not isinstance(module, _CONTAINERS) and not type(module).__module__.startswith(
-        "transformers"
-    ):
-        return module
     twin = object.__new__(type(module))
     own = vars(twin)
     own.update(vars(module), _buffers=dict(module._buffers))
-    own["_modules"] = {name: twin_of(child, configs) for name, child in module._modules.items()}
+    own["_modules"] = {
+        name: twin_of(child, configs) if _is_branch(child) else child
+        for name, child in module._modules.items()
+    }
     for hooks in ("_forward_hooks", "_forward_pre_hooks"):
         own[hooks] = collections.OrderedDict()
     if "forward" in own and getattr(own["forward"], "__self__", None) is module:

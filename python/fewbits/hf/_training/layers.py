@@ -160,7 +160,8 @@ def _check(layer: Any, own: Callable[..., Any], x: Tensor, dtype: torch.dtype) -
     try:
         twin, draws = twin_of(layer), torch.Generator().manual_seed(0)
         twin.training = False
-        for module in (twin.self_attn, twin.mlp):
+        for name in ("self_attn", "mlp"):
+            module = twin._modules[name] = twin_of(twin._modules[name])
             module.training = False
             module._modules.update({n: split_adapters(m)[0] for n, m in module._modules.items()})
         twin.self_attn.config._attn_implementation_internal = "eager"
