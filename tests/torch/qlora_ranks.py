@@ -19,6 +19,7 @@ KINDS = [
     {"format": "int8"},
     {"format": "int4", "symmetric": False},
     {"format": "nvfp4"},
+    {"parameter": True},  # as experts are held
 ]
 # Older releases shard only floats.
 SHARDED_KINDS = KINDS if torch.__version__ >= "2.13" else KINDS[:2]
@@ -39,6 +40,10 @@ def network(kind, seed=0):
     model = torch.nn.Sequential(Adapted(), Adapted())
     if kind.get("quant_storage") == torch.bfloat16:
         model.bfloat16()
+    if kind.get("parameter"):
+        for layer in model:
+            ft.quantize_parameter(layer.base, "weight")
+        return model
     return ft.quantize_model(model, skip=["down", "up"], **kind)
 
 
@@ -112,7 +117,7 @@ def checkpoint(model, optimizer):
 def fsdp_trains_and_resumes():
     for number, kind in enumerate(SHARDED_KINDS):
         model, folder = sharded(kind), f"{FOLDER}/{number}"
-        codes = model[0].base.weight
+        codes = next(p for p in model[0].base.parameters() if p.ndim == 2)
         assert codes.to_local().numel() * 2 == codes.numel()
         optimizer = adamw(model)
         train(model, optimizer, range(2))

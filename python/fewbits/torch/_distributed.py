@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -17,10 +18,12 @@ from fewbits.torch._weights import has_codes
 def extend() -> None:
     if torch.distributed.is_available():
         wrap(torch.nn.parallel.distributed, "_sync_module_states", _synchronize)
-        when_imported(
-            "torch.distributed.checkpoint.state_dict",
-            lambda module: wrap(module, "_load_model_state_dict", _load),
-        )
+        when_imported("torch.distributed.checkpoint.state_dict", _extend_checkpoints)
+
+
+def _extend_checkpoints(module: ModuleType) -> None:
+    wrap(module, "_get_fqns", _names)
+    wrap(module, "_load_model_state_dict", _load)
 
 
 def _synchronize(synchronize: Any, *arguments: Any, **options: Any) -> None:
@@ -40,6 +43,20 @@ def _synchronize(synchronize: Any, *arguments: Any, **options: Any) -> None:
     utilities._sync_params_and_buffers(
         given["process_group"], scales, given["broadcast_bucket_size"], given["src"]
     )
+
+
+def _names(names: Any, model: Any, name: str, *arguments: Any, **options: Any) -> Any:
+    """It follows a key as a chain of attributes, which would decode a quantized parameter."""
+    steps, owner = name.split("."), model
+    for at, step in enumerate(steps):
+        is_codes = step == "parametrizations" and steps[at + 2 :] == ["original"]
+        own = steps[at + 1 : at + 2] if is_codes else steps[at:]
+        if _parametrize.decoder_of(owner, own[0]):
+            found = names(model, ".".join([*steps[:at], "parametrizations"]), *arguments, **options)
+            return {each.removesuffix("parametrizations") + ".".join(own) for each in found}
+        if not isinstance(owner := getattr(owner, step, None), torch.nn.Module):
+            break
+    return names(model, name, *arguments, **options)
 
 
 def _load(load: Any, model: Any, entries: dict[str, Any], info: Any) -> Any:
