@@ -2,6 +2,7 @@
 
 import copy
 
+import fewbits as fb
 import pytest
 import small_models
 from children import run
@@ -204,22 +205,29 @@ def test_preparing_for_training(torch, peft, load):
     assert any(g.any() for g in gradients(adapt(torch, peft, model).train()).values())
 
 
-@pytest.mark.parametrize("name", ["SFT", "DPO"])
-def test_trl(peft, need, transformers, folder, load, torch_device, tmp_path, name):
+@pytest.mark.parametrize(("name", "head"), [("SFT", "int8"), ("DPO", "int4")])
+def test_trl(torch, ft, peft, need, transformers, folder, load, torch_device, tmp_path, name, head):
+    """With a quantized head, as GGUF and MLX models have."""
     trl, datasets = need("trl"), need("datasets")
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder("llama"))
     tokenizer.add_special_tokens({"eos_token": "\x02", "pad_token": "\x03"})
     row = {"prompt": "one two", "chosen": " three", "rejected": " ten"}
     rows = [{"text": "one two three"} if name == "SFT" else row] * 4
     options = {"max_steps": 2, "use_cpu": torch_device == "cpu", "bf16": False, "report_to": []}
-    trainer = getattr(trl, f"{name}Trainer")(
-        load("int4")[0],
-        args=getattr(trl, f"{name}Config")(tmp_path, per_device_train_batch_size=2, **options),
-        train_dataset=datasets.Dataset.from_list(rows),
-        processing_class=tokenizer,
-        peft_config=peft.LoraConfig(r=4, target_modules=["q_proj", "v_proj"]),
-    )
-    assert trainer.train().training_loss > 0
+    model, losses = load("int4")[0], []
+    model.lm_head = ft.QuantizedLinear(fb.quantize(model.lm_head.weight, head, blocksize=32))
+    for each in (ft.dequantize_model(copy.deepcopy(model)), model):
+        torch.manual_seed(0)
+        trainer = getattr(trl, f"{name}Trainer")(
+            each,
+            args=getattr(trl, f"{name}Config")(tmp_path, learning_rate=0.01, **options),
+            train_dataset=datasets.Dataset.from_list(rows),
+            processing_class=tokenizer,
+            peft_config=peft.LoraConfig(r=4, target_modules=["q_proj", "v_proj"]),
+        )
+        losses.append(trainer.train().training_loss)
+    assert losses[1] == pytest.approx(losses[0], rel=1e-3)
+    assert isinstance(model.lm_head, ft.QuantizedLinear)
     assert all(p.any() for key, p in trainer.model.named_parameters() if "lora_B.default" in key)
 
 

@@ -10,7 +10,9 @@ from fewbits import _patches
 
 def install() -> None:
     _patches.when_imported("transformers.quantizers.base", _extend)
-    _patches.watch("peft")  # which imports bitsandbytes, and so fewbits.torch, which extends it
+    # These may import bitsandbytes, and so fewbits.torch, which extends them.
+    _patches.watch("peft")
+    _patches.watch("trl.trainer.utils")
 
 
 def _extend(module: ModuleType) -> None:

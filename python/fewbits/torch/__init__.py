@@ -5,7 +5,7 @@ from types import ModuleType, SimpleNamespace
 
 from fewbits import _patches
 from fewbits._arrays import torch_adapter
-from fewbits.torch import _distributed, _functions, _operators, _peft  # noqa: F401 (registers the operators)
+from fewbits.torch import _distributed, _functions, _operators, _peft, _trl  # noqa: F401 (registers the operators)
 from fewbits.torch._bitsandbytes.embedding import (
     Embedding,
     Embedding4bit,
@@ -53,6 +53,7 @@ __all__ = [
 
 torch_adapter.ADAPTER.operations = SimpleNamespace(multiply=_functions.take_over)
 _patches.when_imported("peft", _peft.extend)
+_patches.when_imported("trl.trainer.utils", _trl.extend)
 _distributed.extend()
 
 

@@ -44,7 +44,8 @@ def extend(peft: ModuleType) -> None:
             wrap(lora.LoraLayer, name, _initialize)
     for kind in (lora.Linear, lora.Embedding):
         _extend_merging(kind)
-    wrap(importlib.import_module("peft.utils.other").AuxiliaryTrainingWrapper, "__init__", _train)
+    if hasattr(other := importlib.import_module("peft.utils.other"), "AuxiliaryTrainingWrapper"):
+        wrap(other.AuxiliaryTrainingWrapper, "__init__", _train)
     if hasattr(lora, "ParamWrapper"):
         wrap(lora.ParamWrapper, "_activate_lora", _activate)
         wrap(lora.ParamWrapper, "merge", _merge_parameter)
