@@ -76,9 +76,10 @@ def patterns_to_keep(model: Any, llm_int8: bool) -> list[str]:
     return [pattern for pattern in patterns_in(model) if pattern not in running]
 
 
-def inspected(model: Any) -> set[Any]:
-    """The modules of an nn.Module whose weight is read by a `forward` of no known library."""
-    found, read = set(), {kind: _read_by(kind) for kind in set(map(type, model.modules()))}
+def inspected(model: Any, trusted: tuple[str, ...] = _LIBRARIES) -> set[Any]:
+    """The modules of an nn.Module whose weight is read by a `forward` of no trusted library."""
+    kinds = set(map(type, model.modules()))
+    found, read = set(), {kind: _read_by(kind, trusted) for kind in kinds}
     for parent in model.modules():
         if names := read[type(parent)]:
             for path, module in parent.named_modules():
@@ -86,15 +87,22 @@ def inspected(model: Any) -> set[Any]:
                 last = next((step for step in reversed(path.split(".")) if not step.isdigit()), "")
                 if last in names:
                     found.add(module)
+            for getter in names & {"get_input_embeddings", "get_output_embeddings"}:
+                found.add(getattr(parent, getter, lambda: None)())
     return found
 
 
-def _read_by(kind: type) -> frozenset[str]:
+def suspected(model: Any) -> set[Any]:
+    """Also those that transformers' code may read, since the list has no embeddings or heads."""
+    return inspected(model, tuple(name for name in _LIBRARIES if name != "transformers."))
+
+
+def _read_by(kind: type, trusted: tuple[str, ...]) -> frozenset[str]:
     """The names that come just before `.weight`, in `forward` and in the methods that it uses."""
     names, waiting, seen = set(), ["forward"], set()
     while waiting:
         seen.add(method := waiting.pop())
-        for code in _code_of(kind, method):
+        for code in _code_of(kind, method, trusted):
             loads = list(_attribute_loads(code))
             waiting += {name for name in loads if name and name not in seen}
             if not _GUARDS.isdisjoint(loads):
@@ -105,12 +113,12 @@ def _read_by(kind: type) -> frozenset[str]:
     return frozenset(names)
 
 
-def _code_of(kind: type, method: str) -> Iterator[types.CodeType]:
+def _code_of(kind: type, method: str, trusted: tuple[str, ...]) -> Iterator[types.CodeType]:
     """Of every base that defines it, with the functions and comprehensions inside."""
     for base in kind.__mro__:
         function = vars(base).get(method)
         function = getattr(function, "fget", function)
-        if inspect.isfunction(function) and not f"{base.__module__}.".startswith(_LIBRARIES):
+        if inspect.isfunction(function) and not f"{base.__module__}.".startswith(trusted):
             codes = [getattr(inspect.unwrap(function), "__code__", function.__code__)]
             for code in codes:
                 codes += [each for each in code.co_consts if isinstance(each, types.CodeType)]

@@ -20,13 +20,17 @@ from fewbits._files.reader import Entry
 from fewbits._formats.catalog import CATALOG
 from fewbits._formats.layout import BLOCK_STEP, FORMATS, FOUR_BIT, default_blocksize
 
-MODEL_FORMATS = tuple(format for format in FORMATS if format != "dynamic8")
+MODEL_FORMATS = tuple(format for format in FORMATS if format != "dynamic8")  # of quantize_model
+MIXED_VERSION = 3  # of a saved config whose weights may be any matrices, each in its own format
 
-EXPERTS = "experts, which bitsandbytes cannot load quantized (fewbits.hf can)"
+EXPERTS = "experts, which bitsandbytes cannot load quantized (fewbits.hf can: see --experts)"
 NOT_MATRICES = "norms, biases and others that are not a layer's matrix"
+
+LAYER_CHOICES = ("format", "blocksize", "nested", "symmetric")
 
 _FLOATS = ("F32", "F16", "BF16")
 _SMALLEST_SIDE = 8
+_MIXED_INT8_BLOCK = 128
 
 _EMBEDDING = re.compile(
     r".*emb(ed(ding)?s?)?([_\d].*)?|w[tp]e|shared|.*relative_attention_bias|.*codebook.*"
@@ -75,6 +79,20 @@ class Recipe:
     def is_bitsandbytes(self) -> bool:
         """Whether its layers are bitsandbytes' classes, and not QuantizedLinear."""
         return self.format in FOUR_BIT or (self.format == "int8" and not self.blocksize)
+
+    @property
+    def bits(self) -> int:
+        return CATALOG[self.format].bits
+
+    def in_a_mix(self) -> Recipe:
+        """For a model that is not bitsandbytes'. It has no LLM.int8, and searches where it can."""
+        size = self.blocksize or (_MIXED_INT8_BLOCK if self.format == "int8" else None)
+        method = self.method if self.bits == 4 else "absmax"
+        return dataclasses.replace(self, blocksize=size, method=method)
+
+    def to_choices(self) -> dict[str, Any]:
+        """The arguments of FewbitsConfig that decide a weight's layout."""
+        return {name: getattr(self, name) for name in LAYER_CHOICES}
 
     def options(self, cols: int) -> dict[str, Any]:
         """Those of `quantize` that follow the format, for a weight of so many columns."""
@@ -139,6 +157,42 @@ def is_head(layer: str) -> bool:
     steps = layer.split(".")
     is_repeated = any(step.isdigit() for step in steps)
     return "lm_head" in layer or (not is_repeated and (steps[-1] in _HEADS or "pooler" in steps))
+
+
+def is_expert(name: str) -> bool:
+    return bool(_EXPERT.fullmatch(name.rpartition(".")[0]))
+
+
+def is_embedding(layer: str) -> bool:
+    named = [step for step in layer.split(".") if not step.isdigit()]
+    return bool(named and _EMBEDDING.fullmatch(named[-1]))
+
+
+def recipe_for(
+    names: Collection[str], usual: Recipe, layers: Mapping[str, Mapping[str, Any]]
+) -> Recipe:
+    """For a weight in a mix. The last pattern of `layers` that matches any of its names decides."""
+    for pattern in reversed(list(layers)):
+        if any(matches(name, pattern) for name in names):
+            return dataclasses.replace(usual, **layers[pattern]).in_a_mix()
+    return usual.in_a_mix()
+
+
+def vocabulary_weights(model: Any) -> dict[str, set[str]]:
+    """A transformers model's token embeddings and head, with all the names that each is tied to."""
+    try:
+        modules = model.get_input_embeddings(), model.get_output_embeddings()
+    except (NotImplementedError, AttributeError):  # it takes no tokens
+        return {}
+    wanted = {id(getattr(module, "weight", None)) for module in modules}
+    parameters = model.named_parameters(remove_duplicate=False)
+    groups = {name: {name} for name, each in parameters if id(each) in wanted and each.ndim == 2}
+    # While transformers loads a model it has yet to tie its weights.
+    for twin, owner in (getattr(model, "all_tied_weights_keys", None) or {}).items():
+        if twin in groups or owner in groups:
+            group = groups.get(twin, {twin}) | groups.get(owner, {owner})
+            groups |= dict.fromkeys(sorted(group), group)
+    return groups
 
 
 def is_router(layer: str) -> bool:
@@ -228,6 +282,7 @@ class Architecture:
         self.types = {kind for kind in _settings(config, "model_type") if isinstance(kind, str)}
         if config and "_diffusers_version" in config:
             self.types.add("diffusers")
+        self._vocabularies = {n for n in _settings(config, "vocab_size") if isinstance(n, int)}
         self._read_directly = _direct_reads.listed(self.types)
 
     def require_loadable(self) -> None:
@@ -239,13 +294,24 @@ class Architecture:
         layer = name.removesuffix(".weight").rpartition(".")[2]
         return layer in _CONV1D_LAYERS and bool(self.types & _CONV1D_MODELS)
 
-    def reason_to_keep(self, name: str, entry: Entry, skip: Sequence[str]) -> str | None:
+    def is_vocabulary(self, name: str, entry: Entry) -> bool:
+        """Whether it is a table of tokens, or the head that scores them."""
+        layer, _, last = name.rpartition(".")
+        is_named = last == "weight" and (is_head(layer) or is_embedding(layer))
+        if not is_named or len(entry.shape) != 2:
+            return False
+        return entry.shape[0] in self._vocabularies or not self._vocabularies
+
+    def reason_to_keep(
+        self, name: str, entry: Entry, skip: Sequence[str], *, embeddings: bool, experts: bool
+    ) -> str | None:
         """Why the tensor stays as it is, or None if it is to be quantized."""
         layer, _, last = name.rpartition(".")
         steps = layer.split(".")
-        if _EXPERT.fullmatch(layer) and self.types and len(entry.shape) > 1:
+        if is_expert(name) and self.types and len(entry.shape) > 1 and not experts:
             return EXPERTS
-        if len(entry.shape) != 2 or last != "weight":
+        is_stack = experts and is_expert(name) and len(entry.shape) == 3 and "bias" not in last
+        if not is_stack and (len(entry.shape) != 2 or last != "weight"):
             return NOT_MATRICES
         if entry.dtype not in _FLOATS:
             return f"of dtype {entry.dtype}"
@@ -254,16 +320,16 @@ class Architecture:
                 return f"matching --skip {pattern}"
         if any(matches(name, pattern) for pattern in _ADAPTERS):
             return "adapters"
-        if is_head(layer):
+        is_wanted = embeddings and self.is_vocabulary(name, entry)
+        if is_head(layer) and not is_wanted:
             return "output heads"
-        named = [step for step in steps if not step.isdigit()]
-        if named and _EMBEDDING.fullmatch(named[-1]):
+        if is_embedding(layer) and not is_wanted:
             return "embeddings"
         if is_router(layer):
             return "routers"
-        if min(entry.shape) < _SMALLEST_SIDE:
+        if min(entry.shape[-2:]) < _SMALLEST_SIDE:
             return "too small to gain"
-        if self.types and len(named) == len(steps):
+        if self.types and not is_wanted and not any(step.isdigit() for step in steps):
             return "outside the repeated layers"
         for pattern, types in _FLOAT_LAYERS.items():
             if self.types & types and matches(name, pattern):

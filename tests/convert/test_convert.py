@@ -15,7 +15,7 @@ from fewbits._cli import main
 from fewbits._convert import destination, source
 from fewbits._files.reader import Checkpoint
 from reference import BFLOAT16, gaussian
-from small_models import TEXT, distance, logits, model_class
+from small_models import distance, logits, model_class
 
 LINEAR = [f"model.layers.{i}.{name}.weight" for i in (0, 1, 10) for name in ("q_proj", "up_proj")]
 OTHERS = {
@@ -40,21 +40,6 @@ def model(tmp_path):
     (folder / "tokenizer.json").write_text("{}")
     (folder / "pytorch_model.bin").write_text("the same weights again")
     return folder
-
-
-@pytest.fixture
-def run(capsys):
-    """Returns what the command printed. With `fails`, it must fail with that in its message."""
-
-    def run(*arguments, fails=None):
-        capsys.readouterr()
-        status = main([str(argument) for argument in arguments])
-        out, err = capsys.readouterr()
-        assert status == (1 if fails else 0), err
-        assert (fails or "") in err
-        return out
-
-    return run
 
 
 def names(folder):
@@ -97,7 +82,7 @@ def test_the_report(run, model, tmp_path):
         assert words in out
     assert "matching --skip layers.1\n" in out
     original, q = fb.load(model), fb.load(tmp_path / "q")
-    percent, name = out.splitlines()[-3].split()
+    percent, name = out.splitlines()[-4].split()
     error = reference.relative_error(
         fb.dequantize(q[name], dtype="float32"), original[name].astype(np.float64)
     )
@@ -325,47 +310,3 @@ def test_bitsandbytes_loads_it(run, transformers, bnb, need, tmp_path, kind, fla
     )
     assert 0 < distance(logits(model), expected) < 0.2
     assert transformers.AutoTokenizer.from_pretrained(tmp_path / "q") is not None
-
-
-@pytest.mark.parametrize("kind", ["llama", "gpt2", "bert", "t5"])
-def test_calibration(run, transformers, torch_device, tmp_path, kind):
-    expected = logits(small_models.save(kind, tmp_path / "source"))
-    (tmp_path / "text").write_text(TEXT[:999], "utf-16")
-
-    def error(*flags):
-        out = run("quantize", tmp_path / "source", tmp_path / "q", "--nested", "--force", *flags)
-        assert "without calibration" not in out
-        run("dequantize", tmp_path / "q", tmp_path / "back", "--force")
-        return distance(logits(model_class(kind).from_pretrained(tmp_path / "back")), expected)
-
-    calibrated = error("--calibrate", tmp_path / "text", "--device", torch_device)
-    assert calibrated < 0.9 * error("--method", "search")
-    (tmp_path / "text").write_text("Too short.")
-    run(
-        "quantize",
-        tmp_path / "source",
-        tmp_path / "c",
-        "--calibrate",
-        tmp_path / "text",
-        fails="10",
-    )
-
-
-@pytest.mark.parametrize("format", ["nf4", "fp4"])
-def test_error_feedback(torch, need, format):
-    gptq = need("fewbits._convert.gptq")
-    w = torch.from_numpy(
-        gaussian((33, 131))
-    )  # blocks straddle rows, and the last byte is half full
-    w[4:6] = 0
-    x = torch.from_numpy(gaussian((2000, 20), seed=1) @ gaussian((20, 131), seed=2))
-    x[:, 7] = 0
-
-    def error(q):
-        return float(((fb.dequantize(q) - w) @ x.T).norm())
-
-    q = gptq.quantize(w, x.T @ x / len(x), len(x), format)
-    assert error(q) < 0.5 * error(fb.quantize(w, format, method="search"))
-    assert q.codes[-1, 0] & 15 == (7 if format == "nf4" else 0)
-    assert distance(fb.dequantize(q), w) < 0.2
-    assert distance(fb.dequantize(gptq.quantize(w, torch.zeros(131, 131), 1, format)), w) < 0.12

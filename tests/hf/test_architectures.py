@@ -3,6 +3,7 @@
 import copy
 
 import pytest
+import small_models
 from fewbits._cli import main
 
 # Each config takes those of these that it has.
@@ -86,10 +87,24 @@ def test_what_converts_runs(torch, transformers, ft, need, error, tmp_path, kind
         models["the command"] = hf.from_pretrained(tmp_path / "q", type(model))
         models["quantize_model"].save_pretrained(tmp_path / "saved")
         models["saved"] = hf.from_pretrained(tmp_path / "saved", type(model))
+        sizing = ["--size", f"{(tmp_path / 'q' / 'model.safetensors').stat().st_size}B"]
+        if "input_ids" in inputs:
+            small_models.save_tokenizer(tmp_path / "floats", SIZES["vocab_size"])
+            (tmp_path / "text").write_text(small_models.TEXT[:60].upper())
+            sizing += ["--calibrate", str(tmp_path / "text")]
+            everything = hf.FewbitsConfig(embeddings=True, calibration=inputs["input_ids"])
+            load = type(model).from_pretrained
+            load(tmp_path / "floats", quantization_config=everything).save_pretrained(
+                tmp_path / "e"
+            )
+            models["embeddings"] = load(tmp_path / "e")
+        assert main(["quantize", str(tmp_path / "floats"), str(tmp_path / "sized"), *sizing]) == 0
+        models["--size"] = hf.from_pretrained(tmp_path / "sized", type(model))
     with torch.no_grad():
         expected = model(**inputs)[0]
         for route, quantized in models.items():
-            assert any(isinstance(m, ft.Linear4bit) for m in quantized.modules()), route
+            layer = ft.QuantizedLinear if route in ("--size", "embeddings") else ft.Linear4bit
+            assert any(isinstance(m, layer) for m in quantized.modules()), route
             assert error(quantized(**inputs)[0], expected) < 0.3, route
             assert quantized.train()(**inputs)[0].isfinite().all(), route
 

@@ -210,7 +210,12 @@ def test_a_damaged_checkpoint_is_refused(load, need, tmp_path, dropped, message)
 @pytest.mark.parametrize(
     ("options", "error"),
     [
-        ({"format": "dynamic8"}, ValueError),
+        ({"format": "q4_k"}, ValueError),
+        ({"layers": {"mlp": "int3"}}, ValueError),
+        ({"layers": {"mlp": {"bits": 8}}}, ValueError),
+        ({"layers": {"mlp": {"format": "int8", "nested": True}}}, ValueError),
+        ({"layers": ["mlp"]}, TypeError),
+        ({"format": "int8", "calibration": "text"}, ValueError),
         ({"blocksize": 48}, ValueError),
         ({"format": "int8", "nested": True}, ValueError),
         ({"calibration": "text", "method": "absmax"}, ValueError),

@@ -27,6 +27,7 @@ def check_round_trip(hf, model, folder, format):
         ("llama", "int4", {"symmetric": False, "method": "search"}),
         ("llama", "int8", {"blocksize": 64}),
         ("gpt2", "fp8", {}),
+        ("llama", "dynamic8", {"nested": True}),
         ("qwen3_moe", "nvfp4", {}),
         ("gpt_oss", "mxfp4", {}),
     ],

@@ -39,7 +39,6 @@ def model_class(kind):
 
 def save(kind, folder, **options):
     """Returns the model. Its tokenizer has a token for each ASCII character."""
-    import tokenizers
     import torch
     import transformers
 
@@ -51,10 +50,17 @@ def save(kind, folder, **options):
         if name.endswith("bias"):
             torch.nn.init.normal_(parameter, std=0.02)
     model.save_pretrained(folder, **options)
-    letters = tokenizers.models.BPE({chr(code): code for code in range(VOCABULARY)}, [])
+    save_tokenizer(folder)
+    return model
+
+
+def save_tokenizer(folder, size=VOCABULARY):
+    import tokenizers
+    import transformers
+
+    letters = tokenizers.models.BPE({chr(code): code for code in range(size)}, [])
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizers.Tokenizer(letters))
     tokenizer.save_pretrained(folder)
-    return model
 
 
 def token_ids(device="cpu"):

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from fewbits._cli import _paths
 from fewbits._cli._sizes import size
-from fewbits._convert import models
+from fewbits._convert import decoding
 from fewbits._convert.destination import is_single_file
 from fewbits._convert.source import Source
 from fewbits._dtypes import FLOAT_NAMES
@@ -29,7 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> int:
     source = _paths.source(options)
     target, add_files = options.destination, functools.partial(_add_tokenizer, source, options)
-    count, nbytes = models.dequantize(source, target, options.dtype, options.force, add_files)
+    count, nbytes = decoding.dequantize(source, target, options.dtype, options.force, add_files)
     print(
         f"{options.destination}: {size(source.nbytes)} -> {size(nbytes)}, {count} weights decoded"
     )

@@ -1,7 +1,7 @@
-"""Quantize a model's linear layers, one tensor at a time.
+"""Quantize a model's linear layers, or make the best model that fits a size.
 
-The result is a folder that transformers loads with bitsandbytes or with fewbits. int4, fp8, mxfp4
-and nvfp4 are written as compressed-tensors instead.
+The result is a checkpoint of bitsandbytes, of compressed-tensors or of fewbits.hf, whichever can
+hold it. The last line printed says what loads it.
 """
 
 from __future__ import annotations
@@ -14,24 +14,40 @@ from pathlib import Path
 
 from fewbits import _selection
 from fewbits._cli import _paths
-from fewbits._cli._sizes import size
-from fewbits._convert import models
+from fewbits._cli._sizes import parsed, size
+from fewbits._convert.conversion import Conversion, Outcome, Request
 from fewbits._convert.source import Source
 from fewbits._errors import printable
-from fewbits._formats.layout import FOUR_BIT, check_options
+from fewbits._formats.layout import FORMATS, check_options
 
 _WORST_SHOWN = 5
 _NAMES_SHOWN = 6
+_READERS = {
+    "bitsandbytes": "a bitsandbytes checkpoint, for transformers with bitsandbytes or fewbits.hf",
+    "diffusers": "a bitsandbytes checkpoint, for diffusers with bitsandbytes or `fewbits run`",
+    "compressed-tensors": "a compressed-tensors checkpoint, for fewbits.hf, vLLM and transformers",
+    "fewbits": "a checkpoint that only fewbits.hf can load: import that before from_pretrained",
+    "tensors": "tensors without a config, for fewbits.load",
+}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     _paths.add_arguments(parser)
     parser.add_argument(
-        "--format", choices=_selection.MODEL_FORMATS, default="nf4", help="default: nf4"
+        "--size",
+        type=parsed,
+        help="choose each layer's format so that the tensors fit, such as 90MB, 4.5GB or 6GiB; "
+        "implies --embeddings and --experts",
     )
+    parser.add_argument("--dry-run", action="store_true", help="print the plan and write nothing")
+    parser.add_argument("--format", choices=FORMATS, help="default: nf4")
     parser.add_argument("--blocksize", type=int, help="how many weights share a scale")
     parser.add_argument("--zero-points", action="store_true", help="make int4 asymmetric")
     parser.add_argument("--nested", action="store_true", help="quantize the scales too")
+    parser.add_argument(
+        "--embeddings", action="store_true", help="quantize the token embeddings and the head too"
+    )
+    parser.add_argument("--experts", action="store_true", help="quantize experts too")
     parser.add_argument(
         "--method",
         choices=("absmax", "search"),
@@ -54,49 +70,81 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    method = options.method or ("search" if options.calibrate else "absmax")
-    if options.calibrate and method != "search":
-        raise ValueError("--calibrate searches, so it rules out --method absmax")
-    if options.format not in FOUR_BIT and (options.nested or options.calibrate):
-        raise ValueError(f"--nested and --calibrate are for nf4 and fp4, not {options.format}")
-    if options.format in ("int8", "fp8") and method == "search":
-        raise ValueError(f"--method search is for the 4-bit formats, not {options.format}")
-    if options.format != "int4" and options.zero_points:
-        raise ValueError(f"--zero-points is for int4, not {options.format}")
-    if options.format == "int8" and options.blocksize is not None:
-        raise ValueError(
-            "--format int8 is bitsandbytes', with a scale for each row: no --blocksize"
-        )
-    blocksize = check_options(
-        "--blocksize", options.format, options.blocksize, options.nested, True
-    )
     if options.device != "cpu" and not options.calibrate:
         raise ValueError("--device is only used by --calibrate")
-    recipe = models.Recipe(
-        options.format,
-        options.nested,
-        method,
-        blocksize,
-        symmetric=not options.zero_points,
-        skip=options.skip,
+    request = Request(
+        _recipe(options),
+        options.skip,
+        embeddings=options.embeddings or bool(options.size),
+        experts=options.experts or bool(options.size),
+        size=options.size,
         calibration=options.calibrate,
         device=options.device,
     )
     source = _paths.source(options)
-    outcome = models.quantize(source, options.destination, recipe, options.force)
-    _report(source, outcome, options)
-    if models.writes_compressed_tensors(source, recipe):
-        print("It is a compressed-tensors checkpoint, for fewbits.hf, vLLM and transformers.")
+    conversion = Conversion(source, request)
+    outcome = None if options.dry_run else conversion.write(options.destination, options.force)
+    _report_plan(source, conversion, outcome, options)
+    _report_kept(source, conversion.kept)
+    if outcome:
+        _report_errors(outcome)
+    is_diffusers = conversion.kind == "bitsandbytes" and source.weights_name != "model"
+    readers = _READERS["diffusers" if is_diffusers else conversion.kind]
+    print(f"It is {readers}." if outcome else f"Nothing was written. It would be {readers}.")
     return 0
 
 
-def _report(source: Source, outcome: models.Outcome, options: argparse.Namespace) -> None:
-    print(
-        f"{options.destination}: {size(source.nbytes)} -> {size(outcome.nbytes)} "
-        f"({outcome.nbytes / source.nbytes:.0%}), {len(outcome.errors)} weights in {options.format}"
+def _recipe(options: argparse.Namespace) -> _selection.Recipe:
+    for flag in ("format", "blocksize", "nested", "zero_points") if options.size else ():
+        if getattr(options, flag) not in (None, False):
+            raise ValueError(f"--size chooses the formats: leave --{flag.replace('_', '-')} out")
+    format = options.format or "nf4"
+    method = options.method or ("search" if options.calibrate or options.size else "absmax")
+    if options.calibrate and method != "search":
+        raise ValueError("--calibrate searches, so it rules out --method absmax")
+    if options.nested and format not in ("nf4", "fp4", "dynamic8"):
+        raise ValueError(f"--nested is for nf4, fp4 and dynamic8, not {format}")
+    if method == "search" and _selection.Recipe(format).bits != 4:
+        raise ValueError(f"--calibrate and --method search are for 4-bit formats, not {format}")
+    if format != "int4" and options.zero_points:
+        raise ValueError(f"--zero-points is for int4, not {format}")
+    blocksize = check_options("--blocksize", format, options.blocksize, options.nested, True)
+    return _selection.Recipe(
+        format, options.nested, method, blocksize, symmetric=not options.zero_points
     )
+
+
+def _report_plan(
+    source: Source, conversion: Conversion, outcome: Outcome | None, options: argparse.Namespace
+) -> None:
+    """A dry run names every weight."""
+    recipes, is_listed = conversion.recipes, options.dry_run or options.size
+    sizes = {w.name: conversion.nbytes_of(w) for w in conversion.weights} if is_listed else {}
+    kept = sum(source.tensors.entries[name].nbytes for name in conversion.kept)
+    nbytes = outcome.nbytes if outcome else kept + sum(sizes.values())
+    formats = " and ".join(sorted({recipe.format for recipe in recipes.values()}))
+    print(
+        f"{options.destination}: {size(source.nbytes)} -> {size(nbytes)} "
+        f"({nbytes / source.nbytes:.0%}), {len(recipes)} weights in {formats}"
+    )
+    by_label = collections.defaultdict(list)
+    for name in sorted(sizes, key=lambda name: re.sub(r"\d+", lambda n: n[0].zfill(12), name)):
+        by_label[_label(recipes[name])].append(name)
+    for label, names in sorted(by_label.items()):
+        print(f"  {len(names):5} {size(sum(sizes[name] for name in names)):>9}  {label}")
+        for line in map(printable, names) if options.dry_run else [_some(names)]:
+            print(f"{'':19}{line}")
+
+
+def _label(recipe: _selection.Recipe) -> str:
+    block = f" in blocks of {recipe.blocksize}" if recipe.blocksize else ""
+    extras = ", nested" * recipe.nested + ", with zero points" * (not recipe.symmetric)
+    return recipe.format + block + extras
+
+
+def _report_kept(source: Source, kept: dict[str, str]) -> None:
     by_reason = collections.defaultdict(list)
-    for name, reason in outcome.kept.items():
+    for name, reason in kept.items():
         by_reason[reason].append(name)
     if by_reason:
         print("Kept as they were:")
@@ -105,6 +153,9 @@ def _report(source: Source, outcome: models.Outcome, options: argparse.Namespace
         print(f"  {len(names):5} {size(nbytes):>9}  {reason}")
         if reason != _selection.NOT_MATRICES:
             print(f"{'':19}{_some(names)}")
+
+
+def _report_errors(outcome: Outcome) -> None:
     if outcome.uncalibrated:
         print(
             f"Searched without calibration, which never reached them: {_some(outcome.uncalibrated)}"

@@ -1,159 +1,197 @@
-"""Runs a transformers model on sample text, to learn what its linear layers' inputs are like."""
+"""Quantizes a transformers model a layer at a time, fitting each weight to its work on sample text.
+
+Each weight is quantized when the text reaches it, and the text goes on through its codes. So each
+is fitted to the inputs that it will really get.
+"""
 
 from __future__ import annotations
 
-import collections
+import contextlib
 import functools
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from pathlib import Path
-from typing import Any
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
-import transformers
 from torch import Tensor, nn
 
-from fewbits import _arrays, _devices, _tensor
-from fewbits._arrays import Array
-from fewbits._convert import gptq
+from fewbits import _selection
+from fewbits._convert import gptq, lockstep, samples
 from fewbits._errors import FewbitsError
+from fewbits._ops import codec
 from fewbits._tensor import QuantizedTensor
+from fewbits.torch import _mixing
 
-WINDOW = 512  # tokens
-MAX_WINDOWS = 32
-MIN_TOKENS = 32
-
-# One run measures as many layers as fit in this much memory, or in half the model's if more.
-_MOMENT_BYTES = 2**30
+# The parameters that are in memory only while their module runs, and how to read each.
+Absent = Mapping[nn.Module, Mapping[str, Callable[[], Tensor]]]
+Arguments = Sequence[tuple[Any, ...]]  # of one module, in each batch
 
 
-def windows(model: Any, tokenizer: Any, texts: Sequence[str]) -> list[list[int]]:
-    """Token ids, spread evenly over the texts if there are too many."""
-    longest = getattr(model.config.get_text_config(), "max_position_embeddings", None) or WINDOW
-    length = min(WINDOW, tokenizer.model_max_length, longest if longest > 0 else WINDOW)
-    found = tokenizer(
-        list(texts), max_length=length, truncation=True, return_overflowing_tokens=True
-    )["input_ids"]
-    found = [ids for ids in found if ids]
-    count = min(len(found), MAX_WINDOWS * WINDOW * len(found) // max(sum(map(len, found)), 1))
-    picked = [found[i * len(found) // count] for i in range(count)]
-    tokens = sum(map(len, picked))
-    if tokens < MIN_TOKENS:
-        raise ValueError(
-            f"the calibration text has {tokens} tokens but needs {MIN_TOKENS}; thousands are best"
-        )
-    return picked
+class Site(NamedTuple):
+    """A weight to quantize, as the model holds it."""
+
+    name: str
+    module: Any
+    attribute: str
+    is_flipped: bool  # it is stored as the parameter's transpose
+    dtype: torch.dtype  # that it is quantized from
+    is_fitted: bool  # it has 4 bits. In 8 there is too little to gain
+    encode: Callable[[Tensor, Tensor | None], QuantizedTensor]  # of values and any importance
+
+    def oriented(self, values: Tensor) -> Tensor:
+        return values.mT if self.is_flipped else values
+
+    @property
+    def values(self) -> Tensor:
+        return self.oriented(getattr(self.module, self.attribute).data)
 
 
-@torch.no_grad()
-def observe(
-    model: Any, samples: Sequence[Sequence[int]], hooks: Mapping[nn.Module, Callable[..., None]]
-) -> None:
-    """Runs the model, showing each hook the arguments of its module."""
-    handles = [
-        module.register_forward_pre_hook(
-            lambda module, given, named: hooks[module](*given, *named.values()), with_kwargs=True
-        )
-        for module in hooks
-    ]
-    try:
-        for sample in samples:
-            inputs = {"input_ids": torch.tensor([sample], device=model.device)}
-            if model.config.is_encoder_decoder:
-                inputs["decoder_input_ids"] = inputs["input_ids"].roll(1, 1)
-            model.base_model(**inputs)
-    except (TypeError, ValueError, AttributeError, IndexError, RuntimeError) as error:
-        raise FewbitsError(
-            f"calibration could not run {type(model).__name__} on text: {error}"
-        ) from error
-    finally:
-        for handle in handles:
-            handle.remove()
+class Subject(NamedTuple):
+    """A model that is ready to be calibrated."""
+
+    model: Any
+    samples: samples.Samples
+    absent: Absent
+
+    @contextlib.contextmanager
+    def present(self, module: nn.Module) -> Iterator[None]:
+        """The module has its floats. Whatever is put in their place is undone at the end."""
+        before = {name: parameter.data for name, parameter in module.named_parameters("", False)}
+        try:
+            for name, read in self.absent.get(module, {}).items():
+                getattr(module, name).data = read()
+            yield
+        finally:
+            for name, data in before.items():
+                getattr(module, name).data = data
+
+    def running(self, sites: Sequence[Site]) -> contextlib.AbstractContextManager[lockstep.Stops]:
+        body = set(self.model.base_model.modules())
+        with_head = any(site.module not in body for site in sites)
+        calls = [
+            functools.partial(samples.run, self.model, ids, with_head)
+            for ids in samples.batches(self.samples, self.model.device)
+        ]
+        return lockstep.started(self.model, calls, {*self.absent, *by_module(sites)})
 
 
-class Calibrator:
-    """Quantizes the weights of `layers`, which are best asked for in their order."""
-
-    def __init__(
-        self, model: Any, samples: Sequence[Sequence[int]], layers: Mapping[str, nn.Module]
-    ) -> None:
-        self._model, self._samples, self._waiting = model, samples, dict(layers)
-        self._sums: dict[str, Tensor] = {}
-        self._tokens: collections.Counter[str] = collections.Counter()
-
-    @torch.no_grad()
-    def quantize(
-        self, name: str, values: Array, format: str, **options: Any
-    ) -> QuantizedTensor | None:
-        """None for a weight (N, K) that the text never reached."""
-        while name in self._waiting:
-            self._measure_more()
-        sums = self._sums.pop(name, None)
-        if sums is None or len(sums) != values.shape[1]:
-            return None
-        if not sums.isfinite().all():
-            raise FewbitsError(f"during calibration, the inputs of {name!r} were not finite")
-        holder, adapter = _arrays.accept(name, values)[0], _arrays.accept(name, sums)[0]
-        here = _arrays.move(values, adapter.device(sums), adapter)
-        tokens = self._tokens[name]
-        q = gptq.quantize(here, sums.div_(tokens), tokens, format, **options)
-        return _tensor.moved(q, holder.device(values), holder)
-
-    def _measure_more(self) -> None:
-        room = max(_MOMENT_BYTES, self._model.get_memory_footprint() // 2)
-        hooks: dict[nn.Module, Callable[..., None]] = {}
-        while self._waiting and room > 0:
-            name = next(iter(self._waiting))
-            layer: Any = self._waiting.pop(name)
-            hooks[layer] = functools.partial(self._add, name)
-            room -= 4 * getattr(layer, "in_features", len(layer.weight)) ** 2
-        observe(self._model, self._samples, hooks)
-
-    def _add(self, name: str, x: Tensor, *_: object) -> None:
-        x = x.reshape(-1, x.shape[-1]).float()
-        if len(x):
-            if name not in self._sums:
-                self._sums[name] = x.new_zeros(x.shape[1], x.shape[1])
-            self._sums[name].addmm_(x.t(), x)
-            self._tokens[name] += len(x)
+def by_module(sites: Sequence[Site]) -> dict[nn.Module, list[Site]]:
+    found: dict[nn.Module, list[Site]] = {}
+    for site in sites:
+        found.setdefault(site.module, []).append(site)
+    return found
 
 
-def for_checkpoint(
-    folder: Path, config: Mapping[str, Any], text: str, names: Iterable[str], device: str
-) -> Calibrator:
-    device = _devices.resolve("--device", device)
-    if device != _devices.CPU and not torch.cuda.is_available():
-        raise ValueError(f"--device is {device}, but this PyTorch can use no GPU")
-    library: Any = transformers
-    named = (getattr(library, str(name), None) for name in config.get("architectures") or ())
-    kind = next(named, None) or library.AutoModel
-    dtype = torch.float32 if device == _devices.CPU else "auto"
-    try:
-        tokenizer = library.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-        model = kind.from_pretrained(
-            folder, dtype=dtype, use_safetensors=True, trust_remote_code=False
-        ).to(device.replace("rocm", "cuda"))
-    except Exception as error:  # of many kinds, depending on which file is at fault
-        raise FewbitsError(f"--calibrate: transformers cannot load {folder}: {error}") from error
-    return Calibrator(model, windows(model, tokenizer, [text]), _layers_of(model, names))
+def owners(model: nn.Module, parameter: object) -> list[tuple[nn.Module, str]]:
+    """Each module that has it, and under which name."""
+    own = ((module, *item) for module in model.modules() for item in module._parameters.items())
+    return [(module, name) for module, name, each in own if each is parameter is not None]
 
 
-def _layers_of(model: nn.Module, names: Iterable[str]) -> dict[str, nn.Module]:
-    """transformers may change how a name starts, so each goes by its longest unique ending."""
-    by_ending = collections.defaultdict(list)
-    for path, module in model.named_modules():
-        if isinstance(getattr(module, "weight", None), Tensor):
-            for ending in _endings(path):
-                by_ending[ending].append(module)
-    layers = {}
-    for name in names:
-        endings = _endings(name.removesuffix(".weight"))
-        found = next((by_ending[ending] for ending in endings if ending in by_ending), [])
-        if len(found) == 1:
-            layers[name] = found[0]
-    claims = collections.Counter(layers.values())
-    return {name: layer for name, layer in layers.items() if claims[layer] == 1}
+def best(uses: Sequence[Site]) -> Site:
+    """Of a tied weight: the head if it is to be fitted, and else the table, which comes first."""
+    return max(uses, key=lambda site: _selection.is_linear(site.module) == site.is_fitted)
 
 
-def _endings(path: str) -> list[str]:
-    steps = path.split(".")
-    return [".".join(steps[i:]) for i in range(len(steps))]
+def quantized(subject: Subject, sites: Sequence[Site]) -> Iterator[tuple[str, QuantizedTensor]]:
+    """Each weight that the text reaches, in that order. The model is left as it was."""
+    # The inputs of experts with code of their own cannot be told.
+    sites = [site for site in sites if site.values.ndim == 2 or _mixing.is_standard(site.module)]
+    waiting, inputs = by_module(sites), Inputs()
+    with subject.running(sites) as stops:
+        for module, runs in stops:
+            here, given = waiting.pop(module, []), [run.arguments for run in runs]
+            with subject.present(module):
+                if here and _mixing.is_standard(module):
+                    found = _of_experts(module, here, given)
+                else:
+                    found = {site: _of_layer(site, inputs, given) for site in here}
+                del given
+                yield from ((site.name, q) for site, q in found.items())
+                if not waiting:
+                    return
+                for site, q in found.items():
+                    parameter = getattr(module, site.attribute)
+                    parameter.data = site.oriented(codec.dequantize(q, dtype=parameter.dtype))
+                for run in runs:
+                    run.advance()
+
+
+class Inputs:
+    """What a linear layer was last given. Its siblings, such as k after q, get the same."""
+
+    def __init__(self) -> None:
+        self._held: list[Tensor] = []  # so that no other tensor takes their ids
+        self._seen: list[tuple[int, int]] = []
+        self._found: tuple[gptq.Feedback, Tensor] | None = None
+
+    def measure(self, name: str, given: Arguments) -> tuple[gptq.Feedback, Tensor]:
+        """Their feedback, and each column's sum of squares."""
+        xs = [arguments[0] for arguments in given]
+        seen = [(id(x), x._version) for x in xs]
+        if self._found is None or seen != self._seen:
+            self._held, self._seen, self._found = xs, seen, None
+            width = xs[0].shape[-1]
+            moments = xs[0].new_zeros(width, width, dtype=torch.float32)
+            for x in xs:
+                rows = x.reshape(-1, width).float()
+                moments.addmm_(rows.t(), rows)
+            squares = _finite(name, moments.diagonal().clone())
+            tokens = moments.new_full((1,), sum(x.numel() for x in xs) // width)
+            self._found = gptq.feedback(moments[None], tokens), squares
+        return self._found
+
+
+def _finite(name: str, squares: Tensor) -> Tensor:
+    if not squares.isfinite().all():
+        raise FewbitsError(f"during calibration, the inputs of {name!r} were not finite")
+    return squares
+
+
+def _of_layer(site: Site, inputs: Inputs, given: Arguments) -> QuantizedTensor:
+    values = site.values.to(site.dtype)
+    if not site.is_fitted or not _selection.is_linear(site.module):
+        return site.encode(values, None)
+    feedback, _ = inputs.measure(site.name, given)
+    return gptq.rounded(site.encode(values, feedback.importance[0]), values, lambda _: feedback)
+
+
+def _of_experts(
+    module: Any, sites: Sequence[Site], given: Arguments
+) -> dict[Site, QuantizedTensor]:
+    """Each expert is fitted to the tokens that it got. The second projection gets its inputs from
+    the first one's codes."""
+    found: dict[Site, QuantizedTensor] = {}
+    site_of = {site.attribute: site for site in sites}
+
+    def project(attribute: str, rows: Tensor, offsets: Tensor) -> Tensor:
+        weights, bounds = getattr(module, attribute).data, offsets.tolist()
+        if site := site_of.get(attribute):
+            found[site] = _of_stack(site, rows, bounds)
+            weights = site.oriented(codec.dequantize(found[site], dtype=weights.dtype))
+        return _mixing.multiply(module, weights, rows, bounds)
+
+    x, choices, shares = (torch.cat(each) for each in [*zip(*given, strict=True)][:3])
+    with torch.no_grad():
+        _mixing.mix(module, x, choices, shares, project)
+    return found
+
+
+def _of_stack(site: Site, rows: Tensor, bounds: list[int]) -> QuantizedTensor:
+    values = site.values
+    if not site.is_fitted:
+        return site.encode(values.to(site.dtype), None)
+    spans = list(itertools.pairwise(bounds))
+    squares = _finite(site.name, torch.linalg.vector_norm(rows, dim=0, dtype=torch.float32) ** 2)
+
+    def feedback_of(experts: slice) -> gptq.Feedback:
+        moments = []
+        for begin, end in spans[experts]:
+            x = rows[begin:end].float()
+            moments.append(x.t() @ x)
+        tokens = squares.new_tensor([end - begin for begin, end in spans[experts]])
+        return gptq.feedback(torch.stack(moments), tokens)
+
+    inputs_first = bool(site.module.is_transposed) and not site.is_flipped
+    q = site.encode(values.to(site.dtype), None if inputs_first else gptq.floored(squares))
+    return gptq.rounded(q, values, feedback_of, inputs_first)

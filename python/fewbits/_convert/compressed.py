@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from fewbits import _selection
-from fewbits._arrays import HostArray
+from fewbits._arrays import Array, HostArray
 from fewbits._containers.published import compressed_tensors_writer as container
+from fewbits._convert.weights import Weight
 from fewbits._dtypes import FLOAT32
-from fewbits._files.reader import Checkpoint, Entry
 from fewbits._formats import layout as layouts
 from fewbits._formats.layout import Layout
 from fewbits._ops import codec
@@ -29,33 +29,44 @@ _FUSED = (
 )
 
 
-def layout_of(entry: Entry, recipe: _selection.Recipe) -> Layout | None:
-    """None unless compressed-tensors can hold the weight. The dtype is not the weight's."""
-    if entry.shape[-1] % 2 and recipe.format != "fp8":
-        return None
+def has_matrices(weight: Weight) -> bool:
+    """Whether it is stored as linear layers, which is all that compressed-tensors has."""
+    return bool(weight.members) or (len(weight.shape) == 2 and not weight.is_flipped)
+
+
+def _layout(weight: Weight, recipe: _selection.Recipe) -> Layout:
+    """Of one matrix. The dtype is not the weight's."""
     options = recipe.blocksize, recipe.nested, recipe.symmetric
-    layout = layouts.choose(recipe.format, entry.shape, FLOAT32, *options)
-    return layout if container.holds(layout) else None
+    return layouts.choose(recipe.format, weight.shape[-2:], FLOAT32, *options)
+
+
+def fits(weight: Weight, recipe: _selection.Recipe, whole_blocks: bool) -> bool:
+    if recipe.format not in FORMATS:
+        return True
+    if weight.shape[-1] % 2 and recipe.bits == 4:
+        return False
+    return not whole_blocks or container.holds(_layout(weight, recipe))
 
 
 def settings(
-    entries: Mapping[str, Entry], chosen: Collection[str], recipe: _selection.Recipe
+    weights: Sequence[Weight], floats: Collection[str], recipe: _selection.Recipe
 ) -> dict[str, Any]:
     """Each layer in floats is named by a short ending, as loaders may rename a name's start."""
-    layers = {name.removesuffix(".weight"): layout_of(entries[name], recipe) for name in chosen}
+    layers = {
+        key.removesuffix(".weight"): _layout(weight, recipe)
+        for weight in weights
+        for key in weight.keys
+    }
     taken = {ending for layer in layers for ending in _endings(layer)}
-    matrices = (
-        n for n, entry in entries.items() if n.endswith(".weight") and len(entry.shape) == 2
-    )
     keeps_experts = not any(".experts." in layer for layer in layers)
     ignore = {"lm_head"} - taken  # which may be tied, and so absent
-    for layer in {name.removesuffix(".weight") for name in matrices} - set(layers):
+    for layer in floats:
         if ".experts." in layer and keeps_experts:
             ignore.add(r"re:.*\.experts\..*")
             continue
         ending = next((ending for ending in _endings(layer) if ending not in taken), layer)
         ignore.add(layer if ending == layer else rf"re:(.*\.)?{re.escape(ending)}$")
-    return container.settings({k: v for k, v in layers.items() if v}, sorted(ignore))
+    return container.settings(layers, sorted(ignore))
 
 
 def _endings(layer: str) -> list[str]:
@@ -64,26 +75,27 @@ def _endings(layer: str) -> list[str]:
     return [".".join(steps[start:]) for start in reversed(range(len(steps)))]
 
 
-def quantize(
-    name: str,
-    values: HostArray,
-    recipe: _selection.Recipe,
-    source: Checkpoint,
-    chosen: Collection[str],
+def nvfp4(
+    weight: Weight, values: Array, options: dict[str, Any], chosen: Mapping[str, Weight]
 ) -> QuantizedTensor:
-    options = recipe.options(values.shape[-1])
-    parent, _, last = name.removesuffix(".weight").rpartition(".")
-    fused = next((names for names in _FUSED if last in names), ())
-    others = [
-        key for other in fused if (key := f"{parent}.{other}.weight") != name and key in chosen
-    ]
-    if recipe.format != "nvfp4" or not others:
-        return codec.quantize(values, recipe.format, **options)
+    parent, _, last = weight.name.removesuffix(".weight").rpartition(".")
+    names = next((names for names in _FUSED if last in names), ())
+    fused = [chosen[key] for other in names if (key := f"{parent}.{other}.weight") in chosen]
+    if len(fused) < 2:
+        return codec.quantize(values, "nvfp4", **options)
     # The outer scale follows from the largest value, so one more row brings in the others'.
-    largest = max(float(np.nan_to_num(np.abs(source[key]).max(), posinf=0)) for key in others)
-    row = np.full((1, values.shape[1]), largest, values.dtype)
-    return codec.quantize(np.concatenate([values, row]), recipe.format, **options)[:-1]
+    longer = values[[*range(len(values)), 0]]
+    longer[-1] = max(float(np.nan_to_num(np.abs(each.fetch()).max(), posinf=0)) for each in fused)
+    return codec.quantize(longer, "nvfp4", **options)[:-1]
 
 
-def tensors(name: str, q: QuantizedTensor) -> dict[str, HostArray]:
-    return container.encode(name, q._layout, q._parts)
+def tensors(weight: Weight, q: QuantizedTensor) -> dict[str, HostArray]:
+    matrices = {} if weight.members else {weight.name: q}
+    for expert, names in enumerate(weight.members):
+        rows = q.shape[1] // len(names)
+        matrices |= {name: q[expert][i * rows : (i + 1) * rows] for i, name in enumerate(names)}
+    return {
+        key: array
+        for name, matrix in matrices.items()
+        for key, array in container.encode(name, matrix._layout, matrix._parts).items()
+    }

@@ -74,6 +74,9 @@ class Writer:
             index = {"metadata": {"total_size": self.nbytes}, "weight_map": files}
             self.write_json(f"{self._stem}.safetensors.index.json", index)
 
+    def write_config(self, config: dict[str, Any]) -> None:
+        self.write_json(CONFIG, {k: v for k, v in config.items() if k != NAMED_WEIGHTS})
+
     def write_json(self, name: str, value: dict[str, Any]) -> None:
         (self.folder / name).write_text(json.dumps(value, indent=2) + "\n", "ascii")
 
@@ -114,7 +117,7 @@ def writing(
         for path in companions:
             writer.copy(path)
         if config is not None:
-            writer.write_json(CONFIG, {k: v for k, v in config.items() if k != NAMED_WEIGHTS})
+            writer.write_config(config)
         yield writer
         writer.finish()
         for path in (*new.rglob("*"), new):

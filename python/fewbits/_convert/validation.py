@@ -9,8 +9,8 @@ import numpy as np
 
 from fewbits._arrays import HostArray
 from fewbits._containers import keys
-from fewbits._convert.models import SETTINGS
 from fewbits._convert.source import Source
+from fewbits._convert.weights import SETTINGS
 from fewbits._dtypes import FLOAT16, Shape
 from fewbits._errors import FormatError
 from fewbits._files.folder import CONFIG

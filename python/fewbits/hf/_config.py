@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+import copy
+import dataclasses
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from transformers.quantizers.auto import register_quantization_config
@@ -10,14 +12,16 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from fewbits import _checks
 from fewbits._errors import FormatError
-from fewbits._formats.layout import FOUR_BIT, check_options
-from fewbits._selection import MODEL_FORMATS, Recipe
+from fewbits._formats.layout import FORMATS, check_options
+from fewbits._selection import LAYER_CHOICES, MIXED_VERSION, Recipe, recipe_for
 
 METHOD = "fewbits"
 VERSION = 1  # of the saved config
 PACKED_VERSION = 2  # of one whose weights came in a published format
 
-_OPTIONS = ("format", "blocksize", "nested", "symmetric", "method", "threshold", "skip")
+# Each is saved only if it differs from this, as a config of version 0.1 lacks it.
+_LATER = {"symmetric": True, "embeddings": False, "experts": True, "layers": {}}
+_OPTIONS = ("format", "blocksize", "nested", "method", "threshold", "skip", *_LATER)
 
 Calibration = list[str] | list[list[int]]
 
@@ -26,15 +30,20 @@ class FewbitsConfig(QuantizationConfigMixin):
     """Pass it to `from_pretrained` to quantize a model's linear layers and experts as they load.
 
     Args:
-        format: "nf4", "fp4", "int4", "mxfp4", "nvfp4", "int8" or "fp8".
+        format: "nf4", "fp4", "int4", "mxfp4", "nvfp4", "int8", "fp8" or "dynamic8".
         blocksize: As in `fewbits.quantize`.
         nested: As in `fewbits.quantize`.
         symmetric: As in `fewbits.quantize`.
         method: As in `fewbits.quantize`. It defaults to "search" with calibration.
-        calibration: Text to fit nf4 or fp4 to: a string, a list of strings, or a list of lists
+        calibration: Text to fit 4-bit weights to: a string, a list of strings, or a list of lists
             of token ids. The model is then loaded as floats first. The text is never saved.
         threshold: For int8, the size from which an input counts as an outlier.
         skip: Further layers to keep as floats, as parts of their names: "down_proj", "layers.0".
+        embeddings: Quantize the token embeddings and the output head too.
+        experts: False keeps the experts of a mixture as floats.
+        layers: Other choices for some layers. A key is a pattern as in `skip`, and its value a
+            format, or a dict of "format" and any of "blocksize", "nested" and "symmetric". The
+            last pattern that matches decides.
     """
 
     __module__ = "fewbits.hf"
@@ -43,6 +52,7 @@ class FewbitsConfig(QuantizationConfigMixin):
     _source: str | None = None  # that tool's quant_method
     _bits = 0.0  # of a weight in memory, on average
     _scaled: Sequence[str] = ()  # the weights whose inputs are scaled first
+    _was_mixed = False  # when it was saved, as all that the command writes for fewbits.hf is
     _reader: Any = None  # only while it loads from that tool's checkpoint
 
     def __init__(
@@ -56,9 +66,12 @@ class FewbitsConfig(QuantizationConfigMixin):
         calibration: str | Iterable[str] | Iterable[Sequence[int]] | None = None,
         threshold: float = 6.0,
         skip: str | Iterable[str] = (),
+        embeddings: bool = False,
+        experts: bool = True,
+        layers: Mapping[str, str | Mapping[str, Any]] | None = None,
     ) -> None:
         self.quant_method: Any = METHOD
-        self.format = _checks.choice("FewbitsConfig: format", format, MODEL_FORMATS)
+        self.format = _checks.choice("FewbitsConfig: format", format, FORMATS)
         self.blocksize = check_options("FewbitsConfig", format, blocksize, nested, symmetric)
         self.nested, self.symmetric = bool(nested), bool(symmetric)
         if method is None:
@@ -68,10 +81,13 @@ class FewbitsConfig(QuantizationConfigMixin):
         self.skip = _strings("FewbitsConfig: skip", skip)
         if calibration is not None and method != "search":
             raise ValueError("FewbitsConfig: calibration searches, so method cannot be 'absmax'")
-        if calibration is not None and format not in FOUR_BIT:
-            raise ValueError(f"FewbitsConfig: calibration is for nf4 and fp4, not {format}")
-        if method == "search" and format in ("int8", "fp8"):
-            raise ValueError(f"FewbitsConfig: method 'search' is for 4-bit formats, not {format}")
+        self.embeddings = _checks.flag("FewbitsConfig: embeddings", embeddings)
+        self.experts = _checks.flag("FewbitsConfig: experts", experts)
+        self.layers = _layers({} if layers is None else layers, format)
+        formats = [format, *(choices["format"] for choices in self.layers.values())]
+        if method == "search" and all(Recipe(each).bits != 4 for each in formats):
+            asked = "method 'search'" if calibration is None else "calibration"
+            raise ValueError(f"FewbitsConfig: {asked} is for 4-bit formats, not {format}")
         self._calibration = None if calibration is None else _samples(calibration)
         # What is quantized, once that is known. A checkpoint of bitsandbytes' says what is not.
         self._weights: list[str] | None = None
@@ -88,21 +104,38 @@ class FewbitsConfig(QuantizationConfigMixin):
     @property
     def _recipe(self) -> Recipe:
         options = self.format, self.nested, self.method, self.blocksize, self.threshold
-        return Recipe(*options, symmetric=self.symmetric)
+        recipe = Recipe(*options, symmetric=self.symmetric)
+        return recipe.in_a_mix() if self._is_mixed else recipe
+
+    def _recipe_for(self, names: Collection[str]) -> Recipe:
+        """Of one weight, which has several names if it is tied."""
+        if not self._is_mixed:
+            return self._recipe
+        usual = dataclasses.replace(self._recipe, method=self.method)
+        return recipe_for(names, usual, self.layers)
+
+    @property
+    def _is_mixed(self) -> bool:
+        return self._was_mixed or self.embeddings or bool(self.layers)
+
+    @property
+    def _is_packed(self) -> bool:
+        """Whether its layers are QuantizedLinear, and not bitsandbytes' classes."""
+        return bool(self._source) or self._is_mixed or not self._recipe.is_bitsandbytes
 
     def to_dict(self) -> dict[str, Any]:
         saved: dict[str, Any] = {"quant_method": METHOD, "version": VERSION}
         if self._source is None:
             saved |= {name: getattr(self, name) for name in _OPTIONS}
-            if self.symmetric:
-                del saved["symmetric"]
+            saved = {k: copy.deepcopy(v) for k, v in saved.items() if (k, v) not in _LATER.items()}
+            saved |= {"version": MIXED_VERSION} if self._is_mixed else {}
         else:
             saved |= {"version": PACKED_VERSION, "source": self._source, "bits": self._bits}
             saved |= {"scaled": list(self._scaled)} if self._scaled else {}
         return saved if self._weights is None else saved | {"weights": list(self._weights)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update({"symmetric": True} | state)  # which pickles of version 0.1 lack
+        vars(self).update(copy.deepcopy(_LATER) | state)
 
     def __iter__(self) -> Iterator[tuple[str, Any]]:
         return iter(self.to_dict().items())
@@ -115,17 +148,19 @@ class FewbitsConfig(QuantizationConfigMixin):
     def from_dict(
         cls, config_dict: dict[str, Any], return_unused_kwargs: bool = False, **kwargs: Any
     ) -> Any:
-        source = config_dict.get("source")
-        if config_dict.get("version", VERSION) != (PACKED_VERSION if source else VERSION):
+        source, version = config_dict.get("source"), config_dict.get("version", VERSION)
+        if version not in ([PACKED_VERSION] if source else [VERSION, MIXED_VERSION]):
             raise FormatError(
-                f"the quantization_config has version {config_dict.get('version')!r}, not "
-                f"{VERSION}: upgrade fewbits"
+                f"the quantization_config has version {version!r}, not {VERSION} or "
+                f"{MIXED_VERSION}: upgrade fewbits"
             )
         fields = config_dict | kwargs
         if source:
             config = cls._of_published(str(source), fields.get("bits"))
         else:
             config = cls(**{name: fields[name] for name in _OPTIONS if name in fields})
+            if version == MIXED_VERSION and not config._is_mixed:
+                config._was_mixed = True
         for name in ("weights", "exemptions", "scaled"):
             if fields.get(name) is not None:
                 setattr(config, f"_{name}", _strings(f"quantization_config: {name}", fields[name]))
@@ -143,6 +178,25 @@ def _strings(label: str, given: Any) -> list[str]:
     if not all(isinstance(item, str) for item in items):
         raise TypeError(f"{label} must be a string or a list of strings, not {given!r}")
     return items
+
+
+def _layers(given: object, usual: str) -> dict[str, dict[str, Any]]:
+    if not isinstance(given, Mapping) or not all(isinstance(key, str) for key in given):
+        raise TypeError(f"FewbitsConfig: layers must map patterns to formats, not {given!r}")
+    found = {}
+    for pattern, value in given.items():
+        label = f"FewbitsConfig: layers[{pattern!r}]"
+        choices = {"format": usual} | (
+            dict(value) if isinstance(value, Mapping) else {"format": value}
+        )
+        for key in choices:
+            _checks.choice(f"{label}: a key", key, LAYER_CHOICES)
+        format, *rest = (Recipe().to_choices() | choices).values()
+        size = check_options(label, _checks.choice(f"{label}: format", format, FORMATS), *rest)
+        found[pattern] = Recipe(
+            format, bool(rest[1]), blocksize=size, symmetric=bool(rest[2])
+        ).to_choices()
+    return found
 
 
 def _samples(given: Any) -> Calibration:

@@ -14,9 +14,15 @@ import torch
 from torch import Tensor, nn
 
 from fewbits import _direct_reads, _selection
-from fewbits.hf import _experts
 from fewbits.hf._weights import Slot
-from fewbits.torch import QuantizedEmbedding, QuantizedLinear, _checkpoint, _parametrize, _surgery
+from fewbits.torch import (
+    QuantizedEmbedding,
+    QuantizedLinear,
+    _checkpoint,
+    _mixing,
+    _parametrize,
+    _surgery,
+)
 from fewbits.torch._module import QuantizedModule
 from fewbits.torch._parts import WeightParts, to_tensor
 
@@ -35,16 +41,15 @@ class PackedSlot(Slot):
 
     @property
     def is_transposed(self) -> bool:
-        if _experts.is_standard(self.module):
+        if _mixing.is_standard(self.module):
             return bool(self.module.is_transposed)
         return _selection.is_linear(self.module) and not isinstance(self.module, nn.Linear)
-
-    def orient(self, values: Tensor) -> Tensor:
-        return values.mT if self.is_transposed else values
 
     def fill(self, entries: Mapping[str, Tensor]) -> nn.Parameter:
         weight = self.read(entries)
         self.weight, self.filled = weight, True
+        if _selection.is_linear(self.module):  # others may have buffers that are yet to be set
+            self.module._is_hf_initialized = True
         # A tied head's bias is fitted to the number of rows.
         empty = torch.empty(self.shape[0], 0, dtype=self.dtype, device=weight.parts[0].device)
         self.stand_in = nn.Parameter(empty)
@@ -72,15 +77,14 @@ class PackedSlot(Slot):
             new.register_forward_hook(functools.partial(_scale, float(old.embed_scale)))
         self.model.set_submodule(self.path, new)
 
-    def share_with(self, name: str) -> None:
-        """After `finish`. Saving then drops the twin's codes, so its other keys must go too."""
-        twin = PackedSlot(self.model, name)
+    def share_with(self, twin: PackedSlot, dropped: str) -> None:
+        """After `finish`. Saving drops the codes of one of the two, so its other keys must go."""
         twin.weight = self.weight
         twin.finish()
         if all(isinstance(slot.module, QuantizedModule) for slot in (self, twin)):
             twin.module.weight = self.module.weight
         ignored = self.model._keys_to_ignore_on_save or ()
-        self.model._keys_to_ignore_on_save = {*ignored, *_checkpoint.write(name, self.weight)}
+        self.model._keys_to_ignore_on_save = {*ignored, *_checkpoint.write(dropped, self.weight)}
 
 
 def _is_lookup(module: nn.Module) -> bool:
@@ -98,7 +102,12 @@ def candidates_in(model: nn.Module) -> dict[str, type[Slot]]:
 
 
 def mark_direct_reads(model: nn.Module, slots: Mapping[str, Slot]) -> None:
-    patterns, modules = _direct_reads.patterns_in(model), _direct_reads.inspected(model)
+    ends = {
+        model.get_submodule(name.rpartition(".")[0])
+        for name in _selection.vocabulary_weights(model)
+    }
+    modules = _direct_reads.inspected(model) | (_direct_reads.suspected(model) & ends)
+    patterns = _direct_reads.patterns_in(model)
     for name, slot in slots.items():
         if isinstance(slot, PackedSlot):
             is_listed = any(_selection.matches(name, pattern) for pattern in patterns)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import collections
 import dataclasses
 import re
 import warnings
@@ -12,11 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor
 from transformers import core_model_loading as loading
-from transformers.conversion_mapping import get_model_conversion_mapping
 
 from fewbits import _selection
 from fewbits._arrays.torch_adapter import ADAPTER
 from fewbits._containers.published.recipe import unserved
+from fewbits._convert.skeleton import origins
 from fewbits._devices import CPU, resolve
 from fewbits._errors import FormatError
 from fewbits._files.models import INPUT_SCALE, Model, input_scale_of
@@ -64,14 +63,14 @@ class Reader:
 
     def slots(self, model: Any) -> dict[str, PackedSlot]:
         source, known = self.source, _packed.candidates_in(model)
-        targets, slots, decoded = self._targets(model), {}, []
         scales = {name for name in source if name.endswith(INPUT_SCALE)}
-        for target, (converter, by_pattern) in targets.items():
-            names = [name for same in by_pattern.values() for name in same]
+        targets, slots, decoded = origins(model, set(source) - scales, self._key_mapping), {}, []
+        for target, origin in targets.items():
+            names = origin.keys
             is_packed = target in known and any(map(source.is_packed, names))
-            if is_packed and _only_joins(converter) and not _is_router(model, target):
+            if is_packed and origin.only_joins and not _is_router(model, target):
                 slot = slots[target] = PackedSlot(model, target)
-                self._experts[target] = self._grouped(slot, converter, by_pattern)
+                self._experts[target] = self._grouped(slot, *origin)
                 self._stacks |= {target} if len(slot.shape) == 3 else set()
                 self.state_dict[target] = torch.empty(0, 0, 0, device="cpu")
             else:
@@ -92,26 +91,6 @@ class Reader:
                 stacklevel=1,
             )
         return slots
-
-    def _targets(self, model: Any) -> dict[str, tuple[Any, dict[str | None, list[str]]]]:
-        """For each parameter: the converter that makes it, and the weights that it takes in."""
-        steps = get_model_conversion_mapping(model, self._key_mapping)
-        renamings = [step for step in steps if isinstance(step, loading.WeightRenaming)]
-        converters = [step for step in steps if isinstance(step, loading.WeightConverter)]
-        converter_of = {pattern: step for step in converters for pattern in step.source_patterns}
-        prefix, own = model.base_model_prefix, model.state_dict()
-        found: dict[str, Any] = {}
-        for name in sorted(self.source, key=loading.dot_natural_key):
-            if name.endswith(INPUT_SCALE):
-                continue
-            target, pattern = loading.rename_source_key(name, renamings, converters, prefix, own)
-            if target not in own and name in own:
-                target, pattern = name, None
-            step: Any = converter_of[pattern] if pattern else None
-            found.setdefault(target, (step, collections.defaultdict(list)))[1][pattern].append(name)
-            for other in step.target_patterns[1:] if step else ():
-                found.setdefault(target.replace(step.target_patterns[0], other), (step, {}))
-        return found
 
     def floats(self, name: str) -> _Lazy:
         def read() -> Tensor:
@@ -159,16 +138,3 @@ def _is_router(model: Any, name: str) -> bool:
     """They are tiny, and read as floats by their own modules."""
     path = name.rpartition(".")[0]
     return _selection.is_router(path) and not isinstance(model.get_submodule(path), torch.nn.Linear)
-
-
-def _only_joins(converter: Any) -> bool:
-    """Whether it stacks experts, or joins outputs, and does nothing else."""
-    if converter is None:
-        return True
-    steps = [(type(step), getattr(step, "dim", None)) for step in converter.operations]
-    stack, join = (loading.MergeModulelist, 0), loading.Concatenate
-    return len(converter.target_patterns) == 1 and steps in (
-        [stack],
-        [stack, (join, 1)],
-        [(join, 0)],
-    )

@@ -5,17 +5,20 @@ from __future__ import annotations
 import copy
 import re
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import torch
 import transformers
-from torch import Tensor, nn
+from torch import Tensor
 from transformers.core_model_loading import ConversionOps, WeightConverter
 from transformers.quantizers.auto import register_quantizer
 from transformers.quantizers.base import HfQuantizer
 
+from fewbits import _selection
 from fewbits._containers import bitsandbytes, native
-from fewbits._convert import calibration, gptq
+from fewbits._convert import calibration, samples
+from fewbits._convert.calibration import Site
 from fewbits._dtypes import FLOAT32
 from fewbits._errors import FormatError
 from fewbits._formats import layout as layouts
@@ -24,8 +27,8 @@ from fewbits._tensor import QuantizedTensor
 from fewbits.hf import _experts, _packed, _weights
 from fewbits.hf._config import METHOD, Calibration, FewbitsConfig
 from fewbits.hf._optimize import optimize_by_default
-from fewbits.hf._weights import LinearSlot, Slot
-from fewbits.torch import _surgery, dequantize_model
+from fewbits.hf._weights import Slot
+from fewbits.torch import _mixing, _surgery, dequantize_model
 
 
 class Quantizer(HfQuantizer):
@@ -39,6 +42,7 @@ class Quantizer(HfQuantizer):
         self.quantization_config._calibration = None
         self.reader = vars(self.quantization_config).pop("_reader", None)  # of a published format
         self.slots: dict[str, Slot] = {}  # only while loading
+        self.twins: dict[str, set[str]] = {}
         self.faults: list[str] = []
 
     def validate_environment(self, *_: Any, device_map: Any = None, **__: Any) -> None:
@@ -53,8 +57,10 @@ class Quantizer(HfQuantizer):
 
     def _process_model_before_weight_loading(self, model: Any, **_: Any) -> None:
         config = self.quantization_config
-        candidates = (_packed if config._source else _weights).candidates_in(model)
-        if not config._recipe.is_bitsandbytes:
+        self.twins = _selection.vocabulary_weights(model) if config.embeddings else {}
+        is_any = config._source or config._is_mixed
+        candidates = (_packed if is_any else _weights).candidates_in(model)
+        if config._is_packed:
             candidates = dict.fromkeys(candidates, _packed.PackedSlot)
         if self.reader is not None:
             model.name_or_path, self.slots = self.reader.name, self.reader.slots(model)
@@ -77,7 +83,7 @@ class Quantizer(HfQuantizer):
             if self.calibration is None:
                 slot.prepare(config)
             # Before accelerate wraps it. Until there are codes it defers to the class.
-            if _experts.is_standard(slot.module):
+            if _mixing.is_standard(slot.module):
                 _experts.install(slot.module)
 
     def param_needs_quantization(self, model: Any, param_name: str, **_: Any) -> bool:
@@ -89,8 +95,8 @@ class Quantizer(HfQuantizer):
         config = self.quantization_config
         if config._source:
             return config._bits / 8
-        shape, options = self.slots[param_name].shape, (config.blocksize, config.nested)
-        held = layouts.choose(config.format, shape, FLOAT32, *options, config.symmetric)
+        format, *options = self._recipe_for(param_name).to_choices().values()
+        held = layouts.choose(format, self.slots[param_name].shape, FLOAT32, *options)
         return held.nbytes / max(held.rows * held.cols, 1)
 
     def get_quantize_ops(self) -> ConversionOps:
@@ -118,18 +124,22 @@ class Quantizer(HfQuantizer):
         if self.calibration is not None:
             self._calibrate(model, slots, self.calibration)
             self.calibration = None
+        # Of a tied weight, a checkpoint holds one name or both.
+        ties = _packed.ties_to(model, {name: slot for name, slot in slots.items() if slot.filled})
+        twins = {name: _packed.PackedSlot(model, name) for name in ties}
+        slots = {name: slot for name, slot in slots.items() if name not in ties}
         faults = self.faults or [
             f"{n!r} is missing" for n, slot in slots.items() if not slot.filled
         ]
         if faults:
             more = f" (and {len(faults) - 1} more)" if len(faults) > 1 else ""
             raise FormatError(f"{model.name_or_path}: {faults[0]}{more}")
-        _packed.mark_direct_reads(model, slots)
-        ties = _packed.ties_to(model, slots)
+        sources = model.get_expanded_tied_weights_keys(all_submodels=True) if ties else {}
+        _packed.mark_direct_reads(model, slots | twins)
         for slot in slots.values():
             slot.finish()
         for name, slot in ties.items():
-            slot.share_with(name)
+            slot.share_with(twins[name], slot.name if sources.get(slot.name) == name else name)
         # Saving undoes the conversions that loading made, but codes cannot be split or stacked.
         model._weight_conversions = [
             step
@@ -140,34 +150,38 @@ class Quantizer(HfQuantizer):
         optimize_by_default(model)
         return model
 
-    def encode(self, values: Tensor, **options: Any) -> QuantizedTensor:
-        config = self.quantization_config
-        options |= config._recipe.options(values.shape[-1])
-        return codec.quantize(values, config.format, **options)
+    def _recipe_for(self, name: str) -> _selection.Recipe:
+        return self.quantization_config._recipe_for(self.twins.get(name, [name]))
+
+    def encode(self, name: str, values: Tensor, importance: Tensor | None) -> QuantizedTensor:
+        recipe = self._recipe_for(name)
+        options = recipe.options(values.shape[-1])
+        return codec.quantize(values, recipe.format, importance=importance, **options)
 
     def _calibrate(self, model: Any, slots: Mapping[str, Slot], given: Calibration) -> None:
-        config, samples = self.quantization_config, _token_ids(model, given)
-        squares: dict[nn.Module, dict[str, Tensor]] = {
-            slot.module: {}
-            for slot in slots.values()
-            if _experts.is_standard(slot.module) and not slot.module.is_transposed
-        }
-        if squares:
-            hooks = {module: _experts.watcher(module, sums) for module, sums in squares.items()}
-            calibration.observe(model, samples, hooks)
-        layers = {name: slot.module for name, slot in slots.items() if isinstance(slot, LinearSlot)}
-        calibrator = calibration.Calibrator(model, samples, layers)
-        # The model stays as floats until every layer has been measured.
-        results = {}
+        config, sites = self.quantization_config, {}
         for name, slot in slots.items():
-            values = slot.orient(getattr(slot.module, slot.attribute).data)
-            sums = squares.get(slot.module, {}).get(slot.attribute)
-            results[name] = calibrator.quantize(
-                name, values, config.format, blocksize=config.blocksize, nested=config.nested
-            ) or self.encode(values, importance=None if sums is None else gptq.floored(sums))
-        for name, slot in slots.items():
+            parameter = getattr(slot.module, slot.attribute)
+            if parameter not in sites:
+                is_fitted = self._recipe_for(name).bits == 4
+                encode = partial(self.encode, name)
+                uses = [
+                    Site(name, *use, slot.is_transposed, parameter.dtype, is_fitted, encode)
+                    for use in calibration.owners(model, parameter)
+                ]
+                sites[parameter] = calibration.best(uses)
+        # The model stays as floats until every layer has been fitted.
+        subject = calibration.Subject(model, _token_ids(model, given), {})
+        results = dict(calibration.quantized(subject, list(sites.values())))
+        for parameter, site in sites.items():
+            slot, q = (
+                slots[site.name],
+                results.pop(site.name, None) or site.encode(site.values, None),
+            )
             slot.prepare(config)
-            slot.fill(results.pop(name).to_dict("weight"))
+            slot.fill(q.to_dict("weight"))
+            if isinstance(slot, _packed.PackedSlot):
+                slot.stand_in = parameter  # which is already tied
 
     def _dequantize(self, model: Any, dtype: torch.dtype | str | None = None) -> Any:
         # Saving a model leaves the dtype in its config as a name.
@@ -184,12 +198,14 @@ class Quantizer(HfQuantizer):
 register_quantizer(METHOD)(Quantizer)
 
 
-def _token_ids(model: Any, given: Calibration) -> list[list[int]]:
+def _token_ids(model: Any, given: Calibration) -> samples.Samples:
     texts = [item for item in given if isinstance(item, str)]
     if not texts:
-        return [item for item in given if not isinstance(item, str)]
+        return samples.thinned(
+            [ids for ids in given if not isinstance(ids, str)], samples.MAX_TOKENS
+        )
     tokenizer = transformers.AutoTokenizer.from_pretrained(model.name_or_path)
-    return calibration.windows(model, tokenizer, texts)
+    return samples.windows(model, tokenizer, texts)
 
 
 def _ending(name: str) -> str:
@@ -230,7 +246,7 @@ class _Step(ConversionOps):
             raise FormatError(
                 f"it has shape {tuple(floats.shape)} but the model needs {slot.shape}"
             )
-        return self.hf_quantizer.encode(slot.orient(floats)).to_dict("weight")
+        return self.hf_quantizer.encode(slot.name, slot.orient(floats), None).to_dict("weight")
 
 
 class _Quantize(_Step):
@@ -249,7 +265,8 @@ class _Gather(_Step):
     def __init__(self, quantizer: Quantizer, ending: str) -> None:
         super().__init__(quantizer)
         self.ending = ending
-        format = quantizer.quantization_config.format
+        config = quantizer.quantization_config
+        format = "nf4" if config._is_mixed else config.format  # whose keys cover all but LLM.int8
         pairs = zip(
             bitsandbytes.keys_of(ending, format),
             bitsandbytes.keys_of("weight", format),

@@ -14,11 +14,11 @@ from transformers.quantizers.base import HfQuantizer
 from transformers.quantizers.quantizers_utils import should_convert_module
 
 from fewbits import _selection
+from fewbits._convert.skeleton import origins
 from fewbits._dtypes import FLOAT_NAMES
 from fewbits._errors import FormatError
-from fewbits.hf import _experts
 from fewbits.hf._config import FewbitsConfig
-from fewbits.torch import _checkpoint, _parametrize, _surgery, _weights
+from fewbits.torch import _checkpoint, _mixing, _parametrize, _surgery, _weights
 from fewbits.torch._parts import WeightParts
 
 
@@ -32,9 +32,13 @@ class Slot:
         self.shape = tuple(self.orient(getattr(self.module, self.attribute)).shape)
         self.filled = False
 
+    @property
+    def is_transposed(self) -> bool:
+        return False
+
     def orient(self, values: Tensor) -> Tensor:
         """A checkpoint's floats as they are to be quantized."""
-        return values
+        return values.mT if self.is_transposed else values
 
     def prepare(self, config: FewbitsConfig) -> None:
         """Before the codes come."""
@@ -59,8 +63,9 @@ class LinearSlot(Slot):
         self.source_class = type(model.get_submodule(name.rpartition(".")[0]))
         super().__init__(model, name)
 
-    def orient(self, values: Tensor) -> Tensor:
-        return values if issubclass(self.source_class, nn.Linear) else values.t()
+    @property
+    def is_transposed(self) -> bool:
+        return not issubclass(self.source_class, nn.Linear)
 
     def prepare(self, config: FewbitsConfig) -> None:
         recipe = _selection.Recipe(config.format, config.nested, threshold=config.threshold)
@@ -106,28 +111,39 @@ def candidates_in(model: nn.Module) -> Candidates:
     for path, module in model.named_modules():
         if _selection.is_linear(module):
             found[f"{path}.weight"] = LinearSlot
-        elif _experts.is_standard(module) or "experts" in path.rpartition(".")[2]:
-            for name, parameter in module.named_parameters(recurse=False):
-                if parameter.ndim == 3 and "bias" not in name:
-                    found[f"{path}.{name}"] = ExpertsSlot
+        else:
+            found |= {f"{path}.{name}": ExpertsSlot for name in _mixing.stacks_in(path, module)}
     return found
 
 
 def to_quantize(model: Any, config: FewbitsConfig, candidates: Candidates) -> dict[str, Slot]:
     """Of a model that loads from floats."""
-    if (pattern := _selection.unmatched(config.skip, candidates)) is not None:
+    layers = candidates_in(model)
+    ends = _selection.vocabulary_weights(model) if config.embeddings else {}
+    if (pattern := _selection.unmatched(config.skip, [*layers, *ends])) is not None:
         raise ValueError(f"FewbitsConfig: skip has {pattern!r}, which matches no layer")
     names = _selection.choose_weights(
-        model, candidates, config.skip, config._recipe, by_default=True, body_only=True
+        model, layers, config.skip, config._recipe, by_default=True, body_only=True
     )
-    slots = {name: candidates[name](model, name) for name in names}
-    if config.format == "int8" and any(isinstance(s, ExpertsSlot) for s in slots.values()):
+    if not config.experts:
+        names = [n for n in names if layers[n] is LinearSlot and not _selection.is_expert(n)]
+    is_llm_int8 = config.format == "int8" and not config._is_packed
+    if is_llm_int8 and any(layers[name] is ExpertsSlot for name in names):
         warnings.warn("fewbits: in int8 the experts stay floats; nf4 covers them", stacklevel=1)
-        slots = {name: slot for name, slot in slots.items() if isinstance(slot, LinearSlot)}
+        names = [name for name in names if layers[name] is LinearSlot]
+    for name, twins in ends.items():
+        if not any(_selection.matches(twin, pattern) for twin in twins for pattern in config.skip):
+            names.append(name)
+    if (pattern := _selection.unmatched(config.layers, names)) is not None:
+        raise ValueError(f"FewbitsConfig: layers has {pattern!r}, which matches no quantized layer")
+    slots = {name: candidates[name](model, name) for name in names}
     if not slots:
         raise ValueError(f"FewbitsConfig: {type(model).__name__} has no layer left to quantize")
-    config._recipe.announce_blocks(slot.shape[-1] for slot in slots.values())
-    for name in candidates.keys() - slots.keys():
+    usual = (
+        slot for name, slot in slots.items() if config._recipe_for([name]).format == config.format
+    )
+    config._recipe.announce_blocks(slot.shape[-1] for slot in usual)
+    for name in layers.keys() - slots.keys():
         module = model.get_submodule(name.rpartition(".")[0])
         if _selection.is_linear(module) and module is not model.get_output_embeddings():
             _surgery.accept_codes(module)
@@ -137,7 +153,9 @@ def to_quantize(model: Any, config: FewbitsConfig, candidates: Candidates) -> di
 def stored(model: Any, config: FewbitsConfig, candidates: Candidates) -> dict[str, Slot]:
     """Of a model that loads from a quantized checkpoint."""
     if config._weights is not None:
-        names = named_in(model, config._weights, candidates)
+        # The command lists them as the checkpoint names them.
+        renamed = [_inner(model, name) for name in origins(model, config._weights)]
+        names = named_in(model, [*config._weights, *renamed * config._is_mixed], candidates)
     else:  # the layers that transformers would give to bitsandbytes
         exempt = HfQuantizer.get_modules_to_not_convert(
             model, config._exemptions, model._keep_in_fp32_modules

@@ -1,0 +1,219 @@
+"""Quantizing a whole model, from a source to a destination."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import functools
+import math
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
+
+import numpy as np
+
+from fewbits import _arrays, _selection, _tensor
+from fewbits._arrays import Array, HostArray
+from fewbits._convert import compressed, destination, sizing
+from fewbits._convert.progress import progress_bar, share_bar
+from fewbits._convert.source import Source
+from fewbits._convert.weights import SETTINGS, Survey, Weight
+from fewbits._devices import CPU
+from fewbits._dtypes import FLOAT32, FLOAT_NAMES
+from fewbits._files.text import read_text
+from fewbits._ops import codec
+from fewbits._selection import Recipe
+from fewbits._tensor import QuantizedTensor
+
+if TYPE_CHECKING:
+    from fewbits._convert.calibration import Site, Subject
+
+MAX_CALIBRATION_BYTES = 2**20
+
+_SAMPLED_VALUES = 2**18  # of each weight, for its error
+
+# Whose keys and config the result has. Tensors without a config have the keys of `save`.
+Kind = Literal["bitsandbytes", "compressed-tensors", "fewbits", "tensors"]
+
+
+@dataclasses.dataclass(frozen=True)
+class Request:
+    recipe: Recipe
+    skip: Sequence[str] = ()
+    embeddings: bool = False
+    experts: bool = False
+    size: int | None = None  # of all the tensors. Then each weight gets its own recipe
+    calibration: Path | None = None
+    device: str = "cpu"  # of the calibration
+
+
+@dataclasses.dataclass
+class Outcome:
+    errors: dict[str, float]  # of each quantized weight, relative to its norm
+    nbytes: int
+    uncalibrated: list[str]
+
+
+class Conversion:
+    """Making one refuses all that can be known to fail without reading the weights."""
+
+    def __init__(self, source: Source, request: Request) -> None:
+        self._source, self._request = source, request
+        survey = self._survey = Survey(source, request.skip, request.embeddings, request.experts)
+        self.kind = self._kind()
+        recipe = request.recipe.in_a_mix() if self.kind == "fewbits" else request.recipe
+        for weight in list(survey.weights):
+            if not request.size and not compressed.fits(weight, recipe, self.kind != "fewbits"):
+                survey.keep(weight, compressed.RAGGED)
+        self.weights, self.kept = survey.weights, survey.kept
+        if not self.weights:
+            found = "; ".join(sorted(set(self.kept.values()))) or "no tensors"
+            raise ValueError(f"the source has no linear weights to quantize, only: {found}")
+        self._recipe = recipe
+        self._kept_bytes = sum(source.tensors.entries[name].nbytes for name in self.kept)
+        self._by_name = {weight.name: weight for weight in self.weights}
+        if request.size:
+            least = (min(sizing.choices(w, recipe.method).values()) for w in self.weights)
+            sizing.require_room(request.size, self._kept_bytes + sum(least))
+
+    def _kind(self) -> Kind:
+        recipe, weights = self._request.recipe, self._survey.weights
+        if self._source.config is None:
+            return "tensors"
+        if not self._request.size and not any(weight.is_vocabulary for weight in weights):
+            if recipe.is_bitsandbytes and all(len(weight.shape) == 2 for weight in weights):
+                return "bitsandbytes"
+            if recipe.format in compressed.FORMATS and all(map(compressed.has_matrices, weights)):
+                return "compressed-tensors"
+        if "diffusers" in self._survey.architecture.types:
+            raise ValueError(
+                "only fewbits.hf could load that result, and it serves no diffusers model: use "
+                "nf4, fp4 or int8, without --size or --embeddings"
+            )
+        return "fewbits"
+
+    @functools.cached_property
+    def recipes(self) -> dict[str, Recipe]:
+        """Of each weight. For a size, this reads them all and may run the model."""
+        request = self._request
+        if not request.size:
+            return dict.fromkeys(self._by_name, self._recipe)
+        measured = {}
+        if request.calibration:
+            subject = self._subject
+            from fewbits._convert import sensitivity
+
+            sites = [site for weight in self.weights for site in self._sites(weight, self._recipe)]
+            with share_bar("Measuring") as bar:
+                measured = sensitivity.measure(subject, sites, bar.update)
+        room = request.size - self._kept_bytes
+        with share_bar("Planning") as bar:
+            return sizing.plan(self.weights, room, self._recipe.method, measured, bar.update)
+
+    def nbytes_of(self, weight: Weight) -> int:
+        blank = sizing.blank(weight, self.recipes[weight.name])
+        if self.kind == "compressed-tensors":
+            return sum(array.nbytes for array in compressed.tensors(weight, blank).values())
+        return sizing.nbytes(blank)
+
+    def write(self, target: str, replace: bool) -> Outcome:
+        source, outcome = self._source, Outcome({}, 0, [])
+        texts = [self._request.calibration] if self._request.calibration else []
+        with destination.writing(target, source, None, replace, texts) as writer:
+            if source.config is not None:
+                writer.write_config(source.config | {SETTINGS: self._settings(source.config)})
+            entries = source.tensors.entries
+            with progress_bar(source.nbytes) as progress:
+                for name, q in self._quantized(outcome):
+                    weight = self._by_name[name]
+                    is_split = self.kind == "compressed-tensors"
+                    stored: Any = compressed.tensors(weight, q) if is_split else {name: q}
+                    for key, tensor in stored.items():
+                        writer.add(key, tensor)
+                    progress.update(sum(entries[key].nbytes for key in weight.keys))
+                for name in self.kept:
+                    writer.add(name, source.tensors.stored(name))
+                    progress.update(entries[name].nbytes)
+        outcome.nbytes = writer.nbytes
+        return outcome
+
+    def _quantized(self, outcome: Outcome) -> Iterator[tuple[str, QuantizedTensor]]:
+        if self._request.calibration:
+            subject = self._subject
+            from fewbits._convert import calibration
+
+            uses = (self._sites(weight, self.recipes[weight.name]) for weight in self.weights)
+            for name, q in calibration.quantized(
+                subject, [*map(calibration.best, filter(None, uses))]
+            ):
+                on_host = _tensor.moved(q, CPU, _arrays.NUMPY)
+                outcome.errors[name] = _error(self._by_name[name].read(), on_host)
+                yield name, on_host
+        for weight in self.weights:
+            if weight.name not in outcome.errors:
+                if self._request.calibration:
+                    outcome.uncalibrated.append(weight.name)
+                values = weight.read()
+                q = self._encode(weight, self.recipes[weight.name], values, None)
+                outcome.errors[weight.name] = _error(values, q)
+                del values  # before the next is read
+                yield weight.name, q
+
+    def _encode(
+        self, weight: Weight, recipe: Recipe, values: Array, importance: Array | None
+    ) -> QuantizedTensor:
+        options = recipe.options(weight.shape[-1])
+        options["importance"] = importance
+        try:
+            if recipe.format == "nvfp4" and self.kind != "fewbits":
+                return compressed.nvfp4(weight, values, options, self._by_name)
+            return codec.quantize(values, recipe.format, **options)
+        except ValueError:
+            weight.require_finite(weight.read())
+            raise
+
+    @functools.cached_property
+    def _subject(self) -> Subject:
+        path = self._request.calibration
+        text = read_text(path or "", MAX_CALIBRATION_BYTES).strip()
+        if not text:
+            raise ValueError(f"{path} holds no text to calibrate on")
+        return self._survey.skeleton.subject(text, self._request.device)
+
+    def _sites(self, weight: Weight, recipe: Recipe) -> list[Site]:
+        encode = functools.partial(self._encode, weight, recipe)
+        return self._survey.skeleton.sites(self._subject.model, weight, recipe.bits == 4, encode)
+
+    def _settings(self, config: dict[str, Any]) -> dict[str, Any]:
+        entries = self._source.tensors.entries
+        matrices = (n for n in self.kept if n.endswith(".weight") and len(entries[n].shape) == 2)
+        floats = [name.removesuffix(".weight") for name in matrices]
+        if self.kind == "compressed-tensors":
+            return compressed.settings(self.weights, floats, self._recipe)
+        if self.kind == "fewbits":
+            usual = collections.Counter(self.recipes.values()).most_common(1)[0][0]
+            layers = {n: r.to_choices() for n, r in self.recipes.items() if r != usual}
+            return {
+                **{"quant_method": "fewbits", "version": _selection.MIXED_VERSION},
+                **usual.to_choices(),
+                **{"method": usual.method, "skip": list(self._request.skip), "layers": layers},
+                **{"embeddings": self._request.embeddings, "experts": self._request.experts},
+                "weights": list(self._by_name),
+            }
+        dtype = config.get("dtype") or config.get("torch_dtype")
+        if dtype not in FLOAT_NAMES:
+            dtype = self.weights[0].dtype.name
+        quantized = [name.removesuffix(".weight") for name in self._by_name]
+        return self._recipe.to_settings(str(dtype), _selection.exemptions(floats, quantized))
+
+
+def _error(values: HostArray, q: QuantizedTensor) -> float:
+    """Over evenly spaced rows, of a stack's first matrix: measuring all would cost more than
+    quantizing them."""
+    if values.ndim == 3:
+        values, q = values[0], q[0]
+    rows = np.arange(0, len(values), math.ceil(values.size / _SAMPLED_VALUES))
+    original = values[rows].astype(FLOAT32)
+    unit = float(np.abs(original).max()) or 1.0
+    difference = (codec.embedding(rows, q, dtype=FLOAT32) - original) / unit
+    return math.sqrt(np.square(difference).sum() / max(np.square(original / unit).sum(), 1))
