@@ -141,7 +141,7 @@ def test_measurements_find_the_layer_that_matters(
     run, hf, torch_device, text, tmp_path, capsys, kind
 ):
     model = small_models.save(kind, tmp_path / "in")
-    # Nothing in this matrix tells that the next one multiplies its errors.
+    # Their relative errors stay alike, and those are all that the rule sees.
     model.model.layers[1].self_attn.o_proj.weight.data *= 30
     model.model.layers[0].self_attn.o_proj.weight.data /= 30
     model.save_pretrained(tmp_path / "in")
@@ -150,7 +150,7 @@ def test_measurements_find_the_layer_that_matters(
     out = run("quantize", tmp_path / "in", tmp_path / "q", "--size", size, *calibration)
     assert "without calibration" not in out
     chosen = formats(tmp_path / "q")
-    early, late = (chosen[f"model.layers.{i}.self_attn.v_proj.weight"] for i in (0, 1))
+    early, late = (chosen[f"model.layers.{i}.self_attn.o_proj.weight"] for i in (0, 1))
     assert early != late == "int8"
     run("quantize", tmp_path / "in", tmp_path / "rule", "--size", size)
     errors = [

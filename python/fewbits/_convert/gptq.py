@@ -53,8 +53,8 @@ def feedback(moments: Tensor, tokens: Tensor) -> Feedback:
     # In reverse order, a Cholesky factor is M upside down.
     backwards = order.flip(1)
     norms = diagonal.gather(1, backwards).sqrt()
-    each = torch.arange(len(order), device=order.device)[:, None, None]
-    factor = moments[each, backwards[:, :, None], backwards[:, None]]
+    factor = moments.gather(1, backwards[:, :, None].expand_as(moments))
+    factor = factor.gather(2, backwards[:, None].expand_as(moments))
     factor.div_(norms[:, None]).div_(norms[:, :, None])
     noise = _SHRINKAGE_PER_COLUMN_PER_TOKEN * order.shape[1] / tokens.clamp(min=1)
     factor.diagonal(0, 1, 2).copy_(1 + _LEAST_SHRINKAGE + noise[:, None])
@@ -90,8 +90,8 @@ def rounded(
         part = slice(first, first + step)
         order, carry, _ = feedback_of(part)
         at = torch.arange(len(order), device=order.device)[:, None], order
-        aims = columns(values[part])[at].float()
-        scales = columns(codec.dequantize(top[part], dtype=torch.float32))[at]
+        aims = columns(values[part])[at].float().contiguous()
+        scales = columns(codec.dequantize(top[part], dtype=torch.float32))[at].contiguous()
         if spec.zero_points:
             offsets = columns(codec.dequantize(zero[part], dtype=torch.float32))[at]
             aims, scales = aims.sub_(offsets), scales.sub_(offsets)
