@@ -9,13 +9,13 @@ import product_cases
 import pytest
 import reference
 from fewbits import _loader
-from fewbits._loader import candidates, cuda, library
+from fewbits._loader import candidates, cuda, library, xpu
 from fewbits._ops.products import UnsupportedError, force_kernel, kernel_names
 from places import BACKEND_PLACES
 from product_cases import CASES
 
 # A CPU gets the smaller cases only.
-_MOST_WORK = {"cpu-scalar": 4e6, "cpu": 6e7}
+_MOST_WORK = {"cpu-scalar": 4e6, "cpu": 6e7, "SYCL CPU": 4e6}
 _INSTRUCTION_SETS = ("avx2", "avx512", "vnni", "amx", "neon", "dotprod", "i8mm")
 _VECTOR_ONLY = ("fixed", "slabs")
 
@@ -35,6 +35,8 @@ every_row = pytest.mark.parametrize(("backend", "kernel"), list(_rows()), indire
 def _cases_for(place, most_work=None):
     if not place.on_gpu:
         most_work = _MOST_WORK.get(place.backend, most_work or _MOST_WORK["cpu"])
+    elif place.backend.startswith("xpu"):
+        most_work = _MOST_WORK.get(xpu.driver().gpus[0].architecture, most_work)
     return [case for case in CASES if case.work <= (most_work or np.inf)]
 
 
