@@ -1,11 +1,12 @@
 cmake_minimum_required(VERSION 3.24)
-project(fewbits LANGUAGES C)
+project(fewbits LANGUAGES NONE)
 
 option(FEWBITS_CPU "Build the CPU library" ON)
 set(FEWBITS_CUDA AUTO CACHE STRING "Build the CUDA library: ON, OFF, or AUTO if nvcc is found")
 option(FEWBITS_ROCM "Build the ROCm library; the C++ compiler must be Clang" OFF)
 option(FEWBITS_XPU "Build the XPU library; the C++ compiler must be icpx" OFF)
 option(FEWBITS_WERROR "Treat compiler warnings as errors" OFF)
+set(FEWBITS_PREBUILT "" CACHE STRING "A folder of libraries to install, in place of building any")
 
 if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release)
@@ -13,15 +14,47 @@ endif()
 
 set(FEWBITS_NATIVE ${PROJECT_SOURCE_DIR}/native)
 set(FEWBITS_LIBRARY_DIR fewbits/_lib)
+install(FILES ${FEWBITS_NATIVE}/include/fewbits.h DESTINATION ${FEWBITS_LIBRARY_DIR})
+
+if(FEWBITS_PREBUILT)
+  cmake_path(ABSOLUTE_PATH FEWBITS_PREBUILT)
+  file(GLOB libraries ${FEWBITS_PREBUILT}/libfewbits_*)
+  if(NOT libraries)
+    message(FATAL_ERROR "fewbits: ${FEWBITS_PREBUILT} holds no library: see docs/wheels.md.")
+  endif()
+  install(PROGRAMS ${libraries} DESTINATION ${FEWBITS_LIBRARY_DIR})
+  return()
+endif()
+
+enable_language(C)
 file(GLOB FEWBITS_COMMON_SOURCES CONFIGURE_DEPENDS ${FEWBITS_NATIVE}/common/*.c)
 
 # The formats are defined in rounded steps, so the compiler may not fuse them.
-set(FEWBITS_C_FLAGS -Wall -Wextra -ffp-contract=off -ffunction-sections)
-if(FEWBITS_WERROR)
-  list(APPEND FEWBITS_C_FLAGS -Werror)
+if(MSVC)
+  set(FEWBITS_C_FLAGS /fp:precise /utf-8)
+else()
+  set(FEWBITS_C_FLAGS -Wall -Wextra -ffp-contract=off -ffunction-sections)
+  if(FEWBITS_WERROR)
+    list(APPEND FEWBITS_C_FLAGS -Werror)
+  endif()
 endif()
 
-# Adds libfewbits_<name>, with the shared entry points in it and nothing else exported.
+# Exports the functions that these headers declare. MSVC has no visibility to push, and cffi could
+# not parse a macro on each one.
+function(fewbits_export_for_msvc target)
+  set(text "EXPORTS\n")
+  foreach(header IN LISTS ARGN)
+    file(READ ${header} declarations)
+    string(REGEX MATCHALL "\n[a-z][a-z0-9_ *]* fb_[a-z0-9_]+\\(" found "${declarations}")
+    list(TRANSFORM found REPLACE ".* (fb_.*)\\(" "  \\1\n")
+    string(APPEND text ${found})
+  endforeach()
+  file(CONFIGURE OUTPUT exports.def CONTENT "${text}")
+  target_sources(${target} PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/exports.def)
+  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${ARGN})
+endfunction()
+
+# Adds libfewbits_<name>. It exports the shared entry points, and any in FEWBITS_OWN_HEADER.
 function(fewbits_add_library target name)
   set(kind MODULE)
   if(APPLE)
@@ -37,6 +70,8 @@ function(fewbits_add_library target name)
     target_link_options(${target} PRIVATE
       LINKER:--version-script=${FEWBITS_NATIVE}/exports.map LINKER:--gc-sections
       LINKER:--no-undefined)
+  elseif(MSVC)
+    fewbits_export_for_msvc(${target} ${FEWBITS_NATIVE}/include/fewbits.h ${FEWBITS_OWN_HEADER})
   endif()
   install(TARGETS ${target} DESTINATION ${FEWBITS_LIBRARY_DIR})
 endfunction()
@@ -55,9 +90,11 @@ function(fewbits_describe_gpu target family toolkit machine_code ptx)
   target_include_directories(${target} PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
 endfunction()
 
-install(FILES ${FEWBITS_NATIVE}/include/fewbits.h DESTINATION ${FEWBITS_LIBRARY_DIR})
-
 if(FEWBITS_CPU)
+  if(CMAKE_C_COMPILER_ID STREQUAL MSVC)
+    message(FATAL_ERROR "fewbits: the CPU library is GNU C, which MSVC cannot compile. Install a "
+                        "wheel, or set CC to MinGW's GCC or Clang.")
+  endif()
   add_subdirectory(native/cpu)
 endif()
 

@@ -1,5 +1,6 @@
 set(FEWBITS_CUDA_ARCHITECTURES auto CACHE STRING
-  "A list such as 80;90, 'all', or 'auto': the GPUs of this machine, else a small default set")
+  "A list such as 80;90, 'all', or 'auto': the GPUs of this machine, else the usual ones")
+option(FEWBITS_CUDA_PTX "Keep PTX too, for GPUs that get no machine code" ON)
 set(FEWBITS_CUDA_THROUGH_HIP "" CACHE PATH
   "For testing the ROCm source on an NVIDIA GPU: the folder that holds HIP's hip/ headers")
 
@@ -18,6 +19,13 @@ endif()
 execute_process(COMMAND ${CMAKE_CUDA_COMPILER} --list-gpu-code OUTPUT_VARIABLE known)
 string(REGEX MATCHALL "[0-9]+" known "${known}")
 
+# Machine code runs on later minor versions too, so 80 serves 86 and 89, and 100 serves 103.
+set(usual 75 80 90 100 120)
+set(jetsons)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(aarch64|arm64)$")
+  set(jetsons 87 110) # Orin and Thor, which need their own
+endif()
+
 set(wanted ${FEWBITS_CUDA_ARCHITECTURES})
 if(wanted STREQUAL auto)
   execute_process(COMMAND nvidia-smi --query-gpu=compute_cap --format=csv,noheader
@@ -25,16 +33,16 @@ if(wanted STREQUAL auto)
   string(REGEX MATCHALL "[0-9]+\\.[0-9]" found "${found}")
   string(REPLACE "." "" wanted "${found}")
   if(failed OR NOT wanted)
-    set(wanted 75 80 90)
+    set(wanted ${usual} ${jetsons})
   endif()
 elseif(wanted STREQUAL all)
-  # Machine code runs on later minor versions too, so 80 serves 86 to 89 and 100 serves 103.
-  set(wanted 60 70 75 80 90 100 120)
+  set(wanted 60 70 ${usual} ${jetsons})
 endif()
 list(REMOVE_DUPLICATES wanted)
 list(SORT wanted COMPARE NATURAL)
 
 set(machine_code)
+set(code)
 set(ptx)
 foreach(arch IN LISTS wanted)
   if(NOT arch IN_LIST known)
@@ -44,25 +52,41 @@ foreach(arch IN LISTS wanted)
   # Hopper's own instructions need 90a, whose PTX runs nowhere else.
   if(arch EQUAL 90 AND toolkit VERSION_GREATER_EQUAL 12.0)
     list(APPEND machine_code 90a)
-  else()
-    list(APPEND machine_code ${arch})
+    list(APPEND code -gencode=arch=compute_90a,code=sm_90a)
+    continue()
+  endif()
+  # The source is the same for all GPUs after Hopper, so they share the first one's PTX.
+  if(NOT ptx GREATER_EQUAL 100)
     set(ptx ${arch})
   endif()
+  list(APPEND machine_code ${arch})
+  list(APPEND code -gencode=arch=compute_${ptx},code=sm_${arch})
 endforeach()
 # A GPU newer than the toolkit still runs PTX.
 if(NOT machine_code)
   set(ptx 80)
+elseif(NOT FEWBITS_CUDA_PTX)
+  set(ptx)
+endif()
+if(ptx)
+  list(APPEND code -gencode=arch=compute_${ptx},code=compute_${ptx})
 endif()
 message(STATUS "fewbits: CUDA ${toolkit}, machine code for [${machine_code}], PTX for [${ptx}]")
 
-set(flags -Xfatbin=-compress-all -Xcompiler=-Wall,-Wextra,-ffp-contract=off,-fno-exceptions)
+set(flags -Xfatbin=-compress-all)
+if(MSVC)
+  # Not /Zc:__cplusplus: cuda.h would align tensor maps to 128, which MSVC refuses in an argument.
+  list(APPEND flags -Xcompiler=/fp:precise,/utf-8,/permissive-,/bigobj -DNOMINMAX)
+else()
+  list(APPEND flags -Xcompiler=-Wall,-Wextra,-ffp-contract=off,-fno-exceptions)
+endif()
 # Only from CUDA 13 on can every driver of the major version unpack this.
 if(toolkit VERSION_GREATER_EQUAL 13.0)
   list(APPEND flags --compress-mode=size)
 else()
   list(APPEND flags -Wno-deprecated-gpu-targets)
 endif()
-if(FEWBITS_WERROR)
+if(FEWBITS_WERROR AND NOT MSVC)
   list(APPEND flags -Werror=all-warnings -Xcompiler=-Werror)
 endif()
 
@@ -74,10 +98,6 @@ elseif(toolkit VERSION_LESS 12.0)
   list(FILTER sources EXCLUDE REGEX "/nvidia/[^/]*(wgmma|tensor_map)[^/]*$")
 endif()
 
-list(TRANSFORM machine_code REPLACE ".+" "-gencode=arch=compute_\\0,code=sm_\\0" OUTPUT_VARIABLE code)
-if(ptx)
-  list(APPEND code -gencode=arch=compute_${ptx},code=compute_${ptx})
-endif()
 set_source_files_properties(${sources} PROPERTIES COMPILE_OPTIONS "${code}")
 # The kernels in nvidia/ need sm_75, and the kernel table never picks one for an older GPU.
 list(FILTER code EXCLUDE REGEX "compute_(5.|6.|7[0-4]),")
@@ -86,11 +106,16 @@ if(NOT code)
 endif()
 file(GLOB tensor_core_sources nvidia/*.cu)
 set_source_files_properties(${tensor_core_sources} PROPERTIES COMPILE_OPTIONS "${code}")
+if(90a IN_LIST machine_code)
+  file(GLOB hopper_sources nvidia/*wgmma*.cu) # their kernels are empty on any other GPU
+  set_source_files_properties(${hopper_sources} PROPERTIES
+    COMPILE_OPTIONS -gencode=arch=compute_90a,code=sm_90a)
+endif()
 
 fewbits_add_library(fewbits_cuda cuda${toolkit} ${sources})
 set_target_properties(fewbits_cuda PROPERTIES
   CUDA_STANDARD 17 CUDA_STANDARD_REQUIRED ON CUDA_VISIBILITY_PRESET hidden
-  CUDA_RUNTIME_LIBRARY Static)
+  CUDA_RUNTIME_LIBRARY Static MSVC_RUNTIME_LIBRARY MultiThreaded)
 fewbits_describe_gpu(fewbits_cuda cuda ${toolkit} "${machine_code}" "${ptx}")
 target_compile_options(fewbits_cuda PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:${flags}>")
 if(CMAKE_SYSTEM_NAME STREQUAL Linux)

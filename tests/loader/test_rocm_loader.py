@@ -15,7 +15,7 @@ _RUNTIME = """
 #include <string.h>
 static const char* const gpus[] = {"gfx942:sramecc+:xnack-", "gfx1201"};
 const char* hipGetErrorName(int status) { return "hipErrorNoDevice"; }
-int hipRuntimeGetVersion(int* version) { *version = MAJOR * 10000000 + 241134; return 0; }
+int hipRuntimeGetVersion(int* version) { *version = (MAJOR * 100 + MINOR) * 100000; return 0; }
 int hipGetDeviceCount(int* count) { *count = 2; return STATUS; }
 int hipDeviceTotalMem(size_t* bytes, int device) { *bytes = 8ull << 30; return 0; }
 int hipGetDevicePropertiesR0600(char* properties, int device) {
@@ -42,10 +42,10 @@ print(json.dumps([runtimes.loaded(rocm.RUNTIME), found]))
 _BUILT = {"6.4": ["gfx942"], "7.2": ["gfx942", "gfx1201"]}
 
 
-def make_runtime(path, major, status=0):
+def make_runtime(path, major, status=0, minor=2):
     path.parent.mkdir(parents=True)
     soname = f"-Wl,-soname,libamdhip64.so.{major}"
-    return compile_library(path, _RUNTIME, soname, MAJOR=major, STATUS=status)
+    return compile_library(path, _RUNTIME, soname, MAJOR=major, MINOR=minor, STATUS=status)
 
 
 @pytest.fixture(scope="module")
@@ -109,6 +109,13 @@ def test_no_visible_device(files, tmp_path):
     assert (
         "hipGetDeviceCount with hipErrorNoDevice"
         in discover(files, HIP_PATH=tmp_path)[1]["rocm7.2"]
+    )
+
+
+def test_a_runtime_that_cannot_decompress_the_code_is_refused(files, tmp_path):
+    make_runtime(tmp_path / "lib/libamdhip64.so.6", 6, minor=1)
+    assert (
+        "needs HIP 6.2, but the runtime is 6.1" in discover(files, HIP_PATH=tmp_path)[1]["rocm6.4"]
     )
 
 

@@ -18,6 +18,7 @@ RUNTIME = runtimes.Runtime(
 )
 
 _KERNEL_DRIVERS = ("/dev/kfd", "/dev/dxg")  # the second is WSL's
+_FIRST_TO_DECOMPRESS = (6, 2)
 _DECLARATIONS = """
 const char* hipGetErrorName(int status);
 int hipRuntimeGetVersion(int* version);
@@ -100,7 +101,12 @@ def prepare(file: library.LibraryFile) -> None:
 
 def require_fit(description: dict[str, Any], ordinal: int) -> None:
     """Raises a BackendError with the reason unless the described library can run on this GPU."""
-    gpus = driver().gpus
+    version, gpus = driver()
+    if version < _FIRST_TO_DECOMPRESS <= tuple(map(int, description["toolkit"].split("."))):
+        raise BackendError(
+            "its code is compressed, which needs HIP 6.2, but the runtime is {}.{}: update ROCm, "
+            "or build fewbits from source with this one".format(*version)
+        )
     if ordinal >= len(gpus):
         raise BackendError(f"there is no GPU {ordinal}: the HIP runtime shows {len(gpus)}")
     gpu, built = gpus[ordinal], description["machine_code"]

@@ -7,7 +7,7 @@ import sys
 from typing import Any, NamedTuple
 
 from fewbits._errors import BackendError
-from fewbits._loader import library, runtimes
+from fewbits._loader import library, runtimes, windows
 
 # pip's wheels put it two folders above site-packages. oneAPI's setvars.sh sets CMPLR_ROOT.
 RUNTIME = runtimes.Runtime(
@@ -39,16 +39,20 @@ class Driver(NamedTuple):
     gpus: list[Gpu]
 
 
+def _load(*majors: int) -> int | None:
+    if sys.platform == "win32":
+        return windows.load_sycl(*majors)
+    return runtimes.major_of(RUNTIME, runtimes.load(RUNTIME, *majors))
+
+
 @functools.cache
 def _open() -> library.LibraryFile:
     """The library for the runtime that is in the process, or else first in the search order."""
     files = [file for file in library.installed("xpu") if file.version]
     if not files:
         raise BackendError("no xpu library is installed")
-    if sys.platform != "linux":
-        raise BackendError("the SYCL runtime can be found only on Linux")
-    path = runtimes.load(RUNTIME, *dict.fromkeys(file.version[0] for file in files))
-    file = next(file for file in files if file.version[0] == runtimes.major_of(RUNTIME, path))
+    major = _load(*dict.fromkeys(file.version[0] for file in files))
+    file = next(file for file in files if file.version[0] == major)
     library.open_library(file.path)
     return file
 
@@ -81,7 +85,7 @@ def driver() -> Driver:
 def prepare(file: library.LibraryFile) -> None:
     """Raises a BackendError unless this library links to the process's one runtime."""
     _open()
-    runtimes.load(RUNTIME, *file.version[:1])
+    _load(*file.version[:1])
 
 
 def require_fit(description: dict[str, Any], ordinal: int) -> None:
