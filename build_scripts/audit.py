@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-import os
 import re
-import shutil
-import sys
 import tempfile
 import zipfile
 from pathlib import Path
@@ -13,16 +10,21 @@ from typing import NamedTuple
 
 import lief
 
-from build_scripts import wheel
-from build_scripts.common import MATRIX, ROOT, BuildError, Platform, Variant, run
+from build_scripts.common import MATRIX, ROOT, BuildError, Platform, Variant
 
 _SYSTEM_LIBRARIES = {
     "Linux": r"lib(c|m|dl|rt|pthread)\.so\.\d|ld-linux-[-\w]+\.so\.\d",
-    "Windows": r"(?i:kernel32\.dll|api-ms-win-crt-[-\w]+\.dll)",
-    "Darwin": r"/usr/lib/libSystem\.B\.dylib",
+    "Windows": r"(kernel32|advapi32|user32|ntdll|api-ms-win-[-\w]+)\.dll",
+    "Darwin": r"/usr/lib/libsystem\.b\.dylib",
 }
-# The loader brings the vendor's runtime in first, and SYCL's brings C++'s with it.
-_RUNTIMES = {"rocm": ("libamdhip64.so.",), "xpu": ("libsycl.so.", "libstdc++.so.", "libgcc_s.so.")}
+# The loader brings the vendor's runtime in first, and SYCL's brings those of C++ and of Intel.
+_RUNTIMES = {
+    "rocm": ("libamdhip64.so.",),
+    "xpu": (
+        *("libsycl.so.", "libstdc++.so.", "libgcc_s.so."),
+        *("sycl", "msvcp140", "vcruntime140", "libmmd.", "svml_dispmd."),
+    ),
+}
 _FAMILY_EXPORTS = {"xpu": {"fb_xpu_device_count", "fb_xpu_describe_device"}}
 # Apple's linker, and Zig's, add these to every library.
 _LINKER_SYMBOLS = {"_mh_dylib_header", "_mh_bundle_header", "__dso_handle"}
@@ -69,7 +71,7 @@ def _problems(platform: Platform, path: Path) -> list[str]:
     runtimes = _RUNTIMES.get(family, ())
     foreign = [
         name
-        for name in found.needs
+        for name in map(str.lower, found.needs)
         if not re.fullmatch(_SYSTEM_LIBRARIES[platform.system], name)
         and not name.startswith(runtimes)
     ]
@@ -83,45 +85,11 @@ def _problems(platform: Platform, path: Path) -> list[str]:
     return [f"{path.name} {what} {', '.join(sorted(of))}" for what, of in faults.items() if of]
 
 
-def _require_old_glibc(platform: Platform, path: Path, scratch: Path) -> None:
-    """Has auditwheel tag an untagged copy. Only its `repair` can leave the runtimes out."""
-    untagged = scratch / path.name.replace(platform.tag, f"linux_{platform.processor}")
-    shutil.copy(path, untagged)
-    excluded = [f"--exclude={names[0]}*" for names in _RUNTIMES.values()]
-    run(sys.executable, "-m", "auditwheel", "repair", "-w", scratch / "tagged", *excluded, untagged)
-    [tagged] = (scratch / "tagged").iterdir()
-    earned, claimed = (
-        min(map(int, re.findall(r"manylinux_2_(\d+)", name))) for name in (tagged.name, path.name)
-    )
-    if earned > claimed:
-        raise BuildError(f"{path.name} fails its audit: it needs manylinux_2_{earned}")
-
-
-def _require_self_contained(path: Path, scratch: Path) -> None:
-    """Has delocate check a macOS wheel's processor, system version and dependencies."""
-    tools = scratch / "tools"
-    tools.mkdir()
-    # LLVM's tools stand in for Apple's. Its otool lacks -m, which only concerns archives.
-    drop_m = 'for word; do shift; [ "$word" = -m ] || set -- "$@" "$word"; done'
-    for name in ("otool", "lipo", "install_name_tool"):
-        real = f"llvm-{name.replace('_', '-')}-{MATRIX['llvm']}"
-        if not shutil.which(real):
-            raise BuildError(f"{real} is not installed: see docs/wheels.md")
-        (tools / name).write_text(f'#!/bin/sh\n{drop_m}\nexec {real} "$@"\n')
-        (tools / name).chmod(0o755)
-    command = (sys.executable, "-m", "delocate.cmd.delocate_wheel", "--require-archs", "arm64")
-    search = {"PATH": f"{tools}{os.pathsep}{os.environ['PATH']}"}
-    run(*command, "-w", scratch / "tagged", path, env=search)
-    [tagged] = (scratch / "tagged").iterdir()
-    with zipfile.ZipFile(tagged) as archive:
-        if tagged.name != path.name or any(".dylibs/" in name for name in archive.namelist()):
-            raise BuildError(f"{path.name} fails its audit: delocate changes it")
-
-
-def audit(platform: Platform, variants: list[Variant], output: Path) -> str:
-    path = wheel.find(platform, variants, output)
+def audit(platform: Platform, variants: list[Variant], path: Path) -> str:
     megabytes, most = path.stat().st_size / 1e6, MATRIX["most_megabytes"]
     problems = [f"it takes {megabytes:.1f} MB, over the limit of {most}"] * (megabytes > most)
+    if not path.name.endswith(f"-py3-none-{platform.tag}.whl"):
+        problems.append(f"its tag is not py3-none-{platform.tag}")
     with tempfile.TemporaryDirectory() as name, zipfile.ZipFile(path) as archive:
         scratch = Path(name)
         archive.extractall(scratch)
@@ -135,8 +103,4 @@ def audit(platform: Platform, variants: list[Variant], output: Path) -> str:
         problems += [problem for library in libraries for problem in _problems(platform, library)]
         if problems:
             raise BuildError("\n  ".join([f"{path.name} fails its audit:", *problems]))
-        if platform.system == "Linux":
-            _require_old_glibc(platform, path, scratch)
-        elif platform.system == "Darwin":
-            _require_self_contained(path, scratch)
     return f"{path.name}: {', '.join(held)}; {megabytes:.1f} MB; passed"

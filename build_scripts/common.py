@@ -29,6 +29,9 @@ class Variant:
     clang: int = 0
     loads_as: str = ""
     cross_runtime: str = ""
+    architectures: str = ""
+    image: str = ""
+    windows: dict[str, str | list[str]] = field(default_factory=dict)
 
     @property
     def family(self) -> str:
@@ -49,6 +52,7 @@ class Platform:
     system: str
     processor: str
     wheel: list[str]
+    small: list[str]
     others: list[str] = field(default_factory=list)
     conda: list[str] = field(default_factory=list)
     cpu_conda: list[str] = field(default_factory=list)
@@ -59,6 +63,10 @@ class Platform:
         if name not in known:
             raise BuildError(f"{self.name} has no variant {name!r}, only {', '.join(known)}")
         return Variant(name, **MATRIX["variants"][name])
+
+    def needs_msvc(self, name: str) -> bool:
+        """nvcc and Intel's compiler build for Windows only there, beside Microsoft's."""
+        return self.system == "Windows" and name != "cpu"
 
     def output(self, variant: Variant) -> Path:
         """The folder that holds a variant's library once it is built."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import shlex
 import shutil
 import sys
@@ -89,15 +90,30 @@ def _rocm_options(platform: Platform, variant: Variant, architectures: str) -> O
     }
 
 
-def _variant_options(platform: Platform, variant: Variant, architectures: list[str]) -> Options:
+def _installed_options(platform: Platform, variant: Variant, chosen: str) -> Options:
+    """For the toolkit that this machine has, as AMD's images and the Windows job do."""
+    if variant.family == "cuda":
+        return {"FEWBITS_CUDA": "ON", "FEWBITS_CUDA_ARCHITECTURES": chosen}
+    if variant.family == "rocm":
+        compiler = Path(os.environ.get("ROCM_PATH", "/opt/rocm"), "bin/amdclang++")
+        return {
+            "FEWBITS_ROCM": "ON",
+            "FEWBITS_ROCM_ARCHITECTURES": chosen,
+            "CMAKE_CXX_COMPILER": compiler,
+        }
+    if variant.family == "xpu":
+        compiler = "icx" if platform.system == "Windows" else "icpx"
+        return {"FEWBITS_XPU": "ON", "CMAKE_C_COMPILER": "icx", "CMAKE_CXX_COMPILER": compiler}
+    raise BuildError(f"--installed is for CUDA, ROCm and XPU libraries, not {variant.name}")
+
+
+def _variant_options(platform: Platform, variant: Variant, chosen: str) -> Options:
     toolkit = toolkits.toolkit(variant)
-    is_amd = variant.family == "rocm"
-    chosen = ";".join(name for name in architectures if name.startswith("gfx") == is_amd) or "all"
     if variant.family == "cpu":
         return {"FEWBITS_CPU": "ON"}
     if variant.family == "xpu":
         return _xpu_options(toolkit)
-    if is_amd:
+    if variant.family == "rocm":
         return _rocm_options(platform, variant, chosen)
     options = _cuda_options(platform, variant, chosen)
     if variant.family == "hip-nvidia":
@@ -105,19 +121,33 @@ def _variant_options(platform: Platform, variant: Variant, architectures: list[s
     return options
 
 
-def build(platform: Platform, variant: Variant, architectures: list[str], jobs: int) -> Path:
+def build(
+    platform: Platform, variant: Variant, architectures: list[str], jobs: int, installed: bool
+) -> Path:
     """Returns the library. A family that `architectures` does not mention gets all of its own."""
-    options: Options = {"FEWBITS_CPU": "OFF", "FEWBITS_CUDA": "OFF", "FEWBITS_WERROR": "ON"}
-    options |= _platform_options(platform, variant)
-    options |= _variant_options(platform, variant, architectures)
-    tree, output = WORK / "trees" / platform.name / variant.name, platform.output(variant)
+    is_amd = variant.family == "rocm"
+    chosen = ";".join(name for name in architectures if name.startswith("gfx") == is_amd)
+    options: Options = {"FEWBITS_CPU": "OFF", "FEWBITS_CUDA": "OFF"}
+    if variant.family == "cuda":
+        options["FEWBITS_CUDA_PTX"] = "OFF" if variant.architectures and not chosen else "ON"
+    chosen = chosen or variant.architectures or "all"
+    if installed:
+        options |= _installed_options(platform, variant, chosen)
+    elif platform.needs_msvc(variant.name):
+        raise BuildError(f"{variant.name} for Windows needs MSVC: build it there, with --installed")
+    else:
+        options |= {"FEWBITS_WERROR": "ON", **_platform_options(platform, variant)}
+        options |= _variant_options(platform, variant, chosen)
+    tree = WORK / ("installed-trees" if installed else "trees") / platform.name / variant.name
+    output = platform.output(variant)
     shutil.rmtree(output, ignore_errors=True)
     run("cmake", "-S", ROOT, "-B", tree, "-GNinja", *(f"-D{k}={v}" for k, v in options.items()))
     run("cmake", "--build", tree, "--parallel", str(jobs), "--", "-k0")
     run("cmake", "--install", tree, "--prefix", tree / "stage")
     library = _first(tree / "stage", "fewbits/_lib/libfewbits_*")
     if platform.system == "Linux":
-        run(_gnu_tool(platform, variant, "strip"), "--strip-unneeded", library)
+        strip = "strip" if installed else _gnu_tool(platform, variant, "strip")
+        run(strip, "--strip-unneeded", library)
         # conda's compilers write their own folder there.
         run("patchelf", "--remove-rpath", library)
     output.mkdir(parents=True)

@@ -1,11 +1,14 @@
-"""Assembles a wheel from the Python package and libraries that were built earlier."""
+"""Assembles a wheel as cibuildwheel does, but with no container and for any platform."""
 
 from __future__ import annotations
 
+import shlex
 import shutil
 import sys
 import tempfile
 from pathlib import Path
+
+import tomllib
 
 from build_scripts.common import ROOT, BuildError, Platform, Variant, run
 
@@ -22,33 +25,38 @@ def library_of(platform: Platform, variant: Variant) -> Path:
     raise BuildError(f"{variant.name} is not built for {platform.name}: run the build step first")
 
 
+def _repair(platform: Platform, wheel: Path, folder: Path) -> None:
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))
+    command = project["tool"]["cibuildwheel"]["linux"]["repair-wheel-command"]
+    words = [word.format(dest_dir=folder, wheel=wheel) for word in shlex.split(command)]
+    policy = platform.tag.removesuffix(f"_{platform.processor}")
+    run(sys.executable, "-m", *words, env={"AUDITWHEEL_PLAT": policy})
+
+
 def assemble(platform: Platform, variants: list[Variant], output: Path) -> Path:
     libraries = [library_of(platform, variant) for variant in variants]
     if len({library.name for library in libraries}) < len(libraries):
         raise BuildError("two of these variants give libraries of the same name")
-    python = (sys.executable, "-m")
+    folder = folder_for(platform, variants, output)
+    folder.mkdir(parents=True, exist_ok=True)
+    is_linux = platform.system == "Linux"
     with tempfile.TemporaryDirectory() as name:
         scratch = Path(name)
-        # The project's own build backend writes the metadata, with no CMake run.
-        bare = ("--wheel", "--no-isolation", "-Cwheel.cmake=false", "-Cwheel.platlib=true")
-        run(*python, "build", *bare, "--outdir", scratch, ROOT, capture=True)
-        run(
-            *python, "wheel", "unpack", "-d", scratch / "tree", *scratch.glob("*.whl"), capture=True
-        )
-        [tree] = (scratch / "tree").iterdir()
-        target = tree / "fewbits" / "_lib"
-        shutil.rmtree(target, ignore_errors=True)  # a developer's own build
-        target.mkdir()
-        for path in (ROOT / "native/include/fewbits.h", *libraries):
-            shutil.copy(path, target)
-        [facts] = tree.glob("*.dist-info/WHEEL")
-        kept = [line for line in facts.read_text().splitlines() if line and line[:4] != "Tag:"]
-        facts.write_text("\n".join([*kept, f"Tag: py3-none-{platform.tag}", ""]))
-        folder = folder_for(platform, variants, output)
-        folder.mkdir(parents=True, exist_ok=True)
+        for library in libraries:
+            shutil.copy(library, scratch)
+        building = ("--wheel", "--no-isolation", f"-Ccmake.define.FEWBITS_PREBUILT={scratch}")
+        run(sys.executable, "-m", "build", *building, "--outdir", scratch, ROOT, capture=True)
+        # Only auditwheel may call a wheel manylinux.
+        tag = f"linux_{platform.processor}" if is_linux else platform.tag
+        tagging = ("wheel", "tags", "--remove", f"--platform-tag={tag}", *scratch.glob("*.whl"))
+        run(sys.executable, "-m", *tagging, capture=True)
+        [wheel] = scratch.glob("*.whl")
         for stale in folder.glob(f"fewbits-*-{platform.tag}.whl"):
             stale.unlink()
-        run(*python, "wheel", "pack", "-d", folder, tree, capture=True)
+        if is_linux:
+            _repair(platform, wheel, folder)
+        else:
+            shutil.move(wheel, folder)
     return find(platform, variants, output)
 
 

@@ -5,6 +5,12 @@ on:
   push:
     branches: [main]
     tags: ["v*"]
+  workflow_dispatch:
+    inputs:
+      publish_untested:
+        description: On a tag, publish GPU libraries even if no GPU ran their tests
+        type: boolean
+        default: false
 
 permissions:
   contents: read
@@ -17,29 +23,41 @@ jobs:
   # Style, types, sanitizers, the tests, the manual's examples and the record of the public API.
   checks:
     runs-on: ubuntu-24.04
-    container: debian:bookworm
+    timeout-minutes: 60
+    container:
+      image: debian:bookworm
+      volumes:
+        - /usr/local/lib/android:/unused
     steps:
+      - name: Make room for CUDA, PyTorch and oneAPI
+        run: rm -rf /unused/*
       - run: apt-get update -qq && apt-get install -y -qq git
       - uses: actions/checkout@v4
         with:
           fetch-depth: 0 # the public API is compared with earlier commits
+      - uses: actions/cache@v4
+        with:
+          path: ~/.cache/pip
+          key: pip-checks-${{ hashFiles('.ci/requirements.txt', 'build_scripts/requirements.txt') }}
       - uses: ./.github/actions/toolchain
         with:
           packages: build-essential
       - name: Put nvcc on the PATH
         run: |
-          toolkit=$(python -m build_scripts install cuda12.8)
+          toolkit=$(python -m build_scripts install cuda12.8 --platform linux-x86_64)
           echo "$toolkit/bin" >>"$GITHUB_PATH"
       - run: .ci/run
 
   # .ci/oldest again, on the oldest Python and PyTorch, which .ci/run does not install. Not yet run.
   oldest:
     runs-on: ubuntu-24.04
+    timeout-minutes: 40
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
         with:
           python-version: "3.10"
+          cache: pip
       - run: python -m pip install '.[test]'
       - run: python -m pip install "$(.ci/floors torch)" 'numpy<2' accelerate
       - run: .ci/oldest
@@ -47,12 +65,15 @@ jobs:
 
   wheels:
     uses: ./.github/workflows/wheels.yml
+    with:
+      small: ${{ github.ref_type != 'tag' && github.event_name != 'workflow_dispatch' }}
 
   # The one status for branch protection to require.
   passed:
     if: always()
     needs: [checks, oldest, wheels]
     runs-on: ubuntu-24.04
+    timeout-minutes: 5
     steps:
       - env:
           RESULTS: ${{ join(needs.*.result, ' ') }}
@@ -62,11 +83,21 @@ jobs:
     if: startsWith(github.ref, 'refs/tags/v')
     needs: passed
     runs-on: ubuntu-24.04
+    timeout-minutes: 15
     environment: release
     permissions:
       contents: write
       id-token: write # for trusted publishing
     steps:
+      - uses: actions/checkout@v4
+      - uses: actions/download-artifact@v4
+        with:
+          pattern: tested-*
+          path: tested
+          merge-multiple: true
+      - name: Refuse GPU libraries whose tests did not run
+        if: ${{ !inputs.publish_untested }}
+        run: python3 -m build_scripts gate
       - uses: actions/download-artifact@v4
         with:
           pattern: dist-*

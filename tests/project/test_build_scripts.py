@@ -23,9 +23,39 @@ def scripts(tmp_path):
     return call
 
 
+def jobs(scripts, *options):
+    lines = (line.split("=", 1) for line in scripts("matrix", *options).stdout.splitlines())
+    outputs = {name: json.loads(text) for name, text in lines}
+    return {(job["platform"], job["variant"]): job for job in outputs["builds"]}, outputs["wheels"]
+
+
+@pytest.mark.parametrize("options", [[], ["--small"]])
+def test_each_wheel_gets_the_libraries_that_its_audit_expects(scripts, options):
+    builds, wheels = jobs(scripts, *options)
+    expected = {(wheel["platform"], name) for wheel in wheels for name in wheel["variants"].split()}
+    assert {key for key, job in builds.items() if job["shipped"]} == expected
+    assert (len(builds) < 8) == bool(options)
+    for (platform, name), job in builds.items():
+        if job["shipped"] and name.startswith("rocm"):
+            assert job["image"].startswith(f"rocm/dev-almalinux-8:{name[4:]}.")
+        if platform.startswith("windows") and name != "cpu":
+            assert job["host"] == "windows"
+            assert job["cuda"].startswith(name[4:]) if "cuda" in name else job["conda"]
+
+
+def test_the_gate_names_each_library_that_no_gpu_tested(scripts, tmp_path):
+    shipped = [key for key, job in jobs(scripts)[0].items() if job["shipped"] and key[1] != "cpu"]
+    assert scripts("gate", "--tested", str(tmp_path / "missing")).returncode == 1
+    for key in shipped[1:]:
+        (tmp_path / "-".join(key)).touch()
+    done = scripts("gate", "--tested", str(tmp_path))
+    assert (done.returncode, "no GPU tested linux-x86_64-cuda11.8. Add" in done.stderr) == (1, True)
+    (tmp_path / "-".join(shipped[0])).touch()
+    assert scripts("gate", "--tested", str(tmp_path)).returncode == 0
+
+
 def test_the_matrix_and_the_support_table_list_the_same_libraries(scripts):
-    outputs = dict(line.split("=", 1) for line in scripts("matrix").stdout.splitlines())
-    builds = {(build["platform"], build["variant"]) for build in json.loads(outputs["builds"])}
+    builds = set(jobs(scripts)[0])
     rows = [
         line.split("|") for line in (ROOT / "docs/platforms.md").read_text("utf-8").splitlines()
     ]
@@ -44,6 +74,8 @@ def test_the_matrix_and_the_support_table_list_the_same_libraries(scripts):
     [
         (["build", "cuda9"], "has no variant 'cuda9', only cpu, cuda11.8"),
         (["build", "rocm6.4", "--platform", "macos-arm64"], "macos-arm64 has no variant"),
+        (["build", "cuda13.0", "--platform", "windows-x86_64"], "needs MSVC"),
+        (["build", "rocm7.2", "--installed"], "--installed needs --platform"),
         (["assemble", "cuda13.0"], "cpu is not built for linux-x86_64"),
     ],
 )
@@ -61,10 +93,11 @@ def test_the_audit_names_every_fault(need, monkeypatch, tmp_path):
     flags = ("-Wl,-rpath,/somewhere,--no-as-needed", library.installed("cpu")[0].path)
     faulty = compile_library(tmp_path / "faulty.so", "int stray(void) { return 0; }", *flags)
     platform = common.PLATFORMS["linux-x86_64"]
-    with zipfile.ZipFile(tmp_path / f"fewbits-0-py3-none-{platform.tag}.whl", "w") as archive:
+    wheel = tmp_path / "fewbits-0-py3-none-linux_x86_64.whl"
+    with zipfile.ZipFile(wheel, "w") as archive:
         archive.write(faulty, "fewbits/_lib/libfewbits_cpu.so")
     faults = (
         "holds cpu in place.*lacks fewbits.h.*not export fb_abi_version.*stray.*needs.*somewhere"
     )
-    with pytest.raises(common.BuildError, match=f"(?s){faults}"):
-        audit.audit(platform, [platform.variant(name) for name in platform.wheel], tmp_path)
+    with pytest.raises(common.BuildError, match=f"(?s)its tag is not.*{faults}"):
+        audit.audit(platform, [platform.variant(name) for name in platform.wheel], wheel)
