@@ -140,6 +140,16 @@ def test_other_adapters_do_not_merge_into_codes(peft, load, kind):
     assert distance(logits(model), expected) == 0
 
 
+def test_layers_that_become_floats_get_the_models_dtype(torch, peft, load):
+    """A GGUF file's weights count as float32, whichever dtype the model computes in."""
+    options = {"target_modules": ["q_proj"], "modules_to_save": ["o_proj"]}
+    model = adapt(torch, peft, load("q4_1")[0].bfloat16(), **options)
+    expected, attention = logits(model), model.model.model.layers[0].self_attn
+    assert attention.o_proj.original_module.weight.dtype == torch.bfloat16
+    model.merge_adapter()
+    assert distance(logits(model), expected) < 0.02
+
+
 def test_a_quantized_layer_that_is_trained_whole(torch, peft, load):
     options = {"target_modules": ["q_proj"], "modules_to_save": ["o_proj"]}
     found, wanted = (gradients(adapt(torch, peft, each, **options)) for each in load("nvfp4"))

@@ -8,6 +8,7 @@ what it did before for any model that fewbits has not quantized.
 from __future__ import annotations
 
 import contextlib
+import contextvars
 import functools
 import importlib
 import inspect
@@ -23,12 +24,15 @@ from torch import nn
 from fewbits._errors import FormatError
 from fewbits._ops import codec
 from fewbits._patches import wrap
-from fewbits.torch import _parametrize, _parts, _surgery, _weights
+from fewbits.torch import _marks, _parametrize, _parts, _surgery, _weights
 from fewbits.torch._bitsandbytes.state import store
 from fewbits.torch._models import dequantize_model
 from fewbits.torch._module import QuantizedModule
 
 _FALLBACK_BLOCKSIZE = 32  # of the int8 that holds what a format cannot be quantized to
+
+# The dtype of the model that PEFT is working on. A quantized layer just follows its input's.
+_dtype = contextvars.ContextVar[torch.dtype | None]("dtype", default=None)
 
 
 def extend(peft: ModuleType) -> None:
@@ -37,6 +41,7 @@ def extend(peft: ModuleType) -> None:
     wrap(peft, "prepare_model_for_kbit_training", _prepare)
     wrap(importlib.import_module("peft.utils.integrations"), "dequantize_module_weight", _read)
     wrap(tuner, "inject_adapter", _inject)
+    wrap(tuner, "merge_adapter", _merge_all)
     merging = tuner if hasattr(tuner, "_unload_and_optionally_merge") else peft.LoraModel
     wrap(merging, "_unload_and_optionally_merge", _unload)
     for name, method in list(vars(lora.LoraLayer).items()):
@@ -93,7 +98,7 @@ def _as_floats(layer: Any, dtype: torch.dtype | None) -> Any:
 def _train(init: Any, wrapper: Any, module_to_save: Any, *arguments: Any, **options: Any) -> None:
     """For `modules_to_save` and `trainable_token_indices`: codes cannot be trained."""
     if isinstance(module_to_save, QuantizedModule) and _weights.has_codes(module_to_save):
-        module_to_save = _as_floats(module_to_save, None)
+        module_to_save = _as_floats(module_to_save, _dtype.get())
     init(wrapper, module_to_save, *arguments, **options)
 
 
@@ -131,12 +136,26 @@ def _requantized(values: torch.Tensor, old: _parts.WeightParts) -> _parts.Weight
     return _parts.WeightParts([codes, *others], layout)
 
 
+@contextlib.contextmanager
+def _working_on(model: nn.Module) -> Iterator[None]:
+    token = _dtype.set(_marks.float_dtype(model))
+    try:
+        yield
+    finally:
+        _dtype.reset(token)
+
+
+def _merge_all(merge: Any, tuner: Any, *arguments: Any, **options: Any) -> Any:
+    with _working_on(tuner.model):
+        return merge(tuner, *arguments, **options)
+
+
 def _merge(merge: Any, wrapper: Any, *arguments: Any, **options: Any) -> Any:
     """Into floats, which keep a light adapter. The codes wait aside, for `unmerge`."""
     holder = _holder(wrapper)
     layer = holder.base_layer
     if isinstance(layer, QuantizedModule) and _is_plainly_wrapped(holder):
-        holder.base_layer, vars(holder)["_codes"] = _as_floats(layer, None), layer
+        holder.base_layer, vars(holder)["_codes"] = _as_floats(layer, _dtype.get()), layer
     try:
         return merge(wrapper, *arguments, **options)
     finally:
@@ -202,7 +221,7 @@ def _decode_under_adapters(model: nn.Module, dtype: torch.dtype | None) -> None:
 
 def _inject(inject: Any, tuner: Any, model: nn.Module, *arguments: Any, **options: Any) -> Any:
     """PEFT finds experts among a module's own parameters, and so must see them there."""
-    with contextlib.ExitStack() as stack:
+    with _working_on(model), contextlib.ExitStack() as stack:
         for module in list(model.modules()):
             if _parametrize.quantized_names(module):
                 stack.enter_context(_parametrize.posing_as_floats(module))
