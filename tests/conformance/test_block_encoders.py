@@ -5,7 +5,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 import reference
-from fewbits import _loader
+from fewbits import _arrays, _loader
 from reference import DTYPES, assert_same_bits
 
 RECIPES = {
@@ -93,7 +93,7 @@ def test_the_search_only_gains_and_agrees_everywhere(backend, format, options, w
     with _loader.override("cpu-scalar"):
         expected = fb.quantize(w, format, **search).to_dict("w")
     for key, part in q.to_dict("w").items():
-        assert_same_bits(part if isinstance(part, np.ndarray) else backend.get(part), expected[key])
+        assert_same_bits(_arrays.to_numpy(part), expected[key])
 
 
 @every_recipe
