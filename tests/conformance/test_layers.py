@@ -332,6 +332,7 @@ def test_logits_that_are_not_numbers_route_within_bounds(bench):
         (37, 200, [(136, 16), (72, 0), (264, 5)]),
         (300, 2120, [(64, 0), (1096, 40)]),
         (64, 128, [(128, 64), (128, 17), (64, 8)]),
+        (2410, 72, [(72, 16), (40, 8)]),  # more tiles of rows than a GPU has processors
     ],
 )
 @pytest.mark.parametrize("drops", [False, True])
