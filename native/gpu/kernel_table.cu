@@ -285,8 +285,9 @@ template <int kRows>
 struct WgmmaTiles {
   static bool supports(const fb_plan* plan) {
     return may_round_weights(plan) && geometry(plan) != kNoGeometry &&
-           wgmma_tiles::has_tile(geometry(plan), kRows) && device_of(plan->target).has_wgmma &&
-           fb_plan_inputs(plan) % kPiece == 0 && grid_fits(plan, wgmma_tiles::kOutputs, kRows);
+           wgmma_tiles::has_tile(geometry(plan), kRows, plan->product == FB_MATMUL) &&
+           device_of(plan->target).has_wgmma && fb_plan_inputs(plan) % kPiece == 0 &&
+           grid_fits(plan, wgmma_tiles::kOutputs, kRows);
   }
   // Of one launch, for this many tiles of outputs.
   static double time(const fb_plan* plan, int64_t tiles, int splits) {
@@ -352,8 +353,10 @@ const fb_kernel kernels[] = {
     row<WgmmaTiles<16>>("wgmma_tiles_16", wgmma_tiles::run),
     row<WgmmaTiles<32>>("wgmma_tiles_32", wgmma_tiles::run),
     row<WgmmaTiles<64>>("wgmma_tiles_64", wgmma_tiles::run),
+    row<WgmmaTiles<104>>("wgmma_tiles_104", wgmma_tiles::run),
     row<WgmmaTiles<128>>("wgmma_tiles_128", wgmma_tiles::run),
     row<WgmmaTiles<192>>("wgmma_tiles_192", wgmma_tiles::run),
+    row<WgmmaTiles<208>>("wgmma_tiles_208", wgmma_tiles::run),
     row<WgmmaTiles<256>>("wgmma_tiles_256", wgmma_tiles::run),
 #endif
 #endif

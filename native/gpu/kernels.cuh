@@ -98,8 +98,10 @@ namespace wgmma_tiles {
 constexpr int kOutputs = 128;
 constexpr int kDepth = 256;
 constexpr int kMostSplits = 8;
-// Tiles of 32, 64, 128 or 256 rows; for kFlat4 also 16 or 192.
-constexpr bool has_tile(Geometry geometry, int rows) {
+// Tiles of 32, 64, 128 or 256 rows; for kFlat4 also 16 or 192. Its `linear` has 104 and 208 too,
+// a fifth of 512 and of 1024, for weights whose tiles would else leave a third of the SMs idle.
+constexpr bool has_tile(Geometry geometry, int rows, bool transposed) {
+  if (rows == 104 || rows == 208) return geometry == kFlat4 && !transposed;
   return geometry == kFlat4 || (rows != 16 && rows != 192);
 }
 Launcher run, run_block4, run_block8;

@@ -33,7 +33,7 @@ bool has_block_factors(const fb_weight& w) {
     return is_whole_row(w, columns) ||
            (shift_of(columns) >= 0 && columns >= least && columns < int64_t(1) << 30);
   };
-  // A unit's numbers are read as one or two aligned words.
+  // A unit's numbers are read as an aligned word, or pair of words.
   auto is_words = [&](fb_part part, int64_t count, fb_number type) {
     return w.parts[part] % 4 == 0 && count * fb_number_bytes(type) % 4 == 0;
   };
@@ -42,7 +42,8 @@ bool has_block_factors(const fb_weight& w) {
       !is_indexable(w.blocksize, kCellColumns))
     return false;
   const int64_t blocks = fb_block_count(&w);
-  if (unit_blocks(w) * fb_number_bytes(f.scales) > (f.mins ? 4 : 8) ||
+  const int64_t scale_bytes = unit_blocks(w) * fb_number_bytes(f.scales);
+  if (scale_bytes > (f.mins ? 4 : 8) || w.parts[FB_SCALES] % scale_bytes ||
       !is_words(FB_SCALES, blocks, f.scales))
     return false;
   if ((f.mins || f.zero_points) &&

@@ -128,12 +128,14 @@ class FactorLoader {
       Unit& unit = units_[i];
       const uint32_t* scales = word_of(parts.scales, at.block, r.scale);
       unit.indices = r.nested.type ? __byte_perm(at.block, at.run, 0x40) : at.block;
-      unit.scales = load_word(scales);
+      if (r.scale.size_shift > 2)
+        load_words(scales, unit.scales, unit.extra);
+      else
+        unit.scales = load_word(scales);
       if (r.offsets) unit.offsets = load_word(word_of(parts.offsets, at.block, r.offset));
       if (r.nested.type) unit.nested = load_word(word_of(parts.nested_scales, at.run, r.nested));
-      if (r.scale.size_shift > 2 || (r.nested.type && r.offsets == kMins))
-        unit.extra = load_word(r.offsets == kMins ? word_of(parts.nested_mins, at.run, r.nested)
-                                                  : scales + 1);
+      if (r.nested.type && r.offsets == kMins)
+        unit.extra = load_word(word_of(parts.nested_mins, at.run, r.nested));
     }
   }
 

@@ -160,18 +160,22 @@ FB_DEVICE void pin(T (&values)[kCount]) {
 #define FB_SLOTS_8 "%0,%1,%2,%3,%4,%5,%6,%7"
 #define FB_SLOTS_16 FB_SLOTS_8 ",%8,%9,%10,%11,%12,%13,%14,%15"
 #define FB_SLOTS_32 FB_SLOTS_16 ",%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
-#define FB_SLOTS_64 FB_SLOTS_32 ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47" \
-  ",%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
+#define FB_SLOTS_52 FB_SLOTS_32 ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47" \
+  ",%48,%49,%50,%51"
+#define FB_SLOTS_64 FB_SLOTS_52 ",%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
 #define FB_SLOTS_96 FB_SLOTS_64 ",%64,%65,%66,%67,%68,%69,%70,%71,%72,%73,%74,%75,%76,%77,%78,%79" \
   ",%80,%81,%82,%83,%84,%85,%86,%87,%88,%89,%90,%91,%92,%93,%94,%95"
-#define FB_SLOTS_128 FB_SLOTS_96 ",%96,%97,%98,%99,%100,%101,%102,%103,%104,%105,%106,%107,%108" \
-  ",%109,%110,%111,%112,%113,%114,%115,%116,%117,%118,%119,%120,%121,%122,%123,%124,%125,%126,%127"
+#define FB_SLOTS_104 FB_SLOTS_96 ",%96,%97,%98,%99,%100,%101,%102,%103"
+#define FB_SLOTS_128 FB_SLOTS_104 ",%104,%105,%106,%107,%108,%109,%110,%111,%112,%113,%114,%115" \
+  ",%116,%117,%118,%119,%120,%121,%122,%123,%124,%125,%126,%127"
 #define FB_BIND_4(c, d, i) c(d[i]), c(d[i + 1]), c(d[i + 2]), c(d[i + 3])
 #define FB_BIND_8(c, d, i) FB_BIND_4(c, d, i), FB_BIND_4(c, d, i + 4)
 #define FB_BIND_16(c, d, i) FB_BIND_8(c, d, i), FB_BIND_8(c, d, i + 8)
 #define FB_BIND_32(c, d, i) FB_BIND_16(c, d, i), FB_BIND_16(c, d, i + 16)
+#define FB_BIND_52(c, d, i) FB_BIND_32(c, d, i), FB_BIND_16(c, d, i + 32), FB_BIND_4(c, d, i + 48)
 #define FB_BIND_64(c, d, i) FB_BIND_32(c, d, i), FB_BIND_32(c, d, i + 32)
 #define FB_BIND_96(c, d, i) FB_BIND_64(c, d, i), FB_BIND_32(c, d, i + 64)
+#define FB_BIND_104(c, d, i) FB_BIND_96(c, d, i), FB_BIND_8(c, d, i + 96)
 #define FB_BIND_128(c, d, i) FB_BIND_64(c, d, i), FB_BIND_64(c, d, i + 64)
 
 // d (64 x 2 kCount) += a (64 x 16, in registers as for mma) @ b (16 x 2 kCount, in shared memory).
@@ -188,8 +192,10 @@ FB_DEVICE void wgmma(float (&d)[kCount], const uint32_t (&a)[4], uint64_t b) {
   FB_WGMMA(16, 8, "{%8,%9,%10,%11}, %12");
   else FB_WGMMA(32, 16, "{%16,%17,%18,%19}, %20");
   else FB_WGMMA(64, 32, "{%32,%33,%34,%35}, %36");
+  else FB_WGMMA(104, 52, "{%52,%53,%54,%55}, %56");
   else FB_WGMMA(128, 64, "{%64,%65,%66,%67}, %68");
   else FB_WGMMA(192, 96, "{%96,%97,%98,%99}, %100");
+  else FB_WGMMA(208, 104, "{%104,%105,%106,%107}, %108");
   else FB_WGMMA(256, 128, "{%128,%129,%130,%131}, %132");
   else static_assert(kCount < 0, "no wgmma of this width");
 #undef FB_WGMMA

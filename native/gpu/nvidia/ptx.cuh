@@ -95,6 +95,13 @@ FB_DEVICE uint32_t load_word(const uint32_t* global) {
   return word;
 }
 
+FB_DEVICE void load_words(const uint32_t* global, uint32_t& first, uint32_t& second) {
+  asm volatile("ld.global.L2::128B.v2.b32 {%0,%1}, [%2];"
+               : "=r"(first), "=r"(second)
+               : "l"(global)
+               : "memory");
+}
+
 // For __byte_perm, to take one half of each of two words.
 constexpr uint32_t kLowHalves = 0x5410, kHighHalves = 0x7632;
 

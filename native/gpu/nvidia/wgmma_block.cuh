@@ -21,9 +21,9 @@ constexpr int kThreads = kConsumers<kRows> + kWarpgroupThreads;
 // Deeper rings would take room from L1, which limits how many rows' scales can be on their way.
 // A stage of `matmul` has twice the rows.
 constexpr int input_stages(Geometry geometry, int rows, bool transposed) {
-  if (rows <= 64) return rows == 64 ? 8 : 16;
+  if (rows <= 64) return rows < 64 ? 16 : geometry == kBlock8 ? 6 : 8;
   if (transposed) return rows == 256 ? 3 : 4;
-  return rows != 128 ? 4 : geometry == kBlock8 ? 6 : 8;
+  return rows > 128 ? 4 : geometry == kFlat4 ? 8 : geometry == kBlock4 ? 6 : 5;
 }
 
 // kFlat4's scales, which the loading warps decode.
@@ -32,9 +32,10 @@ struct LoadedScales {
   float nested_tables[kMostStages][FB_TABLE_LEVELS];
 };
 
-// The others', for this stage and the last.
+// The others', of a stage or two.
+template <int kStages>
 struct SharedCells {
-  uint4 cells[2][kOutputs * kUnits];
+  uint4 cells[kStages * kOutputs * kUnits];
 };
 
 template <Geometry kGeometry, int kRows, bool kTransposed>
@@ -50,7 +51,9 @@ struct Shared {
       uint8_t pairs[kGeometry == kBlock8 ? kSwizzleAlignment : PairTable::kBytes];
       uint8_t codes[kStages][kCodeBytes<kGeometry>];
       uint8_t inputs[kInputStages][kRows * kLineBytes];
-      std::conditional_t<kGeometry == kFlat4, LoadedScales, SharedCells> scales;
+      std::conditional_t<kGeometry == kFlat4, LoadedScales,
+                         SharedCells<kTransposed ? 2 : kTeams<kRows>>>
+          scales;
     } rings;
     float sums[kRows + kTogether][kOutputs + 4];  // padded against bank conflicts
   };
@@ -79,7 +82,7 @@ struct alignas(kMapAlignment) Arguments {
 enum Barrier {
   kConsumersBarrier = 1,
   kFirstStageBarrier,
-  kFirstGroupBarrier = kFirstStageBarrier + kMostStages
+  kFirstTeamBarrier = kFirstStageBarrier + kMostStages
 };
 
 // One block's work. Stages count from the start of the sum.
@@ -88,6 +91,7 @@ struct Work {
   int output;
   int first_stage;
   int stages;
+  int units;  // in whole turns of the teams. The sum may end before the last stage does
 
   // The weight's row (within the expert) and column at which a stage's box starts.
   template <bool kTransposed>

@@ -9,8 +9,9 @@ namespace fb::wgmma_tiles {
 
 #if FB_HOPPER
 
-// For `linear` a warp shares the units of its 16 rows. For `matmul` a warpgroup shares one unit of
-// all the rows that its team sums over.
+// A load takes L1 a clock for each line that it touches, so adjacent lanes fetch units of one row.
+// For `linear` a warp shares four turns of its 16 rows, which is two stages if there are two teams.
+// For `matmul` a team shares both units of the rows that it sums over.
 template <class T, Geometry kGeometry, int kRows, bool kTransposed>
 class BlockDecoder {
  public:
@@ -23,52 +24,62 @@ class BlockDecoder {
     loader_.start(a_.format, a_.parts, [&](int i) { return place(0, i); });
   }
 
-  FB_DEVICE void publish(int stage) {
+  FB_DEVICE void publish(uint32_t stage) {
+    if (stage % kSpan) return;
     uint32_t cells[kEach][kCells];
     loader_.template advance<T>(
-        a_.format, a_.parts, [&](int i) { return place(stage + 1, i); }, cells);
+        a_.format, a_.parts, [&](int i) { return place(stage + kSpan, i); }, cells);
+    if constexpr (!kTransposed) __syncwarp();
 #pragma unroll
     for (int i = 0; i < kEach; i++) {
       const int turn = turn_of(i), row = row_of(i);
       if constexpr (kTransposed) {
-        uint32_t* to = reinterpret_cast<uint32_t*>(ours(stage) + turn * kUnit) + row / 16 * 16 +
-                       row % 8 / 2 * 4 + row / 8 % 2 * 2 + row % 2;
+        uint32_t* to = reinterpret_cast<uint32_t*>(of_team(stage, lane() % 2, turn)) +
+                       row / 16 * 16 + row % 8 / 2 * 4 + row / 8 % 2 * 2 + row % 2;
 #pragma unroll
         for (int cell = 0; cell < kCells; cell++) to[cell * kUnit] = cells[i][cell];
       } else {
-        ours(stage)[row_place(turn, row)] = {cells[i][0], cells[i][1], cells[i][2], cells[i][3]};
+        of_warp(turn, row) = {cells[i][0], cells[i][1], cells[i][2], cells[i][3]};
       }
     }
     if constexpr (kTransposed)
-      sync_threads(kFirstGroupBarrier + threadIdx.x / kWarpgroupThreads, kWarpgroupThreads);
+      sync_threads(kFirstTeamBarrier + team_, kSharers);
     else
       __syncwarp();
   }
 
-  FB_DEVICE void decode(uint32_t (&w)[4][4], const uint8_t* codes, int stage, int turn) const {
+  FB_DEVICE void decode(uint32_t (&w)[4][4], const uint8_t* codes, uint32_t stage, int turn) const {
     if constexpr (kTransposed)
-      decode_columns(w, codes, ours(stage) + turn * kUnit, unit_of(turn));
+      decode_columns(w, codes, of_team(stage, warp() / 4, turn), unit_of(turn));
     else
-      decode_rows(w, codes, ours(stage), turn);
+      decode_rows(w, codes, unit_of(turn), stage % kSpan * kTurns + turn);
   }
 
  private:
-  static constexpr int kTurns = kUnits / kTeams<kRows>;
-  static constexpr int kEach = 2 / kTeams<kRows>;  // units that a thread fetches
-  static constexpr int kSharers = kTransposed ? kWarpgroupThreads : kLanes;
+  static constexpr int kTurns = kUnits / kTeams<kRows>;          // of a stage
+  static constexpr int kSpan = kTransposed ? 1 : kTeams<kRows>;  // stages fetched at once
+  static constexpr int kEach = 2 * kSpan / kTeams<kRows>;        // units that a thread fetches
+  static constexpr int kSharers = kTransposed ? kTeamWarps * kLanes : kLanes;
 
   static FB_DEVICE int lane() { return threadIdx.x % kLanes; }
   static FB_DEVICE int warp() { return threadIdx.x / kLanes % kTeamWarps; }
   static FB_DEVICE uint32_t task(int i) { return i * kSharers + threadIdx.x % kSharers; }
-  static FB_DEVICE int turn_of(int i) { return kTransposed ? task(i) / kUnit : task(i) % kTurns; }
-  static FB_DEVICE int row_of(int i) { return kTransposed ? task(i) % kUnit : task(i) / kTurns; }
-  static FB_DEVICE int row_place(int turn, int row) {
-    return turn * 16 + (row ^ turn * 8 / kTurns);
+  static FB_DEVICE int turn_of(int i) {
+    return kTransposed ? task(i) / 2 / kUnit : task(i) % kUnits;
+  }
+  static FB_DEVICE int row_of(int i) {
+    return kTransposed ? task(i) / 2 % kUnit : task(i) / kUnits;
   }
   FB_DEVICE int unit_of(int turn) const { return turn * kTeams<kRows> + team_; }
 
-  FB_DEVICE uint4* ours(uint32_t stage) const {
-    return shared_.rings.scales.cells[stage % 2] + threadIdx.x / kSharers * kSharers * kEach;
+  FB_DEVICE uint4& of_warp(int turn, int row) const {
+    return shared_.rings.scales
+        .cells[(threadIdx.x / kLanes * kUnits + turn) * 16 + (row ^ turn * 2)];
+  }
+
+  // Stages take turns in two buffers.
+  FB_DEVICE uint4* of_team(uint32_t stage, int half, int turn) const {
+    return shared_.rings.scales.cells + ((stage % 2 * 2 + half) * kUnits + unit_of(turn)) * kUnit;
   }
 
   FB_DEVICE UnitPlace place(int stage, int i) const {
@@ -76,16 +87,15 @@ class BlockDecoder {
     const int unit = unit_of(turn_of(i));
     return {a_.format, a_.parts, work_.slot.expert,
             corner.x + row_of(i) + (kTransposed ? unit * kUnit : warp() * 16),
-            int(uint32_t(corner.y) / kUnit) + (kTransposed ? warp() / 4 : unit)};
+            int(uint32_t(corner.y) / kUnit) + (kTransposed ? lane() % 2 : unit)};
   }
 
   // As in Decoder, the four lanes of a row read the same codes, and each picks its own.
-  FB_DEVICE void decode_rows(uint32_t (&w)[4][4], const uint8_t* codes, const uint4* factors,
-                             int turn) const {
-    const int g = lane() / 4, t = lane() % 4, unit = unit_of(turn);
+  FB_DEVICE void decode_rows(uint32_t (&w)[4][4], const uint8_t* codes, int unit, int turn) const {
+    const int g = lane() / 4, t = lane() % 4;
 #pragma unroll
     for (int half = 0; half < 2; half++) {
-      const uint4 four = factors[row_place(turn, half * 8 + g)];
+      const uint4 four = of_warp(turn, half * 8 + g);
       const uint32_t cells[] = {four.x, four.y, four.z, four.w};
       const uint4* row = reinterpret_cast<const uint4*>(codes) + (warp() * 16 + half * 8 + g) * 8;
 #pragma unroll

@@ -41,6 +41,7 @@ FB_DEVICE void consume(float (&sums)[kRows / 2], Shared<kGeometry, kRows, kTrans
     for (int turn = 0; turn < kUnits / kJump; turn++) {
       const uint32_t unit = turn * kJump + team, step = stage * kUnits + unit,
                      input = step % kInputRing;
+      if (turn && step >= work.units) goto drain;
       if constexpr (kGeometry == kFlat4)
         Decoder<T, kTransposed>::decode(w[turn % 2], shared.rings.codes[at],
                                         shared.rings.scales.words[at], table, warp, lane, unit);
@@ -61,6 +62,7 @@ FB_DEVICE void consume(float (&sums)[kRows / 2], Shared<kGeometry, kRows, kTrans
       arrive_threads(kFirstStageBarrier + at, kConsumers<kRows> + kLanes);
     if (++at == kStages) at = 0, parity ^= 1;
   }
+drain:
   wgmma_wait<0>();
   pin(sums);
 }
@@ -84,6 +86,8 @@ __global__ __launch_bounds__(kThreads<kRows>,
   Work work = {
       {}, (a.first_tile + int(place.tile)) * kOutputs, int(a.tiling.share(stages, place.split))};
   work.stages = int(a.tiling.share(stages, place.split + 1)) - work.first_stage;
+  const int units = max((int(a.p.inputs) + kUnit - 1) / kUnit - work.first_stage * kUnits, 0);
+  work.units = min(work.stages * kUnits, (units + kTeams<kRows> - 1) & -kTeams<kRows>);
 
   if (warp < kConsumerWarps) {
     // Lanes would take turns at this, so it is spread over the warps.
@@ -122,7 +126,7 @@ __global__ __launch_bounds__(kThreads<kRows>,
   let_next_kernel_start();
   work.slot = find_slot(a.p, place.slot, kRows);
   if (!work.slot.count) return;
-  if (work.slot.expert < 0) work.stages = 0;
+  if (work.slot.expert < 0) work.stages = work.units = 0;
 
   if (warp >= kConsumerWarps) {
     if constexpr (kRebalance) release_registers<kProducerRegisters>();
@@ -186,23 +190,24 @@ fb_status start(const fb_context* context, const fb_plan* plan, const fb_operand
   return launch_tiles(unsplit, tiles, plan->tuning[kSplits]);
 }
 
-template <Geometry kGeometry, int kRows>
-fb_status start(const fb_context* context, const fb_plan* plan, const fb_operands* operands) {
-  return (plan->product == FB_MATMUL ? start<kGeometry, kRows, true>
-                                     : start<kGeometry, kRows, false>)(context, plan, operands);
+template <Geometry kGeometry, bool kTransposed, int kRows, int... kOthers>
+Launcher* instance_for(int rows) {
+  if constexpr (has_tile(kGeometry, kRows, kTransposed))
+    if (rows == kRows) return start<kGeometry, kRows, kTransposed>;
+  if constexpr (sizeof...(kOthers) > 0)
+    return instance_for<kGeometry, kTransposed, kOthers...>(rows);
+  return nullptr;
 }
+
+template <Geometry kGeometry, bool kTransposed>
+constexpr auto kInstanceFor =
+    instance_for<kGeometry, kTransposed, 16, 32, 64, 104, 128, 192, 208, 256>;
 
 template <Geometry kGeometry>
 fb_status start(const fb_context* context, const fb_plan* plan, const fb_operands* operands) {
-  const int rows = plan->tuning[kTileRows];
-  if constexpr (has_tile(kGeometry, 16))
-    if (rows == 16) return start<kGeometry, 16>(context, plan, operands);
-  if constexpr (has_tile(kGeometry, 192))
-    if (rows == 192) return start<kGeometry, 192>(context, plan, operands);
-  if (rows == 32) return start<kGeometry, 32>(context, plan, operands);
-  if (rows == 64) return start<kGeometry, 64>(context, plan, operands);
-  if (rows == 128) return start<kGeometry, 128>(context, plan, operands);
-  return start<kGeometry, 256>(context, plan, operands);
+  const auto find =
+      plan->product == FB_MATMUL ? kInstanceFor<kGeometry, true> : kInstanceFor<kGeometry, false>;
+  return find(plan->tuning[kTileRows])(context, plan, operands);
 }
 
 }  // namespace

@@ -38,7 +38,7 @@ template <Geometry kGeometry, int kRows, bool kTransposed>
 FB_DEVICE void load_inputs(Shared<kGeometry, kRows, kTransposed>& shared, const Arguments& a,
                            const Work& work) {
   constexpr int kRing = Shared<kGeometry, kRows, kTransposed>::kInputStages;
-  for (int unit = 0; unit < work.stages * kUnits; unit++) {
+  for (int unit = 0; unit < work.units; unit++) {
     const int at = unit % kRing;
     const uint32_t full = shared_address(&shared.inputs_full[at]);
     barrier_wait(shared_address(&shared.inputs_empty[at]), unit / kRing % 2 ^ 1);
