@@ -13,7 +13,7 @@ SHAPES = {
 TINY = {"hidden_size": 256, "intermediate_size": 512, "vocab_size": 1024, "num_hidden_layers": 2}
 
 
-def load(kind, contender, options, format="nf4"):
+def load(kind, contender, options, **format):
     import torch
     import transformers
 
@@ -30,10 +30,10 @@ def load(kind, contender, options, format="nf4"):
         bnb_4bit_compute_dtype=torch.bfloat16,
         bnb_4bit_use_double_quant=options.nested,
     )
-    if contender == "fewbits" and (kind == "qwen3_moe" or format != "nf4"):
+    if contender == "fewbits" and (kind == "qwen3_moe" or format):
         import fewbits.hf
 
-        quantization = fewbits.hf.FewbitsConfig(format, nested=options.nested)
+        quantization = fewbits.hf.FewbitsConfig(**format, nested=options.nested)
     return type(model).from_pretrained(
         None,
         config=config,

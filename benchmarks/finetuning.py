@@ -6,9 +6,11 @@
 Both contenders run the same PEFT code, which asks transformers for bitsandbytes; fewbits' is
 started by `fewbits run`. The step has rank 16 on every linear layer, gradient checkpointing,
 bfloat16 autocast and PyTorch's fused AdamW. "Prepared" calls prepare_model_for_kbit_training first.
-Only fewbits runs the cases with no logits, and those in other formats.
+Only fewbits runs the cases with no logits, and those in other formats. "gptq" is int4 with zero
+points in blocks of 128. Q4_K has random codes, since fewbits only reads it.
 """
 
+import functools
 import gc
 import statistics
 import time
@@ -17,6 +19,12 @@ import contenders
 
 CONTENDERS = ("fewbits", "bitsandbytes")
 SHORT, LONG = (2, 512), (2, 2048)
+FORMATS = {
+    "gptq": {"format": "int4", "symmetric": False, "blocksize": 128},
+    "mxfp4": {"format": "mxfp4"},
+    "nvfp4": {"format": "nvfp4"},
+    "q4_k": {"format": "int4"},  # until its layers are replaced
+}
 # name: (shape of the batch, variant of the model, whether logits are kept)
 CASES = {
     "2 x 512": (SHORT, "nf4", True),
@@ -25,15 +33,40 @@ CASES = {
     "1 x 32768, no logits": ((1, 32768), "nf4", False),
     "2 x 512, prepared": (SHORT, "prepared", True),
     "2 x 2048, prepared": (LONG, "prepared", True),
-    **{f"2 x 2048, {name}": (LONG, name, True) for name in ("int4", "mxfp4", "nvfp4")},
+    **{
+        f"{shape[0]} x {shape[1]}, {name}": (shape, name, True)
+        for name in FORMATS
+        for shape in (SHORT, LONG)
+    },
 }
+
+
+def fill_randomly(model, format):
+    import fewbits.hf
+    import torch
+    from fewbits import _dtypes, _tensor
+    from fewbits._formats.layout import Layout
+    from fewbits._formats.samples import random_parts
+    from fewbits.torch import QuantizedLinear
+
+    dtype = _dtypes.named("bfloat16")
+    draw = functools.cache(lambda shape: random_parts(Layout(format, shape, dtype)))
+    for name, layer in list(model.named_modules()):
+        if isinstance(layer, QuantizedLinear):
+            shape = (layer.out_features, layer.in_features)
+            parts = {k: torch.tensor(v, device=model.device) for k, v in draw(shape).items()}
+            q = _tensor.from_parts(Layout(format, shape, dtype), parts)
+            model.set_submodule(name, QuantizedLinear(q))
+    fewbits.hf.optimize(model)
 
 
 def build(variant, contender, options):
     import peft
 
     is_prepared = variant == "prepared"
-    model = contenders.load("llama", contender, options, "nf4" if is_prepared else variant)
+    model = contenders.load("llama", contender, options, **FORMATS.get(variant, {}))
+    if variant == "q4_k":
+        fill_randomly(model, variant)
     checkpointing = {"gradient_checkpointing_kwargs": {"use_reentrant": False}}
     if is_prepared:
         model = peft.prepare_model_for_kbit_training(model, **checkpointing)
