@@ -12,11 +12,11 @@
 #include "cpu/products.h"
 
 enum {
-  BAND = 32,                   /* rows of the weight, in all streams, between two reductions */
-  LEAST_BAND = 8,              /* rows in an item, which pay for fetching x */
-  X_CACHE_BYTES = 20 << 10,    /* of x in use at a time */
-  SCALE_CACHE_BYTES = 8 << 10, /* of loaded scales and offsets, with the fewest rows */
-  STREAM_AHEAD = 2048,         /* bytes of prefetch in each stream */
+  BAND = 32,                    /* rows of the weight, in all streams, between two reductions */
+  LEAST_BAND = 8,               /* rows in an item, which pay for fetching x */
+  X_CACHE_BYTES = 20 << 10,     /* of x in use at a time */
+  SCALE_CACHE_BYTES = 32 << 10, /* of loaded scales and offsets, with the fewest rows */
+  STREAM_AHEAD = 2048,          /* bytes of prefetch in each stream */
   MAX_LANES = 16
 };
 #define PACK_NANOSECONDS 6.0   /* per unit of x */
@@ -74,6 +74,8 @@ static fb_fixed_tile tile_at(const fixed_job* job, band at, buffers* b) {
       job->format.scales_are_ready && (p->m > FB_FIXED_FEWEST || !fb_cpu_is_intel());
   const int64_t size = at.rows * p->inputs,
                 room = job->streams * at.rows * job->scales + FB_SCALE_SLACK;
+  /* Zen streams codes of a byte a tenth faster with less of them in flight. */
+  const bool is_near = fb_has_bytes(job->format.geometry) && !fb_cpu_is_intel();
   int s = 0;
   do {
     const int64_t first = p->first + (at.row + s * at.spacing) * p->inputs;
@@ -89,7 +91,7 @@ static fb_fixed_tile tile_at(const fixed_job* job, band at, buffers* b) {
       .scale_spacing = job->streams > 1 ? w[1].scales - w[0].scales : 0,
       .x = job->x,
       .m = tile_height(p, 0),
-      .ahead = (uintptr_t)w[0].codes + STREAM_AHEAD,
+      .ahead = (uintptr_t)w[0].codes + (uintptr_t)(STREAM_AHEAD / (is_near ? job->streams : 1)),
       .partial = b->partial,
       .fresh = true};
 }
@@ -163,8 +165,8 @@ static double cost(const fb_problem* p) {
   return cost_with(p, fb_fixed_of(p->target, p->weight, FB_LINEAR));
 }
 
-/* With the fewest rows, a band is only as tall as leaves its loaded scales in the first-level
- * cache. */
+/* With the fewest rows, a band's loaded scales should stay near the first-level cache. Shorter
+ * bands would fit it, but lose more to the loader's calls. */
 static int64_t band_rows(const fixed_job* job) {
   if (job->format.scales_are_ready || job->problem->m > FB_FIXED_FEWEST) return BAND;
   const int64_t bytes = job->scales * (int64_t)sizeof(float) << job->format.has_offsets;
