@@ -7,6 +7,7 @@ import shutil
 import sys
 import tempfile
 from pathlib import Path
+from platform import machine
 
 import tomllib
 
@@ -25,12 +26,39 @@ def library_of(platform: Platform, variant: Variant) -> Path:
     raise BuildError(f"{variant.name} is not built for {platform.name}: run the build step first")
 
 
-def _repair(platform: Platform, wheel: Path, folder: Path) -> None:
+def _retag(wheel: Path, tag: str) -> Path:
+    run(
+        sys.executable,
+        "-m",
+        "wheel",
+        "tags",
+        "--remove",
+        f"--platform-tag={tag}",
+        wheel,
+        capture=True,
+    )
+    return wheel.with_name(f"{wheel.name.rpartition('-')[0]}-{tag}.whl")
+
+
+def _glibc(name: str) -> int:
+    """The minor version in a manylinux tag."""
+    return int(name.partition("manylinux_2_")[2].partition("_")[0])
+
+
+def _repair(platform: Platform, wheel: Path) -> Path:
     project = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))
     command = project["tool"]["cibuildwheel"]["linux"]["repair-wheel-command"]
+    folder = wheel.parent / "repaired"
     words = [word.format(dest_dir=folder, wheel=wheel) for word in shlex.split(command)]
-    policy = platform.tag.removesuffix(f"_{platform.processor}")
-    run(sys.executable, "-m", *words, env={"AUDITWHEEL_PLAT": policy})
+    # auditwheel takes only this processor's tags. For another's it finds the oldest that fits.
+    is_native = platform.processor == machine()
+    run(
+        sys.executable, "-m", *words, env={"AUDITWHEEL_PLAT": platform.tag if is_native else "auto"}
+    )
+    [repaired] = folder.iterdir()
+    if _glibc(repaired.name) > _glibc(platform.tag):
+        raise BuildError(f"{repaired.name} needs a newer glibc than {platform.tag} allows")
+    return repaired if is_native else _retag(repaired, platform.tag)
 
 
 def assemble(platform: Platform, variants: list[Variant], output: Path) -> Path:
@@ -39,24 +67,20 @@ def assemble(platform: Platform, variants: list[Variant], output: Path) -> Path:
         raise BuildError("two of these variants give libraries of the same name")
     folder = folder_for(platform, variants, output)
     folder.mkdir(parents=True, exist_ok=True)
-    is_linux = platform.system == "Linux"
     with tempfile.TemporaryDirectory() as name:
         scratch = Path(name)
         for library in libraries:
             shutil.copy(library, scratch)
         building = ("--wheel", "--no-isolation", f"-Ccmake.define.FEWBITS_PREBUILT={scratch}")
         run(sys.executable, "-m", "build", *building, "--outdir", scratch, ROOT, capture=True)
-        # Only auditwheel may call a wheel manylinux.
-        tag = f"linux_{platform.processor}" if is_linux else platform.tag
-        tagging = ("wheel", "tags", "--remove", f"--platform-tag={tag}", *scratch.glob("*.whl"))
-        run(sys.executable, "-m", *tagging, capture=True)
         [wheel] = scratch.glob("*.whl")
+        if platform.system == "Linux":  # only auditwheel may call a wheel manylinux
+            wheel = _repair(platform, _retag(wheel, f"linux_{platform.processor}"))
+        else:
+            wheel = _retag(wheel, platform.tag)
         for stale in folder.glob(f"fewbits-*-{platform.tag}.whl"):
             stale.unlink()
-        if is_linux:
-            _repair(platform, wheel, folder)
-        else:
-            shutil.move(wheel, folder)
+        shutil.move(wheel, folder)
     return find(platform, variants, output)
 
 
