@@ -99,10 +99,15 @@ def scatter(heading: str, across: str, up: str, points: list[tuple[str, float, f
     parts += [_text(place(tick, 0)[0], bottom + 16, f"{tick:g}") for tick in columns]
     parts += [_text((_LEFT + right) / 2, bottom + 34, across)]
     parts += [_text(-(top + bottom) / 2, 16, up, style='transform="rotate(-90)"')]
-    for label, *point in points:
+    labelled: list[tuple[float, float]] = []
+    for label, *point in sorted(points, key=lambda each: -each[2]):
         x, y = place(*point)
         parts += [f'<circle cx="{x:.1f}" cy="{y:.1f}" r="4" fill="{_COLOURS[OURS]}"/>']
-        parts += [_text(x, y - 8, label, "start" if x < width / 2 else "end")]
+        # From the top down, a label makes way for its neighbours'.
+        y = max([y + 4, *(other + 14 for at, other in labelled if abs(at - x) < width / 4)])
+        labelled.append((x, y))
+        is_left = x < 3 * width / 4
+        parts += [_text(x + 8 if is_left else x - 8, y, label, "start" if is_left else "end")]
     return "\n".join([*parts, "</svg>", ""])
 
 
