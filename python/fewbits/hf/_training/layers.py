@@ -173,9 +173,8 @@ def _check(layer: Any, own: Callable[..., Any], x: Tensor, dtype: torch.dtype) -
         given = {"position_embeddings": (angles.cos().to(x), angles.sin().to(x))}
         with torch.no_grad():
             expected = own(twin, rows, attention_mask=None, **given).float()
-            found = _run(
-                twin, *_halves_of(twin, rows, dtype, *given.values()), rows, **given
-            ).float()
+            before, after = _halves_of(twin, rows, dtype, *given.values())
+            found = _run(twin, before, after, rows, **given).float()
         error = float((found - expected).norm() / expected.norm())
     except (torch.OutOfMemoryError, MemoryError):
         raise

@@ -100,7 +100,7 @@ def _loss(
         return functional.cross_entropy(scores, wanted, ignore_index=ignore_index, reduction="sum")
 
     size = max(1, _CHUNK_LOGITS // vocab_size)
-    chunks = zip(rows.split(size), targets.split(size), strict=True)
+    chunks = zip(torch.split(rows, size), torch.split(targets, size), strict=True)
     total = torch.stack([checkpoint(summed, *chunk, use_reentrant=False) for chunk in chunks]).sum()
     count = (targets != ignore_index).sum() if num_items_in_batch is None else num_items_in_batch
     return total / (count.to(total.device) if isinstance(count, Tensor) else count)
