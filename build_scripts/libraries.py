@@ -39,6 +39,12 @@ def _platform_options(platform: Platform, variant: Variant) -> Options:
     wrapper.chmod(0o755)
     # Zig would build its C library anew to link each probe.
     options["CMAKE_TRY_COMPILE_TARGET_TYPE"] = "STATIC_LIBRARY"
+    if platform.system == "Darwin":
+        # CMake insists on this tool, though a library that keeps its name never needs it.
+        options |= {
+            "CMAKE_INSTALL_NAME_TOOL": "/bin/false",
+            "CMAKE_BUILD_WITH_INSTALL_NAME_DIR": "ON",
+        }
     stripped = {f"CMAKE_{kind}_LINKER_FLAGS": "-s" for kind in ("MODULE", "SHARED")}
     return {**options, **stripped, "CMAKE_C_COMPILER": wrapper}
 
