@@ -95,11 +95,15 @@ def _run_as_main(program: list[str], is_module: bool) -> None:
     if is_module or is_archive:
         name = program[0] if is_module else "__main__"
         runpy._run_module_as_main(name, is_module)  # type: ignore[attr-defined]
-    elif path.endswith(".pyc"):
+        return
+    main.__file__ = path
+    if sys.version_info < (3, 15):
+        vars(main)["__cached__"] = None
+    if path.endswith(".pyc"):
         compiled = importlib.machinery.SourcelessFileLoader("__main__", path)
-        vars(main).update(__file__=path, __cached__=None, __loader__=compiled)
+        main.__loader__ = compiled
         compiled.exec_module(main)
     else:
         loader = importlib.machinery.SourceFileLoader("__main__", path)
-        vars(main).update(__file__=path, __cached__=None, __loader__=loader)
+        main.__loader__ = loader
         exec(loader.source_to_code(loader.get_data(path), path), vars(main))
