@@ -1,13 +1,17 @@
 // The second step of a sum that was split through workspace. The order is fixed, so results repeat.
 #include "gpu/kernels.cuh"
+#include "gpu/overlap.cuh"
 #include "gpu/product.cuh"
 
 namespace fb {
 namespace {
 
-constexpr int kThreads = 256;
+// So small that a block can wait beside one of the product's.
+constexpr int kThreads = 128;
 
 __global__ __launch_bounds__(kThreads) void add(const Product p, int splits) {
+  let_next_kernel_start();
+  await_inputs();
   const int64_t count = p.m * p.outputs;
   for (int64_t at = int64_t(blockIdx.x) * kThreads + threadIdx.x; at < count;
        at += int64_t(gridDim.x) * kThreads) {
@@ -20,6 +24,8 @@ __global__ __launch_bounds__(kThreads) void add(const Product p, int splits) {
 
 // For rows of whole fours.
 __global__ __launch_bounds__(kThreads) void add_fours(const Product p, int splits) {
+  let_next_kernel_start();
+  await_inputs();
   const int64_t count = p.m * p.outputs / 4;
   for (int64_t at = int64_t(blockIdx.x) * kThreads + threadIdx.x; at < count;
        at += int64_t(gridDim.x) * kThreads) {
@@ -43,8 +49,8 @@ fb_status add_partials(const fb_context* context, const fb_plan* plan,
   const int each = p.outputs % 4 ? 1 : 4;
   const unsigned grid = striding_grid(context, fb_ceil_div(p.m * p.outputs / each, kThreads), 16);
   const int splits = plan->tuning[kSplits];
-  return each == 1 ? launch<add>(context, grid, kThreads, 0, p, splits)
-                   : launch<add_fours>(context, grid, kThreads, 0, p, splits);
+  return each == 1 ? start_early<add>(context, grid, kThreads, 0, p, splits)
+                   : start_early<add_fours>(context, grid, kThreads, 0, p, splits);
 }
 
 }  // namespace fb

@@ -283,47 +283,71 @@ struct MmaRing {
 #if FB_WITH_WGMMA
 template <int kRows>
 struct WgmmaTiles {
+  static wgmma_tiles::Box box(const fb_plan* plan) {
+    return wgmma_tiles::box_of(kRows, plan->product == FB_MATMUL);
+  }
+  static int tile_outputs(const fb_plan* plan) { return sheets(box(plan)) * wgmma_tiles::kSheet; }
   static bool supports(const fb_plan* plan) {
     return may_round_weights(plan) && geometry(plan) != kNoGeometry &&
            wgmma_tiles::has_tile(geometry(plan), kRows, plan->product == FB_MATMUL) &&
            device_of(plan->target).has_wgmma && fb_plan_inputs(plan) % kPiece == 0 &&
-           grid_fits(plan, wgmma_tiles::kOutputs, kRows);
+           grid_fits(plan, tile_outputs(plan), kRows);
   }
   // Of one launch, for this many tiles of outputs.
-  static double time(const fb_plan* plan, int64_t tiles, int splits) {
+  static double time(const fb_plan* plan, int64_t tiles, int cluster, int splits) {
     using namespace wgmma_tiles;
-    const int resident = resident_blocks(plan->target, splits);
+    const int resident = resident_blocks(plan->target, cluster);
     if (!resident) return HUGE_VAL;
-    const double stage_clocks = (plan->product == FB_MATMUL ? 1150 : 900) +
-                                (geometry(plan) == kFlat4 ? 0 : 300) + 8.5 * kRows +
-                                1.4 * std::max(kRows - 128, 0);
-    const int64_t stages = fb_ceil_div(fb_plan_inputs(plan), kDepth * splits);
-    const double adding = splits > 1 ? 1000 + 10 * fb_min(plan->m, kRows) : 0;
-    const double clocks = 1750 + 19 * kRows + adding + stages * stage_clocks;
+    const Geometry kind = geometry(plan);
+    // What the block geometries add to decoding. A large tile's wgmma hides some of it.
+    const double scaling = kind == kFlat4 ? 0 : (kind == kBlock4 ? 500 : 800) - 250 * (kRows > 128);
+    const double decoding = 900 + scaling + (box(plan) == kTall ? 250 : 0);
+    const double stage_clocks = decoding + 8.5 * kRows + 1.4 * std::max(kRows - 128, 0);
+    const int64_t depth = grain(fb_plan_inputs(plan), kRows, box(plan)) * kUnit;
+    const int64_t steps = fb_ceil_div(fb_plan_inputs(plan), depth * cluster * splits) * depth;
+    const double stages = double(steps) * tile_outputs(plan) / kStageWeights;
+    const int width = sheets(box(plan));
+    const double row_adding = box(plan) == kWide ? 12 + 4 * cluster : 10;
+    const double adding = cluster > 1 ? 1000 + row_adding * fb_min(plan->m, kRows) : 0;
+    const double clocks = 1750 + 19 * width * kRows + adding + stages * stage_clocks;
     // Busy processors share L2 and a power limit.
-    const int64_t blocks = tiles * busy_slots(plan, kRows) * splits;
+    const int64_t blocks = tiles * busy_slots(plan, kRows) * cluster * splits;
     const double crowding =
         1 + 0.28 * std::min(1.0, 1.0 * blocks / device_of(plan->target).processors);
     const double work = fb_ceil_div(blocks, resident) * clocks * crowding / kClocksPerMicrosecond;
-    const double share = double(tiles) / fb_ceil_div(fb_plan_outputs(plan), kOutputs);
+    const double share = double(tiles) / fb_ceil_div(fb_plan_outputs(plan), tile_outputs(plan));
     return kOverlappedLaunch + overlapped(work, share * weight_time(plan));
   }
   static double cost(fb_plan* plan) {
     using namespace wgmma_tiles;
-    const int64_t tiles = fb_ceil_div(fb_plan_outputs(plan), kOutputs),
+    const int outputs = tile_outputs(plan), processors = device_of(plan->target).processors;
+    const int64_t tiles = fb_ceil_div(fb_plan_outputs(plan), outputs),
                   slots = slot_count(plan, kRows);
-    const int processors = device_of(plan->target).processors;
+    const int most = most_splits(plan, outputs, kRows, kStageWeights / outputs, 16);
     // Whole waves may go unsplit, so that only a last, part-filled one pays for splitting.
     const int64_t in_whole_waves =
         plan->groups ? 0 : tiles * slots / processors * processors / slots;
+    // Workspace only serves to fill one wave, and is written four sums at a time.
+    const int64_t most_in_workspace =
+        fb_plan_outputs(plan) % 4 ? 1
+                                  : fb_min(most, processors / (tiles * busy_slots(plan, kRows)));
+    const double partial_bytes = double(plan->m) * fb_plan_outputs(plan) * sizeof(float);
     Best best = {plan};
-    for (int splits = 1; splits <= most_splits(plan, kOutputs, kRows, kDepth, kMostSplits);
-         splits++)
-      for (const int64_t unsplit : {int64_t(0), splits > 1 ? in_whole_waves % tiles : 0}) {
-        const double first = unsplit ? time(plan, unsplit, 1) : 0;
-        if (best.offer(first + time(plan, tiles - unsplit, splits), kRows, kOutputs, splits))
-          plan->tuning[kUnsplitTiles] = int(unsplit);
-      }
+    auto offer = [&](double estimate, int cluster, int splits, int64_t unsplit) {
+      if (!best.offer(estimate, kRows, outputs, splits)) return;
+      plan->tuning[kCluster] = cluster, plan->tuning[kUnsplitTiles] = int(unsplit);
+      plan->workspace_bytes = splits > 1 ? int64_t(partial_bytes) * splits : 0;
+    };
+    for (int cluster = 1; cluster <= std::min(most, kLargestCluster); cluster++) {
+      offer(time(plan, tiles, cluster, 1), cluster, 1, 0);
+      if (const int64_t unsplit = cluster > 1 ? in_whole_waves % tiles : 0)
+        offer(time(plan, unsplit, 1, 1) + time(plan, tiles - unsplit, cluster, 1), cluster, 1,
+              unsplit);
+      for (int splits = 2; splits * cluster <= most_in_workspace; splits++)
+        offer(time(plan, tiles, cluster, splits) + kLaunch +
+                  memory_time(plan, splits * partial_bytes),
+              cluster, splits, 0);
+    }
     return best.time;
   }
 };

@@ -6,7 +6,7 @@
 namespace fb {
 
 // What a cost function leaves in the plan for its launcher.
-enum Tuning { kTileRows, kTileOutputs, kSplits, kWarps, kUnsplitTiles };
+enum Tuning { kTileRows, kTileOutputs, kSplits, kWarps, kUnsplitTiles, kCluster };
 
 using Launcher = fb_status(const fb_context*, const fb_plan*, const fb_operands*);
 
@@ -95,18 +95,38 @@ Launcher run;  // tiles of 32 or 64 rows
 }  // namespace mma_ring
 
 namespace wgmma_tiles {
-constexpr int kOutputs = 128;
-constexpr int kDepth = 256;
-constexpr int kMostSplits = 8;
-// Tiles of 32, 64, 128 or 256 rows; for kFlat4 also 16 or 192. Its `linear` has 104 and 208 too,
+// A stage is a box of the weight, in one of these shapes. `matmul` needs a scale for each step of
+// the sum. In a wide box each one that a lane reads serves twice the outputs, if their sums fit.
+enum Box {
+  kLinear,  // 128 rows, which are outputs, by 256 columns
+  kWide,    // 128 rows by 256 columns, which are outputs
+  kTall     // 256 rows by 128 columns, which are outputs
+};
+constexpr Box box_of(int rows, bool transposed) {
+  return !transposed ? kLinear : rows <= 128 ? kWide : kTall;
+}
+constexpr int kSheet = 128;  // outputs
+constexpr int kStageWeights = 128 * 256;
+__host__ __device__ constexpr int sheets(Box box) { return box == kWide ? 2 : 1; }
+// Small tiles wait on decoding rather than on wgmma, so two teams take alternate units of the sum.
+__host__ __device__ constexpr int teams(int rows, Box box) {
+  return rows * sheets(box) <= 64 ? 2 : 1;
+}
+// The units in which a sum is shared out: whole stages where that keeps scales aligned.
+constexpr int grain(int64_t inputs, int rows, Box box) {
+  constexpr int kDepth = kStageWeights / kSheet;
+  return box == kLinear && inputs % kDepth == 0 ? kDepth / kUnit : teams(rows, box);
+}
+constexpr int kLargestCluster = 8;
+// Tiles of 16, 32, 64, 128 or 256 rows, and for kFlat4 also 192. Its `linear` has 104 and 208 too,
 // a fifth of 512 and of 1024, for weights whose tiles would else leave a third of the SMs idle.
 constexpr bool has_tile(Geometry geometry, int rows, bool transposed) {
   if (rows == 104 || rows == 208) return geometry == kFlat4 && !transposed;
-  return geometry == kFlat4 || (rows != 16 && rows != 192);
+  return geometry == kFlat4 || rows != 192;
 }
 Launcher run, run_block4, run_block8;
 // How many blocks can run at once in clusters of this size.
-int resident_blocks(int32_t target, int splits);
+int resident_blocks(int32_t target, int cluster);
 }  // namespace wgmma_tiles
 
 }  // namespace fb

@@ -18,7 +18,10 @@ NEVER_RUN(mma_tiles::run)
 NEVER_RUN(wgmma_tiles::run)
 
 bool mma_rows::joins(const fb_plan*) { return false; }
-int wgmma_tiles::resident_blocks(int32_t, int splits) { return shown.processors / splits * splits; }
+int wgmma_tiles::resident_blocks(int32_t, int cluster) {
+  constexpr int kOnAnH100[] = {132, 132, 117, 120, 110, 102, 105, 120};
+  return kOnAnH100[cluster - 1];
+}
 
 }  // namespace fb
 

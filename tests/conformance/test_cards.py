@@ -62,15 +62,15 @@ def plan(table, monkeypatch):
     backend = Backend("cuda", library.ffi().dlopen(table), 0, "cuda:0")
     show = ctypes.CDLL(table).show
 
-    def make(name, shape, m, dtype="float16", format="nf4", dense=False, kernel=None, exact=False):
+    def make(name, shape, m, dtype="float16", format="nf4", dense=False, **changed):
         show(*CARDS[name])
         gpu = cuda.Gpu(name, CARDS[name].capability, 0)
         monkeypatch.setattr(cuda, "driver", lambda: cuda.Driver((13, 0), [gpu]))
         dtype = next(each for each in reference.DTYPES if each.name == dtype)
         layout = Layout(format_cases.FORMATS[format], shape, dtype)
         weight = weights.Weight(backend, layout, dict.fromkeys(weights.PARTS, 256), None)
-        request = products.Request(False, m, 0, dtype, dtype, exact, 0.0, dense, kernel)
-        return products.Plan(weight, request)
+        request = products.Request(False, m, 0, dtype, dtype, False, 0.0, dense, None)
+        return products.Plan(weight, request._replace(**changed))
 
     return make
 
@@ -103,6 +103,16 @@ def test_the_ranking_is_that_of_the_kernels_forced_on_an_h100(plan, card):
     """There they took 196 and 140 microseconds."""
     rows, ring = (plan(card, LAYERS[1], 256, kernel=k) for k in ("mma_rows_16", "mma_ring_64"))
     assert 1.1 < rows.microseconds / ring.microseconds < 1.6
+
+
+@pytest.mark.parametrize("format", ["nf4", "gptq", "fp8"])
+def test_a_long_sum_with_few_outputs_is_split_through_workspace_too(plan, format):
+    """Clusters alone would leave a tenth or more of an H100 idle."""
+    for shape, backward in ((4096, 14336), False), ((14336, 4096), True):
+        split = plan("H100", shape, 32, format=format, backward=backward)
+        assert split.kernel == "wgmma_tiles_32"
+        assert split.workspace_bytes > 0
+    assert plan("H100", (14336, 4096), 32, format=format).workspace_bytes == 0
 
 
 def test_cards_before_ampere(families):

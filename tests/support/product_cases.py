@@ -85,6 +85,10 @@ def _cases():
     for m in (30, 250):
         yield Case(m, 17100, 1024, nested=True, bias="bfloat16")
         yield Case(m, 1024, 17088, "float16", backward=True)
+    # Few tiles and a long sum, which is split among clusters and through workspace at once.
+    for m, format in (3, "nf4"), (50, "q4_k"), (100, "block_fp8"):
+        yield Case(m, 260, 14336, format=format, bias="bfloat16")
+        yield Case(m, 14344, 256, format=format, backward=True)
     # Every other format, with random codes and scales. Each meets a few of the shapes.
     for name in format_cases.FORMATS:
         if name in reference.FORMATS:

@@ -273,7 +273,7 @@ template <class T, class Engine>
 fb_status start_with(const fb_context* context, const fb_attention& a, const Geometry& g) {
   const dim3 grid(g.splits, a.kv_heads * g.chunks, a.batch);
   const int shared_bytes = kWarps * g.heads * part_floats(a.head_size) * sizeof(float);
-  return start<attend_kernel<T, Engine>>(context, grid, kThreads, shared_bytes, a, g);
+  return start_early<attend_kernel<T, Engine>>(context, grid, kThreads, shared_bytes, a, g);
 }
 
 // sm_80, for 16-bit elements and up to kMostHeads.

@@ -95,7 +95,7 @@ fb_status multiply_dense(const fb_context* context, const fb_dense* dense) {
     blocks = fb_max(blocks, fb_ceil_div(p.n << shift, kThreads));
   }
   const dim3 grid(unsigned(blocks), unsigned(fb_ceil_div(dense->m, kRows)), dense->count);
-  return start<multiply>(context, grid, kThreads, 0, a);
+  return start_early<multiply>(context, grid, kThreads, 0, a);
 }
 
 }  // namespace fb::layers

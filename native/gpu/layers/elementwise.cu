@@ -59,7 +59,7 @@ template <auto kKernel, class Request>
 fb_status start_on_rows(const fb_context* context, int64_t rows, int64_t cols, const Request& r) {
   const unsigned threads = threads_for(cols, kMostThreads);
   const dim3 grid(unsigned(rows), unsigned(fb_ceil_div(cols, threads * kVector)));
-  return start<kKernel>(context, grid, threads, 0, r);
+  return start_early<kKernel>(context, grid, threads, 0, r);
 }
 
 template <bool kBackward>

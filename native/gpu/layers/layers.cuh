@@ -6,11 +6,7 @@
 #include "common/layers.h"
 #include "gpu/device.cuh"
 #include "gpu/elements.cuh"
-
-#ifndef FB_HIP
-#include "gpu/nvidia/launch.cuh"
-#include "gpu/nvidia/ptx.cuh"
-#endif
+#include "gpu/overlap.cuh"
 
 namespace fb::layers {
 
@@ -29,26 +25,6 @@ fb_status adapt(const fb_context* context, const fb_adapters* group);
 fb_status adapt_backward(const fb_context* context, const fb_adapters* group);
 
 constexpr int kVector = 8;  // elements that a thread moves at a time
-
-// Programmatic dependent launch, where there is any. The next kernel may start at once, since it
-// waits in its turn for this one. Until await_inputs, a kernel may only prefetch.
-#ifdef FB_HIP
-FB_DEVICE void let_next_kernel_start() {}
-FB_DEVICE void await_inputs() {}
-FB_DEVICE void prefetch_l2(const void*) {}
-#else
-FB_DEVICE void await_inputs() { wait_for_previous_kernel(); }
-#endif
-
-template <auto kKernel, class... Arguments>
-fb_status start(const fb_context* context, dim3 grid, dim3 block, int shared_bytes,
-                const Arguments&... arguments) {
-#ifdef FB_HIP
-  return launch<kKernel>(context, grid, block, shared_bytes, arguments...);
-#else
-  return launch_overlapped<kKernel>(context, grid, block, shared_bytes, 1, arguments...);
-#endif
-}
 
 // Takes the bitwise or of row lengths, and of addresses.
 inline fb_status require_vectors(const char* what, int64_t lengths, uintptr_t addresses) {

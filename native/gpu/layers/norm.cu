@@ -90,8 +90,8 @@ fb_status add_norm(const fb_context* context, const fb_norm* n) {
   const uintptr_t addresses = n->residual | n->change | n->total | n->weight | n->out;
   FB_TRY(require_vectors("add_norm", n->cols, addresses));
   return with_dtype(n->dtype, [&](auto element) {
-    return start<add_norm_kernel<decltype(element)>>(context, unsigned(n->rows),
-                                                     threads_for(n->cols, kMostThreads), 0, *n);
+    return start_early<add_norm_kernel<decltype(element)>>(
+        context, unsigned(n->rows), threads_for(n->cols, kMostThreads), 0, *n);
   });
 }
 
@@ -99,7 +99,7 @@ fb_status norm_backward(const fb_context* context, const fb_norm_gradient* n) {
   const uintptr_t addresses = n->total | n->weight | n->of_out | n->of_total | n->gradient;
   FB_TRY(require_vectors("norm_backward", n->cols, addresses));
   return with_dtype(n->dtype, [&](auto element) {
-    return start<norm_backward_kernel<decltype(element)>>(
+    return start_early<norm_backward_kernel<decltype(element)>>(
         context, unsigned(n->rows), threads_for(n->cols, kMostThreads / 4), 0, *n);
   });
 }

@@ -97,15 +97,15 @@ __global__ __launch_bounds__(kThreads) void add_by_shares(const fb_routing r) {
 
 fb_status route(const fb_context* context, const fb_routing* r) {
   FB_TRY(require_vectors("route", r->cols, r->x | r->sorted));
-  FB_TRY(start<choose>(context, r->tokens, unsigned(fb_round_up(r->experts, kLanes)), 0, *r));
-  return start<dispatch>(context, r->tokens * r->top + 1, kThreads, 0, *r);
+  FB_TRY(start_early<choose>(context, r->tokens, unsigned(fb_round_up(r->experts, kLanes)), 0, *r));
+  return start_early<dispatch>(context, r->tokens * r->top + 1, kThreads, 0, *r);
 }
 
 fb_status combine(const fb_context* context, const fb_routing* r) {
   FB_TRY(require_vectors("combine", r->cols, r->sorted | r->out));
   const dim3 grid(unsigned(fb_ceil_div(r->cols, kThreads * kVector)), r->tokens);
   return with_dtype(r->dtype, [&](auto element) {
-    return start<add_by_shares<decltype(element)>>(context, grid, kThreads, 0, *r);
+    return start_early<add_by_shares<decltype(element)>>(context, grid, kThreads, 0, *r);
   });
 }
 

@@ -389,22 +389,23 @@ fb_status run(const fb_context* context, const fb_adapters& group, bool backward
     using T = decltype(element);
     const dim3 packing(blocks(work.packings.most_cols, kPackThreads), work.packings.count,
                        work.chunks * kChunk / kVector);
-    FB_TRY(start<pack<T>>(context, packing, kPackThreads, 0, work.packings, group.weight_dtype));
+    FB_TRY(
+        start_early<pack<T>>(context, packing, kPackThreads, 0, work.packings, group.weight_dtype));
     const int m = int(group.m), jobs = work.narrowings.count;
     const int shift = blocks(m, kTileRows) * jobs > unsigned(device_of(context->target).processors);
-    FB_TRY(start<narrow<T>>(context, blocks(m, kTileRows << shift) * jobs, kNarrowWarps * kLanes, 0,
-                            work.narrowings, shift, m));
+    FB_TRY(start_early<narrow<T>>(context, blocks(m, kTileRows << shift) * jobs,
+                                  kNarrowWarps * kLanes, 0, work.narrowings, shift, m));
     if (backward) {
       const dim3 grid(blocks(work.correlations.most_cols, kTileCols) * work.chunks,
                       work.correlations.count);
-      FB_TRY(start<correlate<T>>(context, grid, kCorrelateWarps * kLanes, 0, work.correlations,
-                                 work.chunks, m, group.weight_dtype));
+      FB_TRY(start_early<correlate<T>>(context, grid, kCorrelateWarps * kLanes, 0,
+                                       work.correlations, work.chunks, m, group.weight_dtype));
     }
     const int terms = backward ? work.widenings.count : 1;
     const dim3 grid(blocks(work.widenings.most_cols, kWidenAcross * kTileCols),
                     blocks(group.m, kWidenDown * kTileRows), work.widenings.count / terms);
-    return start<widen<T>>(context, grid, kWidenDown * kWidenAcross * kLanes, 0, work.widenings,
-                           terms, m);
+    return start_early<widen<T>>(context, grid, kWidenDown * kWidenAcross * kLanes, 0,
+                                 work.widenings, terms, m);
   });
 }
 

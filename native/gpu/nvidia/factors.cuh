@@ -26,8 +26,10 @@ struct UnitIndex {
 struct ByteLevels {
   uint32_t spread, mask, flip, times, top_mask, top_flip;
 
-  // Of two adjacent bytes of eight.
-  static FB_DEVICE uint32_t selector(int first) { return 0x9180 + 0x1111 * first; }
+  // Of two bytes of eight.
+  static FB_DEVICE uint32_t selector(int first, int apart = 1) {
+    return 0x8080 + 0x1100 * apart + 0x1111 * first;
+  }
 
   template <class T>
   FB_DEVICE uint32_t pair(uint32_t low, uint32_t high, uint32_t selector) const {
@@ -181,6 +183,21 @@ class FactorLoader {
   }
 
   Unit units_[kCount] = {};
+};
+
+// The cells that a warp fetched for 16 rows and four units. Lane 4g + t brings unit t of two rows.
+// A vector has two cells of both, the even ones or the odd.
+struct WarpCells {
+  uint4 of_parity[2][kLanes];
+
+  FB_DEVICE uint4& at(int g, int unit, int parity) {
+    return of_parity[parity][g * 4 + (unit ^ (parity | (g & 2)))];  // against bank conflicts
+  }
+
+  FB_DEVICE void store(int lane, int parity, const uint32_t (&cells)[2][kCells]) {
+    at(lane / 4, lane % 4, parity) = {cells[0][parity], cells[1][parity], cells[0][2 + parity],
+                                      cells[1][2 + parity]};
+  }
 };
 
 // Two weights of one cell, from their levels.

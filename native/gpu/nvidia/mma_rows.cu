@@ -16,7 +16,7 @@ namespace {
 static_assert(shared_bytes(kFlat4, 1, 0, 0, 0) ==
               PairTable::kBytes + FB_TABLE_LEVELS * sizeof(float) + 2 * sizeof(Buffer<kFlat4>));
 static_assert(shared_bytes(kBlock4, 1, 0, 0, 0) ==
-              PairTable::kBytes + 2 * sizeof(Buffer<kBlock4>) + sizeof(StepCells));
+              PairTable::kBytes + 2 * sizeof(Buffer<kBlock4>) + sizeof(WarpCells));
 
 // Sibling weights share a launch. Each has its own arguments, and a run of the blocks.
 struct Siblings {
@@ -98,13 +98,14 @@ FB_DEVICE void accumulate(float (&sums)[kRowTiles][4], const Buffer<kFlat4>& buf
 
 template <class T, Geometry kGeometry, int kRowTiles>
 FB_DEVICE void accumulate_scaled(float (&sums)[kRowTiles][4], const Buffer<kGeometry>& buffer,
-                                 StepCells& step_cells, int lane, const PairTable& table,
+                                 WarpCells& step_cells, int lane, const PairTable& table,
                                  const ByteLevels& bytes, const uint4 (&x)[kRowTiles][2 * kUnits]) {
   const int g = lane / 4, t = lane % 4;
   const uint32_t first =
       shared_address(buffer.codes[lane % 8 * 2 + lane / 8 % 2]) + (lane / 16 ^ lane % 8) * 16;
 #pragma unroll
   for (int unit = 0; unit < kUnits; unit++) {
+    // A lane's eight columns lie in the even or the odd cells of a unit.
     const uint4 four = step_cells.at(g, unit, t / 2);
     const uint32_t cells[] = {four.x, four.y, four.z, four.w};
     uint32_t nibbles[4];  // like the cells: the lane's two outputs, for each half of the unit
@@ -193,7 +194,7 @@ __global__ __launch_bounds__(kMostWarps* kLanes,
   using Codes = Buffer<kGeometry>;
   const int warps = blockDim.x / kLanes;
   Codes* buffers = reinterpret_cast<Codes*>(memory + kTablesBytes<kGeometry>);
-  StepCells* cells = reinterpret_cast<StepCells*>(buffers + warps * 2);
+  WarpCells* cells = reinterpret_cast<WarpCells*>(buffers + warps * 2);
   float4* partials = reinterpret_cast<float4*>(cells + (kHasCells ? warps : 0));
   const int lane = threadIdx.x % kLanes, warp = shuffle(threadIdx.x / kLanes, 0);
   const int team = warp * a.team_factor >> 8, split = warp - team * a.splits;

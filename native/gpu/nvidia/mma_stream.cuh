@@ -22,16 +22,6 @@ struct Buffer<kFlat4> {
   float scales[2][kLanes];
 };
 
-// The other geometries' scales for one step. A lane's eight columns lie in the even or the odd
-// cells of a unit. For each it reads those two cells of its two outputs, as one vector.
-struct StepCells {
-  uint4 of_parity[2][kLanes];
-
-  FB_DEVICE uint4& at(int g, int unit, int parity) {
-    return of_parity[parity][g * 4 + (unit ^ (parity | (g & 2)))];  // against bank conflicts
-  }
-};
-
 struct Arguments {
   const uint4* codes;
   Levels levels;
@@ -129,13 +119,10 @@ struct Stream {
   }
 
   template <class T>
-  FB_DEVICE void advance_factors(const BlockFormat& format, Cursor next, int lane, StepCells& to) {
+  FB_DEVICE void advance_factors(const BlockFormat& format, Cursor next, int lane, WarpCells& to) {
     uint32_t cells[2][kCells];
     factors.template advance<T>(format, a.parts, places(format, next, lane), cells);
-#pragma unroll
-    for (int odd = 0; odd < 2; odd++)
-      to.at(lane / 4, lane % 4, odd) = {cells[0][odd], cells[1][odd], cells[0][2 + odd],
-                                        cells[1][2 + odd]};
+    to.store(lane, 0, cells), to.store(lane, 1, cells);
   }
 
   // They are few, and a warp waits for them before it asks for more codes.

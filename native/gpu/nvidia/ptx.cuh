@@ -81,6 +81,13 @@ FB_DEVICE uint32_t fma_pairs(uint32_t a, uint32_t b, uint32_t c) {
   return result;
 }
 
+// sm_90. Two E4M3 numbers as float16.
+FB_DEVICE uint32_t e4m3_pair(uint16_t two) {
+  uint32_t halves;
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(two));
+  return halves;
+}
+
 // As __byte_perm, but a selector's fourth bit fills the byte with the sign of the one chosen.
 FB_DEVICE uint32_t permute_bytes(uint32_t low, uint32_t high, uint32_t selectors) {
   uint32_t result;

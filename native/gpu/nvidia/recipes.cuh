@@ -24,7 +24,14 @@ struct NumberCode {
   // If the constants are kKnown to the compiler, most of this folds away.
   template <bool kKnown>
   FB_DEVICE float decode(uint32_t low, uint32_t high, int cell) const {
-    const int top = bits<kKnown>(low, high, cell);
+    const int top = bits<kKnown>(low, high, cell), byte = selectors[cell] % 4;
+    if (kKnown && (type == FB_U8 || type == FB_I8))
+      return __uint_as_float(__byte_perm(low ^ flip % 256 * 0x01010101, flip, 0x7650 + byte)) +
+             plus;
+#if __CUDA_ARCH__ >= 900
+    if (kKnown && type == FB_E4M3)
+      return half_to_float(e4m3_pair(low >> byte / 2 * 16) >> byte % 2 * 16);
+#endif
     if (kKnown && type == FB_F32) return __int_as_float(top);
     if (kKnown && type == FB_F16) return half_to_float(top >> 16);
     const float value = fmaf(__uint_as_float((top >> shift & mask) ^ flip), times, plus);

@@ -6,23 +6,13 @@
 
 namespace fb::wgmma_tiles {
 
-constexpr int kTeamWarps = kOutputs / 16;
 constexpr int kMostStages = 3;
 constexpr int kLineBytes = kUnit * 2;  // of x
 
-// Narrow tiles wait on decoding rather than on wgmma, so two teams take alternate units of the sum.
-template <int kRows>
-constexpr int kTeams = kRows <= 64 ? 2 : 1;
-template <int kRows>
-constexpr int kConsumers = kTeams<kRows> * kTeamWarps * kLanes;
-template <int kRows>
-constexpr int kThreads = kConsumers<kRows> + kWarpgroupThreads;
-
 // Deeper rings would take room from L1, which limits how many rows' scales can be on their way.
-// A stage of `matmul` has twice the rows.
-constexpr int input_stages(Geometry geometry, int rows, bool transposed) {
+constexpr int input_stages(Geometry geometry, int rows, Box box) {
+  if (box != kLinear) return rows < 64 ? 8 : rows == 64 ? 6 : rows < 256 ? 4 : 3;
   if (rows <= 64) return rows < 64 ? 16 : geometry == kBlock8 ? 6 : 8;
-  if (transposed) return rows == 256 ? 3 : 4;
   return rows > 128 ? 4 : geometry == kFlat4 ? 8 : geometry == kBlock4 ? 6 : 5;
 }
 
@@ -32,30 +22,33 @@ struct LoadedScales {
   float nested_tables[kMostStages][FB_TABLE_LEVELS];
 };
 
-// The others', of a stage or two.
-template <int kStages>
-struct SharedCells {
-  uint4 cells[kStages * kOutputs * kUnits];
-};
+// The others'. For `matmul`, stages take turns in two buffers.
+using ColumnCells = uint32_t[2][kStageWeights / kUnit * kCells];
 
-template <Geometry kGeometry, int kRows, bool kTransposed>
+template <Geometry kGeometry, int kRows, Box kBox>
 struct Shared {
+  static constexpr int kTeams = teams(kRows, kBox);
+  static constexpr int kConsumers = kTeams * kTeamWarps * kLanes;
+  static constexpr int kThreads = kConsumers + kWarpgroupThreads;
   // Of weights, each with a loading warp of its own.
   static constexpr int kStages = kGeometry == kBlock8 && kRows == 256 ? 2 : kMostStages;
-  static constexpr int kInputStages = input_stages(kGeometry, kRows, kTransposed);
-  // Rows that a warp finishes at once.
-  static constexpr int kTogether = kRows <= 32 ? 1 : kRows <= 64 ? 2 : 4;
+  static constexpr int kInputStages = input_stages(kGeometry, kRows, kBox);
+  // Of sums: a row of a sheet each.
+  static constexpr int kLines = sheets(kBox) * kRows;
+  // Lines that a warp finishes at once.
+  static constexpr int kTogether = kLines <= 32 ? 1 : kLines <= 64 ? 2 : 4;
 
   union {
     struct {
       uint8_t pairs[kGeometry == kBlock8 ? kSwizzleAlignment : PairTable::kBytes];
       uint8_t codes[kStages][kCodeBytes<kGeometry>];
       uint8_t inputs[kInputStages][kRows * kLineBytes];
-      std::conditional_t<kGeometry == kFlat4, LoadedScales,
-                         SharedCells<kTransposed ? 2 : kTeams<kRows>>>
+      std::conditional_t<
+          kGeometry == kFlat4, LoadedScales,
+          std::conditional_t<kBox == kLinear, WarpCells[kConsumers / kLanes], ColumnCells>>
           scales;
     } rings;
-    float sums[kRows + kTogether][kOutputs + 4];  // padded against bank conflicts
+    float sums[kLines][kSheet + 4];  // padded against bank conflicts
   };
   uint64_t weights_full[kStages];
   uint64_t inputs_full[kInputStages], inputs_empty[kInputStages];
@@ -68,6 +61,8 @@ struct alignas(kMapAlignment) Arguments {
   Scales scales;
   Tiling tiling;
   int first_tile;
+  uint32_t cluster;  // adjacent splits that add their sums through shared memory
+  uint32_t grain;
   Levels levels;
   int unit_shift;  // from a unit's index to its block's
   int row_units;
@@ -85,19 +80,19 @@ enum Barrier {
   kFirstTeamBarrier = kFirstStageBarrier + kMostStages
 };
 
-// One block's work. Stages count from the start of the sum.
+// One block's work.
 struct Work {
   Slot slot;
   int output;
-  int first_stage;
+  int first_unit;  // of the sum
   int stages;
   int units;  // in whole turns of the teams. The sum may end before the last stage does
 
   // The weight's row (within the expert) and column at which a stage's box starts.
-  template <bool kTransposed>
+  template <Box kBox>
   FB_DEVICE int2 corner(int stage) const {
-    const int depth = (first_stage + stage) * kDepth;
-    return kTransposed ? int2{depth, output} : int2{output, depth};
+    const int depth = (first_unit + stage * kStageUnits<kBox>)*kUnit;
+    return kBox == kLinear ? int2{output, depth} : int2{depth, output};
   }
 };
 

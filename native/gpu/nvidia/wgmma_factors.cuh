@@ -1,6 +1,7 @@
 // kBlock4 and kBlock8 in the wgmma kernel. Their scales are too many for three loading warps, so
 // the warps that multiply fetch their own, a stage ahead, and pass them round through shared
-// memory.
+// memory. A load takes L1 a clock for each line that it touches, so adjacent lanes fetch units of
+// one row.
 #pragma once
 
 #include "gpu/nvidia/wgmma_block.cuh"
@@ -9,94 +10,132 @@ namespace fb::wgmma_tiles {
 
 #if FB_HOPPER
 
-// A load takes L1 a clock for each line that it touches, so adjacent lanes fetch units of one row.
-// For `linear` a warp shares four turns of its 16 rows, which is two stages if there are two teams.
-// For `matmul` a team shares both units of the rows that it sums over.
-template <class T, Geometry kGeometry, int kRows, bool kTransposed>
+// For `matmul`. A team shares the rows that it sums over. Their cells lie in the order in which
+// lanes need them, so a lane reads those of four rows at once.
+template <class T, Geometry kGeometry, int kRows, Box kBox>
 class BlockDecoder {
  public:
-  using Memory = Shared<kGeometry, kRows, kTransposed>;
+  using Memory = Shared<kGeometry, kRows, kBox>;
 
   FB_DEVICE BlockDecoder(Memory& shared, const Arguments& a, const Work& work, int team)
-      : shared_(shared), a_(a), work_(work), table_(shared.rings.pairs), team_(team) {}
-
-  FB_DEVICE void start() {
-    loader_.start(a_.format, a_.parts, [&](int i) { return place(0, i); });
+      : a_(a), work_(work), table_(shared.rings.pairs), cells_(shared.rings.scales), team_(team) {
+    loader_.start(a.format, a.parts, places(0));
   }
 
   FB_DEVICE void publish(uint32_t stage) {
-    if (stage % kSpan) return;
     uint32_t cells[kEach][kCells];
-    loader_.template advance<T>(
-        a_.format, a_.parts, [&](int i) { return place(stage + kSpan, i); }, cells);
-    if constexpr (!kTransposed) __syncwarp();
+    loader_.template advance<T>(a_.format, a_.parts, places(stage + 1), cells);
 #pragma unroll
-    for (int i = 0; i < kEach; i++) {
-      const int turn = turn_of(i), row = row_of(i);
-      if constexpr (kTransposed) {
-        uint32_t* to = reinterpret_cast<uint32_t*>(of_team(stage, lane() % 2, turn)) +
-                       row / 16 * 16 + row % 8 / 2 * 4 + row / 8 % 2 * 2 + row % 2;
+    for (int i = 0; i < kEach; i++)
 #pragma unroll
-        for (int cell = 0; cell < kCells; cell++) to[cell * kUnit] = cells[i][cell];
-      } else {
-        of_warp(turn, row) = {cells[i][0], cells[i][1], cells[i][2], cells[i][3]};
-      }
-    }
-    if constexpr (kTransposed)
-      sync_threads(kFirstTeamBarrier + team_, kSharers);
-    else
-      __syncwarp();
+      for (int cell = 0; cell < kCells; cell++)
+        *cell_at(stage, threadIdx.x % kUnits * kCells + cell, seat(i)) = cells[i][cell];
+    sync_threads(kFirstTeamBarrier + team_, kTeamWarps * kLanes);
   }
 
   FB_DEVICE void decode(uint32_t (&w)[4][4], const uint8_t* codes, uint32_t stage, int turn) const {
-    if constexpr (kTransposed)
-      decode_columns(w, codes, of_team(stage, warp() / 4, turn), unit_of(turn));
-    else
-      decode_rows(w, codes, unit_of(turn), stage % kSpan * kTurns + turn);
+    // The two sheets of bytes would lie in different cells if ldmatrix read them.
+    constexpr bool kReadsWords = kGeometry == kBlock8 && kBox == kWide;
+    const int t = threadIdx.x % 4;
+    uint32_t words[4];
+#pragma unroll
+    for (int half = 0; half < 2; half++) {
+      const HalfTurn<kGeometry, kBox> at(turn, half), first(turn, kBox == kWide ? 0 : half);
+      if (!kReadsWords && (kBox == kTall || !half)) at.load(words, codes);
+#pragma unroll
+      for (int i = 0; i < 4; i++) {
+        const uint4 four = *reinterpret_cast<const uint4*>(
+            cell_at(stage, first.output / 16, first.row + i / 2 * 16 + t * 4));
+        const uint32_t even = i % 2 ? four.z : four.x, odd = i % 2 ? four.w : four.y;
+        uint32_t* pairs = &w[2 * half + i / 2][i % 2 * 2];
+        if constexpr (kGeometry == kBlock4) {
+          const uint32_t a = scaled_pair<T>(table_.pair(words[i], at.selector(0)), even),
+                         b = scaled_pair<T>(table_.pair(words[i], at.selector(1)), odd);
+          pairs[0] = __byte_perm(a, b, kLowHalves), pairs[1] = __byte_perm(a, b, kHighHalves);
+        } else {
+          auto word = [&](int row) {
+            const int line = first.output / kSheet * kBoxRows<kBox> + first.row + 8 * i + row;
+            return reinterpret_cast<const uint32_t*>(
+                codes)[line * 32 + (first.output / 4 % 32 ^ row * 4)];
+          };
+#pragma unroll
+          for (int j = 0; j < 2; j++) {
+            const ByteLevels& bytes = a_.format.bytes;
+            const uint32_t levels = kReadsWords ? bytes.pair<T>(word(2 * t), word(2 * t + 1),
+                                                                bytes.selector(2 * half + j, 4))
+                                                : bytes.pair<T>(words[i], 0, bytes.selector(j, 2));
+            pairs[j] = fma_pairs<T>(levels, __byte_perm(even, odd, kLowHalves),
+                                    __byte_perm(even, odd, kHighHalves));
+          }
+        }
+      }
+    }
   }
 
  private:
-  static constexpr int kTurns = kUnits / kTeams<kRows>;          // of a stage
-  static constexpr int kSpan = kTransposed ? 1 : kTeams<kRows>;  // stages fetched at once
-  static constexpr int kEach = 2 * kSpan / kTeams<kRows>;        // units that a thread fetches
-  static constexpr int kSharers = kTransposed ? kTeamWarps * kLanes : kLanes;
+  static constexpr int kUnits = kBoxUnits<kBox>;
+  static constexpr int kEach = 2 / Memory::kTeams;  // units that a thread fetches
 
-  static FB_DEVICE int lane() { return threadIdx.x % kLanes; }
-  static FB_DEVICE int warp() { return threadIdx.x / kLanes % kTeamWarps; }
-  static FB_DEVICE uint32_t task(int i) { return i * kSharers + threadIdx.x % kSharers; }
-  static FB_DEVICE int turn_of(int i) {
-    return kTransposed ? task(i) / 2 / kUnit : task(i) % kUnits;
-  }
-  static FB_DEVICE int row_of(int i) {
-    return kTransposed ? task(i) / 2 % kUnit : task(i) / kUnits;
-  }
-  FB_DEVICE int unit_of(int turn) const { return turn * kTeams<kRows> + team_; }
+  static FB_DEVICE int seat(int i) { return i * kBoxRows<kBox> / 2 + threadIdx.x / kUnits; }
 
-  FB_DEVICE uint4& of_warp(int turn, int row) const {
-    return shared_.rings.scales
-        .cells[(threadIdx.x / kLanes * kUnits + turn) * 16 + (row ^ turn * 2)];
+  FB_DEVICE uint32_t* cell_at(uint32_t stage, uint32_t cell, int seat) const {
+    const int against_conflicts = cell / kCells * (kLanes / kUnits);
+    return &cells_[stage % 2][cell * kBoxRows<kBox> + (seat ^ against_conflicts)];
   }
 
-  // Stages take turns in two buffers.
-  FB_DEVICE uint4* of_team(uint32_t stage, int half, int turn) const {
-    return shared_.rings.scales.cells + ((stage % 2 * 2 + half) * kUnits + unit_of(turn)) * kUnit;
+  FB_DEVICE auto places(int stage) const {
+    return [this, stage](int i) {
+      const int2 corner = work_.corner<kBox>(stage);
+      const uint32_t s = seat(i);
+      const int row = s / 16 * 16 + s / 2 % 2 * 8 + s / 4 % 4 * 2 + s % 2;
+      return UnitPlace(a_.format, a_.parts, work_.slot.expert, corner.x + row,
+                       uint32_t(corner.y) / kUnit + threadIdx.x % kUnits);
+    };
   }
 
-  FB_DEVICE UnitPlace place(int stage, int i) const {
-    const int2 corner = work_.corner<kTransposed>(stage);
-    const int unit = unit_of(turn_of(i));
-    return {a_.format, a_.parts, work_.slot.expert,
-            corner.x + row_of(i) + (kTransposed ? unit * kUnit : warp() * 16),
-            int(uint32_t(corner.y) / kUnit) + (kTransposed ? lane() % 2 : unit)};
+  const Arguments& a_;
+  const Work& work_;
+  const PairTable table_;
+  ColumnCells& cells_;
+  const int team_;
+  FactorLoader<kGeometry, kEach> loader_;
+};
+
+// For `linear`. A warp shares four turns of its 16 rows, which is two stages if there are two
+// teams.
+template <class T, Geometry kGeometry, int kRows>
+class BlockDecoder<T, kGeometry, kRows, kLinear> {
+ public:
+  using Memory = Shared<kGeometry, kRows, kLinear>;
+
+  FB_DEVICE BlockDecoder(Memory& shared, const Arguments& a, const Work& work, int team)
+      : a_(a),
+        work_(work),
+        table_(shared.rings.pairs),
+        cells_(shared.rings.scales[threadIdx.x / kLanes]),
+        team_(team) {
+    loader_.start(a.format, a.parts, places(0));
+  }
+
+  FB_DEVICE void publish(uint32_t stage) {
+    if (stage % kTeams) return;
+    uint32_t cells[2][kCells];
+    loader_.template advance<T>(a_.format, a_.parts, places(stage + kTeams), cells);
+    __syncwarp();
+    cells_.store(lane(), 0, cells);
+    if (has_odd_cells()) cells_.store(lane(), 1, cells);
+    __syncwarp();
   }
 
   // As in Decoder, the four lanes of a row read the same codes, and each picks its own.
-  FB_DEVICE void decode_rows(uint32_t (&w)[4][4], const uint8_t* codes, int unit, int turn) const {
+  FB_DEVICE void decode(uint32_t (&w)[4][4], const uint8_t* codes, uint32_t stage, int unit) const {
     const int g = lane() / 4, t = lane() % 4;
+    const int turn = (stage % kTeams * kTurns + unit) / kTeams;
+    const uint4 even = cells_.at(g, turn, 0), odd = has_odd_cells() ? cells_.at(g, turn, 1) : even;
+    const uint32_t cells[kCells][2] = {
+        {even.x, even.y}, {odd.x, odd.y}, {even.z, even.w}, {odd.z, odd.w}};
 #pragma unroll
     for (int half = 0; half < 2; half++) {
-      const uint4 four = of_warp(turn, half * 8 + g);
-      const uint32_t cells[] = {four.x, four.y, four.z, four.w};
       const uint4* row = reinterpret_cast<const uint4*>(codes) + (warp() * 16 + half * 8 + g) * 8;
 #pragma unroll
       for (int k = 0; k < kCells; k++) {
@@ -106,51 +145,37 @@ class BlockDecoder {
           first = table_.pair(k % 2 ? piece.z : piece.x, PairTable::selector(t));
           second = table_.pair(k % 2 ? piece.w : piece.y, PairTable::selector(t));
         } else {
-          const uint4 piece = row[(unit >> 1) * kOutputs * 8 + (((unit & 1) * 4 + k) ^ g)];
+          const uint4 piece = row[(unit >> 1) * kSheet * 8 + (((unit & 1) * 4 + k) ^ g)];
           first = a_.format.bytes.pair<T>(piece.x, piece.y, ByteLevels::selector(2 * t));
           second = a_.format.bytes.pair<T>(piece.z, piece.w, ByteLevels::selector(2 * t));
         }
-        w[k][half] = scaled_pair<T>(first, cells[k]);
-        w[k][2 + half] = scaled_pair<T>(second, cells[k]);
+        w[k][half] = scaled_pair<T>(first, cells[k][half]);
+        w[k][2 + half] = scaled_pair<T>(second, cells[k][half]);
       }
     }
   }
 
-  // A transposing ldmatrix gives a lane two bytes of each of two rows, which are scaled apart.
-  FB_DEVICE void decode_columns(uint32_t (&w)[4][4], const uint8_t* codes, const uint4* factors,
-                                int unit) const {
-    constexpr bool kNibbles = kGeometry == kBlock4;
-    const int cell = kNibbles ? warp() / 2 % 2 * 2 + lane() / 16 : warp() % 4;
-    const int piece = kNibbles ? warp() / 2 ^ lane() / 2 % 4 : warp() ^ lane() % 8;
-    const uint32_t even = kNibbles ? PairTable::selector(warp() % 2) : ByteLevels::selector(0),
-                   odd = kNibbles ? even << 16 : ByteLevels::selector(2);
-    auto levels = [&](uint32_t word, uint32_t selector) {
-      return kNibbles ? table_.pair(word, selector) : a_.format.bytes.pair<T>(word, 0, selector);
+ private:
+  static constexpr int kTeams = Memory::kTeams;
+
+  static FB_DEVICE int lane() { return threadIdx.x % kLanes; }
+  static FB_DEVICE int warp() { return threadIdx.x / kLanes % kTeamWarps; }
+  FB_DEVICE bool has_odd_cells() const { return a_.format.recipe.unit_blocks > 2; }
+
+  FB_DEVICE auto places(int stage) const {
+    return [this, stage](int half) {
+      return UnitPlace(a_.format, a_.parts, work_.slot.expert,
+                       work_.output + warp() * 16 + half * 8 + lane() / 4,
+                       work_.first_unit + stage * kTurns + lane() % 4 * kTeams + team_);
     };
-#pragma unroll
-    for (int half_unit = 0; half_unit < 2; half_unit++) {
-      const int row = unit * kUnit + half_unit * 32 + lane();
-      uint32_t loaded[4];
-      load_matrices<true>(loaded,
-                          shared_address(codes + row * kBoxBytes<kGeometry, true> + piece * 16));
-#pragma unroll
-      for (int i = 0; i < 4; i++) {
-        const int k = 2 * half_unit + i / 2;
-        const uint4 four = factors[cell * 16 + k * 4 + lane() % 4];
-        const uint32_t a = scaled_pair<T>(levels(loaded[i], even), i % 2 ? four.z : four.x),
-                       b = scaled_pair<T>(levels(loaded[i], odd), i % 2 ? four.w : four.y);
-        w[k][i % 2 * 2] = __byte_perm(a, b, kLowHalves);
-        w[k][i % 2 * 2 + 1] = __byte_perm(a, b, kHighHalves);
-      }
-    }
   }
 
-  Memory& shared_;
   const Arguments& a_;
   const Work& work_;
   const PairTable table_;
+  WarpCells& cells_;
   const int team_;
-  FactorLoader<kGeometry, kEach> loader_;
+  FactorLoader<kGeometry, 2> loader_;
 };
 
 #endif

@@ -7,85 +7,136 @@ namespace fb::wgmma_tiles {
 
 #if FB_HOPPER
 
+FB_DEVICE void add(float& total, float part) { total += part; }
+
 FB_DEVICE void add(float4& total, float4 part) {
   total = {total.x + part.x, total.y + part.y, total.z + part.z, total.w + part.w};
 }
 
-// Transposes the sums through shared memory, where each block of the cluster finishes some rows.
-template <class T, Geometry kGeometry, int kRows, bool kTransposed>
-FB_DEVICE void finish(const float (&sums)[kRows / 2], Shared<kGeometry, kRows, kTransposed>& shared,
-                      const Product& p, const Work& work, int split, int splits) {
-  const int lane = threadIdx.x % kLanes, warp = threadIdx.x / kLanes, col = work.output + lane * 4;
-  float4 bias = {};
-  if (!kTransposed && p.bias) {
-    auto at = [&](int i) { return p.bias_at(min(col + i, int(p.outputs) - 1)); };
-    bias = {at(0), at(1), at(2), at(3)};
-  }
-  // For `matmul`, each four outputs are shuffled by the pair of rows, against bank conflicts.
-  auto place = [&](int i) -> float& {
-    const int output = output_of<kGeometry, kTransposed>(warp % kTeamWarps, lane / 4, i % 4 / 2);
-    return shared.sums[i / 4 * 8 + lane % 4 * 2 + i % 2][kTransposed ? output ^ lane % 4 : output];
+// Lane 4g + t has rows 2t and 2t + 1 of each eight. The teams' sums are added on the way.
+template <Geometry kGeometry, int kRows, Box kBox>
+FB_DEVICE void share_sums(const float (&sums)[sheets(kBox)][kRows / 2],
+                          Shared<kGeometry, kRows, kBox>& shared) {
+  using Memory = Shared<kGeometry, kRows, kBox>;
+  // Adjacent outputs of a row.
+  using Piece =
+      std::conditional_t<kBox == kWide, float4, std::conditional_t<kBox == kTall, float2, float>>;
+  constexpr int kPieces = kBox == kLinear ? kRows / 2 : kRows / 4;
+  const int g = threadIdx.x % kLanes / 4, t = threadIdx.x % 4;
+  auto piece = [&](int i) -> Piece {
+    [[maybe_unused]] const int at = i / 2 * 4 + i % 2;
+    if constexpr (kBox == kWide)
+      return {sums[0][at], sums[0][at + 2], sums[1][at], sums[1][at + 2]};
+    else if constexpr (kBox == kTall)
+      return {sums[0][at], sums[0][at + 2]};
+    else
+      return sums[0][i];
   };
-  sync_threads(kConsumersBarrier, kConsumers<kRows>);
-  if constexpr (kTeams<kRows> == 1) {
+  auto place = [&](int i, int first_row) -> Piece& {
+    auto* lines = shared.sums + first_row + t * 2 + i % 2;
+    if constexpr (kBox == kLinear) {
+      return lines[i / 4 * 8][threadIdx.x / kLanes % kTeamWarps * 16 + i % 4 / 2 * 8 + g];
+    } else {
+      // Against bank conflicts, rows 4 to 7 of a tall box have their pairs of outputs swapped.
+      const uint32_t output = HalfTurn<kGeometry, kBox>(0, 0).output ^ (kBox == kTall ? t & 2 : 0);
+      return reinterpret_cast<Piece&>(lines[output / kSheet * kRows + i / 2 * 8][output % kSheet]);
+    }
+  };
+  sync_threads(kConsumersBarrier, Memory::kConsumers);
+  if constexpr (Memory::kTeams == 1) {
 #pragma unroll
-    for (int i = 0; i < kRows / 2; i++) place(i) = sums[i];
+    for (int i = 0; i < kPieces; i++) place(i, 0) = piece(i);
   } else {
     // Each team stores one half, then adds to the other.
-    constexpr int kHalf = kRows / 4, kApart = kRows / 2 * (kOutputs + 4);
-    const bool team = warp / kTeamWarps;
+    constexpr int kHalf = kPieces / 2;
+    const bool team = threadIdx.x / kLanes / kTeamWarps;
 #pragma unroll
-    for (int i = 0; i < kHalf; i++) (&place(i))[team * kApart] = team ? sums[kHalf + i] : sums[i];
-    sync_threads(kConsumersBarrier, kConsumers<kRows>);
+    for (int i = 0; i < kHalf; i++) place(i, team * kRows / 2) = team ? piece(kHalf + i) : piece(i);
+    sync_threads(kConsumersBarrier, Memory::kConsumers);
 #pragma unroll
-    for (int i = 0; i < kHalf; i++) (&place(i))[!team * kApart] += team ? sums[i] : sums[kHalf + i];
+    for (int i = 0; i < kHalf; i++)
+      add(place(i, !team * kRows / 2), team ? piece(i) : piece(kHalf + i));
   }
-  if (splits > 1)
+}
+
+// Of kCount lines from `mine`, over the blocks of the cluster in order.
+template <int kCount>
+FB_DEVICE void add_lines(float4 (&totals)[kCount], const float* mine, int cluster) {
+  constexpr int kRanksTogether = 4, kPitch = kSheet + 4;
+  if (cluster == 1) {
+#pragma unroll
+    for (int i = 0; i < kCount; i++)
+      add(totals[i], *reinterpret_cast<const float4*>(mine + i * kPitch));
+    return;
+  }
+#pragma unroll 1
+  for (int rank = 0; rank < cluster; rank += kRanksTogether) {
+    float4 parts[kRanksTogether][kCount] = {};
+#pragma unroll
+    for (int j = 0; j < kRanksTogether; j++)
+#pragma unroll
+      for (int i = 0; i < kCount; i++)
+        if (rank + j < cluster)
+          parts[j][i] = load_from_cluster(in_block(shared_address(mine), rank + j) +
+                                          i * kPitch * sizeof(float));
+#pragma unroll
+    for (int j = 0; j < kRanksTogether; j++)
+#pragma unroll
+      for (int i = 0; i < kCount; i++) add(totals[i], parts[j][i]);
+  }
+}
+
+// Transposes the sums through shared memory, where each block of the cluster finishes some lines.
+template <class T, Geometry kGeometry, int kRows, Box kBox>
+FB_DEVICE void finish(const float (&sums)[sheets(kBox)][kRows / 2],
+                      Shared<kGeometry, kRows, kBox>& shared, const Arguments& a, const Work& work,
+                      uint32_t split) {
+  using Memory = Shared<kGeometry, kRows, kBox>;
+  const Product& p = a.p;
+  const int lane = threadIdx.x % kLanes, warp = threadIdx.x / kLanes, outputs = int(p.outputs);
+  const bool is_partial = a.tiling.splits > a.cluster;
+  const uint32_t part = is_partial ? split / a.cluster : 0, rank = split - part * a.cluster;
+  float4 bias = {};
+  if (kBox == kLinear && p.bias && !is_partial) {
+    auto at = [&](int i) { return p.bias_at(min(work.output + lane * 4 + i, outputs - 1)); };
+    bias = {at(0), at(1), at(2), at(3)};
+  }
+  share_sums(sums, shared);
+  if (a.cluster > 1)
     sync_cluster();
   else
-    sync_threads(kConsumersBarrier, kConsumers<kRows>);
+    sync_threads(kConsumersBarrier, Memory::kConsumers);
 
-  constexpr int kTogether = Shared<kGeometry, kRows, kTransposed>::kTogether, kPartsTogether = 4;
-  const int stride = splits * (kConsumers<kRows> / kLanes) * kTogether;
+  constexpr int kTogether = Memory::kTogether;
+  const int stride = a.cluster * (Memory::kConsumers / kLanes) * kTogether;
+  const int lines = Memory::kLines - kRows + work.slot.count;
 #pragma unroll 1
-  for (int first = (warp * splits + split) * kTogether; first < work.slot.count; first += stride) {
+  for (int line = (warp * a.cluster + rank) * kTogether; line < lines; line += stride) {
+    const bool is_second = kBox == kWide && line >= kRows;
+    const int first = line - is_second * kRows, col = work.output + is_second * kSheet + lane * 4;
+    if (kBox == kWide && first >= work.slot.count) continue;
     float4 totals[kTogether];
 #pragma unroll
     for (int i = 0; i < kTogether; i++) totals[i] = bias;
-    const float* mine = &shared.sums[first][lane * 4];
-    if (splits == 1) {
+    add_lines(totals, &shared.sums[line][lane * 4], a.cluster);
+    if (kBox == kTall && line & 4)
 #pragma unroll
-      for (int i = 0; i < kTogether; i++)
-        add(totals[i], *reinterpret_cast<const float4*>(mine + i * (kOutputs + 4)));
-    } else {
-#pragma unroll 1
-      for (int rank = 0; rank < splits; rank += kPartsTogether) {
-        float4 parts[kPartsTogether][kTogether] = {};
+      for (float4& total : totals) total = {total.z, total.w, total.x, total.y};
+    const int64_t at = (work.slot.first + first) * outputs + col;
+    const int rows = col < outputs ? work.slot.count - first : 0;
+    if (is_partial) {
+      float* partials = p.partials + part * p.m * outputs + at;
 #pragma unroll
-        for (int j = 0; j < kPartsTogether; j++)
-#pragma unroll
-          for (int i = 0; i < kTogether; i++)
-            if (rank + j < splits)
-              parts[j][i] = load_from_cluster(in_block(shared_address(mine), rank + j) +
-                                              i * sizeof shared.sums[0]);
-#pragma unroll
-        for (int j = 0; j < kPartsTogether; j++)
-#pragma unroll
-          for (int i = 0; i < kTogether; i++) add(totals[i], parts[j][i]);
-      }
+      for (int i = 0; i < kTogether; i++, partials += outputs)
+        if (i < rows) *reinterpret_cast<float4*>(partials) = totals[i];
+      continue;
     }
-    T* y = static_cast<T*>(p.y) + (work.slot.first + first) * p.outputs + col;
-    const int outputs = int(p.outputs), rows = col < outputs ? work.slot.count - first : 0;
+    T* y = static_cast<T*>(p.y) + at;
     uint2 packed[kTogether];
 #pragma unroll
-    for (int i = 0; i < kTogether; i++) {
-      const uint32_t low = pack_pair<T>(totals[i].x, totals[i].y),
-                     high = pack_pair<T>(totals[i].z, totals[i].w);
-      const uint32_t order = 0x3210 ^ (first + i) / 2 % 4 * 0x2222;
-      packed[i] = kTransposed ? uint2{__byte_perm(low, high, order), __byte_perm(high, low, order)}
-                              : uint2{low, high};
-    }
-    if (kTransposed || outputs % 4 == 0) {
+    for (int i = 0; i < kTogether; i++)
+      packed[i] = {pack_pair<T>(totals[i].x, totals[i].y), pack_pair<T>(totals[i].z, totals[i].w)};
+    if (kBox != kLinear || outputs % 4 == 0) {
 #pragma unroll
       for (int i = 0; i < kTogether; i++, y += outputs)
         if (i < rows) *reinterpret_cast<uint2*>(y) = packed[i];
@@ -98,7 +149,7 @@ FB_DEVICE void finish(const float (&sums)[kRows / 2], Shared<kGeometry, kRows, k
             y[j].bits = (j < 2 ? packed[i].x : packed[i].y) >> j % 2 * 16;
     }
   }
-  if (splits > 1) meet_cluster();  // a block may not leave while others read its memory
+  if (a.cluster > 1) meet_cluster();  // a block may not leave while others read its memory
 }
 
 #endif

@@ -2,10 +2,11 @@
 //
 // It computes the transposed product: decoded weights are wgmma's register operand, so they never
 // return to shared memory, and x is the shared one, brought by the copy engine. A block has 128
-// outputs by 16 to 256 rows. A team of two warpgroups decodes the next 64 steps while the last are
-// multiplied. One more warpgroup feeds them: one warp copies x, and three take turns copying codes
-// and decoding kFlat4's scales. The blocks of a cluster split the sum and add their parts in order
-// through each other's shared memory, so there is no workspace.
+// or 256 outputs by 16 to 256 rows. A team of two warpgroups decodes its
+// next turn while the last is multiplied. One more warpgroup feeds them: one warp copies x, and
+// three take turns copying codes and decoding kFlat4's scales. The blocks of a cluster split the
+// sum and add their parts in order through each other's shared memory. Clusters of four or more
+// leave some processors out, so a sum may be split through workspace as well.
 #pragma once
 
 #include "gpu/nvidia/launch.cuh"
@@ -18,48 +19,59 @@ namespace {
 
 #if FB_HOPPER
 
-template <class T, Geometry kGeometry, int kRows, bool kTransposed>
-FB_DEVICE void consume(float (&sums)[kRows / 2], Shared<kGeometry, kRows, kTransposed>& shared,
-                       const Arguments& a, const Work& work) {
-  constexpr int kStages = Shared<kGeometry, kRows, kTransposed>::kStages;
-  constexpr int kInputRing = Shared<kGeometry, kRows, kTransposed>::kInputStages;
-  constexpr int kJump = kTeams<kRows>;
+template <class T, Geometry kGeometry, int kRows, Box kBox>
+FB_DEVICE void consume(float (&sums)[sheets(kBox)][kRows / 2],
+                       Shared<kGeometry, kRows, kBox>& shared, const Arguments& a,
+                       const Work& work) {
+  using Memory = Shared<kGeometry, kRows, kBox>;
+  constexpr int kStages = Memory::kStages, kInputRing = Memory::kInputStages;
+  constexpr int kJump = Memory::kTeams;
+  // A unit of the sum takes a turn for each sheet, and a turn has a part of it for all the sheets.
+  constexpr int kParts = sheets(kBox), kSteps = 4 / kParts;
   const int lane = threadIdx.x % kLanes, warp = threadIdx.x / kLanes % kTeamWarps;
   const int team = kJump == 1 ? 0 : shuffle(threadIdx.x / kLanes / kTeamWarps, 0);
   const PairTable table(shared.rings.pairs);
   const uint64_t first_input = operand_descriptor(shared_address(shared.rings.inputs));
   uint32_t w[2][4][4];       // one set is decoded while the other is being multiplied
   if (!work.stages) return;  // on a path of its own, or ptxas would serialize the loop below
-  BlockDecoder<T, kGeometry, kRows, kTransposed> blocks(shared, a, work, team);
-  if constexpr (kGeometry != kFlat4) blocks.start();
+  [[maybe_unused]] auto blocks = [&] {
+    if constexpr (kGeometry == kFlat4)
+      return nullptr;
+    else
+      return BlockDecoder<T, kGeometry, kRows, kBox>(shared, a, work, team);
+  }();
   int at = 0, parity = 0;
   pin(sums);
   for (uint32_t stage = 0; stage < work.stages; stage++) {
     if constexpr (kGeometry != kFlat4) blocks.publish(stage);
     barrier_wait(shared_address(&shared.weights_full[at]), parity);
 #pragma unroll
-    for (int turn = 0; turn < kUnits / kJump; turn++) {
-      const uint32_t unit = turn * kJump + team, step = stage * kUnits + unit,
-                     input = step % kInputRing;
-      if (turn && step >= work.units) goto drain;
+    for (int turn = 0; turn < kTurns / kJump; turn++) {
+      const int part = turn % kParts;
+      const uint32_t unit = turn / kParts * kJump + team, place = unit * kParts + part;
+      const uint32_t step = stage * kStageUnits<kBox> + unit, input = step % kInputRing;
+      if (turn && !part && step >= work.units) goto drain;
       if constexpr (kGeometry == kFlat4)
-        Decoder<T, kTransposed>::decode(w[turn % 2], shared.rings.codes[at],
-                                        shared.rings.scales.words[at], table, warp, lane, unit);
+        Decoder<T, kBox>::decode(w[turn % 2], shared.rings.codes[at], shared.rings.scales.words[at],
+                                 table, warp, lane, place);
       else
-        blocks.decode(w[turn % 2], shared.rings.codes[at], stage, turn);
-      barrier_wait(shared_address(&shared.inputs_full[input]), step / kInputRing % 2);
+        blocks.decode(w[turn % 2], shared.rings.codes[at], stage, place);
+      if (!part) barrier_wait(shared_address(&shared.inputs_full[input]), step / kInputRing % 2);
       pin(w[turn % 2]);
       wgmma_fence();
 #pragma unroll
-      for (int k = 0; k < 4; k++)  // descriptors count 16 bytes
-        wgmma<T>(sums, w[turn % 2][k], first_input + (input * kRows * kLineBytes + k * 32) / 16);
+      for (int i = 0; i < 4; i++) {
+        const int sheet = i % kParts, k = i / kParts;
+        const uint32_t bytes = input * kRows * kLineBytes + (part * kSteps + k) * 32;
+        wgmma<T>(sums[sheet], w[turn % 2][sheet * kSteps + k], first_input + bytes / 16);
+      }
       wgmma_commit();
       wgmma_wait<1>();
-      if (!lane && (stage || turn))
+      if (!lane && !part && (stage || turn))
         barrier_arrive(shared_address(&shared.inputs_empty[(step - kJump) % kInputRing]));
     }
     if (stage + kStages < work.stages)
-      arrive_threads(kFirstStageBarrier + at, kConsumers<kRows> + kLanes);
+      arrive_threads(kFirstStageBarrier + at, Memory::kConsumers + kLanes);
     if (++at == kStages) at = 0, parity ^= 1;
   }
 drain:
@@ -69,48 +81,52 @@ drain:
 
 #endif
 
-template <class T, Geometry kGeometry, int kRows, bool kTransposed>
-__global__ __launch_bounds__(kThreads<kRows>,
+template <class T, Geometry kGeometry, int kRows, Box kBox>
+__global__ __launch_bounds__(Shared<kGeometry, kRows, kBox>::kThreads,
                              1) void multiply(const __grid_constant__ Arguments a) {
 #if FB_HOPPER
-  constexpr int kConsumerWarps = kConsumers<kRows> / kLanes;
-  // The widest tiles need more registers than an even share.
-  constexpr bool kRebalance = kRows > 128;
-  constexpr int kProducerRegisters = 88, kConsumerRegisters = 208;
+  using Memory = Shared<kGeometry, kRows, kBox>;
+  constexpr int kConsumerWarps = Memory::kConsumers / kLanes;
+  // The largest tiles need more registers than an even share, and so do two teams that fetch
+  // scales.
+  constexpr bool kRebalance = Memory::kLines > 128 || (kGeometry != kFlat4 && Memory::kTeams == 2);
+  constexpr int kProducerRegisters = kGeometry == kFlat4 ? 88 : Memory::kTeams == 2 ? 32 : 40;
+  constexpr int kConsumerRegisters = kGeometry == kFlat4 ? 208 : Memory::kTeams == 2 ? 112 : 232;
   extern __shared__ __align__(kSwizzleAlignment) uint8_t memory[];
-  Shared<kGeometry, kRows, kTransposed>& shared =
-      *reinterpret_cast<Shared<kGeometry, kRows, kTransposed>*>(memory);
+  Memory& shared = *reinterpret_cast<Memory*>(memory);
   const int warp = shuffle(threadIdx.x / kLanes, 0), lane = threadIdx.x % kLanes;
   const Tiling::Place place = a.tiling.place();
-  const int stages = (int(a.p.inputs) + kDepth - 1) / kDepth;
+  const uint32_t units = (uint32_t(a.p.inputs) + kUnit - 1) / kUnit;
+  auto first_unit = [&](uint32_t split) {
+    return int(a.tiling.share((units + a.grain - 1) / a.grain, split) * a.grain);
+  };
   Work work = {
-      {}, (a.first_tile + int(place.tile)) * kOutputs, int(a.tiling.share(stages, place.split))};
-  work.stages = int(a.tiling.share(stages, place.split + 1)) - work.first_stage;
-  const int units = max((int(a.p.inputs) + kUnit - 1) / kUnit - work.first_stage * kUnits, 0);
-  work.units = min(work.stages * kUnits, (units + kTeams<kRows> - 1) & -kTeams<kRows>);
+      {}, (a.first_tile + int(place.tile)) * sheets(kBox) * kSheet, first_unit(place.split)};
+  work.units = first_unit(place.split + 1) - work.first_unit;
+  work.stages = (work.units + kStageUnits<kBox> - 1) / kStageUnits<kBox>;
 
   if (warp < kConsumerWarps) {
     // Lanes would take turns at this, so it is spread over the warps.
     if (!lane) {
-      if (warp < Shared<kGeometry, kRows, kTransposed>::kStages)
+      if (warp < Memory::kStages)
         barrier_init(shared_address(&shared.weights_full[warp]),
                      kGeometry == kFlat4 ? 1 + kLanes : 1);
-      if (warp < Shared<kGeometry, kRows, kTransposed>::kInputStages) {
+      if (warp < Memory::kInputStages) {
         barrier_init(shared_address(&shared.inputs_full[warp]), 1);
         barrier_init(shared_address(&shared.inputs_empty[warp]), kTeamWarps);
       }
       fence_barrier_init();
     }
-    if (kGeometry != kBlock8) PairTable::fill<T>(shared.rings.pairs, a.levels, kConsumers<kRows>);
+    if (kGeometry != kBlock8) PairTable::fill<T>(shared.rings.pairs, a.levels, Memory::kConsumers);
   } else if (warp == kConsumerWarps) {
     if (!lane) prefetch_tensor_map(&a.inputs);
     if (kGeometry == kFlat4 && a.scales.nested_scales) prefetch_nesting(a.scales, lane);
   } else if (warp == kConsumerWarps + 1 && !a.p.groups) {
     // Memory works on the first stage while the kernel ahead finishes.
-    const int2 corner = work.corner<kTransposed>(0);
+    const int2 corner = work.corner<kBox>(0);
     if (!lane) prefetch_box(&a.codes, corner.x, corner.y / (kUnit / kUnitBytes<kGeometry>));
 #pragma unroll
-    for (int i = 0; i < kBoxRows<kTransposed>; i += kLanes) {
+    for (int i = 0; i < kBoxRows<kBox>; i += kLanes) {
       const uint32_t row = min(corner.x + i + lane, int(a.p.n) - 1);
       if constexpr (kGeometry != kFlat4) {
         prefetch_factors(a.format, a.parts, {a.format, a.parts, 0, int(row), corner.y / kUnit});
@@ -131,69 +147,72 @@ __global__ __launch_bounds__(kThreads<kRows>,
   if (warp >= kConsumerWarps) {
     if constexpr (kRebalance) release_registers<kProducerRegisters>();
     const int loader = warp - kConsumerWarps - 1;
-    [[maybe_unused]] constexpr int kRun = kBoxUnits<kTransposed>;
     if (loader < 0) {
       if (!lane) load_inputs(shared, a, work);
     } else if constexpr (kGeometry != kFlat4) {
       load_codes(shared, a, work, loader);
     } else if (a.whole_runs) {
       if (a.scales.nested_scales)
-        load_weights<T, kRows, kTransposed, true, kRun>(shared, a, work, loader);
+        load_weights<T, kRows, kBox, true, kBoxUnits<kBox>>(shared, a, work, loader);
       else
-        load_weights<T, kRows, kTransposed, false, kRun>(shared, a, work, loader);
+        load_weights<T, kRows, kBox, false, kBoxUnits<kBox>>(shared, a, work, loader);
     } else if (a.scales.nested_scales) {
-      load_weights<T, kRows, kTransposed, true, 1>(shared, a, work, loader);
+      load_weights<T, kRows, kBox, true, 1>(shared, a, work, loader);
     } else {
-      load_weights<T, kRows, kTransposed, false, 1>(shared, a, work, loader);
+      load_weights<T, kRows, kBox, false, 1>(shared, a, work, loader);
     }
     __syncwarp();
-    if (a.tiling.splits > 1) meet_cluster(), meet_cluster();
+    if (a.cluster > 1) meet_cluster(), meet_cluster();
   } else {
     if constexpr (kRebalance) claim_registers<kConsumerRegisters>();
-    float sums[kRows / 2] = {};
-    consume<T, kGeometry, kRows, kTransposed>(sums, shared, a, work);
-    finish<T, kGeometry, kRows, kTransposed>(sums, shared, a.p, work, place.split, a.tiling.splits);
+    float sums[sheets(kBox)][kRows / 2] = {};
+    consume<T, kGeometry, kRows, kBox>(sums, shared, a, work);
+    finish<T, kGeometry, kRows, kBox>(sums, shared, a, work, place.split);
   }
 #endif
 }
 
-template <Geometry kGeometry, int kRows, bool kTransposed>
+template <Geometry kGeometry, int kRows, Box kBox>
 fb_status start(const fb_context* context, const fb_plan* plan, const fb_operands* operands) {
+  using Memory = Shared<kGeometry, kRows, kBox>;
   const fb_weight& weight = *plan->weight;
   Arguments a = {{},
                  {},
                  Product(plan, operands),
                  Scales(weight),
-                 Tiling(plan, kOutputs, kRows, 1),
+                 Tiling(plan, sheets(kBox) * kSheet, kRows, 1),
                  0,
+                 1,
+                 uint32_t(grain(fb_plan_inputs(plan), kRows, kBox)),
                  kernel_levels(plan),
                  shift_of(weight.blocksize) - kUnitShift,
                  int(weight.cols / kUnit),
-                 weight.blocksize == kUnit && weight.cols / kUnit % kBoxUnits<kTransposed> == 0 &&
+                 weight.blocksize == kUnit && weight.cols / kUnit % kBoxUnits<kBox> == 0 &&
                      weight.parts[FB_SCALES] % 16 == 0,
                  block_format(plan),
                  block_parts(plan)};
   FB_TRY(make_tensor_map(&a.codes, reinterpret_cast<const void*>(weight.parts[FB_CODES]),
-                         weight.rows, weight.cols / kUnit * kUnitBytes<kGeometry>,
-                         kBoxRows<kTransposed>, kBoxBytes<kGeometry, kTransposed>));
+                         weight.rows, weight.cols / kUnit * kUnitBytes<kGeometry>, kBoxRows<kBox>,
+                         kCopyBytes<kGeometry, kBox>));
   FB_TRY(make_tensor_map(&a.inputs, a.p.x, a.p.m, a.p.inputs * 2, kRows, kLineBytes));
-  auto launch_tiles = [&](int first, int end, int splits) {
-    a.first_tile = first, a.tiling.tiles = end - first, a.tiling.splits = splits;
+  auto launch_tiles = [&](int first, int end, int cluster) {
+    a.first_tile = first, a.tiling.tiles = end - first;
+    a.cluster = cluster, a.tiling.splits = cluster * plan->tuning[kSplits];
     return with_16bit_dtype(plan->dtype, [&](auto element) {
-      return launch_overlapped<multiply<decltype(element), kGeometry, kRows, kTransposed>>(
-          context, a.tiling.blocks(), kThreads<kRows>,
-          sizeof(Shared<kGeometry, kRows, kTransposed>), splits, a);
+      return launch_overlapped<multiply<decltype(element), kGeometry, kRows, kBox>>(
+          context, a.tiling.blocks(), Memory::kThreads, sizeof(Memory), cluster, a);
     });
   };
   const int tiles = a.tiling.tiles, unsplit = plan->tuning[kUnsplitTiles];
   if (unsplit) FB_TRY(launch_tiles(0, unsplit, 1));
-  return launch_tiles(unsplit, tiles, plan->tuning[kSplits]);
+  FB_TRY(launch_tiles(unsplit, tiles, plan->tuning[kCluster]));
+  return add_partials(context, plan, operands);
 }
 
 template <Geometry kGeometry, bool kTransposed, int kRows, int... kOthers>
 Launcher* instance_for(int rows) {
   if constexpr (has_tile(kGeometry, kRows, kTransposed))
-    if (rows == kRows) return start<kGeometry, kRows, kTransposed>;
+    if (rows == kRows) return start<kGeometry, kRows, box_of(kRows, kTransposed)>;
   if constexpr (sizeof...(kOthers) > 0)
     return instance_for<kGeometry, kTransposed, kOthers...>(rows);
   return nullptr;

@@ -34,30 +34,30 @@ struct ScaleRun {
   }
 };
 
-template <Geometry kGeometry, int kRows, bool kTransposed>
-FB_DEVICE void load_inputs(Shared<kGeometry, kRows, kTransposed>& shared, const Arguments& a,
+template <Geometry kGeometry, int kRows, Box kBox>
+FB_DEVICE void load_inputs(Shared<kGeometry, kRows, kBox>& shared, const Arguments& a,
                            const Work& work) {
-  constexpr int kRing = Shared<kGeometry, kRows, kTransposed>::kInputStages;
+  constexpr int kRing = Shared<kGeometry, kRows, kBox>::kInputStages;
   for (int unit = 0; unit < work.units; unit++) {
     const int at = unit % kRing;
     const uint32_t full = shared_address(&shared.inputs_full[at]);
     barrier_wait(shared_address(&shared.inputs_empty[at]), unit / kRing % 2 ^ 1);
     barrier_expect(full, kRows * kLineBytes);
     copy_box(shared_address(shared.rings.inputs[at]), &a.inputs, int(work.slot.first),
-             (work.first_stage * kUnits + unit) * kLineBytes, full);
+             (work.first_unit + unit) * kLineBytes, full);
   }
 }
 
-template <Geometry kGeometry, int kRows, bool kTransposed>
-FB_DEVICE void copy_codes(Shared<kGeometry, kRows, kTransposed>& shared, const Arguments& a,
+template <Geometry kGeometry, int kRows, Box kBox>
+FB_DEVICE void copy_codes(Shared<kGeometry, kRows, kBox>& shared, const Arguments& a,
                           const Work& work, int loader, int stage) {
-  constexpr int kWidth = kBoxBytes<kGeometry, kTransposed>, kBox = kBoxRows<kTransposed> * kWidth;
-  const int2 corner = work.corner<kTransposed>(stage);
+  constexpr int kWidth = kCopyBytes<kGeometry, kBox>, kCopy = kBoxRows<kBox> * kWidth;
+  const int2 corner = work.corner<kBox>(stage);
   const uint32_t full = shared_address(&shared.weights_full[loader]);
   barrier_expect(full, kCodeBytes<kGeometry>);
 #pragma unroll
-  for (int box = 0; box < kCodeBytes<kGeometry> / kBox; box++)
-    copy_box(shared_address(shared.rings.codes[loader] + box * kBox), &a.codes,
+  for (int box = 0; box < kCodeBytes<kGeometry> / kCopy; box++)
+    copy_box(shared_address(shared.rings.codes[loader] + box * kCopy), &a.codes,
              work.slot.expert * int(a.p.n) + corner.x,
              corner.y / (kUnit / kUnitBytes<kGeometry>)+box * kWidth, full);
 }
@@ -69,35 +69,35 @@ FB_DEVICE void stagger(int loader) {
 }
 
 // For the geometries whose scales the multiplying warps fetch.
-template <Geometry kGeometry, int kRows, bool kTransposed>
-FB_DEVICE void load_codes(Shared<kGeometry, kRows, kTransposed>& shared, const Arguments& a,
+template <Geometry kGeometry, int kRows, Box kBox>
+FB_DEVICE void load_codes(Shared<kGeometry, kRows, kBox>& shared, const Arguments& a,
                           const Work& work, int loader) {
-  constexpr int kStages = Shared<kGeometry, kRows, kTransposed>::kStages;
+  constexpr int kStages = Shared<kGeometry, kRows, kBox>::kStages;
   if (loader >= kStages) return;
   stagger(loader);
 #pragma unroll 1
   for (int stage = loader; stage < work.stages; stage += kStages) {
     __syncwarp();
-    if (stage >= kStages) sync_threads(kFirstStageBarrier + loader, kConsumers<kRows> + kLanes);
+    if (stage >= kStages) sync_threads(kFirstStageBarrier + loader, shared.kConsumers + kLanes);
     if (threadIdx.x % kLanes == 0) copy_codes(shared, a, work, loader, stage);
   }
 }
 
 // Scales that do not exist are zero, which silences whatever codes the box holds there.
-template <class T, int kRows, bool kTransposed, bool kNested, int kRun>
-FB_DEVICE void load_weights(Shared<kFlat4, kRows, kTransposed>& shared, const Arguments& a,
+template <class T, int kRows, Box kBox, bool kNested, int kRun>
+FB_DEVICE void load_weights(Shared<kFlat4, kRows, kBox>& shared, const Arguments& a,
                             const Work& work, int loader) {
   constexpr int kStages = kMostStages;
-  using Layout = Decoder<T, kTransposed>;
+  using Layout = Decoder<T, kBox>;
   const int lane = threadIdx.x % kLanes, n = int(a.p.n), first_row = work.slot.expert * n;
   // A lane has one run of units, in every kPairJump-th pair of rows.
-  constexpr int kRuns = kBoxUnits<kTransposed> / kRun, kPairJump = kLanes / kRuns;
+  constexpr int kRuns = kBoxUnits<kBox> / kRun, kPairJump = kLanes / kRuns;
   constexpr int kPairs = kScaleWords / kRun;
   const int first_pair = lane / kRuns, first_unit = lane % kRuns * kRun;
   // Clamped, not skipped, so that all the loads are in flight together.
   ScaleRun<kNested, kRun> stored[kPairs][2];
   auto fetch_scales = [&](int stage) {
-    const int2 corner = work.corner<kTransposed>(stage);
+    const int2 corner = work.corner<kBox>(stage);
     const uint32_t unit =
         uint32_t(first_row) * a.row_units + min(corner.y / kUnit + first_unit, a.row_units - kRun);
 #pragma unroll
@@ -131,7 +131,7 @@ FB_DEVICE void load_weights(Shared<kFlat4, kRows, kTransposed>& shared, const Ar
 
 #pragma unroll 1
   for (int stage = loader; stage < work.stages; stage += kStages) {
-    const int2 corner = work.corner<kTransposed>(stage);
+    const int2 corner = work.corner<kBox>(stage);
     const int rows = corner.y / kUnit + first_unit < a.row_units ? n - corner.x : 0;
     uint32_t words[kPairs][kRun];
 #pragma unroll
@@ -147,7 +147,7 @@ FB_DEVICE void load_weights(Shared<kFlat4, kRows, kTransposed>& shared, const Ar
     }
     if (stage >= kStages) {
       __syncwarp();
-      sync_threads(kFirstStageBarrier + loader, kConsumers<kRows> + kLanes);
+      sync_threads(kFirstStageBarrier + loader, shared.kConsumers + kLanes);
       if (!lane) copy_codes(shared, a, work, loader, stage);
     }
 #pragma unroll

@@ -10,23 +10,23 @@ fb_status run(const fb_context* context, const fb_plan* plan, const fb_operands*
 }
 
 // A cluster lives in one group of processors, and the groups' sizes differ from chip to chip.
-int resident_blocks(int32_t target, int splits) {
-  if (splits == 1) return device_of(target).processors;
-  static std::atomic<int> known[kMaxDevices][kMostSplits + 1];
-  if (const int blocks = known[target][splits].load()) return blocks;
-  constexpr auto kKernel =
-      multiply<BFloat, kFlat4, 64, false>;  // every width takes a whole processor
-  cudaLaunchAttribute cluster = {};
-  cluster.id = cudaLaunchAttributeClusterDimension;
-  cluster.val.clusterDim = {unsigned(splits), 1, 1};
+int resident_blocks(int32_t target, int cluster) {
+  if (cluster == 1) return device_of(target).processors;
+  static std::atomic<int> known[kMaxDevices][kLargestCluster + 1];
+  if (const int blocks = known[target][cluster].load()) return blocks;
+  using Memory = Shared<kFlat4, 64, kLinear>;  // every tile takes a whole processor
+  constexpr auto kKernel = multiply<BFloat, kFlat4, 64, kLinear>;
+  cudaLaunchAttribute size = {};
+  size.id = cudaLaunchAttributeClusterDimension;
+  size.val.clusterDim = {unsigned(cluster), 1, 1};
   const cudaLaunchConfig_t config = {
-      unsigned(splits), kThreads<64>, sizeof(Shared<kFlat4, 64, false>), nullptr, &cluster, 1};
+      unsigned(cluster), Memory::kThreads, sizeof(Memory), nullptr, &size, 1};
   int clusters = 0;
-  if (allow_shared<kKernel>(target, sizeof(Shared<kFlat4, 64, false>)) != FB_OK ||
+  if (allow_shared<kKernel>(target, sizeof(Memory)) != FB_OK ||
       check(cudaOccupancyMaxActiveClusters(&clusters, kKernel, &config), "sizing clusters") !=
           FB_OK)
     return 0;
-  return known[target][splits] = clusters * splits;
+  return known[target][cluster] = clusters * cluster;
 }
 
 }  // namespace fb::wgmma_tiles
