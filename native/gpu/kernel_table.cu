@@ -298,16 +298,15 @@ struct WgmmaTiles {
     using namespace wgmma_tiles;
     const int resident = resident_blocks(plan->target, cluster);
     if (!resident) return HUGE_VAL;
-    const Geometry kind = geometry(plan);
     // What the block geometries add to decoding. A large tile's wgmma hides some of it.
-    const double scaling = kind == kFlat4 ? 0 : (kind == kBlock4 ? 500 : 800) - 250 * (kRows > 128);
+    const double scaling = geometry(plan) == kFlat4 ? 0 : kRows > 128 ? 250 : 500;
     const double decoding = 900 + scaling + (box(plan) == kTall ? 250 : 0);
     const double stage_clocks = decoding + 8.5 * kRows + 1.4 * std::max(kRows - 128, 0);
     const int64_t depth = grain(fb_plan_inputs(plan), kRows, box(plan)) * kUnit;
     const int64_t steps = fb_ceil_div(fb_plan_inputs(plan), depth * cluster * splits) * depth;
     const double stages = double(steps) * tile_outputs(plan) / kStageWeights;
     const int width = sheets(box(plan));
-    const double row_adding = box(plan) == kWide ? 12 + 4 * cluster : 10;
+    const double row_adding = box(plan) == kWide ? 12 + 4 * cluster : 8;
     const double adding = cluster > 1 ? 1000 + row_adding * fb_min(plan->m, kRows) : 0;
     const double clocks = 1750 + 19 * width * kRows + adding + stages * stage_clocks;
     // Busy processors share L2 and a power limit.

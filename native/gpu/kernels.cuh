@@ -115,7 +115,8 @@ __host__ __device__ constexpr int teams(int rows, Box box) {
 // The units in which a sum is shared out: whole stages where that keeps scales aligned.
 constexpr int grain(int64_t inputs, int rows, Box box) {
   constexpr int kDepth = kStageWeights / kSheet;
-  return box == kLinear && inputs % kDepth == 0 ? kDepth / kUnit : teams(rows, box);
+  if (box == kWide) return teams(rows, box);
+  return box == kLinear && inputs % kDepth == 0 ? kDepth / kUnit : kDepth / kUnit / 2;
 }
 constexpr int kLargestCluster = 8;
 // Tiles of 16, 32, 64, 128 or 256 rows, and for kFlat4 also 192. Its `linear` has 104 and 208 too,

@@ -187,17 +187,30 @@ class FactorLoader {
 
 // The cells that a warp fetched for 16 rows and four units. Lane 4g + t brings unit t of two rows.
 // A vector has two cells of both, the even ones or the odd.
-struct WarpCells {
+struct alignas(4 * sizeof(uint4)) WarpCells {
   uint4 of_parity[2][kLanes];
+};
 
-  FB_DEVICE uint4& at(int g, int unit, int parity) {
-    return of_parity[parity][g * 4 + (unit ^ (parity | (g & 2)))];  // against bank conflicts
+// A lane's two rows of those. Units are swizzled against bank conflicts.
+class LaneCells {
+ public:
+  FB_DEVICE LaneCells(WarpCells& all, int lane)
+      : first_(shared_address(&all.of_parity[0][lane / 4 * 4 + (lane / 4 & 2)])) {}
+
+  FB_DEVICE uint4& at(uint32_t unit, uint32_t parity) const {
+    void* even = __cvta_shared_to_generic(first_ ^ (unit ^ parity) * sizeof(uint4));
+    return static_cast<uint4*>(even)[parity * kLanes];
   }
 
-  FB_DEVICE void store(int lane, int parity, const uint32_t (&cells)[2][kCells]) {
-    at(lane / 4, lane % 4, parity) = {cells[0][parity], cells[1][parity], cells[0][2 + parity],
-                                      cells[1][2 + parity]};
+  FB_DEVICE void store(int unit, int parity, const uint32_t (&cells)[2][kCells]) const {
+    at(unit, parity) = {cells[0][parity], cells[1][parity], cells[0][2 + parity],
+                        cells[1][2 + parity]};
   }
+
+  FB_DEVICE void pin_address() { pin(first_); }
+
+ private:
+  uint32_t first_;
 };
 
 // Two weights of one cell, from their levels.

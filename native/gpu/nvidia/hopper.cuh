@@ -135,23 +135,17 @@ FB_DEVICE uint64_t operand_descriptor(uint32_t shared) {
   return kSwizzle128 | kEightRows | 1u << 16 | (shared & 0x3ffff) >> 4;
 }
 
+// The same operand, further on. A 64-bit sum would take three instructions for each wgmma.
+FB_DEVICE uint64_t moved_by(uint64_t descriptor, uint32_t bytes) {
+  return descriptor >> 32 << 32 | (uint32_t(descriptor) + bytes / 16);
+}
+
 FB_DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 FB_DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 
 template <int kPending>
 FB_DEVICE void wgmma_wait() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
-}
-
-// Stops the compiler from moving a use of wgmma's registers across a fence or a wait.
-FB_DEVICE void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
-FB_DEVICE void pin(uint32_t& value) { asm volatile("" : "+r"(value)::"memory"); }
-FB_DEVICE void pin(int32_t& value) { asm volatile("" : "+r"(value)::"memory"); }
-
-template <class T, int kCount>
-FB_DEVICE void pin(T (&values)[kCount]) {
-#pragma unroll
-  for (int i = 0; i < kCount; i++) pin(values[i]);
 }
 
 // wgmma names each accumulator register. FB_SLOTS_n is the text for n of them, as operands 0 to

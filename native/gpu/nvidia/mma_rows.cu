@@ -98,7 +98,7 @@ FB_DEVICE void accumulate(float (&sums)[kRowTiles][4], const Buffer<kFlat4>& buf
 
 template <class T, Geometry kGeometry, int kRowTiles>
 FB_DEVICE void accumulate_scaled(float (&sums)[kRowTiles][4], const Buffer<kGeometry>& buffer,
-                                 WarpCells& step_cells, int lane, const PairTable& table,
+                                 LaneCells step_cells, int lane, const PairTable& table,
                                  const ByteLevels& bytes, const uint4 (&x)[kRowTiles][2 * kUnits]) {
   const int g = lane / 4, t = lane % 4;
   const uint32_t first =
@@ -106,7 +106,7 @@ FB_DEVICE void accumulate_scaled(float (&sums)[kRowTiles][4], const Buffer<kGeom
 #pragma unroll
   for (int unit = 0; unit < kUnits; unit++) {
     // A lane's eight columns lie in the even or the odd cells of a unit.
-    const uint4 four = step_cells.at(g, unit, t / 2);
+    const uint4 four = step_cells.at(unit, t / 2);
     const uint32_t cells[] = {four.x, four.y, four.z, four.w};
     uint32_t nibbles[4];  // like the cells: the lane's two outputs, for each half of the unit
     if constexpr (kGeometry == kBlock4) load_matrices(nibbles, first ^ unit * kUnitBytes<kBlock4>);
@@ -240,6 +240,7 @@ __global__ __launch_bounds__(kMostWarps* kLanes,
     __syncthreads();  // publishes the tables, and frees the last tile's partial sums
 
     const PairTable table(memory);
+    [[maybe_unused]] const LaneCells my_cells(cells[warp], lane);
     const T* my_x = static_cast<const T*>(a.p.x) + (tile.slot.first + g) * a.p.inputs + t * kPiece;
     float4* my_partials =
         partials + ((split * (a.tile_outputs / 2) * kRowTiles + g) << pair_shift) + t;
@@ -269,7 +270,7 @@ __global__ __launch_bounds__(kMostWarps* kLanes,
         // Loads return in order, so this follows x, which is needed sooner.
         stream.copy(next, lane, coming);
         if constexpr (kHasCells)
-          stream.template advance_factors<T>(all.format, next, lane, cells[warp]);
+          stream.template advance_factors<T>(all.format, next, lane, my_cells);
         float4* mine = my_partials + (now.row / 2 * kRowTiles << pair_shift);
         float sums[kRowTiles][4] = {};
 #pragma unroll
@@ -279,7 +280,7 @@ __global__ __launch_bounds__(kMostWarps* kLanes,
         wait_copies<1>();
         __syncwarp();
         if constexpr (kHasCells)
-          accumulate_scaled<T>(sums, buffer, cells[warp], lane, table, all.format.bytes, x);
+          accumulate_scaled<T>(sums, buffer, my_cells, lane, table, all.format.bytes, x);
         else
           accumulate<T>(sums, buffer, lane, table, x);
 #pragma unroll

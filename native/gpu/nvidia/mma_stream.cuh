@@ -119,10 +119,10 @@ struct Stream {
   }
 
   template <class T>
-  FB_DEVICE void advance_factors(const BlockFormat& format, Cursor next, int lane, WarpCells& to) {
+  FB_DEVICE void advance_factors(const BlockFormat& format, Cursor next, int lane, LaneCells to) {
     uint32_t cells[2][kCells];
     factors.template advance<T>(format, a.parts, places(format, next, lane), cells);
-    to.store(lane, 0, cells), to.store(lane, 1, cells);
+    to.store(lane % 4, 0, cells), to.store(lane % 4, 1, cells);
   }
 
   // They are few, and a warp waits for them before it asks for more codes.

@@ -29,6 +29,8 @@ class PairTable {
   FB_DEVICE explicit PairTable(const void* table)
       : mine_(shared_address(table) + threadIdx.x % kLanes * sizeof(uint32_t)) {}
 
+  FB_DEVICE void pin_address() { pin(mine_); }
+
   static FB_DEVICE uint32_t selector(int byte) { return kLineBytes << 8 * byte; }
 
   // Safe to schedule freely: `codes` is only ever read after the table has been published.

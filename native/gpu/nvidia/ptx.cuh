@@ -5,6 +5,18 @@
 
 namespace fb {
 
+// Has a value in its register at this point. The compiler can then neither move its use across
+// wgmma's fence or wait, nor work it out again in each pass of a later loop.
+FB_DEVICE void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
+FB_DEVICE void pin(uint32_t& value) { asm volatile("" : "+r"(value)::"memory"); }
+FB_DEVICE void pin(int32_t& value) { asm volatile("" : "+r"(value)::"memory"); }
+
+template <class T, int kCount>
+FB_DEVICE void pin(T (&values)[kCount]) {
+#pragma unroll
+  for (int i = 0; i < kCount; i++) pin(values[i]);
+}
+
 FB_DEVICE uint32_t shared_address(const void* pointer) {
   return uint32_t(__cvta_generic_to_shared(pointer));
 }

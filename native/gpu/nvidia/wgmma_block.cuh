@@ -61,8 +61,8 @@ struct alignas(kMapAlignment) Arguments {
   Scales scales;
   Tiling tiling;
   int first_tile;
-  uint32_t cluster;  // adjacent splits that add their sums through shared memory
-  uint32_t grain;
+  uint32_t cluster;        // adjacent splits that add their sums through shared memory
+  uint32_t grain, grains;  // the sum is shared out in so many runs of `grain` units
   Levels levels;
   int unit_shift;  // from a unit's index to its block's
   int row_units;
@@ -86,7 +86,7 @@ struct Work {
   int output;
   int first_unit;  // of the sum
   int stages;
-  int units;  // in whole turns of the teams. The sum may end before the last stage does
+  int units;  // the sum may end in the middle of the last stage
 
   // The weight's row (within the expert) and column at which a stage's box starts.
   template <Box kBox>

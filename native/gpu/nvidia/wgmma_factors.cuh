@@ -112,8 +112,12 @@ class BlockDecoder<T, kGeometry, kRows, kLinear> {
       : a_(a),
         work_(work),
         table_(shared.rings.pairs),
-        cells_(shared.rings.scales[threadIdx.x / kLanes]),
-        team_(team) {
+        cells_(shared.rings.scales[threadIdx.x / kLanes], lane()),
+        team_(team),
+        piece_((warp() * 16 + lane() / 4) * kWidth + lane() / 4 * 16),
+        selector_(kGeometry == kBlock4 ? PairTable::selector(lane() % 4)
+                                       : ByteLevels::selector(lane() % 4 * 2)) {
+    pin(piece_), pin(selector_), cells_.pin_address(), table_.pin_address();
     loader_.start(a.format, a.parts, places(0));
   }
 
@@ -122,32 +126,34 @@ class BlockDecoder<T, kGeometry, kRows, kLinear> {
     uint32_t cells[2][kCells];
     loader_.template advance<T>(a_.format, a_.parts, places(stage + kTeams), cells);
     __syncwarp();
-    cells_.store(lane(), 0, cells);
-    if (has_odd_cells()) cells_.store(lane(), 1, cells);
+    cells_.store(lane() % 4, 0, cells);
+    if (has_odd_cells()) cells_.store(lane() % 4, 1, cells);
     __syncwarp();
   }
 
   // As in Decoder, the four lanes of a row read the same codes, and each picks its own.
   FB_DEVICE void decode(uint32_t (&w)[4][4], const uint8_t* codes, uint32_t stage, int unit) const {
-    const int g = lane() / 4, t = lane() % 4;
     const int turn = (stage % kTeams * kTurns + unit) / kTeams;
-    const uint4 even = cells_.at(g, turn, 0), odd = has_odd_cells() ? cells_.at(g, turn, 1) : even;
+    const uint4 even = cells_.at(turn, 0), odd = has_odd_cells() ? cells_.at(turn, 1) : even;
     const uint32_t cells[kCells][2] = {
         {even.x, even.y}, {odd.x, odd.y}, {even.z, even.w}, {odd.z, odd.w}};
 #pragma unroll
     for (int half = 0; half < 2; half++) {
-      const uint4* row = reinterpret_cast<const uint4*>(codes) + (warp() * 16 + half * 8 + g) * 8;
+      auto read = [&](uint32_t index) {
+        const uint8_t* rows = codes + (index / 8 * kSheet + half * 8) * kWidth;
+        return *reinterpret_cast<const uint4*>(rows + (piece_ ^ index % 8 * 16));
+      };
 #pragma unroll
       for (int k = 0; k < kCells; k++) {
         uint32_t first, second;
         if constexpr (kGeometry == kBlock4) {
-          const uint4 piece = row[(2 * unit + k / 2) ^ g];
-          first = table_.pair(k % 2 ? piece.z : piece.x, PairTable::selector(t));
-          second = table_.pair(k % 2 ? piece.w : piece.y, PairTable::selector(t));
+          const uint4 piece = read(2 * unit + k / 2);
+          first = table_.pair(k % 2 ? piece.z : piece.x, selector_);
+          second = table_.pair(k % 2 ? piece.w : piece.y, selector_);
         } else {
-          const uint4 piece = row[(unit >> 1) * kSheet * 8 + (((unit & 1) * 4 + k) ^ g)];
-          first = a_.format.bytes.pair<T>(piece.x, piece.y, ByteLevels::selector(2 * t));
-          second = a_.format.bytes.pair<T>(piece.z, piece.w, ByteLevels::selector(2 * t));
+          const uint4 piece = read(4 * unit + k);
+          first = a_.format.bytes.pair<T>(piece.x, piece.y, selector_);
+          second = a_.format.bytes.pair<T>(piece.z, piece.w, selector_);
         }
         w[k][half] = scaled_pair<T>(first, cells[k][half]);
         w[k][2 + half] = scaled_pair<T>(second, cells[k][half]);
@@ -156,7 +162,7 @@ class BlockDecoder<T, kGeometry, kRows, kLinear> {
   }
 
  private:
-  static constexpr int kTeams = Memory::kTeams;
+  static constexpr int kTeams = Memory::kTeams, kWidth = kCopyBytes<kGeometry, kLinear>;
 
   static FB_DEVICE int lane() { return threadIdx.x % kLanes; }
   static FB_DEVICE int warp() { return threadIdx.x / kLanes % kTeamWarps; }
@@ -172,9 +178,11 @@ class BlockDecoder<T, kGeometry, kRows, kLinear> {
 
   const Arguments& a_;
   const Work& work_;
-  const PairTable table_;
-  WarpCells& cells_;
+  PairTable table_;
+  LaneCells cells_;
   const int team_;
+  uint32_t piece_;  // where the swizzle puts the first 16 bytes of the lane's first row
+  uint32_t selector_;
   FactorLoader<kGeometry, 2> loader_;
 };
 

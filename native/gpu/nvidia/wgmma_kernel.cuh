@@ -2,11 +2,11 @@
 //
 // It computes the transposed product: decoded weights are wgmma's register operand, so they never
 // return to shared memory, and x is the shared one, brought by the copy engine. A block has 128
-// or 256 outputs by 16 to 256 rows. A team of two warpgroups decodes its
-// next turn while the last is multiplied. One more warpgroup feeds them: one warp copies x, and
-// three take turns copying codes and decoding kFlat4's scales. The blocks of a cluster split the
-// sum and add their parts in order through each other's shared memory. Clusters of four or more
-// leave some processors out, so a sum may be split through workspace as well.
+// or 256 outputs by 16 to 256 rows. A team of two warpgroups decodes its next turn while the last
+// is multiplied. One more warpgroup feeds them: one warp copies x, and three take turns copying
+// codes and decoding kFlat4's scales. The blocks of a cluster split the sum and add their parts in
+// order through each other's shared memory. Clusters of four or more leave some processors out, so
+// a sum may be split through workspace as well.
 #pragma once
 
 #include "gpu/nvidia/launch.cuh"
@@ -50,20 +50,22 @@ FB_DEVICE void consume(float (&sums)[sheets(kBox)][kRows / 2],
       const int part = turn % kParts;
       const uint32_t unit = turn / kParts * kJump + team, place = unit * kParts + part;
       const uint32_t step = stage * kStageUnits<kBox> + unit, input = step % kInputRing;
-      if (turn && !part && step >= work.units) goto drain;
+      // A branch holds up the loads of codes, so the sum may only end in the middle of a stage.
+      if (turn == kTurns / kJump / 2 && !part && step >= work.units) goto drain;
       if constexpr (kGeometry == kFlat4)
         Decoder<T, kBox>::decode(w[turn % 2], shared.rings.codes[at], shared.rings.scales.words[at],
                                  table, warp, lane, place);
       else
         blocks.decode(w[turn % 2], shared.rings.codes[at], stage, place);
       if (!part) barrier_wait(shared_address(&shared.inputs_full[input]), step / kInputRing % 2);
+      const uint64_t x = moved_by(first_input, input * kRows * kLineBytes);
       pin(w[turn % 2]);
       wgmma_fence();
 #pragma unroll
       for (int i = 0; i < 4; i++) {
         const int sheet = i % kParts, k = i / kParts;
-        const uint32_t bytes = input * kRows * kLineBytes + (part * kSteps + k) * 32;
-        wgmma<T>(sums[sheet], w[turn % 2][sheet * kSteps + k], first_input + bytes / 16);
+        wgmma<T>(sums[sheet], w[turn % 2][sheet * kSteps + k],
+                 moved_by(x, (part * kSteps + k) * 32));
       }
       wgmma_commit();
       wgmma_wait<1>();
@@ -96,10 +98,7 @@ __global__ __launch_bounds__(Shared<kGeometry, kRows, kBox>::kThreads,
   Memory& shared = *reinterpret_cast<Memory*>(memory);
   const int warp = shuffle(threadIdx.x / kLanes, 0), lane = threadIdx.x % kLanes;
   const Tiling::Place place = a.tiling.place();
-  const uint32_t units = (uint32_t(a.p.inputs) + kUnit - 1) / kUnit;
-  auto first_unit = [&](uint32_t split) {
-    return int(a.tiling.share((units + a.grain - 1) / a.grain, split) * a.grain);
-  };
+  auto first_unit = [&](uint32_t split) { return int(a.tiling.share(a.grains, split) * a.grain); };
   Work work = {
       {}, (a.first_tile + int(place.tile)) * sheets(kBox) * kSheet, first_unit(place.split)};
   work.units = first_unit(place.split + 1) - work.first_unit;
@@ -176,6 +175,7 @@ template <Geometry kGeometry, int kRows, Box kBox>
 fb_status start(const fb_context* context, const fb_plan* plan, const fb_operands* operands) {
   using Memory = Shared<kGeometry, kRows, kBox>;
   const fb_weight& weight = *plan->weight;
+  const uint32_t units = grain(fb_plan_inputs(plan), kRows, kBox);
   Arguments a = {{},
                  {},
                  Product(plan, operands),
@@ -183,7 +183,8 @@ fb_status start(const fb_context* context, const fb_plan* plan, const fb_operand
                  Tiling(plan, sheets(kBox) * kSheet, kRows, 1),
                  0,
                  1,
-                 uint32_t(grain(fb_plan_inputs(plan), kRows, kBox)),
+                 units,
+                 uint32_t(fb_ceil_div(fb_plan_inputs(plan), units * kUnit)),
                  kernel_levels(plan),
                  shift_of(weight.blocksize) - kUnitShift,
                  int(weight.cols / kUnit),
