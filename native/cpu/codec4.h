@@ -30,9 +30,10 @@ typedef struct fb_codec4_kernels {
   /* Encodes whole blocks. */
   void (*encode)(const fb_code_book* book, const void* values, int64_t blocksize, int64_t blocks,
                  uint8_t* codes, float* scales, fb_dtype dtype);
-  /* As fb_decoder, for whole units: of NF4's layout, and of any that the scale loader serves. */
+  /* As fb_decoder, for whole units of NF4's layout. */
   void (*decode)(const fb_weight* weight, int64_t first, int64_t count, void* out, fb_dtype dtype);
-  void (*decode_blocks)(const fb_weight* weight, int64_t first, int64_t count, void* out,
+  /* Decodes the whole units whose scales have been loaded, not folded, in any format. */
+  void (*decode_grains)(const fb_weight* weight, const fb_scale_request* loaded, void* out,
                         fb_dtype dtype);
 } fb_codec4_kernels;
 

@@ -181,7 +181,7 @@ static fb_status run(const fb_problem* p) {
   job.step_units = job.kernels->lanes / 4;
   job.step_bytes = FB_FIXED_REGISTERS * job.step_units * FB_UNIT_BYTES;
   job.row_bytes = fb_ceil_div(job.units, job.step_units) * job.step_bytes;
-  fb_describe_fixed(job.kernels, p->weight, &job.format);
+  fb_describe_fixed(p->target, job.kernels, p->weight, &job.format);
   job.scales = fb_scale_count(job.format.geometry, job.units);
   job.sum_stride = job.format.has_offsets ? fb_round_up(job.scales, MAX_LANES) : 0;
   job.band_rows = band_rows(&job);

@@ -48,7 +48,7 @@ FB_SPECIALISED int64_t fb_scale_count(fb_geometry g, int64_t units) {
 /* A weight as one set of kernels reads it. */
 typedef struct fb_fixed_format {
   const fb_weight* weight;
-  const struct fb_fixed_kernels* kernels;
+  int32_t target;
   fb_geometry geometry;
   bool scales_are_ready, has_offsets;
   float level_step, largest_level; /* a level is an integer up to the second, times the first */
@@ -85,7 +85,6 @@ typedef struct fb_fixed_kernels {
   int lanes;
   int fewest_streams, streams;                /* up to FB_FIXED_FEWEST rows of x, and beyond */
   double decode_nanoseconds, row_nanoseconds; /* of a unit: once, and for each row of x */
-  fb_scale_loader* load_scales;
   void (*fill_order)(fb_fixed_format* format);
   /* Rounds one row of a tile of `m`. With offsets, `sums` gets what each will meet. False if the
    * row holds values that fixed point cannot serve. */
@@ -98,9 +97,9 @@ typedef struct fb_fixed_kernels {
   void (*reduce)(const float* partial, int64_t count, float* sums);
 
   /* For matmul, or null. `accumulate` adds factors[j] * row j, less its offsets, to `sums`: whole
-   * steps in an order and a scale of its own. `unshuffle` turns `units` units of them into plain
-   * sums. */
-  void (*accumulate)(const fb_fixed_rows* w, const float* factors, float* sums);
+   * steps in an order and a scale of its own. Any offsets go to `offset_sums`, in whole registers.
+   * `unshuffle` turns `units` units of `sums` into plain ones. */
+  void (*accumulate)(const fb_fixed_rows* w, const float* factors, float* sums, float* offset_sums);
   void (*unshuffle)(const fb_fixed_format* format, const float* sums, int64_t units, float* plain);
 } fb_fixed_kernels;
 
@@ -113,27 +112,34 @@ fb_geometry fb_geometry_of(const fb_weight* weight);
 /* The target's fastest kernels for this weight and product, or null. */
 const fb_fixed_kernels* fb_fixed_of(int32_t target, const fb_weight* weight, fb_product product);
 
-void fb_describe_fixed(const fb_fixed_kernels* kernels, const fb_weight* weight,
+void fb_describe_fixed(int32_t target, const fb_fixed_kernels* kernels, const fb_weight* weight,
                        fb_fixed_format* format);
 
-/* `count` whole rows, or `units` units of one, from element `first` on. The buffers have room for
- * their scales and offsets, and FB_SCALE_SLACK. */
-FB_SPECIALISED fb_fixed_rows fb_fixed_rows_at(const fb_fixed_format* f, int64_t first,
-                                              int64_t count, int64_t units, float* scales,
-                                              float* offsets) {
+/* `count` whole rows, or `units` units of one, from element `first` on. Unless their scales are
+ * ready, those and the offsets have been loaded into the buffers. */
+FB_SPECIALISED fb_fixed_rows fb_fixed_rows_with(const fb_fixed_format* f, int64_t first,
+                                                int64_t count, int64_t units, const float* scales,
+                                                const float* offsets) {
   const uintptr_t* parts = f->weight->parts;
-  const int shift = fb_scale_shift(f->geometry);
   fb_fixed_rows rows = {
       f,      (const uint8_t*)parts[FB_CODES] + (first >> !fb_has_bytes(f->geometry)),
       scales, offsets,
       count,  units};
   if (f->scales_are_ready)
-    rows.scales = (const fb_stored_float*)parts[FB_SCALES] + (first >> shift);
-  else
-    f->kernels->load_scales(
-        f->weight, &(fb_scale_request){first >> shift, count * units * FB_UNIT >> shift, shift,
-                                       true, scales, offsets});
+    rows.scales = (const fb_stored_float*)parts[FB_SCALES] + (first >> fb_scale_shift(f->geometry));
   return rows;
+}
+
+/* The same, after it has loaded them. The buffers have room for that, and FB_SCALE_SLACK. */
+FB_SPECIALISED fb_fixed_rows fb_fixed_rows_at(const fb_fixed_format* f, int64_t first,
+                                              int64_t count, int64_t units, float* scales,
+                                              float* offsets) {
+  const int shift = fb_scale_shift(f->geometry);
+  if (!f->scales_are_ready)
+    fb_load_scales(f->target, f->weight,
+                   &(fb_scale_request){first >> shift, count * units * FB_UNIT >> shift, shift,
+                                       true, scales, offsets});
+  return fb_fixed_rows_with(f, first, count, units, scales, offsets);
 }
 
 #endif

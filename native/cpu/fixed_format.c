@@ -44,13 +44,14 @@ static bool counts(const fb_weight* w) {
   return true;
 }
 
-void fb_describe_fixed(const fb_fixed_kernels* kernels, const fb_weight* w, fb_fixed_format* f) {
+void fb_describe_fixed(int32_t target, const fb_fixed_kernels* kernels, const fb_weight* w,
+                       fb_fixed_format* f) {
   fb_geometry geometry = fb_geometry_of(w);
   if (geometry == FB_NIBBLES_32 && kernels->multiply[FB_COUNTING_32] && counts(w))
     geometry = FB_COUNTING_32;
   const float one = fb_is_4bit(w) && geometry != FB_COUNTING_32 ? fixed_one(w) : 1;
   *f = (fb_fixed_format){.weight = w,
-                         .kernels = kernels,
+                         .target = target,
                          .geometry = geometry,
                          .scales_are_ready = fb_scales_are_ready(w, fb_scale_shift(geometry)),
                          .has_offsets = fb_has_offsets(w),

@@ -29,7 +29,8 @@ fb_status fb_search_4bit(const fb_quantize_job* job);
  * The products ask for a few hundred elements at a time, so a call should start quickly. */
 typedef void fb_decoder(int32_t target, const fb_weight* weight, int64_t first, int64_t count,
                         void* out, fb_dtype dtype);
-fb_decoder fb_decode_range_4bit, fb_decode_range_dynamic8, fb_decode_range_int8;
+fb_decoder fb_decode_range_4bit, fb_decode_range_dynamic8, fb_decode_range_int8,
+    fb_decode_range_blocks;
 
 #define FB_DECODE_NANOSECONDS 0.1 /* per element, roughly */
 

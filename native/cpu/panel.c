@@ -1,15 +1,16 @@
 /* Products with many rows of x, for any format and shape. A thread decodes a panel of the weight
- * into its second-level cache and runs every tile of x past it, so each weight is decoded once. */
+ * into its second-level cache and runs every tile of x past it, so each weight is decoded once.
+ *
+ * A chunk of a row has too few scales to pay for a call of their loader, so linear loads them for a
+ * window of several chunks. */
 #include "cpu/panel.h"
 
 #include <stdatomic.h>
 #include <stdlib.h>
 
-#include "cpu/formats.h"
-#include "cpu/products.h"
-
 enum {
   PREFETCH_ROWS = 12,
+  WINDOW_CHUNKS = 8,
   SPARE_ROWS = 32,      /* at least any kernel's tile_rows */
   TRANSPOSED_WORDS = 16 /* of matmul's depth at a time */
 };
@@ -22,13 +23,16 @@ typedef struct panel_job {
   fb_fixed_format format; /* for load_x and load_w */
   int64_t per_word;       /* elements */
   int64_t words, chunks, x_tiles, item_outputs;
-  float* x; /* [chunk][tile][word][tile_rows] */
+  int shift;           /* of the grains in a window of scales */
+  int64_t window_room; /* floats for one row's scales, or its offsets; 0 if there is no window */
+  float* x;            /* [chunk][tile][word][tile_rows] */
   atomic_bool unsuitable;
 } panel_job;
 
 /* A stretch of the summed dimension. */
 typedef struct chunk {
   int64_t first, count; /* elements */
+  int64_t into_window;  /* elements of its window that come before it */
   int64_t depth;        /* words, with padding */
   float* x;
 } chunk;
@@ -45,8 +49,17 @@ static chunk chunk_at(const panel_job* job, int64_t index) {
   const fb_panel_kernels* k = job->kernels;
   const int64_t first = index * chunk_elements(k),
                 count = fb_min(chunk_elements(k), job->problem->inputs - first);
-  return (chunk){first, count, words_of(k, count),
+  return (chunk){first, count, index % WINDOW_CHUNKS * chunk_elements(k), words_of(k, count),
                  job->x + words_of(k, first) * job->x_tiles * k->tile_rows};
+}
+
+/* The elements of the window that starts at this column. */
+static int64_t window_from(const panel_job* job, int64_t col) {
+  return fb_min(WINDOW_CHUNKS * chunk_elements(job->kernels), job->problem->inputs - col);
+}
+
+static int64_t window_stride(const panel_job* job) {
+  return job->window_room << fb_has_offsets(job->problem->weight);
 }
 
 /* Pads rows of elements to the chunk's depth, and prepares them. */
@@ -92,15 +105,56 @@ static void pack_tiles(void* argument, int64_t begin, int64_t end, void* scratch
   }
 }
 
-/* Decodes part of a row, and asks for the same part of a later one. */
+/* The scales of a chunk that starts at element `first`. A window's first chunk loads them all. */
+static fb_scale_request scales_in(const panel_job* job, const chunk* c, int64_t first,
+                                  float* window) {
+  const fb_problem* p = job->problem;
+  const bool folded = job->kernels->load_w != NULL;
+  float* offsets = window + job->window_room;
+  if (!c->into_window) {
+    const int64_t count = window_from(job, c->first);
+    fb_prefetch_scales(p->weight, first + PREFETCH_ROWS * p->inputs, count);
+    fb_load_scales(p->target, p->weight,
+                   &(fb_scale_request){first >> job->shift, count >> job->shift, job->shift, folded,
+                                       window, offsets});
+  }
+  const int64_t used = c->into_window >> job->shift;
+  return (fb_scale_request){first >> job->shift, c->count >> job->shift, job->shift, folded,
+                            window + used,       offsets + used};
+}
+
+/* Fills one output's row of the panel for linear, and asks for the same part of a later one. */
+static void decode_output(panel_job* job, const chunk* c, int64_t output, float* window,
+                          float* row) {
+  const fb_problem* p = job->problem;
+  const fb_panel_kernels* k = job->kernels;
+  const int64_t first = p->first + output * p->inputs + c->first;
+  const int64_t ahead = first + PREFETCH_ROWS * p->inputs;
+  fb_scale_request loaded = {0};
+  fb_prefetch_codes(p->weight, ahead, c->count);
+  if (job->window_room)
+    loaded = scales_in(job, c, first, window);
+  else
+    fb_prefetch_scales(p->weight, ahead, 0);
+  if (k->load_w) {
+    const fb_fixed_rows w = fb_fixed_rows_with(&job->format, first, 1, c->count / FB_UNIT,
+                                               loaded.scales, loaded.offsets);
+    k->load_w(&w, row);
+    return;
+  }
+  if (job->window_room)
+    fb_codec4_of(p->target)->decode_grains(p->weight, &loaded, row, k->element);
+  else
+    p->decode(p->target, p->weight, first, c->count, row, k->element);
+  complete_rows(job, c, row, 1); /* while it is in the first-level cache */
+}
+
+/* Decodes part of a row for matmul, and asks for the same part of a later one. */
 static void decode_run(const panel_job* job, int64_t row, int64_t col, int64_t count, void* out) {
   const fb_problem* p = job->problem;
   const int64_t cols = p->weight->cols, first = p->first + row * cols + col;
   fb_prefetch_weight(p->weight, first + PREFETCH_ROWS * cols, count);
-  if (job->kernels->load_w)
-    job->kernels->load_w(&job->format, first, count, out);
-  else
-    p->decode(p->target, p->weight, first, count, out, job->kernels->element);
+  p->decode(p->target, p->weight, first, count, out, job->kernels->element);
 }
 
 /* One word of depth for each of matmul's outputs: a row of the weight, or two interleaved. */
@@ -124,14 +178,12 @@ static void decode_words(const panel_job* job, int64_t row, int64_t output, int6
 }
 
 static void decode_panel(panel_job* job, const chunk* c, int64_t output, int64_t outputs,
-                         float* panel, float* spare) {
+                         float* panel, float* spare, float* windows) {
   const fb_problem* p = job->problem;
   if (p->product == FB_LINEAR) {
-    for (int64_t j = 0; j < outputs; j++, panel += FB_PANEL_STRIDE) {
-      decode_run(job, output + j, c->first, c->count, panel);
-      if (!job->kernels->load_w)
-        complete_rows(job, c, panel, 1); /* while it is in the first-level cache */
-    }
+    for (int64_t j = 0; j < outputs; j++)
+      decode_output(job, c, output + j, windows + j * window_stride(job),
+                    panel + j * FB_PANEL_STRIDE);
     return;
   }
   const int64_t words = fb_ceil_div(c->count, job->per_word);
@@ -152,10 +204,11 @@ static void multiply_panel(panel_job* job, int64_t output, int64_t outputs, floa
   const int64_t height = k->tile_rows, padded = fb_round_up(outputs, k->tile_outputs);
   float* panel = spare + SPARE_ROWS * FB_PANEL_STRIDE;
   float* sums = panel + k->panel_outputs * FB_PANEL_STRIDE; /* [tile][output][tile_rows] */
+  float* windows = sums + k->panel_outputs * job->x_tiles * height;
   for (int64_t index = 0; index < job->chunks && !job->unsuitable; index++) {
     const chunk c = chunk_at(job, index);
     const int64_t x_size = c.depth * height, x_share = x_size / k->panel_outputs;
-    decode_panel(job, &c, output, outputs, panel, spare);
+    decode_panel(job, &c, output, outputs, panel, spare, windows);
     clear_rows(panel, outputs, padded);
     for (int64_t tile = 0; tile < job->x_tiles; tile++)
       for (int64_t j = 0; j < padded; j += k->tile_outputs)
@@ -181,7 +234,7 @@ static void multiply_items(void* argument, int64_t begin, int64_t end, void* scr
   if (k->leave) k->leave();
 }
 
-static double cost_with(const fb_problem* p, const fb_panel_kernels* k) {
+double fb_panel_cost(const fb_problem* p, const fb_panel_kernels* k) {
   const double lanes = fb_floats_of(p->target)->lanes, outputs = (double)p->outputs;
   const double words = (double)words_of(k, p->inputs);
   const double tiles = (double)fb_ceil_div(p->m, k->tile_rows);
@@ -204,18 +257,35 @@ static int64_t item_outputs(const fb_problem* p, const fb_panel_kernels* k) {
                      p->product == FB_LINEAR ? k->tile_outputs : k->panel_outputs / 4);
 }
 
-static fb_status run_with(const fb_problem* p, const fb_panel_kernels* k) {
+/* Only linear comes back to a row, and only these kernels take scales that have been loaded. */
+static void plan_windows(panel_job* job) {
+  const fb_problem* p = job->problem;
+  if (job->kernels->load_w) {
+    if (job->format.scales_are_ready) return;
+    job->shift = fb_scale_shift(job->format.geometry);
+  } else {
+    if (p->product != FB_LINEAR || p->decode != fb_decode_range_blocks || p->inputs % FB_UNIT)
+      return;
+    job->shift = fb_grain_shift_at(p->weight, p->inputs);
+  }
+  job->window_room = (window_from(job, 0) >> job->shift) + FB_SCALE_SLACK;
+}
+
+fb_status fb_run_panels(const fb_problem* p, const fb_panel_kernels* k) {
   panel_job job = {.problem = p, .kernels = k, .per_word = 4 / fb_dtype_bytes(k->element)};
   if (k->load_w)
-    fb_describe_fixed(fb_fixed_of(p->target, p->weight, FB_LINEAR), p->weight, &job.format);
+    fb_describe_fixed(p->target, fb_fixed_of(p->target, p->weight, FB_LINEAR), p->weight,
+                      &job.format);
   job.words = words_of(k, p->inputs);
   job.chunks = fb_ceil_div(p->inputs, chunk_elements(k));
   job.x_tiles = fb_ceil_div(p->m, k->tile_rows);
   job.item_outputs = item_outputs(p, k);
+  plan_windows(&job);
   const int64_t rows = job.x_tiles * k->tile_rows,
                 items = fb_ceil_div(p->outputs, job.item_outputs);
   const size_t scratch =
-      (size_t)((SPARE_ROWS + k->panel_outputs) * FB_PANEL_STRIDE + rows * k->panel_outputs) *
+      (size_t)(SPARE_ROWS * FB_PANEL_STRIDE +
+               k->panel_outputs * (FB_PANEL_STRIDE + rows + window_stride(&job))) *
       sizeof(float);
   const double packing = MOVE_NANOSECONDS * (double)(k->tile_rows * job.words / job.chunks) /
                          fb_floats_of(p->target)->lanes;
@@ -224,63 +294,7 @@ static fb_status run_with(const fb_problem* p, const fb_panel_kernels* k) {
   job.x = x;
   fb_status status = fb_parallel(job.x_tiles * job.chunks, packing, scratch, pack_tiles, &job);
   if (status == FB_OK)
-    status = fb_parallel(items, cost_with(p, k) / (double)items, scratch, multiply_items, &job);
+    status = fb_parallel(items, fb_panel_cost(p, k) / (double)items, scratch, multiply_items, &job);
   fb_free_aligned(x);
   return job.unsuitable ? fb_multiply_in_float32(p) : status;
 }
-
-static double panel_cost(const fb_problem* p) { return cost_with(p, FB_BEST(p->target, fb_panel)); }
-static fb_status panel_run(const fb_problem* p) {
-  return run_with(p, FB_BEST(p->target, fb_panel));
-}
-
-const fb_multiplier fb_panel = {NULL, panel_cost, panel_run};
-
-static const fb_panel_kernels* fixed_kernels(const fb_problem* p) {
-  const int32_t t = p->target;
-  const fb_panel_kernels* all = FB_VNNI_OR(
-      t, fb_fixed_panels_vnni,
-      FB_AVX512_OR(t, fb_fixed_panels_avx512, FB_AVX2_OR(t, fb_fixed_panels_avx2, NULL)));
-  if (!all) return NULL;
-  const fb_panel_kernels* both = all + fb_fixed_panel_index(p->weight);
-  return cost_with(p, both + 1) < cost_with(p, both) ? both + 1 : both;
-}
-
-static bool fixed_supports(const fb_problem* p) { return fb_fixed.supports(p) && fixed_kernels(p); }
-static double fixed_cost(const fb_problem* p) { return cost_with(p, fixed_kernels(p)); }
-static fb_status fixed_run(const fb_problem* p) { return run_with(p, fixed_kernels(p)); }
-
-const fb_multiplier fb_fixed_panel = {fixed_supports, fixed_cost, fixed_run};
-
-/* Weights rounded to bfloat16 are only within the error bound when a sum has many terms. */
-static bool may_round_weights(const fb_problem* p) {
-  enum { FEWEST_TERMS = 64 };
-  return p->dtype == FB_BFLOAT16 && !p->exact && p->inputs >= FEWEST_TERMS;
-}
-
-static const fb_panel_kernels* pair_kernels(const fb_problem* p) {
-  return FB_AVX512BF16_OR(p->target, &fb_panel_avx512bf16,
-                          FB_BFDOT_OR(p->target, &fb_panel_bfdot, NULL));
-}
-
-static bool pair_supports(const fb_problem* p) { return pair_kernels(p) && may_round_weights(p); }
-/* On a Xeon the instruction takes three times as long as a float32 FMA. */
-static double pair_cost(const fb_problem* p) {
-  return cost_with(p, pair_kernels(p)) * (fb_cpu_is_intel() ? 3 : 1);
-}
-static fb_status pair_run(const fb_problem* p) { return run_with(p, pair_kernels(p)); }
-
-const fb_multiplier fb_pairs = {pair_supports, pair_cost, pair_run};
-
-static const fb_panel_kernels* amx_kernels(const fb_problem* p) {
-  return FB_AMX_OR(p->target, p->dtype == FB_BFLOAT16 ? &fb_panel_amx : &fb_panel_amx_split, NULL);
-}
-
-static bool amx_supports(const fb_problem* p) {
-  return amx_kernels(p) && (p->dtype == FB_BFLOAT16 ? may_round_weights(p) : !p->exact);
-}
-
-static double amx_cost(const fb_problem* p) { return cost_with(p, amx_kernels(p)); }
-static fb_status amx_run(const fb_problem* p) { return run_with(p, amx_kernels(p)); }
-
-const fb_multiplier fb_amx = {amx_supports, amx_cost, amx_run};

@@ -7,6 +7,7 @@
 #define FEWBITS_CPU_PANEL_H
 
 #include "cpu/fixed.h"
+#include "cpu/products.h"
 
 enum {
   FB_PANEL_DEPTH = 256,
@@ -36,8 +37,12 @@ typedef struct fb_panel_kernels {
   /* For linear, these may fill a row in place of `element`, the decoder and `prepare`. */
   bool (*load_x)(const fb_fixed_format* format, const void* x, int64_t count, float* row,
                  fb_dtype dtype);
-  void (*load_w)(const fb_fixed_format* format, int64_t first, int64_t count, float* row);
+  void (*load_w)(const fb_fixed_rows* w, float* row);
 } fb_panel_kernels;
+
+/* An fb_multiplier's `cost` and `run`, with these tiles. */
+double fb_panel_cost(const fb_problem* problem, const fb_panel_kernels* kernels);
+fb_status fb_run_panels(const fb_problem* problem, const fb_panel_kernels* kernels);
 
 extern const fb_panel_kernels fb_panel_scalar, fb_panel_neon, fb_panel_avx2, fb_panel_avx512,
     fb_panel_bfdot, fb_panel_avx512bf16, fb_panel_amx, fb_panel_amx_split;

@@ -53,13 +53,17 @@ FB_INLINE fb_problem fb_rows_of(const fb_problem* p, int64_t row, int64_t count)
   return part;
 }
 
-/* Asks for the codes of `count` elements, which may lie past the weight's end, and for their first
- * scale. */
-FB_SPECIALISED void fb_prefetch_weight(const fb_weight* w, int64_t first, int64_t count) {
+/* Asks for the codes of `count` elements, which may lie past the weight's end. */
+FB_SPECIALISED void fb_prefetch_codes(const fb_weight* w, int64_t first, int64_t count) {
   const int packed = fb_is_4bit(w);
   for (int64_t at = 0; at < count >> packed; at += FB_CACHE_LINE)
     fb_prefetch((const void*)w->parts[FB_CODES], (first >> packed) + at);
   fb_prefetch((const void*)w->parts[FB_CODES], (first + count - 1) >> packed);
+}
+
+/* And for their first scale. */
+FB_SPECIALISED void fb_prefetch_weight(const fb_weight* w, int64_t first, int64_t count) {
+  fb_prefetch_codes(w, first, count);
   fb_prefetch_scales(w, first, 0);
 }
 

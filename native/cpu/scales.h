@@ -8,6 +8,7 @@
 #include "common/decode.h"
 #include "cpu/elements.h"
 #include "cpu/pool.h"
+#include "cpu/targets.h"
 
 enum {
   FB_SHIFT_16 = 4,
@@ -29,6 +30,10 @@ typedef void fb_scale_loader(const fb_weight* weight, const fb_scale_request* re
 fb_scale_loader fb_load_scales_scalar, fb_load_scales_neon, fb_load_scales_avx2,
     fb_load_scales_avx512;
 
+FB_INLINE void fb_load_scales(int32_t target, const fb_weight* w, const fb_scale_request* request) {
+  FB_BEST(target, fb_load_scales)(w, request);
+}
+
 FB_INLINE bool fb_has_offsets(const fb_weight* w) {
   return w->format.zero_points || w->format.mins;
 }
@@ -37,6 +42,11 @@ FB_INLINE bool fb_has_offsets(const fb_weight* w) {
 FB_INLINE int fb_grain_shift(const fb_weight* w) {
   const int64_t edges = w->format.flat ? w->blocksize : fb_min(w->blocksize, w->cols) | w->cols;
   return __builtin_ctzll((unsigned long long)edges | 1 << FB_SHIFT_64);
+}
+
+/* The same, for stretches that start and end at multiples of `step`'s lowest bit. */
+FB_INLINE int fb_grain_shift_at(const fb_weight* w, int64_t step) {
+  return (int)fb_min(fb_grain_shift(w), __builtin_ctzll((unsigned long long)step));
 }
 
 FB_INLINE int fb_block_shift(const fb_weight* w) {

@@ -43,15 +43,11 @@ static void sum_slabs(void* argument, int64_t begin, int64_t end, void* scratch)
       float factors[FB_ACCUMULATED_ROWS];
       const int64_t rows = fb_min(FB_ACCUMULATED_ROWS, last - row);
       for (int j = 0; j < rows; j++) factors[j] = fb_load(p->x, row + j, p->dtype);
-      const int64_t first = p->first + row * p->outputs, size = rows * p->outputs,
-                    scales = job->row_scales;
+      const int64_t first = p->first + row * p->outputs, size = rows * p->outputs;
       if (job->format.scales_are_ready) fb_prefetch_scales(p->weight, first + size, size);
       const fb_fixed_rows w = fb_fixed_rows_at(&job->format, first, rows, p->outputs / FB_UNIT,
                                                scratch, (float*)scratch + scale_room(job));
-      job->kernels->accumulate(&w, factors, sums);
-      for (int j = 0; job->format.has_offsets && j < rows; j++)
-        for (int64_t i = 0; i < scales; i++)
-          sums[job->width + i] += factors[j] * w.offsets[j * scales + i];
+      job->kernels->accumulate(&w, factors, sums, sums + job->width);
     }
   }
 }
@@ -105,7 +101,7 @@ static fb_status run(const fb_problem* p) {
   slab_job job = {.kernels = kernels_of(p),
                   .slab_rows = fb_round_up(fb_ceil_div(p->inputs, MOST_SLABS), LEAST_SLAB_ROWS),
                   .width = fb_round_up(p->outputs, RUN)};
-  fb_describe_fixed(job.kernels, p->weight, &job.format);
+  fb_describe_fixed(p->target, job.kernels, p->weight, &job.format);
   job.row_scales = fb_scale_count(job.format.geometry, p->outputs / FB_UNIT);
   job.stride = job.width + (job.format.has_offsets ? fb_round_up(job.row_scales, RUN) : 0);
   job.slabs = fb_ceil_div(p->inputs, job.slab_rows);

@@ -76,13 +76,29 @@ static void decode_range_scalar(int32_t target, const fb_weight* weight, int64_t
   }
 }
 
-static void decode_range_blocks(int32_t target, const fb_weight* weight, int64_t first,
-                                int64_t count, void* out, fb_dtype dtype) {
+static void decode_units(int32_t target, const fb_weight* weight, int64_t first, int64_t count,
+                         void* out, fb_dtype dtype) {
+  enum { PIECE = 2048 }; /* elements whose scales are loaded at once */
+  float scales[(PIECE >> FB_SHIFT_16) + FB_SCALE_SLACK], offsets[sizeof scales / sizeof *scales];
+  const int shift = fb_grain_shift_at(weight, first | count);
+  for (int64_t done = 0; done < count; done += PIECE) {
+    const fb_scale_request request = {(first + done) >> shift,
+                                      fb_min(PIECE, count - done) >> shift,
+                                      shift,
+                                      false,
+                                      scales,
+                                      offsets};
+    fb_load_scales(target, weight, &request);
+    fb_codec4_of(target)->decode_grains(weight, &request, fb_at(out, done, dtype), dtype);
+  }
+}
+
+void fb_decode_range_blocks(int32_t target, const fb_weight* weight, int64_t first, int64_t count,
+                            void* out, fb_dtype dtype) {
   const int64_t head = fb_min(count, -first & (FB_UNIT - 1));
   const int64_t body = (count - head) & -FB_UNIT, done = head + body;
   if (head) decode_range_scalar(target, weight, first, head, out, dtype);
-  if (body)
-    fb_codec4_of(target)->decode_blocks(weight, first + head, body, fb_at(out, head, dtype), dtype);
+  if (body) decode_units(target, weight, first + head, body, fb_at(out, head, dtype), dtype);
   if (done < count)
     decode_range_scalar(target, weight, first + done, count - done, fb_at(out, done, dtype), dtype);
 }
@@ -92,7 +108,8 @@ fb_decoder* fb_decoder_of(const fb_weight* weight) {
   if (fb_is_llm_int8(weight)) return fb_decode_range_int8;
   if (fb_is_dynamic8(weight)) return fb_decode_range_dynamic8;
   const bool in_grains = fb_grain_shift(weight) >= FB_SHIFT_16 && !weight->format.permuted;
-  return in_grains && weight->format.codes != FB_LOOKUP ? decode_range_blocks : decode_range_scalar;
+  return in_grains && weight->format.codes != FB_LOOKUP ? fb_decode_range_blocks
+                                                        : decode_range_scalar;
 }
 
 typedef struct decoding {

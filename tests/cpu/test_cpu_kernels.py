@@ -100,6 +100,27 @@ def test_long_rows_with_any_number_of_threads(cpu, format):
             ), name
 
 
+@pytest.mark.parametrize("format", sorted(set(format_cases.FORMATS) - {"int8"}))
+def test_scales_stay_with_their_columns_along_a_long_row(cpu, format):
+    """A row of x picks one column, so a wrong scale cannot hide in a sum."""
+    # Beyond every panel kernel's first window of scales. The second ends inside a step, if it may.
+    cols = next(cols for cols in (4192, 4352) if format_cases.fits(format, cols))
+    q = format_cases.random_weight(format, (5, cols))
+    picked = np.r_[7:cols:101, cols - 1]
+    expected = reference.decode(q.to_dict("w"))[:, picked].T
+    for dtype in WIDE_DTYPES:
+        x = (picked[:, None] == np.arange(cols)).astype(dtype)
+        for name, y in by_each_kernel(cpu, fb.linear, x, q).items():
+            assert reference.relative_error(y, expected) < reference.TOLERANCE[dtype.name], name
+
+
+@pytest.mark.parametrize("format", ["q4_0", "gptq", "q4_1", "q8_0", "q5_1"])
+@pytest.mark.parametrize("dtype", reference.DTYPES, ids=str)
+def test_the_vector_decoder_applies_a_gain_last(cpu, format, dtype):
+    q = format_cases.random_weight(format_cases.FORMATS[format].variant(gain=0.3), (9, 256), dtype)
+    reference.assert_same_bits(fb.dequantize(q), reference.decode(q.to_dict("w")).astype(dtype))
+
+
 @pytest.mark.parametrize("dtype", reference.DTYPES, ids=str)
 def test_infinity_and_nan_stay_in_their_rows(cpu, dtype):
     q = fb.quantize(reference.varied((40, 96)))

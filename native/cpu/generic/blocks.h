@@ -2,29 +2,34 @@
  * look-up it uses for nibbles, and rounds each step as common/decode.h does. */
 #include "cpu/generic/numbers.h"
 
-enum { PIECE = 2048 }; /* elements whose scales are loaded at once */
-
 typedef struct factors {
   fb_vector scale, zero_point, min, gain;
 } factors;
 
+/* What may meet a level, beside its scale. */
+typedef enum terms { NO_TERM, ZERO_POINT, MIN, ANY_TERMS } terms;
+
 /* What a variant of the decoder has as constants. */
 typedef struct variant {
   fb_number codes; /* FB_LOW_NIBBLE_FIRST stands for both orders */
-  bool plain;      /* a scale is all that a block has */
+  terms terms;
   fb_dtype dtype;
 } variant;
 
 FB_SPECIALISED factors factors_at(const fb_format* f, const fb_scale_request* r, int64_t grain,
                                   variant v) {
   factors found = {fb_vset(r->scales[grain]), fb_vset(0), fb_vset(-0.0f), fb_vset(f->gain)};
-  if (!v.plain && f->zero_points) found.zero_point = fb_vset(r->offsets[grain]);
-  if (!v.plain && f->mins) found.min = fb_vset(r->offsets[grain]);
+  if (v.terms == ZERO_POINT || (v.terms == ANY_TERMS && f->zero_points))
+    found.zero_point = fb_vset(r->offsets[grain]);
+  if (v.terms == MIN || (v.terms == ANY_TERMS && f->mins)) found.min = fb_vset(r->offsets[grain]);
   return found;
 }
 
 FB_SPECIALISED fb_vector apply(fb_vector level, const factors* f, variant v) {
-  return v.plain ? level * f->scale : ((level - f->zero_point) * f->scale + f->min) * f->gain;
+  if (v.terms == NO_TERM) return level * f->scale;
+  if (v.terms == ZERO_POINT) return (level - f->zero_point) * f->scale;
+  if (v.terms == MIN) return level * f->scale + f->min;
+  return ((level - f->zero_point) * f->scale + f->min) * f->gain;
 }
 
 FB_SPECIALISED void look_up_unit(const decoder* table, const uint8_t* codes, bool low_first,
@@ -75,38 +80,45 @@ FB_SPECIALISED void decode_values(const fb_format* f, const fb_scale_request* r,
   }
 }
 
-FB_SPECIALISED void decode_piece(const fb_weight* w, const fb_scale_request r, void* out,
-                                 bool plain, fb_dtype dtype) {
-  const fb_format f = w->format; /* a copy, which the stores cannot alias */
-  const uint8_t* codes = (const uint8_t*)w->parts[FB_CODES] + (r.first << r.shift >> fb_is_4bit(w));
-  if (f.codes == FB_I8)
-    decode_levels(&f, &r, codes, out, (variant){FB_I8, plain, dtype});
-  else if (f.codes == FB_U8)
-    decode_levels(&f, &r, codes, out, (variant){FB_U8, plain, dtype});
-  else if (f.codes == FB_E4M3)
-    decode_levels(&f, &r, codes, out, (variant){FB_E4M3, plain, dtype});
-  else if (dtype == FB_FLOAT32 || r.shift == FB_SHIFT_16)
-    decode_levels(&f, &r, codes, out, (variant){FB_LOW_NIBBLE_FIRST, plain, dtype});
+FB_SPECIALISED void decode_nibbles(const fb_format* f, const fb_scale_request* r,
+                                   const uint8_t* codes, void* out, terms terms, fb_dtype dtype) {
+  const variant v = {FB_LOW_NIBBLE_FIRST, terms, dtype};
+  if (dtype == FB_FLOAT32 || r->shift == FB_SHIFT_16)
+    decode_levels(f, r, codes, out, v);
   else
-    decode_values(&f, &r, codes, out, (variant){FB_LOW_NIBBLE_FIRST, plain, dtype});
+    decode_values(f, r, codes, out, v);
 }
 
-static void decode_blocks(const fb_weight* w, int64_t first, int64_t count, void* out,
+FB_SPECIALISED void decode_bytes(const fb_format* f, const fb_scale_request* r,
+                                 const uint8_t* codes, void* out, terms terms, fb_dtype dtype) {
+  if (f->codes == FB_I8)
+    decode_levels(f, r, codes, out, (variant){FB_I8, terms, dtype});
+  else if (f->codes == FB_U8)
+    decode_levels(f, r, codes, out, (variant){FB_U8, terms, dtype});
+  else
+    decode_levels(f, r, codes, out, (variant){FB_E4M3, terms, dtype});
+}
+
+FB_SPECIALISED void decode_grains_as(const fb_weight* w, const fb_scale_request r, void* out,
+                                     fb_dtype dtype) {
+  const fb_format f = w->format; /* a copy, which the stores cannot alias */
+  const uint8_t* codes = (const uint8_t*)w->parts[FB_CODES] + (r.first << r.shift >> fb_is_4bit(w));
+  const terms found = f.gain != 1 ? ANY_TERMS : f.zero_points ? ZERO_POINT : f.mins ? MIN : NO_TERM;
+  if (!fb_is_4bit(w) && found == NO_TERM)
+    decode_bytes(&f, &r, codes, out, NO_TERM, dtype);
+  else if (!fb_is_4bit(w))
+    decode_bytes(&f, &r, codes, out, ANY_TERMS, dtype);
+  else if (found == NO_TERM)
+    decode_nibbles(&f, &r, codes, out, NO_TERM, dtype);
+  else if (found == ZERO_POINT)
+    decode_nibbles(&f, &r, codes, out, ZERO_POINT, dtype);
+  else if (found == MIN)
+    decode_nibbles(&f, &r, codes, out, MIN, dtype);
+  else
+    decode_nibbles(&f, &r, codes, out, ANY_TERMS, dtype);
+}
+
+static void decode_grains(const fb_weight* w, const fb_scale_request* loaded, void* out,
                           fb_dtype dtype) {
-  float buffers[2][(PIECE >> FB_SHIFT_16) + FB_SCALE_SLACK];
-  const int shift =
-      (int)fb_min(fb_grain_shift(w), __builtin_ctzll((unsigned long long)(first | count)));
-  for (int64_t done = 0; done < count; done += PIECE) {
-    const fb_scale_request r = {(first + done) >> shift,
-                                fb_min(PIECE, count - done) >> shift,
-                                shift,
-                                false,
-                                buffers[0],
-                                buffers[1]};
-    FB_NAMED(fb_load_scales)(w, &r);
-    if (fb_has_offsets(w) || w->format.gain != 1)
-      FB_WITH_DTYPE(dtype, decode_piece, w, r, fb_at(out, done, dtype), false);
-    else
-      FB_WITH_DTYPE(dtype, decode_piece, w, r, fb_at(out, done, dtype), true);
-  }
+  FB_WITH_DTYPE(dtype, decode_grains_as, w, *loaded, out);
 }

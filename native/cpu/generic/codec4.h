@@ -60,4 +60,4 @@ static void decode(const fb_weight* weight, int64_t first, int64_t count, void* 
 
 #include "cpu/generic/blocks.h"
 
-const fb_codec4_kernels FB_NAMED(fb_codec4) = {encode, decode, decode_blocks};
+const fb_codec4_kernels FB_NAMED(fb_codec4) = {encode, decode, decode_grains};

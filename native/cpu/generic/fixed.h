@@ -230,16 +230,7 @@ static void reduce(const float* partial, int64_t count, float* sums) {
 #define unshuffle NULL
 #endif
 
-const fb_fixed_kernels KERNELS = {FB_LANES,
-                                  FEWEST_STREAMS,
-                                  STREAMS,
-                                  DECODE_NANOSECONDS,
-                                  ROW_NANOSECONDS,
-                                  FB_NAMED(fb_load_scales),
-                                  fill_order,
-                                  pack,
-                                  {FB_GEOMETRIES(LIST_MULTIPLY)},
-                                  add_offsets,
-                                  reduce,
-                                  accumulate,
-                                  unshuffle};
+const fb_fixed_kernels KERNELS = {
+    FB_LANES,        FEWEST_STREAMS, STREAMS,    DECODE_NANOSECONDS,
+    ROW_NANOSECONDS, fill_order,     pack,       {FB_GEOMETRIES(LIST_MULTIPLY)},
+    add_offsets,     reduce,         accumulate, unshuffle};

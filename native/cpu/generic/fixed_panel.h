@@ -60,11 +60,9 @@ FB_SPECIALISED void load_steps(const fb_fixed_rows w, weights* row, fb_geometry 
   if (w.format->has_offsets) insert_offsets(g, w.offsets, 1, w.units, (float*)row);
 }
 
-static void load_w(const fb_fixed_format* f, int64_t first, int64_t count, float* row) {
-  float buffers[2][MOST_SCALES + FB_SCALE_SLACK];
-  const fb_fixed_rows w = fb_fixed_rows_at(f, first, 1, count / FB_UNIT, buffers[0], buffers[1]);
+static void load_w(const fb_fixed_rows* w, float* row) {
 #define LOAD_IF(g) \
-  if (g < GEOMETRIES && f->geometry == g) load_steps(w, (weights*)row, g);
+  if (g < GEOMETRIES && w->format->geometry == g) load_steps(*w, (weights*)row, g);
   FB_GEOMETRIES(LOAD_IF)
 }
 

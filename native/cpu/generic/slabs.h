@@ -39,7 +39,20 @@ FB_SPECIALISED void accumulate_as(const fb_fixed_rows w, const float* factors, f
     accumulate_step(&w, &lookup, g, whole, (int)(w.units - whole), factors, sums + whole * FB_UNIT);
 }
 
-static void accumulate(const fb_fixed_rows* w, const float* factors, float* sums) {
+/* Lanes past a row's end sum whatever follows it, and are never read. */
+static void accumulate_offsets(const fb_fixed_rows w, const float* factors, float* sums) {
+  const int64_t count = fb_scale_count(w.format->geometry, w.units);
+  for (int64_t i = 0; i < count; i += FB_LANES) {
+    fb_vector total = fb_vload(sums, i, FB_FLOAT32);
+    for (int64_t j = 0; j < w.count; j++)
+      total = fb_vfma(fb_vload(w.offsets, j * count + i, FB_FLOAT32), fb_vset(factors[j]), total);
+    fb_vstore(sums, i, total, FB_FLOAT32);
+  }
+}
+
+static void accumulate(const fb_fixed_rows* w, const float* factors, float* sums,
+                       float* offset_sums) {
+  if (w->format->has_offsets) accumulate_offsets(*w, factors, offset_sums);
 #define ACCUMULATE_IF(g) \
   if (g < GEOMETRIES && w->format->geometry == g) accumulate_as(*w, factors, sums, g);
   FB_GEOMETRIES(ACCUMULATE_IF)
