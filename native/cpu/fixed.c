@@ -12,11 +12,10 @@
 #include "cpu/products.h"
 
 enum {
-  BAND = 32,                    /* rows of the weight, in all streams, between two reductions */
-  LEAST_BAND = 8,               /* rows in an item, which pay for fetching x */
-  X_CACHE_BYTES = 20 << 10,     /* of x in use at a time */
-  SCALE_CACHE_BYTES = 32 << 10, /* of loaded scales and offsets, with the fewest rows */
-  STREAM_AHEAD = 2048,          /* bytes of prefetch in each stream */
+  LEAST_BAND = 8,           /* rows in an item, which pay for fetching x */
+  X_CACHE_BYTES = 20 << 10, /* of x in use at a time */
+  LOADED_SCALES = 512,      /* for each stream at a time, with the fewest rows */
+  STREAM_AHEAD = 2048,      /* bytes of prefetch in each stream */
   MAX_LANES = 16
 };
 #define PACK_NANOSECONDS 6.0   /* per unit of x */
@@ -29,7 +28,7 @@ typedef struct fixed_job {
   fb_fixed_format format;
   int64_t units, step_units, step_bytes, row_bytes; /* the last two of one packed row of x */
   int64_t scales, sum_stride;                       /* of one row */
-  int64_t band_rows;
+  int64_t loaded_rows; /* of each stream, whose scales are held at a time */
   int streams;
   char* x;
   float* x_sums;
@@ -37,8 +36,8 @@ typedef struct fixed_job {
 } fixed_job;
 
 typedef struct buffers {
-  float partial[FB_FIXED_ROWS * BAND * MAX_LANES];
-  float sums[FB_FIXED_ROWS * BAND];
+  float partial[FB_FIXED_ROWS * FB_FIXED_BAND * MAX_LANES];
+  float sums[FB_FIXED_ROWS * FB_FIXED_BAND];
   float scales[]; /* and then the offsets */
 } buffers;
 
@@ -71,11 +70,12 @@ static fb_fixed_tile tile_at(const fixed_job* job, band at, buffers* b) {
   fb_fixed_rows w[FB_FIXED_STREAMS];
   /* On a Xeon, a burst of prefetches for plain scales holds up the streams of codes. */
   const bool prefetch =
-      job->format.scales_are_ready && (p->m > FB_FIXED_FEWEST || !fb_cpu_is_intel());
+      job->format.scales_are_ready && (p->m > FB_FIXED_FEWEST || fb_cpu_core() != FB_INTEL);
   const int64_t size = at.rows * p->inputs,
                 room = job->streams * at.rows * job->scales + FB_SCALE_SLACK;
-  /* Zen streams codes of a byte a tenth faster with less of them in flight. */
-  const bool is_near = fb_has_bytes(job->format.geometry) && !fb_cpu_is_intel();
+  /* With fewer byte codes in flight, Zen 4 streams them a tenth faster, and Zen 5 a quarter slower.
+   */
+  const bool is_near = fb_has_bytes(job->format.geometry) && fb_cpu_core() == FB_BEFORE_ZEN_5;
   int s = 0;
   do {
     const int64_t first = p->first + (at.row + s * at.spacing) * p->inputs;
@@ -91,48 +91,66 @@ static fb_fixed_tile tile_at(const fixed_job* job, band at, buffers* b) {
       .scale_spacing = job->streams > 1 ? w[1].scales - w[0].scales : 0,
       .x = job->x,
       .m = tile_height(p, 0),
+      .x_sums = job->format.has_offsets ? job->x_sums : NULL,
+      .sum_stride = job->sum_stride,
       .ahead = (uintptr_t)w[0].codes + (uintptr_t)(STREAM_AHEAD / (is_near ? job->streams : 1)),
       .partial = b->partial,
       .fresh = true};
 }
 
+/* A short band reduces the stale registers between its parts too, and leaves those sums unread. */
 static void finish_tile(const fixed_job* job, int64_t first, band at, buffers* b) {
   const int m = tile_height(job->problem, first);
-  job->kernels->reduce(b->partial, job->streams * m * at.rows, b->sums);
+  const int height = FB_FIXED_BAND / job->streams;
+  job->kernels->reduce(b->partial, m * FB_FIXED_BAND, b->sums);
   for (int s = 0; s < job->streams; s++)
     for (int i = 0; i < m; i++)
-      fb_finish(job->problem, b->sums + (s * m + i) * at.rows, first + i, at.row + s * at.spacing,
+      fb_finish(job->problem, b->sums + (s * m + i) * height, first + i, at.row + s * at.spacing,
                 at.rows);
 }
 
-static void multiply_band(const fixed_job* job, band at, buffers* b) {
+/* For the fewest rows of x. */
+static void stream_band(const fixed_job* job, band at, buffers* b) {
+  for (int64_t done = 0; done < at.rows; done += job->loaded_rows) {
+    const band part = {at.row + done, fb_min(job->loaded_rows, at.rows - done), at.spacing};
+    fb_fixed_tile tile = tile_at(job, part, b);
+    tile.partial += done * job->kernels->lanes;
+    job->kernels->multiply[job->format.geometry](&tile);
+  }
+  finish_tile(job, 0, at, b);
+}
+
+/* For more. */
+static void cut_band(const fixed_job* job, band at, buffers* b) {
   const fb_fixed_tile whole = tile_at(job, at, b);
   const fb_geometry g = job->format.geometry;
   for (int64_t first = 0; first < job->problem->m; first += FB_FIXED_ROWS) {
     fb_fixed_tile tile = whole;
     tile.m = tile_height(job->problem, first);
-    const bool cut = job->problem->m > FB_FIXED_FEWEST;
-    /* An even count, so that no cut falls inside a scale's span. */
-    const int64_t chunk =
-        !cut ? job->units : (X_CACHE_BYTES / (tile.m * job->step_bytes) & -2) * job->step_units;
+    tile.x_sums = NULL; /* until the last cut */
+    /* No cut falls inside a quad, nor therefore inside a scale's span. */
+    const int64_t chunk = (X_CACHE_BYTES / (tile.m * job->step_bytes) & -FB_QUAD) * job->step_units;
     for (int64_t unit = 0; unit < job->units; unit += chunk) {
       tile.w.codes = whole.w.codes + fb_code_bytes(g, unit);
       tile.w.scales = whole.w.scales + fb_scale_count(g, unit);
       tile.units = fb_min(chunk, job->units - unit);
       tile.x = job->x + first * job->row_bytes + unit / job->step_units * tile.m * job->step_bytes;
       tile.fresh = !unit;
+      if (whole.x_sums && unit + chunk >= job->units)
+        tile.x_sums = whole.x_sums + first * job->sum_stride;
       /* The last tile fetches the next band; the others have nothing to fetch. */
-      if (cut)
-        tile.ahead = first + tile.m == job->problem->m
-                         ? (uintptr_t)whole.w.codes +
-                               (uintptr_t)(fb_code_bytes(g, job->units + unit) * at.rows)
-                         : (uintptr_t)tile.w.codes;
+      tile.ahead = first + tile.m == job->problem->m
+                       ? (uintptr_t)whole.w.codes +
+                             (uintptr_t)(fb_code_bytes(g, job->units + unit) * at.rows)
+                       : (uintptr_t)tile.w.codes;
       job->kernels->multiply[g](&tile);
     }
-    if (job->format.has_offsets)
-      job->kernels->add_offsets(&tile, job->x_sums + first * job->sum_stride, job->sum_stride);
     finish_tile(job, first, at, b);
   }
+}
+
+static void multiply_band(const fixed_job* job, band at, buffers* b) {
+  (job->problem->m <= FB_FIXED_FEWEST ? stream_band : cut_band)(job, at, b);
 }
 
 static int64_t item_rows(const fixed_job* job) { return LEAST_BAND / job->streams; }
@@ -140,7 +158,7 @@ static int64_t item_rows(const fixed_job* job) { return LEAST_BAND / job->stream
 static void multiply_items(void* argument, int64_t begin, int64_t end, void* scratch) {
   const fixed_job* job = argument;
   const fb_problem* p = job->problem;
-  const int64_t spacing = p->outputs / job->streams, height = job->band_rows / job->streams;
+  const int64_t spacing = p->outputs / job->streams, height = FB_FIXED_BAND / job->streams;
   const int64_t last = fb_min(spacing, end * item_rows(job));
   for (int64_t row = begin * item_rows(job); row < last; row += height)
     multiply_band(job, (band){row, fb_min(height, last - row), spacing}, scratch);
@@ -156,21 +174,20 @@ static bool supports(const fb_problem* p) {
 static double cost_with(const fb_problem* p, const fb_fixed_kernels* kernels) {
   const double m = (double)p->m, units = (double)p->inputs / FB_UNIT;
   const double memory = MEMORY_NANOSECONDS * (fb_is_4bit(p->weight) ? 1 : 2);
-  const double per_unit = kernels->decode_nanoseconds * (double)fb_ceil_div(p->m, FB_FIXED_ROWS) +
-                          kernels->row_nanoseconds * m;
-  return (double)p->outputs * (units * fmax(per_unit, memory) + m * OUTPUT_NANOSECONDS);
+  const double work = kernels->nanoseconds(fb_geometry_of(p->weight), p->inputs / FB_UNIT, p->m);
+  return (double)p->outputs * (fmax(work, units * memory) + m * OUTPUT_NANOSECONDS);
 }
 
 static double cost(const fb_problem* p) {
   return cost_with(p, fb_fixed_of(p->target, p->weight, FB_LINEAR));
 }
 
-/* With the fewest rows, a band's loaded scales should stay near the first-level cache. Shorter
- * bands would fit it, but lose more to the loader's calls. */
-static int64_t band_rows(const fixed_job* job) {
-  if (job->format.scales_are_ready || job->problem->m > FB_FIXED_FEWEST) return BAND;
-  const int64_t bytes = job->scales * (int64_t)sizeof(float) << job->format.has_offsets;
-  return fb_max(FB_FIXED_STREAMS, fb_min(BAND, SCALE_CACHE_BYTES / bytes) & -FB_FIXED_STREAMS);
+/* With the fewest rows, loaded scales should stay in the first-level cache. Fewer at a time would
+ * lose more to the loader's calls. */
+static int64_t loaded_rows(const fixed_job* job) {
+  const int64_t most = FB_FIXED_BAND / job->streams;
+  if (job->format.scales_are_ready || job->problem->m > FB_FIXED_FEWEST) return most;
+  return fb_max(1, fb_min(most, LOADED_SCALES / job->scales));
 }
 
 static fb_status run(const fb_problem* p) {
@@ -184,7 +201,7 @@ static fb_status run(const fb_problem* p) {
   fb_describe_fixed(p->target, job.kernels, p->weight, &job.format);
   job.scales = fb_scale_count(job.format.geometry, job.units);
   job.sum_stride = job.format.has_offsets ? fb_round_up(job.scales, MAX_LANES) : 0;
-  job.band_rows = band_rows(&job);
+  job.loaded_rows = loaded_rows(&job);
   void* x;
   FB_TRY(fb_allocate_aligned(
       &x, (size_t)(p->m * (job.row_bytes + job.sum_stride * (int64_t)sizeof(float)))));
@@ -193,8 +210,8 @@ static fb_status run(const fb_problem* p) {
   fb_status status = fb_parallel(p->m, (double)job.units * PACK_NANOSECONDS, 0, pack_rows, &job);
   const int64_t items = fb_max(1, fb_ceil_div(p->outputs / job.streams, item_rows(&job)));
   const size_t scales =
-      (size_t)(fb_min(job.band_rows, job.streams * p->outputs) * job.scales + FB_SCALE_SLACK) * 2 *
-      sizeof(float);
+      (size_t)(job.streams * fb_min(job.loaded_rows, p->outputs) * job.scales + FB_SCALE_SLACK) *
+      2 * sizeof(float);
   if (status == FB_OK && !job.unsuitable)
     status = fb_parallel(items, cost_with(p, job.kernels) / (double)items, sizeof(buffers) + scales,
                          multiply_items, &job);

@@ -15,8 +15,10 @@ enum {
   FB_FIXED_ROWS = 8,       /* the most rows of x in a tile */
   FB_FIXED_FEWEST = 2,     /* rows of x with which memory is the limit */
   FB_FIXED_STREAMS = 4,    /* the most parts of the weight that are read side by side */
+  FB_FIXED_BAND = 32,      /* rows of the weight, in all streams, between two reductions */
   FB_ACCUMULATED_ROWS = 8, /* the most rows of the weight that `accumulate` takes */
   FB_FIXED_REGISTERS = 5,  /* per step and row of x */
+  FB_QUAD = 4,             /* steps, which some kernels take at once */
   FB_FIXED_ONE = 16383     /* eight products of this size, a lane's share of a unit, fit in int32 */
 };
 
@@ -76,23 +78,24 @@ typedef struct fb_fixed_tile {
   int64_t code_spacing, scale_spacing;
   const char* x;
   int m;
+  /* If given, the offsets of whole rows are added too. Each row of sums ends in zeros. */
+  const float* x_sums;
+  int64_t sum_stride;
   uintptr_t ahead; /* as many bytes as are read are prefetched from here on */
-  float* partial;  /* [streams][m][w.count] registers, added to unless `fresh` */
+  float* partial;  /* [streams][m][FB_FIXED_BAND / streams] registers, added to unless `fresh` */
   bool fresh;
 } fb_fixed_tile;
 
 typedef struct fb_fixed_kernels {
   int lanes;
-  int fewest_streams, streams;                /* up to FB_FIXED_FEWEST rows of x, and beyond */
-  double decode_nanoseconds, row_nanoseconds; /* of a unit: once, and for each row of x */
+  int fewest_streams, streams; /* up to FB_FIXED_FEWEST rows of x, and beyond */
+  double (*nanoseconds)(fb_geometry g, int64_t units, int64_t m); /* for one row of the weight */
   void (*fill_order)(fb_fixed_format* format);
   /* Rounds one row of a tile of `m`. With offsets, `sums` gets what each will meet. False if the
    * row holds values that fixed point cannot serve. */
   bool (*pack)(const fb_fixed_format* format, const void* x, int64_t units, int m, char* packed,
                float* sums, fb_dtype dtype);
   void (*multiply[FB_NO_GEOMETRY])(const fb_fixed_tile* tile); /* null for one that the set lacks */
-  /* Adds the offsets of whole rows to the tile's partial sums. Rows of `sums` end in zeros. */
-  void (*add_offsets)(const fb_fixed_tile* tile, const float* sums, int64_t stride);
   /* sums[i] is the sum of register i. It writes up to a multiple of `lanes`. */
   void (*reduce)(const float* partial, int64_t count, float* sums);
 

@@ -40,7 +40,7 @@ static const fb_panel_kernels* pair_kernels(const fb_problem* p) {
 static bool pair_supports(const fb_problem* p) { return pair_kernels(p) && may_round_weights(p); }
 /* On a Xeon the instruction takes three times as long as a float32 FMA. */
 static double pair_cost(const fb_problem* p) {
-  return fb_panel_cost(p, pair_kernels(p)) * (fb_cpu_is_intel() ? 3 : 1);
+  return fb_panel_cost(p, pair_kernels(p)) * (fb_cpu_core() == FB_INTEL ? 3 : 1);
 }
 static fb_status pair_run(const fb_problem* p) { return fb_run_panels(p, pair_kernels(p)); }
 

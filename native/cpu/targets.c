@@ -28,7 +28,8 @@ static const char* const target_names[FB_TARGET_COUNT] = {"scalar", "neon", "avx
                                                           "amx"};
 
 static pthread_once_t detected = PTHREAD_ONCE_INIT;
-static bool features[FEATURE_COUNT], is_intel;
+static bool features[FEATURE_COUNT];
+static fb_core core;
 static const char* obstacles[FB_TARGET_COUNT]; /* null if the target can run */
 static char description[1024];
 
@@ -46,10 +47,19 @@ static bool may_use_tiles(void) {
 #endif
 }
 
+static fb_core find_core(void) {
+  enum { ZEN_5_FAMILY = 0x1a };
+  unsigned a, maker, b, c, d;
+  if (!__get_cpuid(0, &a, &maker, &c, &d) || !__get_cpuid(1, &a, &b, &c, &d)) return FB_OTHER_CORE;
+  if (maker == signature_INTEL_ebx) return FB_INTEL;
+  const unsigned family = (a >> 8 & 15) + (a >> 20 & 255);
+  return maker == signature_AMD_ebx && family < ZEN_5_FAMILY ? FB_BEFORE_ZEN_5 : FB_OTHER_CORE;
+}
+
 static void find_features(void) {
   enum { YMM_STATE = 0x6, ZMM_STATE = 0xe6, TILE_STATE = 0x60000 };
   unsigned a, b, c, d, basic, saved;
-  is_intel = __get_cpuid(0, &a, &b, &c, &d) && b == signature_INTEL_ebx;
+  core = find_core();
   if (!__get_cpuid(1, &a, &b, &basic, &d) || !all_set(basic, bit_OSXSAVE | bit_AVX)) return;
   __asm__("xgetbv" : "=a"(saved), "=d"(d) : "c"(0));
   if (!all_set(saved, YMM_STATE) || !__get_cpuid_count(7, 0, &a, &b, &c, &d)) return;
@@ -176,7 +186,7 @@ bool fb_cpu_has(fb_extension extension) {
   return features[of[extension]];
 }
 
-bool fb_cpu_is_intel(void) { return is_intel; }
+fb_core fb_cpu_core(void) { return core; }
 
 fb_status fb_enter(fb_context* context) {
   pthread_once(&detected, detect);

@@ -14,7 +14,8 @@ typedef enum fb_extension { FB_VNNI, FB_AVX512BF16, FB_DOTPROD, FB_I8MM, FB_BFDO
 bool fb_cpu_has(fb_extension extension);
 
 /* For tuning only. */
-bool fb_cpu_is_intel(void);
+typedef enum fb_core { FB_OTHER_CORE, FB_INTEL, FB_BEFORE_ZEN_5 } fb_core;
+fb_core fb_cpu_core(void);
 
 /* FB_AVX2_OR(target, a, b) is `a` if the target includes AVX2 and that folder was built, else `b`.
  * Nest them, fastest outermost. `a` need not link where its folder is left out. */

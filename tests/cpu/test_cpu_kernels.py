@@ -46,9 +46,10 @@ def check_products(backend, x, q):
         (1e-6, 1e37),
     ],
 )
-def test_extreme_magnitudes_keep_the_bound(cpu, dtype, x_size, w_size):
-    q = fb.quantize(reference.varied((256, 256)) * np.float32(w_size))
-    check_products(cpu, (reference.gaussian((9, 256)) * np.float32(x_size)).astype(dtype), q)
+@pytest.mark.parametrize("size", [256, 640])
+def test_extreme_magnitudes_keep_the_bound(cpu, dtype, x_size, w_size, size):
+    q = fb.quantize(reference.varied((size, size)) * np.float32(w_size))
+    check_products(cpu, (reference.gaussian((9, size)) * np.float32(x_size)).astype(dtype), q)
 
 
 @pytest.mark.parametrize("format", ["nf4", "fp4"])
@@ -73,14 +74,39 @@ def test_one_row_takes_the_fixed_point_kernels(cpu, format):
         assert forcing.plans[0].kernel == kernel
 
 
+@pytest.mark.parametrize("format", ["nf4", "gptq", "nvfp4", "q4_0", "q4_k"])
+def test_avx512_keeps_32_rows_of_nibbles_in_registers(cpu, format):
+    if cpu.name != "cpu-avx512":
+        pytest.skip("other sets take panels or tiles sooner")
+    with force_kernel(None) as forcing:
+        fb.linear(reference.gaussian((32, 4096)), format_cases.random_weight(format, (512, 4096)))
+    assert forcing.plans[0].kernel == "fixed"
+
+
+@pytest.mark.parametrize("format", ["nf4", "gptq", "nvfp4", "q4_1", "q4_k"])
+def test_every_height_of_tile_over_cuts_and_their_remainders(cpu, format):
+    """Each height cuts a row at other places. The last 512 columns are whole, or end in a step."""
+    if cpu.name == "cpu-scalar":
+        pytest.skip("the fixed-point kernels need vector instructions")
+    for cols in (cols for cols in (512, 3072, 3328, 3552, 3520) if format_cases.fits(format, cols)):
+        q = format_cases.random_weight(format, (43, cols))
+        w, x = reference.decode(q.to_dict("w")), reference.varied((11, cols))
+        expected = reference.product(x, w)
+        bound = reference.TOLERANCE["float32"] * reference.product_bound(x, w)
+        for m in range(1, len(x) + 1):
+            with force_kernel("fixed"):
+                assert (abs(fb.linear(x[:m], q) - expected[:m]) <= bound[:m]).all(), (cols, m)
+
+
 @pytest.mark.parametrize("format", IN_FIXED_POINT)
 @pytest.mark.parametrize("byte", [0x00, 0x7F, 0x80, 0xFF])
-def test_extreme_codes_and_inputs_do_not_overflow(cpu, format, byte):
-    q = format_cases.random_weight(format, (256, 256))
+@pytest.mark.parametrize("size", [256, 768])  # from 512 on, a lane may sum a whole unit
+def test_extreme_codes_and_inputs_do_not_overflow(cpu, format, byte, size):
+    q = format_cases.random_weight(format, (size, size))
     codes = np.full(q._parts["codes"].shape, byte, np.uint8).view(q._parts["codes"].dtype)
     q = _tensor.from_parts(q._layout, q._parts | {"codes": codes})
-    check_products(cpu, np.full((3, 256), [[1], [-1], [1e3]], np.float32), q)
-    check_products(cpu, np.full((1, 256), 1e35, np.float32), q)
+    check_products(cpu, np.full((3, size), [[1], [-1], [1e3]], np.float32), q)
+    check_products(cpu, np.full((1, size), 1e35, np.float32), q)
 
 
 @pytest.mark.parametrize("format", ["gptq", "nvfp4", "q4_k", "q6_k"])

@@ -17,7 +17,7 @@ from fewbits._calls import products, weights
 pytestmark = pytest.mark.skipif(not hasattr(mmap, "PROT_READ"), reason="needs mprotect")
 
 # Whole and broken registers, units, tiles and bands; blocks that straddle rows; an odd count.
-SHAPES = [(1, 1), (3, 37), (5, 32), (17, 96), (35, 192), (33, 1120), (290, 65)]
+SHAPES = [(1, 1), (3, 37), (5, 32), (17, 96), (35, 192), (9, 512), (33, 1120), (290, 65)]
 LAYOUTS = [
     ("nf4", {}),
     ("fp4", {"blocksize": 32, "nested": True}),
@@ -113,7 +113,7 @@ def test_products(cpu, guards, format, options, backward):
 
 @pytest.mark.parametrize("format", sorted(set(format_cases.FORMATS) - set(reference.FORMATS)))
 def test_every_other_format(cpu, guards, format):
-    shapes = [(5, 32), (18, 96), (35, 576), (3, 256), (21, 768)]
+    shapes = [(5, 32), (18, 96), (35, 576), (3, 256), (7, 512), (21, 768)]
     made = [
         format_cases.random_weight(format, s) for s in shapes if format_cases.fits(format, s[1])
     ]

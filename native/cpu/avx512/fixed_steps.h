@@ -7,6 +7,7 @@
 #define TILE_SIZE 24
 #define FEWEST_STREAMS 4
 #define STREAMS 2
+#define QUADS "cpu/avx512/fixed_quads.h"
 
 FB_SPECIALISED void store_unit(const fb_vector* values, float scale, char* out) {
   static const uint16_t order[FB_UNIT] = {0,  8,  16, 24, 32, 40, 48, 56, 2,  10, 18,
@@ -61,15 +62,19 @@ FB_SPECIALISED __m512i load_codes(const uint8_t* codes, int64_t bytes) {
                      : _mm512_maskz_loadu_epi64((__mmask8)((1 << fb_max(bytes, 0) / 8) - 1), codes);
 }
 
+/* Register r of the levels of nibbles. */
+FB_SPECIALISED __m512i levels_of(const tables* t, __m512i words, int r) {
+  return _mm512_permutexvar_epi16(r == 1 ? words : _mm512_srli_epi16(words, 4 * (r ^ 1)),
+                                  t->levels);
+}
+
 FB_SPECIALISED weights decode_step(const tables* t, const uint8_t* codes,
                                    const fb_stored_float* scales, int units) {
   const int64_t bytes = fb_code_bytes(t->geometry, units);
   const __m512i words = load_codes(codes, bytes);
   if (!fb_has_bytes(t->geometry))
-    return (weights){{_mm512_permutexvar_epi16(_mm512_srli_epi16(words, 4), t->levels),
-                      _mm512_permutexvar_epi16(words, t->levels),
-                      _mm512_permutexvar_epi16(_mm512_srli_epi16(words, 12), t->levels),
-                      _mm512_permutexvar_epi16(_mm512_srli_epi16(words, 8), t->levels)},
+    return (weights){{levels_of(t, words, 0), levels_of(t, words, 1), levels_of(t, words, 2),
+                      levels_of(t, words, 3)},
                      step_scales(t, scales, units)};
   const __m512i more = load_codes(codes + 64, bytes - 64);
   const bool is_signed = t->geometry != FB_UNSIGNED_32;

@@ -1,5 +1,6 @@
 /* The loops of the kernels in fixed.h. The including file supplies, after its words.h:
- *   KERNELS, FEWEST_STREAMS, STREAMS, DECODE_NANOSECONDS, ROW_NANOSECONDS
+ *   KERNELS, FEWEST_STREAMS, STREAMS
+ *   DECODE_NANOSECONDS, ROW_NANOSECONDS: of a unit, once and for each row of x
  *   store_unit(values, scale, out): rounds a unit into its 128 bits of each of the five registers
  *   tables, make_tables(format, geometry)
  *   weights, decode_step(&tables, codes, scales, units): with a member `scales`
@@ -7,13 +8,15 @@
  *   GEOMETRIES, if it serves another number of the first than all but the last
  *   dot_step(&weights, x): the lanes' integer sums, as float32
  *   ELEMENT(r, j), if the member `levels` holds words: which of its unit is in word j of register r
+ *   QUADS, if it has a way to take four steps at once: the header with that
  */
 #include "cpu/fixed.h"
 
 enum {
   STEP_UNITS = FB_LANES / 4,
   STEP_BYTES = STEP_UNITS * FB_UNIT_BYTES,
-  X_BYTES = FB_FIXED_REGISTERS * STEP_BYTES
+  X_BYTES = FB_FIXED_REGISTERS * STEP_BYTES,
+  QUAD_UNITS = FB_QUAD * STEP_UNITS
 };
 
 /* Outside this range a unit's scale would underflow, or its sum overflow. */
@@ -90,32 +93,53 @@ FB_SPECIALISED bool pack_as(const fb_fixed_format* format, const void* x, int64_
   return true;
 }
 
-static bool pack(const fb_fixed_format* format, const void* x, int64_t units, int m, char* packed,
-                 float* sums, fb_dtype dtype) {
-  return FB_WITH_DTYPE(dtype, pack_as, format, x, units, m, packed, sums, false);
-}
-
 /* What a variant of the kernel has as constants. */
 typedef struct shape {
   int m, streams;
   fb_geometry geometry;
 } shape;
 
+/* Where the partial sums of one stream and row of x start. */
+FB_SPECIALISED int partial_at(shape s, int i) { return i * (FB_FIXED_BAND / s.streams) * FB_LANES; }
+
+FB_SPECIALISED void prefetch_step(const fb_fixed_tile* t, const uint8_t* codes, int64_t ahead,
+                                  shape s) {
+  FB_UNROLL
+  for (int i = 0; i < s.streams; i++) {
+    FB_UNROLL
+    for (int at = 0; at < fb_code_bytes(s.geometry, STEP_UNITS); at += FB_CACHE_LINE)
+      if (s.m <= FB_FIXED_FEWEST)
+        fb_prefetch(codes + i * t->code_spacing, ahead + at);
+      else
+        fb_prefetch_far(codes + i * t->code_spacing, ahead + at);
+  }
+}
+
+#ifdef QUADS
+#include QUADS
+#else
+#define QUAD_SAVING 0
+#define takes_quads(g) false
+#define pack_quads(...) (void)0
+#define add_quad(...) (void)0
+#endif
+
+static bool pack(const fb_fixed_format* format, const void* x, int64_t units, int m, char* packed,
+                 float* sums, fb_dtype dtype) {
+  const bool quads = takes_quads(format->geometry) && units >= QUAD_UNITS;
+  if (!FB_WITH_DTYPE(dtype, pack_as, format, x, units, m, packed, sums, quads)) return false;
+  if (quads) pack_quads(units, m, packed);
+  return true;
+}
+
 FB_SPECIALISED void add_step(const fb_fixed_tile* t, const tables* lookup, const uint8_t* codes,
                              int64_t ahead, const fb_stored_float* scales, int units, const char* x,
                              fb_vector* sums, shape s) {
   weights w[FB_FIXED_STREAMS];
+  prefetch_step(t, codes, ahead, s);
   FB_UNROLL
-  for (int i = 0; i < s.streams; i++) {
-    const uint8_t* stream = codes + i * t->code_spacing;
-    FB_UNROLL
-    for (int at = 0; at < fb_code_bytes(s.geometry, STEP_UNITS); at += FB_CACHE_LINE)
-      if (s.m <= FB_FIXED_FEWEST)
-        fb_prefetch(stream, ahead + at);
-      else
-        fb_prefetch_far(stream, ahead + at);
-    w[i] = decode_step(lookup, stream, scales + i * t->scale_spacing, units);
-  }
+  for (int i = 0; i < s.streams; i++)
+    w[i] = decode_step(lookup, codes + i * t->code_spacing, scales + i * t->scale_spacing, units);
   FB_UNROLL
   for (int row = 0; row < s.m; row++, x += X_BYTES) {
     /* x's scale goes first, so that no intermediate is much smaller than both x and the result. */
@@ -124,6 +148,25 @@ FB_SPECIALISED void add_step(const fb_fixed_tile* t, const tables* lookup, const
     for (int i = 0; i < s.streams; i++) {
       fb_vector* sum = &sums[i * s.m + row];
       *sum = fb_vfma(fb_vmul(dot_step(&w[i], x), x_scales), w[i].scales, *sum);
+    }
+  }
+}
+
+/* Of a whole row, in every stream. */
+FB_SPECIALISED void add_offsets(const fb_fixed_tile* t, int64_t row, fb_vector* sums, shape s) {
+  const int64_t count = fb_scale_count(s.geometry, t->w.units);
+  const fb_vector lanes = fb_vfrom_integers(fb_vcount_from(0));
+  for (int64_t at = 0; at < count; at += FB_LANES) {
+    FB_UNROLL
+    for (int i = 0; i < s.streams; i++) {
+      fb_vector offsets =
+          fb_vload(t->w.offsets, i * t->scale_spacing + row * count + at, FB_FLOAT32);
+      if (at + FB_LANES > count) /* what follows the last may be NaN */
+        offsets = fb_vselect(fb_vless(lanes, fb_vset((float)(count - at))), offsets, fb_vset(0));
+      FB_UNROLL
+      for (int j = 0; j < s.m; j++)
+        sums[i * s.m + j] = fb_vfma(
+            offsets, fb_vload(t->x_sums, j * t->sum_stride + at, FB_FLOAT32), sums[i * s.m + j]);
     }
   }
 }
@@ -141,8 +184,15 @@ FB_SPECIALISED void multiply_as(const fb_fixed_tile t, shape s) {
     FB_UNROLL
     for (int i = 0; i < s.m * s.streams; i++)
       sums[i] =
-          t.fresh ? fb_vset(0) : fb_vload(t.partial, (i * t.w.count + row) * FB_LANES, FB_FLOAT32);
-    for (int64_t unit = 0; unit < whole; unit += STEP_UNITS) {
+          t.fresh ? fb_vset(0) : fb_vload(t.partial, partial_at(s, i) + row * FB_LANES, FB_FLOAT32);
+    int64_t unit = 0;
+    for (; takes_quads(g) && unit + QUAD_UNITS <= t.units; unit += QUAD_UNITS) {
+      add_quad(&t, &lookup, codes, ahead, scales, x, sums, s);
+      codes += fb_code_bytes(g, QUAD_UNITS);
+      scales += fb_scale_count(g, QUAD_UNITS);
+      x += FB_QUAD * s.m * X_BYTES;
+    }
+    for (; unit < whole; unit += STEP_UNITS) {
       add_step(&t, &lookup, codes, ahead, scales, STEP_UNITS, x, sums, s);
       codes += fb_code_bytes(g, STEP_UNITS);
       scales += fb_scale_count(g, STEP_UNITS) ? fb_scale_count(g, STEP_UNITS) : unit & 1;
@@ -150,9 +200,10 @@ FB_SPECIALISED void multiply_as(const fb_fixed_tile t, shape s) {
     }
     if (whole < t.units)
       add_step(&t, &lookup, codes, ahead, scales, (int)(t.units - whole), x, sums, s);
+    if (t.x_sums) add_offsets(&t, row, sums, s);
     FB_UNROLL
     for (int i = 0; i < s.m * s.streams; i++)
-      fb_vstore(t.partial, (i * t.w.count + row) * FB_LANES, sums[i], FB_FLOAT32);
+      fb_vstore(t.partial, partial_at(s, i) + row * FB_LANES, sums[i], FB_FLOAT32);
   }
 }
 
@@ -182,33 +233,6 @@ FB_SPECIALISED void multiply(const fb_fixed_tile* tile, fb_geometry g) {
 #define LIST_MULTIPLY(g) g < GEOMETRIES ? multiply_##g : NULL,
 FB_GEOMETRIES(DEFINE_MULTIPLY)
 
-static void add_offsets(const fb_fixed_tile* tile, const float* x_sums, int64_t stride) {
-  const fb_fixed_tile t = *tile;
-  const int64_t count = fb_scale_count(t.w.format->geometry, t.w.units), whole = count & -FB_LANES;
-  /* What follows a row's last offset may be NaN. */
-  const fb_mask last =
-      fb_vless(fb_vfrom_integers(fb_vcount_from(0)), fb_vset((float)(count - whole)));
-  float* partial = t.partial;
-  for (int stream = 0; stream < t.streams; stream++)
-    for (const float* x = x_sums; x < x_sums + t.m * stride; x += stride)
-      for (int64_t row = 0; row < t.w.count; row++, partial += FB_LANES) {
-        const float* offsets = t.w.offsets + stream * t.scale_spacing + row * count;
-        fb_vector sum = fb_vset(0);
-        if (whole < count)
-          sum = fb_vselect(last, fb_vload(offsets, whole, FB_FLOAT32), sum) *
-                fb_vload(x, whole, FB_FLOAT32);
-        fb_vector other = fb_vload(partial, 0, FB_FLOAT32); /* two sums hide the latency */
-        int64_t i = whole & FB_LANES;
-        if (i) sum = fb_vfma(fb_vload(offsets, 0, FB_FLOAT32), fb_vload(x, 0, FB_FLOAT32), sum);
-        for (; i < whole; i += 2 * FB_LANES) {
-          sum = fb_vfma(fb_vload(offsets, i, FB_FLOAT32), fb_vload(x, i, FB_FLOAT32), sum);
-          other = fb_vfma(fb_vload(offsets, i + FB_LANES, FB_FLOAT32),
-                          fb_vload(x, i + FB_LANES, FB_FLOAT32), other);
-        }
-        fb_vstore(partial, 0, sum + other, FB_FLOAT32);
-      }
-}
-
 /* Every sum is taken in the same order, wherever a thread's share of the rows ends. */
 static void reduce(const float* partial, int64_t count, float* sums) {
   for (int64_t i = 0; i < count; i += FB_LANES) {
@@ -230,7 +254,20 @@ static void reduce(const float* partial, int64_t count, float* sums) {
 #define unshuffle NULL
 #endif
 
-const fb_fixed_kernels KERNELS = {
-    FB_LANES,        FEWEST_STREAMS, STREAMS,    DECODE_NANOSECONDS,
-    ROW_NANOSECONDS, fill_order,     pack,       {FB_GEOMETRIES(LIST_MULTIPLY)},
-    add_offsets,     reduce,         accumulate, unshuffle};
+static double nanoseconds(fb_geometry g, int64_t units, int64_t m) {
+  const int64_t in_quads = takes_quads(g) ? units & -QUAD_UNITS : 0;
+  const double saved = (double)in_quads * QUAD_SAVING * (fb_has_halves(g) ? 0.75 : 1);
+  return (double)(units * fb_ceil_div(m, FB_FIXED_ROWS)) * DECODE_NANOSECONDS +
+         (double)m * ((double)units * ROW_NANOSECONDS - saved);
+}
+
+const fb_fixed_kernels KERNELS = {FB_LANES,
+                                  FEWEST_STREAMS,
+                                  STREAMS,
+                                  nanoseconds,
+                                  fill_order,
+                                  pack,
+                                  {FB_GEOMETRIES(LIST_MULTIPLY)},
+                                  reduce,
+                                  accumulate,
+                                  unshuffle};
