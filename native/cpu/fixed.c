@@ -73,8 +73,7 @@ static fb_fixed_tile tile_at(const fixed_job* job, band at, buffers* b) {
       job->format.scales_are_ready && (p->m > FB_FIXED_FEWEST || fb_cpu_core() != FB_INTEL);
   const int64_t size = at.rows * p->inputs,
                 room = job->streams * at.rows * job->scales + FB_SCALE_SLACK;
-  /* With fewer byte codes in flight, Zen 4 streams them a tenth faster, and Zen 5 a quarter slower.
-   */
+  /* With fewer byte codes in flight, Zen 4 is a tenth faster, and Zen 5 a quarter slower. */
   const bool is_near = fb_has_bytes(job->format.geometry) && fb_cpu_core() == FB_BEFORE_ZEN_5;
   int s = 0;
   do {

@@ -83,7 +83,7 @@ def test_avx512_keeps_32_rows_of_nibbles_in_registers(cpu, format):
     assert forcing.plans[0].kernel == "fixed"
 
 
-@pytest.mark.parametrize("format", ["nf4", "gptq", "nvfp4", "q4_1", "q4_k"])
+@pytest.mark.parametrize("format", ["nf4", "q4_1", *IN_FIXED_POINT])
 def test_every_height_of_tile_over_cuts_and_their_remainders(cpu, format):
     """Each height cuts a row at other places. The last 512 columns are whole, or end in a step."""
     if cpu.name == "cpu-scalar":

@@ -1,27 +1,40 @@
-/* Four steps of nibbles at once, for generic/fixed.h. Their registers are transposed within each
+/* Four steps at once, for generic/fixed.h. Their registers are transposed within each
  * 128 bits, so that a lane holds a whole unit and not a quarter of one. A row of x then converts
  * and scales once for sixteen products, where single steps do so for every four. */
 
 #define QUAD_SAVING 0.12 /* of ROW_NANOSECONDS */
 
-FB_SPECIALISED bool takes_quads(fb_geometry g) { return !fb_has_bytes(g); }
+/* With one row of x, bytes would save less than their transposing costs. */
+FB_SPECIALISED bool takes_quads(fb_geometry g, int64_t m) { return !fb_has_bytes(g) || m > 1; }
 
 /* Lane j of each 128 bits of register i changes places with lane i of register j. */
-FB_SPECIALISED void transpose_quad(const void* from, int64_t spacing, __m512i to[FB_QUAD]) {
+FB_SPECIALISED void transpose_quad(__m512i quad[FB_QUAD]) {
   __m512i pairs[FB_QUAD];
   FB_UNROLL
   for (int i = 0; i < FB_QUAD; i += 2) {
-    __m512i a = _mm512_loadu_si512((const char*)from + i * spacing);
-    __m512i b = _mm512_loadu_si512((const char*)from + (i + 1) * spacing);
-    __asm__("" : "+v"(a), "+v"(b)); /* or each is loaded twice */
-    pairs[i] = _mm512_unpacklo_epi32(a, b);
-    pairs[i + 1] = _mm512_unpackhi_epi32(a, b);
+    __asm__("" : "+v"(quad[i]), "+v"(quad[i + 1])); /* or each is loaded twice */
+    pairs[i] = _mm512_unpacklo_epi32(quad[i], quad[i + 1]);
+    pairs[i + 1] = _mm512_unpackhi_epi32(quad[i], quad[i + 1]);
   }
   FB_UNROLL
   for (int i = 0; i < 2; i++) {
-    to[2 * i] = _mm512_unpacklo_epi64(pairs[i], pairs[i + 2]);
-    to[2 * i + 1] = _mm512_unpackhi_epi64(pairs[i], pairs[i + 2]);
+    quad[2 * i] = _mm512_unpacklo_epi64(pairs[i], pairs[i + 2]);
+    quad[2 * i + 1] = _mm512_unpackhi_epi64(pairs[i], pairs[i + 2]);
   }
+}
+
+/* All of a quad's nibbles, or the bytes of one half of each unit. */
+FB_SPECIALISED void load_quad(fb_geometry g, const uint8_t* codes, int half,
+                              __m512i quad[FB_QUAD]) {
+  FB_UNROLL
+  for (int i = 0; i < FB_QUAD; i++, codes += fb_code_bytes(g, STEP_UNITS)) {
+    quad[i] = _mm512_loadu_si512(codes);
+    if (!fb_has_bytes(g)) continue;
+    const __m512i more = _mm512_loadu_si512(codes + STEP_BYTES);
+    quad[i] = half ? _mm512_shuffle_i32x4(quad[i], more, 0xdd)
+                   : _mm512_shuffle_i32x4(quad[i], more, 0x88);
+  }
+  transpose_quad(quad);
 }
 
 /* Transposes a packed row of x likewise. */
@@ -30,7 +43,9 @@ static void pack_quads(int64_t units, int m, char* packed) {
   for (int64_t quad = 0; quad < units / QUAD_UNITS; quad++, packed += FB_QUAD * spacing)
     for (char* at = packed; at < packed + X_BYTES; at += STEP_BYTES) {
       __m512i registers[FB_QUAD];
-      transpose_quad(at, spacing, registers);
+      FB_UNROLL
+      for (int i = 0; i < FB_QUAD; i++) registers[i] = _mm512_load_si512(at + i * spacing);
+      transpose_quad(registers);
       FB_UNROLL
       for (int i = 0; i < FB_QUAD; i++) _mm512_store_si512(at + i * spacing, registers[i]);
     }
@@ -49,9 +64,10 @@ FB_SPECIALISED fb_vector quad_scales(fb_geometry g, const fb_stored_float* scale
 /* Adds the products of register r of one step. */
 FB_SPECIALISED void add_register(const tables* lookup, __m512i words[][FB_QUAD], int step, int r,
                                  bool fresh, const char* x, fb_words* dots, shape s) {
+  const int source = fb_has_bytes(s.geometry) ? step % 2 * 2 + r / 2 : step;
   fb_words levels[FB_FIXED_STREAMS];
   FB_UNROLL
-  for (int i = 0; i < s.streams; i++) levels[i] = (fb_words)levels_of(lookup, words[i][step], r);
+  for (int i = 0; i < s.streams; i++) levels[i] = (fb_words)levels_of(lookup, words[i][source], r);
   FB_UNROLL
   for (int row = 0; row < s.m; row++) {
     fb_words values = ((const fb_words*)(x + row * X_BYTES))[r];
@@ -80,6 +96,16 @@ FB_SPECIALISED void add_scaled(const fb_fixed_tile* t, const fb_words* dots,
   }
 }
 
+/* Where rows are cut, it has come only as far as the second-level cache. */
+FB_SPECIALISED void prefetch_next_row(const fb_fixed_tile* t, const uint8_t* codes, shape s) {
+  FB_UNROLL
+  for (int i = 0; i < s.streams; i++) {
+    FB_UNROLL
+    for (int at = 0; at < fb_code_bytes(s.geometry, STEP_UNITS); at += FB_CACHE_LINE)
+      fb_prefetch(codes + i * t->code_spacing, fb_code_bytes(s.geometry, t->w.units) + at);
+  }
+}
+
 FB_SPECIALISED void add_quad(const fb_fixed_tile* t, const tables* lookup, const uint8_t* codes,
                              int64_t ahead, const fb_stored_float* scales, const char* x,
                              fb_vector* sums, shape s) {
@@ -87,16 +113,14 @@ FB_SPECIALISED void add_quad(const fb_fixed_tile* t, const tables* lookup, const
   __m512i words[FB_FIXED_STREAMS][FB_QUAD];
   fb_words dots[FB_FIXED_STREAMS * FB_FIXED_ROWS];
   FB_UNROLL
-  for (int i = 0; i < s.streams; i++)
-    transpose_quad(codes + i * t->code_spacing, STEP_BYTES, words[i]);
-  FB_UNROLL
-  for (int step = 0; step < FB_QUAD; step++, codes += STEP_BYTES, x += s.m * X_BYTES) {
-    prefetch_step(t, codes, ahead, s);
-    /* When rows are cut, the next row's part is fetched from the second-level cache. */
+  for (int step = 0; step < FB_QUAD; step++, x += s.m * X_BYTES) {
     FB_UNROLL
     for (int i = 0; i < s.streams; i++)
-      if (s.m > FB_FIXED_FEWEST)
-        fb_prefetch(codes + i * t->code_spacing, fb_code_bytes(s.geometry, t->w.units));
+      if (step % (FB_QUAD >> fb_has_bytes(s.geometry)) == 0)
+        load_quad(s.geometry, codes + i * t->code_spacing, step / 2, words[i]);
+    const uint8_t* lines = codes + fb_code_bytes(s.geometry, step * STEP_UNITS);
+    prefetch_step(t, lines, ahead, s);
+    if (s.m > FB_FIXED_FEWEST) prefetch_next_row(t, lines, s);
     FB_UNROLL
     for (int r = 0; r < 4; r++)
       add_register(lookup, words, step, r, !r && step % steps_per_scale == 0, x, dots, s);

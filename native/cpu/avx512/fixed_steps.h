@@ -62,33 +62,28 @@ FB_SPECIALISED __m512i load_codes(const uint8_t* codes, int64_t bytes) {
                      : _mm512_maskz_loadu_epi64((__mmask8)((1 << fb_max(bytes, 0) / 8) - 1), codes);
 }
 
-/* Register r of the levels of nibbles. */
-FB_SPECIALISED __m512i levels_of(const tables* t, __m512i words, int r) {
-  return _mm512_permutexvar_epi16(r == 1 ? words : _mm512_srli_epi16(words, 4 * (r ^ 1)),
-                                  t->levels);
+/* Register r of the levels. Nibbles give four from one register of codes, and bytes two. */
+FB_SPECIALISED __m512i levels_of(const tables* t, __m512i codes, int r) {
+  if (!fb_has_bytes(t->geometry))
+    return _mm512_permutexvar_epi16(r == 1 ? codes : _mm512_srli_epi16(codes, 4 * (r ^ 1)),
+                                    t->levels);
+  if (t->geometry == FB_UNSIGNED_32)
+    return r % 2 ? _mm512_srli_epi16(codes, 8) : _mm512_and_si512(codes, _mm512_set1_epi16(255));
+  return r % 2 ? _mm512_srai_epi16(codes, 8) : _mm512_maddubs_epi16(_mm512_set1_epi16(1), codes);
 }
 
 FB_SPECIALISED weights decode_step(const tables* t, const uint8_t* codes,
                                    const fb_stored_float* scales, int units) {
   const int64_t bytes = fb_code_bytes(t->geometry, units);
-  const __m512i words = load_codes(codes, bytes);
-  if (!fb_has_bytes(t->geometry))
-    return (weights){{levels_of(t, words, 0), levels_of(t, words, 1), levels_of(t, words, 2),
-                      levels_of(t, words, 3)},
-                     step_scales(t, scales, units)};
-  const __m512i more = load_codes(codes + 64, bytes - 64);
-  const bool is_signed = t->geometry != FB_UNSIGNED_32;
-  weights w;
-  w.scales = step_scales(t, scales, units);
-  FB_UNROLL
-  for (uint32_t i = 0; i < 2; i++) {
-    const __m512i fours =
-        _mm512_permutex2var_epi32(words, (__m512i)(fb_vcount_from(0) * 2 + i), more);
-    w.levels[2 * i] = is_signed ? _mm512_maddubs_epi16(_mm512_set1_epi16(1), fours)
-                                : _mm512_and_si512(fours, _mm512_set1_epi16(255));
-    w.levels[2 * i + 1] = is_signed ? _mm512_srai_epi16(fours, 8) : _mm512_srli_epi16(fours, 8);
+  __m512i first = load_codes(codes, bytes), second = first;
+  if (fb_has_bytes(t->geometry)) {
+    const __m512i more = load_codes(codes + 64, bytes - 64);
+    second = _mm512_permutex2var_epi32(first, (__m512i)(fb_vcount_from(0) * 2 + 1), more);
+    first = _mm512_permutex2var_epi32(first, (__m512i)(fb_vcount_from(0) * 2), more);
   }
-  return w;
+  return (weights){{levels_of(t, first, 0), levels_of(t, first, 1), levels_of(t, second, 2),
+                    levels_of(t, second, 3)},
+                   step_scales(t, scales, units)};
 }
 
 FB_SPECIALISED fb_words products(fb_words a, fb_words b) {

@@ -119,14 +119,14 @@ FB_SPECIALISED void prefetch_step(const fb_fixed_tile* t, const uint8_t* codes, 
 #include QUADS
 #else
 #define QUAD_SAVING 0
-#define takes_quads(g) false
+#define takes_quads(g, m) false
 #define pack_quads(...) (void)0
 #define add_quad(...) (void)0
 #endif
 
 static bool pack(const fb_fixed_format* format, const void* x, int64_t units, int m, char* packed,
                  float* sums, fb_dtype dtype) {
-  const bool quads = takes_quads(format->geometry) && units >= QUAD_UNITS;
+  const bool quads = takes_quads(format->geometry, m) && units >= QUAD_UNITS;
   if (!FB_WITH_DTYPE(dtype, pack_as, format, x, units, m, packed, sums, quads)) return false;
   if (quads) pack_quads(units, m, packed);
   return true;
@@ -186,7 +186,7 @@ FB_SPECIALISED void multiply_as(const fb_fixed_tile t, shape s) {
       sums[i] =
           t.fresh ? fb_vset(0) : fb_vload(t.partial, partial_at(s, i) + row * FB_LANES, FB_FLOAT32);
     int64_t unit = 0;
-    for (; takes_quads(g) && unit + QUAD_UNITS <= t.units; unit += QUAD_UNITS) {
+    for (; takes_quads(g, s.m) && unit + QUAD_UNITS <= t.units; unit += QUAD_UNITS) {
       add_quad(&t, &lookup, codes, ahead, scales, x, sums, s);
       codes += fb_code_bytes(g, QUAD_UNITS);
       scales += fb_scale_count(g, QUAD_UNITS);
@@ -255,8 +255,9 @@ static void reduce(const float* partial, int64_t count, float* sums) {
 #endif
 
 static double nanoseconds(fb_geometry g, int64_t units, int64_t m) {
-  const int64_t in_quads = takes_quads(g) ? units & -QUAD_UNITS : 0;
-  const double saved = (double)in_quads * QUAD_SAVING * (fb_has_halves(g) ? 0.75 : 1);
+  const int64_t in_quads = takes_quads(g, m) ? units & -QUAD_UNITS : 0;
+  const double saved =
+      (double)in_quads * QUAD_SAVING * (fb_has_halves(g) || fb_has_bytes(g) ? 0.75 : 1);
   return (double)(units * fb_ceil_div(m, FB_FIXED_ROWS)) * DECODE_NANOSECONDS +
          (double)m * ((double)units * ROW_NANOSECONDS - saved);
 }
