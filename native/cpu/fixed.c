@@ -170,15 +170,15 @@ static bool supports(const fb_problem* p) {
   return p->product == FB_LINEAR && !p->exact && fb_fixed_of(p->target, p->weight, FB_LINEAR);
 }
 
-static double cost_with(const fb_problem* p, const fb_fixed_kernels* kernels) {
+static double cost_with(const fb_problem* p, const fb_fixed_kernels* kernels, fb_geometry g) {
   const double m = (double)p->m, units = (double)p->inputs / FB_UNIT;
   const double memory = MEMORY_NANOSECONDS * (fb_is_4bit(p->weight) ? 1 : 2);
-  const double work = kernels->nanoseconds(fb_geometry_of(p->weight), p->inputs / FB_UNIT, p->m);
+  const double work = kernels->nanoseconds(g, p->inputs / FB_UNIT, p->m);
   return (double)p->outputs * (fmax(work, units * memory) + m * OUTPUT_NANOSECONDS);
 }
 
 static double cost(const fb_problem* p) {
-  return cost_with(p, fb_fixed_of(p->target, p->weight, FB_LINEAR));
+  return cost_with(p, fb_fixed_of(p->target, p->weight, FB_LINEAR), fb_geometry_of(p->weight));
 }
 
 /* With the fewest rows, loaded scales should stay in the first-level cache. Fewer at a time would
@@ -212,8 +212,8 @@ static fb_status run(const fb_problem* p) {
       (size_t)(job.streams * fb_min(job.loaded_rows, p->outputs) * job.scales + FB_SCALE_SLACK) *
       2 * sizeof(float);
   if (status == FB_OK && !job.unsuitable)
-    status = fb_parallel(items, cost_with(p, job.kernels) / (double)items, sizeof(buffers) + scales,
-                         multiply_items, &job);
+    status = fb_parallel(items, cost_with(p, job.kernels, job.format.geometry) / (double)items,
+                         sizeof(buffers) + scales, multiply_items, &job);
   fb_free_aligned(x);
   return job.unsuitable ? fb_multiply_in_float32(p) : status;
 }

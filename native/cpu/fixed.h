@@ -2,7 +2,8 @@
  *
  * A step is four registers of 16-bit levels, and each 128 bits of them are one unit. x is rounded
  * per unit and stored, for each step and then each row of a tile, as four registers of integers in
- * the order in which the kernel decodes weights, and one register of float32 scales.
+ * the order in which the kernel decodes weights, and one register of float32 scales. Kernels that
+ * take four steps at once transpose those registers (avx512/fixed_quads.h).
  *
  * Zero points and mins stay out of that loop. They become an offset for each scale, which meets the
  * sum of those elements of x as they were rounded: so the two terms cancel where they should. */

@@ -96,16 +96,6 @@ FB_SPECIALISED void add_scaled(const fb_fixed_tile* t, const fb_words* dots,
   }
 }
 
-/* Where rows are cut, it has come only as far as the second-level cache. */
-FB_SPECIALISED void prefetch_next_row(const fb_fixed_tile* t, const uint8_t* codes, shape s) {
-  FB_UNROLL
-  for (int i = 0; i < s.streams; i++) {
-    FB_UNROLL
-    for (int at = 0; at < fb_code_bytes(s.geometry, STEP_UNITS); at += FB_CACHE_LINE)
-      fb_prefetch(codes + i * t->code_spacing, fb_code_bytes(s.geometry, t->w.units) + at);
-  }
-}
-
 FB_SPECIALISED void add_quad(const fb_fixed_tile* t, const tables* lookup, const uint8_t* codes,
                              int64_t ahead, const fb_stored_float* scales, const char* x,
                              fb_vector* sums, shape s) {
@@ -119,8 +109,10 @@ FB_SPECIALISED void add_quad(const fb_fixed_tile* t, const tables* lookup, const
       if (step % (FB_QUAD >> fb_has_bytes(s.geometry)) == 0)
         load_quad(s.geometry, codes + i * t->code_spacing, step / 2, words[i]);
     const uint8_t* lines = codes + fb_code_bytes(s.geometry, step * STEP_UNITS);
-    prefetch_step(t, lines, ahead, s);
-    if (s.m > FB_FIXED_FEWEST) prefetch_next_row(t, lines, s);
+    prefetch_step(t, lines, ahead, s.m <= FB_FIXED_FEWEST, s);
+    /* Where rows are cut, the next one has come only as far as the second-level cache. */
+    if (s.m > FB_FIXED_FEWEST)
+      prefetch_step(t, lines, fb_code_bytes(s.geometry, t->w.units), true, s);
     FB_UNROLL
     for (int r = 0; r < 4; r++)
       add_register(lookup, words, step, r, !r && step % steps_per_scale == 0, x, dots, s);

@@ -103,12 +103,12 @@ typedef struct shape {
 FB_SPECIALISED int partial_at(shape s, int i) { return i * (FB_FIXED_BAND / s.streams) * FB_LANES; }
 
 FB_SPECIALISED void prefetch_step(const fb_fixed_tile* t, const uint8_t* codes, int64_t ahead,
-                                  shape s) {
+                                  bool to_first_level, shape s) {
   FB_UNROLL
   for (int i = 0; i < s.streams; i++) {
     FB_UNROLL
     for (int at = 0; at < fb_code_bytes(s.geometry, STEP_UNITS); at += FB_CACHE_LINE)
-      if (s.m <= FB_FIXED_FEWEST)
+      if (to_first_level)
         fb_prefetch(codes + i * t->code_spacing, ahead + at);
       else
         fb_prefetch_far(codes + i * t->code_spacing, ahead + at);
@@ -136,7 +136,7 @@ FB_SPECIALISED void add_step(const fb_fixed_tile* t, const tables* lookup, const
                              int64_t ahead, const fb_stored_float* scales, int units, const char* x,
                              fb_vector* sums, shape s) {
   weights w[FB_FIXED_STREAMS];
-  prefetch_step(t, codes, ahead, s);
+  prefetch_step(t, codes, ahead, s.m <= FB_FIXED_FEWEST, s);
   FB_UNROLL
   for (int i = 0; i < s.streams; i++)
     w[i] = decode_step(lookup, codes + i * t->code_spacing, scales + i * t->scale_spacing, units);

@@ -4,10 +4,9 @@
  * meets it. With two scales to a unit, the other lanes are those of its second half.
  *
  * A pair of levels is broadcast against a register of rows of x, so a lane sums a whole unit before
- * it is scaled, where the few-row kernels sum a quarter. That needs no more than a multiply and an
- * add for each sixteen or thirty-two products. The including file supplies:
- *   PANELS, TILE_SIZE (registers of sums), WORD_NANOSECONDS, products(a, b), add_products(sum, a,
- * b) */
+ * it is scaled, where a single few-row step sums a quarter. That needs no more than a multiply and
+ * an add for each sixteen or thirty-two products. The including file supplies: PANELS, TILE_SIZE
+ * (registers of sums), WORD_NANOSECONDS, products(a, b), add_products(sum, a, b) */
 #include "cpu/panel.h"
 
 #ifdef __AVX512F__
