@@ -167,7 +167,9 @@ struct Dense {
     const int64_t rows = plan->dtype == FB_FLOAT32 ? fb_max(plan->m, 48) : plan->m;
     const double multiplying = weights * rows / (rate * device.processors) / kClocksPerMicrosecond;
     const double decoded = memory_time(plan, fb_dtype_bytes(plan->dtype) * weights);
-    return 3 * kLaunch + weight_time(plan) + decoded + overlapped(multiplying, decoded);
+    const double decoding =
+        (weight_time(plan) + decoded) * (fb_is_flat_4bit(plan->weight) ? 1 : 1.3);
+    return 3 * kLaunch + decoding + overlapped(multiplying, decoded);
   }
 };
 
@@ -263,6 +265,20 @@ struct MmaRows {
   }
 };
 
+struct MmaColumns {
+  static bool supports(const fb_plan* plan) {
+    using namespace mma_columns;
+    const Device& device = device_of(plan->target);
+    return plan->product == FB_MATMUL && !plan->groups && may_round_weights(plan) &&
+           geometry(plan) == kBlock4 && fb_plan_inputs(plan) % kPiece == 0 && device.code >= 80 &&
+           device.shared_bytes >= kSharedBytes && grid_fits(plan, kOutputs, kRows);
+  }
+  static double cost(fb_plan* plan) {
+    using namespace mma_columns;
+    return tiles_cost(plan, kRows, kOutputs, kDepth, 2000, 0, 0.25);
+  }
+};
+
 template <int kRows>
 struct MmaRing {
   static bool supports(const fb_plan* plan) {
@@ -281,17 +297,19 @@ struct MmaRing {
 };
 
 #if FB_WITH_WGMMA
-template <int kRows>
+template <int kRows, int kOutputs = wgmma_tiles::kSheet>
 struct WgmmaTiles {
   static wgmma_tiles::Box box(const fb_plan* plan) {
-    return wgmma_tiles::box_of(kRows, plan->product == FB_MATMUL);
+    using namespace wgmma_tiles;
+    if (plan->product == FB_MATMUL) return kOutputs == kSheet ? kTall : kWide;
+    return kOutputs == kSheet ? kLinear : kLong;
   }
-  static int tile_outputs(const fb_plan* plan) { return sheets(box(plan)) * wgmma_tiles::kSheet; }
   static bool supports(const fb_plan* plan) {
     return may_round_weights(plan) && geometry(plan) != kNoGeometry &&
-           wgmma_tiles::has_tile(geometry(plan), kRows, plan->product == FB_MATMUL) &&
+           box_outputs(box(plan)) == kOutputs &&
+           wgmma_tiles::has_tile(geometry(plan), kRows, box(plan)) &&
            device_of(plan->target).has_wgmma && fb_plan_inputs(plan) % kPiece == 0 &&
-           grid_fits(plan, tile_outputs(plan), kRows);
+           grid_fits(plan, kOutputs, kRows);
   }
   // Of one launch, for this many tiles of outputs.
   static double time(const fb_plan* plan, int64_t tiles, int cluster, int splits) {
@@ -299,14 +317,21 @@ struct WgmmaTiles {
     const int resident = resident_blocks(plan->target, cluster);
     if (!resident) return HUGE_VAL;
     // What the block geometries add to decoding. A large tile's wgmma hides some of it.
-    const double scaling = geometry(plan) == kFlat4 ? 0 : kRows > 128 ? 250 : 500;
-    const double decoding = 900 + scaling + (box(plan) == kTall ? 250 : 0);
-    const double stage_clocks = decoding + 8.5 * kRows + 1.4 * std::max(kRows - 128, 0);
+    const double scaling = geometry(plan) == kFlat4            ? 0
+                           : kRows > 128 || box(plan) == kLong ? 250
+                                                               : 500;
+    // A tall box has twice the rows to fetch scales for, and mins are twice the parts.
+    const double turning = box(plan) != kTall ? 0 : plan->weight->format.mins ? 1000 : 350;
+    const double multiplying = 8.5 * kRows + 1.4 * std::max(kRows - 128, 0);
+    const double stage_clocks =
+        (900 + scaling + turning + multiplying) * (box(plan) == kLong ? 1.45 : 1);
     const int64_t depth = grain(fb_plan_inputs(plan), kRows, box(plan)) * kUnit;
     const int64_t steps = fb_ceil_div(fb_plan_inputs(plan), depth * cluster * splits) * depth;
-    const double stages = double(steps) * tile_outputs(plan) / kStageWeights;
-    const int width = sheets(box(plan));
-    const double row_adding = box(plan) == kWide ? 12 + 4 * cluster : 8;
+    const double stages = double(steps) / (stage_units(box(plan)) * kUnit);
+    const double width = double(kOutputs) / kSheet;
+    const double row_adding = box(plan) == kWide   ? 12 + 4 * cluster
+                              : box(plan) == kLong ? 10 * cluster - 12
+                                                   : 8;
     const double adding = cluster > 1 ? 1000 + row_adding * fb_min(plan->m, kRows) : 0;
     const double clocks = 1750 + 19 * width * kRows + adding + stages * stage_clocks;
     // Busy processors share L2 and a power limit.
@@ -314,18 +339,19 @@ struct WgmmaTiles {
     const double crowding =
         1 + 0.28 * std::min(1.0, 1.0 * blocks / device_of(plan->target).processors);
     const double work = fb_ceil_div(blocks, resident) * clocks * crowding / kClocksPerMicrosecond;
-    const double share = double(tiles) / fb_ceil_div(fb_plan_outputs(plan), tile_outputs(plan));
+    const double share = double(tiles) / fb_ceil_div(fb_plan_outputs(plan), kOutputs);
     return kOverlappedLaunch + overlapped(work, share * weight_time(plan));
   }
   static double cost(fb_plan* plan) {
     using namespace wgmma_tiles;
-    const int outputs = tile_outputs(plan), processors = device_of(plan->target).processors;
-    const int64_t tiles = fb_ceil_div(fb_plan_outputs(plan), outputs),
+    const int processors = device_of(plan->target).processors;
+    const int64_t tiles = fb_ceil_div(fb_plan_outputs(plan), kOutputs),
                   slots = slot_count(plan, kRows);
-    const int most = most_splits(plan, outputs, kRows, kStageWeights / outputs, 16);
-    // Whole waves may go unsplit, so that only a last, part-filled one pays for splitting.
+    const int most = most_splits(plan, kOutputs, kRows, stage_units(box(plan)) * kUnit, 16);
+    // Whole waves may go unsplit, so that only a last, part-filled one pays for splitting. A long
+    // box has too many sums to share for that.
     const int64_t in_whole_waves =
-        plan->groups ? 0 : tiles * slots / processors * processors / slots;
+        plan->groups || box(plan) == kLong ? 0 : tiles * slots / processors * processors / slots;
     // Workspace only serves to fill one wave, and is written four sums at a time.
     const int64_t most_in_workspace =
         fb_plan_outputs(plan) % 4 ? 1
@@ -333,7 +359,11 @@ struct WgmmaTiles {
     const double partial_bytes = double(plan->m) * fb_plan_outputs(plan) * sizeof(float);
     Best best = {plan};
     auto offer = [&](double estimate, int cluster, int splits, int64_t unsplit) {
-      if (!best.offer(estimate, kRows, outputs, splits)) return;
+      if (!best.offer(estimate, kRows, kOutputs, splits)) return;
+      // Pairs only pay over several waves, and only in a launch that does not split.
+      const int64_t alone = cluster > 1 ? unsplit : splits > 1 ? 0 : tiles;
+      plan->tuning[kPaired] =
+          may_pair(kRows) && !plan->groups && alone % 2 == 0 && alone * slots > processors;
       plan->tuning[kCluster] = cluster, plan->tuning[kUnsplitTiles] = int(unsplit);
       plan->workspace_bytes = splits > 1 ? int64_t(partial_bytes) * splits : 0;
     };
@@ -367,6 +397,7 @@ const fb_kernel kernels[] = {
 #ifndef FB_HIP
     row<MmaRows<8>>("mma_rows_8", mma_rows::run),
     row<MmaRows<16>>("mma_rows_16", mma_rows::run),
+    row<MmaColumns>("mma_columns_4", mma_columns::run),
     row<MmaRing<32>>("mma_ring_32", mma_ring::run),
     row<MmaRing<64>>("mma_ring_64", mma_ring::run),
     row<MmaTiles<32>>("mma_tiles_32", mma_tiles::run),
@@ -381,6 +412,11 @@ const fb_kernel kernels[] = {
     row<WgmmaTiles<192>>("wgmma_tiles_192", wgmma_tiles::run),
     row<WgmmaTiles<208>>("wgmma_tiles_208", wgmma_tiles::run),
     row<WgmmaTiles<256>>("wgmma_tiles_256", wgmma_tiles::run),
+    row<WgmmaTiles<128, 192>>("wgmma_long_128", wgmma_tiles::run),
+    row<WgmmaTiles<16, 256>>("wgmma_wide_16", wgmma_tiles::run),
+    row<WgmmaTiles<32, 256>>("wgmma_wide_32", wgmma_tiles::run),
+    row<WgmmaTiles<64, 256>>("wgmma_wide_64", wgmma_tiles::run),
+    row<WgmmaTiles<128, 256>>("wgmma_wide_128", wgmma_tiles::run),
 #endif
 #endif
     row<Dense>("decode_then_dense", nullptr),

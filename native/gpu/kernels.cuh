@@ -6,7 +6,7 @@
 namespace fb {
 
 // What a cost function leaves in the plan for its launcher.
-enum Tuning { kTileRows, kTileOutputs, kSplits, kWarps, kUnsplitTiles, kCluster };
+enum Tuning { kTileRows, kTileOutputs, kSplits, kWarps, kUnsplitTiles, kCluster, kPaired };
 
 using Launcher = fb_status(const fb_context*, const fb_plan*, const fb_operands*);
 
@@ -81,6 +81,16 @@ Launcher run;  // tiles of 8 or 16 rows
 bool joins(const fb_plan* plan);
 }  // namespace mma_rows
 
+namespace mma_columns {
+constexpr int kRows = 4;
+constexpr int kOutputs = 512;
+constexpr int kWarps = 16;
+constexpr int kDepth = 8 * kWarps;
+// The table, and two steps of codes.
+constexpr int kSharedBytes = kTablesBytes<kBlock4> + kDepth * kOutputs;
+Launcher run;
+}  // namespace mma_columns
+
 namespace mma_ring {
 constexpr int kOutputs = 128;
 constexpr int kDepth = 128;
@@ -95,34 +105,42 @@ Launcher run;  // tiles of 32 or 64 rows
 }  // namespace mma_ring
 
 namespace wgmma_tiles {
-// A stage is a box of the weight, in one of these shapes. `matmul` needs a scale for each step of
-// the sum. In a wide box each one that a lane reads serves twice the outputs, if their sums fit.
+// A stage is a box of the weight, in one of these shapes.
 enum Box {
   kLinear,  // 128 rows, which are outputs, by 256 columns
-  kWide,    // 128 rows by 256 columns, which are outputs
-  kTall     // 256 rows by 128 columns, which are outputs
+  kLong,    // 192 such rows: a third warpgroup shares x, and some sizes fill the SMs better
+  kTall,    // for `matmul`: 256 rows by 128 columns, which are outputs
+  kWide     // 128 rows by 256 such columns: a lane's scales serve twice the outputs
 };
-constexpr Box box_of(int rows, bool transposed) {
-  return !transposed ? kLinear : rows <= 128 ? kWide : kTall;
-}
 constexpr int kSheet = 128;  // outputs
-constexpr int kStageWeights = 128 * 256;
-__host__ __device__ constexpr int sheets(Box box) { return box == kWide ? 2 : 1; }
+constexpr int kTurns = 4;    // in which a warp takes a stage
+__host__ __device__ constexpr bool is_transposed(Box box) { return box == kTall || box == kWide; }
+__host__ __device__ constexpr int box_outputs(Box box) {
+  return box == kWide ? 2 * kSheet : box == kLong ? 3 * kSheet / 2 : kSheet;
+}
+// Sets of sums that a lane holds.
+__host__ __device__ constexpr int sheets(Box box) { return box_outputs(box) / kSheet; }
+// Units of the sum in a stage.
+__host__ __device__ constexpr int stage_units(Box box) { return kTurns / sheets(box); }
 // Small tiles wait on decoding rather than on wgmma, so two teams take alternate units of the sum.
 __host__ __device__ constexpr int teams(int rows, Box box) {
-  return rows * sheets(box) <= 64 ? 2 : 1;
+  return rows * box_outputs(box) <= 64 * kSheet ? 2 : 1;
 }
 // The units in which a sum is shared out: whole stages where that keeps scales aligned.
 constexpr int grain(int64_t inputs, int rows, Box box) {
-  constexpr int kDepth = kStageWeights / kSheet;
   if (box == kWide) return teams(rows, box);
-  return box == kLinear && inputs % kDepth == 0 ? kDepth / kUnit : kDepth / kUnit / 2;
+  return box != kTall && inputs % (kTurns * kUnit) == 0 ? kTurns : kTurns / 2;
 }
 constexpr int kLargestCluster = 8;
-// Tiles of 16, 32, 64, 128 or 256 rows, and for kFlat4 also 192. Its `linear` has 104 and 208 too,
-// a fifth of 512 and of 1024, for weights whose tiles would else leave a third of the SMs idle.
-constexpr bool has_tile(Geometry geometry, int rows, bool transposed) {
-  if (rows == 104 || rows == 208) return geometry == kFlat4 && !transposed;
+// Two blocks that share each copy of x take far less from L2, which saves power at its limit.
+__host__ __device__ constexpr bool may_pair(int rows) { return rows == 256; }
+// kFlat4's `linear` has 104 and 208 rows too, a fifth of 512 and of 1024, for weights whose tiles
+// would else leave a third of the SMs idle.
+constexpr bool has_tile(Geometry geometry, int rows, Box box) {
+  if (box == kLong) return rows == 128;
+  if (box == kWide) return rows <= 128 && rows != 104;
+  if (rows == 104 || rows == 208) return geometry == kFlat4 && box == kLinear;
+  if (box == kTall && rows < (geometry == kFlat4 ? 64 : 128)) return false;
   return geometry == kFlat4 || rows != 192;
 }
 Launcher run, run_block4, run_block8;

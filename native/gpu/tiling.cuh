@@ -122,8 +122,8 @@ struct Tiling {
 
   unsigned blocks() const { return tiles * slots * splits; }
 
-  FB_DEVICE Place place() const {
-    const uint32_t index = blockIdx.x / splits, split = blockIdx.x % splits;
+  FB_DEVICE Place place(uint32_t block = blockIdx.x) const {
+    const uint32_t index = block / splits, split = block % splits;
     if (slots == 1) return {index, 0, split};
     const uint32_t band = index / tiles / kBand * kBand, within = index - band * tiles;
     const uint32_t width = min(kBand, slots - band);

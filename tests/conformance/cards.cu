@@ -13,6 +13,7 @@ const Device& device_of(int32_t) { return shown; }
 NEVER_RUN(fma_rows::run)
 NEVER_RUN(fma_tiles::run)
 NEVER_RUN(mma_rows::run)
+NEVER_RUN(mma_columns::run)
 NEVER_RUN(mma_ring::run)
 NEVER_RUN(mma_tiles::run)
 NEVER_RUN(wgmma_tiles::run)

@@ -43,6 +43,7 @@ SINCE_AMPERE = [name for name, card in CARDS.items() if card.capability >= 80]
 GEFORCE = [name for name in CARDS if name.startswith("RTX")]
 # Of Llama 3's 8B and 70B, as (N, K).
 LAYERS = [(4096, 4096), (14336, 4096), (4096, 14336), (8192, 8192), (28672, 8192), (8192, 28672)]
+PAIRED = 6  # kPaired, of the tunings in kernels.cuh
 
 
 @pytest.fixture(scope="module")
@@ -89,10 +90,10 @@ def families(plan):
 @pytest.mark.parametrize("format", ["nf4", "gptq", "fp8"])
 @pytest.mark.parametrize("card", SINCE_AMPERE)
 def test_each_kernel_gets_the_rows_that_it_is_for(families, card, format):
-    tiled = "wgmma_tiles" if card == "H100" else "mma_ring"
+    tiled = {"wgmma_tiles", "wgmma_long"} if card == "H100" else {"mma_ring"}
     assert families(card, 1, 4, format=format, dense=True) == {"mma_rows"}
-    assert families(card, 16, 32, 64, 128, format=format) <= {"mma_rows", tiled}
-    assert families(card, 256, 512, 4096, format=format) == {tiled}
+    assert families(card, 16, 32, 64, 128, format=format) <= {"mma_rows", *tiled}
+    assert families(card, 256, 512, 4096, format=format) <= tiled
     assert "decode_then_dense" not in families(card, 16, 64, format=format, dense=True)
     if card != "H100":
         assert families(card, 4096, format=format, dense=True) == {"decode_then_dense"}
@@ -110,9 +111,35 @@ def test_a_long_sum_with_few_outputs_is_split_through_workspace_too(plan, format
     """Clusters alone would leave a tenth or more of an H100 idle."""
     for shape, backward in ((4096, 14336), False), ((14336, 4096), True):
         split = plan("H100", shape, 32, format=format, backward=backward)
-        assert split.kernel == "wgmma_tiles_32"
+        assert split.kernel == ("wgmma_wide_32" if backward else "wgmma_tiles_32")
         assert split.workspace_bytes > 0
     assert plan("H100", (14336, 4096), 32, format=format).workspace_bytes == 0
+
+
+@pytest.mark.parametrize("format", ["gptq", "mxfp4", "nvfp4", "q4_k"])
+@pytest.mark.parametrize("card", SINCE_AMPERE)
+def test_one_row_backward_has_a_kernel_of_its_own(families, card, format):
+    assert families(card, 1, format=format, backward=True) == {"mma_columns"}
+    assert "mma_columns" not in families(card, 64, 512, format=format, backward=True)
+
+
+@pytest.mark.parametrize("format", ["nf4", "mxfp4"])
+def test_a_tiles_outputs_are_chosen_to_fill_an_h100(plan, format):
+    assert plan("H100", (5760, 2880), 512, format=format).kernel == "wgmma_long_128"
+    assert plan("H100", LAYERS[0], 256, format=format, backward=True).kernel == "wgmma_tiles_128"
+    assert plan("H100", LAYERS[1], 64, format=format, backward=True).kernel == "wgmma_wide_64"
+
+
+def test_blocks_pair_up_over_several_waves_of_an_even_number_of_tiles(plan):
+    def is_paired(shape, m, **options):
+        return plan("H100", shape, m, kernel="wgmma_tiles_256", **options).struct.tuning[PAIRED]
+
+    assert is_paired(LAYERS[1], 2048)
+    assert not is_paired(LAYERS[1], 256)
+    assert not is_paired((33 * 128, 4096), 2048)
+    # The conformance cases that are meant to pair.
+    assert is_paired((7160, 512), 1200)
+    assert is_paired((328, 7168), 1200, backward=True)
 
 
 def test_cards_before_ampere(families):

@@ -66,7 +66,8 @@ def _gpu_has(kernel):
     capability = cuda.driver().gpus[0].capability
     if "wgmma" in kernel:
         return capability == 90
-    return capability >= (80 if kernel.startswith("mma_r") else 75 if "mma" in kernel else 0)
+    since_ampere = kernel.startswith(("mma_rows", "mma_columns", "mma_ring"))
+    return capability >= (80 if since_ampere else 75 if "mma" in kernel else 0)
 
 
 def _require_that_it_ran(place, kernel, count):

@@ -89,6 +89,13 @@ def _cases():
     for m, format in (3, "nf4"), (50, "q4_k"), (100, "block_fp8"):
         yield Case(m, 260, 14336, format=format, bias="bfloat16")
         yield Case(m, 14344, 256, format=format, backward=True)
+    # Several waves of tiles, whose blocks then share x in pairs.
+    for format in "nf4", "q4_k", "block_fp8":
+        yield Case(1200, 7160, 512, format=format, bias="bfloat16")
+        yield Case(1200, 328, 7168, "float16", format, backward=True)
+    # A few rows backward, with a last tile that is nearly empty, and sums of one step to many.
+    for m, n, format in (1, 4104, "gptq"), (2, 72, "mxfp4"), (4, 1000, "nvfp4"), (7, 264, "gptq"):
+        yield Case(m, n, 1152, "float16" if m % 2 else "bfloat16", format, backward=True)
     # Every other format, with random codes and scales. Each meets a few of the shapes.
     for name in format_cases.FORMATS:
         if name in reference.FORMATS:

@@ -96,7 +96,7 @@ class FactorLoader {
  public:
   template <class Place>
   FB_DEVICE void start(const BlockFormat& f, const BlockParts& parts, Place place) {
-    fetch(f.recipe, parts, place);
+    fetch<false>(f.recipe, parts, place);
   }
 
   // Decodes the units that were asked for last, and asks for the next.
@@ -105,11 +105,11 @@ class FactorLoader {
                          uint32_t (&cells)[kCount][kCells]) {
     if constexpr (kUsual == usual_recipes(kGeometry)) {
       decode<T, false>(f.recipe, f, parts, cells);
-      fetch(f.recipe, parts, next);
+      fetch<false>(f.recipe, parts, next);
     } else if (f.usual == kUsual) {
       constexpr Recipe kRecipe = usual_recipe(kGeometry, kUsual);
       decode<T, true>(kRecipe, f, parts, cells);
-      fetch(kRecipe, parts, next);
+      fetch<true>(kRecipe, parts, next);
     } else {
       advance<T, kUsual + 1>(f, parts, next, cells);
     }
@@ -122,7 +122,7 @@ class FactorLoader {
     uint32_t indices;  // the low byte of the block's, then of the run's
   };
 
-  template <class Place>
+  template <bool kKnown, class Place>
   FB_DEVICE void fetch(const Recipe& r, const BlockParts& parts, Place place) {
 #pragma unroll
     for (int i = 0; i < kCount; i++) {
@@ -130,14 +130,16 @@ class FactorLoader {
       Unit& unit = units_[i];
       const uint32_t* scales = word_of(parts.scales, at.block, r.scale);
       unit.indices = r.nested.type ? __byte_perm(at.block, at.run, 0x40) : at.block;
-      if (r.scale.size_shift > 2)
+      const bool is_long = r.scale.size_shift > 2;
+      if (kKnown && is_long)
         load_words(scales, unit.scales, unit.extra);
       else
         unit.scales = load_word(scales);
       if (r.offsets) unit.offsets = load_word(word_of(parts.offsets, at.block, r.offset));
       if (r.nested.type) unit.nested = load_word(word_of(parts.nested_scales, at.run, r.nested));
-      if (r.nested.type && r.offsets == kMins)
-        unit.extra = load_word(word_of(parts.nested_mins, at.run, r.nested));
+      // One load for both, since a second to the same register would wait for those above.
+      if (is_long ? !kKnown : r.nested.type && r.offsets == kMins)
+        unit.extra = load_word(is_long ? scales + 1 : word_of(parts.nested_mins, at.run, r.nested));
     }
   }
 
@@ -159,6 +161,8 @@ class FactorLoader {
       };
       const uint32_t scales = aligned(unit.scales, unit.indices, r.scale),
                      offsets = aligned(unit.offsets, unit.indices, r.offset);
+      // Even a needless read of it may wait for the loads of the next unit.
+      const uint32_t more_scales = r.scale.size_shift > 2 ? unit.extra : 0;
       float scale_gain = f.scale_gain, min_gain = f.min_gain;
       if (r.nested.type) {
         scale_gain *= nested(unit.nested);
@@ -168,7 +172,7 @@ class FactorLoader {
         const float scale = r.scale.type == FB_LOOKUP
                                 ? fmaf(parts.table[r.scale.bits<kKnown>(scales, 0, cell) >> 24],
                                        scale_gain, *parts.table_offset * f.scale_gain)
-                                : r.scale.decode<kKnown>(scales, unit.extra, cell) * scale_gain;
+                                : r.scale.decode<kKnown>(scales, more_scales, cell) * scale_gain;
         float offset = f.center * scale;
         if (r.offsets)
           offset = fmaf(r.offset.decode<kKnown>(offsets, 0, cell),

@@ -44,6 +44,11 @@ FB_DEVICE void barrier_arrive(uint32_t barrier) {
   asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
 }
 
+// At a barrier of this block, or of another in the cluster.
+FB_DEVICE void barrier_arrive_in_cluster(uint32_t barrier) {
+  asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(barrier) : "memory");
+}
+
 // Arrives, and holds the phase open until copies of `bytes` in all have landed.
 FB_DEVICE void barrier_expect(uint32_t barrier, int bytes) {
   asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes)
@@ -66,6 +71,16 @@ FB_DEVICE void copy_box(uint32_t shared, const CUtensorMap* map, int row, int by
       "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes "
       "[%0], [%1, {%2, %3}], [%4];" ::"r"(shared),
       "l"(map), "r"(byte), "r"(row), "r"(barrier)
+      : "memory");
+}
+
+// To the same place, and the same barrier, in each block of the cluster whose bit is set.
+FB_DEVICE void copy_box(uint32_t shared, const CUtensorMap* map, int row, int byte,
+                        uint32_t barrier, uint16_t blocks) {
+  asm volatile(
+      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      ".multicast::cluster [%0], [%1, {%2, %3}], [%4], %5;" ::"r"(shared),
+      "l"(map), "r"(byte), "r"(row), "r"(barrier), "h"(blocks)
       : "memory");
 }
 

@@ -11,41 +11,49 @@ constexpr int kLineBytes = kUnit * 2;  // of x
 
 // Deeper rings would take room from L1, which limits how many rows' scales can be on their way.
 constexpr int input_stages(Geometry geometry, int rows, Box box) {
-  if (box != kLinear) return rows < 64 ? 8 : rows == 64 ? 6 : rows < 256 ? 4 : 3;
+  if (box == kWide) return rows < 64 ? 8 : rows == 64 ? 6 : 4;
+  if (box == kLong) return 4;
+  if (box == kTall) return rows == 64 ? 8 : rows < 256 ? 4 : 3;
   if (rows <= 64) return rows < 64 ? 16 : geometry == kBlock8 ? 6 : 8;
   return rows > 128 ? 4 : geometry == kFlat4 ? 8 : geometry == kBlock4 ? 6 : 5;
 }
 
-// kFlat4's scales, which the loading warps decode.
+// kFlat4's scales, which the loading warps decode. A word is two of 16 bits.
+template <Box kBox>
 struct LoadedScales {
-  alignas(16) uint32_t words[kMostStages][kScaleWords * kLanes];
+  static constexpr int kLaneWords = kBoxRows<kBox> * kBoxUnits<kBox> / 2 / kLanes;
+  alignas(16) uint32_t words[kMostStages][kLaneWords * kLanes];
   float nested_tables[kMostStages][FB_TABLE_LEVELS];
 };
 
-// The others'. For `matmul`, stages take turns in two buffers.
-using ColumnCells = uint32_t[2][kStageWeights / kUnit * kCells];
+// The others', of one stage of `matmul`: a unit's first cell in each row, then its second, and so
+// on. Units are padded against bank conflicts.
+template <Box kBox>
+struct ColumnCells {
+  alignas(16) uint32_t of_unit[kBoxUnits<kBox>][kCells * kBoxRows<kBox> + kLanes / kBoxUnits<kBox>];
+};
 
 template <Geometry kGeometry, int kRows, Box kBox>
 struct Shared {
   static constexpr int kTeams = teams(kRows, kBox);
-  static constexpr int kConsumers = kTeams * kTeamWarps * kLanes;
+  static constexpr int kConsumers = kTeams * kTeamWarps<kBox> * kLanes;
   static constexpr int kThreads = kConsumers + kWarpgroupThreads;
   // Of weights, each with a loading warp of its own.
   static constexpr int kStages = kGeometry == kBlock8 && kRows == 256 ? 2 : kMostStages;
   static constexpr int kInputStages = input_stages(kGeometry, kRows, kBox);
   // Of sums: a row of a sheet each.
-  static constexpr int kLines = sheets(kBox) * kRows;
+  static constexpr int kLines = (box_outputs(kBox) + kSheet - 1) / kSheet * kRows;
   // Lines that a warp finishes at once.
   static constexpr int kTogether = kLines <= 32 ? 1 : kLines <= 64 ? 2 : 4;
 
   union {
     struct {
       uint8_t pairs[kGeometry == kBlock8 ? kSwizzleAlignment : PairTable::kBytes];
-      uint8_t codes[kStages][kCodeBytes<kGeometry>];
+      uint8_t codes[kStages][kCodeBytes<kGeometry, kBox>];
       uint8_t inputs[kInputStages][kRows * kLineBytes];
-      std::conditional_t<
-          kGeometry == kFlat4, LoadedScales,
-          std::conditional_t<kBox == kLinear, WarpCells[kConsumers / kLanes], ColumnCells>>
+      std::conditional_t<kGeometry == kFlat4, LoadedScales<kBox>,
+                         std::conditional_t<is_transposed(kBox), ColumnCells<kBox>[2 * kTeams],
+                                            WarpCells[kConsumers / kLanes]>>
           scales;
     } rings;
     float sums[kLines][kSheet + 4];  // padded against bank conflicts
@@ -61,7 +69,8 @@ struct alignas(kMapAlignment) Arguments {
   Scales scales;
   Tiling tiling;
   int first_tile;
-  uint32_t cluster;        // adjacent splits that add their sums through shared memory
+  uint32_t cluster;  // adjacent splits that add their sums through shared memory
+  uint32_t paired;   // 1 if the cluster is instead two adjacent tiles, which share each copy of x
   uint32_t grain, grains;  // the sum is shared out in so many runs of `grain` units
   Levels levels;
   int unit_shift;  // from a unit's index to its block's
@@ -91,9 +100,16 @@ struct Work {
   // The weight's row (within the expert) and column at which a stage's box starts.
   template <Box kBox>
   FB_DEVICE int2 corner(int stage) const {
-    const int depth = (first_unit + stage * kStageUnits<kBox>)*kUnit;
-    return kBox == kLinear ? int2{output, depth} : int2{depth, output};
+    const int depth = (first_unit + stage * stage_units(kBox)) * kUnit;
+    return is_transposed(kBox) ? int2{depth, output} : int2{output, depth};
   }
+};
+
+// Where a warp is in that work.
+struct Step {
+  uint32_t stage;
+  int buffer;     // of the ring of weights
+  uint32_t turn;  // of the stage's four, whichever team takes them
 };
 
 #endif

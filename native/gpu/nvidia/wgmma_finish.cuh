@@ -9,6 +9,8 @@ namespace fb::wgmma_tiles {
 
 FB_DEVICE void add(float& total, float part) { total += part; }
 
+FB_DEVICE void add(float2& total, float2 part) { total = {total.x + part.x, total.y + part.y}; }
+
 FB_DEVICE void add(float4& total, float4 part) {
   total = {total.x + part.x, total.y + part.y, total.z + part.z, total.w + part.w};
 }
@@ -21,7 +23,7 @@ FB_DEVICE void share_sums(const float (&sums)[sheets(kBox)][kRows / 2],
   // Adjacent outputs of a row.
   using Piece =
       std::conditional_t<kBox == kWide, float4, std::conditional_t<kBox == kTall, float2, float>>;
-  constexpr int kPieces = kBox == kLinear ? kRows / 2 : kRows / 4;
+  constexpr int kPieces = is_transposed(kBox) ? kRows / 4 : kRows / 2;
   const int g = threadIdx.x % kLanes / 4, t = threadIdx.x % 4;
   auto piece = [&](int i) -> Piece {
     [[maybe_unused]] const int at = i / 2 * 4 + i % 2;
@@ -34,12 +36,14 @@ FB_DEVICE void share_sums(const float (&sums)[sheets(kBox)][kRows / 2],
   };
   auto place = [&](int i, int first_row) -> Piece& {
     auto* lines = shared.sums + first_row + t * 2 + i % 2;
-    if constexpr (kBox == kLinear) {
-      return lines[i / 4 * 8][threadIdx.x / kLanes % kTeamWarps * 16 + i % 4 / 2 * 8 + g];
-    } else {
+    if constexpr (is_transposed(kBox)) {
       // Against bank conflicts, rows 4 to 7 of a tall box have their pairs of outputs swapped.
-      const uint32_t output = HalfTurn<kGeometry, kBox>(0, 0).output ^ (kBox == kTall ? t & 2 : 0);
+      const uint32_t output =
+          ColumnCodes<kGeometry, kBox>::first_output() ^ (kBox == kTall ? t & 2 : 0);
       return reinterpret_cast<Piece&>(lines[output / kSheet * kRows + i / 2 * 8][output % kSheet]);
+    } else {
+      const uint32_t output = warp_in_team<kBox>() * 16 + g;
+      return lines[output / kSheet * kRows + i / 4 * 8][output % kSheet + i % 4 / 2 * 8];
     }
   };
   sync_threads(kConsumersBarrier, Memory::kConsumers);
@@ -49,7 +53,7 @@ FB_DEVICE void share_sums(const float (&sums)[sheets(kBox)][kRows / 2],
   } else {
     // Each team stores one half, then adds to the other.
     constexpr int kHalf = kPieces / 2;
-    const bool team = threadIdx.x / kLanes / kTeamWarps;
+    const bool team = threadIdx.x / kLanes / kTeamWarps<kBox>;
 #pragma unroll
     for (int i = 0; i < kHalf; i++) place(i, team * kRows / 2) = team ? piece(kHalf + i) : piece(i);
     sync_threads(kConsumersBarrier, Memory::kConsumers);
@@ -96,11 +100,14 @@ FB_DEVICE void finish(const float (&sums)[sheets(kBox)][kRows / 2],
   const int lane = threadIdx.x % kLanes, warp = threadIdx.x / kLanes, outputs = int(p.outputs);
   const bool is_partial = a.tiling.splits > a.cluster;
   const uint32_t part = is_partial ? split / a.cluster : 0, rank = split - part * a.cluster;
-  float4 bias = {};
-  if (kBox == kLinear && p.bias && !is_partial) {
-    auto at = [&](int i) { return p.bias_at(min(work.output + lane * 4 + i, outputs - 1)); };
-    bias = {at(0), at(1), at(2), at(3)};
-  }
+  constexpr bool kHasSecond = Memory::kLines > kRows;
+  auto bias_from = [&](int first) -> float4 {
+    if (is_transposed(kBox) || !p.bias || is_partial) return {};
+    auto at = [&](int i) { return p.bias_at(min(first + lane * 4 + i, outputs - 1)); };
+    return {at(0), at(1), at(2), at(3)};
+  };
+  const float4 bias = bias_from(work.output),
+               second_bias = kHasSecond ? bias_from(work.output + kSheet) : float4{};
   share_sums(sums, shared);
   if (a.cluster > 1)
     sync_cluster();
@@ -112,12 +119,13 @@ FB_DEVICE void finish(const float (&sums)[sheets(kBox)][kRows / 2],
   const int lines = Memory::kLines - kRows + work.slot.count;
 #pragma unroll 1
   for (int line = (warp * a.cluster + rank) * kTogether; line < lines; line += stride) {
-    const bool is_second = kBox == kWide && line >= kRows;
+    const bool is_second = kHasSecond && line >= kRows;
     const int first = line - is_second * kRows, col = work.output + is_second * kSheet + lane * 4;
-    if (kBox == kWide && first >= work.slot.count) continue;
+    if (kHasSecond && (first >= work.slot.count || col - work.output >= box_outputs(kBox)))
+      continue;
     float4 totals[kTogether];
 #pragma unroll
-    for (int i = 0; i < kTogether; i++) totals[i] = bias;
+    for (int i = 0; i < kTogether; i++) totals[i] = is_second ? second_bias : bias;
     add_lines(totals, &shared.sums[line][lane * 4], a.cluster);
     if (kBox == kTall && line & 4)
 #pragma unroll
@@ -136,7 +144,7 @@ FB_DEVICE void finish(const float (&sums)[sheets(kBox)][kRows / 2],
 #pragma unroll
     for (int i = 0; i < kTogether; i++)
       packed[i] = {pack_pair<T>(totals[i].x, totals[i].y), pack_pair<T>(totals[i].z, totals[i].w)};
-    if (kBox != kLinear || outputs % 4 == 0) {
+    if (is_transposed(kBox) || outputs % 4 == 0) {
 #pragma unroll
       for (int i = 0; i < kTogether; i++, y += outputs)
         if (i < rows) *reinterpret_cast<uint2*>(y) = packed[i];

@@ -1,23 +1,30 @@
 // Both products on Hopper, for weights in their stored layout and 16-bit x.
 //
 // It computes the transposed product: decoded weights are wgmma's register operand, so they never
-// return to shared memory, and x is the shared one, brought by the copy engine. A block has 128
-// or 256 outputs by 16 to 256 rows. A team of two warpgroups decodes its next turn while the last
-// is multiplied. One more warpgroup feeds them: one warp copies x, and three take turns copying
-// codes and decoding kFlat4's scales. The blocks of a cluster split the sum and add their parts in
-// order through each other's shared memory. Clusters of four or more leave some processors out, so
-// a sum may be split through workspace as well.
+// return to shared memory, and x is the shared one, brought by the copy engine. A block has 128 to
+// 256 outputs by 16 to 256 rows. A team of two or three warpgroups decodes its next turn while the
+// last is multiplied. One more warpgroup feeds them: one warp copies x, and three take turns
+// copying codes and decoding kFlat4's scales. The blocks of a cluster split the sum and add their
+// parts in order through each other's shared memory. Clusters of four or more leave some processors
+// out, so a sum may be split through workspace as well.
 #pragma once
 
 #include "gpu/nvidia/launch.cuh"
 #include "gpu/nvidia/wgmma_factors.cuh"
 #include "gpu/nvidia/wgmma_finish.cuh"
+#include "gpu/nvidia/wgmma_flat.cuh"
 #include "gpu/nvidia/wgmma_loaders.cuh"
 
 namespace fb::wgmma_tiles {
 namespace {
 
 #if FB_HOPPER
+
+template <class T, Geometry kGeometry, int kRows, Box kBox>
+using Decoder = std::conditional_t<
+    kGeometry == kFlat4, FlatDecoder<T, kRows, kBox>,
+    std::conditional_t<is_transposed(kBox), ColumnDecoder<T, kGeometry, kRows, kBox>,
+                       RowDecoder<T, kGeometry, kRows, kBox>>>;
 
 template <class T, Geometry kGeometry, int kRows, Box kBox>
 FB_DEVICE void consume(float (&sums)[sheets(kBox)][kRows / 2],
@@ -28,35 +35,35 @@ FB_DEVICE void consume(float (&sums)[sheets(kBox)][kRows / 2],
   constexpr int kJump = Memory::kTeams;
   // A unit of the sum takes a turn for each sheet, and a turn has a part of it for all the sheets.
   constexpr int kParts = sheets(kBox), kSteps = 4 / kParts;
-  const int lane = threadIdx.x % kLanes, warp = threadIdx.x / kLanes % kTeamWarps;
-  const int team = kJump == 1 ? 0 : shuffle(threadIdx.x / kLanes / kTeamWarps, 0);
-  const PairTable table(shared.rings.pairs);
+  constexpr int kMine = kTurns / kJump;
+  // Reading a turn's codes during the one before spares it a wait, but holds registers. These are
+  // the tiles that it was measured to speed up.
+  constexpr bool kAhead =
+      kGeometry == kBlock8 ? kJump == 1 : kBox == kTall || (kBox == kWide && kRows != 64);
+  const int team = kJump == 1 ? 0 : shuffle(threadIdx.x / kLanes / kTeamWarps<kBox>, 0);
   const uint64_t first_input = operand_descriptor(shared_address(shared.rings.inputs));
   uint32_t w[2][4][4];       // one set is decoded while the other is being multiplied
   if (!work.stages) return;  // on a path of its own, or ptxas would serialize the loop below
-  [[maybe_unused]] auto blocks = [&] {
-    if constexpr (kGeometry == kFlat4)
-      return nullptr;
-    else
-      return BlockDecoder<T, kGeometry, kRows, kBox>(shared, a, work, team);
-  }();
+  Decoder<T, kGeometry, kRows, kBox> decoder(shared, a, work, team);
+  TurnCodes<kGeometry, kBox> codes(team);
+  if (kGeometry != kFlat4) codes.pin_addresses();
+  // Of the stage's four turns, the one that is the first team's n-th.
+  auto place_of = [](int n) { return n / kParts * kJump * kParts + n % kParts; };
   int at = 0, parity = 0;
   pin(sums);
   for (uint32_t stage = 0; stage < work.stages; stage++) {
-    if constexpr (kGeometry != kFlat4) blocks.publish(stage);
+    decoder.publish(stage);
     barrier_wait(shared_address(&shared.weights_full[at]), parity);
 #pragma unroll
-    for (int turn = 0; turn < kTurns / kJump; turn++) {
+    for (int turn = 0; turn < kMine; turn++) {
       const int part = turn % kParts;
-      const uint32_t unit = turn / kParts * kJump + team, place = unit * kParts + part;
-      const uint32_t step = stage * kStageUnits<kBox> + unit, input = step % kInputRing;
+      const uint32_t step = stage * stage_units(kBox) + place_of(turn) / kParts + team,
+                     input = step % kInputRing;
       // A branch holds up the loads of codes, so the sum may only end in the middle of a stage.
-      if (turn == kTurns / kJump / 2 && !part && step >= work.units) goto drain;
-      if constexpr (kGeometry == kFlat4)
-        Decoder<T, kBox>::decode(w[turn % 2], shared.rings.codes[at], shared.rings.scales.words[at],
-                                 table, warp, lane, place);
-      else
-        blocks.decode(w[turn % 2], shared.rings.codes[at], stage, place);
+      if (turn == kMine / 2 && !part && step >= work.units) goto drain;
+      if (!turn || !kAhead) codes.read(shared.rings.codes[at], place_of(turn));
+      decoder.decode(w[turn % 2], codes, {stage, at, uint32_t(place_of(turn) + team * kParts)});
+      if (kAhead && turn + 1 < kMine) codes.read(shared.rings.codes[at], place_of(turn + 1));
       if (!part) barrier_wait(shared_address(&shared.inputs_full[input]), step / kInputRing % 2);
       const uint64_t x = moved_by(first_input, input * kRows * kLineBytes);
       pin(w[turn % 2]);
@@ -69,8 +76,7 @@ FB_DEVICE void consume(float (&sums)[sheets(kBox)][kRows / 2],
       }
       wgmma_commit();
       wgmma_wait<1>();
-      if (!lane && !part && (stage || turn))
-        barrier_arrive(shared_address(&shared.inputs_empty[(step - kJump) % kInputRing]));
+      if (!part && (stage || turn)) free_input(shared, a, step - kJump);
     }
     if (stage + kStages < work.stages)
       arrive_threads(kFirstStageBarrier + at, Memory::kConsumers + kLanes);
@@ -81,6 +87,19 @@ drain:
   pin(sums);
 }
 
+// For each thread, or 0 for an even share. Large tiles need more, and so do two teams that fetch
+// scales.
+struct Registers {
+  int producer, consumer;
+};
+
+FB_DEVICE constexpr Registers registers(Geometry geometry, int rows, Box box) {
+  const bool is_flat = geometry == kFlat4;
+  if (box == kLong) return is_flat ? Registers{104, 136} : Registers{40, 152};
+  if (rows * sheets(box) > 128) return is_flat ? Registers{88, 208} : Registers{40, 232};
+  return !is_flat && teams(rows, box) == 2 ? Registers{32, 112} : Registers{};
+}
+
 #endif
 
 template <class T, Geometry kGeometry, int kRows, Box kBox>
@@ -89,20 +108,22 @@ __global__ __launch_bounds__(Shared<kGeometry, kRows, kBox>::kThreads,
 #if FB_HOPPER
   using Memory = Shared<kGeometry, kRows, kBox>;
   constexpr int kConsumerWarps = Memory::kConsumers / kLanes;
-  // The largest tiles need more registers than an even share, and so do two teams that fetch
-  // scales.
-  constexpr bool kRebalance = Memory::kLines > 128 || (kGeometry != kFlat4 && Memory::kTeams == 2);
-  constexpr int kProducerRegisters = kGeometry == kFlat4 ? 88 : Memory::kTeams == 2 ? 32 : 40;
-  constexpr int kConsumerRegisters = kGeometry == kFlat4 ? 208 : Memory::kTeams == 2 ? 112 : 232;
+  constexpr Registers kRegisters = registers(kGeometry, kRows, kBox);
   extern __shared__ __align__(kSwizzleAlignment) uint8_t memory[];
   Memory& shared = *reinterpret_cast<Memory*>(memory);
   const int warp = shuffle(threadIdx.x / kLanes, 0), lane = threadIdx.x % kLanes;
-  const Tiling::Place place = a.tiling.place();
+  const uint32_t paired = may_pair(kRows) ? a.paired : 0;
+  const Tiling::Place place = a.tiling.place(blockIdx.x >> paired);
+  const int tile = a.first_tile + (place.tile << paired) + (blockIdx.x & paired);
   auto first_unit = [&](uint32_t split) { return int(a.tiling.share(a.grains, split) * a.grain); };
-  Work work = {
-      {}, (a.first_tile + int(place.tile)) * sheets(kBox) * kSheet, first_unit(place.split)};
+  Work work = {{}, tile * box_outputs(kBox), first_unit(place.split)};
   work.units = first_unit(place.split + 1) - work.first_unit;
-  work.stages = (work.units + kStageUnits<kBox> - 1) / kStageUnits<kBox>;
+  work.stages = (work.units + stage_units(kBox) - 1) / stage_units(kBox);
+  // Most of a grouped launch's blocks may be spare, so they leave before any setting up.
+  if (a.p.groups) wait_for_previous_kernel();  // for the offsets
+  work.slot = find_slot(a.p, place.slot, kRows);
+  if (!work.slot.count) return;
+  if (work.slot.expert < 0) work.stages = work.units = 0;
 
   if (warp < kConsumerWarps) {
     // Lanes would take turns at this, so it is spread over the warps.
@@ -112,7 +133,7 @@ __global__ __launch_bounds__(Shared<kGeometry, kRows, kBox>::kThreads,
                      kGeometry == kFlat4 ? 1 + kLanes : 1);
       if (warp < Memory::kInputStages) {
         barrier_init(shared_address(&shared.inputs_full[warp]), 1);
-        barrier_init(shared_address(&shared.inputs_empty[warp]), kTeamWarps);
+        barrier_init(shared_address(&shared.inputs_empty[warp]), kTeamWarps<kBox> << paired);
       }
       fence_barrier_init();
     }
@@ -137,14 +158,12 @@ __global__ __launch_bounds__(Shared<kGeometry, kRows, kBox>::kThreads,
     }
   }
   __syncthreads();
+  if (paired) meet_cluster();
   wait_for_previous_kernel();
   let_next_kernel_start();
-  work.slot = find_slot(a.p, place.slot, kRows);
-  if (!work.slot.count) return;
-  if (work.slot.expert < 0) work.stages = work.units = 0;
 
   if (warp >= kConsumerWarps) {
-    if constexpr (kRebalance) release_registers<kProducerRegisters>();
+    if constexpr (kRegisters.producer) release_registers<kRegisters.producer>();
     const int loader = warp - kConsumerWarps - 1;
     if (loader < 0) {
       if (!lane) load_inputs(shared, a, work);
@@ -163,11 +182,12 @@ __global__ __launch_bounds__(Shared<kGeometry, kRows, kBox>::kThreads,
     __syncwarp();
     if (a.cluster > 1) meet_cluster(), meet_cluster();
   } else {
-    if constexpr (kRebalance) claim_registers<kConsumerRegisters>();
+    if constexpr (kRegisters.consumer) claim_registers<kRegisters.consumer>();
     float sums[sheets(kBox)][kRows / 2] = {};
     consume<T, kGeometry, kRows, kBox>(sums, shared, a, work);
     finish<T, kGeometry, kRows, kBox>(sums, shared, a, work, place.split);
   }
+  if (paired) meet_cluster();  // a block may not leave while the other arrives at its barriers
 #endif
 }
 
@@ -180,9 +200,10 @@ fb_status start(const fb_context* context, const fb_plan* plan, const fb_operand
                  {},
                  Product(plan, operands),
                  Scales(weight),
-                 Tiling(plan, sheets(kBox) * kSheet, kRows, 1),
+                 Tiling(plan, box_outputs(kBox), kRows, 1),
                  0,
                  1,
+                 0,
                  units,
                  uint32_t(fb_ceil_div(fb_plan_inputs(plan), units * kUnit)),
                  kernel_levels(plan),
@@ -197,11 +218,13 @@ fb_status start(const fb_context* context, const fb_plan* plan, const fb_operand
                          kCopyBytes<kGeometry, kBox>));
   FB_TRY(make_tensor_map(&a.inputs, a.p.x, a.p.m, a.p.inputs * 2, kRows, kLineBytes));
   auto launch_tiles = [&](int first, int end, int cluster) {
-    a.first_tile = first, a.tiling.tiles = end - first;
+    a.paired = cluster == 1 && plan->tuning[kPaired];
+    a.first_tile = first, a.tiling.tiles = (end - first) >> a.paired;
     a.cluster = cluster, a.tiling.splits = cluster * plan->tuning[kSplits];
     return with_16bit_dtype(plan->dtype, [&](auto element) {
       return launch_overlapped<multiply<decltype(element), kGeometry, kRows, kBox>>(
-          context, a.tiling.blocks(), Memory::kThreads, sizeof(Memory), cluster, a);
+          context, a.tiling.blocks() << a.paired, Memory::kThreads, sizeof(Memory),
+          cluster << a.paired, a);
     });
   };
   const int tiles = a.tiling.tiles, unsplit = plan->tuning[kUnsplitTiles];
@@ -210,23 +233,24 @@ fb_status start(const fb_context* context, const fb_plan* plan, const fb_operand
   return add_partials(context, plan, operands);
 }
 
-template <Geometry kGeometry, bool kTransposed, int kRows, int... kOthers>
+template <Geometry kGeometry, Box kBox, int kRows, int... kOthers>
 Launcher* instance_for(int rows) {
-  if constexpr (has_tile(kGeometry, kRows, kTransposed))
-    if (rows == kRows) return start<kGeometry, kRows, box_of(kRows, kTransposed)>;
-  if constexpr (sizeof...(kOthers) > 0)
-    return instance_for<kGeometry, kTransposed, kOthers...>(rows);
+  if constexpr (has_tile(kGeometry, kRows, kBox))
+    if (rows == kRows) return start<kGeometry, kRows, kBox>;
+  if constexpr (sizeof...(kOthers) > 0) return instance_for<kGeometry, kBox, kOthers...>(rows);
   return nullptr;
 }
 
-template <Geometry kGeometry, bool kTransposed>
-constexpr auto kInstanceFor =
-    instance_for<kGeometry, kTransposed, 16, 32, 64, 104, 128, 192, 208, 256>;
+template <Geometry kGeometry, Box kBox>
+constexpr auto kInstanceFor = instance_for<kGeometry, kBox, 16, 32, 64, 104, 128, 192, 208, 256>;
 
 template <Geometry kGeometry>
 fb_status start(const fb_context* context, const fb_plan* plan, const fb_operands* operands) {
+  const bool is_narrow = plan->tuning[kTileOutputs] == kSheet;
   const auto find =
-      plan->product == FB_MATMUL ? kInstanceFor<kGeometry, true> : kInstanceFor<kGeometry, false>;
+      plan->product == FB_MATMUL
+          ? (is_narrow ? kInstanceFor<kGeometry, kTall> : kInstanceFor<kGeometry, kWide>)
+          : (is_narrow ? kInstanceFor<kGeometry, kLinear> : kInstanceFor<kGeometry, kLong>);
   return find(plan->tuning[kTileRows])(context, plan, operands);
 }
 

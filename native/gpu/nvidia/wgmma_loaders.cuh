@@ -1,7 +1,7 @@
 // The warps that feed the wgmma kernel: one copies x, and the rest copy codes and decode scales.
 #pragma once
 
-#include "gpu/nvidia/wgmma_block.cuh"
+#include "gpu/nvidia/wgmma_flat.cuh"
 
 namespace fb::wgmma_tiles {
 
@@ -43,8 +43,25 @@ FB_DEVICE void load_inputs(Shared<kGeometry, kRows, kBox>& shared, const Argumen
     const uint32_t full = shared_address(&shared.inputs_full[at]);
     barrier_wait(shared_address(&shared.inputs_empty[at]), unit / kRing % 2 ^ 1);
     barrier_expect(full, kRows * kLineBytes);
-    copy_box(shared_address(shared.rings.inputs[at]), &a.inputs, int(work.slot.first),
-             (work.first_unit + unit) * kLineBytes, full);
+    const uint32_t to = shared_address(shared.rings.inputs[at]);
+    const int row = int(work.slot.first), byte = (work.first_unit + unit) * kLineBytes;
+    if (!may_pair(kRows) || !a.paired)
+      copy_box(to, &a.inputs, row, byte, full);
+    else if ((unit ^ blockIdx.x) % 2 == 0)
+      copy_box(to, &a.inputs, row, byte, full, 0b11);
+  }
+}
+
+// By a warp that has multiplied this unit of x. In a pair, either block may refill the stage.
+template <Geometry kGeometry, int kRows, Box kBox>
+FB_DEVICE void free_input(Shared<kGeometry, kRows, kBox>& shared, const Arguments& a,
+                          uint32_t unit) {
+  const uint32_t empty = shared_address(&shared.inputs_empty[unit % shared.kInputStages]);
+  const int lane = lane_index();
+  if (!may_pair(kRows) || !a.paired) {
+    if (!lane) barrier_arrive(empty);
+  } else if (lane < 2) {
+    barrier_arrive_in_cluster(in_block(empty, lane));
   }
 }
 
@@ -54,9 +71,9 @@ FB_DEVICE void copy_codes(Shared<kGeometry, kRows, kBox>& shared, const Argument
   constexpr int kWidth = kCopyBytes<kGeometry, kBox>, kCopy = kBoxRows<kBox> * kWidth;
   const int2 corner = work.corner<kBox>(stage);
   const uint32_t full = shared_address(&shared.weights_full[loader]);
-  barrier_expect(full, kCodeBytes<kGeometry>);
+  barrier_expect(full, kCodeBytes<kGeometry, kBox>);
 #pragma unroll
-  for (int box = 0; box < kCodeBytes<kGeometry> / kCopy; box++)
+  for (int box = 0; box < kCodeBytes<kGeometry, kBox> / kCopy; box++)
     copy_box(shared_address(shared.rings.codes[loader] + box * kCopy), &a.codes,
              work.slot.expert * int(a.p.n) + corner.x,
              corner.y / (kUnit / kUnitBytes<kGeometry>)+box * kWidth, full);
@@ -87,8 +104,7 @@ FB_DEVICE void load_codes(Shared<kGeometry, kRows, kBox>& shared, const Argument
 template <class T, int kRows, Box kBox, bool kNested, int kRun>
 FB_DEVICE void load_weights(Shared<kFlat4, kRows, kBox>& shared, const Arguments& a,
                             const Work& work, int loader) {
-  constexpr int kStages = kMostStages;
-  using Layout = Decoder<T, kBox>;
+  constexpr int kStages = kMostStages, kScaleWords = LoadedScales<kBox>::kLaneWords;
   const int lane = threadIdx.x % kLanes, n = int(a.p.n), first_row = work.slot.expert * n;
   // A lane has one run of units, in every kPairJump-th pair of rows.
   constexpr int kRuns = kBoxUnits<kBox> / kRun, kPairJump = kLanes / kRuns;
@@ -103,7 +119,7 @@ FB_DEVICE void load_weights(Shared<kFlat4, kRows, kBox>& shared, const Arguments
 #pragma unroll
     for (int i = 0; i < 2 * kPairs; i++) {
       const uint32_t row =
-          min(corner.x + Layout::scale_row(first_pair + i / 2 * kPairJump, i % 2), n - 1);
+          min(corner.x + scale_row<kBox>(first_pair + i / 2 * kPairJump, i % 2), n - 1);
       stored[i / 2][i % 2].fetch(a.scales,
                                  (unit + row * a.row_units) >> (kRun > 1 ? 0 : a.unit_shift));
     }
@@ -141,7 +157,7 @@ FB_DEVICE void load_weights(Shared<kFlat4, kRows, kBox>& shared, const Arguments
 #pragma unroll
       for (int half = 0; half < 2; half++) {
         const float scale = stored[pair][half].decode(unit, nested_table, offset);
-        two[half] = Layout::scale_row(first_pair + pair * kPairJump, half) < rows ? scale : 0;
+        two[half] = scale_row<kBox>(first_pair + pair * kPairJump, half) < rows ? scale : 0;
       }
       words[pair][unit] = pack_pair<T>(two[0], two[1]);
     }
@@ -152,7 +168,7 @@ FB_DEVICE void load_weights(Shared<kFlat4, kRows, kBox>& shared, const Arguments
     }
 #pragma unroll
     for (int i = 0; i < kScaleWords; i++)
-      shared.rings.scales.words[loader][Layout::scale_place(
+      shared.rings.scales.words[loader][scale_place<kBox>(
           first_pair + i / kRun * kPairJump, first_unit + i % kRun)] = words[i / kRun][i % kRun];
     barrier_arrive(shared_address(&shared.weights_full[loader]));
     if (stage + kStages < work.stages) fetch_scales(stage + kStages);
