@@ -275,7 +275,9 @@ struct MmaColumns {
   }
   static double cost(fb_plan* plan) {
     using namespace mma_columns;
-    return tiles_cost(plan, kRows, kOutputs, kDepth, 2000, 0, 0.25);
+    const double adding_warps = 0.5 * fb_min(plan->m, kRows);
+    return tiles_cost(plan, kRows, kOutputs, kDepth, 2000, 0, 0.25) - kLaunch + kOverlappedLaunch +
+           adding_warps;
   }
 };
 
@@ -311,27 +313,31 @@ struct WgmmaTiles {
            device_of(plan->target).has_wgmma && fb_plan_inputs(plan) % kPiece == 0 &&
            grid_fits(plan, kOutputs, kRows);
   }
+  // Clocks that the block geometries add to a stage's decoding. A large tile hides some of them.
+  static double scaling(const fb_plan* plan) {
+    const fb_format& format = plan->weight->format;
+    if (geometry(plan) == kFlat4) return 0;
+    if (kRows > 128 || box(plan) == wgmma_tiles::kLong) return 250;
+    if (geometry(plan) == kBlock8) return 500;
+    return 200 + (format.nested ? 200 : 0) + (format.mins ? 150 : 0);
+  }
   // Of one launch, for this many tiles of outputs.
   static double time(const fb_plan* plan, int64_t tiles, int cluster, int splits) {
     using namespace wgmma_tiles;
     const int resident = resident_blocks(plan->target, cluster);
     if (!resident) return HUGE_VAL;
-    // What the block geometries add to decoding. A large tile's wgmma hides some of it.
-    const double scaling = geometry(plan) == kFlat4            ? 0
-                           : kRows > 128 || box(plan) == kLong ? 250
-                                                               : 500;
     // A tall box has twice the rows to fetch scales for, and mins are twice the parts.
     const double turning = box(plan) != kTall ? 0 : plan->weight->format.mins ? 1000 : 350;
     const double multiplying = 8.5 * kRows + 1.4 * std::max(kRows - 128, 0);
     const double stage_clocks =
-        (900 + scaling + turning + multiplying) * (box(plan) == kLong ? 1.45 : 1);
+        (900 + scaling(plan) + turning + multiplying) * (box(plan) == kLong ? 1.45 : 1);
     const int64_t depth = grain(fb_plan_inputs(plan), kRows, box(plan)) * kUnit;
     const int64_t steps = fb_ceil_div(fb_plan_inputs(plan), depth * cluster * splits) * depth;
     const double stages = double(steps) / (stage_units(box(plan)) * kUnit);
     const double width = double(kOutputs) / kSheet;
     const double row_adding = box(plan) == kWide   ? 12 + 4 * cluster
                               : box(plan) == kLong ? 10 * cluster - 12
-                                                   : 8;
+                                                   : 4 + 2 * cluster;
     const double adding = cluster > 1 ? 1000 + row_adding * fb_min(plan->m, kRows) : 0;
     const double clocks = 1750 + 19 * width * kRows + adding + stages * stage_clocks;
     // Busy processors share L2 and a power limit.

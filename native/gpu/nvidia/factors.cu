@@ -119,7 +119,7 @@ BlockFormat block_format(const fb_plan* plan) {
   const Offsets offsets = format.mins ? kMins : format.zero_points ? kZeroPoints : kNoOffsets;
   const bool is_halved = format.scales == FB_E8M0_HALF;
   f.recipe = recipe_of(is_halved ? FB_E8M0 : format.scales, unit_blocks(w), offsets, format.nested);
-  f.usual = -1;
+  f.usual = usual_recipes(geometry);
   for (int index = 0; index < usual_recipes(geometry); index++) {
     const Recipe usual = usual_recipe(geometry, index);
     if (!memcmp(&usual, &f.recipe, sizeof usual)) f.usual = index;

@@ -42,7 +42,7 @@ struct ByteLevels {
 // and offset do not cancel, and brought near 1, so that scales are not subnormal in float16.
 struct BlockFormat {
   Recipe recipe;
-  int usual;  // its index among the usual ones, or -1
+  int usual;  // its index among the usual ones, or else their count
   UnitIndex blocks, runs;
   int band_shift;  // from a row to its scales' row
   int divides;
@@ -100,18 +100,23 @@ class FactorLoader {
   }
 
   // Decodes the units that were asked for last, and asks for the next.
-  template <class T, int kUsual = 0, class Place>
+  // The recipe is one of those from kFirst to kLast, and the last of all is any that is not usual.
+  template <class T, int kFirst = 0, int kLast = usual_recipes(kGeometry), class Place>
   FB_DEVICE void advance(const BlockFormat& f, const BlockParts& parts, Place next,
                          uint32_t (&cells)[kCount][kCells]) {
-    if constexpr (kUsual == usual_recipes(kGeometry)) {
-      decode<T, false>(f.recipe, f, parts, cells);
-      fetch<false>(f.recipe, parts, next);
-    } else if (f.usual == kUsual) {
-      constexpr Recipe kRecipe = usual_recipe(kGeometry, kUsual);
+    if constexpr (kFirst < kLast) {
+      constexpr int kMiddle = (kFirst + kLast) / 2;
+      if (f.usual <= kMiddle)
+        advance<T, kFirst, kMiddle>(f, parts, next, cells);
+      else
+        advance<T, kMiddle + 1, kLast>(f, parts, next, cells);
+    } else if constexpr (kFirst < usual_recipes(kGeometry)) {
+      constexpr Recipe kRecipe = usual_recipe(kGeometry, kFirst);
       decode<T, true>(kRecipe, f, parts, cells);
       fetch<true>(kRecipe, parts, next);
     } else {
-      advance<T, kUsual + 1>(f, parts, next, cells);
+      decode<T, false>(f.recipe, f, parts, cells);
+      fetch<false>(f.recipe, parts, next);
     }
   }
 

@@ -17,6 +17,12 @@ FB_DEVICE void pin(T (&values)[kCount]) {
   for (int i = 0; i < kCount; i++) pin(values[i]);
 }
 
+// Stronger than `pin`, which ptxas does not see: it cannot know that this changes nothing.
+FB_DEVICE uint32_t opaque(uint32_t value) {
+  const uint32_t lane = threadIdx.x % kLanes;
+  return shuffle(value + lane, lane) - lane;
+}
+
 FB_DEVICE uint32_t shared_address(const void* pointer) {
   return uint32_t(__cvta_generic_to_shared(pointer));
 }

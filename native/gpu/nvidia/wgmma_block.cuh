@@ -13,7 +13,7 @@ constexpr int kLineBytes = kUnit * 2;  // of x
 constexpr int input_stages(Geometry geometry, int rows, Box box) {
   if (box == kWide) return rows < 64 ? 8 : rows == 64 ? 6 : 4;
   if (box == kLong) return 4;
-  if (box == kTall) return rows == 64 ? 8 : rows < 256 ? 4 : 3;
+  if (box == kTall) return rows == 64 ? 8 : rows == 256 && geometry == kBlock4 ? 3 : 4;
   if (rows <= 64) return rows < 64 ? 16 : geometry == kBlock8 ? 6 : 8;
   return rows > 128 ? 4 : geometry == kFlat4 ? 8 : geometry == kBlock4 ? 6 : 5;
 }

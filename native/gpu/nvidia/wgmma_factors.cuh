@@ -107,7 +107,10 @@ class RowDecoder {
         work_(work),
         table_(shared.rings.pairs),
         cells_(shared.rings.scales[threadIdx.x / kLanes], lane_index()),
+        bytes_(a.format.bytes),
         team_(team) {
+    // An instruction takes one constant, so this one would be copied to a register at each use.
+    if (kGeometry == kBlock8) bytes_.flip = opaque(bytes_.flip);
     cells_.pin_address(), table_.pin_address();
     loader_.start(a.format, a.parts, places(0));
   }
@@ -132,9 +135,8 @@ class RowDecoder {
     for (int half = 0; half < 2; half++)
 #pragma unroll
       for (int i = 0; i < 2 * kCells; i++)
-        w[i / 2][i % 2 * 2 + half] =
-            scaled_pair<T>(codes.template levels<T>(table_, a_.format.bytes, half, i / 2, i % 2),
-                           cells[i / 2][half]);
+        w[i / 2][i % 2 * 2 + half] = scaled_pair<T>(
+            codes.template levels<T>(table_, bytes_, half, i / 2, i % 2), cells[i / 2][half]);
   }
 
  private:
@@ -154,6 +156,7 @@ class RowDecoder {
   const Work& work_;
   PairTable table_;
   LaneCells cells_;
+  ByteLevels bytes_;
   const int team_;
   FactorLoader<kGeometry, 2> loader_;
 };

@@ -49,6 +49,7 @@ FB_DEVICE void consume(float (&sums)[sheets(kBox)][kRows / 2],
   if (kGeometry != kFlat4) codes.pin_addresses();
   // Of the stage's four turns, the one that is the first team's n-th.
   auto place_of = [](int n) { return n / kParts * kJump * kParts + n % kParts; };
+  const InputRelease free_input(shared, a);
   int at = 0, parity = 0;
   pin(sums);
   for (uint32_t stage = 0; stage < work.stages; stage++) {
@@ -63,8 +64,8 @@ FB_DEVICE void consume(float (&sums)[sheets(kBox)][kRows / 2],
       if (turn == kMine / 2 && !part && step >= work.units) goto drain;
       if (!turn || !kAhead) codes.read(shared.rings.codes[at], place_of(turn));
       decoder.decode(w[turn % 2], codes, {stage, at, uint32_t(place_of(turn) + team * kParts)});
-      if (kAhead && turn + 1 < kMine) codes.read(shared.rings.codes[at], place_of(turn + 1));
       if (!part) barrier_wait(shared_address(&shared.inputs_full[input]), step / kInputRing % 2);
+      if (kAhead && turn + 1 < kMine) codes.read(shared.rings.codes[at], place_of(turn + 1));
       const uint64_t x = moved_by(first_input, input * kRows * kLineBytes);
       pin(w[turn % 2]);
       wgmma_fence();
@@ -76,7 +77,7 @@ FB_DEVICE void consume(float (&sums)[sheets(kBox)][kRows / 2],
       }
       wgmma_commit();
       wgmma_wait<1>();
-      if (!part && (stage || turn)) free_input(shared, a, step - kJump);
+      if (!part && (stage || turn)) free_input(step - kJump);
     }
     if (stage + kStages < work.stages)
       arrive_threads(kFirstStageBarrier + at, Memory::kConsumers + kLanes);

@@ -52,18 +52,33 @@ FB_DEVICE void load_inputs(Shared<kGeometry, kRows, kBox>& shared, const Argumen
   }
 }
 
-// By a warp that has multiplied this unit of x. In a pair, either block may refill the stage.
+// How a warp that has multiplied a unit of x frees its stage. In a pair, either block may refill
+// it, so a lane tells each.
 template <Geometry kGeometry, int kRows, Box kBox>
-FB_DEVICE void free_input(Shared<kGeometry, kRows, kBox>& shared, const Arguments& a,
-                          uint32_t unit) {
-  const uint32_t empty = shared_address(&shared.inputs_empty[unit % shared.kInputStages]);
-  const int lane = lane_index();
-  if (!may_pair(kRows) || !a.paired) {
-    if (!lane) barrier_arrive(empty);
-  } else if (lane < 2) {
-    barrier_arrive_in_cluster(in_block(empty, lane));
+class InputRelease {
+ public:
+  using Memory = Shared<kGeometry, kRows, kBox>;
+
+  FB_DEVICE InputRelease(Memory& shared, const Arguments& a)
+      : first_(shared_address(shared.inputs_empty)) {
+    if constexpr (may_pair(kRows)) {
+      const uint32_t lane = lane_index();
+      first_ = opaque(lane > a.paired ? 0 : a.paired ? in_block(first_, lane) : first_);
+    }
   }
-}
+
+  FB_DEVICE void operator()(uint32_t unit) const {
+    const uint32_t empty = first_ + unit % Memory::kInputStages * sizeof(uint64_t);
+    if constexpr (may_pair(kRows)) {
+      if (first_) barrier_arrive_in_cluster(empty);
+    } else if (!lane_index()) {
+      barrier_arrive(empty);
+    }
+  }
+
+ private:
+  uint32_t first_;  // barrier, or in a tile that may pair, 0 if the lane tells none
+};
 
 template <Geometry kGeometry, int kRows, Box kBox>
 FB_DEVICE void copy_codes(Shared<kGeometry, kRows, kBox>& shared, const Arguments& a,
