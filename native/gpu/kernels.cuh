@@ -37,7 +37,7 @@ constexpr int kDepth = 64;
 Launcher run;  // tiles of 64 rows; for whole words also 32 or 128
 }  // namespace mma_tiles
 
-// The three fast kernels take weights whose rows are made of whole units.
+// The fast kernels take weights whose rows are made of whole units.
 constexpr int kUnit = 64;
 constexpr int kUnitShift = 6;
 
