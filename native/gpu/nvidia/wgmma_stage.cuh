@@ -120,12 +120,13 @@ class ColumnCodes {
 #pragma unroll
     for (int half = 0; half < kReads; half++) {
       const uint32_t rows = shared_address(box) + first_row(turn, half) * kWidth;
-      if constexpr (kReadsWords)
+      if constexpr (kReadsWords) {
 #pragma unroll
         for (int i = 0; i < 4; i++)
           words_[half][i] = shared_word(rows + (8 * i + half) * kWidth + (first_ ^ half * 16));
-      else
+      } else {
         load_matrices<true>(words_[half], rows + first_);
+      }
     }
   }
 
