@@ -27,12 +27,16 @@ FB_DEVICE void share_sums(const float (&sums)[sheets(kBox)][kRows / 2],
   const int g = threadIdx.x % kLanes / 4, t = threadIdx.x % 4;
   auto piece = [&](int i) -> Piece {
     [[maybe_unused]] const int at = i / 2 * 4 + i % 2;
-    if constexpr (kBox == kWide)
-      return {sums[0][at], sums[0][at + 2], sums[1][at], sums[1][at + 2]};
-    else if constexpr (kBox == kTall)
-      return {sums[0][at], sums[0][at + 2]};
-    else
+    if constexpr (is_transposed(
+                      kBox)) {  // not a chain of them, which CUDA 12.0 fails to parse here
+      if constexpr (kBox == kWide) {
+        return {sums[0][at], sums[0][at + 2], sums[1][at], sums[1][at + 2]};
+      } else {
+        return {sums[0][at], sums[0][at + 2]};
+      }
+    } else {
       return sums[0][i];
+    }
   };
   auto place = [&](int i, int first_row) -> Piece& {
     auto* lines = shared.sums + first_row + t * 2 + i % 2;
