@@ -66,6 +66,18 @@ def test_each_family(tuned, compare, name):
     compare(tuned(name))
 
 
+def test_adalora_is_not_taken_for_lora(hf, peft, torch, torch_device, compare):
+    models = []
+    for model in generation.pair("llama", torch_device):
+        torch.manual_seed(0)
+        config = peft.AdaLoraConfig(target_modules=["q_proj"], total_step=9, task_type="CAUSAL_LM")
+        models.append(peft.get_peft_model(model, config).train())
+        for name, parameter in models[-1].named_parameters():
+            if "lora_E" in name:
+                parameter.data.fill_(1)
+    compare(models, OWN)
+
+
 def test_layers_of_a_subclass_keep_their_adapters(tuned, compare):
     """FSDP2 gives each layer that it shards a class of its own."""
     models = tuned()

@@ -5,7 +5,6 @@ from __future__ import annotations
 import collections
 import copy
 import functools
-import sys
 from typing import Any, NamedTuple
 
 import transformers
@@ -13,6 +12,7 @@ from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
 
 _PACKAGES = ("torch", "transformers", "kernels", "peft", "fewbits")
+_LORA_MODULES = ("peft.tuners.lora.layer", "peft.tuners.lora.bnb")
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
 
 
@@ -88,14 +88,20 @@ class Adapter(NamedTuple):
         return self.a._parameters["weight"], self.b._parameters["weight"]
 
 
+@functools.lru_cache(64)
+def _is_plain_lora(forward: Any) -> bool:
+    """AdaLoRA and others derive from LoraLayer too, but compute something else."""
+    home = getattr(forward, "__globals__", {}).get("__name__")
+    return home in _LORA_MODULES and forward.__qualname__.startswith("Linear")
+
+
 def split_adapters(layer: Any) -> tuple[Any, list[Adapter] | None]:
     """The layer under PEFT's wrapper, and its active adapters: None if one is not plain LoRA."""
     children = layer._modules
     base = children.get("base_layer")
     if base is None:
         return layer, []
-    lora = sys.modules["peft.tuners.lora"]
-    if lora.LoraLayer not in type(layer).__mro__ or "base_layer" in base._modules:
+    if not _is_plain_lora(type(layer).forward) or "base_layer" in base._modules:
         return layer.get_base_layer(), None
     if layer.disable_adapters or layer.merged:  # with both, its next call unmerges
         return base, None if layer.disable_adapters and layer.merged else []
