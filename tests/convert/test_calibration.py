@@ -12,7 +12,7 @@ from small_models import TEXT, distance, logits, model_class
 
 @pytest.fixture
 def gptq(torch, need):
-    return need("fewbits._convert.gptq")
+    return need("fewbits._calibration.gptq")
 
 
 def fitted(gptq, w, x, format, **options):
@@ -66,7 +66,7 @@ def test_each_expert_is_fitted_to_its_own_inputs(torch, gptq, monkeypatch, input
 
 
 def test_a_layer_is_fitted_to_what_the_quantized_ones_give_it(torch, need, tmp_path, monkeypatch):
-    hf, inputs = need("fewbits.hf"), need("fewbits._convert.calibration").Inputs
+    hf, inputs = need("fewbits.hf"), need("fewbits._calibration.fitting").Inputs
     measure, seen = inputs.measure, {}
 
     def noting(self, name, given):
@@ -154,5 +154,19 @@ def test_a_failure_leaves_no_thread_or_file(run, torch, transformers, tmp_path):
 
 def test_ragged_samples_lose_no_token(torch, need):
     given = [[1, 2], [3, 4, 5], [6], [7, 8, 9], [10, 11]]
-    batches = need("fewbits._convert.samples").batches(given, torch.device("cpu"))
+    batches = need("fewbits._calibration.samples").batches(given, torch.device("cpu"))
     assert [ids.tolist() for ids in batches] == [[[3, 4, 5], [7, 8, 9], [1, 2, 6]], [[10, 11]]]
+
+
+@pytest.mark.parametrize(("is_python", "each"), [(False, 3000), (True, 3000), (False, 400_000)])
+def test_windows_cover_the_whole_text(transformers, need, tmp_path, is_python, each):
+    model = small_models.save("llama", tmp_path)
+    fast = transformers.AutoTokenizer.from_pretrained(tmp_path)
+    tokenizer = transformers.ByT5Tokenizer() if is_python else fast
+    text = "".join(letter * each for letter in "abcdefgh")
+    windows = need("fewbits._calibration.samples").windows(model, tokenizer, [text])
+    assert len(windows) == 32
+    assert max(map(len, windows)) == 512
+    shown = [tokenizer.decode(ids, skip_special_tokens=True)[0] for ids in windows]
+    assert all(3 <= shown.count(letter) <= 5 for letter in "abcdefgh")
+    assert not is_python or {ids[-1] for ids in windows} == {tokenizer.eos_token_id}

@@ -78,7 +78,7 @@ def test_a_broken_link_is_reported(capsys, name):
 
 KILLS = """
 import itertools, os, shutil, signal, sys
-import charset_normalizer, filelock, tqdm
+import chardet, filelock, tqdm
 from fewbits._cli import main
 from fewbits._convert import staging
 

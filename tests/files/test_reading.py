@@ -179,22 +179,38 @@ def test_names_stay_text_in_errors(tmp_path, capsys):
         assert capsys.readouterr().err.removesuffix("\n").isprintable()
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252"])
+FRENCH = "L'été dernier, à Besançon,\nles élèves ont payé 5 € le café.\n"
+
+
+@pytest.mark.parametrize(
+    ("words", "encoding"),
+    [
+        *((FRENCH, each) for each in ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-32")),
+        (FRENCH, "cp1252"),
+        ("Съешь же ещё этих мягких французских булок", "cp1251"),
+        ("夏天孩子们在河边的\n旧图书馆里读书。", "gbk"),
+        pytest.param("Plain for a long time.\n" * 20000 + FRENCH, "utf-8", id="late accents"),
+    ],
+)
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
-def test_text_however_it_was_saved(tmp_path, encoding, newline):
-    words = '{\n"name": "caf\u00e9 \u20ac"\n}'
+def test_text_however_it_was_saved(tmp_path, words, encoding, newline):
     (tmp_path / "t").write_bytes(words.replace("\n", newline).encode(encoding))
-    assert text.read_text(tmp_path / "t", 1000) == words
+    assert text.read_text(tmp_path / "t", 10**6) == words
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "utf-32"])
-def test_text_is_cut_between_letters(tmp_path, encoding):
-    words = "a\u20ac\U0001f600\u6a21 \u0436" * 9
-    (tmp_path / "t").write_bytes(words.encode(encoding))
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+@pytest.mark.parametrize(
+    "words", ["a€😀模 ж" * 9, FRENCH * 2, "One é, then plain words. " * 2 + "模" * 20]
+)
+def test_a_character_that_is_cut_in_two_is_dropped(tmp_path, words, encoding):
+    data = words.encode(encoding)
+    (tmp_path / "whole").write_bytes(data)
     for limit in range(60, 80):
-        found = text.read_text(tmp_path / "t", limit)
+        (tmp_path / "cut").write_bytes(data[:limit])
+        found = text.read_text(tmp_path / "cut", 1000)
+        assert found == text.read_text(tmp_path / "whole", limit)
         assert words.startswith(found)
-        assert limit - 20 < len(found.encode(encoding)) <= limit
+        assert limit - 4 < len(found.encode(encoding)) <= limit
 
 
 def test_binary_is_not_text(tmp_path):

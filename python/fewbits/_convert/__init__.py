@@ -1,1 +1,1 @@
-"""Converting whole checkpoints, one tensor at a time. Only calibration imports PyTorch."""
+"""Converting whole checkpoints, one tensor at a time."""

@@ -6,7 +6,7 @@ import collections
 import dataclasses
 import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -26,9 +26,9 @@ from fewbits._selection import Recipe
 from fewbits._tensor import QuantizedTensor
 
 if TYPE_CHECKING:
-    from fewbits._convert.calibration import Site, Subject
+    from fewbits._calibration.fitting import Subject, Target
 
-MAX_CALIBRATION_BYTES = 2**20
+MAX_CALIBRATION_BYTES = 2**30
 
 _SAMPLED_VALUES = 2**18  # of each weight, for its error
 
@@ -101,11 +101,11 @@ class Conversion:
         measured = {}
         if request.calibration:
             subject = self._subject
-            from fewbits._convert import sensitivity
+            from fewbits._calibration import sensitivity
 
-            sites = [site for weight in self.weights for site in self._sites(weight, self._recipe)]
+            targets = self._targets(dict.fromkeys(self._by_name, self._recipe))
             with share_bar("Measuring") as bar:
-                measured = sensitivity.measure(subject, sites, bar.update)
+                measured = sensitivity.measure(subject, targets, bar.update)
         room = request.size - self._kept_bytes
         with share_bar("Planning") as bar:
             return sizing.plan(self.weights, room, self._recipe.method, measured, bar.update)
@@ -140,12 +140,9 @@ class Conversion:
     def _quantized(self, outcome: Outcome) -> Iterator[tuple[str, QuantizedTensor]]:
         if self._request.calibration:
             subject = self._subject
-            from fewbits._convert import calibration
+            from fewbits._calibration import fitting
 
-            uses = (self._sites(weight, self.recipes[weight.name]) for weight in self.weights)
-            for name, q in calibration.quantized(
-                subject, [*map(calibration.best, filter(None, uses))]
-            ):
+            for name, q in fitting.quantized(subject, self._targets(self.recipes)):
                 on_host = _tensor.moved(q, CPU, _arrays.NUMPY)
                 outcome.errors[name] = _error(self._by_name[name].read(), on_host)
                 yield name, on_host
@@ -174,15 +171,21 @@ class Conversion:
 
     @functools.cached_property
     def _subject(self) -> Subject:
-        path = self._request.calibration
-        text = read_text(path or "", MAX_CALIBRATION_BYTES).strip()
+        path = self._request.calibration or Path()
+        if path.stat().st_size > MAX_CALIBRATION_BYTES:
+            raise ValueError(f"{path} is over 1 GiB: give --calibrate a sample of it, such as 1 MB")
+        text = read_text(path, MAX_CALIBRATION_BYTES).strip()
         if not text:
             raise ValueError(f"{path} holds no text to calibrate on")
         return self._survey.skeleton.subject(text, self._request.device)
 
-    def _sites(self, weight: Weight, recipe: Recipe) -> list[Site]:
-        encode = functools.partial(self._encode, weight, recipe)
-        return self._survey.skeleton.sites(self._subject.model, weight, recipe.bits == 4, encode)
+    def _targets(self, recipes: Mapping[str, Recipe]) -> list[Target]:
+        found = []
+        for weight in self.weights:
+            recipe = recipes[weight.name]
+            encode = functools.partial(self._encode, weight, recipe)
+            found.append(self._survey.skeleton.target(weight, recipe.bits == 4, encode))
+        return list(filter(None, found))
 
     def _settings(self, config: dict[str, Any]) -> dict[str, Any]:
         entries = self._source.tensors.entries

@@ -7,12 +7,11 @@ import heapq
 import math
 import statistics
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from fewbits import _selection
-from fewbits._arrays import HostArray
 from fewbits._convert import compressed
 from fewbits._convert.weights import Weight
 from fewbits._dtypes import FLOAT32
@@ -20,6 +19,9 @@ from fewbits._formats import layout as layouts
 from fewbits._ops import codec
 from fewbits._selection import Recipe
 from fewbits._tensor import QuantizedTensor, assemble
+
+if TYPE_CHECKING:
+    from fewbits._calibration.sensitivity import Sensitivity
 
 # From 4.03 bits a weight to 8.5. int8's largest block is a whole row in all but the widest layers.
 _CHOICES = (
@@ -40,14 +42,6 @@ _ROLES = {
     **dict.fromkeys(("v_proj", "value", "v"), 2.0),
 }
 _HEAD, _TABLE = 0.5, 0.07  # where all the layers together count about 1
-
-
-class Sensitivity(NamedTuple):
-    """An error e in row n and column k costs a KL of e^2 * rows[n] * cols[k]."""
-
-    rows: HostArray  # the same in each matrix of a stack
-    cols: HostArray
-    fitted: HostArray  # in place of `cols`, after error feedback
 
 
 def blank(weight: Weight, recipe: Recipe) -> QuantizedTensor:

@@ -16,8 +16,8 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 
 from fewbits import _arrays, _devices, _direct_reads, _selection
 from fewbits._arrays.torch_adapter import ADAPTER
-from fewbits._convert import samples
-from fewbits._convert.calibration import Site, Subject, owners
+from fewbits._calibration import samples
+from fewbits._calibration.fitting import Subject, Target
 from fewbits._convert.source import Source
 from fewbits._convert.weights import Weight
 from fewbits._dtypes import FLOAT_NAMES
@@ -81,6 +81,7 @@ class Skeleton:
                 self.model = (kind or library.AutoModel.from_config)(config)
         except Exception as error:  # of many kinds, depending on which file is at fault
             raise self._refusal(error) from error
+        self._parameters = dict(self.model.named_parameters(remove_duplicate=False))
         self.origins = origins(self.model, source.tensors)
         plain = ((name, each) for name, each in self.origins.items() if each.converter is None)
         self._targets = {key: name for name, origin in plain for key in origin.keys}
@@ -169,13 +170,15 @@ class Skeleton:
         }
         return Subject(model, samples.windows(model, tokenizer, [text]), absent)
 
-    def sites(self, model: Any, weight: Weight, is_fitted: bool, encode: Any) -> list[Site]:
-        """Each use of a weight in the model of a subject."""
-        name = weight.name if len(weight.shape) == 3 else self._targets.get(weight.name)
-        parameter = dict(model.named_parameters(remove_duplicate=False)).get(name)
-        rest = weight.is_flipped, getattr(torch, weight.dtype.name), is_fitted, encode
-        found = [Site(weight.name, *owner, *rest) for owner in owners(model, parameter)]
-        return [site for site in found if site.values.shape == weight.shape]
+    def target(self, weight: Weight, is_fitted: bool, encode: Any) -> Target | None:
+        """None unless the weight is a parameter of the model as it stands."""
+        name = weight.name if len(weight.shape) == 3 else self._targets.get(weight.name, "")
+        *stack, rows, cols = weight.shape
+        shape = (*stack, cols, rows) if weight.is_flipped else weight.shape
+        if name not in self._parameters or self._parameters[name].shape != shape:
+            return None
+        dtype = getattr(torch, weight.dtype.name)
+        return Target(weight.name, name, weight.is_flipped, dtype, is_fitted, encode)
 
     def _reader(self, name: str, dtype: torch.dtype, place: torch.device) -> Callable[[], Tensor]:
         return lambda: self.read(name).to(place).to(dtype)

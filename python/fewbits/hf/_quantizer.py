@@ -16,9 +16,8 @@ from transformers.quantizers.auto import register_quantizer
 from transformers.quantizers.base import HfQuantizer
 
 from fewbits import _selection
+from fewbits._calibration import fitting, samples
 from fewbits._containers import bitsandbytes, native
-from fewbits._convert import calibration, samples
-from fewbits._convert.calibration import Site
 from fewbits._dtypes import FLOAT32
 from fewbits._errors import FormatError
 from fewbits._formats import layout as layouts
@@ -159,25 +158,19 @@ class Quantizer(HfQuantizer):
         return codec.quantize(values, recipe.format, importance=importance, **options)
 
     def _calibrate(self, model: Any, slots: Mapping[str, Slot], given: Calibration) -> None:
-        config, sites = self.quantization_config, {}
+        config = self.quantization_config
+        targets: dict[Any, fitting.Target] = {}
         for name, slot in slots.items():
             parameter = getattr(slot.module, slot.attribute)
-            if parameter not in sites:
-                is_fitted = self._recipe_for(name).bits == 4
-                encode = partial(self.encode, name)
-                uses = [
-                    Site(name, *use, slot.is_transposed, parameter.dtype, is_fitted, encode)
-                    for use in calibration.owners(model, parameter)
-                ]
-                sites[parameter] = calibration.best(uses)
+            how = self._recipe_for(name).bits == 4, partial(self.encode, name)
+            target = fitting.Target(name, name, slot.is_transposed, parameter.dtype, *how)
+            targets.setdefault(parameter, target)
         # The model stays as floats until every layer has been fitted.
-        subject = calibration.Subject(model, _token_ids(model, given), {})
-        results = dict(calibration.quantized(subject, list(sites.values())))
-        for parameter, site in sites.items():
-            slot, q = (
-                slots[site.name],
-                results.pop(site.name, None) or site.encode(site.values, None),
-            )
+        subject = fitting.Subject(model, _token_ids(model, given), {})
+        results = dict(fitting.quantized(subject, list(targets.values())))
+        for parameter, target in targets.items():
+            slot = slots[target.name]
+            q = results.pop(target.name, None) or target.encode(slot.orient(parameter.data), None)
             slot.prepare(config)
             slot.fill(q.to_dict("weight"))
             if isinstance(slot, _packed.PackedSlot):

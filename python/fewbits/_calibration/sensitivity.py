@@ -10,26 +10,35 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from fewbits import _selection
-from fewbits._convert import gptq, samples
-from fewbits._convert.calibration import Inputs, Site, Subject, by_module
-from fewbits._convert.sizing import Sensitivity
+from fewbits._arrays import HostArray
+from fewbits._calibration import gptq, samples
+from fewbits._calibration.fitting import Inputs, Site, Subject, Target, by_module, sites_of
 from fewbits._errors import FewbitsError
 from fewbits.torch import _mixing
 
 TOKENS = 8 * samples.WINDOW
 
 
+class Sensitivity(NamedTuple):
+    """An error e in row n and column k costs a KL of e^2 * rows[n] * cols[k]."""
+
+    rows: HostArray  # the same in each matrix of a stack
+    cols: HostArray
+    fitted: HostArray  # in place of `cols`, after error feedback
+
+
 def measure(
-    subject: Subject, sites: Sequence[Site], advance: Callable[[float], object]
+    subject: Subject, targets: Sequence[Target], advance: Callable[[float], object]
 ) -> dict[str, list[Sensitivity]]:
     """For each use of a weight that the text reaches. `advance` is told each share of the work."""
     subject = subject._replace(samples=samples.thinned(subject.samples, TOKENS))
+    sites = sites_of(subject.model, targets)
     relief = _relief(subject, sites)
     advance(0.4)
     meter = _Meter(subject, by_module(sites))
@@ -42,13 +51,13 @@ def measure(
     for site, (rows, cols) in meter.sums.items():
         if not rows.isfinite().all():
             raise FewbitsError(
-                f"during calibration, the gradients of {site.name!r} were not finite"
+                f"during calibration, the gradients of {site.target.name!r} were not finite"
             )
         if cols.any():
             rows, cols = rows / (2 * tokens), gptq.floored(cols) / cols.sum()
             fitted = cols * relief.get(site, 1)
             arrays = (each.cpu().numpy() for each in (rows, cols, fitted))
-            found.setdefault(site.name, []).append(Sensitivity(*arrays))
+            found.setdefault(site.target.name, []).append(Sensitivity(*arrays))
     return found
 
 
@@ -59,7 +68,9 @@ def _relief(subject: Subject, sites: Sequence[Site]) -> dict[Site, Tensor]:
     with subject.running(sites) as stops:
         for module, runs in stops:
             for site in waiting.pop(module, ()):
-                feedback, squares = inputs.measure(site.name, [run.arguments for run in runs])
+                feedback, squares = inputs.measure(
+                    site.target.name, [run.arguments for run in runs]
+                )
                 found[site] = feedback.importance[0] / gptq.floored(squares)
             if not waiting:
                 break

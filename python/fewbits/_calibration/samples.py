@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Sequence, Sized
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -15,21 +15,32 @@ MAX_WINDOWS = 32
 MIN_TOKENS = 32
 MAX_TOKENS = 2**16  # of ids that are given as such. Memory holds one layer's work on them all
 
+_MAX_CHARACTERS = 2**20  # that are tokenized. A longer text is sampled first
+_EXCERPT = 2**12
+
 # Each batch has a thread, which on a GPU has a workspace of cuBLAS's.
 _MAX_BATCHES = {"cpu": 32}
 _MAX_GPU_BATCHES = 8
 
 Samples = Sequence[Sequence[int]]
+Run = TypeVar("Run", bound=Sized)
 
 
 def windows(model: Any, tokenizer: Any, texts: Sequence[str]) -> Samples:
     """Token ids, spread evenly over the texts if there are too many."""
     longest = getattr(model.config.get_text_config(), "max_position_embeddings", None) or WINDOW
     length = min(WINDOW, tokenizer.model_max_length, longest if longest > 0 else WINDOW)
-    found = tokenizer(
-        list(texts), max_length=length, truncation=True, return_overflowing_tokens=True
-    )["input_ids"]
-    picked = thinned([ids for ids in found if ids], MAX_WINDOWS * WINDOW)
+    if sum(map(len, texts)) > _MAX_CHARACTERS:
+        excerpts = [text[i : i + _EXCERPT] for text in texts for i in range(0, len(text), _EXCERPT)]
+        texts = thinned(excerpts, _MAX_CHARACTERS)
+    before, after = _special_tokens(tokenizer)
+    step = max(length - len(before) - len(after), 1)
+    found = [
+        [*before, *ids[first : first + step], *after]
+        for ids in tokenizer(list(texts), add_special_tokens=False, verbose=False)["input_ids"]
+        for first in range(0, len(ids), step)
+    ]
+    picked = thinned(found, MAX_WINDOWS * WINDOW)
     tokens = sum(map(len, picked))
     if tokens < MIN_TOKENS:
         raise ValueError(
@@ -38,9 +49,16 @@ def windows(model: Any, tokenizer: Any, texts: Sequence[str]) -> Samples:
     return picked
 
 
-def thinned(samples: Samples, tokens: int) -> Samples:
-    """Evenly spaced ones, with about so many tokens in all."""
-    count = min(len(samples), max(tokens * len(samples) // max(sum(map(len, samples)), 1), 1))
+def _special_tokens(tokenizer: Any) -> tuple[list[int], list[int]]:
+    """Those that it puts before a text, and after it."""
+    whole, bare = (tokenizer("a", add_special_tokens=each)["input_ids"] for each in (True, False))
+    start = next((i for i in range(len(whole)) if whole[i : i + len(bare)] == bare), 0)
+    return whole[:start], whole[start + len(bare) :]
+
+
+def thinned(samples: Sequence[Run], size: int) -> list[Run]:
+    """Evenly spaced ones, of about that length in all."""
+    count = min(len(samples), max(size * len(samples) // max(sum(map(len, samples)), 1), 1))
     return [samples[i * len(samples) // count] for i in range(count)]
 
 

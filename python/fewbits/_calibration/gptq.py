@@ -1,9 +1,10 @@
 """Rounds a weight column by column, letting later columns make up for the errors of earlier ones.
 
-With H the sum of x xT over a layer's inputs and E the weight's error, the output's squared error
-is the trace of E H ET. Write H = M MT with M upper triangular: it is then the squared norm of E M,
-whose column j depends only on columns 0 to j of E. So each column in turn is rounded to make its
-own term small, as in GPTQ. The scales are fixed first, so only codes change and any layout works.
+With H the Hessian (the sum of x xT over a layer's inputs) and E the weight's error, the output's
+squared error is the trace of E H ET. Write H = M MT with M upper triangular: it is then the squared
+norm of E M, whose column j depends only on columns 0 to j of E. So each column in turn is rounded
+to make its own term small, as in GPTQ. The scales are fixed first, so only codes change and any
+layout works.
 """
 
 from __future__ import annotations
@@ -46,15 +47,15 @@ def floored(squares: Tensor) -> Tensor:
     return squares + _FLOOR * typical.where(typical > 0, 1)
 
 
-def feedback(moments: Tensor, tokens: Tensor) -> Feedback:
-    """`moments` (B, K, K) is each H, as measured over `tokens` (B,) inputs."""
-    diagonal = floored(moments.diagonal(0, 1, 2))
+def feedback(hessians: Tensor, tokens: Tensor) -> Feedback:
+    """`hessians` (B, K, K) is each H, as measured over `tokens` (B,) inputs."""
+    diagonal = floored(hessians.diagonal(0, 1, 2))
     order = diagonal.argsort(dim=1, descending=True, stable=True)  # the weightiest get most help
     # In reverse order, a Cholesky factor is M upside down.
     backwards = order.flip(1)
     norms = diagonal.gather(1, backwards).sqrt()
-    factor = moments.gather(1, backwards[:, :, None].expand_as(moments))
-    factor = factor.gather(2, backwards[:, None].expand_as(moments))
+    factor = hessians.gather(1, backwards[:, :, None].expand_as(hessians))
+    factor = factor.gather(2, backwards[:, None].expand_as(hessians))
     factor.div_(norms[:, None]).div_(norms[:, :, None])
     noise = _SHRINKAGE_PER_COLUMN_PER_TOKEN * order.shape[1] / tokens.clamp(min=1)
     factor.diagonal(0, 1, 2).copy_(1 + _LEAST_SHRINKAGE + noise[:, None])

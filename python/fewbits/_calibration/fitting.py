@@ -9,14 +9,14 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from fewbits import _selection
-from fewbits._convert import gptq, lockstep, samples
+from fewbits._calibration import gptq, lockstep, samples
 from fewbits._errors import FewbitsError
 from fewbits._ops import codec
 from fewbits._tensor import QuantizedTensor
@@ -27,19 +27,26 @@ Absent = Mapping[nn.Module, Mapping[str, Callable[[], Tensor]]]
 Arguments = Sequence[tuple[Any, ...]]  # of one module, in each batch
 
 
-class Site(NamedTuple):
-    """A weight to quantize, as the model holds it."""
+class Target(NamedTuple):
+    """A weight to quantize."""
 
-    name: str
-    module: Any
-    attribute: str
-    is_flipped: bool  # it is stored as the parameter's transpose
+    name: str  # under which its result comes
+    parameter: str  # the model's name for it
+    is_flipped: bool  # it is quantized as the parameter's transpose
     dtype: torch.dtype  # that it is quantized from
     is_fitted: bool  # it has 4 bits. In 8 there is too little to gain
     encode: Callable[[Tensor, Tensor | None], QuantizedTensor]  # of values and any importance
 
+
+class Site(NamedTuple):
+    """One module's use of a target. A tied weight has several."""
+
+    target: Target
+    module: Any
+    attribute: str
+
     def oriented(self, values: Tensor) -> Tensor:
-        return values.mT if self.is_flipped else values
+        return values.mT if self.target.is_flipped else values
 
     @property
     def values(self) -> Tensor:
@@ -82,19 +89,27 @@ def by_module(sites: Sequence[Site]) -> dict[nn.Module, list[Site]]:
     return found
 
 
-def owners(model: nn.Module, parameter: object) -> list[tuple[nn.Module, str]]:
-    """Each module that has it, and under which name."""
-    own = ((module, *item) for module in model.modules() for item in module._parameters.items())
-    return [(module, name) for module, name, each in own if each is parameter is not None]
+def sites_of(model: nn.Module, targets: Sequence[Target]) -> list[Site]:
+    uses: dict[int, list[tuple[nn.Module, str]]] = {}
+    for module in model.modules():
+        for attribute, parameter in module.named_parameters(recurse=False):
+            uses.setdefault(id(parameter), []).append((module, attribute))
+    return [
+        Site(target, *use)
+        for target in targets
+        for use in uses[id(model.get_parameter(target.parameter))]
+    ]
 
 
-def best(uses: Sequence[Site]) -> Site:
+def _best(uses: Iterable[Site]) -> Site:
     """Of a tied weight: the head if it is to be fitted, and else the table, which comes first."""
-    return max(uses, key=lambda site: _selection.is_linear(site.module) == site.is_fitted)
+    return max(uses, key=lambda site: _selection.is_linear(site.module) == site.target.is_fitted)
 
 
-def quantized(subject: Subject, sites: Sequence[Site]) -> Iterator[tuple[str, QuantizedTensor]]:
+def quantized(subject: Subject, targets: Sequence[Target]) -> Iterator[tuple[str, QuantizedTensor]]:
     """Each weight that the text reaches, in that order. The model is left as it was."""
+    by_target = itertools.groupby(sites_of(subject.model, targets), lambda site: site.target)
+    sites = [_best(uses) for _, uses in by_target]
     # The inputs of experts with code of their own cannot be told.
     sites = [site for site in sites if site.values.ndim == 2 or _mixing.is_standard(site.module)]
     waiting, inputs = by_module(sites), Inputs()
@@ -107,7 +122,7 @@ def quantized(subject: Subject, sites: Sequence[Site]) -> Iterator[tuple[str, Qu
                 else:
                     found = {site: _of_layer(site, inputs, given) for site in here}
                 del given
-                yield from ((site.name, q) for site, q in found.items())
+                yield from ((site.target.name, q) for site, q in found.items())
                 if not waiting:
                     return
                 for site, q in found.items():
@@ -132,13 +147,13 @@ class Inputs:
         if self._found is None or seen != self._seen:
             self._held, self._seen, self._found = xs, seen, None
             width = xs[0].shape[-1]
-            moments = xs[0].new_zeros(width, width, dtype=torch.float32)
+            hessian = xs[0].new_zeros(width, width, dtype=torch.float32)
             for x in xs:
                 rows = x.reshape(-1, width).float()
-                moments.addmm_(rows.t(), rows)
-            squares = _finite(name, moments.diagonal().clone())
-            tokens = moments.new_full((1,), sum(x.numel() for x in xs) // width)
-            self._found = gptq.feedback(moments[None], tokens), squares
+                hessian.addmm_(rows.t(), rows)
+            squares = _finite(name, hessian.diagonal().clone())
+            tokens = hessian.new_full((1,), sum(x.numel() for x in xs) // width)
+            self._found = gptq.feedback(hessian[None], tokens), squares
         return self._found
 
 
@@ -149,11 +164,13 @@ def _finite(name: str, squares: Tensor) -> Tensor:
 
 
 def _of_layer(site: Site, inputs: Inputs, given: Arguments) -> QuantizedTensor:
-    values = site.values.to(site.dtype)
-    if not site.is_fitted or not _selection.is_linear(site.module):
-        return site.encode(values, None)
-    feedback, _ = inputs.measure(site.name, given)
-    return gptq.rounded(site.encode(values, feedback.importance[0]), values, lambda _: feedback)
+    values = site.values.to(site.target.dtype)
+    if not site.target.is_fitted or not _selection.is_linear(site.module):
+        return site.target.encode(values, None)
+    feedback, _ = inputs.measure(site.target.name, given)
+    return gptq.rounded(
+        site.target.encode(values, feedback.importance[0]), values, lambda _: feedback
+    )
 
 
 def _of_experts(
@@ -179,19 +196,23 @@ def _of_experts(
 
 def _of_stack(site: Site, rows: Tensor, bounds: list[int]) -> QuantizedTensor:
     values = site.values
-    if not site.is_fitted:
-        return site.encode(values.to(site.dtype), None)
+    if not site.target.is_fitted:
+        return site.target.encode(values.to(site.target.dtype), None)
     spans = list(itertools.pairwise(bounds))
-    squares = _finite(site.name, torch.linalg.vector_norm(rows, dim=0, dtype=torch.float32) ** 2)
+    squares = _finite(
+        site.target.name, torch.linalg.vector_norm(rows, dim=0, dtype=torch.float32) ** 2
+    )
 
     def feedback_of(experts: slice) -> gptq.Feedback:
-        moments = []
+        hessians = []
         for begin, end in spans[experts]:
             x = rows[begin:end].float()
-            moments.append(x.t() @ x)
+            hessians.append(x.t() @ x)
         tokens = squares.new_tensor([end - begin for begin, end in spans[experts]])
-        return gptq.feedback(torch.stack(moments), tokens)
+        return gptq.feedback(torch.stack(hessians), tokens)
 
-    inputs_first = bool(site.module.is_transposed) and not site.is_flipped
-    q = site.encode(values.to(site.dtype), None if inputs_first else gptq.floored(squares))
+    inputs_first = bool(site.module.is_transposed) and not site.target.is_flipped
+    q = site.target.encode(
+        values.to(site.target.dtype), None if inputs_first else gptq.floored(squares)
+    )
     return gptq.rounded(q, values, feedback_of, inputs_first)
