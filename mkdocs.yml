@@ -39,6 +39,7 @@ nav:
   - Guides:
       - install.md
       - published.md
+      - gguf.md
       - fine-tuning.md
       - converting.md
       - bitsandbytes.md

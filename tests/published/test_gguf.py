@@ -3,11 +3,13 @@
 import json
 
 import fewbits as fb
+import gguf_models
 import numpy as np
 import published_models as pm
 import pytest
 from fewbits._cli import main
 from fewbits._files.gguf_reader import GgufCheckpoint
+from gguf_models import STORED
 
 
 @pytest.fixture
@@ -84,3 +86,208 @@ def test_inspect(model, tmp_path, capsys):
     assert main(["inspect", "--json", str(path)]) == 1
     (problem,) = json.loads(capsys.readouterr().out)["problems"]
     assert "'model.embed_tokens.weight' has scales or codes that are NaN or infinite" in problem
+
+
+def saved(folder, metadata, tensors):
+    (folder / "m.gguf").write_bytes(pm.gguf_bytes(metadata, tensors))
+    return folder / "m.gguf"
+
+
+def alone(tensor, folder):
+    """As it decodes by itself."""
+    path = saved(
+        folder,
+        pm.gguf_metadata(),
+        {"token_embd.weight": (tensor[0], (1, int(np.prod(tensor[1]))), tensor[2])},
+    )
+    return values(path)["model.embed_tokens.weight"].reshape(tensor[1])
+
+
+def decoded_by_the_book(kind, data):
+    """The types that the gguf package cannot decode."""
+    if kind == "F8_E4M3":
+        return data.view(pm.E4M3).astype(np.float32)
+    scales, bits = (
+        np.float32(data[:, :2].copy().view("f2")),
+        np.unpackbits(data[:, 2:], 1, None, "little"),
+    )
+    codes = 2.0 * bits if kind == "Q1_0" else bits[:, ::2] + 2.0 * bits[:, 1::2]
+    return scales * (codes - 1)
+
+
+@pytest.mark.parametrize("kind", pm.SMALL_GGUF_TYPES)
+def test_the_small_types_decode_exactly(kind, need, tmp_path):
+    tensor = number, shape, data = pm.blocks(np.random.default_rng(0), kind, (256, 1024))
+    if number > 40:
+        expected = decoded_by_the_book(kind, data)
+    else:
+        expected = need("gguf").dequantize(data, need("gguf").GGMLQuantizationType(number))
+    path = saved(tmp_path, pm.gguf_metadata(), {"token_embd.weight": tensor})
+    q = fb.load_model(path)["model.embed_tokens.weight"]
+    assert q.nbytes * 8 / (256 * 1024) < (8.1 if kind == "F8_E4M3" else 4.6)
+    np.testing.assert_array_equal(fb.dequantize(q), expected.reshape(shape))
+    x = np.random.default_rng(1).normal(size=(3, 1024)).astype(np.float32)
+    exact = x.astype(np.float64) @ expected.reshape(shape).T
+    assert np.linalg.norm(fb.linear(x, q) - exact) < 1e-2 * np.linalg.norm(exact)
+
+
+@pytest.mark.parametrize("kind", ["NVFP4", "F8_E4M3"])
+def test_a_second_factor_for_each_expert(kind, model, tmp_path):
+    tensor, factors = pm.blocks(np.random.default_rng(0), kind, (2, 3, 64)), np.array([0.5, 4])
+    model[1]["blk.0.ffn_down_exps.weight"] = tensor
+    model[1]["blk.0.ffn_down_exps.scale"] = pm.floats(factors)
+    model[1]["blk.0.ffn_down_exps.input_scale"] = pm.floats(factors)
+    found = values(saved(tmp_path, *model))["model.layers.0.mlp.experts.down_proj"]
+    np.testing.assert_array_equal(found, alone(tensor, tmp_path) * factors[:, None, None])
+
+
+PAIRS = [
+    ("Q4_K", "Q6_K"),
+    ("Q4_K", "Q5_K"),
+    ("Q2_K", "Q8_0"),
+    ("IQ4_XS", "IQ3_S"),
+    ("Q5_1", "Q4_0"),
+]
+PAIRS += [("MXFP4", "IQ1_M"), ("TQ2_0", "Q3_K"), ("IQ2_S", "IQ2_S"), ("NVFP4", "Q4_K")]
+
+
+@pytest.mark.parametrize("kinds", PAIRS, ids="-".join)
+def test_experts_of_one_layer_in_different_types(kinds, model, tmp_path):
+    halves = [pm.blocks(np.random.default_rng(n), kinds[n], (2, 3, 512)) for n in (0, 1)]
+    if kinds[0] == "MXFP4":
+        halves[0][2][:, 0] %= 200
+    model[1].update(
+        zip(("blk.0.ffn_gate_exps.weight", "blk.0.ffn_up_exps.weight"), halves, strict=True)
+    )
+    found = fb.load_model(saved(tmp_path, *model))["model.layers.0.mlp.experts.gate_up_proj"]
+    assert isinstance(found, fb.QuantizedTensor) == (kinds[0] != "NVFP4")
+    expected = np.concatenate([alone(half, tmp_path) for half in halves], 1)
+    np.testing.assert_array_equal(found if kinds[0] == "NVFP4" else fb.dequantize(found), expected)
+
+
+def test_experts_stored_one_by_one(model, tmp_path):
+    expected, (metadata, tensors) = values(saved(tmp_path, *model)), model
+    for half in ("gate", "up"):
+        number, shape, data = tensors.pop(f"blk.0.ffn_{half}_exps.weight")
+        for n, own in enumerate(np.split(data, 2)):
+            tensors[f"blk.0.ffn_{half}.{n}.weight"] = number, shape[1:], own
+    np.testing.assert_equal(values(saved(tmp_path, metadata, tensors)), expected)
+    del tensors["blk.0.ffn_up.0.weight"]
+    with pytest.raises(fb.FormatError, match=r"some of the experts of 'blk\.0\.ffn_up_exps"):
+        fb.load_model(saved(tmp_path, metadata, tensors))
+
+
+@pytest.mark.parametrize("kind", ["Q4_K", "Q6_K", "Q8_0", "IQ2_XXS", "TQ2_0", "NVFP4", "F8_E4M3"])
+def test_a_delta_nets_columns_move_packed(kind, tmp_path):
+    metadata, tensors = gguf_models.contents("qwen35")
+    metadata |= {"qwen35.ssm.inner_size": 512}
+    tensor = pm.blocks(np.random.default_rng(0), kind, (3, 512))
+    tensors = {name: each for name, each in tensors.items() if not name.startswith("blk.0.")}
+    path = saved(tmp_path, metadata, tensors | {"blk.0.ssm_out.weight": tensor})
+    found = fb.dequantize(fb.load_model(path)["model.layers.0.linear_attn.out_proj.weight"])
+    expected = alone(tensor, tmp_path).reshape(3, 2, 2, 128).swapaxes(1, 2)
+    np.testing.assert_array_equal(found, expected.reshape(3, 512))
+
+
+@pytest.mark.parametrize("name", ["llama", "qwen35", "glm4moe", "gemma4_e"])
+def test_q_k_and_v_in_one_tensor(name, tmp_path):
+    (metadata, tensors), expected = gguf_models.contents(name), values(STORED / f"{name}.gguf")
+    for ending in ("weight", "bias")[: 1 + (name == "glm4moe")]:
+        three = [tensors.pop(f"blk.1.attn_{part}.{ending}") for part in "qkv"]
+        shape = sum(each[1][0] for each in three), *three[0][1][1:]
+        data = np.concatenate([each[2] for each in three])
+        tensors[f"blk.1.attn_qkv.{ending}"] = three[0][0], shape, data
+    np.testing.assert_equal(values(saved(tmp_path, metadata, tensors)), expected)
+
+
+@pytest.mark.parametrize("name", ["qwen35", "glm4moe", "glm_flash"])
+def test_draft_layers_are_skipped(name, tmp_path):
+    metadata, tensors = gguf_models.contents(name)
+    family = metadata["general.architecture"]
+    metadata |= {f"{family}.block_count": 3, f"{family}.nextn_predict_layers": 1}
+    tensors |= {f"blk.2.{n}.weight": pm.floats(np.ones(32)) for n in ("nextn.enorm", "attn_norm")}
+    path = saved(tmp_path, metadata, tensors)
+    np.testing.assert_equal(values(path), values(STORED / f"{name}.gguf"))
+    assert config_of(path) == config_of(STORED / f"{name}.gguf")
+
+
+def config_of(path):
+    with GgufCheckpoint(str(path)) as file:
+        return file.config
+
+
+YARN = {"rope__scaling__type": "yarn", "rope__scaling__factor": 4.0}
+GROWTH = 1 + 0.1 * np.log(4)
+
+
+@pytest.mark.parametrize(
+    ("keys", "rope"),
+    [
+        ({"rope__scaling__factor": 4.0}, {"rope_type": "linear", "factor": 4}),
+        ({"rope__scale_linear": 2.0}, {"rope_type": "linear", "factor": 2}),
+        ({"rope__scaling__factor": 4.0, "rope__scaling__type": "none"}, {"rope_type": "default"}),
+        (YARN, {"original_max_position_embeddings": 128, "truncate": True}),
+        (YARN | {"rope__scaling__attn_factor": 0.5}, {"attention_factor": 0.5 * GROWTH}),
+        (YARN | {"rope__scaling__yarn_attn_factor": 1.5}, {"attention_factor": 1.5}),
+        (YARN | {"rope__scaling__yarn_beta_fast": 8.0}, {"beta_fast": 8}),
+        (YARN | {"rope__scaling__yarn_truncate": False}, {"truncate": False}),
+        (
+            {"attention__causal": True, "pooling_type": 1, "expert_count": 0},
+            {"rope_type": "default"},
+        ),
+    ],
+)
+def test_ropes_keys_are_honoured(keys, rope, model, tmp_path):
+    path = saved(tmp_path, pm.gguf_metadata(**keys) | {"maker.version": "2"}, model[1])
+    found = config_of(path)["rope_parameters"]
+    assert {name: found[name] for name in rope} == pytest.approx(rope)
+
+
+@pytest.mark.parametrize(
+    ("name", "key", "value"),
+    [
+        ("llama", "llama.attention.causal", False),
+        ("llama", "llama.attention.sliding_window", 8),
+        ("llama", "llama.attention.value_length", 8),
+        ("llama", "llama.logit_scale", 0.5),
+        ("llama", "llama.a_key_of_next_year", 1),
+        ("llama", "prism.hadamard.version", 1),
+        ("qwen3", "qwen3.rope.scaling.attn_factor", 2.0),
+        ("qwen3", "qwen3.rope.scaling.alpha", 2.0),
+        ("qwen3", "qwen3.rope.scaling.type", "longrope"),
+        ("qwen3", "qwen3.rope.dimension_sections", [2, 3, 3, 0]),
+        ("qwen2", "qwen2.rope.scaling.yarn_ext_factor", 0.5),
+        ("qwen2", "qwen2.rope.scaling.yarn_log_multiplier", 0.1),
+        ("qwen3moe", "qwen3moe.expert_weights_norm", False),
+        ("qwen3moe", "qwen3moe.expert_used_count", [1, 2]),
+        ("gemma3", "gemma3.attn_logit_softcapping", 50.0),
+        ("gemma4_e", "gemma4.feed_forward_length", [32, 64, 64, 64]),
+        ("gpt-oss", "gpt-oss.rope.freq_base_swa", 5.0),
+        ("deepseek_v2", "deepseek2.expert_weights_norm", True),
+        ("deepseek_v3", "deepseek2.attention.temperature_scale", 0.1),
+        ("glm4moe", "glm4moe.expert_gating_func", 1),
+        ("lfm2", "lfm2.attention.sliding_window", 8),
+    ],
+)
+def test_a_key_that_is_not_honoured_is_refused_by_name(name, key, value, tmp_path):
+    metadata, tensors = gguf_models.contents(name)
+    with pytest.raises(fb.FormatError, match=key):
+        fb.load_model(saved(tmp_path, metadata | {key: value}, tensors))
+
+
+@pytest.mark.parametrize(
+    ("ends", "others"),
+    [
+        (["<|end_of_text|>", "<|eot_id|>", "<|eom_id|>"], ["<|begin_of_text|>"]),
+        (["<|im_end|>", "<|endoftext|>", "<|fim_pad|>", "<|file_sep|>"], ["<|im_start|>"]),
+        (["<|return|>", "<|call|>"], ["<|end|>"]),
+        (["<|endoftext|>", "<|end|>", "</s>"], ["<|user|>"]),
+        (["<eos>", "<turn|>", "<|tool_response>"], ["</s>"]),
+    ],
+)
+def test_every_token_that_ends_a_turn(ends, others, model, tmp_path):
+    words = {"tokens": others + ends[::-1], "eos_token_id": len(others + ends) - 1}
+    tensors = {"token_embd.weight": pm.floats(np.ones((8, 64)))}
+    path = saved(tmp_path, pm.gguf_metadata() | pm.under("tokenizer.ggml.", words), tensors)
+    found = [words["tokens"][n] for n in config_of(path)["eos_token_id"]]
+    assert (found[0], sorted(found)) == (ends[0], sorted(ends))

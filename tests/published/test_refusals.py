@@ -107,9 +107,8 @@ def array(kind, count, items=b""):
     ("pairs", "tensors", "message"),
     [
         ({"general.architecture": "mamba"}, {}, "architecture 'mamba'. It reads llama, qwen2"),
-        ({}, {"output.weight": (16, (1, 256), np.zeros(66))}, "IQ2_XXS.*'output.weight'.*Q4_K_M"),
-        ({}, {"output.weight": (40, (1, 256), np.zeros(66))}, r"NVFP4 \(40\)"),
-        ({}, {"output.weight": (43, (1, 256), np.zeros(66))}, r"\(43\)"),
+        ({}, {"output.weight": (15, (1, 256), np.zeros(66))}, "Q8_K.*'output.weight'.*Q4_K_M"),
+        ({}, {"output.weight": (99, (1, 256), np.zeros(66))}, r"\(99\)"),
         ({}, {"output.weight": (12, (2, 128), np.zeros(66))}, "whole blocks of Q4_K"),
         ({}, {"output.weight": (0, (2**40, 2**40), np.zeros(1))}, "'output.weight' needs"),
         ({}, {"output.weight": (0, (1,) * 5, np.zeros(1))}, "5 dimensions.*limit is 4"),

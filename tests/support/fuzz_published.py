@@ -13,10 +13,12 @@ import sys
 import tempfile
 
 import fewbits as fb
+import gguf_models
 import numpy as np
 import published_models as pm
 
 READERS = ("gptq", "awq", "round", "ct", "modelopt", "fp8", "mxfp8", "mlx", "gpt-oss", "gguf")
+READERS += ("gguf-model", "gguf-types")
 WORDS = [None, True, "", "gptq", "awq", "fp8", "mxfp4", "float", "group", "block", "yarn", "gguf"]
 NUMBERS = [0, 1, -1, 2, 3, 4, 8, 16, 32, 64, 2**31 - 1, 0.5, 1e30, float("nan")]
 HUGE = [2**31, 2**48, 2**63, 10**400]
@@ -99,10 +101,56 @@ def write_gguf(dice, rng, folder):
     return folder / "model.gguf"
 
 
+def write_gguf_model(dice, rng, folder):
+    """One of each architecture, with keys or tensors changed, retyped, renamed or removed."""
+    metadata, tensors = gguf_models.contents(dice.choice([*gguf_models.MODELS]))
+    for _ in range(dice.randrange(1, 3)):
+        kind, name = dice.randrange(6), dice.choice([*tensors])
+        key = dice.choice([key for key in metadata if not key.startswith("general.")])
+        if kind < 2:
+            value = dice.choice([*WORDS[1:], *NUMBERS, *NUMBERS])
+            metadata[key] = dice.choice([value, value, [value] * dice.randrange(8)])
+        elif kind == 2:
+            del metadata[key]
+        elif kind == 3:
+            del tensors[name]
+        elif kind == 4:
+            tensors[dice.choice([*tensors])] = tensors[name]
+        else:
+            shape = [dice.choice([n, n, n // 2 + 1, 2 * n, 1]) for n in tensors[name][1]]
+            shape = dice.choice([shape, shape, shape[1:] or shape, [2, *shape]])
+            is_packed = shape[-1] % 32 == 0 and dice.randrange(2)
+            tensors[name] = (
+                pm.blocks(rng, "Q4_1", shape) if is_packed else pm.floats(np.ones(shape))
+            )
+    (folder / "model.gguf").write_bytes(pm.gguf_bytes(metadata, tensors))
+    return folder / "model.gguf"
+
+
+def write_gguf_types(dice, rng, folder):
+    """Experts of any two types, whose every byte is random, perhaps with a second factor."""
+    metadata, tensors = pm.tiny_gguf(rng)
+    for half in ("gate", "up"):
+        kind = dice.choice([*pm.GGUF_TYPES, *pm.SMALL_GGUF_TYPES])
+        number, shape, data = pm.blocks(rng, kind, (2, 3, 256))
+        tensors[f"blk.0.ffn_{half}_exps.weight"] = (
+            number,
+            shape,
+            rng.integers(256, size=data.shape, dtype="u1"),
+        )
+        if not dice.randrange(4):
+            tensors[f"blk.0.ffn_{half}_exps.scale"] = pm.floats(np.ones(dice.randrange(1, 8)))
+    (folder / "model.gguf").write_bytes(pm.gguf_bytes(metadata, tensors))
+    return folder / "model.gguf"
+
+
+GGUF_WRITERS = {"gguf": write_gguf, "gguf-model": write_gguf_model, "gguf-types": write_gguf_types}
+
+
 def check(reader, seed, folder):
     dice, rng = random.Random(seed), np.random.default_rng(seed)
-    if reader == "gguf":
-        path = write_gguf(dice, rng, folder)
+    if reader in GGUF_WRITERS:
+        path = GGUF_WRITERS[reader](dice, rng, folder)
     else:
         path = write_safetensors(reader, dice, rng, folder)
     try:

@@ -267,14 +267,36 @@ GGUF_TYPES = {
     "Q6_K": (14, 256, 210, [208]),
     "IQ4_XS": (23, 256, 136, [0]),
 }
+# Those that fewbits only reads. IQ1_M's float16 is spread over four words.
+SMALL_GGUF_TYPES = {
+    "IQ2_XXS": (16, 256, 66, [0]),
+    "IQ2_XS": (17, 256, 74, [0]),
+    "IQ2_S": (22, 256, 82, [0]),
+    "IQ3_XXS": (18, 256, 98, [0]),
+    "IQ3_S": (21, 256, 110, [0]),
+    "IQ1_S": (19, 256, 50, [0]),
+    "IQ1_M": (29, 256, 56, []),
+    "TQ1_0": (34, 256, 54, [52]),
+    "TQ2_0": (35, 256, 66, [64]),
+    "Q1_0": (41, 128, 18, [0]),
+    "Q2_0": (42, 64, 18, [0]),
+    "NVFP4": (40, 64, 36, []),
+    "F8_E4M3": (43, 1, 1, []),
+}
 
 
 def blocks(rng, kind, shape):
     """A GGUF tensor of random blocks with finite scales: its type's id, shape and bytes."""
-    number, weights, nbytes, halves = GGUF_TYPES[kind]
+    number, weights, nbytes, halves = (GGUF_TYPES | SMALL_GGUF_TYPES)[kind]
     data = rng.integers(256, size=(np.prod(shape) // weights, nbytes), dtype=np.uint8)
     for at in halves:
         data[:, at : at + 2] = _scales(rng, (len(data), 1), 100, np.float16).view(np.uint8)
+    if kind == "IQ1_M":
+        data[:, 55] = data[:, 55] & 0x8F | 0x20
+    elif kind == "NVFP4":
+        data[:, :4] &= 0x7F
+    elif kind == "F8_E4M3":
+        data &= 0xF7
     return number, shape, data
 
 
@@ -302,9 +324,13 @@ def _gguf_value(value):
         return 8, gguf_string(value)
     if isinstance(value, list):
         items = [_gguf_value(item) for item in value]
+        if any(kind == 11 for kind, _ in items):
+            items = [(11, struct.pack("<q", item)) for item in value]
         kind = items[0][0] if items else 8
         return 9, struct.pack("<IQ", kind, len(items)) + b"".join(data for _, data in items)
     kind, code = {bool: (7, "?"), int: (5, "i"), float: (6, "f")}[type(value)]
+    if code == "i" and value >= 2**31:
+        kind, code = 11, "q"
     return kind, struct.pack(f"<{code}", value)
 
 

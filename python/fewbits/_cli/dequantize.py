@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import functools
+import json
 import sys
 from pathlib import Path
 
@@ -41,6 +42,9 @@ def _add_tokenizer(source: Source, options: argparse.Namespace, folder: Path) ->
     file = source.tensors
     if not isinstance(file, GgufCheckpoint) or is_single_file(options.destination):
         return
+    if file.generation:
+        tokens = {name: file.config[name] for name in ("bos_token_id", "eos_token_id")}
+        (folder / "generation_config.json").write_text(json.dumps(tokens | file.generation))
     try:
         from fewbits.hf._gguf_tokenizer import tokenizer_of
 

@@ -31,16 +31,23 @@ _U32, _U64 = _NUMBERS[4], _NUMBERS[10]
 _READ_BYTES = 2**20
 
 # By id: the name, and the weights and bytes of a block.
-_TENSOR_TYPES = {0: ("F32", 1, 4), 1: ("F16", 1, 2), 30: ("BF16", 1, 2)} | {
+FLOAT_IDS = {"F32": 0, "F16": 1, "BF16": 30}
+_TENSOR_TYPES = {number: (name, 1, int(name[-2:]) // 8) for name, number in FLOAT_IDS.items()} | {
     kind.id: (name, kind.weights, kind.nbytes) for name, kind in TYPES.items()
 }
-_UNSERVED_TYPES = {
-    **{9: "Q8_1", 15: "Q8_K", 16: "IQ2_XXS", 17: "IQ2_XS", 18: "IQ3_XXS", 19: "IQ1_S"},
-    **{21: "IQ3_S", 22: "IQ2_S", 24: "I8", 25: "I16", 26: "I32", 27: "I64", 28: "F64"},
-    **{29: "IQ1_M", 31: "Q4_0_4_4", 32: "Q4_0_4_8", 33: "Q4_0_8_8", 34: "TQ1_0", 35: "TQ2_0"},
-    **{40: "NVFP4", 41: "Q1_0"},
+_UNSERVED_TYPES = {  # of activations, of other data than weights, or withdrawn
+    **{9: "Q8_1", 15: "Q8_K", 24: "I8", 25: "I16", 26: "I32", 27: "I64", 28: "F64"},
+    **{31: "Q4_0_4_4", 32: "Q4_0_4_8", 33: "Q4_0_8_8"},
 }
 _SHARD = re.compile(r"(.*)-(\d{5})-of-(\d{5})(\.gguf)", re.DOTALL | re.IGNORECASE)
+
+
+class UnknownKindError(FormatError):
+    """An architecture, type or tokenizer that fewbits lacks, and that another reader may have."""
+
+
+def unknown(what: str, advice: str) -> UnknownKindError:
+    return UnknownKindError(*unserved(what, advice).args)
 
 
 class _Header:
@@ -156,7 +163,7 @@ def _record(header: _Header, label: str) -> Entry:
     shape = tuple(reversed([header.count(_U64) for _ in range(rank)]))
     kind, start = header.count(_U32), header.count(_U64)
     if kind not in _TENSOR_TYPES:
-        raise unserved(
+        raise unknown(
             f"GGUF's type {_UNSERVED_TYPES.get(kind, 'of that id')} ({kind}), which {label} has",
             f"Use a file of {', '.join(TYPES)} or floats, such as the model's Q4_K_M",
         )

@@ -3,33 +3,13 @@
 from __future__ import annotations
 
 import os
-import re
 from typing import Any
 
-from fewbits._containers.published.recipe import unserved
 from fewbits._errors import FormatError
-from fewbits._files import gguf_config, gguf_file
+from fewbits._files import gguf_config, gguf_file, gguf_parameters
 from fewbits._files.pinned import PinnedFile
 from fewbits._files.reader import MAX_OPEN_FILES, Checkpoint
 from fewbits._files.safetensors_file import Entry, Stored
-
-_OUTER = {"token_embd": "model.embed_tokens", "output_norm": "model.norm", "output": "lm_head"}
-_IN_LAYER = {
-    "attn_norm": "input_layernorm",
-    "ffn_norm": "post_attention_layernorm",
-    **{f"attn_{part}": f"self_attn.{part}_proj" for part in "qkv"},
-    "attn_output": "self_attn.o_proj",
-    **{f"attn_{part}_norm": f"self_attn.{part}_norm" for part in "qk"},
-    "ffn_gate_inp": "mlp.gate",
-    **{f"ffn_{part}": f"mlp.{part}_proj" for part in ("gate", "up", "down")},
-    **{f"ffn_{part}_exps": f"mlp.experts.{part}_proj" for part in ("gate", "up", "down")},
-}
-_IN_GPT_OSS = _IN_LAYER | {
-    "post_attention_norm": "post_attention_layernorm",
-    "ffn_gate_inp": "mlp.router",
-    "attn_sinks": "self_attn.sinks",
-}
-_NAME = re.compile(r"(?:blk\.(\d{1,6})\.)?(\w+)\.(weight|bias)", re.ASCII)
 
 
 class GgufCheckpoint(Checkpoint):
@@ -41,14 +21,14 @@ class GgufCheckpoint(Checkpoint):
             for name in gguf_file.shard_names(os.path.basename(path))
         ]
         self.path, self.entries, self.metadata, self.files = paths[0], {}, {}, {}
-        self._heads: dict[str, int] = {}  # of each tensor whose rows llama.cpp has permuted
+        self._parameters: dict[str, gguf_parameters.Parameter] = {}
+        self._buffers: dict[str, Stored] = {}
         try:
             self.pairs = self._read_shards(paths)
             try:
-                self.config = gguf_config.config_of(self.pairs, self)
-                self._rename()
+                self._rename(gguf_config.described(self.pairs, self))
             except FormatError as error:
-                raise FormatError(f"{self.path}: {error}") from None
+                raise type(error)(f"{self.path}: {error}") from None
         except BaseException:
             self.close()
             raise
@@ -84,40 +64,18 @@ class GgufCheckpoint(Checkpoint):
         self.require_current()
         return first
 
-    def _rename(self) -> None:
-        config, renamed = self.config, {}
-        heads = {"attn_q": config["num_attention_heads"], "attn_k": config["num_key_value_heads"]}
-        in_layer = _IN_GPT_OSS if config["model_type"] == "gpt_oss" else _IN_LAYER
-        for key, entry in self.entries.items():
-            if key == gguf_config.ROPE_FACTORS:
-                continue
-            layer, kind, ending = match.groups() if (match := _NAME.fullmatch(key)) else ("",) * 3
-            if kind not in (in_layer if layer else _OUTER):
-                raise unserved(f"models with a tensor {key!r}")
-            if layer and int(layer) >= config["num_hidden_layers"]:
-                raise FormatError(f"{key!r} lies beyond the metadata's block_count")
-            path = f"model.layers.{layer}.{in_layer[kind]}" if layer else _OUTER[kind]
-            renamed[path if kind == "attn_sinks" else f"{path}.{ending}"] = entry
-            if kind in heads:
-                self._check_heads(key, entry, heads[kind])
-                if gguf_config.architecture(self.pairs) == "llama":
-                    self._heads[f"{path}.{ending}"] = heads[kind]
-        self.entries = renamed
-
-    def _check_heads(self, key: str, entry: Entry, heads: int) -> None:
-        size = self.config["head_dim"]
-        if entry.shape[0] != heads * size or size % 2 or entry.nbytes % entry.shape[0]:
-            raise FormatError(
-                f"the metadata disagrees with the tensors: {key!r} has shape {entry.shape}, but "
-                f"needs a row for each value of {heads} heads of {size}"
-            )
+    def _rename(self, model: gguf_config.Described) -> None:
+        self.config, self.generation, self._buffers = model.config, model.generation, model.buffers
+        weights = {key: entry for key, entry in self.entries.items() if key not in model.unused}
+        self._parameters = gguf_parameters.parameters(model.architecture, model.config, weights)
+        self.entries = {name: each.entry for name, each in self._parameters.items()}
+        for name, (dtype, shape, data) in self._buffers.items():
+            self.entries[name] = Entry(self.path, dtype, shape, 0, data.nbytes)
 
     def stored(self, key: str) -> Stored:
-        dtype, shape, data = super().stored(key)
-        if key in self._heads:  # llama.cpp rotates adjacent values, and transformers two halves
-            pairs = data.reshape(self._heads[key], self.config["head_dim"] // 2, 2, -1)
-            data = pairs.swapaxes(1, 2).reshape(-1)
-        return Stored(dtype, shape, data)
+        if key in self._parameters:
+            return self._parameters[key].read(lambda e: self.files[e.file].read(e.start, e.nbytes))
+        return self._buffers.get(key) or super().stored(key)
 
 
 def find(folder: str) -> str | None:

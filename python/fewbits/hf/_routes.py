@@ -15,12 +15,11 @@ from transformers.quantizers.auto import AUTO_QUANTIZER_MAPPING
 from fewbits._containers import published
 from fewbits._containers.published.recipe import Settings, unserved
 from fewbits._errors import FormatError
-from fewbits._files import gguf_file, models
+from fewbits._files import models
 from fewbits._files.gguf_reader import GgufCheckpoint
-from fewbits._files.pinned import PinnedFile
 from fewbits._files.reader import Checkpoint
 from fewbits._selection import Recipe
-from fewbits.hf import _gguf_tokenizer, _hub
+from fewbits.hf import _gguf, _hub
 from fewbits.hf._config import METHOD, FewbitsConfig
 from fewbits.hf._published import Reader
 
@@ -34,23 +33,35 @@ _OF_MODELS = ("quantization_config", "dtype", "torch_dtype", *_OF_AUTO_CLASSES, 
 def config_dict(original: Original, cls: Any, name: Any, **options: Any) -> Any:
     if not options.get("gguf_file"):
         return original(name, **options)
-    file = GgufCheckpoint(_hub.gguf(name, options["gguf_file"], _hub.options_in(options)))
-    file.close()
-    taken = (*_OF_AUTO_CLASSES, *_hub.OPTIONS)
-    return file.config, {key: value for key, value in options.items() if key not in taken}
+    path = _hub.gguf(name, options["gguf_file"], _hub.options_in(options))
+
+    def ours() -> Any:
+        (file := GgufCheckpoint(path)).close()
+        taken = (*_OF_AUTO_CLASSES, *_hub.OPTIONS)
+        return file.config, {key: value for key, value in options.items() if key not in taken}
+
+    return _gguf.or_else(ours, lambda: original(name, **options), warns=False)
 
 
 def tokenizer(original: Original, cls: Any, name: Any, *inputs: Any, **options: Any) -> Any:
     if not options.get("gguf_file"):
         return original(name, *inputs, **options)
     path = _hub.gguf(name, options["gguf_file"], _hub.options_in(options))
-    with contextlib.closing(PinnedFile(path)) as file:
-        metadata = gguf_file.read_header(file, with_tensors=False)[1]
     own = {key: value for key, value in options.items() if key not in _OF_TOKENIZERS}
-    return _gguf_tokenizer.tokenizer_of(path, metadata, **{"name_or_path": str(name)} | own)
+    return _gguf.or_else(
+        lambda: _gguf.tokenizer(path, **{"name_or_path": str(name)} | own),
+        lambda: original(name, *inputs, **options),
+    )
 
 
 def model(original: Original, cls: Any, name: Any, *arguments: Any, **given: Any) -> Any:
+    return _gguf.or_else(
+        lambda: _model(original, cls, name, *arguments, **given),
+        lambda: original(name, *arguments, **given),
+    )
+
+
+def _model(original: Original, cls: Any, name: Any, *arguments: Any, **given: Any) -> Any:
     if name is None and not given.get("gguf_file"):
         return original(name, *arguments, **given)
     hub: Any = _hub.options_in(given)
@@ -70,6 +81,7 @@ def model(original: Original, cls: Any, name: Any, *arguments: Any, **given: Any
     settings: Settings | None
     if file := options.pop("gguf_file", None):
         checkpoint, settings = GgufCheckpoint(_hub.gguf(base, file, hub)), {"quant_method": "gguf"}
+        _gguf.add_defaults(checkpoint, config, options)
     else:
         settings = models.settings_of(config.to_dict(), None) or _hub.older_settings(str(base), hub)
         if not settings or published.method_of(settings) not in published.METHODS:

@@ -1,4 +1,9 @@
-"""GGUF's blocks, each of which holds its own scales. They are split into parts for wide loads."""
+"""GGUF's blocks, each of which holds its own scales. They are split into parts for wide loads.
+
+A tensor's dtype is the name of its type. Where a parameter is not just blocks of one type, the
+reader makes its parts on the host, and its bytes are those, end to end. Its dtype then lists the
+types that it is made of, as "Q4_K+Q6_K", and ends in "/128" if its blocks were cut to that width.
+"""
 
 from __future__ import annotations
 
@@ -6,14 +11,22 @@ import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+import numpy as np
+
+from fewbits._arrays import HostArray
+from fewbits._containers.published.gguf_expansion import EXPANSIONS, TERNARY, Expansion
 from fewbits._containers.published.recipe import Field, Gather, Layer, Part, Recipe, Settings
+from fewbits._dtypes import FLOAT32, Shape
 from fewbits._formats.catalog import CATALOG
+from fewbits._formats.format import Format
+from fewbits._formats.layout import Layout
 
 
 class BlockType(NamedTuple):
     id: int
     weights: int
     nbytes: int
+    format: Format
     parts: dict[str, Gather]  # of one block
 
 
@@ -93,21 +106,59 @@ _IQ4_XS = {
     "nested_scales": _half(0),
 }
 
-TYPES = {
-    "Q4_0": BlockType(2, 32, 18, {"codes": _nibbles(2), "scales": _half(0)}),
-    "Q4_1": BlockType(3, 32, 20, {"codes": _nibbles(4), "scales": _half(0), "mins": _half(2)}),
-    "Q5_0": BlockType(6, 32, 22, {"codes": _five_bits(2, -16), "scales": _half(0)}),
-    "Q5_1": BlockType(7, 32, 24, {"codes": _five_bits(4), "scales": _half(0), "mins": _half(2)}),
-    "Q8_0": BlockType(8, 32, 34, {"codes": _bytes(2, 32), "scales": _half(0)}),
-    "Q2_K": BlockType(10, 256, 84, _Q2_K),
-    "Q3_K": BlockType(11, 256, 110, _Q3_K),
-    "Q4_K": BlockType(12, 256, 144, _Q4_K),
-    "Q5_K": BlockType(13, 256, 176, _Q5_K),
-    "Q6_K": BlockType(14, 256, 210, _Q6_K),
-    "IQ4_NL": BlockType(20, 32, 18, {"codes": _nibbles(2), "scales": _half(0)}),
-    "IQ4_XS": BlockType(23, 256, 136, _IQ4_XS),
-    "MXFP4": BlockType(39, 32, 17, {"codes": _nibbles(1), "scales": _bytes(0, 1)}),
+_ONE_BIT = TERNARY.variant(name="q1_0", levels=(-1, 1) * 8, blocksize=128)
+
+
+def _simple(codes: Gather, **more: Gather) -> dict[str, Gather]:
+    return {"codes": codes, "scales": _half(0), **more}
+
+
+BLOCK_TYPES = {
+    "Q4_0": BlockType(2, 32, 18, CATALOG["q4_0"], _simple(_nibbles(2))),
+    "Q4_1": BlockType(3, 32, 20, CATALOG["q4_1"], _simple(_nibbles(4), mins=_half(2))),
+    "Q5_0": BlockType(6, 32, 22, CATALOG["q5_0"], _simple(_five_bits(2, -16))),
+    "Q5_1": BlockType(7, 32, 24, CATALOG["q5_1"], _simple(_five_bits(4), mins=_half(2))),
+    "Q8_0": BlockType(8, 32, 34, CATALOG["q8_0"], _simple(_bytes(2, 32))),
+    "Q2_K": BlockType(10, 256, 84, CATALOG["q2_k"], _Q2_K),
+    "Q3_K": BlockType(11, 256, 110, CATALOG["q3_k"], _Q3_K),
+    "Q4_K": BlockType(12, 256, 144, CATALOG["q4_k"], _Q4_K),
+    "Q5_K": BlockType(13, 256, 176, CATALOG["q5_k"], _Q5_K),
+    "Q6_K": BlockType(14, 256, 210, CATALOG["q6_k"], _Q6_K),
+    "IQ4_NL": BlockType(20, 32, 18, CATALOG["iq4_nl"], _simple(_nibbles(2))),
+    "IQ4_XS": BlockType(23, 256, 136, CATALOG["iq4_xs"], _IQ4_XS),
+    "MXFP4": BlockType(
+        39, 32, 17, CATALOG["gguf_mxfp4"], _simple(_nibbles(1), scales=_bytes(0, 1))
+    ),
+    "TQ2_0": BlockType(
+        *(35, 256, 66, TERNARY.variant(name="tq2_0")),
+        _simple(_planes(256, 4, _plane(0, 2, 32)), scales=_half(64)),
+    ),
+    "Q1_0": BlockType(41, 128, 18, _ONE_BIT, _simple(_planes(128, 4, _plane(2, 1, 1)))),
+    "Q2_0": BlockType(
+        *(42, 64, 18, TERNARY.variant(name="q2_0", blocksize=64)),
+        _simple(_planes(64, 4, _plane(2, 2, 1))),
+    ),
 }
+TYPES: dict[str, BlockType | Expansion] = {**BLOCK_TYPES, **EXPANSIONS}
+
+
+def span(format: Format) -> int:
+    """The elements that share any of their scales."""
+    return format.blocksize * (format.nested_blocksize or 1)
+
+
+def format_of(dtype: str) -> Format:
+    """Several types have bytes for codes, which hold the levels of any."""
+    names, _, width = dtype.partition("/")
+    format, *others = formats = [TYPES[name].format for name in names.split("+")]
+    block = math.gcd(int(width or 0), *(each.blocksize for each in formats))
+    run = math.gcd(int(width or 0), *map(span, formats))
+    if others:
+        mins = any(each.mins for each in formats)
+        format = Format("int8", "int8", "int8", block, nested="float32", mins=mins)
+    if others or width:
+        return format.variant(blocksize=block, nested_blocksize=run // block * bool(format.nested))
+    return format
 
 
 def check(settings: Settings) -> None:
@@ -115,17 +166,50 @@ def check(settings: Settings) -> None:
 
 
 def weights(entries: Mapping[str, Any]) -> dict[str, str]:
-    return {key: key for key, entry in entries.items() if entry.dtype in TYPES}
+    return {key: key for key, entry in entries.items() if _is_packed(entry.dtype)}
 
 
-def recipe(layer: Layer, settings: Settings) -> Recipe:
-    name, shape = layer.dtype(""), layer.shape("")
-    kind = TYPES[name]
+def _is_packed(dtype: str) -> bool:
+    return dtype.replace("/", "+").partition("+")[0] in TYPES
 
+
+def parts_of(kind: BlockType, shape: Shape, key: str) -> dict[str, Part]:
     def of_all_blocks(one: Gather) -> Part:
         fields = tuple(f._replace(strides=(8 * kind.nbytes, *f.strides)) for f in one.fields)
         blocks = math.prod(shape) // kind.weights
-        return layer.part("", one._replace(shape=(blocks, *one.shape), fields=fields))
+        return Part(key, (one._replace(shape=(blocks, *one.shape), fields=fields),))
 
-    parts = {part: of_all_blocks(one) for part, one in kind.parts.items()}
-    return layer.recipe(CATALOG["gguf_mxfp4" if name == "MXFP4" else name.lower()], shape, parts)
+    return {part: of_all_blocks(one) for part, one in kind.parts.items()}
+
+
+def recipe(layer: Layer, settings: Settings) -> Recipe:
+    dtype, shape = layer.dtype(""), layer.shape("")
+    format, start, parts = format_of(dtype), 0, {}
+    if dtype in BLOCK_TYPES:
+        return layer.recipe(format, shape, parts_of(BLOCK_TYPES[dtype], shape, layer.key("")))
+    for part, (part_shape, number) in Layout(format, shape, FLOAT32).parts().items():
+        nbytes = math.prod(part_shape) * number.itemsize
+        parts[part], start = layer.part("", _bytes(start, nbytes)), start + nbytes
+    return layer.recipe(format, shape, parts)
+
+
+def packed(kind: BlockType, parts: Mapping[str, HostArray]) -> HostArray:
+    """The blocks that have these parts, a row of bytes for each: the gathers, run backwards."""
+    count = parts["codes"].size * 8 // kind.format.bits // kind.weights
+    blocks = np.zeros((kind.nbytes, count), np.uint8)  # so that each step is a long run of bytes
+    for part, gather in kind.parts.items():
+        data = np.ascontiguousarray(parts[part]).reshape(count, -1)
+        if gather.bits == 16:
+            halves = data.view("<u2") - np.uint16(gather.addend)
+            byte = gather.fields[0].start // 8
+            blocks[byte : byte + 2] = halves.view(np.uint8).T
+            continue
+        values = np.ascontiguousarray(data.view(np.uint8).T)
+        if gather.bits == 4:
+            values = np.stack([values & 15, values >> 4], 1).reshape(-1, count)
+        values = values - np.uint8(gather.addend % 256)
+        for field in gather.fields:
+            starts = field.start + np.tensordot(field.strides, np.indices(gather.shape), 1)
+            for start, value in zip(starts.reshape(-1).tolist(), values, strict=True):
+                blocks[start // 8] |= (value >> field.shift & 2**field.bits - 1) << start % 8
+    return np.ascontiguousarray(blocks.T)
