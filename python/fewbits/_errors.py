@@ -27,6 +27,10 @@ class FormatError(FewbitsError):
         return printable(super().__str__())
 
 
+class UnsupportedError(FormatError):
+    """Stored data may well be sound, but is of a kind that fewbits does not read."""
+
+
 class OutOfMemoryError(BackendError, MemoryError):
     """A library ran out of host or device memory. It can still be used afterwards."""
 

@@ -134,7 +134,7 @@ class Recipe:
     @staticmethod
     def from_settings(settings: object) -> Recipe | None:
         """The inverse, unchecked. None unless they are bitsandbytes'."""
-        if not isinstance(settings, dict):
+        if not isinstance(settings, Mapping):
             return None
         if settings.get("load_in_4bit"):
             return Recipe(

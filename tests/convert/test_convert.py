@@ -149,7 +149,6 @@ def test_refusals_leave_nothing(run, model, tmp_path, flags, message):
 def test_bad_sources(run, model, tmp_path):
     run("dequantize", model, tmp_path / "out", fails="no tensors in a quantized format")
     run("quantize", model, tmp_path / "q")
-    run("quantize", tmp_path / "q", tmp_path / "out", fails="already quantized")
     tensors = fb.load(model)
     tensors[LINEAR[3]][5, 5] = np.nan
     fb.save(model / "model.safetensors", tensors)

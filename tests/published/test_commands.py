@@ -23,8 +23,17 @@ def test_inspect_and_dequantize(case, tmp_path, capsys):
     assert main(["dequantize", str(source), str(tmp_path / "out"), "--dtype", "float32"]) == 0
     np.testing.assert_equal(fb.load_model(tmp_path / "out"), {"w.weight": expected})
     assert json.loads((tmp_path / "out" / "config.json").read_text()) == {"dtype": "float32"}
-    assert main(["quantize", str(source), str(tmp_path / "again")]) == 1
-    assert "already quantized" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("case", ["gptq-3-v2-act-order", "ct-nvfp4", "mlx-6"])
+def test_a_quantized_model_as_the_source(case, tmp_path, capsys):
+    settings, _, write = pm.CASES[case]
+    tensors, values = write(np.random.default_rng(0), (32, 64))
+    source = pm.save(tmp_path / "in", pm.under("w.", tensors), settings)
+    assert main(["quantize", str(source), str(tmp_path / "again")]) == 0
+    assert "decoded first" in capsys.readouterr().out
+    found = fb.load_model(tmp_path / "again")["w.weight"]
+    np.testing.assert_equal(fb.dequantize(found), fb.dequantize(fb.quantize(values)))
 
 
 def test_inspect_lists_what_is_stored_when_it_cannot_be_read(tmp_path, capsys):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Sequence, Sized
 from typing import Any, TypeVar
 
@@ -24,6 +25,14 @@ _MAX_GPU_BATCHES = 8
 
 Samples = Sequence[Sequence[int]]
 Run = TypeVar("Run", bound=Sized)
+
+
+def require_text(model: Any, asker: str) -> None:
+    if "input_ids" not in inspect.signature(model.forward).parameters:
+        raise ValueError(
+            f"{asker} runs the model on text, but {type(model).__name__} takes no text: its input "
+            f"is {model.main_input_name}"
+        )
 
 
 def windows(model: Any, tokenizer: Any, texts: Sequence[str]) -> Samples:

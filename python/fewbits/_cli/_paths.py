@@ -3,9 +3,14 @@
 from __future__ import annotations
 
 import argparse
+import json
+import sys
+from pathlib import Path
 
 from fewbits._convert.destination import is_single_file
 from fewbits._convert.source import Source
+from fewbits._errors import FormatError
+from fewbits._files.gguf_reader import GgufCheckpoint
 
 SOURCE_HELP = "a safetensors or GGUF file, a model's folder, or its name on the Hugging Face Hub"
 
@@ -20,3 +25,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def source(options: argparse.Namespace) -> Source:
     return Source(options.source, alone=is_single_file(options.destination))
+
+
+def add_tokenizer(source: Source, options: argparse.Namespace, folder: Path) -> None:
+    """A GGUF file has it inside."""
+    file = source.original.tensors
+    if not isinstance(file, GgufCheckpoint) or is_single_file(options.destination):
+        return
+    if file.generation:
+        tokens = {name: file.config[name] for name in ("bos_token_id", "eos_token_id")}
+        (folder / "generation_config.json").write_text(json.dumps(tokens | file.generation))
+    try:
+        from fewbits.hf._gguf_tokenizer import tokenizer_of
+
+        tokenizer_of(file.path, file.pairs).save_pretrained(folder)
+    except (ImportError, FormatError) as error:
+        reason = "it needs pip install 'fewbits[hf]'" if isinstance(error, ImportError) else error
+        print(f"fewbits: the tokenizer is left out: {reason}", file=sys.stderr)

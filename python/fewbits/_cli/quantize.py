@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import argparse
 import collections
+import functools
 import re
 import statistics
 from pathlib import Path
@@ -15,6 +16,7 @@ from pathlib import Path
 from fewbits import _selection
 from fewbits._cli import _paths
 from fewbits._cli._sizes import parsed, size
+from fewbits._convert import decoded
 from fewbits._convert.conversion import Conversion, Outcome, Request
 from fewbits._convert.source import Source
 from fewbits._errors import printable
@@ -82,12 +84,17 @@ def run(options: argparse.Namespace) -> int:
         device=options.device,
     )
     source = _paths.source(options)
+    source = decoded.as_floats(source) or source
     conversion = Conversion(source, request)
-    outcome = None if options.dry_run else conversion.write(options.destination, options.force)
+    outcome, add_files = None, functools.partial(_paths.add_tokenizer, source, options)
+    if not options.dry_run:
+        outcome = conversion.write(options.destination, options.force, add_files)
     _report_plan(source, conversion, outcome, options)
     _report_kept(source, conversion.kept)
     if outcome:
         _report_errors(outcome)
+    if source.original is not source:
+        print("The source was decoded first, so its own error comes on top of that.")
     is_diffusers = conversion.kind == "bitsandbytes" and source.weights_name != "model"
     readers = _READERS["diffusers" if is_diffusers else conversion.kind]
     print(f"It is {readers}." if outcome else f"Nothing was written. It would be {readers}.")
@@ -122,10 +129,11 @@ def _report_plan(
     sizes = {w.name: conversion.nbytes_of(w) for w in conversion.weights} if is_listed else {}
     kept = sum(source.tensors.entries[name].nbytes for name in conversion.kept)
     nbytes = outcome.nbytes if outcome else kept + sum(sizes.values())
+    before = source.original.nbytes
     formats = " and ".join(sorted({recipe.format for recipe in recipes.values()}))
     print(
-        f"{options.destination}: {size(source.nbytes)} -> {size(nbytes)} "
-        f"({nbytes / source.nbytes:.0%}), {len(recipes)} weights in {formats}"
+        f"{options.destination}: {size(before)} -> {size(nbytes)} "
+        f"({nbytes / before:.0%}), {len(recipes)} weights in {formats}"
     )
     by_label = collections.defaultdict(list)
     for name in sorted(sizes, key=lambda name: re.sub(r"\d+", lambda n: n[0].zfill(12), name)):

@@ -6,7 +6,7 @@ import collections
 import dataclasses
 import functools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -116,10 +116,11 @@ class Conversion:
             return sum(array.nbytes for array in compressed.tensors(weight, blank).values())
         return sizing.nbytes(blank)
 
-    def write(self, target: str, replace: bool) -> Outcome:
+    def write(self, target: str, replace: bool, add_files: Callable[[Path], None]) -> Outcome:
         source, outcome = self._source, Outcome({}, 0, [])
         texts = [self._request.calibration] if self._request.calibration else []
         with destination.writing(target, source, None, replace, texts) as writer:
+            add_files(writer.folder)
             if source.config is not None:
                 writer.write_config(source.config | {SETTINGS: self._settings(source.config)})
             entries = source.tensors.entries

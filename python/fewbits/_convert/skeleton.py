@@ -2,22 +2,20 @@
 
 from __future__ import annotations
 
-import collections
 import copy
 import functools
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 import transformers
 from torch import Tensor, nn
-from transformers import core_model_loading as loading
-from transformers.conversion_mapping import get_model_conversion_mapping
 
 from fewbits import _arrays, _devices, _direct_reads, _selection
 from fewbits._arrays.torch_adapter import ADAPTER
 from fewbits._calibration import samples
 from fewbits._calibration.fitting import Subject, Target
+from fewbits._convert.matching import origins
 from fewbits._convert.source import Source
 from fewbits._convert.weights import Weight
 from fewbits._dtypes import FLOAT_NAMES
@@ -26,68 +24,33 @@ from fewbits._files.reader import DTYPE_NAMES
 from fewbits.torch import _mixing
 
 
-class Origin(NamedTuple):
-    """How transformers makes one parameter."""
-
-    converter: Any  # None if it is a stored tensor as it stands
-    by_pattern: dict[str | None, list[str]]  # the stored tensors
-
-    @property
-    def keys(self) -> list[str]:
-        return [name for same in self.by_pattern.values() for name in same]
-
-    @property
-    def only_joins(self) -> bool:
-        """Whether it stacks experts, or joins outputs, and does nothing else."""
-        if self.converter is None:
-            return True
-        steps = [(type(step), getattr(step, "dim", None)) for step in self.converter.operations]
-        stack, join = (loading.MergeModulelist, 0), loading.Concatenate
-        known = ([stack], [stack, (join, 1)], [(join, 0)])
-        return len(self.converter.target_patterns) == 1 and steps in known
-
-
-def origins(
-    model: Any, stored: Iterable[str], key_mapping: dict[str, str] | None = None
-) -> dict[str, Origin]:
-    """By the model's names."""
-    steps = get_model_conversion_mapping(model, key_mapping)
-    renamings = [step for step in steps if isinstance(step, loading.WeightRenaming)]
-    converters = [step for step in steps if isinstance(step, loading.WeightConverter)]
-    converter_of = {pattern: step for step in converters for pattern in step.source_patterns}
-    prefix, own = model.base_model_prefix, model.state_dict()
-    found: dict[str, Origin] = {}
-    for name in sorted(stored, key=loading.dot_natural_key):
-        target, pattern = loading.rename_source_key(name, renamings, converters, prefix, own)
-        if target not in own and name in own:
-            target, pattern = name, None
-        step: Any = converter_of[pattern] if pattern else None
-        origin = found.setdefault(target, Origin(step, collections.defaultdict(list)))
-        origin.by_pattern[pattern].append(name)
-        for other in step.target_patterns[1:] if step else ():
-            found.setdefault(target.replace(step.target_patterns[0], other), Origin(step, {}))
-    return found
-
-
 class Skeleton:
-    def __init__(self, source: Source) -> None:
-        self._source = source
-        library: Any = transformers
-        listed = (source.config or {}).get("architectures") or ()
-        kind = next((getattr(library, str(name), None) for name in listed), None)
-        try:
-            config = library.AutoConfig.from_pretrained(source.folder, trust_remote_code=False)
-            with torch.device("meta"):
-                self.model = (kind or library.AutoModel.from_config)(config)
-        except Exception as error:  # of many kinds, depending on which file is at fault
-            raise self._refusal(error) from error
-        self._parameters = dict(self.model.named_parameters(remove_duplicate=False))
-        self.origins = origins(self.model, source.tensors)
-        plain = ((name, each) for name, each in self.origins.items() if each.converter is None)
-        self._targets = {key: name for name, origin in plain for key in origin.keys}
+    def __init__(self, source: Source, model: Any) -> None:
+        """`model` is on the meta device."""
+        self._source, self.model = source, model
+        self._parameters = dict(model.named_parameters(remove_duplicate=False))
+        self.origins = origins(model, source.tensors)
+        self._targets = {key: name for name, each in self.origins.items() for key in each.keys}
 
     def _refusal(self, error: Exception) -> FewbitsError:
-        return FewbitsError(f"transformers cannot load {self._source.folder}: {error}")
+        return FewbitsError(f"transformers cannot load {self._source.tensors.path}: {error}")
+
+    def name_of(self, key: str) -> str:
+        """The model's name for a stored tensor, or for the parameter that it is part of."""
+        return self._targets[key]
+
+    def reason_to_keep(self, key: str, is_vocabulary: bool) -> str | None:
+        """Why a stored matrix could not be loaded as codes, whatever its name suggests."""
+        if (name := self._targets[key]) not in self._parameters:
+            return None
+        if self.origins[name].converter is not None:
+            return "weights that transformers rearranges as it loads"
+        if not is_vocabulary and not _selection.is_linear(self._module_of(name)):
+            return "matrices that are not a linear layer's"
+        return None
+
+    def _module_of(self, name: str) -> Any:
+        return self.model.get_submodule(name.rpartition(".")[0])
 
     def stacks(self) -> Iterator[tuple[str, tuple[int, ...], bool]]:
         """The name and shape of each stack of experts, and whether its inputs come first."""
@@ -129,6 +92,7 @@ class Skeleton:
 
     def subject(self, text: str, device: str) -> Subject:
         """The model on a device, less its large weights, which are read when they are needed."""
+        samples.require_text(self.model, "--calibrate")
         device = _devices.resolve("--device", device)
         if device != _devices.CPU and not torch.cuda.is_available():
             raise ValueError(f"--device is {device}, but this PyTorch can use no GPU")
@@ -172,7 +136,7 @@ class Skeleton:
 
     def target(self, weight: Weight, is_fitted: bool, encode: Any) -> Target | None:
         """None unless the weight is a parameter of the model as it stands."""
-        name = weight.name if len(weight.shape) == 3 else self._targets.get(weight.name, "")
+        name = weight.name if len(weight.shape) == 3 else self._targets[weight.name]
         *stack, rows, cols = weight.shape
         shape = (*stack, cols, rows) if weight.is_flipped else weight.shape
         if name not in self._parameters or self._parameters[name].shape != shape:

@@ -10,6 +10,7 @@ from fewbits._errors import FewbitsError
 from fewbits._files import models
 from fewbits._files.folder import CONFIG, INDEX, WEIGHTS, read_config
 from fewbits._files.gguf_reader import GgufCheckpoint
+from fewbits._files.reader import Checkpoint
 
 DIFFUSERS_WEIGHTS = "diffusion_pytorch_model"
 
@@ -31,8 +32,9 @@ class Source:
     def __init__(self, name: str, *, alone: bool = False) -> None:
         """With `alone`, a file is taken by itself even if it belongs to a model's folder."""
         path = Path(name if os.path.lexists(name) else _download(name))
-        self.tensors = models.open_checkpoint(str(path))
+        self.tensors: Checkpoint = models.open_checkpoint(str(path))
         self.folder: Path | None = None
+        self.original = self  # what is on disk, where `tensors` are decoded from that
         if path.is_dir():
             self.folder = path
         elif path.name in (WEIGHTS, INDEX) and os.path.lexists(path.parent / CONFIG) and not alone:
@@ -45,7 +47,8 @@ class Source:
 
     def published(self) -> models.Model | None:
         """If another tool quantized it. Of safetensors, only a config can tell."""
-        if self.folder is None and not isinstance(self.tensors, GgufCheckpoint):
+        is_alone = self.folder is None and not isinstance(self.tensors, GgufCheckpoint)
+        if is_alone or self.original is not self:
             return None
         return models.Model.of(self.tensors, str(self.folder))
 

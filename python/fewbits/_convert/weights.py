@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import importlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -12,7 +11,7 @@ import numpy as np
 
 from fewbits import _arrays, _selection
 from fewbits._arrays import HostArray
-from fewbits._containers import keys
+from fewbits._convert import frameworks
 from fewbits._convert.source import Source
 from fewbits._dtypes import DType, Shape, named
 from fewbits._errors import FewbitsError
@@ -65,12 +64,17 @@ class Survey:
         )
         self.kept = {name: why for name in entries if (why := self._reason(name, entries[name]))}
         self.weights: list[Weight] = []
+        model = frameworks.skeleton_of(source.config)
+        self.known = None if model is None else _skeleton(source, model)  # if transformers knows it
         is_mixture = any(map(_selection.is_expert, entries)) or "_experts" in str(source.config)
         if experts and is_mixture and self.architecture.types:
             self.weights += self._stacks()
         taken = {key for weight in self.weights for key in weight.keys} | set(self.kept)
         self.weights += (self._stored(name) for name in entries if name not in taken)
         self._merge_ties()
+        for weight in [weight for weight in self.weights if len(weight.shape) == 2]:
+            if self.known and (why := self.known.reason_to_keep(weight.name, weight.is_vocabulary)):
+                self.keep(weight, why)
 
     def keep(self, weight: Weight, reason: str) -> None:
         self.weights.remove(weight)
@@ -78,16 +82,17 @@ class Survey:
 
     @functools.cached_property
     def skeleton(self) -> Skeleton:
-        if self._source.folder is None or self._source.config is None:
+        """For work that cannot do without it."""
+        if self.known is not None:
+            return self.known
+        if self._source.config is None:
             raise ValueError("--calibrate runs the model, so it needs a folder with a config.json")
         try:
-            module: Any = importlib.import_module("fewbits._convert.skeleton")
+            return _skeleton(self._source, frameworks.build(self._source.config))
         except ImportError as error:
             raise FewbitsError(
                 f"--calibrate, and quantizing experts, need {error.name}: pip install 'fewbits[hf]'"
             ) from None
-        made: Skeleton = module.Skeleton(self._source)
-        return made
 
     def _stored(self, name: str) -> Weight:
         entry, is_flipped = (
@@ -116,7 +121,12 @@ class Survey:
                 self.kept |= dict.fromkeys(origin.keys, why)
                 continue
             members: list[Any] = []
-            if origin.converter and origin.only_joins and len(first.shape) == 2 and not is_flipped:
+            if (
+                origin.converter
+                and len(first.shape) == 2
+                and origin.only_joins(2)
+                and not is_flipped
+            ):
                 lists = [origin.by_pattern[each] for each in origin.converter.source_patterns]
                 members = list(zip(*lists, strict=False))
             yield Weight(
@@ -144,12 +154,17 @@ def _read(skeleton: Skeleton, name: str) -> HostArray:
     return _arrays.to_numpy(skeleton.read(name))
 
 
+def _skeleton(source: Source, model: Any) -> Skeleton:
+    from fewbits._convert.skeleton import Skeleton
+
+    return Skeleton(source, model)
+
+
 def _require_floats(source: Source) -> None:
-    is_marked = (source.config or {}).get(SETTINGS)
-    if is_marked or keys.quantized_names(source.tensors.entries) or source.published():
+    if (source.config or {}).get(SETTINGS):
         raise ValueError(
-            "the source is already quantized, or is a GGUF file. Start from the original, or "
-            "from the output of `fewbits dequantize`"
+            f"the config has a {SETTINGS}, but no tensor is quantized: remove it, or restore the "
+            "weights that came with it"
         )
     if source.is_adapter:
         raise ValueError(

@@ -8,7 +8,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from fewbits._errors import FormatError
+from fewbits._errors import FormatError, UnsupportedError
 from fewbits._files.text import read_json
 
 CONFIG = "config.json"
@@ -45,7 +45,7 @@ def find_weights(folder: str) -> str:
             return os.path.join(folder, found[0])
         if found:
             raise FormatError(f"{folder} has {len(found)} *{ending} files: name the one to read")
-    raise FormatError(f"{folder} has no .safetensors file. Pickled checkpoints are never read")
+    raise UnsupportedError(f"{folder} has no .safetensors file. Pickled checkpoints are never read")
 
 
 def _refuse_loose_shards(folder: str, names: Sequence[str]) -> None:

@@ -64,6 +64,22 @@ def reshaped(weight: Stored, shape: Shape) -> Stored:
     return _window(weight, (0, 0), shape)
 
 
+def in_blocks(weight: Stored, block: int) -> Stored:
+    """With flat blocks of a size that divides its own."""
+    return _with_blocks(_unnested(weight), block, block)
+
+
+def in_rows(weight: Stored) -> Stored:
+    """With the scales that several rows of a matrix share repeated for each."""
+    old = weight.layout
+    picks = np.arange(old.matrix_rows) // old.spec.block_rows
+    new = Layout(old.spec.variant(block_rows=1), old.shape, old.dtype)
+    shared = (part for part in _PER_BLOCK if part in weight.parts)
+    return Stored(
+        new, weight.parts | {p: weight.placed(weight.host(p)[..., picks, :]) for p in shared}
+    )
+
+
 def join(weights: Sequence[Stored]) -> Stored:
     """The weights have one library, device and dtype, and differ in their first size only."""
     weights = [w for w in weights if w.layout.shape[0]] or weights[:1]

@@ -10,13 +10,31 @@ import torch
 import transformers
 from torch import Tensor
 
+from fewbits._calibration import samples
+from fewbits._convert import frameworks
 from fewbits.hf._loading import from_pretrained
+
+_PREDICTORS = ("AutoModelForCausalLM", "AutoModelForMultimodalLM")
 
 
 class Scores(NamedTuple):
     kl: float  # from the reference's distribution, in nats a token
     perplexity: float
     agreement: float  # the share of positions whose likeliest token is the reference's
+
+
+def _class_for(name: str) -> Any:
+    """The one that predicts the next token of a text."""
+    library: Any = transformers
+    config = from_pretrained(name, library.AutoConfig)
+    for auto in () if config.is_encoder_decoder else _PREDICTORS:
+        if type(config) in getattr(library, auto)._model_mapping:
+            return getattr(library, auto)
+    if (skeleton := frameworks.skeleton_of(config.to_dict())) is not None:
+        samples.require_text(skeleton, "eval")
+    raise ValueError(
+        f"eval scores each next token, which a {config.model_type} model does not predict"
+    )
 
 
 class Judge:
@@ -32,6 +50,7 @@ class Judge:
     ) -> None:
         """`shape` is the windows and the tokens of each. `advance` is called after each window."""
         self._advance, self._options = advance, options
+        _class_for(reference)
         ids = from_pretrained(reference, transformers.AutoTokenizer)(text, verbose=False).input_ids
         if len(ids) < (needed := shape[0] * shape[1]):
             raise ValueError(
@@ -47,7 +66,7 @@ class Judge:
 
     def _log_probabilities(self, name: str) -> Iterator[Tensor]:
         gc.collect()  # the model before, which refers to itself
-        model = from_pretrained(name, transformers.AutoModelForCausalLM, **self._options)
+        model = from_pretrained(name, _class_for(name), **self._options)
         config, length = model.config.get_text_config(), self._windows.shape[1]
         if 0 < (longest := getattr(config, "max_position_embeddings", None) or 0) < length:
             raise ValueError(f"{name} takes {longest} tokens at most: lower --length from {length}")

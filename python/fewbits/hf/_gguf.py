@@ -3,34 +3,17 @@
 from __future__ import annotations
 
 import contextlib
-import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 import transformers
 
-from fewbits._errors import FormatError
 from fewbits._files import gguf_file
-from fewbits._files.gguf_file import UnknownKindError
 from fewbits._files.gguf_reader import GgufCheckpoint
 from fewbits._files.pinned import PinnedFile
 
 _SPREAD = ("auto", "balanced", "balanced_low_0", "sequential")  # device maps that use any GPU
-
-
-def or_else(ours: Callable[[], Any], theirs: Callable[[], Any], warns: bool = True) -> Any:
-    """transformers' own reader has some architectures and tokenizers that fewbits lacks."""
-    try:
-        return ours()
-    except UnknownKindError as refusal:
-        try:
-            result = theirs()
-        except Exception as error:  # of many kinds, depending on what it lacks
-            raise FormatError(f"{refusal}. transformers cannot read it either: {error}") from error
-        if warns:
-            warnings.warn(f"{refusal}. transformers' own reader took its place", stacklevel=1)
-        return result
 
 
 def tokenizer(path: str, **options: Any) -> Any:

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 from collections.abc import Mapping
 from typing import Any
 
+from huggingface_hub.errors import RemoteEntryNotFoundError
 from transformers.utils.hub import cached_file, get_checkpoint_shard_files
 
-from fewbits._errors import FormatError
+from fewbits._errors import UnsupportedError
 from fewbits._files import folder, gguf_file, models
 
 OPTIONS = (
@@ -25,15 +27,21 @@ def _optional(name: str, file: str, hub: Mapping[str, Any]) -> str | None:
     if os.path.isdir(name):
         path = os.path.join(name, hub.get("subfolder", ""), file)
         return path if os.path.lexists(path) else None
-    quietly = ("missing_entries", "connection_errors", "gated_repo")
-    return cached_file(name, file, **hub, **{f"_raise_exceptions_for_{q}": False for q in quietly})
+    try:
+        return cached_file(name, file, **hub)
+    except OSError as error:
+        # Only a file that the repository lacks is None, and not one that could not be fetched.
+        if error.__cause__ is None or isinstance(error.__cause__, RemoteEntryNotFoundError):
+            return None
+        raise
 
 
 def older_settings(name: str, hub: Mapping[str, Any]) -> Mapping[str, Any] | None:
     """Of a model whose config has none."""
     for file in models.SETTINGS_FILES:
-        if path := _optional(name, file, hub):
-            return models.settings_of(None, os.path.dirname(path))
+        with contextlib.suppress(OSError):  # as offline, where the cache has only what was needed
+            if path := _optional(name, file, hub):
+                return models.settings_of(None, os.path.dirname(path))
     return None
 
 
@@ -45,12 +53,20 @@ def weights(name: str, hub: Mapping[str, Any], variant: str | None, stem: object
     files = [f"model{infix}.safetensors", f"model.safetensors.index{infix}.json"]
     if isinstance(stem, str) and stem == os.path.basename(stem):
         files.append(f"{stem}.safetensors")
+    failure = None
     for file in files:
-        if path := _optional(name, file, hub):
+        try:
+            path = _optional(name, file, hub)
+        except OSError as error:  # offline, the cache may still have the next
+            failure = failure or error
+            continue
+        if path:
             if file.endswith(".json") and not os.path.isdir(name):
                 get_checkpoint_shard_files(name, path, **hub)  # type: ignore[no-untyped-call]
             return path
-    raise FormatError(f"{name} has none of {', '.join(files)}. Pickled checkpoints are never read")
+    raise failure or UnsupportedError(
+        f"{name} has none of {', '.join(files)}. Pickled checkpoints are never read"
+    )
 
 
 def gguf(name: object, file: object, hub: Mapping[str, Any]) -> str:

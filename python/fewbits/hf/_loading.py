@@ -25,7 +25,8 @@ def from_pretrained(
     That may be bitsandbytes', or in any format that docs/published.md lists.
 
     Args:
-        name: A folder, a name on the Hugging Face Hub, or the path of a GGUF file.
+        name: A folder, a name on the Hugging Face Hub, or the path of a GGUF file. An adapter's
+            folder gives its base model with the adapter on it.
         model_class: By default, the class that the checkpoint was saved from. With AutoTokenizer,
             a GGUF file gives its tokenizer and chat template.
         gguf_file: The GGUF file in `name` to read. Any shard names the whole model.
@@ -49,18 +50,20 @@ def from_pretrained(
     if gguf_file is not None:
         options["gguf_file"] = gguf_file
     with _takeover.serving():
-        if "Tokenizer" in getattr(model_class, "__name__", ""):
-            return model_class.from_pretrained(name, **options)
-        config, options = _routes.configured(transformers.AutoConfig, name, options)
-        if model_class is None:
-            named = (getattr(transformers, kind, None) for kind in config.architectures or ())
-            model_class = next(named, None)
-        if model_class is None:
-            raise ValueError(
-                f"from_pretrained: {name} names no class of transformers: pass model_class, such "
-                "as AutoModelForCausalLM"
-            )
-        return model_class.from_pretrained(name, config=_routes.translated(config), **options)
+        return (model_class or _class_of(name, options)).from_pretrained(name, **options)
+
+
+def _class_of(name: str | os.PathLike[str], options: dict[str, Any]) -> Any:
+    """That of the checkpoint, or of an adapter's base."""
+    _, base, hub, _ = _routes.resolved(name, options)
+    config, _ = _routes.configured(transformers.AutoConfig, base, options | hub)
+    for kind in config.architectures or ():
+        if hasattr(transformers, kind):
+            return getattr(transformers, kind)
+    raise ValueError(
+        f"from_pretrained: {name} names no class of transformers: pass model_class, such as "
+        "AutoModelForCausalLM"
+    )
 
 
 def _lone_gguf(path: str) -> str | None:

@@ -3,19 +3,17 @@
 from __future__ import annotations
 
 import dataclasses
-import re
 import warnings
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import core_model_loading as loading
 
 from fewbits import _selection
 from fewbits._arrays.torch_adapter import ADAPTER
 from fewbits._containers.published.recipe import unserved
-from fewbits._convert.skeleton import origins
+from fewbits._convert.matching import Matching
 from fewbits._devices import CPU, resolve
 from fewbits._errors import FormatError
 from fewbits._files.models import INPUT_SCALE, Model, input_scale_of
@@ -23,8 +21,6 @@ from fewbits._ops import codec
 from fewbits._tensor import QuantizedTensor
 from fewbits.hf import _packed
 from fewbits.hf._packed import PackedSlot
-
-_OF_A_LAYER = re.compile(r"(^|\.)layers\.\d+\.")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,18 +60,22 @@ class Reader:
     def slots(self, model: Any) -> dict[str, PackedSlot]:
         source, known = self.source, _packed.candidates_in(model)
         scales = {name for name in source if name.endswith(INPUT_SCALE)}
-        targets, slots, decoded = origins(model, set(source) - scales, self._key_mapping), {}, []
-        for target, origin in targets.items():
+        matching, slots, decoded = Matching(model, source, self._key_mapping), {}, []
+        matching.require_complete()
+        matching.keep_transposed_stacks_packed()
+        for target, origin in matching.origins.items():
             names = origin.keys
-            is_packed = target in known and any(map(source.is_packed, names))
-            if is_packed and origin.only_joins and not _is_router(model, target):
+            is_wanted = target in known and not _is_router(model, target)
+            is_packed = bool(names) and all(map(source.is_packed, names))
+            if is_wanted and is_packed and origin.only_joins(len(source.shape_of(names[0]))):
                 slot = slots[target] = PackedSlot(model, target)
                 self._experts[target] = self._grouped(slot, *origin)
                 self._stacks |= {target} if len(slot.shape) == 3 else set()
                 self.state_dict[target] = torch.empty(0, 0, 0, device="cpu")
             else:
                 self.state_dict |= {name: self.floats(name) for name in names}
-                decoded += [target] * (is_packed and not _is_router(model, target))
+                members = (member for name in names for member in source.members[name])
+                decoded += [target] * (is_wanted and any(map(source.recipes.get, members)))
         for target, experts in self._experts.items():
             if experts[0][1:] == [] and (scale := input_scale_of(experts[0][0])) in scales:
                 self.state_dict[input_scale_of(target)] = self.floats(scale)
@@ -83,11 +83,11 @@ class Reader:
                 scales.remove(scale)
         if scales:
             raise unserved(f"{min(scales)!r}, as the model has no such linear layer")
-        self._require_all(model, set(targets))
         if decoded:
             warnings.warn(
-                f"fewbits: transformers rearranges {decoded[0]!r} as it loads, so it is decoded to "
-                f"floats ({len(decoded)} such weights)",
+                f"fewbits: the codes of {decoded[0]!r} do not lie as the model needs them, or "
+                f"cover only a part of it, so it is decoded to floats "
+                f"({len(decoded)} such weights)",
                 stacklevel=1,
             )
         return slots
@@ -104,34 +104,23 @@ class Reader:
     def _grouped(self, slot: PackedSlot, converter: Any, by_pattern: Any) -> list[list[str]]:
         """Checks the shapes before any codes are read."""
         if converter is None:
-            experts = [self.source.members[name] for name in by_pattern[None]]
+            if len(by_pattern[None]) > 1:
+                raise FormatError(f"{self.name}: {slot.name!r} is stored under two names")
+            (name,) = by_pattern[None]
+            experts = self.source.experts_of(name)
         else:
             lists = [by_pattern[pattern] for pattern in converter.source_patterns]
             if len({len(names) for names in lists}) > 1:
                 raise FormatError(f"{self.name}: some of the weights of {slot.name!r} are missing")
             experts = [list(names) for names in zip(*lists, strict=True)]
         *stack, rows, cols = self.source.shape(experts[0][0])
-        is_stacked = converter and isinstance(converter.operations[0], loading.MergeModulelist)
-        count = [len(experts)] if is_stacked or len(experts) > 1 else []
+        count = [len(experts)] * (len(experts) > 1 or (len(slot.shape) == 3 and not stack))
         if (found := (*count, *stack, rows * len(experts[0]), cols)) != slot.shape:
             raise FormatError(
                 f"{self.name}: the config disagrees with the tensors: {slot.name!r} has shape "
                 f"{found}, but the model needs {slot.shape}"
             )
         return experts
-
-    def _require_all(self, model: Any, present: set[str]) -> None:
-        """transformers would fill the gap with random values. A new head may be missing."""
-        ties = model.all_tied_weights_keys
-        present |= {name for pair in ties.items() if present & set(pair) for name in pair}
-        optional = model._keys_to_ignore_on_load_missing or ()
-        for name, _ in model.named_parameters(remove_duplicate=False):
-            is_needed = _OF_A_LAYER.search(name) or name.endswith("embed_tokens.weight")
-            if is_needed and name not in present and not any(re.search(p, name) for p in optional):
-                raise FormatError(
-                    f"{self.name}: the config disagrees with the tensors: the model needs "
-                    f"{name!r}, which is missing"
-                )
 
 
 def _is_router(model: Any, name: str) -> bool:

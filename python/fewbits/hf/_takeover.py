@@ -26,7 +26,8 @@ def install() -> None:
     """Makes transformers' own `from_pretrained` load every published format, still packed.
 
     It serves models, and the configs and tokenizers of GGUF files. It holds for the rest of the
-    process, and may be called again. Models in floats load as before.
+    process, and may be called again. Models in floats load as before, and so, after a warning,
+    does whatever fewbits refuses but transformers can load.
 
     Examples:
         >>> from transformers import AutoModelForCausalLM
@@ -46,6 +47,11 @@ def serving() -> Iterator[None]:
         yield
     finally:
         _serving.reset(token)
+
+
+def is_asked_for() -> bool:
+    """Whether the caller named fewbits for this load, rather than installed it for all."""
+    return _serving.get()
 
 
 def _wrap_all() -> None:

@@ -14,7 +14,7 @@ from transformers.quantizers.base import HfQuantizer
 from transformers.quantizers.quantizers_utils import should_convert_module
 
 from fewbits import _selection
-from fewbits._convert.skeleton import origins
+from fewbits._convert.matching import origins
 from fewbits._dtypes import FLOAT_NAMES
 from fewbits._errors import FormatError
 from fewbits.hf._config import FewbitsConfig

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection
 
-from fewbits._containers.published import integers
+from fewbits._containers.published import gptq, integers
 from fewbits._containers.published.recipe import (
     Field,
     Gather,
@@ -16,15 +16,17 @@ from fewbits._containers.published.recipe import (
     transposed,
     unserved,
 )
+from fewbits._containers.published.settings import word
 
 
 def check(settings: Settings) -> None:
     for option in ("version", "format", "checkpoint_format"):
-        if (version := str(settings.get(option) or "gemm")).lower() != "gemm":
+        if (version := word(settings.get(option) or "gemm")) != "gemm":
             raise unserved(f"AWQ's {option} {version!r}", "Use the model's 'gemm' checkpoint")
     if settings.get("backend") == "llm-awq":
         raise unserved("AWQ's backend 'llm-awq'", "Use the model's 'gemm' checkpoint")
-    for bits in stated(settings, settings.get("dynamic"), "bits", "w_bit"):
+    gptq.check_keys("AWQ", settings, "version", "zero_point")
+    for bits in stated(settings, settings.get("dynamic"), *gptq.WIDTH):
         if bits != 4 and bits < 16:  # which means unquantized
             raise unserved(f"AWQ of {bits} bits, only of 4")
 
@@ -39,7 +41,7 @@ def recipe(layer: Layer, settings: Settings) -> Recipe:
     if rows != 8 * width:
         raise layer.disagreement("qweight", f"{width} words for {rows} outputs", ["AWQ of 4 bits"])
     layer.require("qzeros", (groups, width), "I32")
-    sizes = stated(settings, settings.get("dynamic"), "group_size", "q_group_size")
+    sizes = stated(settings, settings.get("dynamic"), *gptq.GROUP)
     blocksize = integers.group_size(layer, "scales", cols, groups, sizes)
     format = integers.signed(4, blocksize, layer.number("scales"))
 

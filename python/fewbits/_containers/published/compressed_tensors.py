@@ -20,12 +20,23 @@ from fewbits._containers.published.recipe import (
     layers_with,
     unserved,
 )
+from fewbits._containers.published.settings import is_set, require_known, word
 from fewbits._dtypes import Shape
 from fewbits._errors import FormatError
 
 _FORMATS = (
     *("pack-quantized", "int-quantized", "float-quantized", "naive-quantized", "mxfp8-quantized"),
     *("mxfp4-pack-quantized", "nvfp4-pack-quantized", "mixed-precision", "dense", None),
+)
+_TOOL = "compressed-tensors"
+_OF_WEIGHTS = (
+    "num_bits",
+    "type",
+    "symmetric",
+    "strategy",
+    "group_size",
+    "block_structure",
+    "actorder",
 )
 _CODES, _SCALES, _ZEROS = "weight_packed", "weight_scale", "weight_zero_point"
 
@@ -51,10 +62,11 @@ def _schemes(settings: Settings) -> list[_Scheme]:
 def _scheme(weights: object) -> _Scheme:
     if not isinstance(weights, dict) or type(bits := weights.get("num_bits", 8)) is not int:
         raise FormatError(f"the config's weights must have an integer num_bits: {weights!r:.80}")
-    kind, size = f"{weights.get('type', 'int')}{bits}", weights.get("group_size")
+    require_known(_TOOL, weights, _OF_WEIGHTS)
+    kind, size = f"{word(weights.get('type', 'int'))}{bits}", weights.get("group_size")
     if kind not in ("float4", "float8", *(f"int{n}" for n in range(1, 9))):
         raise unserved(f"compressed-tensors' weights of {kind}")
-    strategy = weights.get("strategy") or ("group" if size else "tensor")
+    strategy = word(weights.get("strategy") or ("group" if size else "tensor"))
     if strategy == "block":
         block = scaled.block(weights.get("block_structure"))
     elif strategy in ("group", "tensor_group") and size != -1:
@@ -67,12 +79,16 @@ def _scheme(weights: object) -> _Scheme:
 
 
 def check(settings: Settings) -> None:
-    for option, what in (("transform_config", "rotations"), ("sparsity_config", "sparsity")):
-        if settings.get(option):
-            raise unserved(f"compressed-tensors with a {option} ({what})")
+    # With the format "dense" it only notes how many codes are zero.
+    sparsity = settings.get("sparsity_config")
+    if is_set(sparsity) and not (isinstance(sparsity, dict) and sparsity.get("format") == "dense"):
+        raise unserved("compressed-tensors with a sparsity_config whose format is not 'dense'")
+    require_known(_TOOL, settings, ("config_groups", "format", "sparsity_config", "version"))
     for group in (settings, *_groups(settings)):
         if group.get("format") not in _FORMATS:
             raise unserved(f"compressed-tensors' format {group['format']!r}")
+    for group in _groups(settings):
+        require_known(_TOOL, group, ("weights", "format"))
     _schemes(settings)
 
 
@@ -95,6 +111,8 @@ def recipe(layer: Layer, settings: Settings) -> Recipe:
         raise layer.disagreement(codes, f"{kind} codes", (scheme.kind for scheme in schemes))
     if kind == "int":
         return (_packed if dtype == "I32" else _bytes)(layer, codes, fitting)
+    if layer.has("weight_g_idx"):
+        raise unserved(f"float weights with act-order, as in {layer.key('weight_g_idx')!r}")
     if layer.has(_ZEROS) and layer.read(_ZEROS).any():
         raise unserved(f"float weights with zero points, as in {layer.key(_ZEROS)!r}")
     if kind == "float8":

@@ -6,7 +6,9 @@ from collections.abc import Collection
 
 from fewbits._containers.published import scaled
 from fewbits._containers.published.recipe import Layer, Recipe, Settings, layers_with, unserved
+from fewbits._containers.published.settings import require_known, word
 
+_KEYS = ("weight_block_size", "fmt", "bits", "group_size", "sym")  # the last three are AutoRound's
 _SCALES = ("weight_scale_inv", "weight_scale", "scale")
 _OF_EXPERTS = "_scale_inv"  # after the name of a stack of them
 
@@ -20,8 +22,9 @@ def _blocks(settings: Settings) -> list[scaled.Block]:
 
 
 def check(settings: Settings) -> None:
-    if settings.get("fmt") not in (None, "e4m3"):
+    if word(settings.get("fmt") or "e4m3") not in ("e4m3", "e4m3fn", "float8_e4m3fn"):
         raise unserved(f"FP8's fmt {settings['fmt']!r}, only e4m3")
+    require_known("FP8", settings, _KEYS)
     _blocks(settings)
 
 

@@ -7,13 +7,14 @@ from collections.abc import Collection
 
 from fewbits._containers.published import scaled
 from fewbits._containers.published.recipe import Layer, Recipe, Settings
+from fewbits._containers.published.settings import require_known
 from fewbits._formats.catalog import CATALOG
 
 _KEY = re.compile(r"(.*_proj)_(?:blocks|scales)")
 
 
 def check(settings: Settings) -> None:
-    """Its config has no options."""
+    require_known("MXFP4", settings, ())
 
 
 def weights(keys: Collection[str]) -> dict[str, str]:

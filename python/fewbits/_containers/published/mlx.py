@@ -14,13 +14,24 @@ from fewbits._containers.published.recipe import (
     stated,
     unserved,
 )
+from fewbits._containers.published.settings import overrides_in, require_known
 from fewbits._formats.catalog import CATALOG
 
+_KEYS = ("bits", "group_size", "mode")
 _FLOAT_MODES = {"mxfp4": (4, 32), "nvfp4": (4, 16), "mxfp8": (8, 32)}  # bits and group size
 
 
 def check(settings: Settings) -> None:
-    for group in (settings, *(value for value in settings.values() if isinstance(value, dict))):
+    # A layer's name keys its own settings, or whether it has the model's.
+    layers = [
+        key
+        for key, value in settings.items()
+        if isinstance(value, dict) or (value is True and ("." in key or key == "lm_head"))
+    ]
+    require_known("MLX", settings, (*_KEYS, *layers))
+    for group in overrides_in(settings):
+        require_known("MLX", group, _KEYS)
+    for group in (settings, *overrides_in(settings)):
         if group.get("mode", "affine") not in ("affine", *_FLOAT_MODES):
             raise unserved(f"MLX's mode {group['mode']!r}")
     stated(settings, settings, "group_size")

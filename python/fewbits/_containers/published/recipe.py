@@ -9,7 +9,7 @@ import numpy as np
 
 from fewbits._arrays import HostArray
 from fewbits._dtypes import DType, Shape
-from fewbits._errors import FormatError
+from fewbits._errors import FormatError, UnsupportedError
 from fewbits._formats.format import Format
 from fewbits._formats.layout import Layout
 
@@ -46,7 +46,7 @@ class Part(NamedTuple):
 
 class Recipe(NamedTuple):
     layout: Layout
-    parts: dict[str, Part]
+    parts: dict[str, Part]  # none if the keys describe themselves, and `keys.decode` reads them
     keys: frozenset[str]  # all that it accounts for, read or not
 
 
@@ -64,6 +64,20 @@ def with_part(recipe: Recipe, part: str) -> Recipe:
 def transposed(rows: int, cols: int, bits: int) -> Gather:
     """Of a source (rows, cols)."""
     return Gather((cols, rows), bits, (Field(bits, (bits, cols * bits)),))
+
+
+def flipped(recipe: Recipe) -> Recipe | None:
+    """Each matrix of a stack transposed, which only bytes in blocks of several rows allow."""
+    spec, (*stack, rows, cols) = recipe.layout.spec, recipe.layout.shape
+    if len(stack) != 1 or spec.bits != 8 or spec.block_rows == 1 or len(recipe.parts) != 2:
+        return None
+    parts = {}
+    for name, ((count, height, width), dtype) in recipe.layout.parts().items():
+        bits, (source, steps) = 8 * dtype.itemsize, recipe.parts[name]
+        field = Field(bits, (height * width * bits, bits, width * bits))
+        parts[name] = Part(source, (*steps, Gather((count, width, height), bits, (field,))))
+    spec = spec.variant(block_rows=recipe.layout.blocksize, blocksize=spec.block_rows)
+    return Recipe(Layout(spec, (*stack, cols, rows), recipe.layout.dtype), parts, recipe.keys)
 
 
 class Tensors(Protocol):
@@ -85,14 +99,14 @@ class Layer:
     """The keys that start with one stem, each checked as it is asked for."""
 
     def __init__(self, tensors: Tensors, stem: str, dtype: DType) -> None:
-        self._tensors, self._stem, self._dtype = tensors, stem, dtype
+        self.tensors, self._stem, self.floats = tensors, stem, dtype
         self._used: set[str] = set()
 
     def key(self, ending: str) -> str:
         return self._stem + ending
 
     def has(self, ending: str) -> bool:
-        return self.key(ending) in self._tensors.entries
+        return self.key(ending) in self.tensors.entries
 
     def dtype(self, ending: str, *allowed: str) -> str:
         dtype: str = self._entry(ending).dtype
@@ -122,7 +136,7 @@ class Layer:
     def read(self, ending: str) -> HostArray:
         """For small tensors whose values decide the layout. Check their shape first."""
         self._entry(ending)
-        return self._tensors[self.key(ending)]
+        return self.tensors[self.key(ending)]
 
     def part(self, ending: str, *steps: Gather) -> Part:
         self._entry(ending)
@@ -130,7 +144,7 @@ class Layer:
 
     def recipe(self, format: Format, shape: Shape, parts: dict[str, Part]) -> Recipe:
         optional = {"zero_points": "zero_points" in parts, "permuted": "positions" in parts}
-        layout = Layout(format.variant(**optional), shape, self._dtype)
+        layout = Layout(format.variant(**optional), shape, self.floats)
         return Recipe(layout, parts, frozenset(self._used))
 
     def disagreement(self, ending: str, found: str, stated: Iterable[object]) -> FormatError:
@@ -144,12 +158,12 @@ class Layer:
         if not self.has(ending):
             raise FormatError(f"{self.key(ending)!r} is missing")
         self._used.add(self.key(ending))
-        return self._tensors.entries[self.key(ending)]
+        return self.tensors.entries[self.key(ending)]
 
 
 def unserved(what: str, advice: str = "") -> FormatError:
     advice = advice or "Use another quantization of the model, or quantize the original"
-    return FormatError(f"fewbits does not read {what[:400]}. {advice}")
+    return UnsupportedError(f"fewbits does not read {what[:400]}. {advice}")
 
 
 def stated(settings: Settings, overrides: object, *names: str) -> list[int]:

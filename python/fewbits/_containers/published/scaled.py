@@ -87,12 +87,19 @@ def mxfp4(layer: Layer, codes: str, ending: str) -> Recipe:
     return layer.recipe(format, shape, {"codes": layer.part(codes), "scales": part})
 
 
-def nvfp4(layer: Layer, codes: str, ending: str, outer: str = "", divides: bool = False) -> Recipe:
+def nvfp4(
+    layer: Layer,
+    codes: str,
+    ending: str,
+    outer: str = "",
+    divides: bool = False,
+    sizes: Sequence[int] = (16,),
+) -> Recipe:
     """`outer` is the key of the tensor's own scale, if it has one."""
     shape = _nibbles(layer, codes)
     layer.dtype(ending, "F8_E4M3", "U8")
     base = CATALOG["nvfp4"].variant(nested="float32" if outer else None, nested_divides=divides)
-    format, part = scales(layer, ending, base, shape, [(1, 16)])
+    format, part = scales(layer, ending, base, shape, [(1, size) for size in sizes])
     parts = {"codes": layer.part(codes), "scales": part}
     if outer:
         layer.dtype(outer, "F32")
