@@ -41,6 +41,11 @@ int64_t fb_backend_quantize_workspace(const fb_weight* weight, const fb_quantize
 fb_status fb_backend_quantize(const fb_context* context, const fb_weight* weight,
                               const fb_quantize_options* options, const void* values,
                               fb_dtype dtype, void* workspace);
+#ifdef FB_CPU_LIBRARY
+/* Serves the calls that have `code_bits`, and refuses a description that is none of GGUF's. */
+fb_status fb_encode_gguf(const fb_context* context, const fb_weight* weight,
+                         const fb_quantize_options* options, const void* values, fb_dtype dtype);
+#endif
 fb_status fb_backend_dequantize(const fb_context* context, const fb_weight* weight, void* out,
                                 fb_dtype dtype);
 fb_status fb_backend_embedding(const fb_context* context, const fb_weight* weight,

@@ -6,9 +6,14 @@
 static fb_status check_options(const fb_weight* weight, const fb_quantize_options* options) {
   FB_REQUIRE(options && options->size == sizeof *options,
              "the quantize options are missing or of another version");
-  if (fb_encoder_of(weight) == FB_NO_ENCODER)
+#ifndef FB_CPU_LIBRARY
+  if (options->code_bits)
+    return fb_fail(FB_UNSUPPORTED, "only the CPU library writes GGUF's types");
+#endif
+  if (fb_encoder_of(weight) == FB_NO_ENCODER && !options->code_bits)
     return fb_fail(FB_UNSUPPORTED, "this format can be read but not written");
-  FB_REQUIRE(options->method == FB_ABSMAX || (options->method == FB_SEARCH && fb_is_4bit(weight)),
+  const bool can_search = fb_is_4bit(weight) || options->code_bits;
+  FB_REQUIRE(options->method == FB_ABSMAX || (options->method == FB_SEARCH && can_search),
              "this format has no method %d", (int)options->method);
   return FB_OK;
 }
@@ -16,7 +21,9 @@ static fb_status check_options(const fb_weight* weight, const fb_quantize_option
 static bool has_shared_encoder(const fb_weight* weight) { return fb_encoder_of(weight) > FB_INT8; }
 
 static int64_t workspace_bytes(const fb_weight* weight, const fb_quantize_options* options) {
-  return has_shared_encoder(weight) ? 0 : fb_backend_quantize_workspace(weight, options);
+  return has_shared_encoder(weight) || options->code_bits
+             ? 0
+             : fb_backend_quantize_workspace(weight, options);
 }
 
 static fb_status encode_in_steps(const fb_context* context, const fb_weight* weight,
@@ -55,6 +62,11 @@ fb_status fb_quantize(const fb_weight* weight, const fb_quantize_options* option
   FB_TRY(fb_check_dtype(dtype));
   FB_REQUIRE(values || !fb_element_count(weight), "quantize: no values");
   FB_REQUIRE(workspace || !workspace_bytes(weight, options), "quantize: no workspace");
+#ifdef FB_CPU_LIBRARY
+  if (options->code_bits)
+    FB_RETURN_ON_TARGET(target, stream,
+                        fb_encode_gguf(context, weight, options, (const void*)values, dtype));
+#endif
   if (has_shared_encoder(weight))
     FB_RETURN_ON_TARGET(target, stream,
                         encode_in_steps(context, weight, options, (const void*)values, dtype));

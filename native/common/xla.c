@@ -32,8 +32,13 @@ static fb_status reserve(job* j, int64_t bytes) {
 
 static fb_status quantize(job* j) {
   const fb_xla_call* c = &j->call;
-  const fb_quantize_options options = {sizeof options, c->method, c->has_levels ? c->levels : NULL,
-                                       j->at[FB_XLA_IMPORTANCE], j->at[FB_XLA_NOT_FINITE]};
+  const fb_quantize_options options = {sizeof options,
+                                       c->method,
+                                       c->has_levels ? c->levels : NULL,
+                                       j->at[FB_XLA_IMPORTANCE],
+                                       j->at[FB_XLA_NOT_FINITE],
+                                       0,
+                                       0};
   int64_t bytes;
   FB_TRY(fb_quantize_workspace(&c->weight, &options, &bytes));
   FB_TRY(reserve(j, bytes));

@@ -57,7 +57,7 @@ instruction_set(bfdot neon arm_neon.h
 message(STATUS "fewbits: CPU instruction sets: scalar;${sets}")
 
 fewbits_add_library(fewbits_cpu cpu ${sources})
-target_compile_definitions(fewbits_cpu PRIVATE _GNU_SOURCE ${built})
+target_compile_definitions(fewbits_cpu PRIVATE _GNU_SOURCE FB_CPU_LIBRARY ${built})
 target_compile_options(fewbits_cpu PRIVATE -fno-math-errno -fno-trapping-math -fno-strict-aliasing)
 if(neon IN_LIST sets AND CMAKE_C_COMPILER_ID STREQUAL GNU)
   # Scheduling before registers are assigned hoists so many loads that the sums spill.

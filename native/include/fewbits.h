@@ -153,7 +153,15 @@ typedef struct fb_quantize_options {
                            for the signed dynamic map. Read before the call returns. */
   uintptr_t importance; /* FB_SEARCH: `cols` non-negative float32 weights; may be null */
   uintptr_t not_finite; /* an int32, set to 1 if a value is NaN or infinite, else 0; may be null */
+  /* For GGUF's types, which only the CPU library writes, and else 0: the bits of a code in a file,
+   * and of a nested scale. With them, `not_finite` gets the flags below. */
+  int32_t code_bits;
+  int32_t scale_bits;
 } fb_quantize_options;
+
+#define FB_NOT_FINITE 1
+#define FB_BEYOND_SCALES 2 /* a value is too large for a float16 scale, and spoils its block too \
+                            */
 
 fb_status fb_quantize_workspace(const fb_weight* weight, const fb_quantize_options* options,
                                 int64_t* bytes);

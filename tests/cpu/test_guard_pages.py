@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 import reference
 from fewbits._calls import products, weights
+from fewbits._formats.catalog import GGUF_BITS
 
 pytestmark = pytest.mark.skipif(not hasattr(mmap, "PROT_READ"), reason="needs mprotect")
 
@@ -93,6 +94,18 @@ def test_codecs(cpu, guards, format, options):
         out = guards.output((3, shape[1]), dtype)
         weights.embedding(weight, guards.address(indices), 4, 3, out.ctypes.data, dtype, 0)
         reference.assert_same_bits(out, expected[indices])
+
+
+@pytest.mark.parametrize("format", ["q4_1", "q8_0", "q3_k", "q5_k"])
+def test_ggufs_encoders(cpu, guards, format):
+    values = reference.varied((3, 256 if "k" in format else 96), np.float16)
+    importance = np.linspace(1, 2, values.shape[1], dtype=np.float32)
+    q = fb.quantize(values, format, method="search", importance=importance, check_finite=False)
+    weight, at = guards.weight(cpu, q, np.ones_like), guards.address(importance)
+    settings = weights.QuantizeOptions(cpu, "search", None, at, 0, GGUF_BITS[format])
+    weights.quantize(weight, settings, guards.address(values), values.dtype, 0, 0)
+    for name, part in q._parts.items():
+        reference.assert_same_bits(weight.owner[name], part)
 
 
 def plans(weight, backward, m, dtype):

@@ -6,7 +6,7 @@ import re
 import fewbits as fb
 import numpy as np
 from fewbits._formats.catalog import CATALOG
-from fewbits._formats.layout import FORMATS, Layout
+from fewbits._formats.layout import FORMATS, GGUF_FORMATS, Layout
 
 PAGE = pathlib.Path(__file__).parents[2] / "docs" / "formats.md"
 TABLE = re.compile(r"(?<=<!-- table of formats -->\n).*?(?=<!-- end of table -->)", re.DOTALL)
@@ -17,7 +17,7 @@ K_QUANT_BYTES = {"q2_k": 84, "q3_k": 110, "q4_k": 144, "q5_k": 176, "q6_k": 210,
 
 def _is_written(spec):
     """Whether `quantize` writes this kind of code and scale."""
-    if spec.name not in FORMATS:
+    if spec.name not in FORMATS + GGUF_FORMATS:
         return False
     w = np.ones((2, 256), np.float32)
     try:

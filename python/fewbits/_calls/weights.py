@@ -8,6 +8,7 @@ from fewbits._dtypes import CODES, DType, HostArray
 from fewbits._loader import Backend
 
 METHODS = ("absmax", "search")  # in the order of fb_method
+NOT_FINITE, BEYOND_SCALES = 1, 2  # flags
 PARTS = (  # in the order of fb_part
     *("codes", "scales", "table", "nested_scales", "nested_table", "nested_offset"),
     *("zero_points", "mins", "nested_mins", "positions"),
@@ -42,11 +43,12 @@ class QuantizeOptions:
         levels: HostArray | None = None,
         importance: int = 0,
         not_finite: int = 0,
+        gguf_bits: tuple[int, int] = (0, 0),
     ) -> None:
         ffi = backend.ffi
         self._levels: Any = ffi.NULL if levels is None else ffi.from_buffer("float[]", levels)
         size = ffi.sizeof("fb_quantize_options")
-        fields = (size, METHODS.index(method), self._levels, importance, not_finite)
+        fields = (size, METHODS.index(method), self._levels, importance, not_finite, *gguf_bits)
         self.struct = ffi.new("fb_quantize_options*", fields)
 
 

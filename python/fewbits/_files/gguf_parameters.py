@@ -118,7 +118,7 @@ class Parameter:
             return "F32"
         dtype = "+".join(types)
         if self._cols:
-            width, span = self._cols[-1].shape[-1], gguf.span(gguf.format_of(dtype))
+            width, span = self._cols[-1].shape[-1], gguf.format_of(dtype).span
             if width % 2 or (types[0] == "NVFP4" and width % span):
                 return "F32"
             return f"{dtype}/{width}" if span and width % span else dtype

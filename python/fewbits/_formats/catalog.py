@@ -76,3 +76,19 @@ CATALOG: dict[str, Format] = {row.name: row for row in _ROWS} | {
     "block_fp8": Format("fp8", "e4m3", "float32", 128, block_rows=128),
     "gguf_mxfp4": _nibbles("mxfp4", levels.DOUBLED_E2M1, "e8m0_half", 32),
 }
+
+# GGUF's types that `quantize` writes: the bits of a code in a file, and of a nested scale.
+GGUF_BITS = {
+    **{"q2_k": (2, 4), "q3_k": (3, 6), "q4_k": (4, 6), "q5_k": (5, 6), "q6_k": (6, 8)},
+    **{"q4_0": (4, 0), "q4_1": (4, 0), "q5_0": (5, 0), "q5_1": (5, 0), "q8_0": (8, 0)},
+    **{"iq4_nl": (4, 0), "iq4_xs": (4, 6)},
+}
+
+
+def codes_of(format: Format) -> dict[float, int]:
+    """Each level that an encoder may choose, and its code. For nibbles and GGUF's types."""
+    if format.levels:
+        return {level: code for code, level in reversed([*enumerate(format.levels)])}
+    count = 2 ** GGUF_BITS[format.name][0]
+    levels = range(count) if format.mins else range(max(-count // 2, -127), count // 2)
+    return {level: level for level in levels}

@@ -110,6 +110,11 @@ class Format:
         """Of a code in memory."""
         return 4 if self.codes in NIBBLES else 8
 
+    @property
+    def span(self) -> int:
+        """Elements that share a scale or a nested one, unless those are a row's."""
+        return self.blocksize * (self.nested_blocksize or 1)
+
     def variant(self, **changes: Any) -> Format:
         """The format with some fields changed."""
         return _variant(self, **changes) if changes else self

@@ -11,12 +11,13 @@ from typing import Any
 from fewbits import _checks, _dtypes
 from fewbits._dtypes import FLOAT16, FLOAT32, FLOAT_NAMES, INT8, INT32, DType, Shape
 from fewbits._errors import FormatError
-from fewbits._formats.catalog import CATALOG, NESTED_BLOCKSIZE
+from fewbits._formats.catalog import CATALOG, GGUF_BITS, NESTED_BLOCKSIZE
 from fewbits._formats.format import MAX_ELEMENTS, NUMBERS, ROW, Format
 
 __all__ = ["MAX_ELEMENTS", "NESTED_BLOCKSIZE", "Layout"]
 
-FORMATS = ("nf4", "fp4", "dynamic8", "int8", "int4", "mxfp4", "nvfp4", "fp8")  # of quantize()
+FORMATS = ("nf4", "fp4", "dynamic8", "int8", "int4", "mxfp4", "nvfp4", "fp8")  # on any device
+GGUF_FORMATS = tuple(GGUF_BITS)  # which quantize() writes too, on the CPU
 FOUR_BIT = ("nf4", "fp4")  # of bitsandbytes
 FOUR_BIT_BLOCKSIZES = tuple(2**power for power in range(5, 13))
 BLOCK_STEP = 16  # divides the blocks that quantize() cuts along a row
@@ -212,7 +213,7 @@ def check_blocksize(label: str, format: str, blocksize: object) -> int:
     size = _checks.integer(label, blocksize, 1, MAX_ELEMENTS)
     if format in FOUR_BIT and size not in FOUR_BIT_BLOCKSIZES:
         raise ValueError(f"{label} is {size} but {format} needs a power of two from 32 to 4096")
-    if format in ("mxfp4", "nvfp4") and size != (fixed := CATALOG[format].blocksize):
+    if format in ("mxfp4", "nvfp4", *GGUF_FORMATS) and size != (fixed := CATALOG[format].blocksize):
         raise ValueError(f"{label} is {size} but {format} has blocks of {fixed}: leave it out")
     if not CATALOG[format].flat and size % BLOCK_STEP:
         raise ValueError(f"{label} is {size} but {format} needs a multiple of {BLOCK_STEP}")
@@ -245,13 +246,17 @@ def choose(
     symmetric: object = True,
 ) -> Layout:
     """The layout that these arguments of quantize() ask for."""
-    name = _checks.choice("quantize: format", format, FORMATS)
+    name = _checks.choice("quantize: format", format, FORMATS + GGUF_FORMATS)
     if len(shape) > MAX_DIMENSIONS:
         raise ValueError(f"quantize: w has {len(shape)} dimensions; the limit is {MAX_DIMENSIONS}")
     cols = shape[-1] if shape else 1
     if CATALOG[name].blocksize == ROW and blocksize == cols:
         blocksize = None
     size = check_options("quantize", name, blocksize, nested, symmetric)
+    if name in GGUF_FORMATS and cols % (span := CATALOG[name].span):
+        raise ValueError(
+            f"quantize: {name} needs rows of a multiple of {span} elements, but w has shape {shape}"
+        )
     if name == "int4" or (name == "int8" and size):
         return Layout(
             CATALOG["block_int8" if name == "int8" else name].variant(

@@ -15,6 +15,7 @@ from fewbits._devices import CPU
 from fewbits._dtypes import FLOAT16, FLOAT32, INT32, INT64, DType
 from fewbits._errors import OutOfRangeError
 from fewbits._formats import layout as layouts
+from fewbits._formats.catalog import GGUF_BITS
 from fewbits._formats.layout import Layout
 from fewbits._ops import operands
 from fewbits._tensor import QuantizedTensor
@@ -40,6 +41,8 @@ def quantize(
     Args:
         w: The values, in an array of any supported library.
         format: "nf4", "fp4", "int4", "mxfp4" or "nvfp4" (4 bits); "dynamic8", "int8" or "fp8".
+            Or one of GGUF's, which are encoded on the CPU: "q2_k" to "q6_k" and "iq4_xs", for rows
+            of a multiple of 256, and "q4_0", "q4_1", "q5_0", "q5_1", "q8_0" and "iq4_nl", of 32.
         blocksize: How many elements share a scale. For nf4 and fp4 a power of two from 32 to 4096
             (default 64), and for dynamic8 any number (default 256). For int4, int8 and fp8 a
             multiple of 16: int8 and fp8 default to a whole row, and int4 to the largest of 128,
@@ -47,7 +50,7 @@ def quantize(
         nested: For nf4, fp4 and dynamic8: quantize the scales too, from 32 bits to about 8.
         symmetric: False gives each block of int4 a zero point.
         method: "absmax" scales a block by its extremes, which gives bitsandbytes' bytes in its
-            formats. "search" finds 4-bit scales of lower error.
+            formats. "search" finds scales of lower error, for 4 bits and GGUF's formats.
         importance: For "search", how much each column's error counts: K non-negative numbers.
         table: For dynamic8, its 256 levels. The default is the signed dynamic map.
         check_finite: Refuse NaN and infinity. On a GPU this waits for the stream, so turn it
@@ -68,6 +71,13 @@ def quantize(
         ('nf4', (8, 64), 64)
     """
     check_finite = _checks.flag("quantize: check_finite", check_finite)
+    is_gguf = isinstance(format, str) and format in GGUF_BITS
+    if is_gguf and (place := _place_of(w, importance, stream)):
+        on_host = quantize(
+            _arrays.to_numpy(w), format, blocksize=blocksize, nested=nested, symmetric=symmetric,
+            method=method, importance=importance, table=table, check_finite=check_finite,
+        )  # fmt: skip
+        return _tensor.moved(on_host, *place)
     if _arrays.needs_xla(w, importance):
         q: QuantizedTensor = _arrays.xla_operations().quantize(
             w, format, blocksize, nested, symmetric, method, importance, table, check_finite, stream
@@ -87,14 +97,37 @@ def quantize(
         addresses = {name: part.address for name, part in parts.items()}
         weight = weights.Weight(context.backend, layout, addresses, parts)
         flag_at = flag.address if flag else 0
-        options = weights.QuantizeOptions(context.backend, method, levels, importance_at, flag_at)
+        bits = GGUF_BITS[format] if is_gguf else (0, 0)
+        options = weights.QuantizeOptions(
+            context.backend, method, levels, importance_at, flag_at, bits
+        )
         workspace = context.workspace(weights.quantize_workspace(weight, options))
         weights.quantize(weight, options, values.address, values.dtype, workspace, context.stream)
-        if flag and context.download(flag)[0]:
+        if flag and (faults := context.download(flag)[0]):
+            if faults == weights.BEYOND_SCALES:
+                raise ValueError(
+                    f"quantize: w has values too large for the float16 scales of {format}"
+                )
             raise not_finite_error()
         return _tensor.assemble(
             layout, {name: context.result(part) for name, part in parts.items()}
         )
+
+
+def _place_of(w: Array, importance: object, stream: object) -> tuple[str, _arrays.Adapter] | None:
+    """The device and library of an array that the CPU's encoders cannot take as it is."""
+    if _arrays.needs_xla(None, w, importance):
+        raise ValueError(
+            "quantize: GGUF's formats are encoded on the host, so not under jit or vmap"
+        )
+    adapter, plain = _arrays.accept("quantize: w", w)
+    if adapter.device(plain) == CPU and not _arrays.needs_xla(w):
+        return None
+    if stream is not None:
+        raise ValueError("quantize: GGUF's formats are encoded on the host: leave stream out")
+    if _arrays.needs_xla(w):
+        _arrays.xla_operations()  # so that the result is a pytree
+    return adapter.device(plain), adapter
 
 
 def not_finite_error() -> ValueError:
@@ -106,7 +139,7 @@ def not_finite_error() -> ValueError:
 
 def check_method(layout: Layout, method: object, importance: Array | None) -> None:
     _checks.choice("quantize: method", method, weights.METHODS)
-    if method == "search" and layout.spec.bits != 4:
+    if method == "search" and layout.spec.bits != 4 and layout.format not in GGUF_BITS:
         raise ValueError(f"quantize: method 'search' is for 4-bit formats, not {layout.format}")
     if importance is not None and method != "search":
         raise ValueError("quantize: importance is only used by method='search'")

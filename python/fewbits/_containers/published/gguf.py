@@ -142,17 +142,12 @@ BLOCK_TYPES = {
 TYPES: dict[str, BlockType | Expansion] = {**BLOCK_TYPES, **EXPANSIONS}
 
 
-def span(format: Format) -> int:
-    """The elements that share any of their scales."""
-    return format.blocksize * (format.nested_blocksize or 1)
-
-
 def format_of(dtype: str) -> Format:
     """Several types have bytes for codes, which hold the levels of any."""
     names, _, width = dtype.partition("/")
     format, *others = formats = [TYPES[name].format for name in names.split("+")]
     block = math.gcd(int(width or 0), *(each.blocksize for each in formats))
-    run = math.gcd(int(width or 0), *map(span, formats))
+    run = math.gcd(int(width or 0), *(each.span for each in formats))
     if others:
         mins = any(each.mins for each in formats)
         format = Format("int8", "int8", "int8", block, nested="float32", mins=mins)

@@ -1,0 +1,3 @@
+#include "cpu/avx2/vector.h"
+
+#include "cpu/generic/gguf.h"

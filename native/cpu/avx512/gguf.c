@@ -1,0 +1,3 @@
+#include "cpu/avx512/vector.h"
+
+#include "cpu/generic/gguf.h"

@@ -1,0 +1,3 @@
+#include "cpu/neon/vector.h"
+
+#include "cpu/generic/gguf.h"

@@ -1,0 +1,3 @@
+#include "cpu/scalar/vector.h"
+
+#include "cpu/generic/gguf.h"
