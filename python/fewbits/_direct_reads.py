@@ -1,15 +1,11 @@
-"""The layers whose `weight` a model reads itself, instead of only calling them.
+"""The layers whose `weight` a model of transformers reads itself, instead of only calling them.
 
-Such code would get packed bytes, or cast its inputs to their dtype, so these layers stay floats.
-transformers' models are listed, since a checkpoint has no code to look at. Others are inspected.
+They stay floats. bitsandbytes may load the checkpoint, and would give that code packed bytes.
 """
 
 from __future__ import annotations
 
-import dis
-import inspect
-import types
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from typing import Any
 
 # Patterns of layers' names, by model type.
@@ -49,11 +45,6 @@ _LISTED = {
 }
 # Read only by mamba_ssm's fused kernels of training, and by DeBERTa's pretraining decoder.
 _SELDOM_READ = ("x_proj", "out_proj", "in_proj")
-# Their classes are listed above, or know about quantized layers.
-_LIBRARIES = ("torch.", "transformers.", "peft.", "fewbits.", "builtins.")
-_HARMLESS = ("device", "is_cuda", "requires_grad")  # what a packed weight still tells truly
-# Many models copy Llama's code, whose reads lie in branches that a quantized model never takes.
-_GUARDS = {"pretraining_tp", "_pre_quantization_dtype", "slow_but_exact"}
 
 
 def listed(model_types: Collection[str]) -> list[str]:
@@ -74,63 +65,3 @@ def patterns_to_keep(model: Any, llm_int8: bool) -> list[str]:
     """
     running = (*_SELDOM_READ, "wo") if llm_int8 else _SELDOM_READ
     return [pattern for pattern in patterns_in(model) if pattern not in running]
-
-
-def inspected(model: Any, trusted: tuple[str, ...] = _LIBRARIES) -> set[Any]:
-    """The modules of an nn.Module whose weight is read by a `forward` of no trusted library."""
-    kinds = set(map(type, model.modules()))
-    found, read = set(), {kind: _read_by(kind, trusted) for kind in kinds}
-    for parent in model.modules():
-        if names := read[type(parent)]:
-            for path, module in parent.named_modules():
-                # A list of layers goes by its own name.
-                last = next((step for step in reversed(path.split(".")) if not step.isdigit()), "")
-                if last in names:
-                    found.add(module)
-            for getter in names & {"get_input_embeddings", "get_output_embeddings"}:
-                found.add(getattr(parent, getter, lambda: None)())
-    return found
-
-
-def suspected(model: Any) -> set[Any]:
-    """Also those that transformers' code may read, since the list has no embeddings or heads."""
-    return inspected(model, tuple(name for name in _LIBRARIES if name != "transformers."))
-
-
-def _read_by(kind: type, trusted: tuple[str, ...]) -> frozenset[str]:
-    """The names that come just before `.weight`, in `forward` and in the methods that it uses."""
-    names, waiting, seen = set(), ["forward"], set()
-    while waiting:
-        seen.add(method := waiting.pop())
-        for code in _code_of(kind, method, trusted):
-            loads = list(_attribute_loads(code))
-            waiting += {name for name in loads if name and name not in seen}
-            if not _GUARDS.isdisjoint(loads):
-                continue
-            for before, name, after in zip(loads, loads[1:], [*loads[2:], ""], strict=False):
-                if name == "weight" and before and after not in _HARMLESS:
-                    names.add(before)
-    return frozenset(names)
-
-
-def _code_of(kind: type, method: str, trusted: tuple[str, ...]) -> Iterator[types.CodeType]:
-    """Of every base that defines it, with the functions and comprehensions inside."""
-    for base in kind.__mro__:
-        function = vars(base).get(method)
-        function = getattr(function, "fget", function)
-        if inspect.isfunction(function) and not f"{base.__module__}.".startswith(trusted):
-            codes = [getattr(inspect.unwrap(function), "__code__", function.__code__)]
-            for code in codes:
-                codes += [each for each in code.co_consts if isinstance(each, types.CodeType)]
-                yield code
-
-
-def _attribute_loads(code: types.CodeType) -> Iterator[str]:
-    """In order. "" stands for `self`, whose own weight is no layer's."""
-    for instruction in dis.get_instructions(code):
-        if instruction.opname in ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR"):
-            yield instruction.argval
-        elif instruction.opname.startswith(("LOAD_FAST", "LOAD_DEREF", "STORE_FAST_LOAD")):
-            loaded = instruction.argval
-            if (loaded[-1] if isinstance(loaded, tuple) else loaded) == "self":
-                yield ""

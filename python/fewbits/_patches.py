@@ -3,64 +3,57 @@
 from __future__ import annotations
 
 import functools
-import importlib.abc
+import importlib
 import sys
-from collections.abc import Callable, Sequence
-from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
+import warnings
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
 Extension = Callable[[ModuleType], None]
+Wrapper = Callable[..., Any]
 
-_waiting: dict[str, list[Extension]] = {}
-
-
-def watch(name: str) -> None:
-    """For a module whose own import may be what first calls `when_imported` for it."""
-    _waiting.setdefault(name, [])
-    if _WATCHER not in sys.meta_path:
-        sys.meta_path.insert(0, _WATCHER)
+_half_imported: dict[str, list[Extension]] = {}
 
 
 def when_imported(name: str, extend: Extension) -> None:
     """Calls `extend` with a module: now, or else as soon as the program has imported it."""
-    module = sys.modules.get(name)
-    if module is not None and not getattr(module.__spec__, "_initializing", False):
-        extend(module)
+    if getattr(getattr(sys.modules.get(name), "__spec__", None), "_initializing", False):
+        _half_imported.setdefault(name, []).append(extend)
     else:
-        watch(name)
-        _waiting[name].append(extend)
+        importlib.import_module("wrapt").register_post_import_hook(extend, name)
 
 
-class _Watcher(importlib.abc.MetaPathFinder):
-    def find_spec(
-        self, fullname: str, path: Sequence[str] | None = None, target: ModuleType | None = None
-    ) -> ModuleSpec | None:
-        if fullname not in _waiting:
-            return None
-        spec = PathFinder.find_spec(fullname, path, target)
-        if spec is not None and spec.origin and type(spec.loader) is SourceFileLoader:
-            spec.loader = _Loader(fullname, spec.origin)
-        return spec
+def watch(name: str) -> None:
+    """For a module whose own import may be what first calls `when_imported` for it."""
 
-
-class _Loader(SourceFileLoader):
-    def exec_module(self, module: ModuleType) -> None:
-        super().exec_module(module)
-        for extend in _waiting.pop(self.name, ()):
+    def finish(module: ModuleType) -> None:
+        for extend in _half_imported.pop(name, ()):
             extend(module)
 
+    when_imported(name, finish)
 
-_WATCHER = _Watcher()
+
+def patch(module: str, path: str, wrapper: Wrapper) -> None:
+    """`wrap` for a function or a "Class.method" of a module, once that is imported."""
+    when_imported(module, lambda imported: wrap(imported, path, wrapper))
 
 
-def wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
+def wrap(owner: Any, path: str, wrapper: Wrapper) -> None:
     """Makes a method or function call `wrapper(the original, *its arguments)`.
 
-    A function is replaced in every module that has imported it by name, the program's too.
+    A function is replaced in every module that has imported it by name, the program's too. If it
+    has gone, a user's import must still succeed, so this warns. The tests make that an error.
     """
+    label, (*steps, name) = f"{owner.__name__}.{path}", path.split(".")
+    owner = functools.reduce(lambda found, step: getattr(found, step, None), steps, owner)
     original = getattr(owner, name, None)
-    if original is None:  # that release of the package lacks the feature
+    if original is None:
+        warnings.warn(
+            f"fewbits cannot extend {label}, which this release lacks: upgrade both packages",
+            RuntimeWarning,
+            stacklevel=1,
+        )
         return
 
     @functools.wraps(original)

@@ -224,7 +224,8 @@ def choose_weights(
 ) -> list[str]:
     """Those of a model's parameters that are to be quantized.
 
-    Tied ones never are, nor adapters, nor the weights that the model's code reads itself.
+    Tied ones never are, nor adapters, nor the weights that transformers' code reads itself,
+    since bitsandbytes may be what loads them.
 
     Args:
         by_default: Also keep the output head, and what transformers keeps in float32.
@@ -232,13 +233,7 @@ def choose_weights(
     """
     llm_int8 = recipe.format == "int8" and recipe.is_bitsandbytes
     patterns = [*skip, *_ADAPTERS, *_direct_reads.patterns_to_keep(model, llm_int8)]
-    names, kept = list(names), _direct_reads.inspected(model)
-    if read := [name for name in names if model.get_submodule(name.rpartition(".")[0]) in kept]:
-        warnings.warn(
-            f"fewbits: the model's code reads {len(read)} weights itself, such as {read[0]!r}, so "
-            "they stay floats",
-            stacklevel=1,
-        )
+    kept = set()
     if by_default:
         kept.add(getattr(model, "get_output_embeddings", lambda: None)())
         for listing in ("_keep_in_fp32_modules", "_keep_in_fp32_modules_strict"):

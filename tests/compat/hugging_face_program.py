@@ -106,15 +106,20 @@ def merges():
         base = logits(load(family, format))
         tuned = lightly_tuned(load(family, format), TOKENS, **options)
         expected = logits(tuned)
-        requantized = logits(copy.deepcopy(tuned).merge_and_unload())
-        assert error(requantized, expected) < 0.2
-        ft.merge_lora(tuned).save_pretrained(f"{FOLDER}/merged")
-        merged = logits(load("merged"))
-        if format == "int8":  # whose activations are no longer quantized
-            assert error(merged, expected) < 2e-2
-        else:
-            assert error(merged - base, expected - base) < 0.02
-            assert error(requantized - base, expected - base) > 0.5
+        in_place = copy.deepcopy(tuned)
+        in_place.merge_adapter()
+        found = [logits(in_place)]
+        in_place.unmerge_adapter()
+        assert torch.equal(logits(in_place), expected)
+        assert list(map(type, in_place.modules())) == list(map(type, tuned.modules()))
+        for merged in (in_place.merge_and_unload(), ft.merge_lora(tuned)):
+            merged.save_pretrained(f"{FOLDER}/merged")
+            found.append(logits(load("merged")))
+        for merged in found:
+            if format == "int8":  # whose activations are no longer quantized
+                assert error(merged, expected) < 2e-2
+            else:
+                assert error(merged - base, expected - base) < 0.02
 
 
 def accelerate_offloads():

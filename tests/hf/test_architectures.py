@@ -103,8 +103,7 @@ def test_what_converts_runs(torch, transformers, ft, need, error, tmp_path, kind
     with torch.no_grad():
         expected = model(**inputs)[0]
         for route, quantized in models.items():
-            layer = ft.QuantizedLinear if route in ("--size", "embeddings") else ft.Linear4bit
-            assert any(isinstance(m, layer) for m in quantized.modules()), route
+            assert any(isinstance(p, ft.QuantizedWeight) for p in quantized.parameters()), route
             assert error(quantized(**inputs)[0], expected) < 0.3, route
             assert quantized.train()(**inputs)[0].isfinite().all(), route
 

@@ -84,7 +84,7 @@ CHANGES = {
     "a weight's memory": lambda m: setattr(m.lm_head.weight, "data", m.lm_head.weight.flip(0)),
     "a setting": lambda m: setattr(m.model.layers[1].self_attn, "scaling", 1.0),
     "two layers": lambda m: m.model.layers[0].__setattr__("mlp", m.model.layers[1].mlp),
-    "scales in place": lambda m: m.model.layers[0].mlp.up_proj.weight.quant_state.absmax.mul_(3),
+    "scales in place": lambda m: m.model.layers[0].mlp.up_proj.weight.scales.mul_(3),
     "a round trip": lambda m: (device := m.device, m.to("cpu").to(device)),
     "a reload": lambda m: m.load_state_dict(generation.load("llama-biases").state_dict(), False),
     "dequantize": lambda m: m.dequantize(),

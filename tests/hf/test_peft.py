@@ -29,7 +29,7 @@ def folder(transformers, need, tmp_path_factory):
 def load(folder, ft, peft, torch_device, monkeypatch):
     """load(format, kind) gives a quantized model, and the floats that it decodes to."""
     from fewbits.hf import FewbitsConfig
-    from fewbits.torch import _weights
+    from fewbits.torch import _parts, _weights
     from format_cases import random_weight
 
     def load(format, kind="llama"):
@@ -41,7 +41,8 @@ def load(folder, ft, peft, torch_device, monkeypatch):
             for name in ("weight", "gate_up_proj", "down_proj"):
                 q = _weights.weight_of(module, name)
                 if q is not None and (format == "q4_1" or (q.ndim == 3 and format != "nf4")):
-                    _weights.set_weight(module, random_weight(format, q.shape, seed=seed), name)
+                    new, weight = random_weight(format, q.shape, seed=seed), getattr(module, name)
+                    weight.data = weight._holding(_parts.from_tensor(new))
         floats = ft.dequantize_model(copy.deepcopy(model))
         return model.to(torch_device), floats.to(torch_device)
 
@@ -98,8 +99,12 @@ def test_adapted_experts_are_not_decoded(torch, peft, load, monkeypatch):
     model = adapt(torch, peft, load("nf4", "qwen3_moe")[0])
     monkeypatch.delattr("fewbits.torch._functions.dequantize")
     assert any("experts" in name and g.any() for name, g in gradients(model).items())
-    with pytest.raises(ValueError, match="merge_lora"):
-        next(m for m in model.modules() if type(m).__name__ == "ParamWrapper").merge()
+    monkeypatch.undo()
+    expected = logits(model)
+    model.merge_adapter()
+    assert distance(logits(model), expected) < 1e-3
+    model.unmerge_adapter()
+    assert torch.equal(logits(model), expected)
 
 
 @pytest.mark.parametrize("format", ["nf4", "int8", "nvfp4", "q4_1"])
@@ -168,12 +173,11 @@ def test_a_quantized_layer_that_is_trained_whole(torch, peft, load):
 )
 def test_a_layer_whose_inputs_are_scaled(torch, ft, peft, load, options):
     """As in some AWQ and ModelOpt checkpoints. The adapter belongs to the whole layer."""
-    from fewbits.torch._surgery import scale_inputs
+    from fewbits.torch._subclass import wrap
 
     model = load("fp8")[0]
-    scale_inputs(
-        model.model.layers[0].mlp.down_proj, 3.0 ** (torch.arange(128) % 3).to(model.device)
-    )
+    weight = model.model.layers[0].mlp.down_proj.weight
+    weight.data = wrap(weight._parts(), weight.dtype, False, 3.0 ** (torch.arange(128) % 3))
     floats = ft.dequantize_model(copy.deepcopy(model))
     model, floats = (
         adapt(torch, peft, each, target_modules=["down_proj"], **options)

@@ -222,8 +222,8 @@ def test_gpt_oss(hf, make, check, torch_device, tmp_path):
     config = reference.config.to_dict()
     folder = pm.save(tmp_path / "packed", tensors, {"quant_method": "mxfp4"}, **config)
     model = hf.from_pretrained(folder, device_map=torch_device)
-    decoder = model.model.layers[0].mlp.experts.parametrizations.down_proj[0]
-    with decoder.register_forward_hook(lambda *_: pytest.fail("the experts were decoded")):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.delattr("fewbits.torch._functions.dequantize")
         model.generate(max_new_tokens=1, inputs=model.dummy_inputs["input_ids"].to(torch_device))
     check(model, reference, packed=2)
     assert main(["dequantize", str(folder), str(tmp_path / "direct")]) == 0

@@ -15,14 +15,12 @@ RANK, FOLDER = int(sys.argv[1]), sys.argv[2]
 KINDS = [
     {"quant_storage": torch.float32, "nested": True},
     {"quant_storage": torch.bfloat16},
-    {"quant_storage": torch.uint8},
+    {"nested": True},
     {"format": "int8"},
     {"format": "int4", "symmetric": False},
     {"format": "nvfp4"},
     {"parameter": True},  # as experts are held
 ]
-# Older releases shard only floats.
-SHARDED_KINDS = KINDS if torch.__version__ >= "2.13" else KINDS[:2]
 
 
 class Adapted(torch.nn.Module):
@@ -103,7 +101,7 @@ def ranks_need_not_load_the_same_weights():
         torch.nn.parallel.DistributedDataParallel(model)
         assert torch.equal(train(model, None, []), train(first, None, []))
     options = states.StateDictOptions(full_state_dict=True, broadcast_from_rank0=True)
-    for kind in SHARDED_KINDS:
+    for kind in KINDS:
         model, saved = sharded(kind, seed=1 + RANK), {} if RANK else network(kind).state_dict()
         states.set_model_state_dict(model, saved, options=options)
         assert torch.equal(train(model, None, []), train(network(kind), None, []))
@@ -115,7 +113,7 @@ def checkpoint(model, optimizer):
 
 
 def fsdp_trains_and_resumes():
-    for number, kind in enumerate(SHARDED_KINDS):
+    for number, kind in enumerate(KINDS):
         model, folder = sharded(kind), f"{FOLDER}/{number}"
         codes = next(p for p in model[0].base.parameters() if p.ndim == 2)
         assert codes.to_local().numel() * 2 == codes.numel()
@@ -135,7 +133,7 @@ def fsdp_trains_and_resumes():
 
 
 def fsdp_gathers_and_loads_a_full_state_dict():
-    for kind in SHARDED_KINDS:
+    for kind in KINDS:
         options = states.StateDictOptions(full_state_dict=True)
         saved = states.get_model_state_dict(sharded(kind), options=options)
         alone, again = network(kind, seed=1), sharded(kind, seed=2)

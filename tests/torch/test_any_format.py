@@ -100,7 +100,7 @@ def test_the_state_is_a_checkpoint_and_damage_is_refused(torch, draw, layer, x, 
         with pytest.raises(RuntimeError, match="weight: "):
             layer.load_state_dict(saved | {key: saved[key][:-1]}, strict=False)
     with pytest.raises(RuntimeError, match="no scales"):
-        layer.load_state_dict({"weight": torch.randn(32, 256)}, strict=False)
+        layer.load_state_dict({"weight": saved["weight"]}, strict=False)
     assert torch.equal(layer(x), expected)
 
 
@@ -128,11 +128,13 @@ def test_compile_and_export(torch, layer, x):
 
 
 def test_experts(torch, ft, weights, draw, torch_device):
+    from fewbits.torch._surgery import install
+
     def experts(q):
         module = torch.nn.Module()
         module.w = torch.nn.Parameter(torch.empty(3, 8, 256, device="meta"))
         assert weights.weight_of(module, "w") is None
-        weights.set_weight(module, q, "w")
+        install(module, "w", ft.QuantizedWeight(q))
         return module.to(torch_device)
 
     q = draw((3, 8, 256))
@@ -143,8 +145,8 @@ def test_experts(torch, ft, weights, draw, torch_device):
     for other in (experts(draw((3, 8, 256), 1)), experts(fb.quantize(expected, "nf4"))):
         other.load_state_dict(module.state_dict())
         assert torch.equal(copy.deepcopy(other).w, expected)
-    with pytest.raises(fb.FormatError, match="shape"):
-        weights.set_weight(module, draw(), "w")
+    with pytest.raises(RuntimeError, match="shape"):
+        module.load_state_dict(experts(draw()).state_dict())
     assert torch.equal(ft.dequantize_model(module).w, expected)
 
 
@@ -153,7 +155,6 @@ def test_the_weight_of_a_facade_is_live_and_owned(torch, ft, weights, build, dec
     q, expected = weights.weight_of(layer), decoded(layer)
     assert isinstance(layer, ft.QuantizedLinear)
     assert addresses(q)[0] == layer.weight.data_ptr()
-    assert type(weights.linear_for(q)) in (ft.Linear4bit, ft.Linear8bitLt)
     layer.weight.data = torch.zeros_like(layer.weight.data)
     assert addresses(weights.weight_of(layer))[0] == layer.weight.data_ptr()
     del layer

@@ -217,7 +217,6 @@ def experts(torch):
             self.w = torch.nn.Parameter(torch.randn(3, 8, 64))
 
         def forward(self, x):
-            self.read_once = self.w is self.w
             return sum(x @ self.w[e].T for e in range(3))
 
     return Experts()
@@ -233,8 +232,7 @@ def test_quantize_parameter(torch, ft, torch_device, nested):
 
     x = torch.randn(2, 64, device=torch_device)
     y = module.to(torch_device)(x)
-    assert module.read_once
-    assert module.w is not module.w
+    assert isinstance(module.w, ft.QuantizedWeight)
     ft.quantize_parameter(other.to(torch_device), "w", "fp4")
     other.load_state_dict(module.state_dict())
     assert torch.equal(other(x), y)

@@ -25,7 +25,7 @@ def model(request, transformers):
 def test_round_trip(torch, ft, torch_device, model, tokens, error, format):
     expected, kinds = model(tokens).logits, [type(module) for module in model.modules()]
     assert ft.quantize_model(model, format, device=torch_device) is model
-    layers = names_of(model, (ft.Linear4bit, ft.Linear8bitLt))
+    layers = names_of(model, ft.QuantizedLinear)
     assert len(layers) == (4 if model.config.model_type == "gpt2" else 7)
     assert type(model.lm_head) is torch.nn.Linear
     found = model(tokens.to(torch_device)).logits
@@ -43,7 +43,7 @@ def test_skip_and_tied_heads(torch, ft, model):
     tied = model.lm_head.weight is model.get_input_embeddings().weight
     with pytest.raises(ValueError, match="'ml'"):
         ft.quantize_model(model, skip=["ml"])
-    layers = names_of(ft.quantize_model(model, skip=["mlp"]), ft.Linear4bit)
+    layers = names_of(ft.quantize_model(model, skip=["mlp"]), ft.QuantizedLinear)
     assert not any("mlp" in name for name in layers)
     assert ("lm_head" in layers) != tied
 
@@ -76,7 +76,7 @@ def test_an_error_leaves_the_model_as_it_was(torch, ft):
     model[1].weight.data[0, 0] = torch.inf
     with pytest.raises(ValueError, match=r"quantize_model: 1: .*infinity"):
         ft.quantize_model(model)
-    assert not names_of(model, ft.Linear4bit)
+    assert not names_of(model, ft.QuantizedLinear)
     with pytest.raises(ValueError, match="lone layer"):
         ft.quantize_model(model[0])
     with pytest.raises(TypeError, match="LoRA"):
@@ -96,54 +96,47 @@ def test_merging_keeps_a_light_adapter(torch, ft, peft, model, tokens, error):
 
 
 def test_skip_takes_wildcards_and_any_name_of_a_shared_layer(torch, ft, model):
-    layers = names_of(ft.quantize_model(model, skip=["*.0.*attn", "lm_head"]), ft.Linear4bit)
+    layers = names_of(ft.quantize_model(model, skip=["*.0.*attn", "lm_head"]), ft.QuantizedLinear)
     assert layers
     assert all("mlp" in name for name in layers)
     shared = torch.nn.Linear(8, 8)
     assert not names_of(
-        ft.quantize_model(torch.nn.Sequential(shared, shared), skip="1"), ft.Linear4bit
+        ft.quantize_model(torch.nn.Sequential(shared, shared), skip="1"), ft.QuantizedLinear
     )
 
 
-def test_a_weight_that_the_model_reads_stays_floats(torch, ft, error):
-    nn = torch.nn
-
-    class Reader(nn.Module):
-        pretraining_tp = 1
-
+def test_a_model_that_reads_its_weights_gets_values(torch, ft, error):
+    class Reader(torch.nn.Module):
         def __init__(self):
             super().__init__()
-            for name in ("called", "placed", "read", "cast", "initialised"):
-                setattr(self, name, nn.Linear(64, 64))
-            self.stack = nn.ModuleList([nn.Linear(64, 64)])
-            self.weight = nn.Parameter(torch.ones(64))
-            nn.init.eye_(self.initialised.weight)
+            self.read, self.cast = torch.nn.Linear(64, 64), torch.nn.Linear(64, 64)
 
-        def as_in_llama(self, x):
-            return x @ self.called.weight.T if self.pretraining_tp > 1 else self.called(x)
-
-        def helper(self, x):
-            return x @ self.stack[0].weight
-
-        @torch.no_grad()
         def forward(self, x):
-            x = self.as_in_llama(x) * self.weight
-            x = self.placed(x.to(self.placed.weight.device)) @ self.read.weight
-            return self.initialised(self.helper(self.cast(x.to(self.cast.weight.dtype))))
+            x = (x @ self.read.weight) * self.read.weight[0]
+            return self.cast(x.to(self.cast.weight.dtype))
 
-    model, x = nn.Sequential(Reader()), torch.randn(3, 64)
-    expected = model(x)
-    with pytest.warns(UserWarning, match="reads 3 weights itself"):
-        ft.quantize_model(model)
-    quantized = [name for name, m in model[0].named_modules() if isinstance(m, ft.Linear4bit)]
-    assert quantized == ["called", "placed", "initialised"]
-    assert error(model(x), expected) < 0.3
+    for format in ("nf4", "int8"):
+        model, x = ft.quantize_model(Reader(), format, threshold=1e-9), torch.randn(3, 64)
+        assert names_of(model, ft.QuantizedLinear) == {"read", "cast"}
+        assert error(model(x), ft.dequantize_model(copy.deepcopy(model))(x)) < 1e-3
+
+
+def test_the_options_of_bitsandbytes(torch, ft):
+    def layer(**options):
+        torch.manual_seed(0)
+        return ft.quantize_model(torch.nn.Sequential(torch.nn.Linear(64, 8)), **options)[0]
+
+    x = torch.randn(3, 64)
+    raw = layer(quant_storage=torch.bfloat16, compute_dtype=torch.bfloat16)
+    assert (type(raw), raw.weight.shape) == (ft.Linear4bit, (128, 1))
+    assert torch.equal(layer(compute_dtype=torch.bfloat16)(x), raw(x))
+    assert not torch.equal(layer()(x), raw(x))
 
 
 def test_an_adapter_stays_trainable(torch, ft, peft):
     base = torch.nn.Sequential(torch.nn.Linear(64, 64))
     model = ft.quantize_model(peft.get_peft_model(base, peft.LoraConfig(target_modules=["0"])))
-    assert isinstance(base[0].base_layer, ft.Linear4bit)
+    assert isinstance(base[0].base_layer, ft.QuantizedLinear)
     model(torch.ones(2, 64)).sum().backward()
     assert base[0].lora_B["default"].weight.grad.any()
 

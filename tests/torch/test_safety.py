@@ -125,7 +125,7 @@ def test_a_kernel_keeps_the_memory_that_another_thread_replaces(torch, ft):
 
     def replace():
         while not done.is_set():
-            layer.weight.data = layer.weight.data.clone()
+            layer.weight.data = layer.weight.to(copy=True)
 
     in_threads(call, replace)
 
@@ -138,9 +138,9 @@ def as_view(torch, tensor):
 
 @pytest.mark.parametrize("size", [0, 64])
 def test_freed_parts_are_refused(torch, make, x, size):
-    for index in range(len(make().to(x.device)._parts().parts)):
+    for index in range(len(make().to(x.device)._held().parts)):
         layer = make().to(x.device)
-        part = layer._parts().parts[index]
+        part = layer._held().parts[index]
         part.data = as_view(torch, part.data)
         layer(x), layer(x)
         part.untyped_storage().resize_(size)
@@ -149,16 +149,17 @@ def test_freed_parts_are_refused(torch, make, x, size):
 
 
 def test_a_storage_that_is_freed_and_filled_again_is_followed(torch, layer, x):
-    expected, saved = layer(x), layer.weight.detach().clone()
+    codes = layer._held().parts[0]
+    expected, saved = layer(x), codes.detach().clone()
     x.requires_grad_()
     (gradient,), y = torch.autograd.grad(layer(x).sum(), x), layer(x)
-    storage = layer.weight.untyped_storage()
+    storage = codes.untyped_storage()
     storage.resize_(0)
     with pytest.raises(FREED, match="freed"):
         torch.autograd.grad(y.sum(), x, retain_graph=True)
     obstacle = torch.zeros_like(saved)
     storage.resize_(obstacle.nbytes)
-    layer.weight.data.copy_(saved)
+    codes.data.copy_(saved)
     assert torch.equal(layer(x), expected)
     assert torch.equal(torch.autograd.grad(y.sum(), x)[0], gradient)
 
@@ -230,9 +231,9 @@ def test_changes_between_forward_and_backward(torch, make, layer, x, change):
     if change in ("load", "assign"):
         layer.load_state_dict(other.state_dict(), assign=change == "assign")
     elif change in ("edit", "scale"):
-        layer._parts().parts[change == "scale"].zero_()
+        layer._held().parts[change == "scale"].zero_()
     elif change == "replace":
-        for mine, theirs in zip(layer._parts().parts, other._parts().parts, strict=True):
+        for mine, theirs in zip(layer._held().parts, other._held().parts, strict=True):
             mine.data = theirs.data
     else:
         layer._apply(torch.zeros_like)

@@ -21,6 +21,7 @@ from fewbits._errors import FewbitsError
 from fewbits._ops import codec
 from fewbits._tensor import QuantizedTensor
 from fewbits.torch import _mixing
+from fewbits.torch._read_only import ReadOnly
 
 # The parameters that are in memory only while their module runs, and how to read each.
 Absent = Mapping[nn.Module, Mapping[str, Callable[[], Tensor]]]
@@ -53,6 +54,21 @@ class Site(NamedTuple):
         return self.oriented(getattr(self.module, self.attribute).data)
 
 
+class Absentee(ReadOnly):
+    """In the place of an absent parameter. Any other module that uses it has it read."""
+
+    _facts = ("read",)
+    read: Callable[[], Tensor]
+
+    @classmethod
+    def of(cls, read: Any, shape: Sequence[int], dtype: torch.dtype, device: Any) -> Any:
+        stand_in = cls._make({"nothing": torch.empty(0, device=device)}, [read], shape, dtype)
+        return nn.Parameter(stand_in, requires_grad=False)
+
+    def dequantize(self) -> Tensor:
+        return self.read().contiguous()
+
+
 class Subject(NamedTuple):
     """A model that is ready to be calibrated."""
 
@@ -63,14 +79,16 @@ class Subject(NamedTuple):
     @contextlib.contextmanager
     def present(self, module: nn.Module) -> Iterator[None]:
         """The module has its floats. Whatever is put in their place is undone at the end."""
-        before = {name: parameter.data for name, parameter in module.named_parameters("", False)}
+        own, absent = module._parameters, self.absent.get(module, {})
+        before = [(name, each, each.data) for name, each in module.named_parameters("", False)]
         try:
-            for name, read in self.absent.get(module, {}).items():
-                getattr(module, name).data = read()
+            own.update({name: nn.Parameter(read(), False) for name, read in absent.items()})
             yield
         finally:
-            for name, data in before.items():
-                getattr(module, name).data = data
+            for name, parameter, data in before:
+                own[name] = parameter
+                if name not in absent:
+                    parameter.data = data
 
     def running(self, sites: Sequence[Site]) -> contextlib.AbstractContextManager[lockstep.Stops]:
         body = set(self.model.base_model.modules())

@@ -174,7 +174,7 @@ class _Meter:
 
     def _pack(self, saved: Tensor) -> Any:
         """Autograd keeps how to read an absent weight, and not the weight."""
-        if read := self._readers.get(_address(saved)):
+        if type(saved) in (Tensor, nn.Parameter) and (read := self._readers.get(_address(saved))):
             return read, saved.shape, saved.stride(), saved.storage_offset()
         return saved.detach()
 

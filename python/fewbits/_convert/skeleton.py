@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from fewbits import _arrays, _devices, _direct_reads, _selection
 from fewbits._arrays.torch_adapter import ADAPTER
 from fewbits._calibration import samples
-from fewbits._calibration.fitting import Subject, Target
+from fewbits._calibration.fitting import Absentee, Subject, Target
 from fewbits._convert.matching import origins
 from fewbits._convert.source import Source
 from fewbits._convert.weights import Weight
@@ -101,7 +101,7 @@ class Skeleton:
         is_narrow = device != _devices.CPU and stored in FLOAT_NAMES
         dtype = getattr(torch, stored) if is_narrow else torch.float32
         large = list(self._large())
-        state = {name: _stand_in(self.model.get_parameter(name), dtype, "cpu") for name in large}
+        state = {name: _stand_in(self.model.get_parameter(name), dtype) for name in large}
         left_out = {key for name in large for key in self.origins[name].keys}
         state |= {key: self._stored(key) for key in entries if key not in left_out}
         library: Any = transformers
@@ -114,24 +114,19 @@ class Skeleton:
             )
         except Exception as error:
             raise self._refusal(error) from error
-        readers, stand_ins = {}, {}
+        absentees = {}
         for name in large:
-            parameter = model.get_parameter(name)
-            readers[parameter] = self._reader(name, parameter.dtype, place)
-            stand_ins[parameter] = _stand_in(self.model.get_parameter(name), parameter.dtype, place)
+            parameter, shape = model.get_parameter(name), self.model.get_parameter(name).shape
+            read = self._reader(name, parameter.dtype, place)
+            absentees[parameter] = Absentee.of(read, shape, parameter.dtype, place)
             parameter.data = parameter.new_empty(0)  # since a move would fill it in
         model.to(place).requires_grad_(False)
-        for parameter, stand_in in stand_ins.items():
-            parameter.data = stand_in
-        absent = {
-            module: own
-            for module in model.modules()
-            if (
-                own := {
-                    n: readers[p] for n, p in module.named_parameters("", False) if p in readers
-                }
-            )
-        }
+        absent: dict[nn.Module, dict[str, Callable[[], Tensor]]] = {}
+        for module in model.modules():
+            for name, parameter in module.named_parameters("", False):
+                if parameter in absentees:
+                    module._parameters[name] = absentees[parameter]
+                    absent.setdefault(module, {})[name] = absentees[parameter].read
         return Subject(model, samples.windows(model, tokenizer, [text]), absent)
 
     def target(self, weight: Weight, is_fitted: bool, encode: Any) -> Target | None:
@@ -148,19 +143,17 @@ class Skeleton:
         return lambda: self.read(name).to(place).to(dtype)
 
     def _large(self) -> Iterator[str]:
-        """The matrices and stacks that only their own modules use."""
-        patterns, read = _direct_reads.patterns_in(self.model), _direct_reads.suspected(self.model)
-        shared = {getattr(module, "weight", None) for module in read}
+        """The matrices and stacks, less those that the model is known to read or edit itself."""
+        patterns = _direct_reads.patterns_in(self.model)
         for path, module in self.model.named_modules():
             is_plain = _selection.is_linear(module) or isinstance(module, nn.Embedding)
             for attribute in ["weight"] if is_plain else _mixing.stacks_in(path, module):
                 name = f"{path}.{attribute}"
                 is_listed = any(_selection.matches(name, pattern) for pattern in patterns)
-                is_read = is_listed or getattr(module, attribute) in shared
-                if self.is_readable(name) and not is_read and not _selection.is_router(path):
+                if self.is_readable(name) and not is_listed and not _selection.is_router(path):
                     yield name
 
 
-def _stand_in(parameter: Tensor, dtype: torch.dtype, place: torch.device | str) -> Tensor:
+def _stand_in(parameter: Tensor, dtype: torch.dtype) -> Tensor:
     """It takes no memory, and spoils the result of whatever uses it by mistake."""
-    return torch.full((), torch.nan, dtype=dtype, device=place).expand(parameter.shape)
+    return torch.full((), torch.nan, dtype=dtype, device="cpu").expand(parameter.shape)

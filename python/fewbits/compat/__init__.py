@@ -51,5 +51,3 @@ def install() -> None:
     utilities = sys.modules.get("transformers.utils.import_utils")
     asked = getattr(utilities, "is_bitsandbytes_available", None)
     getattr(asked, "cache_clear", lambda: None)()
-    if hasattr(utilities, "_bitsandbytes_available"):  # where version 4 keeps the answer
-        vars(utilities)["_bitsandbytes_available"] = True

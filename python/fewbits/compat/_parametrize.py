@@ -8,7 +8,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from fewbits.torch import QuantState, _parametrize, quantize_parameter
+from fewbits.torch import QuantState
+from fewbits.torch._bitsandbytes import parametrization
+from fewbits.torch._models import parameter_of
 
 __all__ = [
     "Bnb4bitParametrization",
@@ -16,7 +18,7 @@ __all__ = [
     "replace_parameter_4bit_prequantized",
 ]
 
-Bnb4bitParametrization = _parametrize.Decoder
+Bnb4bitParametrization = parametrization.Decoder
 
 
 def replace_parameter_4bit(
@@ -26,17 +28,17 @@ def replace_parameter_4bit(
     quant_type: str = "nf4",
     blocksize: int | None = None,
 ) -> None:
-    """fewbits.torch.quantize_parameter."""
-    quantize_parameter(
-        module, param_name, quant_type, blocksize=blocksize, nested=compress_statistics
-    )
+    """Stores the parameter in 4 bits. Reading the attribute gives its decoded values."""
+    values, options = parameter_of(module, param_name).data, {"nested": compress_statistics}
+    codes, state = QuantState._quantize(values, quant_type, blocksize=blocksize, **options)
+    parametrization.attach(module, param_name, codes, state)
 
 
 def replace_parameter_4bit_prequantized(
     module: nn.Module, param_name: str, qs_dict: Mapping[str, Any], device: torch.device
 ) -> None:
     """For a parameter that already holds codes, whose saved state is `qs_dict`."""
-    codes = _parametrize.parameter_of(module, param_name).data.to(device)
+    codes = parameter_of(module, param_name).data.to(device)
     state = QuantState.from_dict(qs_dict, device)
     state._check(codes)
-    _parametrize.attach(module, param_name, codes, state)
+    parametrization.attach(module, param_name, codes, state)

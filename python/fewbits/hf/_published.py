@@ -19,8 +19,7 @@ from fewbits._errors import FormatError
 from fewbits._files.models import INPUT_SCALE, Model, input_scale_of
 from fewbits._ops import codec
 from fewbits._tensor import QuantizedTensor
-from fewbits.hf import _packed
-from fewbits.hf._packed import PackedSlot
+from fewbits.hf._weights import Slot, matrices_in
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,8 +56,8 @@ class Reader:
         place, is_stack = resolve("from_pretrained: device_map", device), name in self._stacks
         return self.source.read_packed(name, self._experts[name], place, ADAPTER, is_stack)
 
-    def slots(self, model: Any) -> dict[str, PackedSlot]:
-        source, known = self.source, _packed.candidates_in(model)
+    def slots(self, model: Any) -> dict[str, Slot]:
+        source, known = self.source, set(matrices_in(model))
         scales = {name for name in source if name.endswith(INPUT_SCALE)}
         matching, slots, decoded = Matching(model, source, self._key_mapping), {}, []
         matching.require_complete()
@@ -68,7 +67,7 @@ class Reader:
             is_wanted = target in known and not _is_router(model, target)
             is_packed = bool(names) and all(map(source.is_packed, names))
             if is_wanted and is_packed and origin.only_joins(len(source.shape_of(names[0]))):
-                slot = slots[target] = PackedSlot(model, target)
+                slot = slots[target] = Slot(model, target)
                 self._experts[target] = self._grouped(slot, *origin)
                 self._stacks |= {target} if len(slot.shape) == 3 else set()
                 self.state_dict[target] = torch.empty(0, 0, 0, device="cpu")
@@ -101,7 +100,7 @@ class Reader:
 
         return _Lazy(read)
 
-    def _grouped(self, slot: PackedSlot, converter: Any, by_pattern: Any) -> list[list[str]]:
+    def _grouped(self, slot: Slot, converter: Any, by_pattern: Any) -> list[list[str]]:
         """Checks the shapes before any codes are read."""
         if converter is None:
             if len(by_pattern[None]) > 1:

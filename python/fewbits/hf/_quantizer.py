@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import collections
 import copy
+import inspect
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from functools import partial
 from typing import Any
 
@@ -12,6 +14,7 @@ import torch
 import transformers
 from torch import Tensor
 from transformers.core_model_loading import ConversionOps, WeightConverter
+from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 from transformers.quantizers.auto import register_quantizer
 from transformers.quantizers.base import HfQuantizer
 
@@ -20,14 +23,16 @@ from fewbits._calibration import fitting, samples
 from fewbits._containers import bitsandbytes, native
 from fewbits._dtypes import FLOAT32
 from fewbits._errors import FormatError
+from fewbits._files.models import INPUT_SCALE
 from fewbits._formats import layout as layouts
 from fewbits._ops import codec
 from fewbits._tensor import QuantizedTensor
-from fewbits.hf import _experts, _packed, _weights
+from fewbits.hf import _weights
 from fewbits.hf._config import METHOD, Calibration, FewbitsConfig
 from fewbits.hf._optimize import optimize_by_default
 from fewbits.hf._weights import Slot
-from fewbits.torch import _mixing, _surgery, dequantize_model
+from fewbits.torch import _checkpoint, _experts, _mixing, _surgery, dequantize_model
+from fewbits.torch._subclass import QuantizedWeight, wrap
 
 
 class Quantizer(HfQuantizer):
@@ -58,9 +63,7 @@ class Quantizer(HfQuantizer):
         config = self.quantization_config
         self.twins = _selection.vocabulary_weights(model) if config.embeddings else {}
         is_any = config._source or config._is_mixed
-        candidates = (_packed if is_any else _weights).candidates_in(model)
-        if config._is_packed:
-            candidates = dict.fromkeys(candidates, _packed.PackedSlot)
+        candidates = (_weights.matrices_in if is_any else _weights.layers_in)(model)
         if self.reader is not None:
             model.name_or_path, self.slots = self.reader.name, self.reader.slots(model)
         elif self.pre_quantized:
@@ -71,19 +74,14 @@ class Quantizer(HfQuantizer):
                 "only reads: make a FewbitsConfig to quantize floats"
             )
         else:
-            self.slots = _weights.to_quantize(model, config, candidates)
+            self.slots = _weights.to_quantize(model, config)
         config._weights = _weights.record(model, self.slots, candidates)
         if self.reader is not None:
             config._scaled = _weights.record(model, self.reader.scaled, candidates)
+        # Until the weight has come, and takes them in.
         for name in _weights.named_in(model, config._scaled, self.slots):
             factors = torch.empty(self.slots[name].shape[-1], dtype=torch.float32, device="meta")
-            _surgery.scale_inputs(self.slots[name].module, factors)
-        for slot in self.slots.values():
-            if self.calibration is None:
-                slot.prepare(config)
-            # Before accelerate wraps it. Until there are codes it defers to the class.
-            if _mixing.is_standard(slot.module):
-                _experts.install(slot.module)
+            self.slots[name].module.register_buffer(INPUT_SCALE, factors)
 
     def param_needs_quantization(self, model: Any, param_name: str, **_: Any) -> bool:
         return param_name in self.slots and self.calibration is None
@@ -124,21 +122,15 @@ class Quantizer(HfQuantizer):
             self._calibrate(model, slots, self.calibration)
             self.calibration = None
         # Of a tied weight, a checkpoint holds one name or both.
-        ties = _packed.ties_to(model, {name: slot for name, slot in slots.items() if slot.filled})
-        twins = {name: _packed.PackedSlot(model, name) for name in ties}
-        slots = {name: slot for name, slot in slots.items() if name not in ties}
-        faults = self.faults or [
-            f"{n!r} is missing" for n, slot in slots.items() if not slot.filled
-        ]
-        if faults:
+        ties = _ties_to(model, [name for name, slot in slots.items() if slot.filled])
+        missing = (n for n, slot in slots.items() if not slot.filled and n not in ties)
+        if faults := self.faults or [f"{name!r} is missing" for name in missing]:
             more = f" (and {len(faults) - 1} more)" if len(faults) > 1 else ""
             raise FormatError(f"{model.name_or_path}: {faults[0]}{more}")
-        sources = model.get_expanded_tied_weights_keys(all_submodels=True) if ties else {}
-        _packed.mark_direct_reads(model, slots | twins)
+        slots = {name: slot for name, slot in slots.items() if _is_quantized(model, name)}
         for slot in slots.values():
-            slot.finish()
-        for name, slot in ties.items():
-            slot.share_with(twins[name], slot.name if sources.get(slot.name) == name else name)
+            self._finish(slot)
+        self._finish_ties(model, ties)
         # Saving undoes the conversions that loading made, but codes cannot be split or stacked.
         model._weight_conversions = [
             step
@@ -149,6 +141,33 @@ class Quantizer(HfQuantizer):
         optimize_by_default(model)
         return model
 
+    def _finish(self, slot: Slot) -> None:
+        module = slot.module
+        weight = getattr(module, slot.attribute).requires_grad_(False)
+        if (factors := module._buffers.pop(INPUT_SCALE, None)) is not None:
+            weight.data = wrap(weight._parts(), weight.dtype, weight._is_transposed, factors)
+        if _mixing.is_standard(module):
+            module.config._experts_implementation_internal = _experts.IMPLEMENTATION
+
+    def _finish_ties(self, model: Any, ties: Mapping[str, str]) -> None:
+        """Saving drops the codes of one of two tied weights, so its other keys must go too."""
+        sources = model.get_expanded_tied_weights_keys(all_submodels=True) if ties else {}
+        for name, owner in ties.items():
+            if not _is_quantized(model, name):
+                continue
+            path, _, attribute = name.rpartition(".")
+            weight = model.get_parameter(name)
+            _surgery.install(model.get_submodule(path), attribute, weight, self.threshold)
+            dropped = owner if sources.get(owner) == name else name
+            ignored = model._keys_to_ignore_on_save or ()
+            model._keys_to_ignore_on_save = {*ignored, *_checkpoint.write(dropped, weight._parts())}
+
+    @property
+    def threshold(self) -> float:
+        """In a mix, or from another tool, int8 has no outliers."""
+        config = self.quantization_config
+        return 0.0 if config._is_packed else config.threshold
+
     def _recipe_for(self, name: str) -> _selection.Recipe:
         return self.quantization_config._recipe_for(self.twins.get(name, [name]))
 
@@ -158,7 +177,6 @@ class Quantizer(HfQuantizer):
         return codec.quantize(values, recipe.format, importance=importance, **options)
 
     def _calibrate(self, model: Any, slots: Mapping[str, Slot], given: Calibration) -> None:
-        config = self.quantization_config
         targets: dict[Any, fitting.Target] = {}
         for name, slot in slots.items():
             parameter = getattr(slot.module, slot.attribute)
@@ -168,13 +186,16 @@ class Quantizer(HfQuantizer):
         # The model stays as floats until every layer has been fitted.
         subject = fitting.Subject(model, _token_ids(model, given), {})
         results = dict(fitting.quantized(subject, list(targets.values())))
+        uses = collections.defaultdict(list)
+        for module in model.modules():
+            for attribute, parameter in module.named_parameters(recurse=False):
+                uses[id(parameter)].append((module, attribute))
         for parameter, target in targets.items():
             slot = slots[target.name]
             q = results.pop(target.name, None) or target.encode(slot.orient(parameter.data), None)
-            slot.prepare(config)
-            slot.fill(q.to_dict("weight"))
-            if isinstance(slot, _packed.PackedSlot):
-                slot.stand_in = parameter  # which is already tied
+            weight = slot.fill(q.to_dict("weight"), self.threshold)
+            for module, attribute in uses[id(parameter)]:  # those that are tied to it
+                module._parameters[attribute] = weight
 
     def _dequantize(self, model: Any, dtype: torch.dtype | str | None = None) -> Any:
         # Saving a model leaves the dtype in its config as a name.
@@ -188,7 +209,33 @@ class Quantizer(HfQuantizer):
         return True
 
 
+def _run_experts(module: Any, *arguments: Any, **named: Any) -> Any:
+    if not _experts.runs_packed(module):  # this layer's stayed floats, or have been decoded
+        return ALL_EXPERTS_FUNCTIONS["grouped_mm"](module, *_in_order(module, arguments, named))
+    return _experts.forward(module, *_in_order(module, arguments, named))
+
+
+def _in_order(module: Any, arguments: tuple[Any, ...], named: dict[str, Any]) -> tuple[Any, ...]:
+    """Models name the tokens, their choices and their shares differently."""
+    if not named:
+        return arguments
+    return inspect.signature(type(module).forward).bind(module, *arguments, **named).args[1:]
+
+
 register_quantizer(METHOD)(Quantizer)
+ALL_EXPERTS_FUNCTIONS.register(_experts.IMPLEMENTATION, _run_experts)
+
+
+def _is_quantized(model: Any, name: str) -> bool:
+    return isinstance(model.get_parameter(name), QuantizedWeight)
+
+
+def _ties_to(model: Any, names: Collection[str]) -> dict[str, str]:
+    """The other parameters that transformers has tied to these, and to which."""
+    owners = {id(model.get_parameter(name)): name for name in names}
+    parameters = model.named_parameters(remove_duplicate=False)
+    found = {name: owners[id(p)] for name, p in parameters if id(p) in owners}
+    return {name: owner for name, owner in found.items() if name != owner}
 
 
 def _token_ids(model: Any, given: Calibration) -> samples.Samples:
@@ -226,20 +273,25 @@ class _Step(ConversionOps):
             if (reader := self.hf_quantizer.reader) is not None:
                 entries = reader.read(name, entries["weight"].device).to_dict("weight")
             elif len(entries) == 1:
-                entries = self._encoded(slot, entries["weight"])
-            return slot.fill(entries)
+                floats = _checked_floats(slot, entries["weight"])
+                if self.hf_quantizer.pre_quantized:  # what a checkpoint holds as floats stays so
+                    slot.filled = True
+                    return floats.to(slot.dtype)
+                entries = self.hf_quantizer.encode(name, slot.orient(floats), None).to_dict(
+                    "weight"
+                )
+            return slot.fill(entries, self.hf_quantizer.threshold)
         except (FormatError, TypeError, ValueError) as error:
             self.hf_quantizer.faults.append(f"{name!r}: {error}")
             return torch.zeros(slot.shape[-1:])
 
-    def _encoded(self, slot: Slot, floats: Tensor) -> dict[str, Tensor]:
-        if not floats.is_floating_point() or self.hf_quantizer.quantization_config._source:
-            raise FormatError("its scales are missing")
-        if slot.orient(floats).shape != slot.shape:
-            raise FormatError(
-                f"it has shape {tuple(floats.shape)} but the model needs {slot.shape}"
-            )
-        return self.hf_quantizer.encode(slot.name, slot.orient(floats), None).to_dict("weight")
+
+def _checked_floats(slot: Slot, floats: Tensor) -> Tensor:
+    if not floats.is_floating_point():
+        raise FormatError("its scales are missing")
+    if floats.ndim != len(slot.shape) or slot.orient(floats).shape != slot.shape:
+        raise FormatError(f"it has shape {tuple(floats.shape)} but the model needs {slot.shape}")
+    return floats
 
 
 class _Quantize(_Step):

@@ -8,6 +8,6 @@ OLDEST = "5.17"
 if Version(transformers.__version__).release < Version(OLDEST).release:
     raise ImportError(
         f"fewbits.hf needs transformers {OLDEST} or later, but this is {transformers.__version__}: "
-        "pip install 'fewbits[hf]'. With transformers 4.57, use `fewbits run` or fewbits.compat",
+        "pip install 'fewbits[hf]'",
         name="transformers",
     )

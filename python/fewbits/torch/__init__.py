@@ -5,7 +5,7 @@ from types import ModuleType, SimpleNamespace
 
 from fewbits import _patches
 from fewbits._arrays import torch_adapter
-from fewbits.torch import _distributed, _functions, _operators, _peft, _trl  # noqa: F401 (registers the operators)
+from fewbits.torch import _distributed, _functions, _marks, _migrations, _offloading, _peft
 from fewbits.torch._bitsandbytes.embedding import (
     Embedding,
     Embedding4bit,
@@ -24,9 +24,9 @@ from fewbits.torch._bitsandbytes.linear import (
 from fewbits.torch._bitsandbytes.parameters import Int8Params, Params4bit
 from fewbits.torch._bitsandbytes.state import QuantState
 from fewbits.torch._layers import QuantizedEmbedding, QuantizedLinear
-from fewbits.torch._models import dequantize_model, quantize_model
-from fewbits.torch._parametrize import quantize_parameter
-from fewbits.torch._peft import merge_lora
+from fewbits.torch._merging import merge_lora
+from fewbits.torch._models import dequantize_model, quantize_model, quantize_parameter
+from fewbits.torch._subclass import QuantizedWeight
 
 __all__ = [
     "Embedding",
@@ -44,6 +44,7 @@ __all__ = [
     "QuantState",
     "QuantizedEmbedding",
     "QuantizedLinear",
+    "QuantizedWeight",
     "StableEmbedding",
     "dequantize_model",
     "merge_lora",
@@ -52,9 +53,13 @@ __all__ = [
 ]
 
 torch_adapter.ADAPTER.operations = SimpleNamespace(multiply=_functions.take_over)
-_patches.when_imported("peft", _peft.extend)
-_patches.when_imported("trl.trainer.utils", _trl.extend)
+_migrations.install()
 _distributed.extend()
+_offloading.extend()
+_peft.extend()
+_patches.patch(
+    "transformers.modeling_utils", "PreTrainedModel.get_memory_footprint", _marks.memory_footprint
+)
 
 
 def __getattr__(name: str) -> ModuleType:

@@ -22,20 +22,24 @@ def is_sharded(tensor: Tensor) -> bool:
 def write(name: str, weight: WeightParts) -> dict[str, Tensor]:
     """Every entry but the codes, which are `name` itself. They share the weight's memory."""
     layout, (_, *others) = Layout.from_text(weight.layout), weight.parts
-    given = [torch.zeros(1, device="cpu") if part.is_meta else part.detach() for part in others]
+    absent = [part.is_meta or is_sharded(part) for part in others]
+    given = [
+        torch.zeros(1, device="cpu") if a else p.detach()
+        for p, a in zip(others, absent, strict=True)
+    ]
     parts = dict(zip(layout.parts(), [given[0].new_empty(0), *given], strict=True))
     if "nested_table" in parts:  # safetensors refuses one table that all the layers share
         parts["nested_table"] = parts["nested_table"].clone()
     entries = keys.encode(name, layout, parts)
     del entries[name]
-    for part, stand_in in zip(others, list(parts.values())[1:], strict=True):
-        if part.is_meta:
+    for part, is_absent, stand_in in zip(others, absent, list(parts.values())[1:], strict=True):
+        if is_absent:
             entries |= {key: part for key, value in entries.items() if value is stand_in}
     return entries
 
 
 def read(
-    entries: Mapping[str, Any], name: str, like: WeightParts | None
+    entries: Mapping[str, Any], name: str, layout_before: str | None = None
 ) -> tuple[WeightParts | None, list[str]]:
     """The weight under `name`, or None if it has no scales, and the keys that belong to it.
 
@@ -46,15 +50,20 @@ def read(
     if not any(key in entries for key in (*described, name + native.LAYOUT_SUFFIX)):
         return None, [name]
     codes = entries[name]
-    own = {k: v for k, v in entries.items() if k in described or k.startswith(f"{name}.")}
-    own = {key: _with_memory(value) for key, value in own.items()}
+    own = {key: _with_memory(entries[key]) for key in keys_beside(name, entries)}
     # The keys of int8 do not hold the original's dtype.
-    dtype = FLOAT16 if like is None else Layout.from_text(like.layout).dtype
+    dtype = FLOAT16 if layout_before is None else Layout.from_text(layout_before).dtype
     layout, parts = keys.decode({name: _with_memory(codes), **own}, name, dtype)
     others = list(parts.values())[1:]
     if any(getattr(entries[key], "is_meta", False) for key in own):
         others = [part.to("meta") for part in others]
     return WeightParts([codes, *others], layout.to_text()), keys.keys_of(name, layout)
+
+
+def keys_beside(name: str, entries: Mapping[str, Any]) -> list[str]:
+    """Those that may hold the scales of the weight under `name`."""
+    of_int8 = keys.int8_keys(name)
+    return [key for key in entries if key in of_int8 or key.startswith(f"{name}.")]
 
 
 def _with_memory(value: Any) -> Any:
@@ -64,9 +73,17 @@ def _with_memory(value: Any) -> Any:
     return value
 
 
-def require_shape(weight: WeightParts, shape: tuple[int, ...]) -> None:
+def require_shape(weight: WeightParts | Tensor, shape: tuple[int, ...]) -> None:
     if weight.shape != shape:
-        raise FormatError(f"it has shape {weight.shape} but the module needs {shape}")
+        raise FormatError(f"it has shape {tuple(weight.shape)} but the module needs {shape}")
+
+
+def require_floats(values: Tensor, shape: tuple[int, ...]) -> None:
+    if not values.is_floating_point() or values.shape != shape:
+        raise FormatError(
+            f"it is {values.dtype} of shape {tuple(values.shape)} and has no scales beside it; "
+            f"the module needs codes with their scales, or floats of shape {shape}"
+        )
 
 
 def overwrite(old: WeightParts | None, new: WeightParts) -> bool:

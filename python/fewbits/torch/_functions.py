@@ -90,6 +90,11 @@ def _multiply_below(x: Tensor, weight: Any, bias: Any, product: Product, offsets
     return torch.ops.fewbits.matmul_kernel(x, *operands(weight, bias, product, offsets))
 
 
+def multiply_below_autograd(x: Tensor, weight: WeightParts, product: Product) -> Any:
+    """For an x that requires no gradient."""
+    return (_multiply_below if is_traced(x) else run)(x, weight, None, product, None)
+
+
 def operands(weight: WeightParts, bias: Any, product: Product, offsets: Any) -> tuple[Any, ...]:
     """The arguments of the two matmul operators that follow x."""
     options = product.threshold, product.backward, product.exact

@@ -6,38 +6,103 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from fewbits import _arrays, _tensor
 from fewbits._arrays import Array
-from fewbits._arrays.torch_adapter import ADAPTER, torch_dtype
+from fewbits._arrays.torch_adapter import ADAPTER, CODES
 from fewbits._formats.layout import Layout
 from fewbits._ops.products import Product
 from fewbits._tensor import QuantizedTensor
-from fewbits.torch import _functions, _parts
+from fewbits.torch import _holding
 from fewbits.torch._functions import LINEAR, autocast_dtype, is_any_autocast_enabled, multiply
-from fewbits.torch._guard import undisturbed
-from fewbits.torch._module import QuantizedModule
+from fewbits.torch._guard import Guard, undisturbed
 from fewbits.torch._parts import Conversion, WeightParts
+from fewbits.torch._subclass import QuantizedWeight, pair_of, rows_of
 
 
-def _matrix(label: str, q: QuantizedTensor) -> WeightParts:
+def _matrix(label: str, q: QuantizedTensor) -> Any:
     if len(_tensor.require(f"{label}: q", q).shape) != 2:
         raise ValueError(f"{label}: q has shape {q.shape} but must be a matrix")
-    return _parts.from_tensor(q)
+    return QuantizedWeight(q)
 
 
-def _with_format(description: str, layer: QuantizedModule) -> str:
-    weight = layer._held()
-    if weight is None:
-        return description
-    return f"{description}, format={Layout.from_text(weight.layout).format!r}"
+def checked_compute_dtype(dtype: torch.dtype | None) -> torch.dtype | None:
+    if dtype not in (None, *CODES, torch.float64):
+        raise TypeError(
+            f"compute_dtype is {dtype!r} but must be None, torch.float32, torch.float16 or "
+            "torch.bfloat16"
+        )
+    return dtype
+
+
+class QuantizedModule(nn.Module):
+    """What the layers share. One whose weight has been replaced by floats computes with those."""
+
+    weight: Any
+    _guard: Guard
+    source_cls: Any = None  # the class of the layer that it replaced, as transformers has it
+
+    def _shape(self) -> tuple[int, int]:
+        raise NotImplementedError
+
+    def _held(self) -> WeightParts | None:
+        """None while the weight is floats."""
+        weight = self._parameters.get("weight")
+        return weight._parts() if isinstance(weight, QuantizedWeight) else None
+
+    def _is_conv1d(self) -> bool:
+        """Whether it replaced one of GPT-2's layers, whose floats have their inputs first."""
+        return getattr(self.source_cls, "__name__", "") == "Conv1D"
+
+    def _describe(self, description: str) -> str:
+        if (weight := self._held()) is None:
+            return description
+        return f"{description}, format={Layout.from_text(weight.layout).format!r}"
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        from fewbits.torch import _migrations
+
+        restore: Any = super().__setstate__
+        restore({"_guard": Guard()} | state)
+        _migrations.update_layer(self)
+
+    def _apply(self, fn: Conversion, recurse: bool = True) -> Any:
+        with self._guard:
+            self._convert(fn, recurse)
+        return self
+
+    def _convert(self, fn: Conversion, recurse: bool) -> None:
+        _holding.convert(self, super()._apply, fn, recurse)
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        with self._guard.lock:
+            self._save(super()._save_to_state_dict, destination, prefix, keep_vars)
+
+    def _save(self, inherited: Any, destination: Any, prefix: str, keep_vars: bool) -> None:
+        _holding.save(self, inherited, destination, prefix, keep_vars)
+        if self._is_conv1d() and not keep_vars and not _holding.names_in(self):
+            destination[f"{prefix}weight"] = self.weight.detach().t().contiguous()
+
+    def _load_from_state_dict(self, *arguments: Any) -> None:
+        with self._guard:
+            names = ["weight"] if "weight" in self._parameters else []
+            inherited = super()._load_from_state_dict
+            _holding.load_with(self._load_weight, names, self, inherited, *arguments)
+
+    def _load_weight(self, name: str, entries: _holding.Entries, assign: bool) -> list[str]:
+        given = entries[name]
+        is_floats = given.is_floating_point() and not isinstance(given, QuantizedWeight)
+        if self._is_conv1d() and is_floats and given.shape == self._shape()[::-1]:
+            entries = {**entries, name: given.t()}
+        return _holding.load_weight(self, name, entries, assign)
 
 
 class QuantizedLinear(QuantizedModule, nn.Linear):
     """nn.Linear with a frozen weight in any format, which it multiplies by without decoding it.
 
     The output has the dtype of the input, or that of autocast. Gradients reach the input and the
-    bias. Casting the layer casts only the bias.
+    bias. Its `weight` is a QuantizedWeight, so casting the layer leaves the codes as they are.
 
     Args:
         q: The weight, of shape (out_features, in_features). The layer shares its memory if that is
@@ -52,12 +117,13 @@ class QuantizedLinear(QuantizedModule, nn.Linear):
     __module__ = "fewbits.torch"
 
     _threshold = 0.0  # of LLM.int8
+    compute_dtype: torch.dtype | None = None
 
     def __init__(self, q: QuantizedTensor, bias: Array | None = None) -> None:
         weight = _matrix("QuantizedLinear", q)
         nn.Module.__init__(self)
         self.out_features, self.in_features = q.shape
-        self._start(weight)
+        self._guard, self.weight = Guard(), weight
         self._parameters["bias"] = None if bias is None else self._as_bias(bias, q.device)
 
     def _as_bias(self, bias: Array, device: str) -> nn.Parameter:
@@ -77,22 +143,40 @@ class QuantizedLinear(QuantizedModule, nn.Linear):
 
     forward = undisturbed  # type: ignore[assignment]
 
+    def _compute_dtype(self, given: torch.dtype) -> torch.dtype:
+        # A 16-bit product sums in float32 already, and only it runs on tensor cores.
+        wanted = self.compute_dtype
+        if wanted is None:
+            return given
+        if wanted is torch.float32 or wanted is torch.float64:
+            return given if given in CODES else torch.float32
+        return wanted
+
     def _compute(self, x: Tensor) -> Tensor:
         own, threshold = self._parameters, self._threshold
         # self.bias takes a microsecond, but a parametrization or FSDP may have taken it over.
         bias = own["bias"] if "bias" in own else self.bias  # noqa: SIM401
-        if is_any_autocast_enabled():
-            x = x.to(autocast_dtype(x) or x.dtype)
-        product = Product(False, False, threshold, False) if threshold else LINEAR
-        return multiply(x, self._parts(), bias, product)
+        weight: Any = own.get("weight")
+        if type(weight) is not QuantizedWeight or weight._is_transposed:
+            return functional.linear(x, self.weight, bias)
+        if weight.pre_quant_scale is not None:
+            x = (x * weight.pre_quant_scale).to(x.dtype)
+        product = LINEAR
+        if threshold and weight._is_llm_int8:  # it may have loaded another format since
+            product = Product(False, False, threshold, False)
+        if is_any_autocast_enabled() and (dtype := autocast_dtype(x)) is not None:
+            return multiply(x.to(dtype), pair_of(weight), bias, product)
+        if self.compute_dtype is None or (dtype := self._compute_dtype(x.dtype)) is x.dtype:
+            return multiply(x, pair_of(weight), bias, product)
+        return multiply(x.to(dtype), pair_of(weight), bias, product).to(x.dtype)
 
     def reset_parameters(self) -> None:
         """Codes have no initial values, so only a weight that is still floats is reset."""
-        if "_guard" not in vars(self) or self._scales() is None:
+        if "_guard" not in vars(self) or self._held() is None:
             super().reset_parameters()
 
     def extra_repr(self) -> str:
-        return _with_format(super().extra_repr(), self)
+        return self._describe(super().extra_repr())
 
 
 class QuantizedEmbedding(QuantizedModule, nn.Embedding):
@@ -110,32 +194,28 @@ class QuantizedEmbedding(QuantizedModule, nn.Embedding):
 
     __module__ = "fewbits.torch"
 
-    dtype: torch.dtype  # of the output; it follows the model's casts, as the codes cannot
-
     def __init__(self, q: QuantizedTensor) -> None:
         weight = _matrix("QuantizedEmbedding", q)
         rows, cols = q.shape
         nn.Embedding.__init__(self, rows, cols, _weight=torch.empty(q.shape, device="meta"))
-        self.dtype = torch_dtype(q.dtype)
-        self._start(weight)
+        self._guard, self.weight = Guard(), weight
 
     def _shape(self) -> tuple[int, int]:
         return self.num_embeddings, self.embedding_dim
-
-    def _apply(self, fn: Conversion, recurse: bool = True) -> Any:
-        self.dtype = fn(torch.empty(0, dtype=self.dtype)).dtype
-        return super()._apply(fn, recurse)
 
     def forward(self, input: Tensor) -> Tensor:
         return undisturbed(self, input)
 
     def _compute(self, indices: Tensor) -> Tensor:
-        return _functions.embedding(indices, self._parts(), self.dtype)
+        weight: Any = self._parameters.get("weight")
+        if type(weight) is QuantizedWeight and not weight._is_transposed:
+            return rows_of(weight, indices)
+        return nn.Embedding.forward(self, indices)
 
     def reset_parameters(self) -> None:
         """Codes have no initial values, so only a table that is still floats is reset."""
-        if "_guard" not in vars(self) or self._scales() is None:
+        if "_guard" not in vars(self) or self._held() is None:
             super().reset_parameters()
 
     def extra_repr(self) -> str:
-        return _with_format(super().extra_repr(), self)
+        return self._describe(super().extra_repr())

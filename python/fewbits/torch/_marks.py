@@ -9,9 +9,11 @@ import torch
 from torch import nn
 
 from fewbits import _selection
-from fewbits.torch._bitsandbytes.linear import Linear4bit, Linear8bitLt
+from fewbits._formats.layout import Layout
 from fewbits.torch._bitsandbytes.parameters import Params4bit
+from fewbits.torch._experts import IMPLEMENTATION
 from fewbits.torch._layers import QuantizedLinear
+from fewbits.torch._subclass import QuantizedWeight
 
 # How transformers knows these layers, and the attributes that it puts on a model that has them.
 _METHODS = ("bitsandbytes", "fewbits")
@@ -19,8 +21,10 @@ _MARKS = ("quantization_method", "is_quantized", "is_loaded_in_4bit", "is_loaded
 
 
 def float_dtype(model: nn.Module) -> torch.dtype | None:
+    """That of its first weight of floats. A quantized one may never have been cast with it."""
     for name, parameter in model.named_parameters():
-        is_codes = isinstance(parameter, Params4bit) or not parameter.is_floating_point()
+        is_codes = isinstance(parameter, (Params4bit, QuantizedWeight))
+        is_codes = is_codes or not parameter.is_floating_point()
         if not is_codes and "lora_" not in name:
             return parameter.dtype
     return None
@@ -49,14 +53,17 @@ def record(model: Any, recipe: _selection.Recipe) -> None:
         model.register_to_config(quantization_config=settings)
     else:
         model.config.quantization_config = settings
-    if all(
-        any(isinstance(m, kind) for m in model.modules()) for kind in (Linear4bit, Linear8bitLt)
-    ):
+    held = (m._held() for m in model.modules() if isinstance(m, QuantizedLinear))
+    if len({Layout.from_text(each.layout).is_llm_int8 for each in held if each is not None}) > 1:
         model.save_pretrained = _refuse_to_save
     # Seeing this flag, both libraries import bitsandbytes.
-    standing_in = sys.modules.get("fewbits.compat._finder")
-    if standing_in is not None and standing_in.is_installed():
-        setattr(model, f"is_loaded_in_{8 if recipe.format == 'int8' else 4}bit", True)
+    if recipe.storage != "uint8" and stand_in_is_installed():
+        model.is_loaded_in_4bit = True
+
+
+def stand_in_is_installed() -> bool:
+    finder = sys.modules.get("fewbits.compat._finder")
+    return finder is not None and bool(finder.is_installed())
 
 
 def _refuse_to_save(*_: object, **__: object) -> None:
@@ -79,10 +86,25 @@ def forget(module: Any) -> None:
     method = getattr(config, "__dict__", config or {}).get("quant_method")
     if method in _METHODS:
         del settings["quantization_config"]
-    if "quantization_config" not in settings:
-        settings.pop("_pre_quantization_dtype", None)  # which transformers 4 could not save
+    choose = getattr(type(module), "get_correct_experts_implementation", None)
+    if choose is not None and module.config._experts_implementation == IMPLEMENTATION:
+        module.config._experts_implementation = choose(module, None)
     if own.get("quantization_method", _METHODS[0]) in _METHODS:
         if own.pop("hf_quantizer", None) is not None:
             own.pop("_weight_conversions", None)
         for name in _MARKS:
             own.pop(name, None)
+
+
+def memory_footprint(count: Any, model: nn.Module, *arguments: Any, **options: Any) -> int:
+    """transformers counts a quantized weight as the floats that it stands for."""
+    weights = (each for each in model.parameters() if isinstance(each, QuantizedWeight))
+    saved = sum(weight.numel() * weight.element_size() - weight.nbytes for weight in weights)
+    return int(count(model, *arguments, **options)) - saved
+
+
+def untie(model: nn.Module) -> None:
+    """Once the head has a weight of its own, or loading would take the embedding's."""
+    for module in model.modules():
+        if getattr(vars(module).get("config"), "tie_word_embeddings", False):
+            vars(module)["config"].tie_word_embeddings = False

@@ -7,15 +7,17 @@ from typing import Any, TypeVar
 
 import torch
 from torch import nn
+from torch.nn.utils import parametrize
 
-from fewbits import _checks, _selection
+from fewbits import _checks, _dtypes, _selection
+from fewbits._formats import layout as layouts
 from fewbits._formats.layout import FOUR_BIT, check_options
 from fewbits._ops import codec
-from fewbits.torch import _marks, _parametrize, _parts, _surgery, _weights
-from fewbits.torch._bitsandbytes.linear import Device
+from fewbits.torch import _holding, _marks, _migrations, _parts, _surgery
+from fewbits.torch._bitsandbytes.linear import Device, Linear4bit
 from fewbits.torch._bitsandbytes.state import store
-from fewbits.torch._layers import QuantizedLinear
-from fewbits.torch._module import QuantizedModule
+from fewbits.torch._layers import QuantizedModule, checked_compute_dtype
+from fewbits.torch._subclass import QuantizedWeight, wrap
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -36,20 +38,21 @@ def quantize_model(
 ) -> Model:
     """Replaces each nn.Linear and GPT-2 Conv1D of `model` with a quantized layer, in place.
 
-    Left alone are LoRA adapters, and layers whose weight is tied to another or is read by the
-    model's own code. After an error the model is as it was.
+    Left alone are LoRA adapters, and layers whose weight is tied to another. After an error the
+    model is as it was.
 
     Args:
         model: Any module with such layers in it.
-        format: "nf4", "fp4" or "int8", which make bitsandbytes' classes. Or "int4", "mxfp4",
-            "nvfp4", "fp8" or "int8" with a blocksize, which make QuantizedLinear.
+        format: "nf4", "fp4", "int4", "mxfp4", "nvfp4", "fp8" or "int8", which is LLM.int8 unless it
+            has a blocksize.
         blocksize: As in `fewbits.quantize`.
         nested: As in `fewbits.quantize`.
         symmetric: As in `fewbits.quantize`.
         method: As in `fewbits.quantize`.
         threshold: For int8, the size from which an input counts as an outlier.
         compute_dtype: For nf4 and fp4, the 16-bit dtype that inputs are cast to.
-        quant_storage: For nf4 and fp4, the dtype that holds the codes.
+        quant_storage: For nf4 and fp4, another dtype to hold the codes, as FSDP1 needs. The layers
+            are then bitsandbytes' Linear4bit, whose `weight` is those codes.
         skip: Layers to keep as floats, as parts of their names, with the shell's wildcards:
             "down_proj", "layers.0". By default, the output head and the layers that a transformers
             model keeps in float32.
@@ -65,7 +68,7 @@ def quantize_model(
         >>> import torch
         >>> model = fb.torch.quantize_model(torch.nn.Sequential(torch.nn.Linear(64, 8)))
         >>> type(model[0]).__name__
-        'Linear4bit'
+        'QuantizedLinear'
     """
     _checks.choice("quantize_model: format", format, _selection.MODEL_FORMATS)
     check_options("quantize_model", format, blocksize, nested, symmetric)
@@ -79,6 +82,7 @@ def quantize_model(
     recipe = _selection.Recipe(format, nested, method, blocksize, threshold, *dtypes, symmetric)
     if not recipe.is_bitsandbytes and (compute_dtype or quant_storage != torch.uint8):
         raise ValueError(f"quantize_model: compute_dtype and quant_storage are not for {format}")
+    checked_compute_dtype(compute_dtype)
     replacements: dict[nn.Module, Any] = {}
     chosen, passed_over = _chosen(model, skip, recipe)
     for layer, name in chosen.items():
@@ -89,7 +93,7 @@ def quantize_model(
     recipe.announce_blocks(layer.in_features for layer in replacements.values())
     _surgery.replace(model, replacements)
     for layer in passed_over:
-        _surgery.accept_codes(layer)
+        _migrations.accept_codes(layer)
     if replacements:
         _marks.record(model, recipe)
     return model if device is None else model.to(device)
@@ -125,23 +129,86 @@ def _chosen(
 
 def _quantized(old: Any, recipe: _selection.Recipe, device: Device) -> nn.Module:
     values = old.weight.data if device is None else old.weight.data.to(device)
-    values = values if isinstance(old, nn.Linear) else values.t()
+    values = values.dequantize() if isinstance(values, QuantizedWeight) else values
+    values = values.t() if _surgery.is_conv1d(old) else values
     options = recipe.options(values.shape[1])
-    new: Any
-    if not recipe.is_bitsandbytes:
-        new = QuantizedLinear(codec.quantize(values, recipe.format, **options), old.bias)
-        new.source_cls = type(old)
-        return _surgery.take_over(new, old)
-    new = _surgery.empty_linear(old, recipe)
     if values.is_meta:
-        new.weight.data = values
+        choices = (options[name] for name in ("blocksize", "nested", "symmetric"))
+        dtype = _dtypes.resolve("the weight's dtype", values.dtype)
+        weight = _parts.empty(layouts.choose(recipe.format, tuple(values.shape), dtype, *choices))
     else:
-        q = codec.quantize(values, recipe.format, **options)
-        (codes, *others), layout = _parts.from_tensor(q)
-        if recipe.format in FOUR_BIT:
-            codes = store(codes, new.quant_storage)
-        _weights.hold(new, _parts.WeightParts([codes, *others], layout))
-    return _surgery.take_over(new, old)
+        weight = _parts.from_tensor(codec.quantize(values, recipe.format, **options))
+    new = _surgery.twin_of(old)
+    _holding.release(new)
+    _migrations.refuse_codes(new)
+    _surgery.install(new, "weight", wrap(weight, values.dtype), recipe.threshold)
+    if recipe.format in FOUR_BIT and recipe.compute_dtype:
+        new.compute_dtype = getattr(torch, recipe.compute_dtype)
+    if recipe.format in FOUR_BIT and recipe.storage != "uint8":
+        _expose_codes(new, recipe, values)
+    return new  # type: ignore[no-any-return]
+
+
+def _expose_codes(layer: Any, recipe: _selection.Recipe, values: torch.Tensor) -> None:
+    (codes, *others), layout = layer.weight._parts()
+    storage = getattr(torch, recipe.storage)
+    _surgery.set_class(layer, Linear4bit)
+    layer._parameters["weight"] = nn.Parameter(values, requires_grad=False)
+    layer._configure(recipe.format, recipe.nested, storage)
+    layer.weight.blocksize = recipe.blocksize or layer.weight.blocksize
+    if not values.is_meta:
+        layer._hold(_parts.WeightParts([store(codes, storage), *others], layout))
+
+
+def quantize_parameter(
+    module: nn.Module,
+    name: str,
+    format: str = "nf4",
+    *,
+    blocksize: int | None = None,
+    nested: bool = False,
+    method: str = "absmax",
+) -> None:
+    """Makes the parameter `name` of `module` a QuantizedWeight of 4 bits, whatever its shape.
+
+    The module's state_dict then has the keys of a 4-bit weight.
+
+    Args:
+        module: Its owner.
+        name: The attribute that holds it.
+        format: As in `fewbits.quantize`.
+        blocksize: As in `fewbits.quantize`.
+        nested: As in `fewbits.quantize`.
+        method: As in `fewbits.quantize`.
+
+    Raises:
+        TypeError: The attribute is not an nn.Parameter of floats.
+        ValueError: It is quantized or parametrized already, or holds NaN or infinity.
+
+    Examples:
+        >>> import torch
+        >>> layer = torch.nn.Conv1d(8, 8, 4)
+        >>> fb.torch.quantize_parameter(layer, "weight")
+        >>> "weight.absmax" in layer.state_dict()
+        True
+    """
+    _checks.choice("quantize_parameter: format", format, FOUR_BIT)
+    values = parameter_of(module, name).data
+    q = codec.quantize(values, format, blocksize=blocksize, nested=nested, method=method)
+    module._parameters[name] = QuantizedWeight(q)  # type: ignore[assignment]
+    if not isinstance(module, QuantizedModule):
+        _holding.extend(module)
+
+
+def parameter_of(module: nn.Module, name: str) -> nn.Parameter:
+    found = None if parametrize.is_parametrized(module, name) else getattr(module, name)
+    if parametrize.is_parametrized(module, name) or isinstance(found, QuantizedWeight):
+        raise ValueError(
+            f"{name!r} of {type(module).__name__} is already parametrized or quantized"
+        )
+    if not isinstance(found, nn.Parameter):
+        raise TypeError(f"{name!r} must be an nn.Parameter, not {type(found).__name__}")
+    return found
 
 
 def dequantize_model(model: Model, dtype: torch.dtype | None = None) -> Model:
@@ -168,14 +235,28 @@ def dequantize_model(model: Model, dtype: torch.dtype | None = None) -> Model:
         raise ValueError(
             "dequantize_model: a lone layer cannot be replaced; use nn.Sequential(layer)"
         )
-    layers = [module for module in model.modules() if isinstance(module, QuantizedModule)]
-    wanted = dtype or _marks.float_dtype(model)
-    _surgery.replace(model, {layer: _surgery.decoded(layer, wanted) for layer in layers})
+    decode_weights(model, dtype)
+    restore_classes(model)
+    return model
+
+
+def decode_weights(model: nn.Module, dtype: torch.dtype | None) -> None:
+    """Our layers are replaced by others of our classes, which hold floats."""
+    wanted, decoded = dtype or _marks.float_dtype(model), _surgery.Decoded()
+    twins = {m: _surgery.twin_of(m) for m in model.modules() if isinstance(m, QuantizedModule)}
+    for twin in twins.values():
+        _surgery.decode(twin, wanted, decoded)
+    _surgery.replace(model, twins)
+    for module in list(model.modules()):
+        _surgery.decode(module, dtype, decoded)
     if dtype is not None:
         model.to(dtype)
-    for module in list(model.modules()):
-        _parametrize.decode_all(module)
-        _surgery.fold_input_scale(module)
-        _surgery.refuse_codes(module)
+
+
+def restore_classes(model: nn.Module) -> None:
+    """After `decode_weights`."""
+    for module in model.modules():
+        if isinstance(module, QuantizedModule):
+            _surgery.restore_class(module)
+        _migrations.refuse_codes(module)
         _marks.forget(module)
-    return model

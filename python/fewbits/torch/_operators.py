@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fewbits._dtypes import FLOAT32
-from fewbits._formats.layout import NESTED_BLOCKSIZE, Layout
+from fewbits._formats.layout import Layout
 from fewbits._ops import codec, products
 from fewbits._ops.products import Product
 from fewbits.torch import _functions
@@ -33,7 +31,7 @@ def _kernel(
     torch.library.register_fake(f"fewbits::{name}", shape, lib=_library)
 
 
-def _composite(name: str, arguments: str, run: Callable[..., Tensor]) -> None:
+def composite(name: str, arguments: str, run: Callable[..., Tensor]) -> None:
     """The compiler dissolves it into kernels, which have no autograd wrapper to slow them down."""
     _library.define(f"{name}({arguments}) -> Tensor")
     _library.impl(name, run, "CompositeImplicitAutograd")
@@ -53,7 +51,7 @@ def _arguments(
     return x, WeightParts(parts, layout), bias, product, offsets
 
 
-def _matmul(*operands: Any) -> Any:
+def matmul(*operands: Any) -> Any:
     return _functions.differentiable(*_arguments(*operands))
 
 
@@ -80,7 +78,7 @@ def _rows_shape(indices: Tensor, parts: list[Tensor], layout: str, dtype: torch.
     return indices.new_empty((*indices.shape, Layout.from_text(layout).cols), dtype=dtype)
 
 
-_composite("matmul", _PRODUCT, _matmul)
+composite("matmul", _PRODUCT, matmul)
 _kernel("matmul_kernel", _PRODUCT, _matmul_kernel, _matmul_shape)
 _kernel("decode", f"{_WEIGHT}, ScalarType dtype", _functions.decode, _decode_shape)
 _kernel(
@@ -144,41 +142,3 @@ torch.library.register_autograd(
     setup_context=_trainable_int8_keep,
     lib=_library,
 )
-
-
-# The operators of programs that version 0.1 exported, whose weights were bitsandbytes'.
-
-_OLD_WEIGHT = (
-    "Tensor codes, Tensor scales, Tensor? nested_scales, Tensor? nested_table, "
-    "Tensor? nested_offset, str format, SymInt[] shape, SymInt blocksize"
-)
-_OLD_PRODUCT = f"Tensor x, Tensor? bias, float threshold, bool backward, {_OLD_WEIGHT}"
-
-
-@functools.lru_cache(1024)
-def _old_layout(format: str, shape: tuple[int, ...], blocksize: int, nested: bool) -> str:
-    return Layout(format, shape, FLOAT32, blocksize, NESTED_BLOCKSIZE * nested).to_text()
-
-
-def _old_weight(fields: Sequence[Any]) -> tuple[list[Tensor], str]:
-    *tensors, format, shape, blocksize = fields
-    parts = [tensor for tensor in tensors if tensor is not None]
-    return parts, _old_layout(format, tuple(map(int, shape)), int(blocksize), len(parts) > 2)
-
-
-def _old_multiply(x: Tensor, bias: Any, threshold: float, backward: bool, *fields: Any) -> Any:
-    return _matmul(x, *_old_weight(fields), bias, None, threshold, backward, False)
-
-
-def _old_dequantize(dtype: torch.dtype, *fields: Any) -> Any:
-    return torch.ops.fewbits.decode(*_old_weight(fields), dtype)
-
-
-def _old_embedding(indices: Tensor, dtype: torch.dtype, *fields: Any) -> Any:
-    return torch.ops.fewbits.decode_rows(indices, *_old_weight(fields), dtype)
-
-
-_composite("multiply", _OLD_PRODUCT, _old_multiply)
-_composite("product", _OLD_PRODUCT, _old_multiply)
-_composite("dequantize", f"ScalarType dtype, {_OLD_WEIGHT}", _old_dequantize)
-_composite("embedding", f"Tensor indices, ScalarType dtype, {_OLD_WEIGHT}", _old_embedding)

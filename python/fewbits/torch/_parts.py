@@ -45,21 +45,6 @@ class WeightParts(NamedTuple):
 Pair = tuple[Sequence[Tensor], str]
 
 
-class Scales:
-    """All of a weight but its codes, in any format. A QuantState serves in its place."""
-
-    def __init__(self, weight: WeightParts) -> None:
-        self.parts, self.layout = tuple(map(stationary, weight.parts[1:])), weight.layout
-
-    def _pack(self, codes: Tensor) -> WeightParts:
-        return WeightParts((codes, *self.parts), self.layout)
-
-    def _map(self, convert: Conversion) -> Scales:
-        twin = object.__new__(Scales)
-        twin.parts, twin.layout = tuple(stationary(convert(p)) for p in self.parts), self.layout
-        return twin
-
-
 def ordinary(tensor: Tensor) -> Tensor:
     """The same memory, but not an inference tensor, which counts no edits and allows few."""
     if not tensor.is_inference() or type(tensor) not in (Tensor, torch.nn.Parameter):
@@ -98,20 +83,36 @@ def from_tensor(q: QuantizedTensor) -> WeightParts:
     )
 
 
+def _options_of(weight: WeightParts) -> dict[str, Any] | None:
+    """Those of `quantize` that give its format. None if fewbits only reads that."""
+    layout = Layout.from_text(weight.layout)
+    spec = layout.spec
+    if bitsandbytes.holds(layout):
+        return {"blocksize": layout.blocksize, "nested": bool(layout.nested_blocksize)}
+    if spec.name in ("int4", "int8") and spec.blocksize:
+        return {"blocksize": spec.blocksize, "symmetric": not spec.zero_points}
+    return {} if spec.name in ("mxfp4", "nvfp4", "fp8") else None
+
+
+def can_quantize_like(weight: WeightParts) -> bool:
+    return _options_of(weight) is not None
+
+
 def quantize_like(values: Tensor, weight: WeightParts) -> WeightParts:
     """Floats in the format of another weight. A FormatError if fewbits only reads that format."""
-    layout = Layout.from_text(weight.layout)
+    format, options = Layout.from_text(weight.layout).format, _options_of(weight)
     if not values.is_floating_point():
         raise FormatError(f"it is {values.dtype}, and has no scales beside it")
-    spec = layout.spec
-    options: dict[str, Any] = {}
-    if bitsandbytes.holds(layout):
-        options = {"blocksize": layout.blocksize, "nested": bool(layout.nested_blocksize)}
-    elif spec.name in ("int4", "int8") and spec.blocksize:
-        options = {"blocksize": spec.blocksize, "symmetric": not spec.zero_points}
-    elif spec.name not in ("mxfp4", "nvfp4", "fp8"):
-        raise FormatError(f"this {layout.format} can be read, but floats cannot be quantized to it")
-    return from_tensor(codec.quantize(values, layout.format, **options))
+    if options is None:
+        raise FormatError(f"this {format} can be read, but floats cannot be quantized to it")
+    return from_tensor(codec.quantize(values, format, **options))
+
+
+def empty(layout: Layout) -> WeightParts:
+    """On the meta device."""
+    specs = layout.parts().values()
+    parts = [torch.empty(shape, dtype=torch_dtype(dtype), device="meta") for shape, dtype in specs]
+    return WeightParts(parts, layout.to_text())
 
 
 def to_tensor(weight: WeightParts) -> QuantizedTensor:

@@ -1,125 +1,145 @@
-"""Replacing a model's layers with quantized ones, and those with floats again."""
+"""Giving a module a quantized weight, and floats again. All of it happens in place."""
 
 from __future__ import annotations
 
+import copy
 import sys
-from collections import OrderedDict
 from collections.abc import Mapping
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from fewbits._files.models import INPUT_SCALE
-from fewbits._selection import Recipe
-from fewbits.torch import _checkpoint, _functions
-from fewbits.torch._bitsandbytes.linear import Linear4bit, Linear8bitLt
+from fewbits import _selection
+from fewbits.torch import _checkpoint, _holding, _weights
+from fewbits.torch._bitsandbytes import parametrization
+from fewbits.torch._bitsandbytes.facade import Facade
+from fewbits.torch._guard import Guard
+from fewbits.torch._layers import QuantizedEmbedding, QuantizedLinear, QuantizedModule
+from fewbits.torch._subclass import QuantizedWeight, as_parameter, wrap
 
-
-def empty_linear(old: Any, recipe: Recipe) -> Any:
-    """For an nn.Linear or a Conv1D: a layer with its bias, and a meta weight."""
-    rows, cols = old.weight.shape[:: 1 if isinstance(old, nn.Linear) else -1]
-    new: Any
-    if recipe.format == "int8":
-        new = Linear8bitLt(cols, rows, False, False, recipe.threshold, device="meta")
-    else:
-        dtype = getattr(torch, recipe.compute_dtype) if recipe.compute_dtype else None
-        storage = getattr(torch, recipe.storage)
-        new = Linear4bit(cols, rows, False, dtype, recipe.nested, recipe.format, storage, "meta")
-        new.weight.blocksize = recipe.blocksize or new.weight.blocksize
-    new.bias, new.source_cls = old.bias, type(old)
-    return new
+_OF_FACADES = (
+    *("_remembered", "_options", "_keeps_floats", "compute_type_is_set", "quant_storage"),
+    *("quant_state", "index", "state", "dtype"),
+)
 
 
-def values_of(layer: Any, dtype: torch.dtype | None) -> torch.Tensor:
-    """The layer's weight as floats, by default of the dtype that it was quantized from."""
-    if layer.weight.is_floating_point() and layer.weight.shape == layer._shape():
-        floats: torch.Tensor = layer.weight.to(dtype)
-        return floats
-    weight = layer._parts()
-    return _functions.dequantize(weight, dtype or weight.dtype)
+def is_conv1d(module: object) -> bool:
+    """GPT-2's linear layer, whose weight has its inputs first."""
+    return _selection.is_linear(module) and not isinstance(module, nn.Linear)
 
 
-def decoded(old: Any, dtype: torch.dtype | None, as_source: bool = True) -> nn.Module:
-    """A layer of floats. With `as_source`, a Conv1D if that is what `old` replaced."""
-    values = values_of(old, dtype).detach()
-    rows, cols = values.shape
-    new: Any
-    with torch.device("meta"):
-        if isinstance(old, nn.Embedding):
-            new = nn.Embedding(rows, cols, old.padding_idx)
-        elif as_source and getattr(old, "source_cls", nn.Linear).__name__ == "Conv1D":
-            new, values = old.source_cls(rows, cols), values.t().contiguous()
-        else:
-            new = nn.Linear(cols, rows)
-    new.weight = nn.Parameter(values, requires_grad=old.weight.requires_grad)
-    if not isinstance(old, nn.Embedding):
-        new.bias = old.bias
-    return take_over(new, old)
+def install(module: Any, name: str, weight: QuantizedWeight, threshold: float = 0.0) -> None:
+    """Makes `weight`, uncopied, a parameter. A linear layer or a plain embedding becomes ours.
+
+    Args:
+        weight: Of the parameter's shape. For a Conv1D it may have its outputs first instead.
+        threshold: For a linear layer in LLM.int8.
+    """
+    own = vars(module)
+    if name == "weight" and is_conv1d(module):
+        weight = weight.t() if weight._is_transposed else weight  # type: ignore[assignment]
+        weight = weight._holding(weight._parts())
+        _checkpoint.require_shape(weight, (module.nf, module.nx))
+        own["out_features"], own["in_features"] = weight.shape
+    if name == "weight" and _selection.is_linear(module):
+        own.update(source_cls=type(module), _guard=Guard())
+        set_class(module, QuantizedLinear)
+    elif name == "weight" and type(module) is nn.Embedding and module.max_norm is None:
+        own.update(_guard=Guard())
+        set_class(module, QuantizedEmbedding)
+    elif not isinstance(module, QuantizedModule):
+        _holding.extend(module)
+    if threshold and weight._is_llm_int8 and isinstance(module, QuantizedLinear):
+        own["_threshold"] = threshold
+    module._parameters[name] = as_parameter(weight.requires_grad_(False))
 
 
-def take_over(new: nn.Module, old: nn.Module) -> nn.Module:
-    """Gives a replacement the mode and hooks of the layer it replaces."""
-    new.train(old.training)
-    for name, value in vars(old).items():
-        if name.startswith(("_forward_", "_backward_", "_is_full_backward", "_is_hf_")):
-            vars(new)[name] = value
-    if INPUT_SCALE in old._buffers:
-        new.register_buffer(INPUT_SCALE, old._buffers[INPUT_SCALE])
-    if hasattr(old, "_hf_hook"):
-        sys.modules["accelerate.hooks"].add_hook_to_module(new, old._hf_hook)
-    return new
+def set_class(module: Any, kind: type[nn.Module]) -> None:
+    """The hooks stay, and so does accelerate's, which calls the forward that it found."""
+    before, module.__class__ = type(module).forward, kind
+    for name in ("forward", "_old_forward"):
+        if getattr(vars(module).get(name), "__func__", None) is before:
+            vars(module)[name] = kind.forward.__get__(module)
 
 
-def scale_inputs(layer: nn.Module, factors: torch.Tensor) -> None:
-    """As some AWQ and ModelOpt checkpoints need. Codes cannot take the factors in."""
-    layer.register_buffer(INPUT_SCALE, factors)
-    layer.register_forward_pre_hook(_scaled)
-
-
-def _scaled(layer: Any, inputs: tuple[torch.Tensor, ...]) -> torch.Tensor:
-    factors: torch.Tensor = layer._buffers[INPUT_SCALE]
-    return (inputs[0] * factors).to(inputs[0].dtype)
-
-
-def input_scale(layer: nn.Module) -> torch.Tensor | None:
-    """The factors that `scale_inputs` gave the layer."""
-    is_scaled = _scaled in layer._forward_pre_hooks.values()
-    return layer._buffers[INPUT_SCALE] if is_scaled else None
-
-
-def fold_input_scale(layer: Any) -> None:
-    """Once the weight is floats again."""
-    if (factors := input_scale(layer)) is not None:
-        # A copy, as the layer that it replaced has the same table, and may come back.
-        hooks = layer._forward_pre_hooks.items()
-        layer._forward_pre_hooks = OrderedDict(pair for pair in hooks if pair[1] is not _scaled)
-        del layer._buffers[INPUT_SCALE]
-        layer.weight.data *= factors if isinstance(layer, nn.Linear) else factors[:, None]
-
-
-def accept_codes(layer: Any) -> None:
-    """Lets a layer of floats load a quantized weight, as the first release stored for some."""
-    refuse_codes(layer)
-    layer._register_load_state_dict_pre_hook(_decode_entries, with_module=True)
-
-
-def refuse_codes(layer: Any) -> None:
-    hooks = layer._load_state_dict_pre_hooks
-    for key in [key for key, each in hooks.items() if getattr(each, "hook", 0) is _decode_entries]:
-        del hooks[key]
-
-
-def _decode_entries(layer: Any, state: dict[str, Any], prefix: str, *_: object) -> None:
-    name = prefix + "weight"
-    if name not in state:
+def make_native(module: Any, dtype: torch.dtype | None) -> None:
+    """Wraps the raw codes of one of bitsandbytes' layers or parametrizations, if it has any."""
+    for name in parametrization.quantized_names(module):
+        value = parametrization.remove(module, name)
+        if isinstance(value, QuantizedWeight):
+            _holding.extend(module)
+        module._parameters[name] = nn.Parameter(value, requires_grad=False)
+    if not isinstance(module, Facade):
         return
-    weight, used = _checkpoint.read(state, name, None)
-    if weight is not None:
-        values = _functions.dequantize(weight, layer.weight.dtype)
-        for key in used:
-            state.pop(key, None)
-        state[name] = values if isinstance(layer, nn.Linear) else values.t().contiguous()
+    weight = module.weight
+    if (module._scales() is None and weight.is_meta) or (
+        parts := _weights.parts_of(module)
+    ) is None:
+        weight = nn.Parameter(weight.data, weight.requires_grad)
+    else:
+        weight = as_parameter(wrap(parts, vars(module).get("dtype") or dtype or parts.dtype))
+    own, is_linear = vars(module), isinstance(module, QuantizedLinear)
+    with module._guard:
+        if is_linear:
+            own["_threshold"] = module._threshold
+        set_class(module, QuantizedLinear if is_linear else QuantizedEmbedding)
+        for name in _OF_FACADES:
+            own.pop(name, None)
+        module._parameters["weight"] = weight
+
+
+Decoded = dict[int, tuple[Tensor, nn.Parameter]]  # by the weight's id, so that ties stay
+
+
+def decode(module: Any, dtype: torch.dtype | None, decoded: Decoded | None = None) -> None:
+    """Its own quantized weights become floats. `restore_class` then leaves nothing of ours."""
+    decoded = {} if decoded is None else decoded
+    if isinstance(module, Facade) and module._scales() is None:
+        module._keeps_floats = True  # or it would quantize them first
+    make_native(module, dtype)
+    for name in _holding.names_in(module):
+        weight = module._parameters[name]
+        if not isinstance(weight, QuantizedWeight):
+            raise ValueError("a sharded weight cannot be decoded in place: decode it, then shard")
+        if weight.is_meta and "_hf_hook" in vars(module):
+            raise ValueError("an offloaded weight cannot be decoded in place: load the model whole")
+        if id(weight) not in decoded:
+            values = weight.to(dtype or weight.dtype).dequantize()
+            decoded[id(weight)] = weight, nn.Parameter(values, requires_grad=False)
+        module._parameters[name] = decoded[id(weight)][1]
+    _holding.release(module)
+
+
+def restore_class(layer: Any) -> None:
+    """Of one of our layers that holds floats."""
+    kind = nn.Embedding if isinstance(layer, nn.Embedding) else layer.source_cls or nn.Linear
+    if layer._is_conv1d():
+        layer.nf, layer.nx = layer._shape()
+        layer.weight = nn.Parameter(layer.weight.t().contiguous(), layer.weight.requires_grad)
+        del layer.in_features, layer.out_features
+    set_class(layer, kind)
+    for name in ("_guard", "_threshold", "compute_dtype", "source_cls"):
+        vars(layer).pop(name, None)
+
+
+def twin_of(module: Any) -> Any:
+    """Another module with the same tensors and hooks, which can be changed by itself."""
+    twin = object.__new__(type(module))
+    own = vars(twin)
+    for name, value in vars(module).items():
+        is_table = isinstance(value, (dict, set))
+        own[name] = copy.copy(value) if is_table else value
+        if getattr(value, "__self__", None) is module:
+            own[name] = value.__func__.__get__(twin)
+    if "_guard" in own:
+        own["_guard"] = Guard()
+    elif _holding.names_in(module):
+        _holding.extend(twin)
+    if "_hf_hook" in own:
+        own["forward"] = own.pop("_old_forward")
+        sys.modules["accelerate.hooks"].add_hook_to_module(twin, own.pop("_hf_hook"))
+    return twin
 
 
 def replace(model: nn.Module, replacements: Mapping[Any, nn.Module]) -> None:

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from fewbits._files.models import INPUT_SCALE
 from fewbits._tensor import QuantizedTensor
 from fewbits.hf._inspection import Unserved, alteration_of, has_global_hooks, is_stock, package_of
+from fewbits.torch._subclass import QuantizedWeight
 from fewbits.torch._weights import weight_of
 
 _SCALARS = frozenset((bool, int, float, str, type(None), torch.dtype, types.FunctionType))
@@ -46,15 +47,18 @@ class Survey:
         self.fingerprint += (id(module), kind, kind.forward)
         if has_dynamic_rope(module):
             return  # it changes as it runs, so a step calls it afresh each time
-        parametrized: Any = module._modules.get("parametrizations") or ()
-        for name in ("weight", *parametrized):
+        for name in {"weight": None, **module._parameters}:
             if (q := weight_of(module, name)) is not None:
                 self.weights[module, name] = q
-                self.fingerprint += (q._layout, getattr(module, "_threshold", None))
+                self.fingerprint += (
+                    q._layout,
+                    getattr(module, "_threshold", None),
+                    getattr(module._parameters.get(name), "dtype", None),
+                )
                 self.held += q._parts.values()
         for tensors in (module._parameters, module._buffers):
             for tensor in tensors.values():
-                if tensor is None:
+                if tensor is None or type(tensor) is QuantizedWeight:
                     continue
                 if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
                     raise Unserved(f"{kind.__name__} holds a {type(tensor).__name__}")
@@ -86,7 +90,7 @@ def _fault_of(module: Any) -> str | None:
         is_idle = getattr(hook, "__name__", "").startswith(_IDLE_HOOKS) and is_stock(hook)
         if not is_idle and package_of(hook) != "fewbits":
             return "has a hook"
-    if INPUT_SCALE in module._buffers:
+    if getattr(module._parameters.get("weight"), INPUT_SCALE, None) is not None:
         return "scales its inputs"
     if module.training and _acts_in_training(module):
         return "is in training mode"

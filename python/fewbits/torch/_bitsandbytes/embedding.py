@@ -5,12 +5,26 @@ from __future__ import annotations
 import torch
 from torch import Tensor, nn
 
+from fewbits.torch import _functions
+from fewbits.torch._bitsandbytes.facade import Facade
 from fewbits.torch._bitsandbytes.linear import Device
 from fewbits.torch._bitsandbytes.modules import Facade4bit, Facade8bit
 from fewbits.torch._layers import QuantizedEmbedding
+from fewbits.torch._parts import Conversion
 
 
-class Embedding4bit(Facade4bit, QuantizedEmbedding):
+class _FacadeEmbedding(Facade, QuantizedEmbedding):
+    dtype: torch.dtype  # of the output; it follows the model's casts, as the codes cannot
+
+    def _convert(self, fn: Conversion, recurse: bool) -> None:
+        self.dtype = fn(torch.empty(0, dtype=self.dtype)).dtype
+        super()._convert(fn, recurse)
+
+    def _compute(self, indices: Tensor) -> Tensor:
+        return _functions.embedding(indices, self._parts(), self.dtype)
+
+
+class Embedding4bit(Facade4bit, _FacadeEmbedding):
     """nn.Embedding with a frozen NF4 or FP4 table, quantized as Linear4bit's weight is."""
 
     __module__ = "fewbits.torch"
@@ -57,7 +71,7 @@ class EmbeddingFP4(_NamedEmbedding4bit):
     _format = "fp4"
 
 
-class Embedding8bit(Facade8bit, QuantizedEmbedding):
+class Embedding8bit(Facade8bit, _FacadeEmbedding):
     """nn.Embedding with a frozen int8 table, quantized when it is sent to a device or called."""
 
     __module__ = "fewbits.torch"

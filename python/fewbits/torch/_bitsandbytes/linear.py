@@ -10,16 +10,16 @@ import torch
 from torch import Tensor, nn
 
 from fewbits import _checks
+from fewbits._ops.products import Product
 from fewbits.torch._bitsandbytes.modules import Facade4bit, Facade8bit
 from fewbits.torch._bitsandbytes.parameters import Int8Params, Params4bit
 from fewbits.torch._functions import autocast_dtype, is_any_autocast_enabled, multiply
-from fewbits.torch._layers import QuantizedLinear
+from fewbits.torch._layers import QuantizedLinear, checked_compute_dtype
 from fewbits.torch._operators import trainable_int8
 from fewbits.torch._parts import WeightParts
 
 Device = torch.device | str | int | None
 
-_FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 _FLOAT64 = torch.float64
 
 
@@ -46,13 +46,8 @@ class Linear4bit(Facade4bit, QuantizedLinear):
         quant_storage: torch.dtype = torch.uint8,
         device: Device = None,
     ) -> None:
-        if compute_dtype not in (None, *_FLOATS, torch.float64):
-            raise TypeError(
-                f"compute_dtype is {compute_dtype!r} but must be None, torch.float32, "
-                "torch.float16 or torch.bfloat16"
-            )
         nn.Linear.__init__(self, input_features, output_features, bias, device)
-        self.compute_dtype = compute_dtype
+        self.compute_dtype = checked_compute_dtype(compute_dtype)
         self.compute_type_is_set = compute_dtype is not None
         self._configure(quant_type, compress_statistics, quant_storage)
 
@@ -60,15 +55,6 @@ class Linear4bit(Facade4bit, QuantizedLinear):
         """Computes in the dtype of x from now on, if that is float32 or bfloat16."""
         if x.dtype in (torch.float32, torch.bfloat16):
             self.compute_dtype = x.dtype
-
-    def _compute_dtype(self, given: torch.dtype) -> torch.dtype:
-        # A 16-bit product sums in float32 already, and only it runs on tensor cores.
-        wanted = self.compute_dtype
-        if wanted is None:
-            return given
-        if wanted is torch.float32 or wanted is torch.float64:
-            return given if given in _FLOATS else torch.float32
-        return wanted
 
     def _compute(self, x: Tensor) -> Tensor:
         given, wanted, own = x.dtype, self.compute_dtype, self._parameters
@@ -230,4 +216,8 @@ class Linear8bitLt(Facade8bit, QuantizedLinear):
         if self._keeps_floats and self.weight.is_floating_point():
             x = x.to(autocast_dtype(x) or x.dtype)
             return trainable_int8(x, self.weight, self.bias, self._threshold)
-        return QuantizedLinear._compute(self, x)
+        own, threshold = self._parameters, self._threshold
+        bias = own["bias"] if "bias" in own else self.bias  # noqa: SIM401
+        if is_any_autocast_enabled():
+            x = x.to(autocast_dtype(x) or x.dtype)
+        return multiply(x, self._parts(), bias, Product(False, False, threshold, False))

@@ -1,96 +1,18 @@
-"""How bitsandbytes' layers hold a weight: floats at first, then codes, in their own parameters."""
+"""Where bitsandbytes' layers of 4 and of 8 bits keep their scales."""
 
 from __future__ import annotations
 
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from fewbits._errors import FormatError
 from fewbits._formats.layout import Layout
-from fewbits.torch._bitsandbytes.parameters import (
-    QUANTIZING,
-    Int8Params,
-    Params4bit,
-    QuantizingParameter,
-)
+from fewbits.torch._bitsandbytes.facade import Facade
+from fewbits.torch._bitsandbytes.parameters import Int8Params, Params4bit
 from fewbits.torch._bitsandbytes.state import QuantState, int8_parts
-from fewbits.torch._checkpoint import is_sharded
-from fewbits.torch._module import QuantizedModule
 from fewbits.torch._parts import Conversion, WeightParts, keep_bits, stationary
-
-
-class Facade(QuantizedModule):
-    def _start(self, weight: WeightParts | None = None) -> None:
-        super()._start(None)
-        self.weight = self._parameter(self.weight.data, None)
-
-    def _parameter(self, codes: Tensor, scales: Any) -> QuantizingParameter:
-        """A parameter with this layer's options. Without scales, it holds floats."""
-        raise NotImplementedError
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        self._remember(self._scales())
-
-    def _is_dense(self, data: Tensor) -> bool:
-        return data.is_floating_point() and data.shape == self._shape()
-
-    def _recover(self) -> WeightParts:
-        """The weight, also when it is not yet quantized."""
-        if self._scales() is None:
-            with self._guard, QUANTIZING:  # another thread may be at it
-                weight = self.weight
-                if self._is_dense(weight):
-                    if weight.is_meta:
-                        name = type(self).__name__
-                        raise ValueError(f"{name}: the weight is on the meta device; load it")
-                    self._install(self._parameter(weight.data, None).to(weight.device))
-        return super()._recover()
-
-    def _convert(self, fn: Conversion, recurse: bool) -> None:
-        weight = self._parameters.get("weight")
-        if not isinstance(weight, QuantizingParameter):
-            super()._convert(fn, recurse)
-            return
-        self._remember(self._scales())
-        with torch.no_grad():
-            grad = weight.grad
-            # Floats go as the parameter itself, which quantizes if fn names a device.
-            moved = keep_bits(fn, weight.data) if weight._holds_codes() else fn(weight)
-            if moved is not weight:
-                new = weight._with_data(moved.detach())
-                new._move_scales(fn)
-                state = vars(weight).get("quant_state")
-                if state is not None:  # whoever holds it can still edit it
-                    vars(state).update(vars(vars(new)["quant_state"]))
-                    vars(new)["quant_state"] = state
-                weight.grad = None
-                self._install(new)
-                self.weight.grad = None if grad is None else fn(grad)
-        self._remember(self._scales())
-        # nn.Module deals with the rest, while other threads can still see the weight.
-        rest: Any = nn.Module()
-        rest._modules, rest._buffers = self._modules, self._buffers
-        rest._parameters = {k: v for k, v in self._parameters.items() if k != "weight"}
-        self._parameters.update(rest._apply(fn, recurse)._parameters)
-
-    def _load_floats(self, values: Tensor, assign: bool) -> None:
-        weight = self.weight
-        if not self._is_dense(values):
-            raise FormatError(
-                f"it is {values.dtype} of shape {tuple(values.shape)} and has no scales beside it; "
-                f"the layer needs codes with their scales, or floats of shape {self._shape()}"
-            )
-        if is_sharded(weight):
-            self._load_shard(values, has_scales=False)
-        elif self._is_dense(weight) and not assign:
-            weight.copy_(values)
-        else:
-            device = values.device if assign else weight.device
-            new = self._parameter(values.detach().to(device, copy=not assign), None)
-            self._install(new if self._scales() is None else new.to(device))
 
 
 class Facade4bit(Facade):
@@ -133,8 +55,9 @@ class Facade4bit(Facade):
                 self.quant_storage = weight.dtype
                 if weight.quant_state is None:
                     weight._adopt(scales)
-        elif "quant_state" in vars(weight):  # for torch.distributed.checkpoint
-            weight.quant_state = scales
+
+    def _move_scales(self, scales: QuantState, convert: Conversion) -> QuantState:
+        return scales._map(lambda part: keep_bits(convert, part))
 
     def _parts(self) -> WeightParts:
         codes = self._parameters.get("weight")

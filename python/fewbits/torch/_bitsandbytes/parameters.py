@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import contextlib
 import copy
-import importlib
 import math
 import operator
 import threading
@@ -203,18 +202,13 @@ class Params4bit(QuantizingParameter):
     def module(self, module: Any) -> None:
         vars(self)["module"] = weakref.ref(module) if isinstance(module, nn.Module) else module
 
-    # Older compilers cannot trace a parameter that has this.
-    if torch.__version__ >= "2.8":
-
-        @classmethod
-        def __torch_function__(
-            cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
-        ) -> Any:
-            """The chunks that sharding makes keep the attributes. All else gives plain tensors."""
-            result = super().__torch_function__(func, types, args, kwargs or {})  # type: ignore[no-untyped-call]
-            if (func is torch.chunk or func is torch.split) and args and isinstance(args[0], cls):
-                return tuple(args[0]._with_data(piece) for piece in result)
-            return result
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        """The chunks that sharding makes keep the attributes. All else gives plain tensors."""
+        result = super().__torch_function__(func, types, args, kwargs or {})  # type: ignore[no-untyped-call]
+        if (func is torch.chunk or func is torch.split) and args and isinstance(args[0], cls):
+            return tuple(args[0]._with_data(piece) for piece in result)
+        return result
 
     def _tell_module(self) -> None:
         module: Any = self.module
@@ -324,9 +318,3 @@ class Int8Params(QuantizingParameter):
     def _move_scales(self, convert: Conversion) -> None:
         if self.SCB is not None and not self.is_meta:
             self.SCB = stationary(keep_bits(convert, self.SCB))
-
-
-# Older compilers take a subclass for a tensor only if they are told to.
-if torch.__version__ < "2.8":
-    _traceable = importlib.import_module("torch._dynamo.config").traceable_tensor_subclasses
-    _traceable.update((Params4bit, Int8Params))

@@ -247,7 +247,7 @@ class QuantState:
         """Raises a FormatError unless the state is whole and fits these codes."""
         if not self.absmax.is_meta:
             saved = {f"weight.{key}": value for key, value in self.as_dict(packed=True).items()}
-            _checkpoint.read({"weight": codes, **saved}, "weight", None)
+            _checkpoint.read({"weight": codes, **saved}, "weight")
 
     def _pack(self, codes: Tensor) -> WeightParts:
         return WeightParts(*self._pair(codes))

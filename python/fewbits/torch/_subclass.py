@@ -1,0 +1,384 @@
+"""QuantizedWeight: a quantized tensor that PyTorch takes for the floats that it stands for."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch._C import DisableTorchFunctionSubclass
+
+from fewbits import _tensor
+from fewbits._arrays.torch_adapter import CODES, torch_dtype
+from fewbits._files.models import INPUT_SCALE
+from fewbits._formats.layout import Layout
+from fewbits._ops.products import Product
+from fewbits._tensor import QuantizedTensor
+from fewbits.torch import _functions, _parts
+from fewbits.torch._parts import Pair, WeightParts, ordinary
+from fewbits.torch._read_only import ReadOnly, View, aten
+
+_DATA: Any = torch._C.TensorBase.data
+_REQUIRES_GRAD: Any = torch._C.TensorBase.requires_grad
+
+
+class Packed(ReadOnly):
+    """Moving it moves its parts. Casting it changes only the dtype that it is read in."""
+
+    def _shortcut(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        if func is aten._to_copy.default:
+            dtype = kwargs.get("dtype") or self.dtype
+            if dtype not in (*CODES, torch.float64):
+                return None
+            if kwargs.get("memory_format") == torch.contiguous_format and not self.is_contiguous():
+                return None
+            device, is_cast = kwargs.get("device") or self.device, dtype != self.dtype
+            options = {"non_blocking": kwargs.get("non_blocking", False), "copy": not is_cast}
+            return self._map(lambda part: part.to(device, **options), dtype)
+        if func is aten._pin_memory.default:
+            return self._map(Tensor.pin_memory)
+        if func is aten.record_stream.default:
+            self._map(lambda part: part.record_stream(args[1]) or part)  # type: ignore[func-returns-value]
+            return ()
+        return super()._shortcut(func, args, kwargs)
+
+
+class QuantizedWeight(Packed):
+    """The weight of a quantized layer, or a stack of experts: a frozen tensor of floats.
+
+    It has the shape of the floats that it stands for, and holds only their codes and scales.
+    Products and look-ups run from the codes, `to` moves them, and any other operation gets the
+    decoded values. An edit in place raises a RuntimeError.
+
+    Args:
+        data: A QuantizedTensor, whose memory it shares if that is PyTorch's or NumPy's, or another
+            QuantizedWeight.
+        requires_grad: It must be False, as codes cannot be trained.
+
+    Raises:
+        TypeError: `data` is neither of those.
+
+    Examples:
+        >>> import torch
+        >>> weight = fb.torch.QuantizedWeight(fb.quantize(torch.ones(8, 64)))
+        >>> weight.shape, weight.dtype, weight.nbytes
+        (torch.Size([8, 64]), torch.float32, 288)
+        >>> (torch.ones(64) @ weight.T)[0], weight.sum()
+        (tensor(64.), tensor(512.))
+    """
+
+    __module__ = "fewbits.torch"
+
+    _facts = ("_layout", "_stored", "_is_llm_int8", "_is_transposed")
+    _layout: str  # as text
+    _stored: tuple[str, ...]  # the names of the layout's parts
+    _is_llm_int8: bool
+    _is_transposed: bool  # whether its last two axes are the layout's, swapped
+    codes: Tensor
+    scales: Tensor
+    # Some AWQ and ModelOpt checkpoints multiply the layout's columns by factors.
+    pre_quant_scale: Tensor | None = None
+
+    def __new__(
+        cls, data: QuantizedTensor | QuantizedWeight, requires_grad: bool = False
+    ) -> QuantizedWeight:
+        if not isinstance(data, QuantizedWeight):
+            q = _tensor.require("QuantizedWeight: data", data)
+            data = wrap(_parts.from_tensor(q), torch_dtype(q.dtype))
+        return as_parameter(data._alias()).requires_grad_(requires_grad)
+
+    def _parts(self) -> WeightParts:
+        return WeightParts(*pair_of(self))
+
+    def _holding(self, weight: WeightParts) -> QuantizedWeight:
+        """One like it, with other codes and scales."""
+        return wrap(weight, self.dtype, self._is_transposed, self.pre_quant_scale)
+
+    def _is_like(self, other: QuantizedWeight) -> bool:
+        return (self._names, self._described()) == (other._names, other._described())
+
+    def dequantize(self) -> Tensor:
+        values = _finish(self, _functions.dequantize(self._parts(), _decoded_dtype(self)))
+        values = values.mT if self._is_transposed else values
+        if values.stride() == self.stride():
+            return values
+        return values.new_empty_strided(self.shape, self.stride()).copy_(values)
+
+    def _shortcut(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        if func in _SHORTCUTS:
+            return _SHORTCUTS[func](*args, **kwargs)
+        return super()._shortcut(func, args, kwargs)
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        # An embedding with a forward of its own, as Gemma's has, is spared the dispatcher.
+        if func is nn.functional.embedding and (kwargs or {}).get("max_norm") is None:
+            with DisableTorchFunctionSubclass():
+                if not args[1].requires_grad and (rows := _embedding(*args[1::-1])) is not None:
+                    return rows
+        return super().__torch_function__(func, types, args, kwargs)
+
+    @property
+    def data(self) -> Tensor:
+        with DisableTorchFunctionSubclass():
+            alias: Tensor = _DATA.__get__(self)
+        return alias
+
+    @data.setter
+    def data(self, new: Tensor) -> None:
+        """Floats make it a plain tensor."""
+        with DisableTorchFunctionSubclass(), torch.inference_mode(False):
+            if isinstance(new, QuantizedWeight) and new.is_meta == self.is_meta:
+                _DATA.__set__(self, new)
+                vars(self).pop(INPUT_SCALE, None)
+                own = (*new._names, *new._facts, "_names")
+                vars(self).update({name: getattr(new, name) for name in own})
+                return
+            new = new.dequantize() if isinstance(new, View) else ordinary(new.detach())
+            try:
+                torch.utils.swap_tensors(self, nn.Parameter(new, False))  # type: ignore[no-untyped-call]
+            except RuntimeError as error:
+                raise RuntimeError(
+                    "a quantized weight cannot take this `data` while a view or a compiled graph "
+                    "refers to it: give its module a new nn.Parameter"
+                ) from error
+
+    @property
+    def requires_grad(self) -> bool:
+        with DisableTorchFunctionSubclass():
+            found: bool = _REQUIRES_GRAD.__get__(self)
+        return found
+
+    @requires_grad.setter
+    def requires_grad(self, wanted: bool) -> None:
+        if wanted and isinstance(self, nn.Parameter):
+            raise RuntimeError(
+                "a quantized weight cannot be trained: add an adapter, or decode it with "
+                "fewbits.torch.dequantize_model"
+            )
+        with DisableTorchFunctionSubclass():
+            _REQUIRES_GRAD.__set__(self, wanted)
+
+    def requires_grad_(self, requires_grad: bool = True) -> QuantizedWeight:
+        self.requires_grad = requires_grad
+        return self
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        format, shape = Layout.from_text(self._layout).format, tuple(self.shape)
+        return (
+            f"QuantizedWeight({format!r}, shape={shape}, dtype={self.dtype}, "
+            f"device='{self.device}')"
+        )
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        parts = {name: getattr(self, name) for name in self._names}
+        options = self.dtype, self._is_transposed, self.stride(), isinstance(self, nn.Parameter)
+        return _unpickle, (parts, self._layout, *options)
+
+
+# The compiler looks into a function, but would put a tensor's method in its graph whole.
+
+
+def pair_of(weight: QuantizedWeight) -> Pair:
+    if len(weight._stored) == 2:
+        return (weight.codes, weight.scales), weight._layout
+    return [getattr(weight, name) for name in weight._stored], weight._layout
+
+
+def rows_of(weight: QuantizedWeight, indices: Tensor) -> Tensor:
+    """Of a matrix that is not transposed."""
+    with DisableTorchFunctionSubclass():
+        stored = WeightParts(*pair_of(weight))
+        return _finish(weight, _functions.embedding(indices, stored, _decoded_dtype(weight)))
+
+
+def _decoded_dtype(weight: QuantizedWeight) -> torch.dtype:
+    is_direct = weight.dtype in CODES and weight.pre_quant_scale is None
+    return weight.dtype if is_direct else torch.float32
+
+
+def _finish(weight: QuantizedWeight, values: Tensor) -> Tensor:
+    factors = weight.pre_quant_scale
+    values = values if factors is None else values * factors
+    return values if values.dtype is weight.dtype else values.to(weight.dtype)
+
+
+def wrap(
+    weight: WeightParts,
+    dtype: torch.dtype,
+    is_transposed: bool = False,
+    input_scale: Tensor | None = None,
+    strides: Sequence[int] | None = None,
+) -> QuantizedWeight:
+    """It shares the parts, whose codes may pose as any dtype and shape."""
+    layout, parts = Layout.from_text(weight.layout), {}
+    for (name, (size, kind)), part in zip(layout.parts().items(), weight.parts, strict=True):
+        part = ordinary(part.detach() if type(part) is nn.Parameter else part)
+        if (part.shape, part.dtype) != (size, torch_dtype(kind)) and part.numel():
+            part = ordinary(part.reshape(-1).view(torch_dtype(kind)).view(size).detach())
+        parts[name] = part
+    facts, shape = (weight.layout, tuple(parts), layout.is_llm_int8, is_transposed), layout.shape
+    if input_scale is not None:
+        parts[INPUT_SCALE] = ordinary(input_scale.to(parts["codes"].device, torch.float32))
+    shape = _swapped(shape) if is_transposed else shape
+    return QuantizedWeight._make(parts, facts, shape, dtype, strides)
+
+
+def as_parameter(weight: QuantizedWeight) -> QuantizedWeight:
+    vars(weight)["_is_param"] = True  # which is how nn.Parameter marks a subclass
+    return weight
+
+
+def _unpickle(
+    parts: dict[str, Tensor],
+    layout: str,
+    dtype: torch.dtype,
+    is_transposed: bool,
+    strides: tuple[int, ...],
+    is_parameter: bool,
+) -> QuantizedWeight:
+    stored = WeightParts([parts[name] for name in Layout.from_text(layout).parts()], layout)
+    weight = wrap(stored, dtype, is_transposed, parts.get(INPUT_SCALE), strides)
+    return as_parameter(weight) if is_parameter else weight
+
+
+torch.serialization.add_safe_globals([_unpickle])
+
+
+def _swapped(sizes: Sequence[int]) -> tuple[int, ...]:
+    return *sizes[:-2], sizes[-1], sizes[-2]
+
+
+# The operations that need not decode the whole weight. Each gives None to have it decoded.
+
+
+def _transpose(weight: QuantizedWeight, first: int = 0, second: int = 1) -> Tensor | None:
+    count = weight.ndim
+    if count < 2 or {first % count, second % count} != {count - 2, count - 1}:
+        return None
+    parts = {name: getattr(weight, name) for name in weight._names}
+    facts = *weight._described()[:-1], not weight._is_transposed
+    shape, strides = _swapped(weight.shape), _swapped(weight.stride())
+    return weight._make(parts, facts, shape, weight.dtype, strides)
+
+
+def _permute(weight: QuantizedWeight, axes: Sequence[int]) -> Tensor | None:
+    is_swap = weight.ndim > 1 and tuple(axes) == _swapped(range(weight.ndim))
+    return _transpose(weight, -2, -1) if is_swap else None
+
+
+def _view(weight: QuantizedWeight, shape: Any, strides: Any = None, offset: Any = 0) -> Any:
+    is_same = tuple(shape) == weight.shape and not offset
+    return (
+        weight._alias()
+        if is_same and tuple(strides or weight.stride()) == weight.stride()
+        else None
+    )
+
+
+def _mm(x: Tensor, weight: Any) -> Tensor | None:
+    if not isinstance(weight, QuantizedWeight) or isinstance(x, ReadOnly):
+        return None
+    fits = x.ndim == weight.ndim == 2 and x.shape[1] == weight.shape[0]
+    if not fits or x.dtype != weight.dtype or x.dtype not in CODES:
+        return None
+    factors, is_linear = weight.pre_quant_scale, weight._is_transposed
+    x = x.detach()  # autograd has seen the whole operation
+    if factors is not None and is_linear:
+        x = (x * factors).to(x.dtype)
+    # Whoever reads LLM.int8 as floats does not expect x to be quantized.
+    product = Product(not is_linear, exact=weight._is_llm_int8)
+    y: Tensor = _functions.multiply_below_autograd(x, weight._parts(), product)
+    return y if factors is None or is_linear else _finish(weight, y)
+
+
+def _addmm(bias: Tensor, x: Tensor, weight: Any, beta: Any = 1, alpha: Any = 1) -> Tensor | None:
+    y = _mm(x, weight) if beta == alpha == 1 else None
+    return None if y is None else y + bias
+
+
+def _embedding(weight: Any, indices: Tensor, *_: Any) -> Tensor | None:
+    if not isinstance(weight, QuantizedWeight) or weight._is_transposed or weight.ndim != 2:
+        return None
+    return rows_of(weight, indices)
+
+
+def _entries(weight: QuantizedWeight, indices: Tensor) -> Tensor | None:
+    """Of the first axis: tokens of a table, or experts of a stack."""
+    layout = Layout.from_text(weight._layout)
+    if weight.ndim == 2 or not weight.numel():
+        return _embedding(weight, indices)
+    if weight.ndim != 3 or layout.spec.permuted or layout.matrix_rows % layout.spec.block_rows:
+        return None
+    matrix = Layout(layout.spec, (layout.rows, layout.cols), layout.dtype)
+    pairs = zip(weight._parts().parts, matrix.parts().values(), strict=True)
+    table = WeightParts([part.view(shape) for part, (shape, _) in pairs], matrix.to_text())
+    rows = torch.arange(layout.matrix_rows, device=indices.device)
+    rows = indices[..., None] * layout.matrix_rows + rows
+    values = _finish(weight, _functions.embedding(rows, table, _decoded_dtype(weight)))
+    return values.mT.contiguous() if weight._is_transposed else values
+
+
+def _index(weight: Any, indices: Sequence[Tensor | None]) -> Tensor | None:
+    picks = indices[0]
+    if len(indices) != 1 or picks is None or picks.dtype not in (torch.int32, torch.int64):
+        return None
+    picks = picks.to(weight.device)
+    return _entries(weight, picks + len(weight) * (picks < 0))
+
+
+def _index_select(weight: Any, axis: int, indices: Tensor) -> Tensor | None:
+    return _entries(weight, indices) if axis == 0 and indices.ndim == 1 else None
+
+
+def _slice(
+    weight: QuantizedWeight, axis: int = 0, start: Any = None, stop: Any = None, step: int = 1
+) -> Tensor | None:
+    if axis != 0 or step != 1 or not weight.is_contiguous():
+        return None
+    picked = range(len(weight))[start:stop]
+    if len(picked) == len(weight):
+        return weight._alias()
+    if not math.prod(weight.shape[1:]) * len(picked):
+        return None
+    values = _entries(weight, torch.arange(picked.start, picked.stop, device=weight.device))
+    return None if values is None else View.of(values)
+
+
+def _select(weight: QuantizedWeight, axis: int, index: int) -> Tensor | None:
+    if axis != 0 or not -len(weight) <= index < len(weight) or not weight.is_contiguous():
+        return None
+    values = _entries(weight, torch.full((), index % len(weight), device=weight.device))
+    return None if values is None else View.of(values)
+
+
+def _copy(weight: Any, source: Tensor, non_blocking: bool = False) -> Tensor | None:
+    """A weight that is stored alike is copied part by part, as load_state_dict has it."""
+    if not (isinstance(weight, QuantizedWeight) and isinstance(source, QuantizedWeight)):
+        return None
+    if not weight._is_like(source):
+        return None
+    for name in weight._names:
+        part = getattr(weight, name).copy_(getattr(source, name), non_blocking)
+        torch.autograd.graph.increment_version(part)  # which the dispatcher has left out here
+    return weight
+
+
+_SHORTCUTS: dict[Any, Any] = {
+    aten.t.default: _transpose,
+    aten.transpose.int: _transpose,
+    aten.permute.default: _permute,
+    aten.view.default: _view,
+    aten.expand.default: lambda weight, shape, implicit=False: _view(weight, shape),
+    aten.as_strided.default: _view,
+    aten.mm.default: _mm,
+    aten.addmm.default: _addmm,
+    aten.embedding.default: _embedding,
+    aten.index.Tensor: _index,
+    aten.index_select.default: _index_select,
+    aten.slice.Tensor: _slice,
+    aten.select.int: _select,
+    aten.copy_.default: _copy,
+}
