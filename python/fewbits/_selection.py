@@ -37,6 +37,7 @@ _EMBEDDING = re.compile(
 )
 _ROUTER = re.compile(r"(.*\.)?(\w*router(\..*)?|gate|shared_expert_gate|gate\.wg)")
 _EXPERT = re.compile(r"(.*\.)?experts(\..*)?")
+_TOWER = re.compile(r"(^|[._])(vision|visual|image|audio|speech|multi_modal|connector)[._]")
 _HEADS = (
     *("lm_head", "embed_out", "proj_out", "output_projection", "vocab_projector", "cls"),
     *("vocab_transform", "predictions", "generator_lm_head", "classifier", "pre_classifier"),
@@ -277,6 +278,9 @@ class Architecture:
         self.types = {kind for kind in _settings(config, "model_type") if isinstance(kind, str)}
         if config and "_diffusers_version" in config:
             self.types.add("diffusers")
+        self._is_multimodal = any(_settings(config, "vision_config")) or any(
+            _settings(config, "audio_config")
+        )
         self._vocabularies = {n for n in _settings(config, "vocab_size") if isinstance(n, int)}
         self._read_directly = _direct_reads.listed(self.types)
 
@@ -288,6 +292,10 @@ class Architecture:
     def is_transposed(self, name: str) -> bool:
         layer = name.removesuffix(".weight").rpartition(".")[2]
         return layer in _CONV1D_LAYERS and bool(self.types & _CONV1D_MODELS)
+
+    def is_in_a_tower(self, name: str) -> bool:
+        """Whether it serves a language model's other inputs."""
+        return self._is_multimodal and bool(_TOWER.search(name))
 
     def is_vocabulary(self, name: str, entry: Entry) -> bool:
         """Whether it is a table of tokens, or the head that scores them."""

@@ -124,7 +124,7 @@ def test_refusals(run, tensors, tmp_path):
 def test_it_loads_decodes_and_saves(run, hf, tmp_path, kind, flags, stacks):
     expected = logits(small_models.save(kind, tmp_path / "in"))
     out = run("quantize", tmp_path / "in", tmp_path / "q", *flags.split())
-    assert ("vLLM" in out) == (kind == "qwen3_moe")
+    assert ("compressed-tensors" in out) == (kind == "qwen3_moe")
     model = hf.from_pretrained(tmp_path / "q")
     found, packed = logits(model), fb._containers.keys.quantized_names(model.state_dict())
     assert 0 < distance(found, expected) < 0.3

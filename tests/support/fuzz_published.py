@@ -16,13 +16,20 @@ import fewbits as fb
 import gguf_models
 import numpy as np
 import published_models as pm
+from fewbits._convert.decoded import Decoded
+from fewbits._files.folder import read_config
+from fewbits._files.models import Model
+from fewbits._files.reader import Checkpoint
+from tiny_architectures import as_bitsandbytes
 
+LAYOUTS = ("experts", "mlx-model", "bitsandbytes")  # of several weights, which are joined or undone
 READERS = ("gptq", "awq", "round", "ct", "modelopt", "fp8", "mxfp8", "mlx", "gpt-oss", "gguf")
-READERS += ("gguf-model", "gguf-types")
+READERS += ("gguf-model", "gguf-types", *LAYOUTS)
 WORDS = [None, True, "", "gptq", "awq", "fp8", "mxfp4", "float", "group", "block", "yarn", "gguf"]
 NUMBERS = [0, 1, -1, 2, 3, 4, 8, 16, 32, 64, 2**31 - 1, 0.5, 1e30, float("nan")]
 HUGE = [2**31, 2**48, 2**63, 10**400]
 OPTIONS = ["bits", "group_size", "dynamic", "extra_config", "format", "weights", "mode", "w"]
+OPTIONS += ["backend", "sparsity_config", "quantization", "model_type", "text_config", "sym"]
 OPTIONS += ["quant_algo", "quantized_layers", "weight_block_size", "block_structure", "strategy"]
 ENDINGS = ["weight", "scales", "scale", "weight_scale", "weight_zero_point", "g_idx", "biases"]
 ENDINGS += ["pre_quant_scale", "act.scales"]
@@ -81,6 +88,49 @@ def write_safetensors(reader, dice, rng, folder):
         else:
             settings = edit_json(dice, copy.deepcopy(settings))
     return pm.save(folder, arrays, settings)
+
+
+def write_layout(reader, dice, rng, folder):
+    config, arrays = {"model_type": dice.choice(["gpt_oss", "llama4_text", "qwen3_5", "x"])}, {}
+    if reader == "mlx-model":
+        settings, layer = {"bits": 4, "group_size": 32}, "language_model.model.layers.0."
+        config["text_config"] = {"model_type": "x", "rope_parameters": {"mrope_section": [1]}}
+        for name in ("gate_proj", "up_proj", "down_proj", "embed_q", "unembed_out"):
+            stem = layer + ("mlp.switch_mlp." if "proj" in name else "self_attn.") + name
+            settings[stem] = {"bits": dice.choice([4, 4, 8]), "group_size": 32}
+            arrays |= pm.under(f"{stem}.", pm.mlx(rng, (2, 32, 32), settings[stem]["bits"])[0])
+        for name, shape in {"conv1d": (4, 3, 1), "input_layernorm": (4,)}.items():
+            arrays[f"{layer}{name}.weight"] = np.ones(shape, pm.BF16)
+    else:
+        settings, _, write = pm.CASES[dice.choice(list(pm.CASES))]
+        if reader == "bitsandbytes":
+            settings = {"quant_method": reader, "load_in_4bit": True}
+            write = as_bitsandbytes(dice.choice(["nf4", "int8", "int4"]))
+        for stem in (f"mlp.experts.{n}.{p}_proj." for n in (0, 1) for p in ("gate", "up")):
+            arrays |= pm.under(stem, write(rng, (32, 96))[0] | {"bias": np.ones(32, "f4")})
+    for _ in range(dice.randrange(3)):
+        if kind := dice.randrange(4):
+            for _ in range(kind):
+                edit_array(dice, arrays)
+        elif isinstance(edited := edit_json(dice, config), dict):
+            config = edited
+    return pm.save(folder, arrays, settings, **config)
+
+
+def decode_layout(folder):
+    """As `fewbits dequantize` does for a model that stacks its experts."""
+    with Checkpoint(str(folder)) as checkpoint:
+        config = read_config(str(folder))
+        model = Model(checkpoint, config, config["quantization_config"])
+        for name, experts in model.unstacked().items():
+            model.stack(name, experts)
+        floats = Decoded(model, None)
+        for name, entry in floats.entries.items():
+            try:
+                assert floats[name].shape == entry.shape
+            except ValueError as error:
+                assert "would be infinite" in str(error)  # noqa: PT017
+    return "loaded"
 
 
 def write_gguf(dice, rng, folder):
@@ -149,6 +199,11 @@ GGUF_WRITERS = {"gguf": write_gguf, "gguf-model": write_gguf_model, "gguf-types"
 
 def check(reader, seed, folder):
     dice, rng = random.Random(seed), np.random.default_rng(seed)
+    if reader in LAYOUTS:
+        try:
+            return decode_layout(write_layout(reader, dice, rng, folder))
+        except fb.FormatError:
+            return "refused"
     if reader in GGUF_WRITERS:
         path = GGUF_WRITERS[reader](dice, rng, folder)
     else:

@@ -11,6 +11,7 @@ import collections
 import functools
 import re
 import statistics
+import sys
 from pathlib import Path
 
 from fewbits import _selection
@@ -27,7 +28,7 @@ _NAMES_SHOWN = 6
 _READERS = {
     "bitsandbytes": "a bitsandbytes checkpoint, for transformers with bitsandbytes or fewbits.hf",
     "diffusers": "a bitsandbytes checkpoint, for diffusers with bitsandbytes or `fewbits run`",
-    "compressed-tensors": "a compressed-tensors checkpoint, for fewbits.hf, vLLM and transformers",
+    "compressed-tensors": "a compressed-tensors checkpoint, for fewbits.hf",
     "fewbits": "a checkpoint that only fewbits.hf can load: import that before from_pretrained",
     "tensors": "tensors without a config, for fewbits.load",
 }
@@ -97,6 +98,15 @@ def run(options: argparse.Namespace) -> int:
         print("The source was decoded first, so its own error comes on top of that.")
     is_diffusers = conversion.kind == "bitsandbytes" and source.weights_name != "model"
     readers = _READERS["diffusers" if is_diffusers else conversion.kind]
+    if conversion.kind == "compressed-tensors":
+        objections = conversion.objections()
+        readers += "".join(f" and {name}" for name, why in objections.items() if not why)
+        readers = readers.replace(" and ", ", ", readers.count(" and ") - 1)
+        for name, why in objections.items():
+            if why:
+                print(
+                    f"fewbits quantize: {name} cannot load this: {printable(why)}", file=sys.stderr
+                )
     print(f"It is {readers}." if outcome else f"Nothing was written. It would be {readers}.")
     return 0
 

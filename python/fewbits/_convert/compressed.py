@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import collections
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -20,13 +21,21 @@ from fewbits._tensor import QuantizedTensor
 
 FORMATS = container.FORMATS
 RAGGED = "with rows that are not whole blocks"
+TOWERS = "towers for images and sound, which readers of compressed-tensors expect as floats"
 
 # vLLM runs each of these sets as one weight, which in NVFP4 has one outer scale.
 _FUSED = (
     ("q_proj", "k_proj", "v_proj"),
     ("gate_proj", "up_proj"),
     ("q_a_proj", "kv_a_proj_with_mqa"),
+    ("in_proj_qkv", "in_proj_z"),
+    ("in_proj_b", "in_proj_a"),
 )
+
+
+def holds(recipe: _selection.Recipe) -> bool:
+    """FP8 in groups along a row has a name there, but no runtime."""
+    return recipe.format in FORMATS and not (recipe.format == "fp8" and recipe.blocksize)
 
 
 def has_matrices(weight: Weight) -> bool:
@@ -34,7 +43,7 @@ def has_matrices(weight: Weight) -> bool:
     return bool(weight.members) or (len(weight.shape) == 2 and not weight.is_flipped)
 
 
-def _layout(weight: Weight, recipe: _selection.Recipe) -> Layout:
+def layout(weight: Weight, recipe: _selection.Recipe) -> Layout:
     """Of one matrix. The dtype is not the weight's."""
     options = recipe.blocksize, recipe.nested, recipe.symmetric
     return layouts.choose(recipe.format, weight.shape[-2:], FLOAT32, *options)
@@ -45,28 +54,47 @@ def fits(weight: Weight, recipe: _selection.Recipe, whole_blocks: bool) -> bool:
         return True
     if weight.shape[-1] % 2 and recipe.bits == 4:
         return False
-    return not whole_blocks or container.holds(_layout(weight, recipe))
+    return not whole_blocks or container.holds(layout(weight, recipe))
 
 
 def settings(
-    weights: Sequence[Weight], floats: Collection[str], recipe: _selection.Recipe
+    weights: Sequence[Weight],
+    floats: Collection[str],
+    recipe: _selection.Recipe,
+    aliases: Callable[[str], Collection[str]],
 ) -> dict[str, Any]:
-    """Each layer in floats is named by a short ending, as loaders may rename a name's start."""
-    layers = {
-        key.removesuffix(".weight"): _layout(weight, recipe)
-        for weight in weights
-        for key in weight.keys
+    """Layers are named by short endings, as loaders may rename a name's start.
+
+    `aliases` gives a stored weight's layer under each of its names.
+    """
+    members: dict[container.Kind, list[str]] = collections.defaultdict(list)
+    for weight in weights:
+        for key in weight.keys:
+            members[container.kind_of(layout(weight, recipe))] += aliases(key)
+    endings = {
+        kind: {e for name in names for e in _endings(name)} for kind, names in members.items()
     }
-    taken = {ending for layer in layers for ending in _endings(layer)}
-    keeps_experts = not any(".experts." in layer for layer in layers)
+    taken = set().union(*endings.values())
     ignore = {"lm_head"} - taken  # which may be tied, and so absent
-    for layer in floats:
-        if ".experts." in layer and keeps_experts:
-            ignore.add(r"re:.*\.experts\..*")
-            continue
-        ending = next((ending for ending in _endings(layer) if ending not in taken), layer)
-        ignore.add(layer if ending == layer else rf"re:(.*\.)?{re.escape(ending)}$")
-    return container.settings(layers, sorted(ignore))
+    if not any(".experts." in name for names in members.values() for name in names):
+        experts = [layer for layer in floats if ".experts." in layer]
+        ignore |= {r"re:.*\.experts\..*"} if experts else set()
+        floats = set(floats) - set(experts)
+    ignore |= {_pattern(layer, taken) for layer in floats}
+    targets: dict[container.Kind, list[str]] = {}
+    for kind in sorted(members, key=lambda kind: -len(members[kind])):
+        others = {e for name in floats for e in _endings(name)}
+        others = others.union(*(each for other, each in endings.items() if other != kind))
+        # The commonest scheme is for every linear layer, and each other one names its own.
+        targets[kind] = (
+            sorted({_pattern(n, others) for n in members[kind]}) if targets else ["Linear"]
+        )
+    return container.settings(targets, sorted(ignore))
+
+
+def _pattern(layer: str, taken: Collection[str]) -> str:
+    ending = next((ending for ending in _endings(layer) if ending not in taken), layer)
+    return layer if ending == layer else rf"re:(.*\.)?{re.escape(ending)}$"
 
 
 def _endings(layer: str) -> list[str]:
@@ -75,12 +103,16 @@ def _endings(layer: str) -> list[str]:
     return [".".join(steps[start:]) for start in reversed(range(len(steps)))]
 
 
+def fused_with(name: str) -> list[str]:
+    """The names of the weights that vLLM would join this one with, and its own."""
+    parent, _, last = name.removesuffix(".weight").rpartition(".")
+    return [f"{parent}.{other}.weight" for names in _FUSED if last in names for other in names]
+
+
 def nvfp4(
     weight: Weight, values: Array, options: dict[str, Any], chosen: Mapping[str, Weight]
 ) -> QuantizedTensor:
-    parent, _, last = weight.name.removesuffix(".weight").rpartition(".")
-    names = next((names for names in _FUSED if last in names), ())
-    fused = [chosen[key] for other in names if (key := f"{parent}.{other}.weight") in chosen]
+    fused = [chosen[name] for name in fused_with(weight.name) if name in chosen]
     if len(fused) < 2:
         return codec.quantize(values, "nvfp4", **options)
     # The outer scale follows from the largest value, so one more row brings in the others'.

@@ -14,7 +14,7 @@ import numpy as np
 
 from fewbits import _arrays, _selection, _tensor
 from fewbits._arrays import Array, HostArray
-from fewbits._convert import compressed, destination, sizing
+from fewbits._convert import compressed, destination, readers, sizing
 from fewbits._convert.progress import progress_bar, share_bar
 from fewbits._convert.source import Source
 from fewbits._convert.weights import SETTINGS, Survey, Weight
@@ -63,7 +63,9 @@ class Conversion:
         self.kind = self._kind()
         recipe = request.recipe.in_a_mix() if self.kind == "fewbits" else request.recipe
         for weight in list(survey.weights):
-            if not request.size and not compressed.fits(weight, recipe, self.kind != "fewbits"):
+            if self.kind == "compressed-tensors" and survey.architecture.is_in_a_tower(weight.name):
+                survey.keep(weight, compressed.TOWERS)
+            elif not request.size and not compressed.fits(weight, recipe, self.kind != "fewbits"):
                 survey.keep(weight, compressed.RAGGED)
         self.weights, self.kept = survey.weights, survey.kept
         if not self.weights:
@@ -80,12 +82,17 @@ class Conversion:
         recipe, weights = self._request.recipe, self._survey.weights
         if self._source.config is None:
             return "tensors"
+        is_diffusers = "diffusers" in self._survey.architecture.types
         if not self._request.size and not any(weight.is_vocabulary for weight in weights):
             if recipe.is_bitsandbytes and all(len(weight.shape) == 2 for weight in weights):
                 return "bitsandbytes"
-            if recipe.format in compressed.FORMATS and all(map(compressed.has_matrices, weights)):
+            if (
+                not is_diffusers
+                and compressed.holds(recipe)
+                and all(map(compressed.has_matrices, weights))
+            ):
                 return "compressed-tensors"
-        if "diffusers" in self._survey.architecture.types:
+        if is_diffusers:
             raise ValueError(
                 "only fewbits.hf could load that result, and it serves no diffusers model: use "
                 "nf4, fp4 or int8, without --size or --embeddings"
@@ -109,6 +116,10 @@ class Conversion:
         room = request.size - self._kept_bytes
         with share_bar("Planning") as bar:
             return sizing.plan(self.weights, room, self._recipe.method, measured, bar.update)
+
+    def objections(self) -> dict[str, str | None]:
+        """Of the programs that take compressed-tensors: why each could not load this one."""
+        return readers.objections(self._survey, self._recipe)
 
     def nbytes_of(self, weight: Weight) -> int:
         blank = sizing.blank(weight, self.recipes[weight.name])
@@ -189,11 +200,12 @@ class Conversion:
         return list(filter(None, found))
 
     def _settings(self, config: dict[str, Any]) -> dict[str, Any]:
-        entries = self._source.tensors.entries
+        entries, aliases = self._source.tensors.entries, self._survey.aliases
         matrices = (n for n in self.kept if n.endswith(".weight") and len(entries[n].shape) == 2)
-        floats = [name.removesuffix(".weight") for name in matrices]
+        floats = {layer for name in matrices for layer in aliases(name)}
+        floats |= self._survey.linear_layers - {n for w in self.weights for n in aliases(w.keys[0])}
         if self.kind == "compressed-tensors":
-            return compressed.settings(self.weights, floats, self._recipe)
+            return compressed.settings(self.weights, floats, self._recipe, aliases)
         if self.kind == "fewbits":
             usual = collections.Counter(self.recipes.values()).most_common(1)[0][0]
             layers = {n: r.to_choices() for n, r in self.recipes.items() if r != usual}
@@ -207,7 +219,7 @@ class Conversion:
         dtype = config.get("dtype") or config.get("torch_dtype")
         if dtype not in FLOAT_NAMES:
             dtype = self.weights[0].dtype.name
-        quantized = [name.removesuffix(".weight") for name in self._by_name]
+        quantized = [layer for name in self._by_name for layer in aliases(name)]
         return self._recipe.to_settings(str(dtype), _selection.exemptions(floats, quantized))
 
 

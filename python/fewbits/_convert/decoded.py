@@ -90,7 +90,7 @@ class Decoded(Checkpoint):
         elif (entry := model.checkpoint.entries[first]).dtype in ("F32", "F16", "BF16"):
             dtype = "float32" if model.is_recomputed(name) else DTYPE_NAMES[entry.dtype]
         else:
-            return entry
+            return entry._replace(shape=shape)
         dtype = self._dtype or dtype
         return Entry(
             self.path, _FILE_DTYPES[dtype], shape, 0, math.prod(shape) * named(dtype).itemsize

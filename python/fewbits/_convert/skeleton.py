@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -47,7 +47,24 @@ class Skeleton:
             return "weights that transformers rearranges as it loads"
         if not is_vocabulary and not _selection.is_linear(self._module_of(name)):
             return "matrices that are not a linear layer's"
+        listings = self.model._keep_in_fp32_modules, self.model._keep_in_fp32_modules_strict
+        if any(_selection.matches(name, each) for listed in listings for each in listed or ()):
+            return "layers that transformers needs as floats"
         return None
+
+    def starts_without(self, keys: Iterable[str]) -> bool:
+        """Whether the model can be initialized while these layers have no `weight`."""
+        model = copy.deepcopy(self.model)
+        for name in {self._targets[key] for key in keys} & self._parameters.keys():
+            if name.endswith(".weight"):
+                del model.get_submodule(name.removesuffix(".weight")).weight
+        for module in model.modules():
+            module._is_hf_initialized = False
+        try:
+            model.initialize_weights()
+        except AttributeError:
+            return False
+        return True
 
     def _module_of(self, name: str) -> Any:
         return self.model.get_submodule(name.rpartition(".")[0])

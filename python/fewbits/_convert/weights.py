@@ -80,6 +80,17 @@ class Survey:
         self.weights.remove(weight)
         self.kept |= dict.fromkeys(weight.keys, reason)
 
+    def aliases(self, key: str) -> set[str]:
+        """A stored weight's layer, and transformers' name for it if that is a layer too."""
+        name = self.known.name_of(key) if self.known else key
+        return {each.removesuffix(".weight") for each in (key, name) if each.endswith(".weight")}
+
+    @property
+    def linear_layers(self) -> set[str]:
+        """Those of transformers' model, if it is known."""
+        modules = self.known.model.named_modules() if self.known else ()
+        return {path for path, module in modules if _selection.is_linear(module)}
+
     @functools.cached_property
     def skeleton(self) -> Skeleton:
         """For work that cannot do without it."""

@@ -117,6 +117,7 @@ def _text_config(config: Mapping[str, Any], is_tied: bool) -> Mapping[str, Any]:
         if isinstance(rope := text.get(key), Mapping):
             kept = {name: value for name, value in rope.items() if not name.startswith("mrope")}
             text[key] = {name: "default" if v == "mrope" else v for name, v in kept.items()}
+    text |= {"norm_topk_prob": True} if kind == "qwen3_vl_moe" else {}
     for key in ("architectures", "vision_config"):
         text.pop(key, None)
     return text | {"tie_word_embeddings": is_tied}

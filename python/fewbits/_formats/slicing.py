@@ -6,6 +6,7 @@ as bitsandbytes' are become float32 instead, since an offset belongs to a whole 
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -123,9 +124,9 @@ def _alike(weights: list[Stored]) -> list[Stored]:
         heights = [layout.spec.block_rows for layout in layouts]
         height = math.gcd(*heights, *(layout.rows for layout in layouts[:-1]))
         weights = [_with_block_rows(w, height) for w in weights]
-    first = vars(weights[0].layout.spec)
-    for weight in weights:
-        for field, value in vars(weight.layout.spec).items():
+    first = dataclasses.asdict(weights[0].layout.spec)
+    for spec in dict.fromkeys(weight.layout.spec for weight in weights):
+        for field, value in dataclasses.asdict(spec).items():
             if value != first[field]:
                 raise ValueError(
                     f"concatenate: the tensors must have one format, but the {field} of one is "

@@ -128,13 +128,22 @@ def model(original: Original, cls: Any, name: Any, *arguments: Any, **given: Any
     if not isinstance(said, str) or said not in AUTO_QUANTIZER_MAPPING:
         return ours()
     if method in (*published.METHODS, *published.OWN_METHODS):
-        return _or_transformers(ours, theirs, is_gguf)
+        whole = functools.partial(_wholly, theirs, bool(given.get("output_loading_info")))
+        return _or_transformers(ours, whole, is_gguf)
     try:
         return theirs()
     except ImportError as error:
         advice = f"It reads bitsandbytes, {', '.join(published.METHODS)}: use one of those"
         refusal = unserved(f"the quant_method {method!r}, which {name} has", advice)
         raise FormatError(f"{refusal}. Or let transformers load it: {error}") from error
+
+
+def _wholly(load: Callable[..., Any], with_info: bool) -> Any:
+    """transformers only logs it when it has understood too little of a checkpoint."""
+    loaded, info = load(output_loading_info=True)
+    if info["missing_keys"] and info["unexpected_keys"]:
+        raise FormatError(f"it would give {min(info['missing_keys'])!r} random values")
+    return (loaded, info) if with_info else loaded
 
 
 def resolved(name: Any, given: Mapping[str, Any]) -> tuple[Any, Any, Any, Any]:

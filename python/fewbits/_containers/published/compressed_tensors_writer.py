@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import collections
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -20,6 +19,8 @@ _PACKINGS = {
     "nvfp4": "nvfp4-pack-quantized",
 }
 FORMATS = tuple(_PACKINGS)
+
+Kind = tuple[str, int, bool]  # a format, its blocksize and whether it has zero points
 
 
 def holds(layout: Layout) -> bool:
@@ -61,18 +62,16 @@ def _words(rows: HostArray) -> HostArray:
     return np.ascontiguousarray(padded).view("<i4")
 
 
-def settings(layouts: Mapping[str, Layout], ignore: Sequence[str]) -> dict[str, Any]:
-    """The quantization_config of layers with these names, and of linear ones kept as floats.
+def kind_of(layout: Layout) -> Kind:
+    return layout.format, layout.spec.blocksize, layout.spec.zero_points
 
-    The commonest scheme is for every linear layer, and each other one names its own.
-    """
-    members = collections.defaultdict(list)
-    for layer, layout in layouts.items():
-        members[layout.format, layout.spec.blocksize, layout.spec.zero_points].append(layer)
+
+def settings(targets: Mapping[Kind, Sequence[str]], ignore: Sequence[str]) -> dict[str, Any]:
+    """The quantization_config with those layers in each scheme, and those kept as floats."""
     groups: dict[str, Any] = {}
-    for kind in sorted(members, key=lambda kind: -len(members[kind])):
+    for kind, layers in targets.items():
         groups[f"group_{len(groups)}"] = {
-            "targets": members[kind] if groups else ["Linear"],
+            "targets": list(layers),
             "format": _PACKINGS[kind[0]],
             "weights": _scheme(*kind),
             "input_activations": None,
