@@ -48,6 +48,7 @@ def _extend(peft: ModuleType) -> None:
         "prepare_model_for_kbit_training": _prepare,
         "get_peft_model_state_dict": _saved,
         "set_peft_model_state_dict": _load,
+        "tuners.tuners_utils.BaseTuner.__init__": _start,
         "tuners.tuners_utils.BaseTuner.inject_adapter": _inject,
         "tuners.tuners_utils.BaseTuner._unload_and_optionally_merge": _merging.unload,
         "tuners.lora.layer.LoraLayer.update_layer": _initialize,
@@ -69,17 +70,30 @@ def _prepare(prepare: Any, model: Any, *arguments: Any, **options: Any) -> Any:
         del model.is_loaded_in_4bit
 
 
+def _start(
+    init: Any, tuner: Any, model: nn.Module, peft_config: Any, *rest: Any, **named: Any
+) -> None:
+    """Some methods read the weights before they inject anything."""
+    for config in peft_config.values() if isinstance(peft_config, dict) else [peft_config]:
+        _wrap_raw_codes(model, config)
+    init(tuner, model, peft_config, *rest, **named)
+
+
 def _inject(
-    inject: Any, tuner: Any, model: nn.Module, name: str, *rest: Any, **options: Any
+    inject: Any, tuner: Any, model: nn.Module, adapter_name: str, *rest: Any, **named: Any
 ) -> Any:
-    config, dtype = tuner.peft_config[name], _marks.float_dtype(model)
+    _wrap_raw_codes(model, tuner.peft_config[adapter_name])
+    result = inject(tuner, model, adapter_name, *rest, **named)
+    _merging.extend(model)
+    return result
+
+
+def _wrap_raw_codes(model: nn.Module, config: Any) -> None:
+    dtype = _marks.float_dtype(model)
     theirs = {m.base_layer for m in model.modules() if _merging.is_for_bitsandbytes(m)}
     for module in list(model.modules()):
         if module not in theirs and not _may_stay_raw(module, config):
             _surgery.make_native(module, dtype)
-    result = inject(tuner, model, name, *rest, **options)
-    _merging.extend(model)
-    return result
 
 
 def _may_stay_raw(module: nn.Module, config: Any) -> bool:
@@ -143,12 +157,12 @@ def _requantize(layer: Any, values: torch.Tensor) -> None:
 
 
 @contextlib.contextmanager
-def _activate(activate: Any, wrapper: Any, names: list[str]) -> Iterator[None]:
+def _activate(activate: Any, wrapper: Any, active_adapters: list[str]) -> Iterator[None]:
     """Leaves an adapter on experts as two factors, so that they still run from their codes."""
     module, count = wrapper.get_base_layer(), wrapper.num_experts
     is_stack = type(module._parameters.get(wrapper.parameter_name)) is QuantizedWeight
     if not is_stack or count == 1 or not _experts.runs_packed(module):
-        with activate(wrapper, names):
+        with activate(wrapper, active_adapters):
             yield
         return
     adapters = [
@@ -157,7 +171,7 @@ def _activate(activate: Any, wrapper: Any, names: list[str]) -> Iterator[None]:
             wrapper.lora_B[name].weight.unflatten(1, (-1, count)),
             wrapper.scaling[name],
         )
-        for name in names
+        for name in active_adapters
         if name in wrapper.lora_A
     ]
     with _experts.adapted(wrapper.parameter_name, adapters):
