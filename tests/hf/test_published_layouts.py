@@ -60,6 +60,7 @@ def check(hf, transformers, error, tmp_path):
         *(("gpt_oss", case) for case in ("modelopt-nvfp4", "fp8-block", "nf4")),
         *(("qwen3_moe", case) for case in ("nf4", "llm-int8", "mixed")),
         ("gemma4_text", "awq"),
+        ("llama4_text", "ct-4"),
     ],
 )
 def test_experts_stored_one_by_one(kind, case, check, torch_device):

@@ -8,6 +8,8 @@ import fewbits as fb
 import published_models as pm
 import pytest
 import tiny_architectures as tiny
+from children import run
+from fewbits._cli import main
 from fewbits._containers import keys
 
 
@@ -101,3 +103,36 @@ def test_weights_that_were_not_fetched_are_not_called_pickles(hf, publish, tmp_p
     shutil.copy(publish("awq")[0] / "config.json", repository / "snapshots" / commit)
     with pytest.raises(OSError, match="couldn't connect"):
         hf.from_pretrained("some/model", cache_dir=tmp_path, local_files_only=True)
+
+
+PROGRAM = """
+import sys, torch, transformers
+for name in sys.argv[1:]:
+    model = transformers.AutoModelForCausalLM.from_pretrained(name)
+    torch.save(model(torch.arange(5, 17)[None]).logits.detach(), f"{name}.pt")
+"""
+
+
+def test_floats_stay_floats_and_own_checkpoints_load_under_run(hf, torch, error, tmp_path):
+    """transformers renames Gemma 3's layers, so the list of skipped ones misses them."""
+    expected = {}
+    for format, settings in (("nf4", {"load_in_4bit": True}), ("int8", {"load_in_8bit": True})):
+        model, pack, tensors = tiny.make("gemma3"), tiny.packing(tiny.as_bitsandbytes(format)), {}
+        for key, value in model.state_dict().items():
+            key = key.removeprefix("model.").replace("language_model.", "language_model.model.")
+            is_packed = key.startswith("language_model.model.layers.0.mlp")
+            tensors |= pack(key[:-7], value) if is_packed else {key: value}
+        skipped = ["lm_head", "vision_tower", "language_model.model.layers.1"]
+        settings |= {"quant_method": "bitsandbytes", "llm_int8_skip_modules": skipped}
+        loaded = hf.from_pretrained(tiny.save(tmp_path / format, model, tensors, settings))
+        assert len(keys.quantized_names(loaded.state_dict())) == 3
+        expected[format] = tiny.logits(loaded)
+        assert error(expected[format], tiny.logits(model)) < (1e-4 if format == "nf4" else 0.02)
+    tiny.make("llama").save_pretrained(tmp_path / "floats")
+    assert main(["quantize", str(tmp_path / "floats"), str(tmp_path / "own"), "--embeddings"]) == 0
+    expected["own"] = tiny.logits(hf.from_pretrained(tmp_path / "own"))
+    (tmp_path / "program.py").write_text(PROGRAM)
+    done = run("-m", "fewbits", "run", "program.py", *expected, folder=tmp_path)
+    assert done.returncode == 0, done.stderr
+    for name, logits in expected.items():
+        assert error(torch.load(tmp_path / f"{name}.pt"), logits) < 1e-4, name

@@ -107,7 +107,7 @@ class Decoded(Checkpoint):
             return True
         settings = models.settings_of(model.config, None) or {}
         if "llama4" in str((model.config or {}).get("model_type")):
-            return "source" in settings
+            return "transposed" in settings
         is_mixed = settings.get("version") == _selection.MIXED_VERSION
         return (
             is_mixed or "source" in settings or not bitsandbytes.holds(model.recipes[name].layout)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 from typing import Any
 
 from fewbits import _patches
@@ -9,9 +10,19 @@ from fewbits import _patches
 
 def install() -> None:
     _patches.patch("transformers.quantizers.base", "HfQuantizer.postprocess_model", _postprocess)
+    # No other package can load fewbits' own checkpoints.
+    _patches.patch(
+        "transformers.quantizers.auto", "AutoHfQuantizer.supports_quant_method", _supports
+    )
     # These may import bitsandbytes, and so fewbits.torch, which extends them.
     for name in ("accelerate.hooks", "peft", "transformers.modeling_utils"):
         _patches.watch(name)
+
+
+def _supports(supports: Any, settings: Any) -> Any:
+    if isinstance(settings, dict) and settings.get("quant_method") == "fewbits":
+        importlib.import_module("fewbits.hf")  # which registers the method
+    return supports(settings)
 
 
 def _postprocess(postprocess: Any, self: Any, model: Any, **options: Any) -> Any:
@@ -19,5 +30,22 @@ def _postprocess(postprocess: Any, self: Any, model: Any, **options: Any) -> Any
     if self.quantization_config.quant_method == "bitsandbytes":
         from fewbits.hf._optimize import optimize_by_default
 
+        if self.pre_quantized:
+            _keep_floats(model)
         optimize_by_default(model)
     return result
+
+
+def _keep_floats(model: Any) -> None:
+    """A list of skipped layers misses those that transformers renames, which are stored as floats."""
+    from torch import nn
+
+    from fewbits.torch import Linear4bit, Linear8bitLt, _surgery
+
+    for layer in model.modules():
+        is_plain = (
+            isinstance(layer, (Linear4bit, Linear8bitLt)) and type(layer.weight) is nn.Parameter
+        )
+        if is_plain and layer.weight.is_floating_point() and not layer.weight.is_meta:
+            _surgery.decode(layer, None)
+            _surgery.restore_class(layer)

@@ -52,6 +52,7 @@ class FewbitsConfig(QuantizationConfigMixin):
     _source: str | None = None  # that tool's quant_method
     _bits = 0.0  # of a weight in memory, on average
     _scaled: Sequence[str] = ()  # the weights whose inputs are scaled first
+    _transposed: Sequence[str] = ()  # the stacks whose codes lie otherwise than their floats
     _was_mixed = False  # when it was saved, as all that the command writes for fewbits.hf is
     _reader: Any = None  # only while it loads from that tool's checkpoint
 
@@ -132,6 +133,7 @@ class FewbitsConfig(QuantizationConfigMixin):
         else:
             saved |= {"version": PACKED_VERSION, "source": self._source, "bits": self._bits}
             saved |= {"scaled": list(self._scaled)} if self._scaled else {}
+            saved |= {"transposed": list(self._transposed)} if self._transposed else {}
         return saved if self._weights is None else saved | {"weights": list(self._weights)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -161,7 +163,7 @@ class FewbitsConfig(QuantizationConfigMixin):
             config = cls(**{name: fields[name] for name in _OPTIONS if name in fields})
             if version == MIXED_VERSION and not config._is_mixed:
                 config._was_mixed = True
-        for name in ("weights", "exemptions", "scaled"):
+        for name in ("weights", "exemptions", "scaled", "transposed"):
             if fields.get(name) is not None:
                 setattr(config, f"_{name}", _strings(f"quantization_config: {name}", fields[name]))
         config._storage = str(fields.get("storage", config._storage))

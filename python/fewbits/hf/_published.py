@@ -40,6 +40,7 @@ class Reader:
         self.state_dict: dict[str, Any] = {}
         self._experts: dict[str, list[list[str]]] = {}  # the stored weights of each slot
         self.scaled: list[str] = []  # the slots whose inputs are scaled first
+        self.transposed: list[str] = []  # the stacks that their modules do not declare to be so
         self._stacks: set[str] = set()
 
     def __deepcopy__(self, memo: object) -> Reader:
@@ -68,6 +69,10 @@ class Reader:
             is_packed = bool(names) and all(map(source.is_packed, names))
             if is_wanted and is_packed and origin.only_joins(len(source.shape_of(names[0]))):
                 slot = slots[target] = Slot(model, target)
+                is_regrouped = source.has_inputs_first and source.is_regrouped(names[0])
+                if is_regrouped and not slot.is_transposed:
+                    slot.transpose()
+                    self.transposed.append(target)
                 self._experts[target] = self._grouped(slot, *origin)
                 self._stacks |= {target} if len(slot.shape) == 3 else set()
                 self.state_dict[target] = torch.empty(0, 0, 0, device="cpu")

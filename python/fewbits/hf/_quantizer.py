@@ -78,6 +78,10 @@ class Quantizer(HfQuantizer):
         config._weights = _weights.record(model, self.slots, candidates)
         if self.reader is not None:
             config._scaled = _weights.record(model, self.reader.scaled, candidates)
+            config._transposed = _weights.record(model, self.reader.transposed, candidates)
+        else:
+            for name in _weights.named_in(model, config._transposed, self.slots):
+                self.slots[name].transpose()
         # Until the weight has come, and takes them in.
         for name in _weights.named_in(model, config._scaled, self.slots):
             factors = torch.empty(self.slots[name].shape[-1], dtype=torch.float32, device="meta")

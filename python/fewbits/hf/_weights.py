@@ -35,6 +35,10 @@ class Slot:
         self.shape, self.dtype = tuple(self.orient(floats).shape), floats.dtype
         self.filled = False
 
+    def transpose(self) -> None:
+        """For experts with code of their own, which has their inputs first."""
+        self.is_transposed, self.shape = True, (self.shape[0], self.shape[2], self.shape[1])
+
     def orient(self, values: Tensor) -> Tensor:
         """A checkpoint's floats as they are to be quantized."""
         return values.mT if self.is_transposed else values
