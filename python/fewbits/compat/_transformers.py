@@ -37,7 +37,7 @@ def _postprocess(postprocess: Any, self: Any, model: Any, **options: Any) -> Any
 
 
 def _keep_floats(model: Any) -> None:
-    """A list of skipped layers misses those that transformers renames, which are stored as floats."""
+    """A list of skipped layers misses those that transformers renames as it loads."""
     from torch import nn
 
     from fewbits.torch import Linear4bit, Linear8bitLt, _surgery
