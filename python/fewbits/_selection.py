@@ -17,7 +17,7 @@ from typing import Any
 
 from fewbits import _direct_reads
 from fewbits._files.reader import Entry
-from fewbits._formats.catalog import CATALOG
+from fewbits._formats.catalog import CATALOG, GGUF_BITS
 from fewbits._formats.layout import BLOCK_STEP, FORMATS, FOUR_BIT, default_blocksize
 
 MODEL_FORMATS = tuple(format for format in FORMATS if format != "dynamic8")  # of quantize_model
@@ -84,6 +84,11 @@ class Recipe:
     @property
     def bits(self) -> int:
         return CATALOG[self.format].bits
+
+    @property
+    def is_fitted(self) -> bool:
+        """Whether calibration chooses its codes. In 8 bits there is too little to gain."""
+        return GGUF_BITS.get(self.format, [self.bits])[0] < 8
 
     def in_a_mix(self) -> Recipe:
         """For a model that is not bitsandbytes'. It has no LLM.int8, and searches where it can."""

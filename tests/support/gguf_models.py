@@ -150,7 +150,8 @@ def model(name, **changes):
         if not tensor.is_floating_point():
             continue
         if tensor.ndim == 1 or key.endswith("bias"):
-            values = tensor.numpy().round() + rng.integers(-32, 33, tensor.shape) / 128
+            usual = 0 if key.endswith("A_log") else tensor.numpy().round()  # which starts at random
+            values = usual + rng.integers(-32, 33, tensor.shape) / 128
         else:
             places = np.indices(tensor.shape[-2:]).sum(0)
             sizes = np.where(places % 8, rng.integers(64, size=tensor.shape), 127)

@@ -35,7 +35,7 @@ class Target(NamedTuple):
     parameter: str  # the model's name for it
     is_flipped: bool  # it is quantized as the parameter's transpose
     dtype: torch.dtype  # that it is quantized from
-    is_fitted: bool  # it has 4 bits. In 8 there is too little to gain
+    is_fitted: bool  # it has fewer than 8 bits. In 8 there is too little to gain
     encode: Callable[[Tensor, Tensor | None], QuantizedTensor]  # of values and any importance
 
 

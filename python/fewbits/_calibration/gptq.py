@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from fewbits import _tensor
+from fewbits._formats.catalog import codes_of
 from fewbits._ops import codec
 from fewbits._tensor import QuantizedTensor
 
@@ -71,15 +72,17 @@ def rounded(
     feedback_of: Callable[[slice], Feedback],
     inputs_first: bool = False,
 ) -> QuantizedTensor:
-    """`q`, which holds `values` in 4 bits, with better codes.
+    """`q`, which holds `values` in 4 bits or one of GGUF's types, with better codes.
 
     Args:
         values: A matrix (N, K) or a stack (E, N, K). With `inputs_first`, a stack (E, K, N).
         feedback_of: For a range of a stack's matrices. A lone matrix has one for all its rows.
     """
     spec, is_stack = q._layout.spec, values.ndim == 3
-    levels, code_of_rank = torch.tensor(spec.levels, device=values.device).sort(stable=True)
-    top, zero = (_filled(q, spec.levels.index(level)) for level in (max(spec.levels), 0))
+    code_of = {level: code % 256 for level, code in sorted(codes_of(spec).items())}
+    levels = torch.tensor([*code_of], dtype=torch.float32, device=values.device)
+    code_of_rank = torch.tensor([*code_of.values()], device=values.device)
+    top, zero = (_filled(q, code_of.get(level, 0)) for level in (max(code_of), 0))
     codes = torch.empty_like(values, dtype=torch.uint8, memory_format=torch.contiguous_format)
     width = values.shape[1 if inputs_first else -1]
     step = max(_CHUNK // max(values[0].numel(), is_stack * width**2), 1)
@@ -93,11 +96,15 @@ def rounded(
         at = torch.arange(len(order), device=order.device)[:, None], order
         aims = columns(values[part])[at].float().contiguous()
         scales = columns(codec.dequantize(top[part], dtype=torch.float32))[at].contiguous()
-        if spec.zero_points:
+        if spec.zero_points or spec.mins:
             offsets = columns(codec.dequantize(zero[part], dtype=torch.float32))[at]
             aims, scales = aims.sub_(offsets), scales.sub_(offsets)
         ranks = _round(aims, scales.div_(levels[-1]), carry, levels)
         columns(codes[part])[at] = code_of_rank.to(torch.uint8)[ranks.int()]
+    if spec.permuted:
+        codes = codes[:, q._parts["positions"].argsort()].contiguous()
+    if spec.bits == 8:
+        return _with_codes(q, codes.view(q._parts["codes"].dtype))
     codes = codes.view(-1)
     if len(codes) % 2:
         codes = torch.cat([codes, q._parts["codes"].view(-1)[-1:] & 15])
@@ -111,7 +118,10 @@ def _with_codes(q: QuantizedTensor, codes: Tensor) -> QuantizedTensor:
 
 def _filled(q: QuantizedTensor, code: int) -> QuantizedTensor:
     """Decoding it shows each element's scale, as stored."""
-    return _with_codes(q, torch.full_like(q._parts["codes"], code << 4 | code))
+    return _with_codes(
+        q,
+        torch.full_like(q._parts["codes"], code << 4 | code if q._layout.spec.bits == 4 else code),
+    )
 
 
 def _round(columns: Tensor, scales: Tensor, carry: Tensor, levels: Tensor) -> Tensor:

@@ -42,7 +42,7 @@ def windows(model: Any, tokenizer: Any, texts: Sequence[str]) -> Samples:
     if sum(map(len, texts)) > _MAX_CHARACTERS:
         excerpts = [text[i : i + _EXCERPT] for text in texts for i in range(0, len(text), _EXCERPT)]
         texts = thinned(excerpts, _MAX_CHARACTERS)
-    before, after = _special_tokens(tokenizer)
+    before, after = special_tokens(tokenizer)
     step = max(length - len(before) - len(after), 1)
     found = [
         [*before, *ids[first : first + step], *after]
@@ -58,7 +58,7 @@ def windows(model: Any, tokenizer: Any, texts: Sequence[str]) -> Samples:
     return picked
 
 
-def _special_tokens(tokenizer: Any) -> tuple[list[int], list[int]]:
+def special_tokens(tokenizer: Any) -> tuple[list[int], list[int]]:
     """Those that it puts before a text, and after it."""
     whole, bare = (tokenizer("a", add_special_tokens=each)["input_ids"] for each in (True, False))
     start = next((i for i in range(len(whole)) if whole[i : i + len(bare)] == bare), 0)

@@ -1,7 +1,7 @@
 """Quantize a model's linear layers, or make the best model that fits a size.
 
 The result is a checkpoint of bitsandbytes, of compressed-tensors or of fewbits.hf, whichever can
-hold it. The last line printed says what loads it.
+hold it, or a GGUF file if DST ends in .gguf. The last line printed says what loads it.
 """
 
 from __future__ import annotations
@@ -15,13 +15,13 @@ import sys
 from pathlib import Path
 
 from fewbits import _selection
-from fewbits._cli import _paths
+from fewbits._cli import _gguf, _paths
 from fewbits._cli._sizes import parsed, size
-from fewbits._convert import decoded
-from fewbits._convert.conversion import Conversion, Outcome, Request
+from fewbits._convert import decoded, destination
+from fewbits._convert.conversion import LEFT_OUT, Conversion, Outcome, Request
 from fewbits._convert.source import Source
 from fewbits._errors import printable
-from fewbits._formats.layout import FORMATS, check_options
+from fewbits._formats.layout import FORMATS, GGUF_FORMATS, check_options
 
 _WORST_SHOWN = 5
 _NAMES_SHOWN = 6
@@ -30,6 +30,7 @@ _READERS = {
     "diffusers": "a bitsandbytes checkpoint, for diffusers with bitsandbytes or `fewbits run`",
     "compressed-tensors": "a compressed-tensors checkpoint, for fewbits.hf",
     "fewbits": "a checkpoint that only fewbits.hf can load: import that before from_pretrained",
+    "gguf": "a GGUF file, for llama.cpp, Ollama and fewbits.hf",
     "tensors": "tensors without a config, for fewbits.load",
 }
 
@@ -43,7 +44,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "implies --embeddings and --experts",
     )
     parser.add_argument("--dry-run", action="store_true", help="print the plan and write nothing")
-    parser.add_argument("--format", choices=FORMATS, help="default: nf4")
+    parser.add_argument(
+        "--format", choices=FORMATS + GGUF_FORMATS, help="default: nf4, or q4_k in a GGUF file"
+    )
     parser.add_argument("--blocksize", type=int, help="how many weights share a scale")
     parser.add_argument("--zero-points", action="store_true", help="make int4 asymmetric")
     parser.add_argument("--nested", action="store_true", help="quantize the scales too")
@@ -54,7 +57,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--method",
         choices=("absmax", "search"),
-        help="absmax (the default) gives bitsandbytes' bytes; search gives lower error",
+        help="absmax gives bitsandbytes' bytes; search gives lower error. Default: absmax, but "
+        "search in a GGUF file",
     )
     parser.add_argument(
         "--calibrate",
@@ -75,8 +79,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> int:
     if options.device != "cpu" and not options.calibrate:
         raise ValueError("--device is only used by --calibrate")
+    is_gguf = destination.is_gguf(options.destination)
     request = Request(
-        _recipe(options),
+        _gguf.recipe(options) if is_gguf else _recipe(options),
         options.skip,
         embeddings=options.embeddings or bool(options.size),
         experts=options.experts or bool(options.size),
@@ -86,10 +91,7 @@ def run(options: argparse.Namespace) -> int:
     )
     source = _paths.source(options)
     source = decoded.as_floats(source) or source
-    conversion = Conversion(source, request)
-    outcome, add_files = None, functools.partial(_paths.add_tokenizer, source, options)
-    if not options.dry_run:
-        outcome = conversion.write(options.destination, options.force, add_files)
+    conversion, outcome = (_gguf.convert if is_gguf else _convert)(source, request, options)
     _report_plan(source, conversion, outcome, options)
     _report_kept(source, conversion.kept)
     if outcome:
@@ -111,11 +113,24 @@ def run(options: argparse.Namespace) -> int:
     return 0
 
 
+def _convert(
+    source: Source, request: Request, options: argparse.Namespace
+) -> tuple[Conversion, Outcome | None]:
+    conversion, add_files = (
+        Conversion(source, request),
+        functools.partial(_paths.add_tokenizer, source, options),
+    )
+    if options.dry_run:
+        return conversion, None
+    return conversion, conversion.write(options.destination, options.force, add_files)
+
+
 def _recipe(options: argparse.Namespace) -> _selection.Recipe:
     for flag in ("format", "blocksize", "nested", "zero_points") if options.size else ():
         if getattr(options, flag) not in (None, False):
             raise ValueError(f"--size chooses the formats: leave --{flag.replace('_', '-')} out")
-    format = options.format or "nf4"
+    if (format := options.format or "nf4") in GGUF_FORMATS:
+        raise ValueError(f"--format {format} is for a GGUF file, so DST must end in .gguf")
     method = options.method or ("search" if options.calibrate or options.size else "absmax")
     if options.calibrate and method != "search":
         raise ValueError("--calibrate searches, so it rules out --method absmax")
@@ -137,8 +152,7 @@ def _report_plan(
     """A dry run names every weight."""
     recipes, is_listed = conversion.recipes, options.dry_run or options.size
     sizes = {w.name: conversion.nbytes_of(w) for w in conversion.weights} if is_listed else {}
-    kept = sum(source.tensors.entries[name].nbytes for name in conversion.kept)
-    nbytes = outcome.nbytes if outcome else kept + sum(sizes.values())
+    nbytes = outcome.nbytes if outcome else conversion.kept_bytes + sum(sizes.values())
     before = source.original.nbytes
     formats = " and ".join(sorted({recipe.format for recipe in recipes.values()}))
     print(
@@ -164,6 +178,8 @@ def _report_kept(source: Source, kept: dict[str, str]) -> None:
     by_reason = collections.defaultdict(list)
     for name, reason in kept.items():
         by_reason[reason].append(name)
+    if left_out := by_reason.pop(LEFT_OUT, None):
+        print(f"Left out, as {LEFT_OUT}: {_some(left_out)}")
     if by_reason:
         print("Kept as they were:")
     for reason, names in by_reason.items():

@@ -27,13 +27,15 @@ from fewbits._tensor import QuantizedTensor
 
 if TYPE_CHECKING:
     from fewbits._calibration.fitting import Subject, Target
+    from fewbits._convert.skeleton import Skeleton
 
 MAX_CALIBRATION_BYTES = 2**30
+LEFT_OUT = "a GGUF file holds only the text model"  # among the reasons in `kept`
 
 _SAMPLED_VALUES = 2**18  # of each weight, for its error
 
 # Whose keys and config the result has. Tensors without a config have the keys of `save`.
-Kind = Literal["bitsandbytes", "compressed-tensors", "fewbits", "tensors"]
+Kind = Literal["bitsandbytes", "compressed-tensors", "fewbits", "gguf", "tensors"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -72,11 +74,11 @@ class Conversion:
             found = "; ".join(sorted(set(self.kept.values()))) or "no tensors"
             raise ValueError(f"the source has no linear weights to quantize, only: {found}")
         self._recipe = recipe
-        self._kept_bytes = sum(source.tensors.entries[name].nbytes for name in self.kept)
+        self.kept_bytes = sum(source.tensors.entries[name].nbytes for name in self.kept)
         self._by_name = {weight.name: weight for weight in self.weights}
         if request.size:
-            least = (min(sizing.choices(w, recipe.method).values()) for w in self.weights)
-            sizing.require_room(request.size, self._kept_bytes + sum(least))
+            least = (min(self._choices(w).values()) for w in self.weights)
+            sizing.require_room(request.size, self.kept_bytes + sum(least))
 
     def _kind(self) -> Kind:
         recipe, weights = self._request.recipe, self._survey.weights
@@ -103,19 +105,30 @@ class Conversion:
     def recipes(self) -> dict[str, Recipe]:
         """Of each weight. For a size, this reads them all and may run the model."""
         request = self._request
+        usual = {weight.name: self._usual(weight) for weight in self.weights}
         if not request.size:
-            return dict.fromkeys(self._by_name, self._recipe)
+            return usual
         measured = {}
         if request.calibration:
             subject = self._subject
             from fewbits._calibration import sensitivity
 
-            targets = self._targets(dict.fromkeys(self._by_name, self._recipe))
+            targets = self._targets(usual)
             with share_bar("Measuring") as bar:
                 measured = sensitivity.measure(subject, targets, bar.update)
-        room = request.size - self._kept_bytes
+        room = request.size - self.kept_bytes
         with share_bar("Planning") as bar:
-            return sizing.plan(self.weights, room, self._recipe.method, measured, bar.update)
+            return sizing.plan(self.weights, room, self._choices, measured, bar.update)
+
+    def _usual(self, weight: Weight) -> Recipe:
+        return self._recipe
+
+    def _choices(self, weight: Weight) -> dict[Recipe, int]:
+        return sizing.choices(weight, self._recipe.method)
+
+    @property
+    def _skeleton(self) -> Skeleton:
+        return self._survey.skeleton
 
     def objections(self) -> dict[str, str | None]:
         """Of the programs that take compressed-tensors: why each could not load this one."""
@@ -189,14 +202,14 @@ class Conversion:
         text = read_text(path, MAX_CALIBRATION_BYTES).strip()
         if not text:
             raise ValueError(f"{path} holds no text to calibrate on")
-        return self._survey.skeleton.subject(text, self._request.device)
+        return self._skeleton.subject(text, self._request.device)
 
     def _targets(self, recipes: Mapping[str, Recipe]) -> list[Target]:
         found = []
         for weight in self.weights:
             recipe = recipes[weight.name]
             encode = functools.partial(self._encode, weight, recipe)
-            found.append(self._survey.skeleton.target(weight, recipe.bits == 4, encode))
+            found.append(self._skeleton.target(weight, recipe.is_fitted, encode))
         return list(filter(None, found))
 
     def _settings(self, config: dict[str, Any]) -> dict[str, Any]:

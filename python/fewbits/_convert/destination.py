@@ -33,6 +33,10 @@ def is_single_file(name: str) -> bool:
     return name.endswith(".safetensors")
 
 
+def is_gguf(name: str) -> bool:
+    return name.lower().endswith(".gguf")
+
+
 class Writer:
     """Holds one shard in memory. A quantized tensor's keys always share a shard."""
 
@@ -102,17 +106,12 @@ def writing(
     other_inputs: Sequence[Path] = (),
 ) -> Iterator[Writer]:
     """The destination gets the tensors added, `config` and the source's other files."""
-    target, single = Path(os.path.realpath(name)), is_single_file(name)
-    if single and source.folder:
+    if (single := is_single_file(name)) and source.folder:
         raise ValueError(f"{source.folder} is a model's folder, so {name} must be a folder too")
-    inputs = [*source.paths(), *other_inputs]
-    for folder in staging.abandoned(target.parent):
-        if not _needed_by(folder, inputs):
-            staging.recover(folder)
-    _check_target(target, inputs, single, replace)
-    companions = source.companions()
-    target.parent.mkdir(parents=True, exist_ok=True)
-    with _exiting_on_signals(), staging.building(target) as new:
+    if is_gguf(name):
+        raise ValueError(f"only `fewbits quantize` writes GGUF files, so {name} must be a folder")
+    inputs, companions = [*source.paths(), *other_inputs], source.companions()
+    with _staged(name, inputs, single, replace) as new:
         writer = Writer(new, float("inf") if single else SHARD_BYTES, source.weights_name)
         for path in companions:
             writer.copy(path)
@@ -120,6 +119,29 @@ def writing(
             writer.write_config(config)
         yield writer
         writer.finish()
+
+
+@contextlib.contextmanager
+def writing_file(
+    name: str, source: Source, replace: bool, other_inputs: Sequence[Path] = ()
+) -> Iterator[Path]:
+    """Where to write a file that holds a whole model. It may lie in the source's folder."""
+    read = [*map(Path, source.tensors.files), *other_inputs]
+    with _staged(name, [*read, *source.companions()], True, replace) as new:
+        yield new / WEIGHTS
+
+
+@contextlib.contextmanager
+def _staged(name: str, inputs: Sequence[Path], single: bool, replace: bool) -> Iterator[Path]:
+    """A folder that becomes the destination or, if `single`, whose file of weights does."""
+    target = Path(os.path.realpath(name))
+    for folder in staging.abandoned(target.parent):
+        if not _needed_by(folder, inputs):
+            staging.recover(folder)
+    _check_target(target, inputs, single, replace)
+    target.parent.mkdir(parents=True, exist_ok=True)
+    with _exiting_on_signals(), staging.building(target) as new:
+        yield new
         for path in (*new.rglob("*"), new):
             staging.sync(path)
         _check_target(target, inputs, single, replace)  # much time may have passed

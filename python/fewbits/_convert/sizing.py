@@ -80,13 +80,13 @@ def choices(weight: Weight, method: str) -> dict[Recipe, int]:
 def plan(
     weights: Sequence[Weight],
     room: int,
-    method: str,
+    choices_of: Callable[[Weight], Mapping[Recipe, int]],
     measured: Mapping[str, Sequence[Sensitivity]],
     advance: Callable[[float], object],
 ) -> dict[str, Recipe]:
     """`room` is at least the sum of the weights' smallest sizes."""
     guesses = _guesses(weights)
-    sizes = {weight.name: choices(weight, method) for weight in weights}
+    sizes = {weight.name: choices_of(weight) for weight in weights}
     costs, ratios = {}, []
     for weight in weights:
         name = weight.name
@@ -131,7 +131,7 @@ def _errors(
     relative = {}
     costs: dict[Recipe, float] = {}
     for recipe in recipes:
-        options, is_fitted = recipe.options(weight.shape[-1]), recipe.bits == 4
+        options, is_fitted = recipe.options(weight.shape[-1]), recipe.is_fitted
         if uses and is_fitted:
             options["importance"] = max(uses, key=lambda use: use.rows.sum()).fitted
         q = codec.quantize(sample, recipe.format, **options)

@@ -124,8 +124,9 @@ class Skeleton:
         library: Any = transformers
         library.utils.logging.disable_progress_bar()  # which would count the stand-ins
         try:
-            folder = self._source.folder
-            tokenizer = library.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+            folder, inner = self._source.folder, self._source.tokenizer
+            load = functools.partial(library.AutoTokenizer.from_pretrained, trust_remote_code=False)
+            tokenizer = inner() if inner else load(folder)
             model = type(self.model).from_pretrained(
                 None, config=self.model.config, state_dict=state, dtype=dtype
             )

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import os
 import re
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from fewbits._errors import FewbitsError
 from fewbits._files import models
@@ -34,6 +36,7 @@ class Source:
         path = Path(name if os.path.lexists(name) else _download(name))
         self.tensors: Checkpoint = models.open_checkpoint(str(path))
         self.folder: Path | None = None
+        self.tokenizer: Callable[[], Any] | None = None  # loads one that is not in the folder
         self.original = self  # what is on disk, where `tensors` are decoded from that
         if path.is_dir():
             self.folder = path

@@ -17,22 +17,23 @@ from fewbits._files.pinned import PinnedFile
 from fewbits._files.safetensors_file import MAX_HEADER_BYTES, Entry
 
 MAGIC = b"GGUF"
+ALIGNMENT = 32  # of tensors, unless the file says otherwise
 MAX_TENSORS = MAX_PAIRS = 2**16  # in a file
 MAX_ITEMS = 2**22  # in all of a file's arrays of strings or of arrays
 MAX_NESTING = 4
 MAX_RANK = 4
 MAX_SHARDS = 1024
 
-_STRING, _ARRAY = 8, 9
-_NUMBERS = {
+STRING, ARRAY = 8, 9
+NUMBERS = {
     kind: struct.Struct(f"<{code}") for kind, code in enumerate("BbHhIif?  Qqd") if code != " "
 }
-_U32, _U64 = _NUMBERS[4], _NUMBERS[10]
+_U32, _U64 = NUMBERS[4], NUMBERS[10]
 _READ_BYTES = 2**20
 
 # By id: the name, and the weights and bytes of a block.
-FLOAT_IDS = {"F32": 0, "F16": 1, "BF16": 30}
-_TENSOR_TYPES = {number: (name, 1, int(name[-2:]) // 8) for name, number in FLOAT_IDS.items()} | {
+_FLOAT_IDS = {"F32": 0, "F16": 1, "BF16": 30}
+TENSOR_TYPES = {number: (name, 1, int(name[-2:]) // 8) for name, number in _FLOAT_IDS.items()} | {
     kind.id: (name, kind.weights, kind.nbytes) for name, kind in TYPES.items()
 }
 _UNSERVED_TYPES = {  # of activations, of other data than weights, or withdrawn
@@ -80,17 +81,17 @@ class _Header:
 
     def value(self, kind: int, depth: int = 0) -> Any:
         """An array of numbers is a NumPy array, and any other a list."""
-        if kind == _STRING:
+        if kind == STRING:
             return self.string()
-        if kind in _NUMBERS:
-            return _NUMBERS[kind].unpack(self.take(_NUMBERS[kind].size))[0]
-        if kind != _ARRAY:
+        if kind in NUMBERS:
+            return NUMBERS[kind].unpack(self.take(NUMBERS[kind].size))[0]
+        if kind != ARRAY:
             raise ValueError(f"a value has the unknown type {kind}")
         if depth == MAX_NESTING:
             raise ValueError(f"its arrays are nested deeper than the limit of {MAX_NESTING}")
         kind, count = self.count(_U32), self.count(_U64)
-        if kind in _NUMBERS:
-            return np.frombuffer(self.take(count * _NUMBERS[kind].size), _NUMBERS[kind].format)
+        if kind in NUMBERS:
+            return np.frombuffer(self.take(count * NUMBERS[kind].size), NUMBERS[kind].format)
         self._items += count
         if self._items > MAX_ITEMS:
             raise ValueError(f"its arrays claim {self._items} items, but the limit is {MAX_ITEMS}")
@@ -143,7 +144,7 @@ def _parse(header: _Header, with_tensors: bool) -> tuple[dict[str, Entry], dict[
             raise ValueError(f"it has the tensor {name!r:.80} twice")
         records[name] = _record(header, f"{name!r:.80}")
 
-    alignment = metadata.get("general.alignment", 32)
+    alignment = metadata.get("general.alignment", ALIGNMENT)
     if type(alignment) is not int or alignment < 1 or alignment & (alignment - 1):
         raise ValueError(f"its alignment is {alignment!r:.40}, which is no power of two")
     base, end = header.at + -header.at % alignment, 0
@@ -162,12 +163,12 @@ def _record(header: _Header, label: str) -> Entry:
     rank = header.count(_U32, f"dimensions for {label}", MAX_RANK)
     shape = tuple(reversed([header.count(_U64) for _ in range(rank)]))
     kind, start = header.count(_U32), header.count(_U64)
-    if kind not in _TENSOR_TYPES:
+    if kind not in TENSOR_TYPES:
         raise unknown(
             f"GGUF's type {_UNSERVED_TYPES.get(kind, 'of that id')} ({kind}), which {label} has",
             f"Use a file of {', '.join(TYPES)} or floats, such as the model's Q4_K_M",
         )
-    name, weights, nbytes = _TENSOR_TYPES[kind]
+    name, weights, nbytes = TENSOR_TYPES[kind]
     if not shape or 0 in shape or shape[-1] % weights:
         raise ValueError(f"{label} has shape {shape}, but its rows must be whole blocks of {name}")
     return Entry(header.file.path, name, shape, start, math.prod(shape) // weights * nbytes)

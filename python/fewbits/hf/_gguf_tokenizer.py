@@ -184,7 +184,7 @@ def _build(
     if fields.flag("normalizer.nfc", words.composed):
         steps.insert(0, normalizers.NFC())
     backend.normalizer = normalizers.Sequence(steps)
-    backend.add_tokens(_added(tokens, kinds, str(metadata.get("general.name")).lower()))
+    backend.add_tokens(_added(tokens, kinds, is_phi3(str(metadata.get("general.name")))))
     for role, default in (("bos", words.starts), ("eos", False)):
         is_added = fields.flag(f"add_{role}_token", default)
         stored[f"add_{role}_token"] = is_added and f"{role}_token" in stored
@@ -224,9 +224,12 @@ def _spaces(backend: Any, is_prefixed: bool, is_legacy: bool) -> list[Any]:
     return [normalizers.Prepend(SPACE)] * is_prefixed + [normalizers.Replace(" ", SPACE)]
 
 
-def _added(tokens: list[str], kinds: list[int], model_name: str) -> list[Any]:
-    """Phi-3's take the spaces after them. No key says so: llama.cpp goes by the model's name."""
-    strips = "phi-3" in model_name or "phi3" in model_name
+def is_phi3(name: str) -> bool:
+    """Its special tokens take the spaces after them. No key says so: llama.cpp goes by the name."""
+    return "phi-3" in name.lower() or "phi3" in name.lower()
+
+
+def _added(tokens: list[str], kinds: list[int], strips: bool) -> list[Any]:
     return [
         AddedToken(
             token,

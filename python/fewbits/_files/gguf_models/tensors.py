@@ -52,7 +52,7 @@ class Place(NamedTuple):
     rows: Order | None = None
     cols: Order | None = None
     values: Values | None = None
-    unit_axis: int | None = None  # which the parameter has, and the tensor lacks
+    unit_axis: int | None = None  # which the parameter has, and the tensor may lack
     is_stack: bool = False  # its rows are its second axis
     is_flipped: bool = False  # as floats, the stack has its inputs first
     by_head: str = ""  # latent attention's: a matrix for each head, as "rows" or as "columns"
