@@ -62,7 +62,7 @@ typedef struct fb_operands {
   void* workspace;
 } fb_operands;
 
-/* One row of the kernel table. Rows see only plans with a non-empty y; the sum may be empty. */
+/* One row of the kernel table. Rows see only plans with a non-empty y; K may be 0. */
 typedef struct fb_kernel {
   const char* name;
   bool (*supports)(const fb_plan* plan);

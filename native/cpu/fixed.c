@@ -1,4 +1,4 @@
-/* linear in 16-bit fixed point. Weights are decoded in registers, and each decode
+/* GEMV: linear in 16-bit fixed point. Weights are decoded in registers, and each decode
  * serves a tile of up to eight rows of x.
  *
  * With the fewest rows, memory is the limit, and a core draws more of it from several places at

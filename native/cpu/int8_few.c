@@ -1,4 +1,4 @@
-/* A few rows of x times int8 weights, in float32. Codes go from memory to registers, where each
+/* GEMV: a few rows times int8 weights, in float32. Codes go from memory to registers, where each
  * conversion serves several rows, and the scale multiplies the finished sum. */
 #include <stdlib.h>
 

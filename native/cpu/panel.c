@@ -1,4 +1,4 @@
-/* Products with many rows of x, for any format and shape. A thread decodes a panel of the weight
+/* GEMM: many rows of x, for any format and shape. A thread decodes a panel of the weight
  * into its second-level cache and runs every tile of x past it, so each weight is decoded once.
  *
  * A chunk of a row has too few scales to pay for a call of their loader, so linear loads them for a

@@ -1,4 +1,4 @@
-/* Float32 products with a few rows of x, for any format and shape. Four rows of the weight at a
+/* GEMV in float32: a few rows of x, for any format and shape. Four rows of the weight at a
  * time are decoded into the first-level cache, and every row of x meets them there. */
 #include <stdlib.h>
 

@@ -1,4 +1,4 @@
-// The second step of a sum that was split through workspace. The order is fixed, so results repeat.
+// Split-K's reduction, of the partial sums in the workspace. The order is fixed, so results repeat.
 #include "gpu/kernels.cuh"
 #include "gpu/overlap.cuh"
 #include "gpu/product.cuh"

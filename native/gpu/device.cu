@@ -31,7 +31,7 @@ fb_status learn(int32_t target) {
   int major, minor, kilohertz, bus_bits;
   FB_TRY(read(major, kAttributeMajor));
   FB_TRY(read(minor, kAttributeMinor));
-  FB_TRY(read(device.processors, kAttributeProcessors));
+  FB_TRY(read(device.processors, kAttributeSmCount));
   FB_TRY(read(device.shared_bytes, kAttributeSharedPerBlock));
   FB_TRY(read(kilohertz, kAttributeMemoryKilohertz));
   FB_TRY(read(bus_bits, kAttributeMemoryBusBits));

@@ -54,8 +54,8 @@ fb_status launch(const fb_context* context, dim3 grid, dim3 block, int shared_by
 }
 
 // Blocks for a kernel that strides over `pieces` of work: enough to fill the GPU, and no more.
-inline unsigned striding_grid(const fb_context* context, int64_t pieces, int blocks_per_processor) {
-  const int64_t resident = int64_t(device_of(context->target).processors) * blocks_per_processor;
+inline unsigned striding_grid(const fb_context* context, int64_t pieces, int blocks_per_sm) {
+  const int64_t resident = int64_t(device_of(context->target).processors) * blocks_per_sm;
   return unsigned(fb_max(1, fb_min(pieces, resident)));
 }
 

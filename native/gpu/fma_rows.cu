@@ -1,5 +1,5 @@
-// `linear` for a few rows in plain float32, for any format, shape and type. A block takes four rows
-// of the weight, which share each load of x, and its threads stride over the sum in pieces of
+// GEMV: `linear` for a few rows in plain float32, for any format, shape and type. A block takes
+// four rows of the weight, which share each load of x, and its threads stride over K in pieces of
 // eight.
 #include "gpu/kernels.cuh"
 #include "gpu/tiling.cuh"

@@ -1,6 +1,6 @@
-// Both products in plain float32, for any format, shape and type. A block decodes 32 steps of the
-// sum for 128 outputs into shared memory while the next are being fetched, and each thread keeps
-// eight outputs of two or eight rows in registers.
+// GEMM: both products in plain float32, for any format, shape and type. A block decodes a tile of
+// the weight, 128 along N by 32 along K, into shared memory while the next are being fetched, and
+// each thread keeps eight outputs of two or eight rows in registers.
 #include "gpu/kernels.cuh"
 #include "gpu/tiling.cuh"
 
@@ -13,7 +13,7 @@ constexpr int kPiecesDeep = kDepth / kPiece;
 constexpr int kPiecesWide = kOutputs / kPiece;
 constexpr int kWeightPieces = kOutputs * kPiecesDeep / kThreads;
 
-// Tiles are [step of the sum][position]. This spreads transposing stores over all the banks.
+// Tiles are [k][position]. This spreads transposing stores over all the banks.
 FB_DEVICE int swizzled(int step, int position) { return position ^ step / kPiece * kPiece; }
 
 template <class R, int kRows>

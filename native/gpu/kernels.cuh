@@ -17,7 +17,7 @@ inline bool is_whole_words(const fb_plan* plan) {
          fb_plan_inputs(plan) % 8 == 0;
 }
 
-// Adds the splits' partial sums in order, and the bias.
+// Split-K's reduction: adds the partial sums in order, and the bias.
 Launcher add_partials;
 
 namespace fma_rows {
@@ -63,7 +63,7 @@ constexpr int kTablesBytes = table_bytes(kGeometry);
 
 namespace mma_rows {
 constexpr int kFewestWarps = 8;
-constexpr int kMostWarps = 16;  // a multiple of the splits, each of which has part of the sum
+constexpr int kMostWarps = 16;  // a multiple of the splits, each of which has part of K
 constexpr int kDepth = 256;
 constexpr int kOutputStep = 16;
 // Pairs of rows of x for which a tile's sums have room: a power of two.
@@ -112,7 +112,7 @@ enum Box {
   kTall,    // for `matmul`: 256 rows by 128 columns, which are outputs
   kWide     // 128 rows by 256 such columns: a lane's scales serve twice the outputs
 };
-constexpr int kSheet = 128;  // outputs
+constexpr int kSheet = 128;  // outputs (N) for which a lane holds one set of accumulators
 constexpr int kTurns = 4;    // in which a warp takes a stage
 __host__ __device__ constexpr bool is_transposed(Box box) { return box == kTall || box == kWide; }
 __host__ __device__ constexpr int box_outputs(Box box) {
@@ -120,13 +120,13 @@ __host__ __device__ constexpr int box_outputs(Box box) {
 }
 // Sets of sums that a lane holds.
 __host__ __device__ constexpr int sheets(Box box) { return box_outputs(box) / kSheet; }
-// Units of the sum in a stage.
+// Units along K in a stage.
 __host__ __device__ constexpr int stage_units(Box box) { return kTurns / sheets(box); }
-// Small tiles wait on decoding rather than on wgmma, so two teams take alternate units of the sum.
+// Small tiles wait on decoding rather than on wgmma, so two teams take alternate units along K.
 __host__ __device__ constexpr int teams(int rows, Box box) {
   return rows * box_outputs(box) <= 64 * kSheet ? 2 : 1;
 }
-// The units in which a sum is shared out: whole stages where that keeps scales aligned.
+// Split-K shares out runs of this many units: whole stages, where that keeps scales aligned.
 constexpr int grain(int64_t inputs, int rows, Box box) {
   if (box == kWide) return teams(rows, box);
   return box != kTall && inputs % (kTurns * kUnit) == 0 ? kTurns : kTurns / 2;
@@ -134,8 +134,8 @@ constexpr int grain(int64_t inputs, int rows, Box box) {
 constexpr int kLargestCluster = 8;
 // Two blocks that share each copy of x take far less from L2, which saves power at its limit.
 __host__ __device__ constexpr bool may_pair(int rows) { return rows == 256; }
-// kFlat4's `linear` has 104 and 208 rows too, a fifth of 512 and of 1024, for weights whose tiles
-// would else leave a third of the SMs idle.
+// Whether the kernel is compiled for a tile of so many rows (M). kFlat4's `linear` has 104 and 208
+// too, which cut 512 and 1024 rows in five, where four tiles would leave a third of the SMs idle.
 constexpr bool has_tile(Geometry geometry, int rows, Box box) {
   if (box == kLong) return rows == 128;
   if (box == kWide) return rows <= 128 && rows != 104;

@@ -35,7 +35,7 @@ namespace fb {
 constexpr int kLanes = 32;
 
 #ifdef FB_HIP
-constexpr auto kAttributeProcessors = hipDeviceAttributeMultiprocessorCount;
+constexpr auto kAttributeSmCount = hipDeviceAttributeMultiprocessorCount;
 constexpr auto kAttributeMajor = hipDeviceAttributeComputeCapabilityMajor;
 constexpr auto kAttributeMinor = hipDeviceAttributeComputeCapabilityMinor;
 constexpr auto kAttributeSharedPerBlock = hipDeviceAttributeMaxSharedMemoryPerBlock;
@@ -68,7 +68,7 @@ FB_DEVICE uint16_t float_to_half(float value) {
   return __half_as_ushort(__float2half_rn(value));
 }
 #else
-constexpr auto kAttributeProcessors = cudaDevAttrMultiProcessorCount;
+constexpr auto kAttributeSmCount = cudaDevAttrMultiProcessorCount;
 constexpr auto kAttributeMajor = cudaDevAttrComputeCapabilityMajor;
 constexpr auto kAttributeMinor = cudaDevAttrComputeCapabilityMinor;
 constexpr auto kAttributeSharedPerBlock = cudaDevAttrMaxSharedMemoryPerBlockOptin;

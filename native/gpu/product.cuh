@@ -1,4 +1,4 @@
-// What every product kernel shares: its arguments, reading x, and its last step.
+// What every product kernel shares: its arguments, reading x, and its epilogue.
 #pragma once
 
 #include "gpu/device.cuh"
@@ -11,7 +11,7 @@ struct Product {
   const void* bias;
   const int32_t* offsets;
   void* y;
-  float* partials;  // (splits, m, outputs), for kernels that split the sum through workspace
+  float* partials;  // (splits, m, outputs), for split-K through workspace
   int64_t m;
   int64_t n;  // weight rows of one expert
   int64_t inputs;
@@ -19,7 +19,7 @@ struct Product {
   int groups;
   fb_dtype dtype;
   fb_dtype bias_dtype;
-  bool transposed;  // the sum runs over the weight's rows
+  bool transposed;  // K runs over the weight's rows
 
   Product(const fb_plan* plan, const fb_operands* operands)
       : x(operands->x),
@@ -123,8 +123,8 @@ struct InputPiece {
   }
 };
 
-// Four adjacent sums go to y, or to the workspace if the sum is split. Kernels have dozens of call
-// sites for this, hence out of line.
+// The epilogue: four adjacent sums go to y, or with split-K to the workspace. Kernels have dozens
+// of call sites for this, hence out of line.
 inline __device__ __noinline__ void deliver(const Product& p, uint32_t splits, uint32_t split,
                                             int64_t row, int64_t col, float4 sums) {
   if (splits == 1) return p.finish(row, col, sums);

@@ -1,4 +1,4 @@
-// Which rows of x and which outputs a block of a product kernel takes.
+// Which tile of M (rows of x) by N (outputs), and which split of K, a thread block takes.
 #pragma once
 
 #include "gpu/product.cuh"
@@ -103,7 +103,7 @@ FB_DEVICE Slot find_slot(const Product& p, uint32_t slot, int tile) {
   return p.groups ? ExpertSlots(p, tile).find(slot) : plain_slot(p, slot, tile);
 }
 
-// A grid of output tiles by slots by splits of the sum, flattened into x with the split fastest.
+// A grid of output tiles by slots by splits of K, flattened into x with the split fastest.
 // Blocks run through bands of slots, so those running together share their x and weights in L2.
 struct Tiling {
   static constexpr uint32_t kBand = 8;

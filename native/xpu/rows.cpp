@@ -1,4 +1,4 @@
-// A few rows of x times a weight, which is decoded in registers and never stored.
+// GEMV: a few rows of x times a weight, which is decoded in registers and never stored.
 //
 // A sub-group owns two rows of the weight. Its lanes take adjacent pieces along K, so codes and x
 // are read in whole lines, and one reduction over the sub-group ends each sum. The order of a sum

@@ -1,7 +1,6 @@
-// Any product, in float32. A work-group decodes a tile of the weight into local memory beside a
-// tile of x, so each weight is decoded once for up to 64 rows, and each item keeps a small block of
-// sums in registers. Both tiles lie step by step along the sum, so a sub-group reads adjacent
-// words.
+// GEMM: any product, in float32. A work-group decodes a tile of the weight into local memory beside
+// a tile of x, so each weight is decoded once for up to 64 rows, and each item keeps a small block
+// of sums in registers. Both tiles lie step by step along K, so a sub-group reads adjacent words.
 #include "xpu/product.hpp"
 
 namespace fb {
@@ -29,7 +28,7 @@ FB_DEVICE void fill_tiles(const Product& p, bool backward, const Slot& slot, int
 #pragma unroll
     for (int i = 0; i < kPiece; i++) tiles.x[along + i][line] = x[i];
   }
-  // A piece of the weight runs along the sum in a linear layer, and along the outputs backward.
+  // A piece of the weight runs along K in a linear layer, and along N backward.
   const int step = backward ? thread / (kTileOutputs / kPiece) : along;
   const int output = backward ? thread % (kTileOutputs / kPiece) * kPiece : line;
   Piece w = {};

@@ -265,8 +265,8 @@ __global__ __launch_bounds__(kThreads) void decode_elements(const fb_weight weig
 int log2_or_zero(int64_t size) { return int(fb_max(shift_of(size), 0)); }
 
 unsigned grid_for(const fb_context* context, int64_t pieces, int per_block) {
-  constexpr int kBlocksPerProcessor = 8;
-  return striding_grid(context, fb_ceil_div(pieces, per_block), kBlocksPerProcessor);
+  constexpr int kBlocksPerSm = 8;
+  return striding_grid(context, fb_ceil_div(pieces, per_block), kBlocksPerSm);
 }
 
 }  // namespace

@@ -1,4 +1,4 @@
-// A few rows of x times int8 weights in plain float32 arithmetic, on any GPU.
+// GEMV: a few rows of x times int8 weights in plain float32 arithmetic, on any GPU.
 //
 // A block owns kOutputs rows of the weight, and its lane groups take turns along K. A lane loads
 // four codes of each row at a time, so both the codes and x are read in whole lines, and each
@@ -101,7 +101,7 @@ double few_fma_cost(fb_plan* plan) {
   const double weights = double(fb_element_count(plan->weight));
   // Every short batch must get the same kernel, so its size does not enter the price.
   if (plan->m <= FB_INT8_FEW_ROWS) return 1.1 * weights / device.bytes_per_microsecond + 0.1;
-  constexpr double kProductsPerMicrosecond = 1.2e5;  // of one processor
+  constexpr double kProductsPerMicrosecond = 1.2e5;  // of one SM
   return 3 +
          weights * fb_round_up(plan->m, kLongBatch) / (kProductsPerMicrosecond * device.processors);
 }

@@ -1,4 +1,4 @@
-// PTX instructions of sm_90a: barriers, the tensor copy engine, clusters and wgmma.
+// PTX instructions of sm_90a: barriers, TMA, clusters and wgmma.
 // Device code that uses them goes inside `#if FB_HOPPER`.
 #pragma once
 
@@ -143,7 +143,7 @@ FB_DEVICE void claim_registers() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
 }
 
-// A wgmma operand whose rows are 128 swizzled bytes along the sum. `shared` may point 32, 64 or 96
+// A wgmma operand whose rows are 128 swizzled bytes along K. `shared` may point 32, 64 or 96
 // bytes into the first row.
 FB_DEVICE uint64_t operand_descriptor(uint32_t shared) {
   constexpr uint64_t kSwizzle128 = 1ull << 62, kEightRows = uint64_t(1024 >> 4) << 32;

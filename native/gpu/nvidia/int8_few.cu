@@ -1,4 +1,4 @@
-// A few rows of 16-bit x times int8 weights, at the speed of memory.
+// GEMV: a few rows of 16-bit x times int8 weights, at the speed of memory.
 //
 // The weights are mma's 16-row operand and x its 8-column one. A sum may take K in any order, so a
 // lane loads 16 adjacent codes and the 16 values of x that go with them straight into registers:

@@ -1,7 +1,7 @@
 // The int8 product of int8_many.cuh on Hopper.
 //
-// One block stays on each processor and takes tiles of 128 rows in turn. Its first warpgroup keeps
-// a ring of stages full through the tensor copy engine, running on into the next tile, while the
+// One block stays on each SM and takes tiles of 128 rows in turn. Its first warpgroup keeps
+// a ring of stages full through TMA, running on into the next tile, while the
 // other two multiply 64 rows each straight from shared memory.
 #include "gpu/nvidia/hopper.cuh"
 #include "gpu/nvidia/int8_many.cuh"

@@ -1,9 +1,9 @@
-// `matmul` for a few 16-bit rows and kBlock4, with nothing transposed.
+// GEMV: `matmul` for a few 16-bit rows and kBlock4, with nothing transposed.
 //
 // A lane takes one unit of two rows of the weight, so it needs no scales but those that it fetched.
-// The table gives two adjacent outputs where mma expects two steps of the sum. So each element of x
-// is paired with a zero, in both orders, and mma's eight columns serve four rows of x. Warps share
-// out the sum, and blocks split it further through workspace.
+// The table gives two adjacent outputs where mma expects two steps along K. So each element of x is
+// paired with a zero, in both orders, and mma's eight columns serve four rows of x. Warps share out
+// K, and split-K across blocks goes through workspace.
 #include "gpu/nvidia/factors.cuh"
 #include "gpu/nvidia/launch.cuh"
 #include "gpu/nvidia/pair_table.cuh"

@@ -1,8 +1,8 @@
-// Both products from sm_80 on, for weights in their stored layout and dozens of 16-bit rows.
+// GEMM: both products from sm_80 on, for weights in their stored layout and dozens of 16-bit rows.
 //
 // Decoded weights go straight into mma's 16-row operand and never return to shared memory. A block
-// has 128 outputs by 32 or 64 rows, and copies 128 steps of the sum at a time through a ring. Two
-// teams of four warps take half of those steps each. Lane 4g + t of a warp has the outputs from 4g.
+// has a tile of N = 128 by M = 32 or 64, and copies 128 along K at a time through a ring of stages.
+// Two teams of four warps take half of a stage each. Lane 4g + t of a warp has the outputs from 4g.
 #include "gpu/kernels.cuh"
 #include "gpu/nvidia/factors.cuh"
 #include "gpu/nvidia/launch.cuh"

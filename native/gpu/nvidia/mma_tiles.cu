@@ -1,7 +1,7 @@
-// Both products on tensor cores from sm_75 on, for any format and shape and 16-bit x. A block
-// decodes 64 steps of the sum for 128 outputs into shared memory, exactly as `dequantize` would,
-// while the next are being fetched. The tile keeps the weight's own orientation: for `matmul`,
-// ldmatrix transposes it.
+// GEMM: both products on tensor cores from sm_75 on, for any format and shape and 16-bit x. A block
+// decodes a tile of the weight, 128 along N by 64 along K, into shared memory, exactly as
+// `dequantize` would, while the next are being fetched. The tile keeps the weight's own
+// orientation: for `matmul`, ldmatrix transposes it.
 #include "gpu/kernels.cuh"
 #include "gpu/nvidia/ptx.cuh"
 #include "gpu/tiling.cuh"

@@ -71,7 +71,7 @@ struct alignas(kMapAlignment) Arguments {
   int first_tile;
   uint32_t cluster;  // adjacent splits that add their sums through shared memory
   uint32_t paired;   // 1 if the cluster is instead two adjacent tiles, which share each copy of x
-  uint32_t grain, grains;  // the sum is shared out in so many runs of `grain` units
+  uint32_t grain, grains;  // split-K shares out so many runs of `grain` units
   Levels levels;
   int unit_shift;  // from a unit's index to its block's
   int row_units;
@@ -93,9 +93,9 @@ enum Barrier {
 struct Work {
   Slot slot;
   int output;
-  int first_unit;  // of the sum
+  int first_unit;  // along K
   int stages;
-  int units;  // the sum may end in the middle of the last stage
+  int units;  // K may end in the middle of the last stage
 
   // The weight's row (within the expert) and column at which a stage's box starts.
   template <Box kBox>

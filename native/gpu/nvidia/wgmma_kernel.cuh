@@ -1,17 +1,17 @@
-// Both products on Hopper, for weights in their stored layout and 16-bit x.
+// GEMM: both products on Hopper, for weights in their stored layout and 16-bit x.
 //
 // It computes the transposed product: decoded weights are wgmma's register operand, so they never
-// return to shared memory, and x is the shared one, brought by the copy engine. A block has 128 to
-// 256 outputs by 16 to 256 rows. A team of two or three warpgroups decodes its next turn while the
-// last is multiplied. One more warpgroup feeds them: one warp copies x, and three take turns
-// copying codes and decoding kFlat4's scales. The blocks of a cluster split the sum and add their
-// parts in order through each other's shared memory. Clusters of four or more leave some processors
-// out, so a sum may be split through workspace as well.
+// return to shared memory, and x is the shared one, brought by TMA. A block's tile has N = 128 to
+// 256 by M = 16 to 256. A team of two or three warpgroups decodes its next turn while the last is
+// multiplied. One more warpgroup feeds them: one warp copies x, and three take turns copying codes
+// and decoding kFlat4's scales. The blocks of a cluster do split-K, and add their partial sums in
+// order through distributed shared memory. Clusters of four or more leave some SMs out, so split-K
+// may go through workspace as well.
 #pragma once
 
 #include "gpu/nvidia/launch.cuh"
+#include "gpu/nvidia/wgmma_epilogue.cuh"
 #include "gpu/nvidia/wgmma_factors.cuh"
-#include "gpu/nvidia/wgmma_finish.cuh"
 #include "gpu/nvidia/wgmma_flat.cuh"
 #include "gpu/nvidia/wgmma_loaders.cuh"
 
@@ -33,7 +33,7 @@ FB_DEVICE void consume(float (&sums)[sheets(kBox)][kRows / 2],
   using Memory = Shared<kGeometry, kRows, kBox>;
   constexpr int kStages = Memory::kStages, kInputRing = Memory::kInputStages;
   constexpr int kJump = Memory::kTeams;
-  // A unit of the sum takes a turn for each sheet, and a turn has a part of it for all the sheets.
+  // A unit along K takes a turn for each sheet, and a turn has a part of it for all the sheets.
   constexpr int kParts = sheets(kBox), kSteps = 4 / kParts;
   constexpr int kMine = kTurns / kJump;
   // Reading a turn's codes during the one before spares it a wait, but holds registers. These are
@@ -60,7 +60,7 @@ FB_DEVICE void consume(float (&sums)[sheets(kBox)][kRows / 2],
       const int part = turn % kParts;
       const uint32_t step = stage * stage_units(kBox) + place_of(turn) / kParts + team,
                      input = step % kInputRing;
-      // A branch holds up the loads of codes, so the sum may only end in the middle of a stage.
+      // A branch holds up the loads of codes, so K may only end in the middle of a stage.
       if (turn == kMine / 2 && !part && step >= work.units) goto drain;
       if (!turn || !kAhead) codes.read(shared.rings.codes[at], place_of(turn));
       decoder.decode(w[turn % 2], codes, {stage, at, uint32_t(place_of(turn) + team * kParts)});
@@ -186,7 +186,7 @@ __global__ __launch_bounds__(Shared<kGeometry, kRows, kBox>::kThreads,
     if constexpr (kRegisters.consumer) claim_registers<kRegisters.consumer>();
     float sums[sheets(kBox)][kRows / 2] = {};
     consume<T, kGeometry, kRows, kBox>(sums, shared, a, work);
-    finish<T, kGeometry, kRows, kBox>(sums, shared, a, work, place.split);
+    epilogue<T, kGeometry, kRows, kBox>(sums, shared, a, work, place.split);
   }
   if (paired) meet_cluster();  // a block may not leave while the other arrives at its barriers
 #endif

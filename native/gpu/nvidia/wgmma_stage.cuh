@@ -99,7 +99,7 @@ class ColumnCodes {
                                   : warp / 2 * 32 + g * 4 + warp % 2 * 2;
   }
 
-  // The second team's turns are each one unit of the sum later than those that it asks for.
+  // The second team's turns are each one unit along K later than those that it asks for.
   FB_DEVICE explicit ColumnCodes(int team)
       : byte_(kBox == kWide ? 0 : shuffle(first_output() / 2 % 2, 0)) {
     const uint32_t lane = lane_index(), output = first_output();

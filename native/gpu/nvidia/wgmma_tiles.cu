@@ -9,12 +9,12 @@ fb_status run(const fb_context* context, const fb_plan* plan, const fb_operands*
   return (geometry == kBlock4 ? run_block4 : run_block8)(context, plan, operands);
 }
 
-// A cluster lives in one group of processors, and the groups' sizes differ from chip to chip.
+// A cluster lives in one group of SMs (a GPC), and the groups' sizes differ from chip to chip.
 int resident_blocks(int32_t target, int cluster) {
   if (cluster == 1) return device_of(target).processors;
   static std::atomic<int> known[kMaxDevices][kLargestCluster + 1];
   if (const int blocks = known[target][cluster].load()) return blocks;
-  using Memory = Shared<kFlat4, 64, kLinear>;  // every tile takes a whole processor
+  using Memory = Shared<kFlat4, 64, kLinear>;  // every tile takes a whole SM
   constexpr auto kKernel = multiply<BFloat, kFlat4, 64, kLinear>;
   cudaLaunchAttribute size = {};
   size.id = cudaLaunchAttributeClusterDimension;

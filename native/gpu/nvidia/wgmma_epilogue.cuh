@@ -1,4 +1,4 @@
-// The wgmma kernel's last step: from accumulators, across teams and the cluster, to y.
+// The wgmma kernel's epilogue: from accumulators, across teams and the cluster, to y.
 #pragma once
 
 #include "gpu/nvidia/wgmma_block.cuh"
@@ -96,9 +96,9 @@ FB_DEVICE void add_lines(float4 (&totals)[kCount], const float* mine, int cluste
 
 // Transposes the sums through shared memory, where each block of the cluster finishes some lines.
 template <class T, Geometry kGeometry, int kRows, Box kBox>
-FB_DEVICE void finish(const float (&sums)[sheets(kBox)][kRows / 2],
-                      Shared<kGeometry, kRows, kBox>& shared, const Arguments& a, const Work& work,
-                      uint32_t split) {
+FB_DEVICE void epilogue(const float (&sums)[sheets(kBox)][kRows / 2],
+                        Shared<kGeometry, kRows, kBox>& shared, const Arguments& a,
+                        const Work& work, uint32_t split) {
   using Memory = Shared<kGeometry, kRows, kBox>;
   const Product& p = a.p;
   const int lane = threadIdx.x % kLanes, warp = threadIdx.x / kLanes, outputs = int(p.outputs);
