@@ -20,7 +20,8 @@ concurrency:
   cancel-in-progress: ${{ github.event_name == 'pull_request' }}
 
 jobs:
-  # Style, types, sanitizers, the tests, the manual's examples and the record of the public API.
+  # Style, types, sanitizers, the tests on the newest and the oldest releases,
+  # the manual's examples and the record of the public API.
   checks:
     runs-on: ubuntu-24.04
     timeout-minutes: 60
@@ -48,21 +49,6 @@ jobs:
           echo "$toolkit/bin" >>"$GITHUB_PATH"
       - run: .ci/run
 
-  # .ci/oldest again, on the oldest Python and PyTorch, which .ci/run does not install. Not yet run.
-  oldest:
-    runs-on: ubuntu-24.04
-    timeout-minutes: 40
-    steps:
-      - uses: actions/checkout@v4
-      - uses: actions/setup-python@v5
-        with:
-          python-version: "3.10"
-          cache: pip
-      - run: python -m pip install '.[test]'
-      - run: python -m pip install "$(.ci/floors torch)" 'numpy<2' accelerate
-      - run: .ci/oldest
-      - run: python -m pytest -q --require torch tests/torch tests/optim
-
   wheels:
     uses: ./.github/workflows/wheels.yml
     with:
@@ -71,13 +57,13 @@ jobs:
   # The one status for branch protection to require.
   passed:
     if: always()
-    needs: [checks, oldest, wheels]
+    needs: [checks, wheels]
     runs-on: ubuntu-24.04
     timeout-minutes: 5
     steps:
       - env:
           RESULTS: ${{ join(needs.*.result, ' ') }}
-        run: test "$RESULTS" = "success success success"
+        run: test "$RESULTS" = "success success"
 
   release:
     if: startsWith(github.ref, 'refs/tags/v')

@@ -300,7 +300,7 @@ def _unpickle(layout: str, parts: keys.Parts) -> QuantizedTensor:
 def _restore(
     format: str, shape: Shape, dtype: str, blocksize: int, nested: int, parts: keys.Parts
 ) -> QuantizedTensor:
-    """Pickles of version 0.1 call this."""
+    """The oldest stored pickles call this."""
     original = _dtypes.resolve("dtype", dtype)
     return from_parts(Layout(format, shape, original, blocksize, nested), parts)
 

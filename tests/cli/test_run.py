@@ -51,7 +51,7 @@ print(available(), Params4bit.__module__, pickle.loads(pickle.dumps(AdamW8bit)) 
 
 def test_an_older_transformers_is_named(transformers):
     program = "import transformers as t; t.__version__ = '4.57.6'; import fewbits.hf"
-    assert "needs transformers 5.17 or later, but this is 4.57.6" in python("-c", program).stderr
+    assert "needs transformers 5.20 or later, but this is 4.57.6" in python("-c", program).stderr
 
 
 @pytest.mark.parametrize("program", [["a b/script.py"], ["-m", "a b.script"]])

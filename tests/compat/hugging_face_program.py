@@ -35,11 +35,6 @@ def logits(model):
     return model.eval()(TOKENS).logits.detach()
 
 
-def dequantized(model):
-    takes_dtype = not transformers.__version__.startswith("4.")
-    return model.dequantize(torch.float32) if takes_dtype else model.dequantize().float()
-
-
 def error(found, expected):
     return (found - expected).norm() / expected.norm()
 
@@ -57,7 +52,7 @@ def loads_and_saves():
             torch.save(found.cpu(), f"{FOLDER}/{family}-{format}/logits.pt")
             assert torch.equal(logits(load(f"{family}-{format}")), found)
             assert torch.equal(logits(copy.deepcopy(model)), found)
-            assert error(logits(dequantized(model)), found) < 2e-2
+            assert error(logits(model.dequantize(torch.float32)), found) < 2e-2
 
 
 def reads_what_quantize_model_saves():

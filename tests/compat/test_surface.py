@@ -108,8 +108,6 @@ def test_a_copy_belongs_to_its_own_layer_and_no_cycle_holds_it(torch, ft, clone)
 
 
 def test_chunks_and_views(torch, ft, F):
-    if torch.__version__ < "2.8":
-        pytest.skip("needs PyTorch 2.8")
     weight = ft.Params4bit(torch.randn(32, 64), quant_type="nf4").to("cpu")
     for pieces in (torch.chunk(weight, 2), torch.split(weight, 512)):
         assert [(type(p), p.quant_type, len(p)) for p in pieces] == [

@@ -34,3 +34,5 @@ fb_status fb_backend_permute(const fb_context*, const fb_permutation*) { return 
 extern "C" void show(int capability, int code, int processors, int shared_kb, int gb_per_second) {
   fb::shown = {capability, code, code == 90, processors, shared_kb * 1024, gb_per_second * 1e3};
 }
+
+extern "C" const int index_of_paired = fb::kPaired;

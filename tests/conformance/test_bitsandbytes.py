@@ -1,7 +1,5 @@
 """Interchange with the bitsandbytes package, which is only ever called."""
 
-import contextlib
-
 import fewbits as fb
 import numpy as np
 import pytest
@@ -22,7 +20,7 @@ pytestmark = [
 @pytest.fixture(autouse=True)
 def _without_compiling(torch):
     """bitsandbytes would compile its quantizer for each shape, which takes seconds."""
-    with getattr(torch.compiler, "set_stance", contextlib.nullcontext)("force_eager"):
+    with torch.compiler.set_stance("force_eager"):
         yield
 
 

@@ -1,5 +1,6 @@
 """What the CUDA kernel table chooses with each card's figures. It needs nvcc, but no GPU."""
 
+import contextlib
 import ctypes
 import shutil
 import subprocess
@@ -8,7 +9,9 @@ import warnings
 from pathlib import Path
 from typing import NamedTuple
 
+import fewbits as fb
 import format_cases
+import format_table
 import pytest
 import reference
 from fewbits._calls import products, weights
@@ -43,7 +46,6 @@ SINCE_AMPERE = [name for name, card in CARDS.items() if card.capability >= 80]
 GEFORCE = [name for name in CARDS if name.startswith("RTX")]
 # Of Llama 3's 8B and 70B, as (N, K).
 LAYERS = [(4096, 4096), (14336, 4096), (4096, 14336), (8192, 8192), (28672, 8192), (8192, 28672)]
-PAIRED = 6  # kPaired, of the tunings in kernels.cuh
 
 
 @pytest.fixture(scope="module")
@@ -106,14 +108,20 @@ def test_the_ranking_is_that_of_the_kernels_forced_on_an_h100(plan, card):
     assert 1.1 < rows.microseconds / ring.microseconds < 1.6
 
 
-@pytest.mark.parametrize("format", ["nf4", "gptq", "fp8"])
-def test_a_long_sum_with_few_outputs_is_split_through_workspace_too(plan, format):
-    """Clusters alone would leave a tenth or more of an H100 idle."""
-    for shape, backward in ((4096, 14336), False), ((14336, 4096), True):
-        split = plan("H100", shape, 32, format=format, backward=backward)
-        assert split.kernel == ("wgmma_wide_32" if backward else "wgmma_tiles_32")
-        assert split.workspace_bytes > 0
-    assert plan("H100", (14336, 4096), 32, format=format).workspace_bytes == 0
+@pytest.mark.parametrize("backward", [False, True])
+@pytest.mark.parametrize("card", SINCE_AMPERE)
+def test_split_k_spreads_a_weight_with_few_outputs_over_the_card(plan, card, backward):
+    """The same bytes with N and K swapped have 16 times the tiles, and would else be that much
+    sooner done."""
+    narrow, wide = (plan(card, s, 32, backward=backward) for s in ((1024, 16384), (16384, 1024)))
+    assert 0.5 < narrow.microseconds / wide.microseconds < 2
+
+
+@pytest.mark.parametrize("card", CARDS)
+def test_no_estimate_beats_the_cards_memory(plan, card):
+    for shape in LAYERS:
+        reading = shape[0] * shape[1] / 2 / (CARDS[card].gb_per_second * 1e3)
+        assert all(plan(card, shape, m).microseconds > reading for m in (1, 16, 256))
 
 
 @pytest.mark.parametrize("format", ["gptq", "mxfp4", "nvfp4", "q4_k"])
@@ -123,16 +131,30 @@ def test_one_row_backward_has_a_kernel_of_its_own(families, card, format):
     assert "mma_columns" not in families(card, 64, 512, format=format, backward=True)
 
 
-@pytest.mark.parametrize("format", ["nf4", "mxfp4"])
-def test_a_tiles_outputs_are_chosen_to_fill_an_h100(plan, format):
-    assert plan("H100", (5760, 2880), 512, format=format).kernel == "wgmma_long_128"
-    assert plan("H100", LAYERS[0], 256, format=format, backward=True).kernel == "wgmma_tiles_128"
-    assert plan("H100", LAYERS[1], 64, format=format, backward=True).kernel == "wgmma_wide_64"
+@pytest.mark.parametrize("backward", [False, True])
+@pytest.mark.parametrize("card", ["T4", "A100", "H100"])
+def test_the_cheapest_kernel_that_takes_a_product_is_chosen(plan, card, backward):
+    for shape, m in ((5760, 2880), 512), (LAYERS[1], 64), (LAYERS[2], 2):
+        chosen, forced = plan(card, shape, m, backward=backward), {}
+        for kernel in products.kernel_names(chosen.backend):
+            with contextlib.suppress(fb.BackendError):
+                forced[kernel] = plan(card, shape, m, backward=backward, kernel=kernel).microseconds
+        assert len(forced) > 1
+        assert chosen.microseconds == forced[chosen.kernel] == min(forced.values())
 
 
-def test_blocks_pair_up_over_several_waves_of_an_even_number_of_tiles(plan):
+def test_the_manual_says_which_formats_have_tuned_kernels(plan):
+    for key, tuned in format_table.tuned_in_the_manual().items():
+        if key != "int8":  # LLM.int8's kernels have a table of their own
+            kernel = plan("A100", LAYERS[0], 1, format=key).kernel
+            assert kernel.startswith("mma_rows") == ("CUDA" in tuned), key
+
+
+def test_blocks_pair_up_over_several_waves_of_an_even_number_of_tiles(plan, table):
+    paired = ctypes.c_int.in_dll(ctypes.CDLL(table), "index_of_paired").value
+
     def is_paired(shape, m, **options):
-        return plan("H100", shape, m, kernel="wgmma_tiles_256", **options).struct.tuning[PAIRED]
+        return plan("H100", shape, m, kernel="wgmma_tiles_256", **options).struct.tuning[paired]
 
     assert is_paired(LAYERS[1], 2048)
     assert not is_paired(LAYERS[1], 256)

@@ -1,15 +1,23 @@
-"""The manual's table of formats is the catalog's. Run this file to rewrite it."""
+"""The manual's table of formats is the catalog's. To rewrite it:
 
-import pathlib
+PYTHONPATH=tests/support python tests/project/test_format_table.py
+"""
+
+import contextlib
 import re
 
 import fewbits as fb
 import numpy as np
+import pytest
 from fewbits._formats.catalog import CATALOG
 from fewbits._formats.layout import FORMATS, GGUF_FORMATS, Layout
+from fewbits._formats.samples import random_parts
+from fewbits._ops.forcing import force_kernel
+from fewbits._tensor import assemble
+from format_table import PAGE, TABLE, tuned_in_the_manual
 
-PAGE = pathlib.Path(__file__).parents[2] / "docs" / "formats.md"
-TABLE = re.compile(r"(?<=<!-- table of formats -->\n).*?(?=<!-- end of table -->)", re.DOTALL)
+# The rows that share a name with another.
+OTHERS = {"block_int8": " in blocks", "block_fp8": " in tiles", "gguf_mxfp4": " of GGUF"}
 SHAPE = (4096, 4096)
 # GGUF's bytes for 256 weights, where it packs its sub-scales tighter than memory does.
 K_QUANT_BYTES = {"q2_k": 84, "q3_k": 110, "q4_k": 144, "q5_k": 176, "q6_k": 210, "iq4_xs": 136}
@@ -29,6 +37,7 @@ def _is_written(spec):
 
 
 def _tuned(spec):
+    """A claim, which the kernel tables are asked about: below, and in test_cards.py."""
     return {"table": "", "e4m3": "CUDA"}.get(spec.codes, "CPU, CUDA")
 
 
@@ -43,7 +52,7 @@ def _row(key, spec):
         scale += f", times {spec.nested} per {spec.nested_blocksize * spec.blocksize or 'row'}"
     written = "yes" * _is_written(spec)
     return [
-        f"`{spec.name}`",
+        f"`{spec.name}`" + OTHERS.get(key, ""),
         block,
         scale,
         written,
@@ -69,6 +78,20 @@ def table():
 
 def test_the_manual_has_the_catalog():
     assert TABLE.search(PAGE.read_text(encoding="utf-8"))[0] == table()
+
+
+@pytest.mark.parametrize("key", [key for key in CATALOG if key != "int8"])  # which has its own
+def test_the_cpu_has_a_tuned_kernel_just_where_the_manual_says(key):
+    if not any(each.available and each.name in ("cpu-avx2", "cpu-neon") for each in fb.backends()):
+        pytest.skip("needs vector instructions")
+    layout = Layout(CATALOG[key], (128, 512), np.dtype(np.float32))
+    q = assemble(layout, random_parts(layout, np.random.default_rng(0)))
+    is_tuned = "CPU" in tuned_in_the_manual()[key]
+    with (
+        force_kernel("fixed"),
+        contextlib.nullcontext() if is_tuned else pytest.raises(fb.BackendError),
+    ):
+        assert fb.linear(np.ones((1, 512), np.float32), q).shape == (1, 128)
 
 
 if __name__ == "__main__":

@@ -9,8 +9,8 @@ import pytest
 
 def run_two(torch, script, folder):
     """Runs `python script RANK folder` for each, and gives what they printed."""
-    if not torch.distributed.is_available() or torch.__version__ < "2.6":
-        pytest.skip("needs torch.distributed.fsdp.fully_shard")
+    if not torch.distributed.is_available():
+        pytest.skip("needs torch.distributed")
     loopback = "lo0" if sys.platform == "darwin" else "lo"
     environment = {**os.environ, "GLOO_SOCKET_IFNAME": loopback, "CUDA_VISIBLE_DEVICES": ""}
     environment |= {"OMP_NUM_THREADS": "1", "FEWBITS_NUM_THREADS": "1"}

@@ -13,12 +13,6 @@ def model(torch, torch_device, build):
     return torch.nn.Sequential(build(), torch.nn.ReLU(), build(128, 64)).to(torch_device)
 
 
-@pytest.fixture
-def inlines_modules(torch):
-    if torch.__version__ < "2.5":
-        pytest.skip("needs PyTorch 2.5")
-
-
 def test_one_graph_forward_and_backward(torch, torch_device, model):
     compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
     for rows in (4, 7, 9):
@@ -30,7 +24,7 @@ def test_one_graph_forward_and_backward(torch, torch_device, model):
         torch.testing.assert_close(*pairs)
 
 
-def test_layers_of_one_shape_share_a_graph(torch, inlines_modules, build):
+def test_layers_of_one_shape_share_a_graph(torch, build):
     graphs = []
 
     def backend(graph, _):
@@ -44,7 +38,7 @@ def test_layers_of_one_shape_share_a_graph(torch, inlines_modules, build):
     assert len(graphs) == 1
 
 
-def test_every_other_layer_compiles(torch, inlines_modules, ft, torch_device):
+def test_every_other_layer_compiles(torch, ft, torch_device):
     dense = torch.nn.Linear(64, 64)
     ft.quantize_parameter(dense, "weight")
     for table in (ft.EmbeddingNF4, ft.Embedding8bit):

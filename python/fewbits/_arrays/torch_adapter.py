@@ -31,8 +31,6 @@ def _xpu_stream_at(queue: int, device: torch.device) -> torch.xpu.Stream:
         raise ValueError(
             "PyTorch cannot use fewbits' default XPU queue: give a torch.xpu.Stream as stream="
         )
-    if not hasattr(torch.xpu, "get_stream_from_external"):
-        raise ValueError("an XPU stream other than the current one needs PyTorch 2.7 or later")
     return torch.xpu.get_stream_from_external(queue, device)
 
 
@@ -69,7 +67,6 @@ def _device_name(device: torch.device) -> str:
 
 
 CODES = {getattr(torch, name): code for code, name in enumerate(_dtypes.FLOAT_NAMES)}
-_VERSIONS_TAKE_LISTS = torch.__version__ >= "2.5"
 
 
 def _refuse_tracing() -> None:
@@ -151,10 +148,7 @@ class TorchAdapter(Adapter):
         return addresses, shapes, codes
 
     def mark_all_written(self, arrays: Sequence[Array]) -> None:
-        if _VERSIONS_TAKE_LISTS:
-            torch.autograd.graph.increment_version(arrays)
-        else:
-            super().mark_all_written(arrays)
+        torch.autograd.graph.increment_version(arrays)
 
     def empty(self, shape: Shape, dtype: DType, device: str) -> Array:
         _refuse_tracing()

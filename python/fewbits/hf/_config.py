@@ -19,7 +19,7 @@ METHOD = "fewbits"
 VERSION = 1  # of the saved config
 PACKED_VERSION = 2  # of one whose weights came in a published format
 
-# Each is saved only if it differs from this, as a config of version 0.1 lacks it.
+# Each is saved only if it differs from this, as the oldest stored configs lack it.
 _LATER = {"symmetric": True, "embeddings": False, "experts": True, "layers": {}}
 _OPTIONS = ("format", "blocksize", "nested", "method", "threshold", "skip", *_LATER)
 

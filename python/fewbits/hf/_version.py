@@ -3,7 +3,7 @@
 import transformers
 from packaging.version import Version
 
-OLDEST = "5.17"
+OLDEST = "5.20"
 
 if Version(transformers.__version__).release < Version(OLDEST).release:
     raise ImportError(

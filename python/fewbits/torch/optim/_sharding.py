@@ -22,7 +22,7 @@ SHARD_SHAPE = "shard_shape"
 
 
 def is_distributed(tensor: object) -> bool:
-    # Its module is costly to import, and moved in PyTorch 2.5.
+    # Its module is costly to import.
     return type(tensor).__name__ == "DTensor"
 
 
