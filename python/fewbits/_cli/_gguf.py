@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from fewbits._convert import adapter
 from fewbits._convert.conversion import Outcome, Request
 from fewbits._convert.source import Source
 from fewbits._errors import FewbitsError
@@ -39,7 +40,8 @@ def convert(
         from fewbits._convert.gguf.conversion import GgufConversion
     except ImportError as error:
         raise FewbitsError(f"a GGUF file needs {error.name}: pip install 'fewbits[hf]'") from None
-    conversion = GgufConversion(source, request)
+    wider = None if options.format or options.size else Recipe("q8_0")
+    conversion = adapter.planned(GgufConversion, source, request, options.adapter, wider)
     pairs = _vocabulary(
         source.original, conversion.model.config, Path(options.source).resolve().name
     )

@@ -17,7 +17,7 @@ from pathlib import Path
 from fewbits import _selection
 from fewbits._cli import _gguf, _paths
 from fewbits._cli._sizes import parsed, size
-from fewbits._convert import decoded, destination
+from fewbits._convert import adapter, decoded, destination
 from fewbits._convert.conversion import LEFT_OUT, Conversion, Outcome, Request
 from fewbits._convert.source import Source
 from fewbits._errors import printable
@@ -66,6 +66,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=Path,
         help="fit the weights to the model's work on this text; needs transformers",
     )
+    parser.add_argument(
+        "--adapter", metavar="DIR", type=Path, help="merge this adapter of PEFT's in first"
+    )
     parser.add_argument("--device", default="cpu", help="where --calibrate runs, such as cuda:0")
     parser.add_argument(
         "--skip",
@@ -92,6 +95,7 @@ def run(options: argparse.Namespace) -> int:
     source = _paths.source(options)
     source = decoded.as_floats(source) or source
     conversion, outcome = (_gguf.convert if is_gguf else _convert)(source, request, options)
+    source = conversion.source
     _report_plan(source, conversion, outcome, options)
     _report_kept(source, conversion.kept)
     if outcome:
@@ -116,10 +120,9 @@ def run(options: argparse.Namespace) -> int:
 def _convert(
     source: Source, request: Request, options: argparse.Namespace
 ) -> tuple[Conversion, Outcome | None]:
-    conversion, add_files = (
-        Conversion(source, request),
-        functools.partial(_paths.add_tokenizer, source, options),
-    )
+    wider = None if options.format or options.size else _selection.Recipe("int8", blocksize=32)
+    conversion = adapter.planned(Conversion, source, request, options.adapter, wider)
+    add_files = functools.partial(_paths.add_tokenizer, source, options)
     if options.dry_run:
         return conversion, None
     return conversion, conversion.write(options.destination, options.force, add_files)

@@ -47,6 +47,7 @@ class Request:
     size: int | None = None  # of all the tensors. Then each weight gets its own recipe
     calibration: Path | None = None
     device: str = "cpu"  # of the calibration
+    is_mixed: bool = False  # some weights will be given other recipes
 
 
 @dataclasses.dataclass
@@ -80,12 +81,17 @@ class Conversion:
             least = (min(self._choices(w).values()) for w in self.weights)
             sizing.require_room(request.size, self.kept_bytes + sum(least))
 
+    @property
+    def source(self) -> Source:
+        return self._source
+
     def _kind(self) -> Kind:
         recipe, weights = self._request.recipe, self._survey.weights
         if self._source.config is None:
             return "tensors"
         is_diffusers = "diffusers" in self._survey.architecture.types
-        if not self._request.size and not any(weight.is_vocabulary for weight in weights):
+        is_uniform = not self._request.size and not self._request.is_mixed
+        if is_uniform and not any(weight.is_vocabulary for weight in weights):
             if recipe.is_bitsandbytes and all(len(weight.shape) == 2 for weight in weights):
                 return "bitsandbytes"
             if (

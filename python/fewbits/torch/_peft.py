@@ -180,17 +180,17 @@ def _activate(activate: Any, wrapper: Any, active_adapters: list[str]) -> Iterat
 
 def _saved(collect: Any, model: nn.Module, *arguments: Any, **options: Any) -> Any:
     """PEFT saves an adapted head or embedding with its adapter, which may then go on floats."""
-    return _with_values(collect(model, *arguments, **options), model)
+    return with_values(collect(model, *arguments, **options), model)
 
 
 def _load(
     load: Any, model: nn.Module, peft_model_state_dict: Any, *rest: Any, **options: Any
 ) -> Any:
     """An adapter that an earlier release saved may hold codes."""
-    return load(model, _with_values(peft_model_state_dict, model), *rest, **options)
+    return load(model, with_values(peft_model_state_dict, model), *rest, **options)
 
 
-def _with_values(entries: dict[str, Any], model: nn.Module) -> dict[str, Any]:
+def with_values(entries: dict[str, Any], model: nn.Module) -> dict[str, Any]:
     names = [name for name in keys.quantized_names(entries) if name in entries]
     if not names:
         return entries
