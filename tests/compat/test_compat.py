@@ -1,7 +1,9 @@
 """The bitsandbytes names, beside the real ones. Here nothing is installed in their place."""
 
+import copy
 import importlib
 import inspect
+import itertools
 
 import pytest
 
@@ -135,7 +137,6 @@ def test_igemm(torch, F):
     ("name", "arguments"),
     [
         *(("get_4bit_type", (name, "cpu")) for name in ("nf4", "fp4", "af4")),
-        *(("create_dynamic_map", a) for a in [(), (False,), (True, 3, 4), (True, 2, 4), (True, 5)]),
         *(
             ("create_linear_map", a)
             for a in [(), (False,), (True, 3), (False, 3), (True, 8, False)]
@@ -151,6 +152,28 @@ def test_tables(torch, bnb, F, need, name, arguments):
         need("scipy")
     found, expected = (getattr(library, name)(*arguments) for library in (F, bnb.functional))
     torch.testing.assert_close(found, expected, rtol=1e-6, atol=0)
+
+
+def test_every_dynamic_map_that_bitsandbytes_makes(torch, bnb, F):
+    compared = 0
+    for arguments in itertools.product((True, False), range(12), range(1, 11)):
+        try:
+            expected = bnb.functional.create_dynamic_map(*arguments)
+        except (AssertionError, UnboundLocalError):
+            continue
+        torch.testing.assert_close(F.create_dynamic_map(*arguments), expected, rtol=1e-6, atol=0)
+        compared += 1
+    assert compared > 100
+
+
+def test_a_copied_parameter_has_the_attributes_of_the_original(ft):
+    layer = ft.LinearNF4(64, 8).to("cpu")
+    twin = copy.deepcopy(layer.weight)
+    assert vars(twin) == vars(layer.weight)
+    assert twin.module is layer
+    assert twin.quant_state.absmax is not layer.weight.quant_state.absmax
+    other = copy.deepcopy(layer)
+    assert other.weight.module is other
 
 
 def test_layers_load_each_others_state(torch, bnb, ft, error):

@@ -183,6 +183,48 @@ def test_skip_and_another_head(load, transformers, tmp_path):
         load("llama", skip="layers.7")
 
 
+@pytest.mark.parametrize("kind", ["llama", "qwen3_moe"])
+def test_parameters_and_bytes_are_counted(load, saved, kind):
+    model, floats = load(kind, embeddings=True), model_class(kind).from_pretrained(saved(kind)[0])
+    assert model.num_parameters() == floats.num_parameters()
+    assert 0.14 < model.get_memory_footprint() / floats.get_memory_footprint() < 0.16
+
+
+@pytest.mark.parametrize(
+    ("kind", "name"),
+    [("gpt2", "h.0.attn.c_proj.weight"), ("gpt_oss", "layers.0.mlp.experts.down_proj")],
+)
+def test_a_weight_that_was_given_floats_is_saved_as_floats(load, ft, torch, tmp_path, kind, name):
+    model = load(kind, "mxfp4")
+    weight = model.base_model.get_parameter(name)
+    weight.data = weight + 0.05 * torch.randn(weight.shape)
+    model.save_pretrained(tmp_path)
+    again = model_class(kind).from_pretrained(tmp_path)
+    assert quantized(again) == quantized(model)
+    assert distance(logits(again), logits(model)) < 1e-5
+
+
+@pytest.mark.parametrize("tied", [True, False])
+def test_the_vocabulary_can_be_resized(load, torch, tmp_path, tied):
+    kind = "llama" if tied else "mixtral"
+    model = load(kind, embeddings=True)
+    expected = logits(model)
+    model.resize_token_embeddings(small_models.VOCABULARY + 2, mean_resizing=False)
+    found = logits(model)
+    assert distance(found[..., :-2], expected) < 1e-3
+    model.save_pretrained(tmp_path)
+    assert distance(logits(model_class(kind).from_pretrained(tmp_path)), found) < 1e-5
+
+
+@pytest.mark.parametrize("choice", ["eager", "batched_mm", "grouped_mm"])
+@pytest.mark.parametrize("kind", ["mixtral", "gpt_oss"])
+def test_transformers_own_experts_get_values(load, kind, choice):
+    model = load(kind, "mxfp4")
+    expected = logits(model)
+    model.set_experts_implementation(choice)
+    assert distance(logits(model), expected) < 1e-3
+
+
 def test_int8_says_that_experts_stay_floats(load):
     with pytest.warns(UserWarning, match="experts stay floats"):
         assert len(quantized(load("qwen3_moe", "int8"))) == 8

@@ -210,12 +210,57 @@ def test_merge_lora_however_it_was_attached(ft, peft, load, tmp_path, way, kind)
     assert distance(logits(model_class(kind).from_pretrained(tmp_path)), expected) < 1e-3
 
 
+@pytest.fixture
+def gemma(torch, transformers, need, tmp_path):
+    """Its embedding has a scale, and is tied to its head. Both are quantized."""
+    hf, sizes = need("fewbits.hf"), {"hidden_size": 64, "intermediate_size": 64, "head_dim": 16}
+    config = transformers.Gemma3TextConfig(
+        vocab_size=128, num_hidden_layers=1, initializer_range=0.15, **sizes
+    )
+    torch.manual_seed(0)
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path / "gemma")
+    settings = hf.FewbitsConfig("int8", blocksize=32, embeddings=True)
+    return lambda: hf.from_pretrained(tmp_path / "gemma", quantization_config=settings)
+
+
+def test_an_embedding_keeps_its_scale(torch, peft, gemma, transformers, tmp_path):
+    fresh = adapt(torch, peft, gemma(), target_modules=["q_proj"], trainable_token_indices=[101])
+    assert distance(logits(fresh), logits(gemma())) < 1e-3
+    options = {"target_modules": ["embed_tokens"], "init_lora_weights": False}
+    model, floats = (adapt(torch, peft, m, **options) for m in (gemma(), gemma().dequantize()))
+    expected = logits(floats)
+    assert distance(logits(model), expected) < 1e-3
+    model.merge_and_unload().save_pretrained(tmp_path / "merged")
+    merged = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "merged")
+    assert distance(logits(merged), expected) < 1e-3
+
+
+@pytest.mark.parametrize("way", ["PeftModel", "transformers"])
+@pytest.mark.parametrize("target", ["lm_head", "embed_tokens"])
+def test_an_adapter_of_an_end_moves_between_codes_and_floats(
+    torch, ft, peft, gemma, tmp_path, target, way
+):
+    for is_from_codes in (True, False):
+        origin, other = (gemma(), gemma().dequantize())[:: 1 if is_from_codes else -1]
+        model = adapt(torch, peft, origin, target_modules=[target], init_lora_weights=False)
+        model.save_pretrained(tmp_path / "adapter")
+        saved = fb.load(tmp_path / "adapter" / "adapter_model.safetensors")
+        assert not any(isinstance(each, fb.QuantizedTensor) for each in saved.values())
+        if way == "PeftModel":
+            other = peft.PeftModel.from_pretrained(other, tmp_path / "adapter")
+        else:
+            other.load_adapter(str(tmp_path / "adapter"))
+        assert distance(logits(other), logits(model)) < 1e-3
+        for end in (other.get_input_embeddings(), other.get_output_embeddings()):
+            assert isinstance(end.weight, ft.QuantizedWeight) != is_from_codes
+
+
 def test_preparing_for_training(torch, peft, load):
     model, floats = load("mxfp4")
     assert not peft.prepare_model_for_kbit_training(floats).is_gradient_checkpointing
     assert peft.prepare_model_for_kbit_training(model.bfloat16()).is_gradient_checkpointing
     assert model.model.norm.weight.dtype == torch.float32
-    assert model.num_parameters() > 0
+    assert model.num_parameters() == floats.num_parameters()
     assert any(g.any() for g in gradients(adapt(torch, peft, model).train()).values())
 
 

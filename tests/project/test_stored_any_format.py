@@ -79,3 +79,6 @@ def test_an_adapter_that_holds_codes(hf, peft, expected, error):
     ):
         model = peft.PeftModel.from_pretrained(base, STORED / "adapter")
         assert error(model(expected["tokens"]).logits, expected["adapter"]) < ROUNDING
+    model = hf.from_pretrained(STORED / "gemma")
+    model.load_adapter(str(STORED / "adapter"))
+    assert error(model(expected["tokens"]).logits, expected["adapter"]) < ROUNDING

@@ -12,6 +12,7 @@ from fewbits import _checks
 from fewbits._formats.layout import FOUR_BIT, TABLE_SIZE
 from fewbits._formats.levels import dynamic_map, four_bit_table
 
+_MOST_BITS = 24  # of a map, whose levels are float32
 _AF4 = (
     *(1.0, 0.72424863, 0.55496234, 0.42563882, 0.31675666, 0.21961274, 0.12934483, 0.04273164),
     *(0.0, -0.04934812, -0.14982478, -0.25607552, -0.3736951, -0.51243739, -0.69441008, -1.0),
@@ -44,10 +45,10 @@ def create_dynamic_map(
     signed: bool = True, max_exponent_bits: int = 7, total_bits: int = 8
 ) -> Tensor:
     """Levels in decades, with twice as many in each decade as in the one below."""
-    bits = _checks.integer("create_dynamic_map: total_bits", total_bits, 2, 8)
-    decades = _checks.integer(
-        "create_dynamic_map: max_exponent_bits", max_exponent_bits, 1, bits - 1
-    )
+    bits = _checks.integer("create_dynamic_map: total_bits", total_bits, 1, _MOST_BITS)
+    label, least = "create_dynamic_map: max_exponent_bits", min(bits - 1, 1)
+    # The bits have room for no more decades, so any lower ones are empty.
+    decades = min(_checks.integer(label, max_exponent_bits, least, 2**10), bits - 1)
     return _table(dynamic_map(bool(signed), decades, bits).tolist())
 
 

@@ -251,16 +251,16 @@ def dequantize(weight: WeightParts, dtype: torch.dtype) -> Tensor:
 
 
 def decode(parts: list[Tensor], layout: str, dtype: torch.dtype) -> Any:
-    found, _storages = locate(WeightParts(parts, layout))
+    found, _storages = locate((parts, layout))
     return codec.dequantize(found.q, dtype=dtype)
 
 
-def embedding(indices: Tensor, weight: WeightParts, dtype: torch.dtype) -> Tensor:
+def embedding(indices: Tensor, weight: Pair, dtype: torch.dtype) -> Tensor:
     call = torch.ops.fewbits.decode_rows if is_traced(indices) else decode_rows
-    rows: Tensor = call(indices, list(weight.parts), weight.layout, dtype)
+    rows: Tensor = call(indices, list(weight[0]), weight[1], dtype)
     return rows
 
 
 def decode_rows(indices: Tensor, parts: list[Tensor], layout: str, dtype: torch.dtype) -> Any:
-    found, _storages = locate(WeightParts(parts, layout))
+    found, _storages = locate((parts, layout))
     return codec.embedding(indices, found.q, dtype=dtype)

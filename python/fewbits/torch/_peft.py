@@ -41,6 +41,7 @@ _FALLBACK_BLOCKSIZE = 32  # of the int8 that holds what a format cannot be quant
 
 def extend() -> None:
     _patches.when_imported("peft", _extend)
+    _patches.patch("transformers.modeling_utils", "convert_and_load_state_dict_in_model", _assign)
 
 
 def _extend(peft: ModuleType) -> None:
@@ -188,6 +189,19 @@ def _load(
 ) -> Any:
     """An adapter that an earlier release saved may hold codes."""
     return load(model, with_values(peft_model_state_dict, model), *rest, **options)
+
+
+def _assign(assign: Any, model: nn.Module, state_dict: Any, *rest: Any, **named: Any) -> Any:
+    """transformers' `load_adapter` would cast a saved head to the dtype of its codes."""
+    for path, module in model.named_modules():
+        key = f"base_model.model.{path}.weight"
+        key = key if key in state_dict else f"{path}.weight"
+        if key in state_dict and "weight" in _holding.names_in(module):
+            state_dict, start = dict(state_dict), len(key) - len("weight")
+            own = key, *_checkpoint.keys_beside(key, state_dict)
+            entries = {each[start:]: state_dict.pop(each)[...] for each in own}
+            module.load_state_dict(entries, strict=False)
+    return assign(model, state_dict, *rest, **named)
 
 
 def with_values(entries: dict[str, Any], model: nn.Module) -> dict[str, Any]:

@@ -150,6 +150,9 @@ class View(ReadOnly):
     def __repr__(self) -> str:  # type: ignore[override]
         return repr(self.viewed)
 
+    def __format__(self, spec: str) -> str:
+        return format(self.viewed, spec)
+
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self.viewed.__reduce_ex__(protocol)  # type: ignore[no-untyped-call]
 

@@ -182,16 +182,21 @@ class QuantizedWeight(Packed):
 
 
 def pair_of(weight: QuantizedWeight) -> Pair:
-    if len(weight._stored) == 2:
+    names = weight._stored
+    if len(names) == 2:
         return (weight.codes, weight.scales), weight._layout
-    return [getattr(weight, name) for name in weight._stored], weight._layout
+    if len(names) == 3:
+        return (weight.codes, weight.scales, getattr(weight, names[2])), weight._layout
+    return [*map(getattr, (weight,) * len(names), names)], weight._layout
 
 
 def rows_of(weight: QuantizedWeight, indices: Tensor) -> Tensor:
     """Of a matrix that is not transposed."""
     with DisableTorchFunctionSubclass():
-        stored = WeightParts(*pair_of(weight))
-        return _finish(weight, _functions.embedding(indices, stored, _decoded_dtype(weight)))
+        dtype = weight.dtype
+        if dtype in CODES and weight.pre_quant_scale is None:
+            return _functions.embedding(indices, pair_of(weight), dtype)
+        return _finish(weight, _functions.embedding(indices, pair_of(weight), torch.float32))
 
 
 def _decoded_dtype(weight: QuantizedWeight) -> torch.dtype:

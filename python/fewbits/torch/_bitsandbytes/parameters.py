@@ -109,8 +109,8 @@ class QuantizingParameter(nn.Parameter):
 
     def __deepcopy__(self: _Self, memo: dict[int, Any]) -> _Self:
         twin = memo[id(self)] = self._with_data(self.data.clone())
-        twin.__dict__.pop("module", None)
         twin.__dict__.update(copy.deepcopy(self._attributes(), memo))
+        # It has the original's layer, unless that is being copied too.
         owner = memo.get(id(getattr(self, "module", None)))
         if isinstance(owner, nn.Module):
             twin.__dict__["module"] = weakref.ref(owner)
