@@ -13,6 +13,7 @@ import reference
 import small_models
 from fewbits._cli import main
 from fewbits._convert import destination, source
+from fewbits._selection import saved
 from fewbits._files.reader import Checkpoint
 from reference import BFLOAT16, gaussian
 from small_models import distance, logits, model_class
@@ -78,7 +79,7 @@ def test_there_and_back(run, model, tmp_path, monkeypatch, flags, options):
 
 def test_the_report(run, model, tmp_path):
     out = run("quantize", model, tmp_path / "q", "--skip", "layers.1", "--skip", "10.u*")
-    for words in ("3 weights in nf4", "embeddings", "routers", "output heads", "fewbits.hf can"):
+    for words in ("3 weights in nf4", "embeddings", "routers", "output heads", "only with --experts"):
         assert words in out
     assert "matching --skip layers.1\n" in out
     original, q = fb.load(model), fb.load(tmp_path / "q")
@@ -273,7 +274,7 @@ def test_exemptions_hit_only_their_layers(need):
     converts = need("transformers.quantizers.quantizers_utils").should_convert_module
     quantized = ["decoder.layers.11.q_proj", "decoder.layers.1.gate_proj", "decoder.layers.1.fc.0"]
     kept = ["decoder.layers.1.q_proj", "decoder.layers.1.gate", "proj", "decoder.layers.1.fc.2"]
-    entries = fb._selection.exemptions(kept, quantized)
+    entries = saved.exemptions(kept, quantized)
     for prefix in ("", "model."):
         assert all(converts(prefix + name, entries) for name in quantized)
         assert not any(converts(prefix + name, entries) for name in [*kept, "lm_head"])

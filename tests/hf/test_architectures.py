@@ -5,6 +5,7 @@ import copy
 import pytest
 import small_models
 from fewbits._cli import main
+from fewbits._containers.keys import quantized_names
 
 # Each config takes those of these that it has.
 SIZES = {
@@ -100,6 +101,14 @@ def test_what_converts_runs(torch, transformers, ft, need, error, tmp_path, kind
             models["embeddings"] = load(tmp_path / "e")
         assert main(["quantize", str(tmp_path / "floats"), str(tmp_path / "sized"), *sizing]) == 0
         models["--size"] = hf.from_pretrained(tmp_path / "sized", type(model))
+    packed = {
+        route: {name for name in quantized_names(each.state_dict()) if name.endswith(".weight")}
+        for route, each in models.items()
+    }
+    assert packed["quantize_model"] == packed["FewbitsConfig"]
+    # Without the model's code, the command also keeps what only a fused kernel of training reads.
+    unsure = packed["FewbitsConfig"] ^ packed.get("the command", packed["FewbitsConfig"])
+    assert all(name.split(".")[-2] in ("x_proj", "out_proj", "in_proj") for name in unsure)
     with torch.no_grad():
         expected = model(**inputs)[0]
         for route, quantized in models.items():

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
-from fewbits import _arrays, _selection, _tensor
+from fewbits import _arrays, _tensor
 from fewbits._arrays import Array, HostArray
 from fewbits._convert import compressed, destination, readers, sizing
 from fewbits._convert.progress import progress_bar, share_bar
@@ -22,7 +22,7 @@ from fewbits._devices import CPU
 from fewbits._dtypes import FLOAT32, FLOAT_NAMES
 from fewbits._files.text import read_text
 from fewbits._ops import codec
-from fewbits._selection import Recipe
+from fewbits._selection import Recipe, saved
 from fewbits._tensor import QuantizedTensor
 
 if TYPE_CHECKING:
@@ -228,18 +228,14 @@ class Conversion:
         if self.kind == "fewbits":
             usual = collections.Counter(self.recipes.values()).most_common(1)[0][0]
             layers = {n: r.to_choices() for n, r in self.recipes.items() if r != usual}
-            return {
-                **{"quant_method": "fewbits", "version": _selection.MIXED_VERSION},
-                **usual.to_choices(),
-                **{"method": usual.method, "skip": list(self._request.skip), "layers": layers},
-                **{"embeddings": self._request.embeddings, "experts": self._request.experts},
-                "weights": list(self._by_name),
-            }
+            request = self._request
+            later = {"embeddings": request.embeddings, "experts": request.experts, "layers": layers}
+            return saved.of_fewbits(usual, self._by_name, True, request.skip, **later)
         dtype = config.get("dtype") or config.get("torch_dtype")
         if dtype not in FLOAT_NAMES:
             dtype = self.weights[0].dtype.name
         quantized = [layer for name in self._by_name for layer in aliases(name)]
-        return self._recipe.to_settings(str(dtype), _selection.exemptions(floats, quantized))
+        return saved.of_bitsandbytes(self._recipe, str(dtype), saved.exemptions(floats, quantized))
 
 
 def _error(values: HostArray, q: QuantizedTensor) -> float:

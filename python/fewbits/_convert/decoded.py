@@ -22,6 +22,7 @@ from fewbits._files.models import INPUT_SCALE, SETTINGS_KEYS, Model, input_scale
 from fewbits._files.reader import DTYPE_NAMES, Checkpoint, Entry
 from fewbits._files.safetensors_file import Stored
 from fewbits._ops import codec
+from fewbits._selection import saved
 from fewbits._tensor import QuantizedTensor
 
 _FILE_DTYPES = {name: stored for stored, name in DTYPE_NAMES.items()}
@@ -108,7 +109,7 @@ class Decoded(Checkpoint):
         settings = models.settings_of(model.config, None) or {}
         if "llama4" in str((model.config or {}).get("model_type")):
             return "transposed" in settings
-        is_mixed = settings.get("version") == _selection.MIXED_VERSION
+        is_mixed = settings.get("version") == saved.MIXED_VERSION
         return (
             is_mixed or "source" in settings or not bitsandbytes.holds(model.recipes[name].layout)
         )

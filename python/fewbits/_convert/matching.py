@@ -121,7 +121,7 @@ class Matching:
                 raise unserved(f"quantized layers with a further tensor, such as {key!r}")
         for target, origin in self.origins.items():
             is_plain = origin.converter is None and not source.is_packed(origin.keys[0])
-            if is_plain and target in self._shapes and _is_repeated(target):
+            if is_plain and target in self._shapes and _selection.is_repeated(target):
                 found, needed = source.shape_of(origin.keys[0]), self._shapes[target]
                 if found != needed:
                     raise self._disagreement(
@@ -139,14 +139,13 @@ class Matching:
             for name, parameter in model.named_parameters(remove_duplicate=False)
             if name not in present
             and id(parameter) in body
-            and (_is_repeated(name) or _selection.is_embedding(name.removesuffix(".weight")))
+            and (
+                _selection.is_repeated(name)
+                or _selection.is_embedding(name.removesuffix(".weight"))
+            )
             and not any(re.search(pattern, name) for pattern in optional)
         ]
 
     def _disagreement(self, detail: str) -> FormatError:
         path = self._source.checkpoint.path
         return FormatError(f"{path}: the config disagrees with the tensors: {detail}")
-
-
-def _is_repeated(name: str) -> bool:
-    return bool(re.search(r"\.\d+\.", name))

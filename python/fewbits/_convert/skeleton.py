@@ -47,8 +47,7 @@ class Skeleton:
             return "weights that transformers rearranges as it loads"
         if not is_vocabulary and not _selection.is_linear(self._module_of(name)):
             return "matrices that are not a linear layer's"
-        listings = self.model._keep_in_fp32_modules, self.model._keep_in_fp32_modules_strict
-        if any(_selection.matches(name, each) for listed in listings for each in listed or ()):
+        if any(_selection.matches(name, each) for each in _selection.needed_as_floats(self.model)):
             return "layers that transformers needs as floats"
         return None
 

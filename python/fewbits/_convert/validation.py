@@ -19,7 +19,7 @@ from fewbits._files.reader import DTYPE_NAMES
 from fewbits._files.tensors import recorded_dtypes
 from fewbits._formats.layout import FOUR_BIT
 from fewbits._ops.products import linear
-from fewbits._selection import Recipe
+from fewbits._selection import saved
 from fewbits._tensor import QuantizedTensor
 
 
@@ -111,7 +111,7 @@ def _disagreements(source: Source, formats: set[str]) -> list[str]:
     settings = source.config.get(SETTINGS)
     if not isinstance(settings, dict):
         return [f"{CONFIG} has no {SETTINGS}, but tensors are quantized"] if formats else []
-    recipe = Recipe.from_settings(settings)
+    recipe = saved.recipe_of_bitsandbytes(settings)
     if recipe is None:
         return []
     # Each weight's own state decides between the 4-bit formats.

@@ -59,13 +59,14 @@ class Survey:
         entries = source.tensors.entries
         if (pattern := _selection.unmatched(skip, entries)) is not None:
             raise ValueError(f"--skip {pattern!r} matches no tensor; `fewbits inspect` lists them")
+        model = frameworks.skeleton_of(source.config)
+        self.known = None if model is None else _skeleton(source, model)  # if transformers knows it
+        rules = self.architecture.rules(skip, embeddings, experts)
         self._reason = functools.partial(
-            self.architecture.reason_to_keep, skip=skip, embeddings=embeddings, experts=experts
+            self.architecture.reason_to_keep, rules=rules, stacks=experts
         )
         self.kept = {name: why for name in entries if (why := self._reason(name, entries[name]))}
         self.weights: list[Weight] = []
-        model = frameworks.skeleton_of(source.config)
-        self.known = None if model is None else _skeleton(source, model)  # if transformers knows it
         is_mixture = any(map(_selection.is_expert, entries)) or "_experts" in str(source.config)
         if experts and is_mixture and self.architecture.types:
             self.weights += self._stacks()

@@ -11,17 +11,15 @@ from transformers.quantizers.auto import register_quantization_config
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from fewbits import _checks
+from fewbits._containers.published import own
 from fewbits._errors import FormatError
 from fewbits._formats.layout import FORMATS, check_options
-from fewbits._selection import LAYER_CHOICES, MIXED_VERSION, Recipe, recipe_for
+from fewbits._selection import LAYER_CHOICES, Recipe, recipe_for, saved
+from fewbits._selection.saved import LATER, MIXED_VERSION, PACKED_VERSION, VERSION
 
-METHOD = "fewbits"
-VERSION = 1  # of the saved config
-PACKED_VERSION = 2  # of one whose weights came in a published format
+METHOD = saved.METHOD
 
-# Each is saved only if it differs from this, as the oldest stored configs lack it.
-_LATER = {"symmetric": True, "embeddings": False, "experts": True, "layers": {}}
-_OPTIONS = ("format", "blocksize", "nested", "method", "threshold", "skip", *_LATER)
+_OPTIONS = ("format", "blocksize", "nested", "method", "threshold", "skip", *LATER)
 
 Calibration = list[str] | list[list[int]]
 
@@ -125,19 +123,20 @@ class FewbitsConfig(QuantizationConfigMixin):
         return bool(self._source) or self._is_mixed or not self._recipe.is_bitsandbytes
 
     def to_dict(self) -> dict[str, Any]:
-        saved: dict[str, Any] = {"quant_method": METHOD, "version": VERSION}
         if self._source is None:
-            saved |= {name: getattr(self, name) for name in _OPTIONS}
-            saved = {k: copy.deepcopy(v) for k, v in saved.items() if (k, v) not in _LATER.items()}
-            saved |= {"version": MIXED_VERSION} if self._is_mixed else {}
-        else:
-            saved |= {"version": PACKED_VERSION, "source": self._source, "bits": self._bits}
-            saved |= {"scaled": list(self._scaled)} if self._scaled else {}
-            saved |= {"transposed": list(self._transposed)} if self._transposed else {}
-        return saved if self._weights is None else saved | {"weights": list(self._weights)}
+            options = self.format, self.nested, self.method, self.blocksize, self.threshold
+            later = {name: getattr(self, name) for name in LATER}
+            return saved.of_fewbits(
+                Recipe(*options), self._weights, self._is_mixed, self.skip, **later
+            )
+        lists = {"scaled": self._scaled, "transposed": self._transposed, "weights": self._weights}
+        found = {"quant_method": METHOD, "version": PACKED_VERSION, "source": self._source}
+        return (
+            found | {"bits": self._bits} | {k: list(names) for k, names in lists.items() if names}
+        )
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(copy.deepcopy(_LATER) | state)
+        vars(self).update(copy.deepcopy(LATER) | state)
 
     def __iter__(self) -> Iterator[tuple[str, Any]]:
         return iter(self.to_dict().items())
@@ -156,6 +155,7 @@ class FewbitsConfig(QuantizationConfigMixin):
                 f"the quantization_config has version {version!r}, not {VERSION} or "
                 f"{MIXED_VERSION}: upgrade fewbits"
             )
+        own.check(config_dict | {"quant_method": METHOD})
         fields = config_dict | kwargs
         if source:
             config = cls._of_published(str(source), fields.get("bits"))

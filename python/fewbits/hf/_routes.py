@@ -23,7 +23,7 @@ from fewbits._files import models
 from fewbits._files.gguf_file import UnknownKindError
 from fewbits._files.gguf_reader import GgufCheckpoint
 from fewbits._files.reader import Checkpoint
-from fewbits._selection import Recipe
+from fewbits._selection.saved import recipe_of_bitsandbytes
 from fewbits.hf import _gguf, _hub, _takeover
 from fewbits.hf._config import METHOD, FewbitsConfig
 from fewbits.hf._published import Reader
@@ -216,7 +216,7 @@ def configured(kind: Any, name: Any, given: Mapping[str, Any]) -> tuple[Any, dic
 
 def _translated(config: Any, saved: Settings) -> Any:
     """With fewbits as the method of a checkpoint of bitsandbytes'."""
-    recipe = Recipe.from_settings(saved)
+    recipe = recipe_of_bitsandbytes(saved)
     if recipe is None:
         raise FormatError("the quantization_config sets neither load_in_4bit nor load_in_8bit")
     settings = {"quant_method": METHOD, "exemptions": saved.get("llm_int8_skip_modules")}

@@ -84,10 +84,13 @@ def to_quantize(model: Any, config: FewbitsConfig) -> dict[str, Slot]:
     if (pattern := _selection.unmatched(config.skip, [*layers, *ends])) is not None:
         raise ValueError(f"FewbitsConfig: skip has {pattern!r}, which matches no layer")
     names = _selection.choose_weights(
-        model, layers, config.skip, config._recipe, by_default=True, body_only=True
+        model,
+        layers,
+        config.skip,
+        config._recipe,
+        experts=config.experts,
+        asked_for=[*config.layers],
     )
-    if not config.experts:
-        names = [n for n in names if _is_linear(model, n) and not _selection.is_expert(n)]
     is_llm_int8 = config.format == "int8" and not config._is_packed
     if is_llm_int8 and not all(_is_linear(model, name) for name in names):
         warnings.warn("fewbits: in int8 the experts stay floats; nf4 covers them", stacklevel=1)

@@ -10,6 +10,7 @@ from torch import nn
 
 from fewbits import _selection
 from fewbits._formats.layout import Layout
+from fewbits._selection import saved
 from fewbits.torch._bitsandbytes.parameters import Params4bit
 from fewbits.torch._experts import IMPLEMENTATION
 from fewbits.torch._layers import QuantizedLinear
@@ -34,25 +35,21 @@ def record(model: Any, recipe: _selection.Recipe) -> None:
     """So that they save and adapt it rightly."""
     if not hasattr(model, "save_pretrained") or not hasattr(model, "config"):
         return
-    if not recipe.is_bitsandbytes:  # what FewbitsConfig saves
-        prefix, options = (
-            f"{model.base_model_prefix}.",
-            ("format", "blocksize", "method", "symmetric"),
-        )
-        layers = [name for name, each in model.named_modules() if isinstance(each, QuantizedLinear)]
-        model.config.quantization_config = {
-            "quant_method": "fewbits",
-            **{option: getattr(recipe, option) for option in options},
-            "weights": [f"{name.removeprefix(prefix)}.weight" for name in layers],
-        }
-        return
-    floats = [name for name, module in model.named_modules() if _selection.is_linear(module)]
-    dtype = str(float_dtype(model) or torch.float32).removeprefix("torch.")
-    settings = recipe.to_settings(dtype, floats)
+    modules = dict(model.named_modules())
+    if recipe.is_bitsandbytes:
+        floats = [name for name, module in modules.items() if _selection.is_linear(module)]
+        dtype = str(float_dtype(model) or torch.float32).removeprefix("torch.")
+        settings = saved.of_bitsandbytes(recipe, dtype, floats)
+    else:
+        prefix = f"{getattr(model, 'base_model_prefix', '')}."
+        layers = (name for name, each in modules.items() if isinstance(each, QuantizedLinear))
+        settings = saved.of_fewbits(recipe, (f"{n.removeprefix(prefix)}.weight" for n in layers))
     if hasattr(model, "register_to_config"):  # diffusers, whose config is frozen
         model.register_to_config(quantization_config=settings)
     else:
         model.config.quantization_config = settings
+    if not recipe.is_bitsandbytes:
+        return
     held = (m._held() for m in model.modules() if isinstance(m, QuantizedLinear))
     if len({Layout.from_text(each.layout).is_llm_int8 for each in held if each is not None}) > 1:
         model.save_pretrained = _refuse_to_save

@@ -54,8 +54,8 @@ def quantize_model(
         quant_storage: For nf4 and fp4, another dtype to hold the codes, as FSDP1 needs. The layers
             are then bitsandbytes' Linear4bit, whose `weight` is those codes.
         skip: Layers to keep as floats, as parts of their names, with the shell's wildcards:
-            "down_proj", "layers.0". By default, the output head and the layers that a transformers
-            model keeps in float32.
+            "down_proj", "layers.0". By default, the output head, and in a model of
+            transformers or diffusers all that `fewbits quantize` keeps.
         device: Quantize each weight there, and leave the model there.
 
     Returns:
@@ -115,9 +115,7 @@ def _chosen(
     if (pattern := _selection.unmatched(patterns, names)) is not None:
         raise ValueError(f"quantize_model: skip has {pattern!r}, which names no module")
     linear = [name for name, path in names.items() if _selection.is_linear(modules[path])]
-    chosen = _selection.choose_weights(
-        model, linear, patterns, recipe, by_default=skip is None, body_only=False
-    )
+    chosen = _selection.choose_weights(model, linear, patterns, recipe, by_default=skip is None)
     layers = {modules[names[name]]: names[name] for name in chosen}
     unasked = {
         modules[names[name]]
