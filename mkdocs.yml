@@ -46,6 +46,7 @@ nav:
       - troubleshooting.md
   - Topics:
       - transformers.md
+      - diffusers.md
       - optimize.md
       - pytorch.md
       - optimizers.md

@@ -13,8 +13,8 @@ import reference
 import small_models
 from fewbits._cli import main
 from fewbits._convert import destination, source
-from fewbits._selection import saved
 from fewbits._files.reader import Checkpoint
+from fewbits._selection import saved
 from reference import BFLOAT16, gaussian
 from small_models import distance, logits, model_class
 
@@ -79,7 +79,13 @@ def test_there_and_back(run, model, tmp_path, monkeypatch, flags, options):
 
 def test_the_report(run, model, tmp_path):
     out = run("quantize", model, tmp_path / "q", "--skip", "layers.1", "--skip", "10.u*")
-    for words in ("3 weights in nf4", "embeddings", "routers", "output heads", "only with --experts"):
+    for words in (
+        "3 weights in nf4",
+        "embeddings",
+        "routers",
+        "output heads",
+        "only with --experts",
+    ):
         assert words in out
     assert "matching --skip layers.1\n" in out
     original, q = fb.load(model), fb.load(tmp_path / "q")

@@ -9,6 +9,7 @@ from __future__ import annotations
 import argparse
 import collections
 import functools
+import os
 import re
 import statistics
 import sys
@@ -19,7 +20,8 @@ from fewbits._cli import _gguf, _paths
 from fewbits._cli._sizes import parsed, size
 from fewbits._convert import adapter, decoded, destination
 from fewbits._convert.conversion import LEFT_OUT, Conversion, Outcome, Request
-from fewbits._convert.source import Source
+from fewbits._convert.pipeline import Pipeline
+from fewbits._convert.source import PIPELINE_INDEX, Source, located
 from fewbits._errors import printable
 from fewbits._formats.layout import FORMATS, GGUF_FORMATS, check_options
 
@@ -27,11 +29,14 @@ _WORST_SHOWN = 5
 _NAMES_SHOWN = 6
 _READERS = {
     "bitsandbytes": "a bitsandbytes checkpoint, for transformers with bitsandbytes or fewbits.hf",
-    "diffusers": "a bitsandbytes checkpoint, for diffusers with bitsandbytes or `fewbits run`",
     "compressed-tensors": "a compressed-tensors checkpoint, for fewbits.hf",
     "fewbits": "a checkpoint that only fewbits.hf can load: import that before from_pretrained",
     "gguf": "a GGUF file, for llama.cpp, Ollama and fewbits.hf",
     "tensors": "tensors without a config, for fewbits.load",
+}
+_FOR_DIFFUSERS = {
+    "bitsandbytes": "a bitsandbytes checkpoint, for diffusers with bitsandbytes or fewbits.hf",
+    "fewbits": "fewbits' own checkpoint, for diffusers after `import fewbits.hf`",
 }
 
 
@@ -92,9 +97,35 @@ def run(options: argparse.Namespace) -> int:
         calibration=options.calibrate,
         device=options.device,
     )
+    if os.path.lexists((folder := located(options.source)) / PIPELINE_INDEX):
+        return _convert_pipeline(folder, request, options)
     source = _paths.source(options)
     source = decoded.as_floats(source) or source
     conversion, outcome = (_gguf.convert if is_gguf else _convert)(source, request, options)
+    _report(conversion, outcome, options)
+    return 0
+
+
+def _convert_pipeline(folder: Path, request: Request, options: argparse.Namespace) -> int:
+    for flag in ("size", "calibrate", "adapter"):
+        if getattr(options, flag):
+            raise ValueError(
+                f"--{flag} is for one model, but SRC is a pipeline: name one component's folder"
+            )
+    if destination.is_gguf(options.destination) or destination.is_single_file(options.destination):
+        raise ValueError(f"SRC is a pipeline, so {options.destination} must be a folder")
+    pipeline, outcomes = Pipeline(folder, request), {}
+    if not options.dry_run:
+        with pipeline.writing(options.destination, options.force) as new:
+            for name, conversion in pipeline.conversions.items():
+                outcomes[name] = conversion.write(str(new / name), False, lambda _: None)
+    for name, conversion in pipeline.conversions.items():
+        own = vars(options) | {"destination": os.path.join(options.destination, name)}
+        _report(conversion, outcomes.get(name), argparse.Namespace(**own))
+    return 0
+
+
+def _report(conversion: Conversion, outcome: Outcome | None, options: argparse.Namespace) -> None:
     source = conversion.source
     _report_plan(source, conversion, outcome, options)
     _report_kept(source, conversion.kept)
@@ -102,8 +133,8 @@ def run(options: argparse.Namespace) -> int:
         _report_errors(outcome)
     if source.original is not source:
         print("The source was decoded first, so its own error comes on top of that.")
-    is_diffusers = conversion.kind == "bitsandbytes" and source.weights_name != "model"
-    readers = _READERS["diffusers" if is_diffusers else conversion.kind]
+    is_diffusers = conversion.kind in _FOR_DIFFUSERS and conversion.is_for_diffusers
+    readers = (_FOR_DIFFUSERS if is_diffusers else _READERS)[conversion.kind]
     if conversion.kind == "compressed-tensors":
         objections = conversion.objections()
         readers += "".join(f" and {name}" for name, why in objections.items() if not why)
@@ -114,7 +145,6 @@ def run(options: argparse.Namespace) -> int:
                     f"fewbits quantize: {name} cannot load this: {printable(why)}", file=sys.stderr
                 )
     print(f"It is {readers}." if outcome else f"Nothing was written. It would be {readers}.")
-    return 0
 
 
 def _convert(

@@ -48,6 +48,7 @@ class Request:
     calibration: Path | None = None
     device: str = "cpu"  # of the calibration
     is_mixed: bool = False  # some weights will be given other recipes
+    is_for_diffusers: bool = False  # as a pipeline's text encoder is, whose config does not say so
 
 
 @dataclasses.dataclass
@@ -85,11 +86,15 @@ class Conversion:
     def source(self) -> Source:
         return self._source
 
+    @property
+    def is_for_diffusers(self) -> bool:
+        return self._request.is_for_diffusers or "diffusers" in self._survey.architecture.types
+
     def _kind(self) -> Kind:
         recipe, weights = self._request.recipe, self._survey.weights
         if self._source.config is None:
             return "tensors"
-        is_diffusers = "diffusers" in self._survey.architecture.types
+        is_diffusers = self.is_for_diffusers
         is_uniform = not self._request.size and not self._request.is_mixed
         if is_uniform and not any(weight.is_vocabulary for weight in weights):
             if recipe.is_bitsandbytes and all(len(weight.shape) == 2 for weight in weights):
@@ -100,11 +105,6 @@ class Conversion:
                 and all(map(compressed.has_matrices, weights))
             ):
                 return "compressed-tensors"
-        if is_diffusers:
-            raise ValueError(
-                "only fewbits.hf could load that result, and it serves no diffusers model: use "
-                "nf4, fp4 or int8, without --size or --embeddings"
-            )
         return "fewbits"
 
     @functools.cached_property

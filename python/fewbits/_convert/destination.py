@@ -16,16 +16,15 @@ from typing import Any
 from fewbits import _files
 from fewbits._arrays import HostArray
 from fewbits._convert import staging
-from fewbits._convert.source import DIFFUSERS_WEIGHTS, Source
+from fewbits._convert.source import PIPELINE_INDEX, Source
 from fewbits._errors import FormatError
-from fewbits._files.folder import CONFIG, INDEX, NAMED_WEIGHTS, WEIGHTS
+from fewbits._files.folder import CONFIG, NAMED_WEIGHTS, USUAL_NAMES, WEIGHTS
 from fewbits._files.reader import Checkpoint
 from fewbits._files.safetensors_file import Stored
 from fewbits._tensor import QuantizedTensor
 
 SHARD_BYTES = 500 * 10**6
 
-_STEMS = ("model", DIFFUSERS_WEIGHTS)
 _MAX_LINKS = 40  # in a row, as on Linux
 
 
@@ -111,7 +110,7 @@ def writing(
     if is_gguf(name):
         raise ValueError(f"only `fewbits quantize` writes GGUF files, so {name} must be a folder")
     inputs, companions = [*source.paths(), *other_inputs], source.companions()
-    with _staged(name, inputs, single, replace) as new:
+    with staged(name, inputs, single, replace) as new:
         writer = Writer(new, float("inf") if single else SHARD_BYTES, source.weights_name)
         for path in companions:
             writer.copy(path)
@@ -127,12 +126,12 @@ def writing_file(
 ) -> Iterator[Path]:
     """Where to write a file that holds a whole model. It may lie in the source's folder."""
     read = [*map(Path, source.tensors.files), *other_inputs]
-    with _staged(name, [*read, *source.companions()], True, replace) as new:
+    with staged(name, [*read, *source.companions()], True, replace) as new:
         yield new / WEIGHTS
 
 
 @contextlib.contextmanager
-def _staged(name: str, inputs: Sequence[Path], single: bool, replace: bool) -> Iterator[Path]:
+def staged(name: str, inputs: Sequence[Path], single: bool, replace: bool) -> Iterator[Path]:
     """A folder that becomes the destination or, if `single`, whose file of weights does."""
     target = Path(os.path.realpath(name))
     for folder in staging.abandoned(target.parent):
@@ -186,8 +185,7 @@ def _check_target(target: Path, inputs: Sequence[Path], single: bool, replace: b
         return
     if not replace:
         raise FileExistsError(f"{target} exists: pass --force to replace it")
-    names = [name.replace("model", stem) for name in (WEIGHTS, INDEX) for stem in _STEMS]
-    if not single and not any((target / name).is_file() for name in names):
+    if not single and not any((target / name).is_file() for name in (*USUAL_NAMES, PIPELINE_INDEX)):
         raise FileExistsError(f"{target} holds no {WEIGHTS}, and --force replaces only a model")
 
 

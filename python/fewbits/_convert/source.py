@@ -10,11 +10,11 @@ from typing import Any
 
 from fewbits._errors import FewbitsError
 from fewbits._files import models
-from fewbits._files.folder import CONFIG, INDEX, WEIGHTS, read_config
+from fewbits._files.folder import CONFIG, DIFFUSERS_WEIGHTS, INDEX, WEIGHTS, read_config
 from fewbits._files.gguf_reader import GgufCheckpoint
 from fewbits._files.reader import Checkpoint
 
-DIFFUSERS_WEIGHTS = "diffusion_pytorch_model"
+PIPELINE_INDEX = "model_index.json"
 
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 _HUB_FILES = ["*.safetensors", "*.json", "*.txt", "*.model", "*.spm", "*.tiktoken", "*.jinja"]
@@ -33,7 +33,9 @@ class Source:
 
     def __init__(self, name: str, *, alone: bool = False) -> None:
         """With `alone`, a file is taken by itself even if it belongs to a model's folder."""
-        path = Path(name if os.path.lexists(name) else _download(name))
+        path = located(name)
+        if os.path.lexists(path / PIPELINE_INDEX):
+            raise ValueError(f"{name} is a pipeline of diffusers: name one component's folder")
         self.tensors: Checkpoint = models.open_checkpoint(str(path))
         self.folder: Path | None = None
         self.tokenizer: Callable[[], Any] | None = None  # loads one that is not in the folder
@@ -74,7 +76,7 @@ class Source:
         return [
             path
             for path in (sorted(self.folder.iterdir()) if self.folder else ())
-            if _is_companion(path)
+            if is_companion(path)
         ]
 
     def paths(self) -> list[Path]:
@@ -87,13 +89,17 @@ class Source:
         return found
 
 
-def _is_companion(path: Path) -> bool:
+def is_companion(path: Path) -> bool:
     if path.is_dir():
         return bool(_COMPANION_FOLDERS.fullmatch(path.name))
     is_config = path.name in (CONFIG, *models.SETTINGS_FILES)
     is_weights = _ANY_WEIGHTS.fullmatch(path.name) and not _ADAPTER.fullmatch(path.name)
     is_other = path.name.startswith(".") or is_config or is_weights
     return (path.is_file() or not path.exists()) and not is_other  # a broken link is reported
+
+
+def located(name: str) -> Path:
+    return Path(name if os.path.lexists(name) else _download(name))
 
 
 def _download(name: str) -> str:

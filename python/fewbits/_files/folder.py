@@ -14,7 +14,13 @@ from fewbits._files.text import read_json
 CONFIG = "config.json"
 WEIGHTS = "model.safetensors"
 INDEX = f"{WEIGHTS}.index.json"
+DIFFUSERS_WEIGHTS = "diffusion_pytorch_model"
 NAMED_WEIGHTS = "transformers_weights"  # the config's key for weights under another name
+USUAL_NAMES = [
+    name.replace("model", stem)
+    for stem in ("model", DIFFUSERS_WEIGHTS)
+    for name in (WEIGHTS, INDEX)
+]
 
 _ENDINGS = (".safetensors.index.json", ".safetensors")
 _SHARD = re.compile(r"(.+)-\d+-of-(\d+)((?:\.\w+)?\.safetensors)")
@@ -28,13 +34,13 @@ def read_config(folder: str) -> dict[str, Any] | None:
 
 
 def find_weights(folder: str) -> str:
-    """The file or index that transformers would read, or else the only one that there is."""
+    """The file or index that transformers or diffusers would read, or else the only one."""
     config = None
     with contextlib.suppress(FormatError, OSError):  # the weights can be read without it
         config = read_config(folder)
     if config and str(config.get(NAMED_WEIGHTS)).endswith(_ENDINGS):
         return _inside(os.path.join(folder, CONFIG), NAMED_WEIGHTS, config[NAMED_WEIGHTS])
-    for name in (WEIGHTS, INDEX):
+    for name in USUAL_NAMES:
         if os.path.isfile(os.path.join(folder, name)):
             return os.path.join(folder, name)
     names = sorted(name for name in os.listdir(folder) if not name.startswith("."))

@@ -69,7 +69,9 @@ class Architecture:
         is_named = last == "weight" and (names.is_head(layer) or names.is_embedding(layer))
         if not is_named or len(entry.shape) != 2:
             return False
-        return entry.shape[0] in self._vocabularies or not self._vocabularies
+        return entry.shape[0] in self._vocabularies or not (
+            self._vocabularies or "diffusers" in self.types
+        )
 
     def rules(self, skip: Sequence[str], embeddings: bool, experts: bool) -> Rules:
         listed = [pattern for pattern, types in _FLOAT_LAYERS.items() if self.types & types]

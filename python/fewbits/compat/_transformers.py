@@ -14,8 +14,14 @@ def install() -> None:
     _patches.patch(
         "transformers.quantizers.auto", "AutoHfQuantizer.supports_quant_method", _supports
     )
+    _patches.patch("diffusers.quantizers.auto", "DiffusersAutoQuantizer.from_dict", _supports)
     # These may import bitsandbytes, and so fewbits.torch, which extends them.
-    for name in ("accelerate.hooks", "peft", "transformers.modeling_utils"):
+    for name in (
+        "accelerate.hooks",
+        "peft",
+        "transformers.modeling_utils",
+        "diffusers.models.modeling_utils",
+    ):
         _patches.watch(name)
 
 

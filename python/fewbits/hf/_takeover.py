@@ -49,6 +49,10 @@ def serving() -> Iterator[None]:
         _serving.reset(token)
 
 
+def is_active() -> bool:
+    return _installed.is_set() or _serving.get()
+
+
 def is_asked_for() -> bool:
     """Whether the caller named fewbits for this load, rather than installed it for all."""
     return _serving.get()
@@ -71,7 +75,7 @@ def _wrap_all() -> None:
 def _wrapped(original: Callable[..., Any], route: str) -> Callable[..., Any]:
     @functools.wraps(original)
     def wrapper(cls: Any, *arguments: Any, **options: Any) -> Any:
-        if not (_installed.is_set() or _serving.get()) or not (arguments or _NAME in options):
+        if not is_active() or not (arguments or _NAME in options):
             return original(cls, *arguments, **options)
         if not arguments:
             arguments = (options.pop(_NAME),)

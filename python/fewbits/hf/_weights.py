@@ -107,9 +107,10 @@ def to_quantize(model: Any, config: FewbitsConfig) -> dict[str, Slot]:
         slot for name, slot in slots.items() if config._recipe_for([name]).format == config.format
     )
     config._recipe.announce_blocks(slot.shape[-1] for slot in usual)
+    head = getattr(model, "get_output_embeddings", lambda: None)()
     for name in set(layers) - slots.keys():
         module = model.get_submodule(name.rpartition(".")[0])
-        if _selection.is_linear(module) and module is not model.get_output_embeddings():
+        if _selection.is_linear(module) and module is not head:
             _migrations.accept_codes(module)
     return slots
 

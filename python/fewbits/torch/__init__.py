@@ -60,6 +60,9 @@ _peft.extend()
 _patches.patch(
     "transformers.modeling_utils", "PreTrainedModel.get_memory_footprint", _marks.memory_footprint
 )
+_patches.patch(
+    "diffusers.models.modeling_utils", "ModelMixin.get_memory_footprint", _marks.memory_footprint
+)
 
 
 def __getattr__(name: str) -> ModuleType:

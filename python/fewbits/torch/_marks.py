@@ -94,7 +94,7 @@ def forget(module: Any) -> None:
 
 
 def memory_footprint(count: Any, model: nn.Module, *arguments: Any, **options: Any) -> int:
-    """transformers counts a quantized weight as the floats that it stands for."""
+    """transformers and diffusers count a quantized weight as the floats that it stands for."""
     weights = (each for each in model.parameters() if isinstance(each, QuantizedWeight))
     saved = sum(weight.numel() * weight.element_size() - weight.nbytes for weight in weights)
     return int(count(model, *arguments, **options)) - saved
