@@ -70,6 +70,12 @@ def transformers(need, torch):
 
 
 @pytest.fixture(scope="session")
+def hf(need, transformers):
+    need("accelerate")
+    return need("fewbits.hf")
+
+
+@pytest.fixture(scope="session")
 def peft(need, transformers):
     return need("peft")
 

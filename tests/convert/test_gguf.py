@@ -20,12 +20,6 @@ TYPES = {kind[0]: name for name, kind in pm.GGUF_TYPES.items()} | {0: "F32", 1: 
 
 
 @pytest.fixture
-def hf(transformers, need):
-    need("accelerate")
-    return need("fewbits.hf")
-
-
-@pytest.fixture
 def save(hf, transformers, tmp_path):
     def save(name, **changes):
         if gguf_models.MODELS[name][0] not in transformers.CONFIG_MAPPING:

@@ -6,12 +6,6 @@ import small_models
 import tiny_architectures as tiny
 
 
-@pytest.fixture
-def hf(transformers, need):
-    need("accelerate")
-    return need("fewbits.hf")
-
-
 @pytest.mark.parametrize("flags", ["--format nf4", "--format int4 --blocksize 32", "--embeddings"])
 @pytest.mark.parametrize("kind", ["qwen4_moe_text", "gemma3n_text"])
 def test_the_result_loads_whole(kind, flags, run, hf, tmp_path):

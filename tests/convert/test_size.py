@@ -16,12 +16,6 @@ from small_models import TEXT, distance, logits, model_class
 pytestmark = pytest.mark.filterwarnings("ignore:fewbits.*does not divide")
 
 
-@pytest.fixture(scope="module")
-def hf(transformers, need):
-    need("accelerate")
-    return need("fewbits.hf")
-
-
 @pytest.fixture
 def text(tmp_path):
     (tmp_path / "text").write_text(TEXT[:600])

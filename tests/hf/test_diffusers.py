@@ -31,12 +31,6 @@ def assert_same_state(found, expected):
 
 
 @pytest.fixture(scope="module")
-def hf(transformers, need):
-    need("accelerate")
-    return need("fewbits.hf")
-
-
-@pytest.fixture(scope="module")
 def diffusers(hf, need):
     return need("diffusers")
 

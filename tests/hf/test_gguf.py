@@ -12,12 +12,6 @@ from fewbits._ops.forcing import force_kernel
 from gguf_models import STORED
 
 
-@pytest.fixture
-def hf(transformers, need):
-    need("accelerate")
-    return need("fewbits.hf")
-
-
 def saved(folder, metadata, tensors):
     (folder / "m.gguf").write_bytes(pm.gguf_bytes(metadata, tensors))
     return folder / "m.gguf"

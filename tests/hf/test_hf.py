@@ -11,12 +11,6 @@ from small_models import KINDS, TEXT, distance, logits, model_class
 
 
 @pytest.fixture(scope="module")
-def hf(transformers, need):
-    need("accelerate")
-    return need("fewbits.hf")
-
-
-@pytest.fixture(scope="module")
 def saved(hf, tmp_path_factory):
     """saved(kind) is a model's folder and its logits."""
     made = {}

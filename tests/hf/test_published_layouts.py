@@ -27,12 +27,6 @@ CASES = {name: (settings, write) for name, (settings, _, write) in pm.CASES.item
 
 
 @pytest.fixture
-def hf(transformers, need):
-    need("accelerate")
-    return need("fewbits.hf")
-
-
-@pytest.fixture
 def check(hf, transformers, error, tmp_path):
     """It loads, saves and decodes as the model that it stands for. Returns the packed names."""
 

@@ -14,12 +14,6 @@ from fewbits._containers import keys
 
 
 @pytest.fixture
-def hf(transformers, need):
-    need("accelerate")
-    return need("fewbits.hf")
-
-
-@pytest.fixture
 def publish(hf, tmp_path):
     """Returns the folder of a Llama in one of the cases, and the logits of its values."""
 

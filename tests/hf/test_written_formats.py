@@ -8,12 +8,6 @@ from small_models import distance, logits, model_class
 pytestmark = pytest.mark.filterwarnings("ignore:fewbits.*does not divide")
 
 
-@pytest.fixture(scope="module")
-def hf(transformers, need):
-    need("accelerate")
-    return need("fewbits.hf")
-
-
 def check_round_trip(hf, model, folder, format):
     model.save_pretrained(folder)
     stored = fb.load(folder).values()

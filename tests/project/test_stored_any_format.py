@@ -14,12 +14,6 @@ def expected(ft, need):
     return need("safetensors.torch").load_file(STORED / "expected.safetensors")
 
 
-@pytest.fixture(scope="module")
-def hf(transformers, need):
-    need("accelerate")
-    return need("fewbits.hf")
-
-
 @pytest.fixture
 def unpickle(torch):
     return lambda name: torch.load(STORED / name, weights_only=False)
