@@ -148,6 +148,26 @@ def test_a_tokenizers_keys_and_options(words, options, ids, tokenizer_of, transf
         assert (each("ab</s>ab").input_ids, len(each)) == (ids, 8)
 
 
+@pytest.mark.parametrize(
+    ("pre", "words"),
+    [
+        ("gpt-2", "NewYork|'s| 12345|你好abc|!|\n"),
+        ("smollm", "NewYork|'s| |1|2|3|4|5|你好abc|!|\n"),
+        ("lfm2", "NewYork|'s| |123|45|你好abc|!\n"),
+        ("qwen35", "NewYork|'s| |1|2|3|4|5|你好abc|!\n"),
+        ("pixtral", "New|York|'s| |1|2|3|4|5|你好abc|!\n"),
+        ("gpt-4o", "New|York's| |123|45|你好abc|!\n"),
+        ("kimi-k2", "New|York's| |123|45|你好|abc|!\n"),
+        ("deepseek-v3", "NewYork|'s| |123|45|你好|abc|!\n"),
+        ("deepseek-llm", "NewYork|'|s| |12345|你好|abc|!|\n"),
+    ],
+)
+def test_how_text_is_cut_into_words(pre, words, tokenizer_of):
+    text, backend = words.replace("|", ""), tokenizer_of(BYTES | {"pre": pre}).backend_tokenizer
+    spans = [span for _, span in backend.pre_tokenizer.pre_tokenize_str(text)]
+    assert "|".join(text[start:stop] for start, stop in spans) == words
+
+
 def test_phi_3s_special_tokens_take_the_spaces_after_them(tokenizer_of):
     assert tokenizer_of(PIECES, "Phi-3 Mini")("</s> ab").input_ids == [1, 2, 7]
     assert tokenizer_of(PIECES)("</s> ab").input_ids == [1, 2, 3, 7]

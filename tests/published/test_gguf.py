@@ -165,6 +165,17 @@ def test_experts_of_one_layer_in_different_types(kinds, model, tmp_path):
     np.testing.assert_array_equal(found if kinds[0] == "NVFP4" else fb.dequantize(found), expected)
 
 
+def test_a_mixture_of_types_is_multiplied_packed(model, tmp_path):
+    rng = np.random.default_rng(0)
+    for half, kind in (("gate", "Q4_K"), ("up", "Q6_K")):
+        model[1][f"blk.0.ffn_{half}_exps.weight"] = pm.blocks(rng, kind, (2, 16, 512))
+    q = fb.load_model(saved(tmp_path, *model))["model.layers.0.mlp.experts.gate_up_proj"]
+    x = rng.normal(size=(5, 512)).astype(np.float32)
+    exact = np.einsum("mk,mnk->mn", x, fb.dequantize(q)[[0, 0, 1, 1, 1]], dtype=np.float64)
+    assert np.linalg.norm(fb.grouped_linear(x, q, [0, 2, 5]) - exact) < 1e-3 * np.linalg.norm(exact)
+    assert q.nbytes * 8 / np.prod(q.shape) < 9.3
+
+
 def test_experts_stored_one_by_one(model, tmp_path):
     expected, (metadata, tensors) = values(saved(tmp_path, *model)), model
     for half in ("gate", "up"):
@@ -231,6 +242,10 @@ GROWTH = 1 + 0.1 * np.log(4)
         (YARN | {"rope__scaling__yarn_attn_factor": 1.5}, {"attention_factor": 1.5}),
         (YARN | {"rope__scaling__yarn_beta_fast": 8.0}, {"beta_fast": 8}),
         (YARN | {"rope__scaling__yarn_truncate": False}, {"truncate": False}),
+        (
+            {"rope__scaling__yarn_beta_fast": 8.0, "vision__block_count": 2},
+            {"rope_type": "default"},
+        ),
         (
             {"attention__causal": True, "pooling_type": 1, "expert_count": 0},
             {"rope_type": "default"},

@@ -17,6 +17,9 @@ _VARIANTS = {
     "mlx_nvfp4": ("nvfp4", {"nested": None}),
     "nvfp4_divided": ("nvfp4", {"nested_divides": True}),
     "block_fp8_ue8m0": ("block_fp8", {"scales": "e8m0"}),
+    "q4_k_in_halves": ("q4_k", {"nested_blocksize": 4}),
+    "ternary": ("q4_0", {"blocksize": 256, "levels": (-1, 0, 1, 2) * 4}),
+    "gguf_mixture": ("q6_k", {"nested": "float32", "mins": True}),
     "nf4_in_16s": ("nf4", {"blocksize": 16}),
     "other_levels": ("nf4", {"levels": tuple(np.linspace(-1, 1, 16) ** 3)}),
 }

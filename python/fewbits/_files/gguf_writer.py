@@ -23,7 +23,7 @@ def nbytes_of(dtype: str, shape: Shape) -> int:
 
 
 def _string(text: str) -> bytes:
-    data = text.encode()
+    data = text.encode(errors="replace")
     return struct.pack("<Q", len(data)) + data
 
 
@@ -35,7 +35,7 @@ def typed(value: Any) -> Any:
 
 
 def _value(value: Any) -> bytes:
-    """With its type. A lone integer is unsigned, and a lone float has 32 bits."""
+    """With its type. A lone number has 32 bits, and an integer no sign, if that holds it."""
     if isinstance(value := typed(value), str):
         return struct.pack("<I", STRING) + _string(value)
     if isinstance(value, list):
@@ -43,7 +43,8 @@ def _value(value: Any) -> bytes:
     if isinstance(value, np.ndarray):
         return struct.pack("<IIQ", ARRAY, _KINDS[value.dtype], len(value)) + value.tobytes()
     if not isinstance(value, np.generic):
-        value = {bool: np.bool_, int: np.uint32, float: np.float32}[type(value)](value)
+        integer = np.uint32 if 0 <= value < 2**32 else np.int64
+        value = {bool: np.bool_, int: integer, float: np.float32}[type(value)](value)
     data: bytes = value.tobytes()
     return struct.pack("<I", _KINDS[value.dtype]) + data
 

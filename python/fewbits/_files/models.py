@@ -41,7 +41,7 @@ SETTINGS_FILES = {
 }
 INPUT_SCALE = "pre_quant_scale"  # ModelOpt's name, which AWQ's `act.scales` get too
 
-# GGUF and MLX keep a stack of experts for each projection. Most tools keep a layer for each expert.
+# MLX keeps a stack of experts for each projection. Most tools keep a layer for each expert.
 _STACK = re.compile(r"(.*\.experts\.)(gate|up|down)_proj\.(weight|bias)")
 _EXPERT = re.compile(
     r"(?P<path>.*\.experts\.)(?:(\d{1,6})\.(gate|up|down|gate_up)_proj|(\d{1,6})\.(w[123])"

@@ -60,7 +60,17 @@ _DEEPSEEK3 = (
     r"[!-/:-@\[-`{-~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*"
     r"|\s*[\r\n]+|\s+(?!\S)|\s+",
 )
-# Those that are written come first, each under the name that most builds of llama.cpp know.
+_DEEPSEEK2 = (
+    r"[\r\n]",
+    r"\s?[\p{Lu}\p{Ll}\p{Lt}&&[^\x{10d0}-\x{10ff}\x{1d400}-\x{1d7ff}]]+",
+    "\\s?[!-/:-~\uff01-\uff0f\uff1a-\uff5e\u2018-\u201f\u3000-\u3002]+",
+    r"\s+\z",
+    "[\u0800-\u9fa5\uac00-\ud7ff]+",
+    r"\p{N}+",
+)
+# gpt-4o's, but that Chinese characters are words of their own, and a slash no end of a line.
+_KIMI = r"\p{Han}+|" + _SPLIT["gpt-4o"].replace(r"\p{M}]", r"\p{M}&&\P{Han}]").replace("n/]", "n]")
+# Each under the name that most builds of llama.cpp know. A file that is written gets one of these.
 WORDS = {
     "llama-bpe": _LLAMA3,
     "glm4": _LLAMA3._replace(starts=False),
@@ -71,6 +81,8 @@ WORDS = {
     "gpt-2": Words((), as_gpt2=True),
     "smollm": Words((r"\p{N}",), as_gpt2=True),
     "deepseek-v3": Words(_DEEPSEEK3),
+    "deepseek-llm": Words(_DEEPSEEK2),
+    "kimi-k2": Words((_KIMI,)),
     "smaug-bpe": Words(_LLAMA3.patterns),
 }
 _SYNONYMS = {

@@ -143,6 +143,8 @@ class GgufConversion(Conversion):
 
     def _is_mxfp4(self, weight: Weight) -> bool:
         """gpt-oss's experts are published so, and encoding their values again changes none."""
+        if not set(getattr(self._source.tensors, "changed", ())).isdisjoint(weight.keys):
+            return False  # by an adapter, which the same grid would erase
         settings = models.settings_of(self._source.original.config, None) or {}
         stored = self._source.original.tensors.entries.get(weight.keys[0])
         is_stored_so = settings.get("quant_method") == "mxfp4" or (

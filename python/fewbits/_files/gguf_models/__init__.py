@@ -1,7 +1,7 @@
 """The architectures of GGUF files. Each is one entry here, which serves reading and writing.
 
 metadata    a file's keys, and the kinds of setting that only rename one
-settings    those that do more, and `rope`
+settings    those that do more, as do `rope` and `deepseek`
 tensors     where each tensor lies in transformers' model
 """
 
@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
-from fewbits._files.gguf_models import settings, tensors
+from fewbits._files.gguf_models import deepseek, settings, tensors
 from fewbits._files.gguf_models.metadata import (
     Config,
     Fixed,
@@ -99,7 +99,7 @@ _ROUTED = (
     Size("n_shared_experts", "expert_shared_count"),
 )
 _LATENT = (
-    *(*_ROUTED, settings.LatentAttention(), Rope(log_unit=0.1)),
+    *(*_ROUTED, deepseek.LatentAttention(), Rope(log_unit=0.1)),
     Optional(Size("q_lora_rank", "attention.q_lora_rank")),
 )
 _MISTRAL3 = (*_DENSE, _NO_WINDOW, Rope(factors=True, log_unit=1, temperature=True))
@@ -112,7 +112,7 @@ def _has_experts(options: Options) -> int:
 def _is_glm(options: Options) -> bool:
     """It computes what DeepSeek-V3 does, so only its tokenizer tells."""
     is_its_own = str(options.metadata.get("tokenizer.ggml.pre")).startswith("glm")
-    return is_its_own and settings.routes_by_sigmoid(options)
+    return is_its_own and deepseek.routes_by_sigmoid(options)
 
 
 # fmt: off
@@ -181,20 +181,20 @@ ARCHITECTURES = (
     ),
     Architecture(
         "deepseek2", "glm4_moe_lite", "Glm4MoeLiteForCausalLM",
-        (*_LATENT, settings.Routing(True)), tensors.DEEPSEEK_V3, test=_is_glm,
+        (*_LATENT, deepseek.Routing(True)), tensors.DEEPSEEK_V3, test=_is_glm,
     ),
     Architecture(
         "deepseek2", "deepseek_v3", "DeepseekV3ForCausalLM",
-        (*_LATENT, settings.Routing(True)), tensors.DEEPSEEK_V3, test=settings.routes_by_sigmoid,
+        (*_LATENT, deepseek.Routing(True)), tensors.DEEPSEEK_V3, test=deepseek.routes_by_sigmoid,
     ),
     Architecture(
         "deepseek2", "deepseek_v2", "DeepseekV2ForCausalLM",
-        (*_LATENT, settings.Routing(False)), tensors.DEEPSEEK_V2,
+        (*_LATENT, deepseek.Routing(False)), tensors.DEEPSEEK_V2,
     ),
     Architecture(
         "glm4moe", "glm4_moe", "Glm4MoeForCausalLM",
         (
-            settings.Heads(), *_ROUTED, settings.Routing(True), _BIAS,
+            settings.Heads(), *_ROUTED, deepseek.Routing(True), _BIAS,
             Has("use_qk_norm", "attn_?_norm.weight"), Rope(partial=True),
         ),
         tensors.GLM4_MOE,

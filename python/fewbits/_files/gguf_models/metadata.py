@@ -21,7 +21,11 @@ MAX_SIZE = 2**31
 
 # They only describe the model, repeat a tensor's shape, or apply after the last layer.
 _HARMLESS = {"vocab_size", "tensor_data_layout", "rope.scaling.finetuned", "pooling_type"}
-_HARMLESS |= {"expert_feed_forward_length", "feed_forward_length"}
+_HARMLESS |= {f"{kind}feed_forward_length" for kind in ("", "expert_", "expert_shared_")}
+# These mean nothing without a LayerNorm, YaRN or a tower, each of which other keys or tensors show.
+_HARMLESS |= {"attention.layer_norm_epsilon", "rope.scaling.yarn_truncate"}
+_HARMLESS |= {"rope.scaling.yarn_beta_fast", "rope.scaling.yarn_beta_slow"}
+_OF_TOWERS = ("vision.", "audio.", "mm.")
 # The value with which a key changes nothing.
 _NEUTRAL: dict[str, tuple[object, ...]] = {
     **dict.fromkeys(("expert_count", "expert_used_count", "expert_shared_count"), (0,)),
@@ -30,7 +34,8 @@ _NEUTRAL: dict[str, tuple[object, ...]] = {
     **dict.fromkeys(("attention.max_alibi_bias", "attention.clamp_kqv", "attention.scale"), (0,)),
     **dict.fromkeys(("attention.sliding_window", "attention.temperature_scale"), (0,)),
     **dict.fromkeys(("rope.scaling.alpha", "rope.scaling.yarn_log_multiplier"), (0,)),
-    **dict.fromkeys(("leading_dense_block_count", "expert_shared_feed_forward_length"), (0,)),
+    "leading_dense_block_count": (0,),
+    "attention.rope_pattern": (True,),
     **dict.fromkeys(("logit_scale", "embedding_scale", "residual_scale"), (0, 1)),
     **dict.fromkeys(("expert_weights_scale", "rope.scaling.factor"), (0, 1)),
     "attention.causal": (True,),
@@ -114,7 +119,7 @@ class Options:
     def refuse_the_unread(self) -> None:
         for key, value in self.metadata.items():
             name = key.removeprefix(f"{self.family}.")
-            is_known = name in self.read or name in _HARMLESS
+            is_known = name in self.read or name in _HARMLESS or name.startswith(_OF_TOWERS)
             if key.startswith(_OTHER_SETTINGS) or (
                 name != key and not is_known and not _is_among(value, _NEUTRAL.get(name, ()))
             ):

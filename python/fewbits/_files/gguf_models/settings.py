@@ -13,22 +13,21 @@ from fewbits._files.gguf_models import rope
 from fewbits._files.gguf_models.metadata import MAX_SIZE, Config, Options, Pairs, unwritable
 
 _FULL, _SLIDING, LINEAR = "full_attention", "sliding_attention", "linear_attention"
-_SOFTMAX, _SIGMOID = 1, 2  # values of expert_gating_func
 _NEVER_TURNS = 1e30  # a divisor of a frequency
-_KV_HEADS = "attention.head_count_kv"
+KV_HEADS = "attention.head_count_kv"
 _PATTERN = "attention.sliding_window_pattern"
 
 
-def _layers(config: Config) -> range:
+def layers_of(config: Config) -> range:
     return range(config["num_hidden_layers"])
 
 
 def _kinds(options: Options, config: Config, key: str, period: int) -> list[bool]:
     """From a flag for each layer, or from a period whose last layer alone is unflagged."""
     if isinstance(options.get(key), np.ndarray):
-        return [*map(bool, options.sizes(key, len(_layers(config))))]
+        return [*map(bool, options.sizes(key, len(layers_of(config))))]
     period = options.size(key, period, 0)
-    return [not period or (n + 1) % period != 0 for n in _layers(config)]
+    return [not period or (n + 1) % period != 0 for n in layers_of(config)]
 
 
 def _period(flags: list[bool]) -> int | None:
@@ -50,13 +49,13 @@ class Heads(NamedTuple):
         options.require("attention.value_length", size)
         if self.by_layer:
             return {"head_dim": size}
-        return {"head_dim": size, "num_key_value_heads": options.size(_KV_HEADS, heads)}
+        return {"head_dim": size, "num_key_value_heads": options.size(KV_HEADS, heads)}
 
     def write(self, config: Config) -> Pairs:
         sizes = dict.fromkeys(
             ("attention.key_length", "attention.value_length"), config["head_dim"]
         )
-        return sizes | {_KV_HEADS: config["num_key_value_heads"]}
+        return sizes | {KV_HEADS: config["num_key_value_heads"]}
 
 
 class NoWindow:
@@ -106,7 +105,7 @@ class DenseLayers:
     """Qwen's mixtures may have some, which llama.cpp cannot run."""
 
     def read(self, options: Options, config: Config) -> Config:
-        dense = [n for n in _layers(config) if options.has(f"blk.{n}.ffn_up.weight")]
+        dense = [n for n in layers_of(config) if options.has(f"blk.{n}.ffn_up.weight")]
         size = options.size("feed_forward_length", config["moe_intermediate_size"], 0)
         return {"mlp_only_layers": dense, "intermediate_size": size}
 
@@ -156,7 +155,7 @@ class Indexer:
     def read(self, options: Options, config: Config) -> Config:
         key = "attention.compress_ratios"
         ratios = zip(
-            options.sizes(key, len(_layers(config)), 0), config["layer_types"], strict=True
+            options.sizes(key, len(layers_of(config)), 0), config["layer_types"], strict=True
         )
         ratio = options.only(key, [n or 4 for n, kind in ratios if kind != LINEAR], 4)
         return {"indexer_kv_heads": 1, "indexer_compress_ratio": ratio}
@@ -179,7 +178,7 @@ class NGrams:
         each = options.size("ple.heads_per_ngram", most=256)
         counts = options.sizes("ple.head_vocab_sizes", (size - 1) * each)
         table = options.tensors.entries.get("per_layer_token_embd.weight")
-        if table is None or table.shape[0] < sum(counts) or layer not in _layers(config):
+        if table is None or table.shape[0] < sum(counts) or layer not in layers_of(config):
             raise FormatError("'per_layer_token_embd.weight' is missing, or disagrees with ple.*")
         options.require("embedding_length_per_layer_input", table.shape[-1])
         # transformers restarts n-grams at the first of the tokens that end a text.
@@ -253,7 +252,7 @@ class Gemma4:
     """Its two kinds of layer differ in their heads. Its last layers may share keys and values."""
 
     def read(self, options: Options, config: Config) -> Config:
-        count, kinds = len(_layers(config)), config["layer_types"]
+        count, kinds = len(layers_of(config)), config["layer_types"]
         if kinds[-1] != _FULL:  # transformers would make it so
             raise options.refusal(_PATTERN)
         full = [n for n in range(count) if kinds[n] == _FULL]
@@ -263,10 +262,10 @@ class Gemma4:
         for end, size in sizes.items():
             options.require(f"attention.value_length{end}", size)
             options.require(f"rope.dimension_count{end}", size)
-        heads = options.sizes(_KV_HEADS, count)
-        usual = options.only(_KV_HEADS, [heads[n] for n in range(count) if n not in full], heads[0])
+        heads = options.sizes(KV_HEADS, count)
+        usual = options.only(KV_HEADS, [heads[n] for n in range(count) if n not in full], heads[0])
         own = {"head_dim": sizes[""]}
-        if (fewer := options.only(_KV_HEADS, [heads[n] for n in full], usual)) != usual:
+        if (fewer := options.only(KV_HEADS, [heads[n] for n in full], usual)) != usual:
             own["num_key_value_heads"] = fewer
         shared = options.size("attention.shared_kv_layers", 0, 0, count - 1)
         widths, first = options.sizes("feed_forward_length", count), count - shared
@@ -297,7 +296,7 @@ class Gemma4:
         }
 
     def write(self, config: Config) -> Pairs:
-        kinds, layers = config["layer_types"], [at_layer(config, n) for n in _layers(config)]
+        kinds, layers = config["layer_types"], [at_layer(config, n) for n in layers_of(config)]
         first = len(kinds) - config["num_kv_shared_layers"]
         if first < len(kinds) and kinds[max(first - 2, 0) : first] != [_SLIDING, _FULL]:
             raise unwritable("num_kv_shared_layers", config["num_kv_shared_layers"])
@@ -308,9 +307,9 @@ class Gemma4:
         width, is_wider = config["intermediate_size"], config["use_double_wide_mlp"]
         pairs = {
             _PATTERN: [kind == _SLIDING for kind in kinds],
-            _KV_HEADS: [layer["num_key_value_heads"] for layer in layers],
+            KV_HEADS: [layer["num_key_value_heads"] for layer in layers],
             "attention.shared_kv_layers": len(kinds) - first,
-            "feed_forward_length": [width << (is_wider and n >= first) for n in _layers(config)],
+            "feed_forward_length": [width << (is_wider and n >= first) for n in layers_of(config)],
             "embedding_length_per_layer_input": config.get("hidden_size_per_layer_input") or 0,
             "rope.freq_base": float(turns["rope_theta"]),
             rope.FACTORS: np.where(np.arange(size // 2) < share * size // 2, 1, _NEVER_TURNS),
@@ -318,85 +317,6 @@ class Gemma4:
         for key in ("attention.key_length", "attention.value_length", "rope.dimension_count"):
             pairs |= {key: size, f"{key}_swa": config["head_dim"]}
         return pairs | _sliding_base(config)
-
-
-class LatentAttention:
-    """Newer files describe the latent head that llama.cpp caches, and the real ones as `_mla`."""
-
-    def read(self, options: Options, config: Config) -> Config:
-        rank, rotated = options.size("attention.kv_lora_rank"), options.size("rope.dimension_count")
-        heads, end = config["num_attention_heads"], ""
-        if options.size("attention.key_length_mla", 0, 0):
-            options.require("attention.key_length", rank + rotated)
-            options.require("attention.value_length", rank)
-            end = "_mla"
-        options.require(_KV_HEADS, 1 if end else heads)
-        return {
-            "num_key_value_heads": heads,
-            "kv_lora_rank": rank,
-            "qk_rope_head_dim": rotated,
-            "qk_nope_head_dim": options.size(f"attention.key_length{end}", least=rotated + 1)
-            - rotated,
-            "v_head_dim": options.size(f"attention.value_length{end}"),
-        }
-
-    def write(self, config: Config) -> Pairs:
-        rank, rotated = config["kv_lora_rank"], config["qk_rope_head_dim"]
-        return {
-            _KV_HEADS: 1,
-            "attention.kv_lora_rank": rank,
-            "attention.key_length": rank + rotated,
-            "attention.value_length": rank,
-            "attention.key_length_mla": config["qk_nope_head_dim"] + rotated,
-            "attention.value_length_mla": config["v_head_dim"],
-        }
-
-
-def routes_by_sigmoid(options: Options) -> bool:
-    """Files of DeepSeek-V2 and GLM-Flash may not say. Only a sigmoid's router has a bias."""
-    has_bias = any(key.endswith(".exp_probs_b.bias") for key in options.tensors.entries)
-    stated = options.size("expert_gating_func", 0, 0)
-    return stated == _SIGMOID or (not stated and has_bias)
-
-
-class Routing(NamedTuple):
-    """DeepSeek's, which GLM shares."""
-
-    is_sigmoid: bool
-
-    def read(self, options: Options, config: Config) -> Config:
-        if options.size("expert_gating_func", 0, 0):
-            options.require("expert_gating_func", _SIGMOID if self.is_sigmoid else _SOFTMAX)
-        groups = options.size("expert_group_count", 1, 0) or 1
-        dense = options.size("leading_dense_block_count", 0, 0)
-        found: Config = {
-            "n_group": groups,
-            "topk_group": options.size("expert_group_used_count", 1, 0, groups) or 1,
-            "routed_scaling_factor": options.real("expert_weights_scale", 1, 0) or 1.0,
-            "first_k_dense_replace": dense,
-            "num_nextn_predict_layers": 0,
-        }
-        if config["model_type"] == "glm4_moe_lite":
-            found["mlp_layer_types"] = ["dense" if n < dense else "sparse" for n in _layers(config)]
-        if self.is_sigmoid:
-            return found | {"norm_topk_prob": options.flag("expert_weights_norm", False)}
-        return found | {"topk_method": "group_limited_greedy" if groups > 1 else "greedy"}
-
-    def write(self, config: Config) -> Pairs:
-        kinds = config.get("mlp_layer_types")
-        is_grouped = config.get("topk_method") != "greedy" or self.is_sigmoid
-        groups, used = (config[name] or 1 for name in ("n_group", "topk_group"))
-        pairs = {
-            "expert_gating_func": _SIGMOID if self.is_sigmoid else _SOFTMAX,
-            "expert_weights_scale": float(config["routed_scaling_factor"]),
-            "expert_weights_norm": self.is_sigmoid and bool(config["norm_topk_prob"]),
-            "leading_dense_block_count": (
-                kinds.count("dense") if kinds else config["first_k_dense_replace"]
-            ),
-        }
-        if is_grouped and used < groups:
-            pairs |= {"expert_group_count": groups, "expert_group_used_count": used}
-        return pairs
 
 
 class Phi3:
@@ -415,10 +335,10 @@ class Convolutions:
     """LFM2's layers that have no heads. The file has the MLP's final width."""
 
     def read(self, options: Options, config: Config) -> Config:
-        heads = options.sizes(_KV_HEADS, len(_layers(config)))
+        heads = options.sizes(KV_HEADS, len(layers_of(config)))
         return {
             "layer_types": [_FULL if count else "conv" for count in heads],
-            "num_key_value_heads": options.only(_KV_HEADS, [*filter(None, heads)], 1),
+            "num_key_value_heads": options.only(KV_HEADS, [*filter(None, heads)], 1),
             "intermediate_size": options.size("feed_forward_length"),
             "block_auto_adjust_ff_dim": False,
         }
@@ -431,4 +351,4 @@ class Convolutions:
                 width = int(multiplier * width)
                 width += -width % config["block_multiple_of"]
         counts = [heads * (kind != "conv") for kind in config["layer_types"]]
-        return {"feed_forward_length": width, _KV_HEADS: counts}
+        return {"feed_forward_length": width, KV_HEADS: counts}
