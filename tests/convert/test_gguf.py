@@ -147,6 +147,15 @@ def test_a_size_is_met_and_used(calibrate, save, quantize, text, hf, torch, caps
     assert found[1] < found[0] / 2
 
 
+def test_the_default_is_a_mix_of_q4_ks_size(save, quantize):
+    save("qwen2", **WIDE)
+    uniform, path = quantize("--format", "q4_k").stat().st_size, quantize()
+    assert 0.97 * uniform < path.stat().st_size < uniform + 512  # tensors are aligned
+    types = set(types_in(path).values()) - {"F32"}
+    assert len(types) > 2
+    assert not types & {"Q2_K", "Q3_K"}
+
+
 @pytest.mark.parametrize("kind", ["Gemma3", "Gemma4", "Qwen3_5", "Qwen4Moe", "Mistral3"])
 def test_a_multimodal_model_gives_its_text_model(
     kind, hf, transformers, quantize, text, capsys, tmp_path
@@ -280,14 +289,16 @@ def test_skipped_weights_keep_their_dtype(save, quantize, torch, tmp_path):
     np.testing.assert_array_equal(fb.load_model(path)[name], fb.load(tmp_path / "source")[name])
 
 
-def test_memory_holds_one_weight(save, quantize, tmp_path):
-    save("llama", hidden_size=256, intermediate_size=1024, num_hidden_layers=8)
-    quantize()  # so that all is imported
-    tracemalloc.start()
-    quantize()
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    assert peak < (tmp_path / "source" / "model.safetensors").stat().st_size / 4
+def test_memory_does_not_grow_with_the_layers(save, quantize):
+    peaks = []
+    for layers in (1, 8):
+        save("llama", hidden_size=256, intermediate_size=1024, num_hidden_layers=layers)
+        quantize("--dry-run", *EXACT)  # so that all is imported
+        tracemalloc.start()
+        quantize()
+        peaks.append(tracemalloc.get_traced_memory()[1])
+        tracemalloc.stop()
+    assert peaks[1] - peaks[0] < 4 * 256 * 1024  # one matrix, of the 21 that were added
 
 
 def test_a_gguf_file_is_a_source_too(hf, quantize, text):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import functools
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -40,8 +41,12 @@ def convert(
         from fewbits._convert.gguf.conversion import GgufConversion
     except ImportError as error:
         raise FewbitsError(f"a GGUF file needs {error.name}: pip install 'fewbits[hf]'") from None
-    wider = None if options.format or options.size else Recipe("q8_0")
-    conversion = adapter.planned(GgufConversion, source, request, options.adapter, wider)
+    is_free = not options.format and not options.size
+    build, wider = (
+        functools.partial(GgufConversion, chooses=is_free),
+        Recipe("q8_0") if is_free else None,
+    )
+    conversion = adapter.planned(build, source, request, options.adapter, wider)
     pairs = _vocabulary(
         source.original, conversion.model.config, Path(options.source).resolve().name
     )

@@ -50,7 +50,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--dry-run", action="store_true", help="print the plan and write nothing")
     parser.add_argument(
-        "--format", choices=FORMATS + GGUF_FORMATS, help="default: nf4, or q4_k in a GGUF file"
+        "--format",
+        choices=FORMATS + GGUF_FORMATS,
+        help="default: nf4, or in a GGUF file a mix of q4_k's size",
     )
     parser.add_argument("--blocksize", type=int, help="how many weights share a scale")
     parser.add_argument("--zero-points", action="store_true", help="make int4 asymmetric")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -49,7 +50,9 @@ _FILE_TYPES |= {"q4_k": 14, "q5_k": 16, "q6_k": 18, "iq4_nl": 25, "iq4_xs": 30, 
 class GgufConversion(Conversion):
     """`kept` has the source's tensors that no search touches, and those that are left out."""
 
-    def __init__(self, source: Source, request: Request) -> None:
+    def __init__(self, source: Source, request: Request, chooses: bool = False) -> None:
+        """With `chooses`, the request's format only sets the size, which 4 bits and more fill."""
+        self._least_bits = 4 if chooses else 0
         self._source, self._request, self._recipe = source, request, request.recipe
         self.kind = "gguf"
         self.model = model = TextModel(source)
@@ -74,7 +77,10 @@ class GgufConversion(Conversion):
             )
         self._by_name = {weight.name: weight for weight in self.weights}
         self.kept_bytes = sum(nbytes_of(*each) for each in self._plain_tensors().values())
-        if request.size:
+        if chooses:
+            size = sum(self._nbytes(w, self._usual(w).format) for w in self.weights)
+            self._request = dataclasses.replace(request, size=self.kept_bytes + size)
+        elif request.size:
             least = (min(self._choices(weight).values()) for weight in self.weights)
             sizing.require_room(request.size, self.kept_bytes + sum(least))
 
@@ -133,7 +139,8 @@ class GgufConversion(Conversion):
         return parameter.tensors[0].name in _TABLES and len(origin.keys) > 1
 
     def _choices(self, weight: Weight) -> dict[Recipe, int]:
-        formats = [format for format in GGUF_BITS if weight.shape[-1] % CATALOG[format].span == 0]
+        formats = [format for format, (bits, _) in GGUF_BITS.items() if bits >= self._least_bits]
+        formats = [format for format in formats if weight.shape[-1] % CATALOG[format].span == 0]
         formats = ["mxfp4"] if self._is_mxfp4(weight) else formats
         return {self._recipe_of(format): self._nbytes(weight, format) for format in formats}
 
