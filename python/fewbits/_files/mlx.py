@@ -35,6 +35,8 @@ _BY_MODEL = {
         r"\.mlp\.(gate|up)_proj\.": ".shared_mlp.input_linear.",
         r"\.mlp\.down_proj\.": ".shared_mlp.output_linear.",
     },
+    "gptj": {r"^model\.": "transformer."},
+    "laguna": {r"\.mlp\.gate\.proj\.": ".mlp.gate."},
     "qwen": {r"^vision_tower\.": "model.visual."},
 }
 _LANGUAGE_MODEL = re.compile(r"language_model\.model\.|model\.language_model\.")

@@ -243,6 +243,7 @@ def _ties_to(model: Any, names: Collection[str]) -> dict[str, str]:
 
 
 def _token_ids(model: Any, given: Calibration) -> samples.Samples:
+    samples.require_text(model, "FewbitsConfig: calibration")
     texts = [item for item in given if isinstance(item, str)]
     if not texts:
         return samples.thinned(

@@ -32,7 +32,7 @@ def planned(
         from fewbits._convert.adapter import merged, survival
     except ImportError as error:
         raise FewbitsError(
-            f"--adapter needs {error.name}: pip install 'fewbits[hf]' peft"
+            f"--adapter needs {error.name}: pip install 'fewbits[hf,peft]'"
         ) from None
     conversion, report = survival.planned(
         build, merged.MergedSource(source, folder), request, wider
