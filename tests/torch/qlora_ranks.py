@@ -2,6 +2,7 @@
 
 import datetime
 import sys
+import types
 
 import fewbits.torch as ft
 import torch
@@ -155,6 +156,50 @@ def fsdp_mixed_precision_needs_the_same_storage():
     raise AssertionError("codes that were cast must be refused")
 
 
+def fsdp_takes_uneven_shards_from_the_meta_device():
+    def make(seed, device="cpu"):
+        torch.manual_seed(seed)
+        with torch.device(device):
+            layers = torch.nn.Linear(33, 7), torch.nn.Linear(7, 1)
+        return ft.quantize_model(torch.nn.Sequential(*layers), nested=True)
+
+    whole, x, mesh = make(0), torch.ones(2, 33), init_device_mesh("cpu", (2,))
+    options = states.StateDictOptions(full_state_dict=True, broadcast_from_rank0=True)
+    for is_emptied in (False, True):
+        model = fully_shard(make(1, "meta"), mesh=mesh, reshard_after_forward=True)
+        if is_emptied:
+            model.to_empty(device="cpu")
+        states.set_model_state_dict(model, {} if RANK else whole.state_dict(), options=options)
+        with torch.no_grad():
+            assert torch.equal(model(x), whole(x))
+        for layer, expected in zip(model, whole, strict=True):
+            assert torch.equal(layer.weight.full_tensor(), expected.weight)
+
+
+def fsdp_mixed_precision_leaves_codes_alone():
+    policy = MixedPrecisionPolicy(param_dtype=torch.bfloat16)
+    found = train(sharded(KINDS[2], mp_policy=policy), None, [])
+    assert torch.equal(found, train(network(KINDS[2]).bfloat16(), None, []))
+
+
+def accelerate_shards_what_every_rank_has_loaded():
+    import accelerate
+    from accelerate.utils import fsdp2_prepare_model
+
+    plugin = accelerate.FullyShardedDataParallelPlugin(
+        fsdp_version=2, cpu_ram_efficient_loading=True
+    )
+    mesh = init_device_mesh("cpu", (2,), mesh_dim_names=("dp",))
+    accelerator = types.SimpleNamespace(
+        state=types.SimpleNamespace(fsdp_plugin=plugin),
+        parallelism_config=types.SimpleNamespace(fsdp_dim_names=["dp"]),
+        **{"torch_device_mesh": mesh, "mixed_precision": "no", "device": torch.device("cpu")},
+        is_main_process=not RANK,
+    )
+    model = fsdp2_prepare_model(accelerator, network(KINDS[2]))
+    assert torch.equal(train(model, None, []), train(network(KINDS[2]), None, []))
+
+
 timeout = datetime.timedelta(seconds=120)
 dist.init_process_group("gloo", f"file://{FOLDER}/store", timeout, world_size=2, rank=RANK)
 for check in (
@@ -163,6 +208,9 @@ for check in (
     fsdp_trains_and_resumes,
     fsdp_gathers_and_loads_a_full_state_dict,
     fsdp_mixed_precision_needs_the_same_storage,
+    fsdp_takes_uneven_shards_from_the_meta_device,
+    fsdp_mixed_precision_leaves_codes_alone,
+    accelerate_shards_what_every_rank_has_loaded,
 ):
     check()
     print("passed", check.__name__, flush=True)

@@ -52,7 +52,7 @@ def cut(weight: Stored, start: int, stop: int) -> Stored:
     lead = first % math.lcm(_span(layout), 8 // layout.spec.bits)
     if not lead:
         return _window(weight, (first,), shape)
-    weight = _unnested(_window(weight, (first - lead,), (lead + size,)))
+    weight = unnested(_window(weight, (first - lead,), (lead + size,)))
     block, span = math.gcd(layout.blocksize, lead), math.gcd(_span(weight.layout), lead)
     result = _window(_with_blocks(weight, block, span), (lead,), shape)
     if layout.spec.bits == 4 and lead % 2:
@@ -67,7 +67,7 @@ def reshaped(weight: Stored, shape: Shape) -> Stored:
 
 def in_blocks(weight: Stored, block: int) -> Stored:
     """With flat blocks of a size that divides its own."""
-    return _with_blocks(_unnested(weight), block, block)
+    return _with_blocks(unnested(weight), block, block)
 
 
 def in_rows(weight: Stored) -> Stored:
@@ -87,7 +87,7 @@ def join(weights: Sequence[Stored]) -> Stored:
     if len(weights) == 1:
         return weights[0]
     shape = (sum(w.layout.shape[0] for w in weights), *weights[0].layout.shape[1:])
-    weights = _alike([_unnested(_flattened(w) if len(shape) == 1 else w) for w in weights])
+    weights = _alike([unnested(_flattened(w) if len(shape) == 1 else w) for w in weights])
     first = weights[0]
     layout = Layout(first.layout.spec, shape, first.layout.dtype)
     is_ragged = layout.spec.bits == 4 and any(math.prod(w.layout.shape) % 2 for w in weights)
@@ -177,7 +177,7 @@ def _flattened(weight: Stored) -> Stored:
     return reshaped(Stored(Layout(spec, layout.shape, layout.dtype), weight.parts), layout.shape)
 
 
-def _unnested(weight: Stored) -> Stored:
+def unnested(weight: Stored) -> Stored:
     layout = weight.layout
     if layout.spec.scales != "table":
         return weight

@@ -18,6 +18,7 @@ def install() -> None:
     # These may import bitsandbytes, and so fewbits.torch, which extends them.
     for name in (
         "accelerate.hooks",
+        "accelerate.utils.fsdp_utils",
         "peft",
         "transformers.modeling_utils",
         "diffusers.models.modeling_utils",

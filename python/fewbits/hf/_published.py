@@ -27,6 +27,10 @@ class _Lazy:
     """transformers reads a value of its state_dict by indexing it, when its turn comes."""
 
     read: Callable[[], Tensor]
+    shape: tuple[int, ...]
+
+    def get_shape(self) -> list[int]:
+        return list(self.shape)
 
     def __getitem__(self, index: Any) -> Any:
         return self.read()[index]
@@ -103,7 +107,7 @@ class Reader:
             floats: Tensor = codec.dequantize(value, dtype="float32") if is_packed else value
             return floats
 
-        return _Lazy(read)
+        return _Lazy(read, self.source.shape_of(name))
 
     def _grouped(self, slot: Slot, converter: Any, by_pattern: Any) -> list[list[str]]:
         """Checks the shapes before any codes are read."""

@@ -18,9 +18,9 @@ from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 from transformers.quantizers.auto import register_quantizer
 from transformers.quantizers.base import HfQuantizer
 
-from fewbits import _selection
+from fewbits import _patches, _selection
 from fewbits._calibration import fitting, samples
-from fewbits._containers import bitsandbytes, native
+from fewbits._containers import keys
 from fewbits._dtypes import FLOAT32
 from fewbits._errors import FormatError
 from fewbits._files.models import INPUT_SCALE
@@ -30,9 +30,11 @@ from fewbits._tensor import QuantizedTensor
 from fewbits.hf import _weights
 from fewbits.hf._config import METHOD, Calibration, FewbitsConfig
 from fewbits.hf._optimize import optimize_by_default
+from fewbits.hf._placement import Placement, with_offloaded
+from fewbits.hf._steps import Gather, Quantize, ending_of
 from fewbits.hf._weights import Slot
-from fewbits.torch import _checkpoint, _experts, _mixing, _surgery, dequantize_model
-from fewbits.torch._subclass import QuantizedWeight, wrap
+from fewbits.torch import _checkpoint, _experts, _holding, _mixing, _surgery, dequantize_model
+from fewbits.torch._subclass import Packed, wrap
 
 
 class Quantizer(HfQuantizer):
@@ -48,16 +50,7 @@ class Quantizer(HfQuantizer):
         self.slots: dict[str, Slot] = {}  # only while loading
         self.twins: dict[str, set[str]] = {}
         self.faults: list[str] = []
-
-    def validate_environment(self, *_: Any, device_map: Any = None, **__: Any) -> None:
-        places = (
-            {str(place) for place in device_map.values()} if isinstance(device_map, dict) else ()
-        )
-        if "disk" in places or ("cpu" in places and len(places) > 1):
-            raise ValueError(
-                "fewbits cannot offload part of a model: give it a device_map of GPUs alone, or "
-                "of the CPU alone"
-            )
+        self.placement: Placement | None = None
 
     def _process_model_before_weight_loading(self, model: Any, **_: Any) -> None:
         config = self.quantization_config
@@ -101,7 +94,7 @@ class Quantizer(HfQuantizer):
         return held.nbytes / max(held.rows * held.cols, 1)
 
     def get_quantize_ops(self) -> ConversionOps:
-        return _Quantize(self)
+        return Quantize(self)
 
     def update_weight_conversions(self, weight_conversions: Any, model: Any = None) -> list[Any]:
         """Gathers the keys of each stored weight.
@@ -113,15 +106,56 @@ class Quantizer(HfQuantizer):
             return list(weight_conversions)
 
         def gathering(rank: int) -> list[Any]:
-            names = {_ending(name) for name, slot in self.slots.items() if len(slot.shape) == rank}
-            return [
-                _Gather(self, name).converter() for name in sorted(names, key=len, reverse=True)
-            ]
+            names = {
+                ending_of(name) for name, slot in self.slots.items() if len(slot.shape) == rank
+            }
+            return [Gather(self, name).converter() for name in sorted(names, key=len, reverse=True)]
 
         return [*gathering(3), *weight_conversions, *gathering(2)]
 
+    def place(self, model: Any, load_config: Any, disk_index: Any) -> Any:
+        """Just before the weights load. Returns the load_config to use."""
+        self.placement = Placement(model, self.slots, load_config, disk_index)
+        config, is_sharded = self.quantization_config, bool(self.placement.sharded)
+        if is_sharded and config._scaled:
+            raise ValueError(f"fewbits cannot shard weights that have a {INPUT_SCALE} as they load")
+        places = {str(place) for place in (load_config.device_map or {}).values()}
+        is_offloaded = "disk" in places or ("cpu" in places and len(places) > 1)
+        if self.calibration is not None and (is_sharded or is_offloaded):
+            raise ValueError(
+                "FewbitsConfig: calibration needs the whole model on its devices, not sharded or "
+                "offloaded. `fewbits quantize --calibrate` holds one layer at a time"
+            )
+        return self.placement.load_config
+
+    def placed(self, model: Any, slot: Slot, whole: Tensor) -> Tensor:
+        """What transformers is to be given of a weight that has just been read."""
+        placement, name = self.placement, slot.name
+        if placement is not None and name in placement.sharded:
+            return placement.share_of(name, whole)
+        ties = model.all_tied_weights_keys
+        is_final = name not in (*ties, *ties.values()) and INPUT_SCALE not in slot.module._buffers
+        if (
+            placement is not None
+            and is_final
+            and _is_quantized(model, name)
+            and placement.is_on_disk(name)
+        ):
+            placement.write(name)
+            whole = model.get_parameter(name)
+        return whole
+
     def _process_model_after_weight_loading(self, model: Any, **_: Any) -> Any:
+        self.finish(model)
+        optimize_by_default(model)
+        return model
+
+    def finish(self, model: Any) -> None:
+        """Once the weights are tied, and before accelerate takes any away."""
+        if not self.slots:
+            return
         slots, self.slots, self.reader = self.slots, {}, None
+        placement, self.placement, names = self.placement, None, list(slots)
         if self.calibration is not None:
             self._calibrate(model, slots, self.calibration)
             self.calibration = None
@@ -142,8 +176,9 @@ class Quantizer(HfQuantizer):
             if not isinstance(step, WeightConverter)
             or not any(re.search(target, name) for target in step.target_patterns for name in slots)
         ]
-        optimize_by_default(model)
-        return model
+        for name in (*names, *ties):
+            if placement is not None and placement.is_on_disk(name):
+                placement.write(name)
 
     def _finish(self, slot: Slot) -> None:
         module = slot.module
@@ -160,11 +195,14 @@ class Quantizer(HfQuantizer):
             if not _is_quantized(model, name):
                 continue
             path, _, attribute = name.rpartition(".")
-            weight = model.get_parameter(name)
-            _surgery.install(model.get_submodule(path), attribute, weight, self.threshold)
+            module, weight = model.get_submodule(path), model.get_parameter(name)
+            if _checkpoint.is_sharded(weight):
+                _holding.extend(module)
+            else:
+                _surgery.install(module, attribute, weight, self.threshold)
             dropped = owner if sources.get(owner) == name else name
             ignored = model._keys_to_ignore_on_save or ()
-            model._keys_to_ignore_on_save = {*ignored, *_checkpoint.write(dropped, weight._parts())}
+            model._keys_to_ignore_on_save = {*ignored, *_scale_keys(dropped, weight)}
 
     @property
     def threshold(self) -> float:
@@ -205,6 +243,9 @@ class Quantizer(HfQuantizer):
         # Saving a model leaves the dtype in its config as a name.
         return dequantize_model(model, getattr(torch, dtype) if isinstance(dtype, str) else dtype)
 
+    def get_state_dict_and_metadata(self, model: Any) -> tuple[Any, dict[str, Any]]:
+        return with_offloaded(model), {}
+
     def is_serializable(self, *_: Any, **__: Any) -> bool:
         return True
 
@@ -226,12 +267,37 @@ def _in_order(module: Any, arguments: tuple[Any, ...], named: dict[str, Any]) ->
     return inspect.signature(type(module).forward).bind(module, *arguments, **named).args[1:]
 
 
+def _load(
+    load: Any, model: Any, state_dict: Any, load_config: Any, *rest: Any, **named: Any
+) -> Any:
+    if isinstance(quantizer := load_config.hf_quantizer, Quantizer) and quantizer.slots:
+        load_config = quantizer.place(model, load_config, named.get("disk_offload_index"))
+    return load(model, state_dict, load_config, *rest, **named)
+
+
+def _dispatch(dispatch: Any, model: Any, hf_quantizer: Any, *rest: Any, **named: Any) -> Any:
+    if isinstance(hf_quantizer, Quantizer):
+        hf_quantizer.finish(model)
+    return dispatch(model, hf_quantizer, *rest, **named)
+
+
+# A quantizer is called neither once a model is sharded, nor before it is offloaded.
+_patches.patch("transformers.modeling_utils", "convert_and_load_state_dict_in_model", _load)
+_patches.patch("transformers.modeling_utils", "accelerate_dispatch", _dispatch)
 register_quantizer(METHOD)(Quantizer)
 ALL_EXPERTS_FUNCTIONS.register(_experts.IMPLEMENTATION, _run_experts)
 
 
 def _is_quantized(model: Any, name: str) -> bool:
-    return isinstance(model.get_parameter(name), QuantizedWeight)
+    return isinstance(_local(model.get_parameter(name)), Packed)
+
+
+def _local(parameter: Tensor) -> Any:
+    return getattr(parameter, "_local_tensor", parameter)
+
+
+def _scale_keys(name: str, weight: Tensor) -> list[str]:
+    return keys.keys_of(name, layouts.Layout.from_text(_local(weight)._layout))[1:]
 
 
 def _ties_to(model: Any, names: Collection[str]) -> dict[str, str]:
@@ -251,89 +317,3 @@ def _token_ids(model: Any, given: Calibration) -> samples.Samples:
         )
     tokenizer = transformers.AutoTokenizer.from_pretrained(model.name_or_path)
     return samples.windows(model, tokenizer, texts)
-
-
-def _ending(name: str) -> str:
-    return ".".join(name.split(".")[-2:])
-
-
-def _only(value: Tensor | list[Tensor]) -> Tensor:
-    return value[0] if isinstance(value, list) else value
-
-
-class _Step(ConversionOps):
-    """A step of transformers' loading. Faults are kept, as it would bury their messages."""
-
-    def __init__(self, quantizer: Quantizer) -> None:
-        self.hf_quantizer = quantizer  # by this name, transformers knows not to cast the inputs
-
-    def __deepcopy__(self, memo: object) -> _Step:
-        return self
-
-    def fill(self, name: str, entries: Mapping[str, Tensor]) -> Tensor:
-        slot = self.hf_quantizer.slots[name]
-        try:
-            if "weight" not in entries:
-                raise FormatError("its codes are missing")
-            if (reader := self.hf_quantizer.reader) is not None:
-                entries = reader.read(name, entries["weight"].device).to_dict("weight")
-            elif len(entries) == 1:
-                floats = _checked_floats(slot, entries["weight"])
-                if self.hf_quantizer.pre_quantized:  # what a checkpoint holds as floats stays so
-                    slot.filled = True
-                    return floats.to(slot.dtype)
-                entries = self.hf_quantizer.encode(name, slot.orient(floats), None).to_dict(
-                    "weight"
-                )
-            return slot.fill(entries, self.hf_quantizer.threshold)
-        except (FormatError, TypeError, ValueError) as error:
-            self.hf_quantizer.faults.append(f"{name!r}: {error}")
-            return torch.zeros(slot.shape[-1:])
-
-
-def _checked_floats(slot: Slot, floats: Tensor) -> Tensor:
-    if not floats.is_floating_point():
-        raise FormatError("its scales are missing")
-    if floats.ndim != len(slot.shape) or slot.orient(floats).shape != slot.shape:
-        raise FormatError(f"it has shape {tuple(floats.shape)} but the model needs {slot.shape}")
-    return floats
-
-
-class _Quantize(_Step):
-    def convert(self, input_dict: dict[str, Any], *_: Any, **__: Any) -> dict[str, Any]:
-        return {
-            name: self.fill(name, {"weight": _only(value)})
-            if name in self.hf_quantizer.slots
-            else value
-            for name, value in input_dict.items()
-        }
-
-
-class _Gather(_Step):
-    """For the weights whose names have one ending, such as "q_proj.weight"."""
-
-    def __init__(self, quantizer: Quantizer, ending: str) -> None:
-        super().__init__(quantizer)
-        self.ending = ending
-        config = quantizer.quantization_config
-        format = "nf4" if config._is_mixed else config.format  # whose keys cover all but LLM.int8
-        pairs = zip(
-            bitsandbytes.keys_of(ending, format),
-            bitsandbytes.keys_of("weight", format),
-            strict=True,
-        )
-        self.entry_of = {f"{key}$": entry for key, entry in pairs}
-        self.entry_of |= {f"{ending}{end}$": f"weight{end}" for end in native.SUFFIXES}
-
-    def converter(self) -> WeightConverter:
-        return WeightConverter(list(self.entry_of), self.ending, [self])
-
-    def convert(self, input_dict: dict[str, Any], *_: Any, **context: Any) -> dict[str, Any]:
-        name = context["full_layer_name"]
-        entries = {self.entry_of[pattern]: _only(value) for pattern, value in input_dict.items()}
-        if name in self.hf_quantizer.slots:
-            return {name: self.fill(name, entries)}
-        if len(entries) > 1:
-            self.hf_quantizer.faults.append(f"{name!r} is quantized, but the config says it is not")
-        expected = context["model"].get_parameter_or_buffer(name)
-        return {name: entries.get("weight", expected).to(expected.dtype)}

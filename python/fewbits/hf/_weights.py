@@ -16,8 +16,8 @@ from fewbits import _selection
 from fewbits._convert.matching import origins
 from fewbits._errors import FormatError
 from fewbits.hf._config import FewbitsConfig
-from fewbits.torch import _checkpoint, _migrations, _mixing, _surgery
-from fewbits.torch._subclass import wrap
+from fewbits.torch import _checkpoint, _holding, _migrations, _mixing, _surgery
+from fewbits.torch._subclass import as_parameter, wrap
 
 
 class Slot:
@@ -43,14 +43,20 @@ class Slot:
         """A checkpoint's floats as they are to be quantized."""
         return values.mT if self.is_transposed else values
 
-    def fill(self, entries: Mapping[str, Tensor], threshold: float) -> Tensor:
+    def fill(
+        self, entries: Mapping[str, Tensor], threshold: float, is_sharded: bool = False
+    ) -> Tensor:
         """Takes the checkpoint keys of a weight named "weight". Returns the module's parameter."""
         stored = _checkpoint.read(entries, "weight")[0]
         if stored is None:
             raise FormatError("its scales are missing")
         _checkpoint.require_shape(stored, self.shape)
         weight = wrap(stored, self.dtype, self.is_transposed)
-        _surgery.install(self.module, self.attribute, weight, threshold)
+        if is_sharded and _surgery.is_conv1d(self.module):  # its axes must stay as they were cut
+            _holding.extend(self.module)
+            self.module._parameters[self.attribute] = as_parameter(weight)
+        else:
+            _surgery.install(self.module, self.attribute, weight, threshold)
         self.filled = True
         if not self.module._buffers:  # which may be yet to be set
             self.module._is_hf_initialized = True

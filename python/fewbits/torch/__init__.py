@@ -5,7 +5,15 @@ from types import ModuleType, SimpleNamespace
 
 from fewbits import _patches
 from fewbits._arrays import torch_adapter
-from fewbits.torch import _distributed, _functions, _marks, _migrations, _offloading, _peft
+from fewbits.torch import (
+    _distributed,
+    _functions,
+    _marks,
+    _migrations,
+    _offloading,
+    _peft,
+    _shortcuts,
+)
 from fewbits.torch._bitsandbytes.embedding import (
     Embedding,
     Embedding4bit,
@@ -53,6 +61,7 @@ __all__ = [
 ]
 
 torch_adapter.ADAPTER.operations = SimpleNamespace(multiply=_functions.take_over)
+_shortcuts.install()
 _migrations.install()
 _distributed.extend()
 _offloading.extend()

@@ -27,6 +27,7 @@ def extend() -> None:
     _patches.patch("torch.nn.parallel.distributed", "_sync_module_states", _synchronize)
     fsdp = "torch.distributed.fsdp._fully_shard._fsdp_param"
     _patches.patch(fsdp, "FSDPParam._init_sharded_param", _sharding.start)
+    _patches.patch("accelerate.utils.fsdp_utils", "fsdp2_prepare_model", _prepare)
     _patches.patch(_CHECKPOINTS, "_get_fqns", _names)
     _patches.patch(_CHECKPOINTS, "_load_model_state_dict", _load)
 
@@ -57,6 +58,17 @@ def _scales_of_raw_codes(model: nn.Module, codes: set[int]) -> Iterator[Tensor]:
         for weight in (*weights, *(parametrization.stored_parts(module, name) for name in names)):
             if weight is not None and id(weight.parts[0]) in codes:
                 yield from weight.parts[1:]
+
+
+def _prepare(prepare: Any, accelerator: Any, model: nn.Module) -> Any:
+    """Every rank has loaded a quantized model, and accelerate could not send its scales."""
+    plugin = accelerator.state.fsdp_plugin
+    before = plugin.cpu_ram_efficient_loading
+    plugin.cpu_ram_efficient_loading = before and not any(map(_holding.names_in, model.modules()))
+    try:
+        return prepare(accelerator, model)
+    finally:
+        plugin.cpu_ram_efficient_loading = before
 
 
 def _names(names: Any, model: Any, name: str, *arguments: Any, **options: Any) -> Any:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,7 +13,6 @@ from fewbits import _tensor
 from fewbits._arrays.torch_adapter import CODES, torch_dtype
 from fewbits._files.models import INPUT_SCALE
 from fewbits._formats.layout import Layout
-from fewbits._ops.products import Product
 from fewbits._tensor import QuantizedTensor
 from fewbits.torch import _functions, _parts
 from fewbits.torch._parts import Pair, WeightParts, ordinary
@@ -22,6 +20,10 @@ from fewbits.torch._read_only import ReadOnly, View, aten
 
 _DATA: Any = torch._C.TensorBase.data
 _REQUIRES_GRAD: Any = torch._C.TensorBase.requires_grad
+
+# `_shortcuts` fills these: by PyTorch's operators, and by the functions that layers call.
+SHORTCUTS: dict[Any, Any] = {}
+LAYERS: dict[Any, Any] = {}
 
 
 class Packed(ReadOnly):
@@ -100,24 +102,25 @@ class QuantizedWeight(Packed):
         return (self._names, self._described()) == (other._names, other._described())
 
     def dequantize(self) -> Tensor:
-        values = _finish(self, _functions.dequantize(self._parts(), _decoded_dtype(self)))
+        values = finish(self, _functions.dequantize(self._parts(), decoded_dtype(self)))
         values = values.mT if self._is_transposed else values
         if values.stride() == self.stride():
             return values
         return values.new_empty_strided(self.shape, self.stride()).copy_(values)
 
     def _shortcut(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        if func in _SHORTCUTS:
-            return _SHORTCUTS[func](*args, **kwargs)
+        if func in SHORTCUTS:
+            return SHORTCUTS[func](*args, **kwargs)
         return super()._shortcut(func, args, kwargs)
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        # An embedding with a forward of its own, as Gemma's has, is spared the dispatcher.
-        if func is nn.functional.embedding and (kwargs or {}).get("max_norm") is None:
+        # A layer with a forward of another's, as Gemma's embedding has, is spared the dispatcher.
+        if func in LAYERS and len(args) > 1 and type(weight := args[1]) is QuantizedWeight:
             with DisableTorchFunctionSubclass():
-                if not args[1].requires_grad and (rows := _embedding(*args[1::-1])) is not None:
-                    return rows
+                is_plain = weight.ndim == 2 and not (weight._is_transposed or weight.requires_grad)
+                if is_plain and (y := LAYERS[func](*args, **(kwargs or {}))) is not None:
+                    return y
         return super().__torch_function__(func, types, args, kwargs)
 
     @property
@@ -196,15 +199,15 @@ def rows_of(weight: QuantizedWeight, indices: Tensor) -> Tensor:
         dtype = weight.dtype
         if dtype in CODES and weight.pre_quant_scale is None:
             return _functions.embedding(indices, pair_of(weight), dtype)
-        return _finish(weight, _functions.embedding(indices, pair_of(weight), torch.float32))
+        return finish(weight, _functions.embedding(indices, pair_of(weight), torch.float32))
 
 
-def _decoded_dtype(weight: QuantizedWeight) -> torch.dtype:
+def decoded_dtype(weight: QuantizedWeight) -> torch.dtype:
     is_direct = weight.dtype in CODES and weight.pre_quant_scale is None
     return weight.dtype if is_direct else torch.float32
 
 
-def _finish(weight: QuantizedWeight, values: Tensor) -> Tensor:
+def finish(weight: QuantizedWeight, values: Tensor) -> Tensor:
     factors = weight.pre_quant_scale
     values = values if factors is None else values * factors
     return values if values.dtype is weight.dtype else values.to(weight.dtype)
@@ -227,7 +230,7 @@ def wrap(
     facts, shape = (weight.layout, tuple(parts), layout.is_llm_int8, is_transposed), layout.shape
     if input_scale is not None:
         parts[INPUT_SCALE] = ordinary(input_scale.to(parts["codes"].device, torch.float32))
-    shape = _swapped(shape) if is_transposed else shape
+    shape = swapped(shape) if is_transposed else shape
     return QuantizedWeight._make(parts, facts, shape, dtype, strides)
 
 
@@ -252,138 +255,5 @@ def _unpickle(
 torch.serialization.add_safe_globals([_unpickle])
 
 
-def _swapped(sizes: Sequence[int]) -> tuple[int, ...]:
+def swapped(sizes: Sequence[int]) -> tuple[int, ...]:
     return *sizes[:-2], sizes[-1], sizes[-2]
-
-
-# The operations that need not decode the whole weight. Each gives None to have it decoded.
-
-
-def _transpose(weight: QuantizedWeight, first: int = 0, second: int = 1) -> Tensor | None:
-    count = weight.ndim
-    if count < 2 or {first % count, second % count} != {count - 2, count - 1}:
-        return None
-    parts = {name: getattr(weight, name) for name in weight._names}
-    facts = *weight._described()[:-1], not weight._is_transposed
-    shape, strides = _swapped(weight.shape), _swapped(weight.stride())
-    return weight._make(parts, facts, shape, weight.dtype, strides)
-
-
-def _permute(weight: QuantizedWeight, axes: Sequence[int]) -> Tensor | None:
-    is_swap = weight.ndim > 1 and tuple(axes) == _swapped(range(weight.ndim))
-    return _transpose(weight, -2, -1) if is_swap else None
-
-
-def _view(weight: QuantizedWeight, shape: Any, strides: Any = None, offset: Any = 0) -> Any:
-    is_same = tuple(shape) == weight.shape and not offset
-    return (
-        weight._alias()
-        if is_same and tuple(strides or weight.stride()) == weight.stride()
-        else None
-    )
-
-
-def _mm(x: Tensor, weight: Any) -> Tensor | None:
-    if not isinstance(weight, QuantizedWeight) or isinstance(x, ReadOnly):
-        return None
-    fits = x.ndim == weight.ndim == 2 and x.shape[1] == weight.shape[0]
-    if not fits or x.dtype != weight.dtype or x.dtype not in CODES:
-        return None
-    factors, is_linear = weight.pre_quant_scale, weight._is_transposed
-    x = x.detach()  # autograd has seen the whole operation
-    if factors is not None and is_linear:
-        x = (x * factors).to(x.dtype)
-    # Whoever reads LLM.int8 as floats does not expect x to be quantized.
-    product = Product(not is_linear, exact=weight._is_llm_int8)
-    y: Tensor = _functions.multiply_below_autograd(x, weight._parts(), product)
-    return y if factors is None or is_linear else _finish(weight, y)
-
-
-def _addmm(bias: Tensor, x: Tensor, weight: Any, beta: Any = 1, alpha: Any = 1) -> Tensor | None:
-    y = _mm(x, weight) if beta == alpha == 1 else None
-    return None if y is None else y + bias
-
-
-def _embedding(weight: Any, indices: Tensor, *_: Any) -> Tensor | None:
-    if not isinstance(weight, QuantizedWeight) or weight._is_transposed or weight.ndim != 2:
-        return None
-    return rows_of(weight, indices)
-
-
-def _entries(weight: QuantizedWeight, indices: Tensor) -> Tensor | None:
-    """Of the first axis: tokens of a table, or experts of a stack."""
-    layout = Layout.from_text(weight._layout)
-    if weight.ndim == 2 or not weight.numel():
-        return _embedding(weight, indices)
-    if weight.ndim != 3 or layout.spec.permuted or layout.matrix_rows % layout.spec.block_rows:
-        return None
-    matrix = Layout(layout.spec, (layout.rows, layout.cols), layout.dtype)
-    pairs = zip(weight._parts().parts, matrix.parts().values(), strict=True)
-    table = WeightParts([part.view(shape) for part, (shape, _) in pairs], matrix.to_text())
-    rows = torch.arange(layout.matrix_rows, device=indices.device)
-    rows = indices[..., None] * layout.matrix_rows + rows
-    values = _finish(weight, _functions.embedding(rows, table, _decoded_dtype(weight)))
-    return values.mT.contiguous() if weight._is_transposed else values
-
-
-def _index(weight: Any, indices: Sequence[Tensor | None]) -> Tensor | None:
-    picks = indices[0]
-    if len(indices) != 1 or picks is None or picks.dtype not in (torch.int32, torch.int64):
-        return None
-    picks = picks.to(weight.device)
-    return _entries(weight, picks + len(weight) * (picks < 0))
-
-
-def _index_select(weight: Any, axis: int, indices: Tensor) -> Tensor | None:
-    return _entries(weight, indices) if axis == 0 and indices.ndim == 1 else None
-
-
-def _slice(
-    weight: QuantizedWeight, axis: int = 0, start: Any = None, stop: Any = None, step: int = 1
-) -> Tensor | None:
-    if axis != 0 or step != 1 or not weight.is_contiguous():
-        return None
-    picked = range(len(weight))[start:stop]
-    if len(picked) == len(weight):
-        return weight._alias()
-    if not math.prod(weight.shape[1:]) * len(picked):
-        return None
-    values = _entries(weight, torch.arange(picked.start, picked.stop, device=weight.device))
-    return None if values is None else View.of(values)
-
-
-def _select(weight: QuantizedWeight, axis: int, index: int) -> Tensor | None:
-    if axis != 0 or not -len(weight) <= index < len(weight) or not weight.is_contiguous():
-        return None
-    values = _entries(weight, torch.full((), index % len(weight), device=weight.device))
-    return None if values is None else View.of(values)
-
-
-def _copy(weight: Any, source: Tensor, non_blocking: bool = False) -> Tensor | None:
-    """A weight that is stored alike is copied part by part, as load_state_dict has it."""
-    if not (isinstance(weight, QuantizedWeight) and isinstance(source, QuantizedWeight)):
-        return None
-    if not weight._is_like(source):
-        return None
-    for name in weight._names:
-        part = getattr(weight, name).copy_(getattr(source, name), non_blocking)
-        torch.autograd.graph.increment_version(part)  # which the dispatcher has left out here
-    return weight
-
-
-_SHORTCUTS: dict[Any, Any] = {
-    aten.t.default: _transpose,
-    aten.transpose.int: _transpose,
-    aten.permute.default: _permute,
-    aten.view.default: _view,
-    aten.expand.default: lambda weight, shape, implicit=False: _view(weight, shape),
-    aten.as_strided.default: _view,
-    aten.mm.default: _mm,
-    aten.addmm.default: _addmm,
-    aten.embedding.default: _embedding,
-    aten.index.Tensor: _index,
-    aten.index_select.default: _index_select,
-    aten.slice.Tensor: _slice,
-    aten.select.int: _select,
-    aten.copy_.default: _copy,
-}

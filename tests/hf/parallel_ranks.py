@@ -1,0 +1,94 @@
+"""One of two gloo ranks: `python parallel_ranks.py RANK FOLDER`. It prints each check that passes.
+
+FOLDER has the models, with the logits and gradients that one rank gets from each.
+"""
+
+import datetime
+import os
+import sys
+
+import fewbits.hf
+import fewbits.torch as ft
+import pytest
+import torch
+import torch.distributed as dist
+import transformers
+from transformers.distributed import DistributedConfig
+
+RANK, FOLDER = int(sys.argv[1]), sys.argv[2]
+IDS = torch.arange(3, 19).view(2, 8)
+WAYS = {"tensor": {"tp_size": 2}, "fsdp": {"fsdp_size": 2}, "expert": {"tp_size": 2, "ep_size": 2}}
+
+
+def load(name, settings=None, way=None):
+    options = {"distributed_config": DistributedConfig(**WAYS[way])} if way else {}
+    if settings is not None:
+        options["quantization_config"] = fewbits.hf.FewbitsConfig(**settings)
+    return fewbits.hf.from_pretrained(f"{FOLDER}/{name}", dtype=torch.float32, **options)
+
+
+def outcome(model):
+    """The logits with and without gradients, and the gradient of the first norm."""
+    with torch.no_grad():
+        first = model(IDS).logits
+    (second := model(IDS).logits).square().mean().backward()
+    gradient = model.model.layers[0].input_layernorm.weight.grad
+    return first, second.detach(), getattr(gradient, "full_tensor", lambda: gradient)()
+
+
+def check(name, settings, way):
+    whole, model = load(name, settings), load(name, settings, way)
+    for found, expected in zip(outcome(model), outcome(whole), strict=True):
+        assert (found - expected).norm() < 2e-3 * expected.norm(), (name, settings, way)
+    sizes = [
+        (parameter._local_tensor.nbytes, whole.get_parameter(key).nbytes)
+        for key, parameter in model.named_parameters()
+        if hasattr(parameter, "_local_tensor")
+        and isinstance(whole.get_parameter(key), ft.QuantizedWeight)
+    ]
+    assert len(sizes) >= 2
+    held, total = map(sum, zip(*sizes, strict=True))
+    assert held <= 0.55 * total, (name, settings, way, held / total)
+    return model, whole
+
+
+def dense_models():
+    for way in ("tensor", "fsdp"):
+        for name in ("nf4", "gptq", "fp8", "model.gguf"):
+            check(name, None, way)
+        check("llama", {"format": "int4", "symmetric": False}, way)
+
+
+def tied_ends_are_sharded_and_saved():
+    for way in ("tensor", "fsdp"):
+        model, whole = check("llama", {"embeddings": True}, way)
+        assert torch.equal(model.lm_head.weight.full_tensor(), whole.lm_head.weight)
+        model.save_pretrained(f"{FOLDER}/{way}")
+        dist.barrier()
+        torch.testing.assert_close(load(way)(IDS).logits, whole(IDS).logits, rtol=0, atol=1e-3)
+
+
+def mixtures():
+    for way in WAYS:
+        check("mixtral", {"format": "nf4"}, way)
+    check("gpt_oss", {"format": "mxfp4"}, "expert")
+
+
+def what_cannot_be_cut_is_refused():
+    with pytest.raises(fewbits.FormatError, match="tensor parallelism would give"):
+        load("llama", {"blocksize": 256}, "tensor")
+
+
+os.environ.update(RANK=str(RANK), LOCAL_RANK=str(RANK), WORLD_SIZE="2")
+transformers.logging.disable_progress_bar()
+timeout = datetime.timedelta(seconds=120)
+dist.init_process_group("gloo", f"file://{FOLDER}/store", timeout, world_size=2, rank=RANK)
+for each in (
+    dense_models,
+    tied_ends_are_sharded_and_saved,
+    mixtures,
+    what_cannot_be_cut_is_refused,
+):
+    each()
+    print("passed", each.__name__, flush=True)
+dist.destroy_process_group()

@@ -1,0 +1,34 @@
+"""Cutting a weight along any axis changes no value, or is refused."""
+
+import pytest
+from format_cases import FORMATS, random_weight
+
+
+@pytest.mark.parametrize("shape", [(256, 1024), (4, 256, 1024)])
+@pytest.mark.parametrize("format", FORMATS)
+def test_every_format(torch, ft, format, shape):
+    from fewbits.torch._cutting import take
+
+    q = random_weight(format, shape)
+    weight, spec = ft.QuantizedWeight(q), q._layout.spec
+    for view, columns in ((weight, weight.ndim - 1), (weight.mT, weight.ndim - 2)):
+        for axis, size in enumerate(view.shape):
+            picks = torch.arange(size // 2, size)
+            if axis == columns and spec.permuted:
+                with pytest.raises(ValueError, match="reordered columns"):
+                    take(view, axis, picks)
+                continue
+            try:
+                share = take(view, axis, picks)
+            except ValueError as error:
+                # Only dynamic8's nested blocks and odd sizes of block may straddle the cut.
+                assert (size // 2) % (q.blocksize * (spec.nested_blocksize or 1)), error  # noqa: PT017
+                continue
+            assert torch.equal(share, view.dequantize().index_select(axis, picks))
+
+
+def test_half_a_block_is_refused(torch, ft):
+    from fewbits.torch._cutting import take
+
+    with pytest.raises(ValueError, match="only at multiples of 64"):
+        take(ft.QuantizedWeight(random_weight("nf4", (8, 256))), 1, torch.arange(32, 96))
