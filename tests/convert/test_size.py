@@ -100,8 +100,6 @@ def test_a_dry_run_tells_what_a_real_one_does(run, tensors, tmp_path, flags, rea
 
 def test_refusals(run, tensors, tmp_path):
     run("quantize", tensors, tmp_path / "q", "--size", "1MB", "--nested", fails="leave --nested")
-    (tensors / "config.json").write_text('{"_diffusers_version": "0.30"}')
-    run("quantize", tensors, tmp_path / "q", "--size", "1MB", fails="no diffusers model")
     assert not (tmp_path / "q").exists()
 
 

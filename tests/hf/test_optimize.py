@@ -8,6 +8,7 @@ import weakref
 import children
 import generation
 import pytest
+from fewbits._ops.forcing import force_kernel
 from generation import FUSED, OWN, REPLAYED, assert_ran, assert_same, compare, prompt, run
 
 
@@ -188,7 +189,8 @@ def test_copies_and_files(hf, torch, warm, torch_device, tmp_path):
 def test_compiling_and_exporting(torch, warm, torch_device):
     fast, plain = warm
     ids = prompt(torch_device)["input_ids"]
-    with torch.no_grad():
+    # The CPU's fastest kernel rounds x, which magnifies a last bit of an exported attention.
+    with torch.no_grad(), force_kernel("stream" if torch_device == "cpu" else None):
         expected = plain(ids).logits
         program = torch.export.export(fast, (ids,), {"use_cache": False})
         assert torch.allclose(program.module()(ids, use_cache=False).logits, expected, atol=1e-4)
