@@ -117,6 +117,16 @@ def merges():
                 assert error(merged - base, expected - base) < 0.02
 
 
+def other_methods_get_values():
+    for format, kind in (("int8", peft.HRAConfig), ("storage", peft.OFTConfig)):
+        found = []
+        for base in (load("llama", format), ft.dequantize_model(load("llama", format))):
+            torch.manual_seed(0)
+            tuned = peft.get_peft_model(base, kind(target_modules=["v_proj"], init_weights=False))
+            found += [logits(tuned), logits(tuned.merge_and_unload())]
+        assert max(error(each, found[2]) for each in found) < 2e-2
+
+
 def accelerate_offloads():
     import accelerate
 
@@ -135,6 +145,7 @@ for check in (
     reads_what_quantize_model_saves,
     trains_and_resumes,
     merges,
+    other_methods_get_values,
     accelerate_offloads,
 ):
     try:

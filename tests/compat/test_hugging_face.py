@@ -12,6 +12,7 @@ CHECKS = (
     "reads_what_quantize_model_saves",
     "trains_and_resumes",
     "merges",
+    "other_methods_get_values",
     "accelerate_offloads",
 )
 

@@ -13,12 +13,6 @@ pytestmark = pytest.mark.filterwarnings("ignore")
 ATTENTION = {"target_modules": ["q_proj", "v_proj"]}
 
 
-@pytest.fixture(scope="module")
-def hf(transformers, peft, need):
-    need("accelerate")
-    return need("fewbits.hf")
-
-
 @pytest.fixture
 def tune(torch, hf, peft, tmp_path):
     """Saves an adapter of a folder's model. Returns the logits without it and with it."""
@@ -38,7 +32,7 @@ def tune(torch, hf, peft, tmp_path):
 
 
 @pytest.fixture
-def floats(hf, tmp_path):
+def floats(hf, peft, tmp_path):
     small_models.save("llama", tmp_path / "floats")
     return tmp_path / "floats"
 

@@ -3,7 +3,6 @@
 FOLDER has the models, with the logits and gradients that one rank gets from each.
 """
 
-import datetime
 import os
 import sys
 
@@ -13,6 +12,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import transformers
+from ranks import run_checks
 from transformers.distributed import DistributedConfig
 
 RANK, FOLDER = int(sys.argv[1]), sys.argv[2]
@@ -81,14 +81,9 @@ def what_cannot_be_cut_is_refused():
 
 os.environ.update(RANK=str(RANK), LOCAL_RANK=str(RANK), WORLD_SIZE="2")
 transformers.logging.disable_progress_bar()
-timeout = datetime.timedelta(seconds=120)
-dist.init_process_group("gloo", f"file://{FOLDER}/store", timeout, world_size=2, rank=RANK)
-for each in (
+run_checks(
     dense_models,
     tied_ends_are_sharded_and_saved,
     mixtures,
     what_cannot_be_cut_is_refused,
-):
-    each()
-    print("passed", each.__name__, flush=True)
-dist.destroy_process_group()
+)

@@ -120,6 +120,33 @@ def test_initialisations_that_read_the_weight(torch, ft, peft, load, format, how
     assert distance(logits(model), before) < 0.1
 
 
+def test_merging_in_16_bits_keeps_a_light_adapter(torch, peft, load):
+    model, floats = load("nf4")
+    model = adapt(torch, peft, model.bfloat16(), target_modules=["up_proj"])
+    layer = model.model.model.layers[0].mlp.up_proj
+    layer.lora_B["default"].weight.data.normal_(std=2e-5)
+    change, before = layer.get_delta_weight("default"), floats.model.layers[0].mlp.up_proj.weight
+    after = model.merge_and_unload().model.layers[0].mlp.up_proj.weight
+    assert after.dtype == torch.bfloat16
+    kept = ((after.float() - before.bfloat16().float()) * change).sum() / change.square().sum()
+    assert kept > 0.7
+
+
+@pytest.mark.parametrize("kind", ["Linear8bitLt", "LinearNF4"])
+def test_merging_into_raw_codes_of_a_16_bit_model(torch, ft, peft, error, kind):
+    options = {"has_fp16_weights": False} if kind == "Linear8bitLt" else {}
+    base = torch.nn.Sequential(torch.nn.LayerNorm(64), getattr(ft, kind)(64, 64, **options))
+    model = adapt(
+        torch, peft, base.to("cpu").bfloat16(), target_modules=["1"], init_lora_weights=False
+    )
+    x = torch.randn(4, 64).bfloat16()
+    expected = model(x)
+    model.merge_adapter()
+    assert error(model(x), expected) < 0.03
+    model.unmerge_adapter()
+    assert error(model.merge_and_unload()(x), expected) < 0.03
+
+
 def test_merging_in_place_can_be_undone(torch, ft, peft, load):
     model = adapt(torch, peft, load("int4")[0], init_lora_weights=False)
     expected, kinds = logits(model), [type(module) for module in model.modules()]

@@ -16,12 +16,6 @@ SIZES |= {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 64}
 EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
 
 
-@pytest.fixture(scope="module")
-def hf(transformers, need):
-    need("accelerate")
-    return need("fewbits.hf")
-
-
 def test_two_ranks_give_what_one_does(torch, transformers, hf, tmp_path):
     if not hasattr(transformers.distributed.DistributedConfig, "ep_size"):
         pytest.skip("this transformers has no DistributedConfig for experts")

@@ -1,7 +1,6 @@
 """One of two gloo ranks: `python two_ranks.py RANK FOLDER`. It prints each check that passes."""
 
 import copy
-import datetime
 import sys
 
 import fewbits as fb
@@ -10,6 +9,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from fewbits.torch import optim
+from ranks import run_checks
 from torch.distributed.checkpoint import state_dict as states
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
@@ -115,15 +115,10 @@ def blocks_cut_for_other_shards_are_refused():
 
 
 torch.set_num_threads(1)
-timeout = datetime.timedelta(seconds=120)
-dist.init_process_group("gloo", f"file://{FOLDER}/store", timeout, world_size=2, rank=RANK)
-for check in (
+run_checks(
     ddp_replicas_stay_identical,
     trust_ratios_span_the_shards,
     fsdp_resumes_from_a_distributed_checkpoint,
     fsdp_resumes_from_a_full_state_dict,
     blocks_cut_for_other_shards_are_refused,
-):
-    check()
-    print("passed:", check.__name__, flush=True)
-dist.destroy_process_group()
+)

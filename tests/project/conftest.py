@@ -15,3 +15,14 @@ def stand_in_model(transformers, tmp_path):
     tokenizer.chat_template = CHAT_TEMPLATE
     tokenizer.save_pretrained(folder)
     return folder
+
+
+@pytest.fixture(scope="module")
+def expected(ft, need, request):
+    """What the release that wrote the module's folder STORED computed from it."""
+    return need("safetensors.torch").load_file(request.module.STORED / "expected.safetensors")
+
+
+@pytest.fixture
+def unpickle(torch, request):
+    return lambda name: torch.load(request.module.STORED / name, weights_only=False)

@@ -9,16 +9,6 @@ STORED = pathlib.Path(__file__).parents[1] / "stored" / "any_format"
 ROUNDING = 1e-3  # kernels differ between machines
 
 
-@pytest.fixture(scope="module")
-def expected(ft, need):
-    return need("safetensors.torch").load_file(STORED / "expected.safetensors")
-
-
-@pytest.fixture
-def unpickle(torch):
-    return lambda name: torch.load(STORED / name, weights_only=False)
-
-
 def test_pickled_layers(torch, ft, unpickle, expected, error):
     layers, saved = unpickle("layers.pt"), torch.load(STORED / "layers_state.pt")
     assert layers.head.weight is layers.embedding.weight

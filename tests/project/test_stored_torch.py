@@ -11,16 +11,6 @@ STORED = pathlib.Path(__file__).parents[1] / "stored" / "torch"
 ROUNDING = 1e-3  # kernels differ between machines
 
 
-@pytest.fixture(scope="module")
-def expected(ft, need):
-    return need("safetensors.torch").load_file(STORED / "expected.safetensors")
-
-
-@pytest.fixture
-def unpickle(torch):
-    return lambda name: torch.load(STORED / name, weights_only=False)
-
-
 @pytest.mark.parametrize("name", ["experts", "converted"])
 def test_folders(torch, hf, expected, error, need, tmp_path, name):
     model = hf.from_pretrained(STORED / name)

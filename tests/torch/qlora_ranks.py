@@ -1,13 +1,12 @@
 """One of two gloo ranks: `python qlora_ranks.py RANK FOLDER`. It prints each check that passes."""
 
-import datetime
 import sys
 import types
 
 import fewbits.torch as ft
 import torch
-import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
+from ranks import run_checks
 from torch.distributed.checkpoint import state_dict as states
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
@@ -200,9 +199,7 @@ def accelerate_shards_what_every_rank_has_loaded():
     assert torch.equal(train(model, None, []), train(network(KINDS[2]), None, []))
 
 
-timeout = datetime.timedelta(seconds=120)
-dist.init_process_group("gloo", f"file://{FOLDER}/store", timeout, world_size=2, rank=RANK)
-for check in (
+run_checks(
     ddp_trains_and_resumes,
     ranks_need_not_load_the_same_weights,
     fsdp_trains_and_resumes,
@@ -211,7 +208,4 @@ for check in (
     fsdp_takes_uneven_shards_from_the_meta_device,
     fsdp_mixed_precision_leaves_codes_alone,
     accelerate_shards_what_every_rank_has_loaded,
-):
-    check()
-    print("passed", check.__name__, flush=True)
-dist.destroy_process_group()
+)

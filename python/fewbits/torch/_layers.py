@@ -11,6 +11,7 @@ from torch.nn import functional
 from fewbits import _arrays, _tensor
 from fewbits._arrays import Array
 from fewbits._arrays.torch_adapter import ADAPTER, CODES
+from fewbits._errors import FormatError
 from fewbits._formats.layout import Layout
 from fewbits._ops.products import Product
 from fewbits._tensor import QuantizedTensor
@@ -158,7 +159,7 @@ class QuantizedLinear(QuantizedModule, nn.Linear):
         bias = own["bias"] if "bias" in own else self.bias  # noqa: SIM401
         weight: Any = own.get("weight")
         if type(weight) is not QuantizedWeight or weight._is_transposed:
-            return functional.linear(x, self.weight, bias)
+            return self._by_floats(x, bias)
         if weight.pre_quant_scale is not None:
             x = (x * weight.pre_quant_scale).to(x.dtype)
         product = LINEAR
@@ -169,6 +170,12 @@ class QuantizedLinear(QuantizedModule, nn.Linear):
         if self.compute_dtype is None or (dtype := self._compute_dtype(x.dtype)) is x.dtype:
             return multiply(x, pair_of(weight), bias, product)
         return multiply(x.to(dtype), pair_of(weight), bias, product).to(x.dtype)
+
+    def _by_floats(self, x: Tensor, bias: Tensor | None) -> Tensor:
+        if not (weight := self.weight).is_floating_point():
+            raise FormatError("QuantizedLinear: the weight has codes but no scales")
+        dtype = x.dtype if x.is_floating_point() else weight.dtype
+        return functional.linear(x, weight.to(dtype), None if bias is None else bias.to(dtype))
 
     def reset_parameters(self) -> None:
         """Codes have no initial values, so only a weight that is still floats is reset."""

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import functools
 import sys
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -13,6 +15,9 @@ from torch import nn
 from fewbits import _patches
 from fewbits.torch import _marks, _models, _surgery, _weights
 from fewbits.torch._layers import QuantizedModule
+from fewbits.torch._subclass import QuantizedWeight
+
+_UNLOADING = "_fewbits_unloading"  # marks a wrapper that will not be unmerged
 
 
 def holder_of(wrapper: Any) -> Any:
@@ -58,21 +63,27 @@ def _make_plain(wrapper: Any) -> None:
 
 def _merge(merge: Any, wrapper: Any, *arguments: Any, **options: Any) -> Any:
     """Into a twin of floats. The layer with the codes waits aside, for `unmerge`."""
-    holder = holder_of(wrapper)
-    own = vars(holder)
-    if _weights.has_codes(layer := holder.base_layer):
-        floats = _surgery.twin_of(layer)
-        _surgery.decode(floats, None)
-        holder.base_layer, own["_codes"] = floats, layer
-    if "_codes" not in own:
-        return merge(wrapper, *arguments, **options)
-    own.setdefault("_mergers", {}).setdefault(wrapper, type(wrapper))
+    holder, name = holder_of(wrapper), getattr(wrapper, "parameter_name", "weight")
+    own, dtype = vars(holder), None
+    if name in _weights.quantized_names(layer := holder.base_layer):
+        if _UNLOADING not in own:  # or PEFT may have taken hold of the layer already
+            own.setdefault("_codes", layer)
+            layer = holder.base_layer = _surgery.twin_of(layer)
+        _surgery.make_native(layer, None)
+        dtype = getattr(layer, name).dtype
+        # Rounded to 16 bits before the sum as well as after it, a light change would be lost.
+        wide = torch.promote_types(dtype, torch.float32) if hasattr(wrapper, "lora_A") else dtype
+        _surgery.decode(layer, wide, names=[name])
+    if "_codes" in own:
+        own.setdefault("_mergers", {}).setdefault(wrapper, type(wrapper))
     try:
-        if is_for_bitsandbytes(wrapper):
+        if "_codes" in own and is_for_bitsandbytes(wrapper):
             _make_plain(wrapper)
             return wrapper.merge(*arguments, **options)
         return merge(wrapper, *arguments, **options)
     finally:
+        if dtype is not None:
+            getattr(layer, name).data = getattr(layer, name).data.to(dtype)
         _restore(holder)
 
 
@@ -98,27 +109,33 @@ def unload(unload: Any, tuner: Any, merge: bool = True, *arguments: Any, **optio
     if not merge or not any(map(_is_quantized, layers)):
         return unload(tuner, merge, *arguments, **options)
     tuner._check_merge_allowed()
-    _decode_under_adapters(tuner.model, None)
-    merged = unload(tuner, merge, *arguments, **options)
-    _models.restore_classes(merged)
-    return merged
+    with _decoding(tuner.model, None):
+        return unload(tuner, merge, *arguments, **options)
 
 
-def _decode_under_adapters(model: nn.Module, dtype: torch.dtype | None) -> None:
-    wrappers = _wrappers_in(model)
-    were_codes = [wrapper for wrapper in wrappers if _weights.has_codes(wrapper.base_layer)]
-    _models.decode_weights(model, dtype)
-    for wrapper in wrappers:
-        vars(wrapper).pop("_codes", None)
+@contextlib.contextmanager
+def _decoding(model: nn.Module, dtype: torch.dtype | None) -> Iterator[None]:
+    """Around the merging of every adapter. It leaves a model of floats."""
+    wanted = dtype or _marks.float_dtype(model)
+    if dtype is not None:
+        nn.Module.to(model, dtype)
+    owners = collections.Counter(id(p) for m in model.modules() for p in m.parameters(False))
+    for wrapper in _wrappers_in(model):
+        if not _is_quantized(layer := wrapper.base_layer):
+            continue
         if is_for_bitsandbytes(wrapper):
             _make_plain(wrapper)
-    # An adapter of the head is not one of the embedding that is tied to it.
-    owners = collections.Counter(id(p) for m in model.modules() for p in m.parameters(False))
-    for layer in (wrapper.base_layer for wrapper in were_codes):
-        if owners[id(weight := layer._parameters.get("weight"))] > 1:
-            owners[id(weight)] -= 1
-            layer.weight = nn.Parameter(weight.clone(), requires_grad=False)
-            _marks.untie(model)
+        vars(wrapper)[_UNLOADING] = True
+        _surgery.make_native(layer, wanted)
+        for weight in layer.parameters(recurse=False):
+            if isinstance(weight, QuantizedWeight):
+                weight.data = weight.to(wanted or weight.dtype)
+                if owners[id(weight)] > 1:  # an adapter of the head is not one of the embedding
+                    _marks.untie(model)
+    extend(model)
+    yield
+    _models.decode_weights(model, None)
+    _models.restore_classes(model)
 
 
 def merge_lora(model: nn.Module, dtype: torch.dtype | None = None) -> nn.Module:
@@ -145,16 +162,15 @@ def merge_lora(model: nn.Module, dtype: torch.dtype | None = None) -> nn.Module:
     lora = sys.modules.get("peft.tuners.lora")
     if lora is None or not any(isinstance(m, lora.LoraLayer) for m in model.modules()):
         raise TypeError("merge_lora: model must be a PEFT model with a LoRA adapter")
-    _decode_under_adapters(model, dtype)
     merge: Any = getattr(model, "merge_and_unload", None)
-    if merge is not None:
-        model = merge()
-    else:
+    with _decoding(model, dtype):
+        if merge is not None:
+            merged: nn.Module = merge()
+            return merged
         _merge_injected(model)
-        # Or transformers would save the adapter alone.
-        for mark in ("peft_config", "_hf_peft_config_loaded"):
-            vars(model).pop(mark, None)
-    _models.restore_classes(model)
+    # Or transformers would save the adapter alone.
+    for mark in ("peft_config", "_hf_peft_config_loaded"):
+        vars(model).pop(mark, None)
     return model
 
 

@@ -135,9 +135,11 @@ class QuantizedWeight(Packed):
         with DisableTorchFunctionSubclass(), torch.inference_mode(False):
             if isinstance(new, QuantizedWeight) and new.is_meta == self.is_meta:
                 _DATA.__set__(self, new)
-                vars(self).pop(INPUT_SCALE, None)
-                own = (*new._names, *new._facts, "_names")
-                vars(self).update({name: getattr(new, name) for name in own})
+                own = (*new._names, *new._facts, "_names", INPUT_SCALE)
+                held = {name: getattr(new, name) for name in own}
+                for name in set(self._names) - held.keys():  # of another format
+                    del vars(self)[name]
+                vars(self).update(held)
                 return
             new = new.dequantize() if isinstance(new, View) else ordinary(new.detach())
             try:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -92,13 +92,18 @@ def make_native(module: Any, dtype: torch.dtype | None) -> None:
 Decoded = dict[int, tuple[Tensor, nn.Parameter]]  # by the weight's id, so that ties stay
 
 
-def decode(module: Any, dtype: torch.dtype | None, decoded: Decoded | None = None) -> None:
-    """Its own quantized weights become floats. `restore_class` then leaves nothing of ours."""
+def decode(
+    module: Any,
+    dtype: torch.dtype | None,
+    decoded: Decoded | None = None,
+    names: Iterable[str] = (),
+) -> None:
+    """Its own quantized weights, or those in `names`, become floats. Its class stays ours."""
     decoded = {} if decoded is None else decoded
     if isinstance(module, Facade) and module._scales() is None:
         module._keeps_floats = True  # or it would quantize them first
     make_native(module, dtype)
-    for name in _holding.names_in(module):
+    for name in names or _holding.names_in(module):
         weight = module._parameters[name]
         if not isinstance(weight, QuantizedWeight):
             raise ValueError("a sharded weight cannot be decoded in place: decode it, then shard")
@@ -108,7 +113,8 @@ def decode(module: Any, dtype: torch.dtype | None, decoded: Decoded | None = Non
             values = weight.to(dtype or weight.dtype).dequantize()
             decoded[id(weight)] = weight, nn.Parameter(values, requires_grad=False)
         module._parameters[name] = decoded[id(weight)][1]
-    _holding.release(module)
+    if not _holding.names_in(module):
+        _holding.release(module)
 
 
 def restore_class(layer: Any) -> None:
