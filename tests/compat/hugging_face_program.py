@@ -127,6 +127,20 @@ def other_methods_get_values():
         assert max(error(each, found[2]) for each in found) < 2e-2
 
 
+def a_quantized_head_gives_values():
+    config = transformers.BitsAndBytesConfig(load_in_8bit=True, llm_int8_skip_modules=["o_proj"])
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        f"{FOLDER}/llama", quantization_config=config, device_map=DEVICE
+    )
+    assert isinstance(model.lm_head.weight, ft.QuantizedWeight)
+    assert error(model.lm_head.weight.cpu(), tiny("llama").lm_head.weight) < 0.02
+    expected = logits(model)
+    model.save_pretrained(f"{FOLDER}/head")
+    assert torch.equal(logits(load("head")), expected)
+    model.dequantize().save_pretrained(f"{FOLDER}/decoded")
+    assert error(logits(load("decoded")), expected) < 2e-2
+
+
 def accelerate_offloads():
     import accelerate
 
@@ -146,6 +160,7 @@ for check in (
     trains_and_resumes,
     merges,
     other_methods_get_values,
+    a_quantized_head_gives_values,
     accelerate_offloads,
 ):
     try:

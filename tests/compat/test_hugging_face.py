@@ -13,6 +13,7 @@ CHECKS = (
     "trains_and_resumes",
     "merges",
     "other_methods_get_values",
+    "a_quantized_head_gives_values",
     "accelerate_offloads",
 )
 

@@ -10,6 +10,7 @@ from fewbits import _patches
 
 def install() -> None:
     _patches.patch("transformers.quantizers.base", "HfQuantizer.postprocess_model", _postprocess)
+    _patches.patch("transformers.quantizers.base", "HfQuantizer.dequantize", _dequantize)
     # No other package can load fewbits' own checkpoints.
     _patches.patch(
         "transformers.quantizers.auto", "AutoHfQuantizer.supports_quant_method", _supports
@@ -39,8 +40,28 @@ def _postprocess(postprocess: Any, self: Any, model: Any, **options: Any) -> Any
 
         if self.pre_quantized:
             _keep_floats(model)
+        _wrap_head(model)
         optimize_by_default(model)
     return result
+
+
+def _wrap_head(model: Any) -> None:
+    """A list of skipped layers may leave it out. Losses multiply by its weight themselves."""
+    from fewbits.torch import _marks, _surgery, _weights
+
+    head = model.get_output_embeddings()
+    if head is not None and _weights.has_codes(head) and not head.weight.is_meta:
+        _surgery.make_native(head, _marks.float_dtype(model))
+
+
+def _dequantize(dequantize: Any, self: Any, model: Any, dtype: Any = None) -> Any:
+    """transformers would pass over the layers that are no longer bitsandbytes'."""
+    from fewbits.torch import QuantizedWeight, dequantize_model
+
+    is_theirs = self.quantization_config.quant_method == "bitsandbytes"
+    if is_theirs and any(isinstance(each, QuantizedWeight) for each in model.parameters()):
+        return dequantize_model(model, dtype)
+    return dequantize(self, model, dtype)
 
 
 def _keep_floats(model: Any) -> None:

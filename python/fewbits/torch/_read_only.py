@@ -115,6 +115,10 @@ class ReadOnly(Tensor):
     def is_pinned(self, *_: Any) -> bool:
         return all(getattr(self, name).is_pinned() for name in self._names)
 
+    def record_stream(self, stream: Any) -> None:
+        for name in self._names:
+            getattr(self, name).record_stream(stream)
+
     def is_shared(self) -> bool:
         return all(getattr(self, name).is_shared() for name in self._names)
 

@@ -41,9 +41,8 @@ class Packed(ReadOnly):
             return self._map(lambda part: part.to(device, **options), dtype)
         if func is aten._pin_memory.default:
             return self._map(Tensor.pin_memory)
-        if func is aten.record_stream.default:
-            self._map(lambda part: part.record_stream(args[1]) or part)  # type: ignore[func-returns-value]
-            return ()
+        if func is aten.is_pinned.default:
+            return self.is_pinned()
         return super()._shortcut(func, args, kwargs)
 
 
