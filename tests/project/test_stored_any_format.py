@@ -31,6 +31,8 @@ def test_folders(torch, hf, expected, error, need, tmp_path, name):
     model.save_pretrained(tmp_path)
     read = need("safetensors.torch").load_file
     found, stored = (read(folder / "model.safetensors") for folder in (tmp_path, STORED / name))
+    # 8-bit codes have gained a last axis of one.
+    found = {k: v[..., 0] if v.shape == (*stored[k].shape, 1) else v for k, v in found.items()}
     torch.testing.assert_close(found, stored, rtol=0, atol=0)
 
 

@@ -146,6 +146,9 @@ def _decode_int8(reader: PartReader, dtype: DType) -> tuple[Layout, Parts]:
         found = reader.adapter.dtype(reader.codes)
         raise FormatError(f"{reader.name!r} is {found} but must be int8, as it has {scales!r}")
     shape = tuple(reader.codes.shape)
+    if len(shape) > 2 and tuple(reader.fetch(scales)[1].shape) != (math.prod(shape[:-1]),):
+        reader.drop_guard(shape[:-1])
+        shape = tuple(reader.codes.shape)
     layout = Layout("int8", shape, dtype, shape[-1] if shape else 1)
     return layout, {"codes": reader.codes, "scales": reader.part(scales, *layout.parts()["scales"])}
 

@@ -7,11 +7,11 @@ from collections.abc import Mapping
 from fewbits._arrays import Array
 from fewbits._containers import bitsandbytes, native
 from fewbits._containers.bitsandbytes import int8_keys, quantized_names
-from fewbits._containers.parts import Parts
+from fewbits._containers.parts import Parts, guarded
 from fewbits._dtypes import FLOAT16, DType
 from fewbits._formats.layout import Layout
 
-__all__ = ["Parts", "decode", "encode", "int8_keys", "keys_of", "quantized_names"]
+__all__ = ["Parts", "decode", "encode", "guarded", "int8_keys", "keys_of", "quantized_names"]
 
 
 def keys_of(name: str, layout: Layout) -> list[str]:

@@ -38,6 +38,7 @@ def decode(tensors: Mapping[str, Array], name: str) -> tuple[Layout, Parts]:
     except FormatError as error:
         raise FormatError(f"{key!r}: {error}") from None
     specs = layout.parts()
+    reader.drop_guard(specs["codes"][0])
     parts = {part: reader.part(_key(name, part), *spec) for part, spec in specs.items()}
     if "positions" in parts:
         reader.require_permutations(_key(name, "positions"))

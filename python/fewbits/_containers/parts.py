@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import math
+from collections import ChainMap
 from collections.abc import Mapping
+from typing import Any, cast
 
 import numpy as np
 
@@ -25,6 +27,14 @@ def text_array(text: str, like: Array) -> Array:
     return _arrays.move(np.frombuffer(bytearray(text.encode()), UINT8), CPU, adapter)
 
 
+def guarded(codes: Array, weight: Shape) -> Array:
+    """For a model's files: codes that are as many as the weight's values get a last axis of one.
+
+    transformers skips a quant_method that it does not know, and would take them for the values.
+    """
+    return codes[..., None] if math.prod(codes.shape) == math.prod(weight) else codes
+
+
 class PartReader:
     """Fetches the parts of one tensor into the library and device of its codes."""
 
@@ -33,6 +43,12 @@ class PartReader:
         self.adapter, codes = self.fetch(name)
         self.device = self.adapter.device(codes)
         self.codes = self.place(codes, self.adapter.dtype(codes))
+
+    def drop_guard(self, shape: Shape) -> None:
+        """Gives the codes this shape, if they have it before the axis that `guarded` adds."""
+        if tuple(self.codes.shape) == (*shape, 1):
+            self.codes = self.adapter.view(self.codes, shape, self.adapter.dtype(self.codes))
+            self.tensors = ChainMap({self.name: self.codes}, cast(Any, self.tensors))
 
     def fetch(self, key: str) -> tuple[_arrays.Adapter, Array]:
         if key not in self.tensors:

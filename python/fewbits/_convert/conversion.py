@@ -151,6 +151,7 @@ class Conversion:
         texts = [self._request.calibration] if self._request.calibration else []
         with destination.writing(target, source, None, replace, texts) as writer:
             add_files(writer.folder)
+            writer.guards_codes = self.kind == "fewbits"
             if source.config is not None:
                 writer.write_config(source.config | {SETTINGS: self._settings(source.config)})
             entries = source.tensors.entries

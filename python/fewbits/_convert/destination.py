@@ -15,6 +15,7 @@ from typing import Any
 
 from fewbits import _files
 from fewbits._arrays import HostArray
+from fewbits._containers import keys
 from fewbits._convert import staging
 from fewbits._convert.source import PIPELINE_INDEX, Source
 from fewbits._errors import FormatError
@@ -45,6 +46,7 @@ class Writer:
         self._held: dict[str, QuantizedTensor | HostArray | Stored] = {}
         self._held_bytes = 0
         self._shards: list[Path] = []
+        self.guards_codes = False  # for a model whose quant_method transformers may not know
 
     def add(self, name: str, tensor: QuantizedTensor | HostArray | Stored) -> None:
         if self._held and self._held_bytes + tensor.nbytes > self.shard_bytes:
@@ -56,7 +58,14 @@ class Writer:
 
     def _flush(self) -> None:
         self._shards.append(self.folder / f".shard-{len(self._shards)}")
-        _files.save(self._shards[-1], self._held)
+        arrays: dict[str, Any] = {}
+        for name, each in self._held.items():
+            if self.guards_codes and isinstance(each, QuantizedTensor):
+                arrays |= each.to_dict(name)
+                arrays[name] = keys.guarded(arrays[name], each.shape)
+            else:
+                arrays[name] = each
+        _files.save(self._shards[-1], arrays)
         self._held, self._held_bytes = {}, 0
 
     def finish(self) -> None:

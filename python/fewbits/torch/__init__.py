@@ -70,6 +70,9 @@ _patches.patch(
     "transformers.modeling_utils", "PreTrainedModel.get_memory_footprint", _marks.memory_footprint
 )
 _patches.patch(
+    "transformers.modeling_utils", "remove_tied_weights_from_state_dict", _marks.guard_codes
+)
+_patches.patch(
     "diffusers.models.modeling_utils", "ModelMixin.get_memory_footprint", _marks.memory_footprint
 )
 

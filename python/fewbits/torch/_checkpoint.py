@@ -54,6 +54,8 @@ def read(
     # The keys of int8 do not hold the original's dtype.
     dtype = FLOAT16 if layout_before is None else Layout.from_text(layout_before).dtype
     layout, parts = keys.decode({name: _with_memory(codes), **own}, name, dtype)
+    if tuple(codes.shape) == (*layout.shape, 1):  # as `keys.guarded` stores them
+        codes = codes[..., 0]
     others = list(parts.values())[1:]
     if any(getattr(entries[key], "is_meta", False) for key in own):
         others = [part.to("meta") for part in others]

@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import nn
 
 from fewbits import _selection
+from fewbits._containers import keys
 from fewbits._formats.layout import Layout
 from fewbits._selection import saved
 from fewbits.torch._bitsandbytes.parameters import Params4bit
 from fewbits.torch._experts import IMPLEMENTATION
 from fewbits.torch._layers import QuantizedLinear
-from fewbits.torch._subclass import QuantizedWeight
+from fewbits.torch._subclass import Packed, QuantizedWeight
 
 # How transformers knows these layers, and the attributes that it puts on a model that has them.
 _METHODS = ("bitsandbytes", "fewbits")
@@ -79,9 +81,7 @@ def forget(module: Any) -> None:
         kept = {key: value for key, value in frozen.items() if key != "quantization_config"}
         own["_internal_dict"] = type(frozen)(kept)
     settings = getattr(own.get("config"), "__dict__", {})
-    config = settings.get("quantization_config")
-    method = getattr(config, "__dict__", config or {}).get("quant_method")
-    if method in _METHODS:
+    if _method_in(settings) in _METHODS:
         del settings["quantization_config"]
     choose = getattr(type(module), "get_correct_experts_implementation", None)
     if choose is not None and module.config._experts_implementation == IMPLEMENTATION:
@@ -91,6 +91,22 @@ def forget(module: Any) -> None:
             own.pop("_weight_conversions", None)
         for name in _MARKS:
             own.pop(name, None)
+
+
+def _method_in(settings: Mapping[str, Any]) -> Any:
+    config = settings.get("quantization_config")
+    return getattr(config, "__dict__", config or {}).get("quant_method")
+
+
+def guard_codes(untie: Any, state: dict[str, Any], model: Any) -> Any:
+    """The last step of `save_pretrained` that sees both the model and what is to be written."""
+    state = untie(state, model)
+    if _method_in(vars(model.config)) == "bitsandbytes":
+        return state
+    own = model.named_parameters(remove_duplicate=False)
+    shapes = {n: p.shape for n, p in own if isinstance(getattr(p, "_local_tensor", p), Packed)}
+    names = (name for name in keys.quantized_names(state) if name in state and name in shapes)
+    return state | {name: keys.guarded(state[name], shapes[name]) for name in names}
 
 
 def memory_footprint(count: Any, model: nn.Module, *arguments: Any, **options: Any) -> int:
