@@ -14,7 +14,8 @@ endif()
 
 set(FEWBITS_NATIVE ${PROJECT_SOURCE_DIR}/native)
 set(FEWBITS_LIBRARY_DIR fewbits/_lib)
-install(FILES ${FEWBITS_NATIVE}/include/fewbits.h DESTINATION ${FEWBITS_LIBRARY_DIR})
+file(GLOB FEWBITS_HEADERS ${FEWBITS_NATIVE}/include/*.h)
+install(FILES ${FEWBITS_HEADERS} DESTINATION ${FEWBITS_LIBRARY_DIR})
 
 if(FEWBITS_PREBUILT)
   cmake_path(ABSOLUTE_PATH FEWBITS_PREBUILT)
@@ -71,7 +72,7 @@ function(fewbits_add_library target name)
       LINKER:--version-script=${FEWBITS_NATIVE}/exports.map LINKER:--gc-sections
       LINKER:--no-undefined)
   elseif(MSVC)
-    fewbits_export_for_msvc(${target} ${FEWBITS_NATIVE}/include/fewbits.h ${FEWBITS_OWN_HEADER})
+    fewbits_export_for_msvc(${target} ${FEWBITS_HEADERS} ${FEWBITS_OWN_HEADER})
   endif()
   install(TARGETS ${target} DESTINATION ${FEWBITS_LIBRARY_DIR})
 endfunction()

@@ -5,23 +5,37 @@ import subprocess
 import sys
 
 _HEADS = {"num_attention_heads": 32, "num_key_value_heads": 8, "max_position_embeddings": 16384}
+# Changes to the default config of each type. Mixtures have few layers, so that their floats fit.
 SHAPES = {
     "llama": _HEADS | {"hidden_size": 4096, "intermediate_size": 14336, "vocab_size": 128256},
+    "qwen3_5": {},  # 9B
+    "qwen3_vl": {"num_hidden_layers": 36, "intermediate_size": 12288, "num_key_value_heads": 8},
+    "gemma4_text": {"hidden_size": 2560, "intermediate_size": 10240, "num_hidden_layers": 42}
+    | {"num_key_value_heads": 2, "num_kv_shared_layers": 18},  # E4B
+    "qwen3_5_moe_text": {"num_hidden_layers": 12},  # of 35B-A3B
+    "gpt_oss": {"num_hidden_layers": 12, "num_local_experts": 32},  # of 20b
+    "glm4_moe_lite": {"num_hidden_layers": 12},  # of GLM-4.7-Flash
     "qwen3_moe": _HEADS | {"num_key_value_heads": 4, "head_dim": 128, "num_hidden_layers": 6},
-    "gemma2": {},  # the defaults of these two are the shapes of Qwen3-30B-A3B and Gemma 2 2B
+    "gemma2": {},  # 2B
 }
-TINY = {"hidden_size": 256, "intermediate_size": 512, "vocab_size": 1024, "num_hidden_layers": 2}
+MULTIMODAL = ("qwen3_5", "qwen3_vl")  # whose shapes are those of their text_config
+TINY = {"hidden_size": 256, "intermediate_size": 512, "vocab_size": 1024, "num_hidden_layers": 4}
 
 
 def load(kind, contender, options, **format):
     import torch
     import transformers
 
-    shape = SHAPES[kind] | (TINY if options.tiny else {})
-    config = transformers.AutoConfig.for_model(kind, **shape, pad_token_id=0)
+    shape = SHAPES.get(kind, {}) | (TINY if options.tiny else {}) | {"pad_token_id": 0}
+    if options.tiny and kind == "gemma4_text":
+        shape |= {"num_kv_shared_layers": 0, "vocab_size_per_layer_input": 1024}
+    maker = transformers.AutoModelForCausalLM
+    if kind in MULTIMODAL:
+        maker, shape = transformers.AutoModelForImageTextToText, {"text_config": shape}
+    config = transformers.AutoConfig.for_model(kind, **shape)
     torch.manual_seed(0)
     with torch.device(options.device):
-        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+        model = maker.from_config(config, dtype=torch.bfloat16).eval()
     if contender == "bfloat16":
         return model
     quantization = transformers.BitsAndBytesConfig(
@@ -30,7 +44,7 @@ def load(kind, contender, options, **format):
         bnb_4bit_compute_dtype=torch.bfloat16,
         bnb_4bit_use_double_quant=options.nested,
     )
-    if contender == "fewbits" and (kind == "qwen3_moe" or format):
+    if contender == "fewbits" and (kind not in ("llama", "gemma2") or format):
         import fewbits.hf
 
         quantization = fewbits.hf.FewbitsConfig(**format, nested=options.nested)

@@ -3,9 +3,9 @@
     python benchmarks/generation.py
     python benchmarks/generation.py --tiny --device cpu
 
-Each contender has a process of its own. The two in NF4 run the same code, which asks transformers
-for bitsandbytes; fewbits' is started by `fewbits run`. Only the mixture of experts differs, since
-bitsandbytes leaves experts as floats. The head stays in bfloat16, as it does in transformers.
+Each contender has a process of its own. For the Llama and Gemma 2, the two in NF4 run the same
+code, which asks transformers for bitsandbytes; fewbits' is started by `fewbits run`. For the rest
+it uses FewbitsConfig, since bitsandbytes leaves experts as floats. The head stays in bfloat16.
 
 A rate is of decoding alone: 64 x batch / (the time for 72 tokens - the time for 8), each the least
 of a few calls. It needs transformers, peft, bitsandbytes and about 45 GB on the GPU.
@@ -25,6 +25,12 @@ CASES = {
     "8192 of context": ("llama", 1, 8192, {}),
     "top-p": ("llama", 1, 128, {"do_sample": True, "temperature": 0.8, "top_p": 0.9}),
     "adapters": ("llama", 1, 128, {}),
+    "Qwen3.5": ("qwen3_5", 1, 128, {}),
+    "Qwen3-VL": ("qwen3_vl", 1, 128, {}),
+    "Gemma 4": ("gemma4_text", 1, 128, {}),
+    "Qwen3.5-MoE": ("qwen3_5_moe_text", 1, 128, {}),
+    "gpt-oss": ("gpt_oss", 1, 128, {}),
+    "GLM-Flash": ("glm4_moe_lite", 1, 128, {}),
     "Qwen3-MoE": ("qwen3_moe", 1, 128, {}),
     "Gemma 2": ("gemma2", 1, 128, {}),
 }
@@ -52,6 +58,7 @@ def measure(model, case, options):
     return {
         "tokens/s": (LONG - SHORT) * batch / (long - short),
         "first call, s": first,
+        "first token, s": min(seconds(1) for _ in range(options.repeats)),
         "8 tokens, s": short,
         "peak GB": torch.cuda.max_memory_allocated() / 1e9 if on_gpu else 0,
     }

@@ -25,6 +25,7 @@ _RUNTIMES = {
         *("sycl", "msvcp140", "vcruntime140", "libmmd.", "svml_dispmd."),
     ),
 }
+_HEADERS = sorted(ROOT.glob("native/include/*.h"))
 _FAMILY_EXPORTS = {"xpu": {"fb_xpu_device_count", "fb_xpu_describe_device"}}
 # Apple's linker, and Zig's, add these to every library.
 _LINKER_SYMBOLS = {"_mh_dylib_header", "_mh_bundle_header", "__dso_handle"}
@@ -63,7 +64,7 @@ def _linkage(path: Path) -> Linkage:
 
 
 def _problems(platform: Platform, path: Path) -> list[str]:
-    header = (ROOT / "native/include/fewbits.h").read_text(encoding="utf-8")
+    header = "".join(each.read_text(encoding="utf-8") for each in _HEADERS)
     declared = set(re.findall(r"^\w[\w *]* (fb_\w+)\(", header, re.MULTILINE))
     found = _linkage(path)
     family = path.stem.removeprefix("libfewbits_").rstrip("0123456789.")
@@ -98,8 +99,8 @@ def audit(platform: Platform, variants: list[Variant], path: Path) -> str:
         wanted = sorted(variant.loads_as or variant.name for variant in variants)
         if held != wanted:
             problems.append(f"it holds {', '.join(held)} in place of {', '.join(wanted)}")
-        if not (scratch / "fewbits/_lib/fewbits.h").is_file():
-            problems.append("it lacks fewbits.h")
+        names = [header.name for header in _HEADERS]
+        problems += [f"it lacks {n}" for n in names if not (scratch / "fewbits/_lib" / n).is_file()]
         problems += [problem for library in libraries for problem in _problems(platform, library)]
         if problems:
             raise BuildError("\n  ".join([f"{path.name} fails its audit:", *problems]))

@@ -1,6 +1,8 @@
 /* Entry points of a transformer's layers. */
 #include "common/layers.h"
 
+#include <stddef.h>
+
 #include "common/checks.h"
 
 /* A GPU's grid has no more along y, which is where a decode step's kernels put their sequences. */
@@ -72,10 +74,16 @@ static fb_status check_heads(const fb_attention* a) {
   FB_REQUIRE(a && a->kv_heads > 0 && a->heads % a->kv_heads == 0 && a->window >= 0,
              "attend: the heads do not form whole groups, or the window is negative");
   FB_TRY(check_matrix(a->dtype, a->batch, a->head_size));
-  FB_TRY(check_matrix(a->dtype, a->heads, a->head_size));
-  if (a->head_size > FB_MOST_HEAD_SIZE || a->head_size % 2)
-    return fb_fail(FB_UNSUPPORTED, "attend: the head size is %d but must be even and at most %d",
-                   a->head_size, FB_MOST_HEAD_SIZE);
+  FB_TRY(check_matrix(a->dtype, a->heads, a->value_size));
+  FB_TRY(fb_check_dtype(a->sink_dtype));
+  if (a->head_size > FB_MOST_HEAD_SIZE || a->value_size > FB_MOST_HEAD_SIZE)
+    return fb_fail(FB_UNSUPPORTED, "attend: heads have %d and %d elements, but the limit is %d",
+                   a->head_size, a->value_size, FB_MOST_HEAD_SIZE);
+  FB_REQUIRE(a->rotary >= 0 && a->rotary <= a->head_size && a->rotary % 16 == 0,
+             "attend: %d elements of %d cannot rotate", a->rotary, a->head_size);
+  FB_REQUIRE(
+      fb_can_prepare(a) || !(a->rotary || a->q.normalizes || a->k.normalizes || a->v.normalizes),
+      "attend: these heads cannot be normalised or rotated");
   return FB_OK;
 }
 
@@ -87,8 +95,8 @@ fb_status fb_attend_workspace(const fb_attention* a, int32_t target, int64_t* by
 
 fb_status fb_attend(const fb_attention* a, int32_t target, uintptr_t stream) {
   FB_TRY(check_heads(a));
-  FB_REQUIRE(a->q && a->k && a->v && a->cache && a->out && a->workspace && !a->cos == !a->sin &&
-                 !a->q_norm == !a->k_norm,
+  FB_REQUIRE(a->q.address && a->k.address && a->v.address && a->cache && a->out && a->workspace &&
+                 (!a->rotary || (a->cos && a->sin)),
              "attend: an array is missing");
   RETURN_FROM_KERNEL(attend, a);
 }
@@ -108,8 +116,8 @@ fb_status fb_multiply_dense(const fb_dense* dense, int32_t target, uintptr_t str
 
 static fb_status check_adapters(const fb_adapters* group) {
   enum { MOST_ROWS = 1 << 21 };
-  FB_REQUIRE(group && group->count > 0 && group->count <= 1 + FB_MOST_SIBLINGS,
-             "adapt: there must be 1 to %d adapters", 1 + FB_MOST_SIBLINGS);
+  FB_REQUIRE(group && group->count > 0 && group->count <= FB_MOST_ADAPTERS,
+             "adapt: there must be 1 to %d adapters", FB_MOST_ADAPTERS);
   FB_TRY(check_rows(group->weight_dtype, group->m, group->inputs, MOST_ROWS));
   for (int i = 0; i < group->count; i++) {
     const fb_adapter* each = &group->adapters[i];
@@ -149,24 +157,133 @@ fb_status fb_adapt_backward(const fb_adapters* adapters, int32_t target, uintptr
   RETURN_FROM_KERNEL(adapt_backward, adapters);
 }
 
-static fb_status check_routing(const fb_routing* r) {
-  FB_REQUIRE(r && r->logits && r->x && r->choices && r->places && r->shares && r->offsets &&
-                 r->sorted && r->out,
-             "routing: an array is missing");
-  FB_REQUIRE(r->top > 0 && r->top <= r->experts, "routing: the top %d of %d experts", r->top,
-             r->experts);
-  if (r->experts > FB_MOST_EXPERTS)
-    return fb_fail(FB_UNSUPPORTED, "routing: %d experts, but the limit is %d", r->experts,
+static bool holds_floats(const fb_strided* array) {
+  return (unsigned)array->element <= FB_BFLOAT16;
+}
+
+static fb_status check_instruction(const fb_instruction* i) {
+  FB_REQUIRE(i->opcode < FB_OPCODES && i->place <= FB_ACCUMULATOR && i->function < FB_FUNCTIONS &&
+                 i->rounding <= FB_BFLOAT16 && (unsigned)i->array.element <= FB_BYTE,
+             "interpret: an unknown instruction");
+  FB_REQUIRE(i->place == FB_ARRAY ? i->array.address != 0 : i->opcode != FB_OP_GATHER,
+             "interpret: an array is missing");
+  FB_REQUIRE(i->place != FB_SLOT || (unsigned)i->index < FB_MOST_SLOTS, "interpret: no slot %d",
+             i->index);
+  FB_REQUIRE(i->opcode != FB_OP_STORE || i->place == FB_SLOT ||
+                 (i->place == FB_ARRAY && holds_floats(&i->array)),
+             "interpret: a store needs a slot or an array of floats");
+  return FB_OK;
+}
+
+fb_status fb_interpret(const fb_programs* all, int32_t target, uintptr_t stream) {
+  FB_REQUIRE(all && all->count > 0 && all->count <= FB_MOST_PROGRAMS,
+             "interpret: there must be 1 to %d programs", FB_MOST_PROGRAMS);
+  for (int p = 0, first = 0; p < all->count; first += all->programs[p++].count) {
+    const fb_program* program = &all->programs[p];
+    const fb_instruction* code = all->instructions + first;
+    FB_REQUIRE(program->count > 0 && program->count <= FB_MOST_INSTRUCTIONS - first,
+               "interpret: there must be 1 to %d instructions", FB_MOST_INSTRUCTIONS);
+    for (int i = 0; i < program->count; i++) FB_TRY(check_instruction(code + i));
+    double elements = 1;
+    for (int axis = 0; axis < FB_AXES; axis++) {
+      FB_REQUIRE(program->shape[axis] > 0, "interpret: an empty shape");
+      elements *= program->shape[axis];
+    }
+    if (elements > INT32_MAX ||
+        (program->shape[3] > FB_MOST_ROW && fb_takes_rows(code, program->count)))
+      return fb_fail(FB_UNSUPPORTED, "interpret: the shape is too large");
+  }
+  RETURN_FROM_KERNEL(interpret, all);
+}
+
+fb_status fb_convolve(const fb_convolution* c, int32_t target, uintptr_t stream) {
+  FB_REQUIRE(
+      c && c->x.address && c->out.address && c->weight.address && !c->kept == !c->state.address,
+      "convolve: an array is missing");
+  FB_REQUIRE(!c->function || c->function == FB_SILU, "convolve: the only function is SiLU");
+  const int32_t element = c->x.element;
+  FB_TRY(check_matrix((fb_dtype)element, c->batch, c->channels));
+  FB_REQUIRE(c->tokens > 0 && c->taps > 0, "convolve: no tokens or no taps");
+  if (c->taps > FB_MOST_TAPS || c->kept > FB_MOST_TAPS || c->tokens > 8 * MOST_SEQUENCES ||
+      (c->kept && (c->tokens > 1 || c->kept < c->taps - 1)) || c->out.element != element ||
+      c->weight.element != element || (c->bias.address && c->bias.element != element) ||
+      (c->kept && c->state.element != element))
+    return fb_fail(FB_UNSUPPORTED, "convolve: these sizes or dtypes are not served");
+  RETURN_FROM_KERNEL(convolve, c);
+}
+
+fb_status fb_recur(const fb_recurrence* r, int32_t target, uintptr_t stream) {
+  FB_REQUIRE(r && r->q.address && r->k.address && r->v.address && r->out.address &&
+                 r->step.address && r->last_state.address,
+             "recur: an array is missing");
+  FB_REQUIRE(r->tokens > 0 && r->key_heads > 0 && r->heads % r->key_heads == 0,
+             "recur: no tokens, or the heads do not form whole groups");
+  FB_REQUIRE((!r->step_function || r->step_function == FB_SOFTPLUS) &&
+                 (!r->beta_function || r->beta_function == FB_SIGMOID),
+             "recur: the step takes only softplus, and beta only the sigmoid");
+  const int32_t element = r->v.element;
+  FB_TRY(check_matrix((fb_dtype)element, r->batch, r->key_size));
+  FB_TRY(check_matrix((fb_dtype)element, r->heads, r->value_size));
+  const fb_strided* others[] = {&r->step, &r->beta,        &r->step_bias, &r->rate,
+                                &r->skip, &r->first_state, &r->last_state};
+  bool served = r->q.element == element && r->k.element == element && r->out.element == element;
+  for (size_t i = 0; i < sizeof others / sizeof *others; i++) served &= holds_floats(others[i]);
+  if (!served || r->key_size > FB_MOST_KEY_SIZE)
+    return fb_fail(FB_UNSUPPORTED, "recur: these sizes or dtypes are not served");
+  RETURN_FROM_KERNEL(recur, r);
+}
+
+static fb_status check_experts(int32_t tokens, int32_t experts, int32_t top) {
+  FB_REQUIRE(tokens > 0 && experts > 0 && top > 0, "routing: no tokens, experts or choices");
+  if (experts > FB_MOST_EXPERTS)
+    return fb_fail(FB_UNSUPPORTED, "routing: %d experts, but the limit is %d", experts,
                    FB_MOST_EXPERTS);
-  return check_matrix(r->dtype, (int64_t)r->tokens * r->top, r->cols);
+  return FB_OK;
 }
 
-fb_status fb_route(const fb_routing* routing, int32_t target, uintptr_t stream) {
-  FB_TRY(check_routing(routing));
-  RETURN_FROM_KERNEL(route, routing);
+fb_status fb_route(const fb_router* r, int32_t target, uintptr_t stream) {
+  FB_REQUIRE(r && r->logits && r->choices && r->weights && holds_floats(&r->bias),
+             "route: an array is missing");
+  FB_TRY(check_experts(r->tokens, r->experts, r->top));
+  FB_TRY(fb_check_dtype(r->dtype));
+  FB_TRY(fb_check_dtype(r->weight_dtype));
+  FB_REQUIRE(r->top <= r->experts, "route: the top %d of %d experts", r->top, r->experts);
+  FB_REQUIRE((unsigned)r->scoring < FB_BY_SUM && (unsigned)r->weighting <= FB_BY_SUM &&
+                 r->weighting != FB_BY_SIGMOID,
+             "route: an unknown scoring");
+  FB_REQUIRE(!r->groups || (r->groups > 0 && r->top_groups > 0 && r->experts % r->groups == 0 &&
+                            r->experts / r->groups > 1),
+             "route: %d experts do not form %d groups", r->experts, r->groups);
+  RETURN_FROM_KERNEL(route, r);
 }
 
-fb_status fb_combine(const fb_routing* routing, int32_t target, uintptr_t stream) {
-  FB_TRY(check_routing(routing));
-  RETURN_FROM_KERNEL(combine, routing);
+fb_status fb_pick(const fb_greedy* g, int32_t target, uintptr_t stream) {
+  FB_REQUIRE(g && g->logits && g->tokens && (g->banned || !g->banned_count),
+             "pick: an array is missing");
+  FB_TRY(fb_check_dtype(g->dtype));
+  FB_REQUIRE(g->rows > 0 && g->cols > 0 && g->cols < 1 << 30 && g->row_stride >= g->cols,
+             "pick: %d rows of %d logits", g->rows, g->cols);
+  FB_REQUIRE((unsigned)g->banned_count <= FB_MOST_BANNED, "pick: %d banned tokens, of at most %d",
+             g->banned_count, FB_MOST_BANNED);
+  RETURN_FROM_KERNEL(pick, g);
+}
+
+static fb_status check_mixture(const fb_mixture* m, bool has_the_rest) {
+  FB_REQUIRE(m->tokens_rows && m->sorted_rows && m->choices && m->places && has_the_rest,
+             "routing: an array is missing");
+  FB_TRY(check_experts(m->tokens, m->experts, m->top));
+  FB_TRY(fb_check_dtype(m->weight_dtype));
+  return check_rows(m->dtype, (int64_t)m->tokens * m->top, m->cols, FB_MOST_PAIRS);
+}
+
+fb_status fb_dispatch(const fb_mixture* m, int32_t target, uintptr_t stream) {
+  FB_REQUIRE(m, "dispatch: no request");
+  FB_TRY(check_mixture(m, m->sorted_experts && m->offsets));
+  RETURN_FROM_KERNEL(dispatch, m);
+}
+
+fb_status fb_combine(const fb_mixture* m, int32_t target, uintptr_t stream) {
+  FB_REQUIRE(m, "combine: no request");
+  FB_TRY(check_mixture(m, m->weights));
+  RETURN_FROM_KERNEL(combine, m);
 }

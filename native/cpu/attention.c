@@ -17,7 +17,7 @@ typedef struct attention_job {
   const fb_attention* a;
   const fb_kv_cache* cache;
   int64_t first, count, splits, group;
-  float* queries; /* (batch, heads, head_size), rotated and scaled */
+  float* queries; /* rotated and scaled */
   float* parts;   /* for each item: its heads' sums, then their largest scores, then their totals */
 } attention_job;
 
@@ -28,74 +28,82 @@ static int64_t most_splits(const fb_attention* a) {
 fb_status fb_cpu_attend_workspace(const fb_context* context, const fb_attention* a,
                                   int64_t* bytes) {
   (void)context;
-  const int64_t floats = a->head_size + most_splits(a) * (a->head_size + 2);
+  const int64_t floats = fb_query_size(a) + most_splits(a) * (fb_output_size(a) + 2);
   *bytes = (int64_t)a->batch * a->heads * floats * (int64_t)sizeof(float);
   return FB_OK;
 }
 
-FB_SPECIALISED void prepare_as(const attention_job* job, int64_t sequence, const void* weight,
+FB_SPECIALISED void prepare_as(const fb_attention* a, const fb_heads* from, int64_t sequence,
                                float* values, fb_dtype dtype) {
-  const fb_attention* a = job->a;
-  const int size = a->head_size, half = size / 2;
-  if (weight) {
+  const int size = a->head_size, half = from == &a->v ? 0 : a->rotary / 2;
+  if (from->normalizes) {
     float squares = 0;
     for (int d = 0; d < size; d++) squares += values[d] * values[d];
-    const float factor = 1 / sqrtf(squares / (float)size + a->eps);
-    for (int d = 0; d < size; d++)
-      values[d] =
-          fb_rounded(fb_rounded(values[d] * factor, dtype) * fb_load(weight, d, dtype), dtype);
+    const float factor = 1 / sqrtf(squares / (float)size + from->eps);
+    for (int d = 0; d < size; d++) {
+      const float weight = from->weight ? fb_load((const void*)from->weight, d, dtype) : 0;
+      values[d] = fb_rounded(values[d] * factor * (weight + from->weight_offset), dtype);
+    }
   }
-  if (!a->cos) return;
-  const void* cosines = fb_at((const void*)a->cos, sequence * size, dtype);
-  const void* sines = fb_at((const void*)a->sin, sequence * size, dtype);
-  float turned[FB_MOST_HEAD_SIZE];
-  for (int d = 0; d < half; d++) turned[d] = -values[d + half], turned[d + half] = values[d];
-  for (int d = 0; d < size; d++)
-    values[d] = fb_rounded(fb_rounded(values[d] * fb_load(cosines, d, dtype), dtype) +
-                               fb_rounded(turned[d] * fb_load(sines, d, dtype), dtype),
-                           dtype);
+  for (int d = 0; d < half; d++) {
+    const void *cosines = (const void*)a->cos, *sines = (const void*)a->sin;
+    const int64_t low = sequence * a->angle_stride + d, high = low + a->upper_angles;
+    const float x = values[d], y = values[d + half];
+    values[d] =
+        fb_rounded(x * fb_load(cosines, low, dtype) - y * fb_load(sines, low, dtype), dtype);
+    values[d + half] =
+        fb_rounded(y * fb_load(cosines, high, dtype) + x * fb_load(sines, high, dtype), dtype);
+  }
 }
 
-/* One head of q or k, normalised and rotated. */
-static void prepare(const attention_job* job, int64_t sequence, uintptr_t array, int64_t head,
-                    uintptr_t weight, float* values) {
+/* One head of q, k or v, normalised and rotated. */
+static void prepare(const attention_job* job, const fb_heads* from, int64_t sequence, int64_t head,
+                    int size, float* values) {
   const fb_attention* a = job->a;
+  const int64_t first = sequence * from->batch_stride + head * from->head_stride;
   fb_floats_of(job->target)
-      ->widen(fb_at((const void*)array, head * a->head_size, a->dtype), values, a->head_size,
-              a->dtype);
-  FB_WITH_DTYPE(a->dtype, prepare_as, job, sequence, (const void*)weight, values);
+      ->widen(fb_at((const void*)from->address, first, a->dtype), values, size, a->dtype);
+  FB_WITH_DTYPE(a->dtype, prepare_as, a, from, sequence, values);
 }
 
-/* A line is one KV head of one sequence. */
-static void* cached(const attention_job* job, int64_t array, int64_t line, int64_t position) {
-  return fb_at((void*)(uintptr_t)array,
-               (line * job->cache->capacity + position) * job->a->head_size, job->a->dtype);
+/* `count` keys or values. A line is one KV head of one sequence. */
+static fb_rows cached(const attention_job* job, bool is_keys, int64_t line, int64_t position,
+                      int64_t count) {
+  const int size = is_keys ? job->a->head_size : job->a->value_size;
+  const void* array = (void*)(uintptr_t)(is_keys ? job->cache->keys : job->cache->values);
+  const int64_t first = (line * job->cache->capacity + position) * size;
+  return (fb_rows){fb_at(array, first, job->a->dtype), count, size, size};
+}
+
+/* What a line's queries have for the keys, and after that, in latent attention, for the values. */
+static float* queries_of(const attention_job* job, int64_t line) {
+  return job->queries + line * job->group * fb_query_size(job->a);
 }
 
 static void append_lines(void* argument, int64_t begin, int64_t end, void* scratch) {
   (void)scratch;
   const attention_job* job = argument;
   const fb_attention* a = job->a;
-  const int size = a->head_size;
+  const int size = a->head_size, rest = fb_query_size(a) - size;
   for (int64_t line = begin; line < end; line++) {
-    float key[FB_MOST_HEAD_SIZE];
-    prepare(job, line / a->kv_heads, a->k, line, a->k_norm, key);
-    fb_floats_of(job->target)
-        ->narrow(key, NULL, cached(job, job->cache->keys, line, job->cache->length), size,
-                 a->dtype);
-    memcpy(cached(job, job->cache->values, line, job->cache->length),
-           fb_at((const void*)a->v, line * size, a->dtype),
-           (size_t)size * fb_dtype_bytes(a->dtype));
-    for (int64_t head = line * job->group; head < (line + 1) * job->group; head++) {
-      float* query = job->queries + head * size;
-      prepare(job, line / a->kv_heads, a->q, head, a->q_norm, query);
-      for (int d = 0; d < size; d++) query[d] *= a->scale;
+    const int64_t sequence = line / a->kv_heads, kv_head = line % a->kv_heads;
+    float head[2 * FB_MOST_HEAD_SIZE], *queries = queries_of(job, line);
+    for (int is_keys = 0; is_keys < 2; is_keys++) {
+      const fb_rows row = cached(job, is_keys, line, job->cache->length, 1);
+      prepare(job, is_keys ? &a->k : &a->v, sequence, kv_head, (int)row.size, head);
+      fb_floats_of(job->target)->narrow(head, NULL, (void*)row.first, row.size, a->dtype);
+    }
+    for (int64_t h = 0; h < job->group; h++) {
+      prepare(job, &a->q, sequence, kv_head * job->group + h, size + rest, head);
+      for (int d = 0; d < size; d++) queries[h * size + d] = head[d] * a->scale;
+      for (int d = 0; d < rest; d++)
+        queries[job->group * size + h * rest + d] = head[size + d] * a->scale;
     }
   }
 }
 
 static float* part_of(const attention_job* job, int64_t item) {
-  return job->parts + item * job->group * (job->a->head_size + 2);
+  return job->parts + item * job->group * (fb_output_size(job->a) + 2);
 }
 
 /* Adds `count` positions, none of them hidden, to an online softmax. */
@@ -103,13 +111,19 @@ static void add_positions(const attention_job* job, int64_t line, int64_t first,
                           float* part, float* scores) {
   const fb_attention* a = job->a;
   const fb_layer_vectors* vectors = fb_layers_of(job->target);
-  const int size = a->head_size;
+  const int size = fb_output_size(a);
   float *largest = part + job->group * size, *total = largest + job->group;
-  fb_rows rows = {cached(job, job->cache->keys, line, first), count, size, size};
-  const char* values = cached(job, job->cache->values, line, first);
-  for (int64_t at = 0; at < count * size * fb_dtype_bytes(a->dtype); at += FB_CACHE_LINE)
-    fb_prefetch_far(values, at);
-  vectors->dots(&rows, job->queries + line * job->group * size, job->group, scores, a->dtype);
+  const fb_rows keys = cached(job, true, line, first, count);
+  const fb_rows values = cached(job, false, line, first, count);
+  for (int64_t at = 0; at < count * values.size * fb_dtype_bytes(a->dtype); at += FB_CACHE_LINE)
+    fb_prefetch_far(values.first, at);
+  const float* queries = queries_of(job, line);
+  vectors->dots(&keys, queries, job->group, scores, a->dtype);
+  if (a->latent) {
+    float* more = scores + job->group * STEP;
+    vectors->dots(&values, queries + job->group * keys.size, job->group, more, a->dtype);
+    for (int64_t at = 0; at < job->group * count; at++) scores[at] += more[at];
+  }
   for (int64_t at = 0; a->softcap && at < job->group * count; at++)
     scores[at] = a->softcap * tanhf(scores[at] / a->softcap);
   for (int64_t h = 0; h < job->group; h++) {
@@ -120,8 +134,7 @@ static void add_positions(const attention_job* job, int64_t line, int64_t first,
     largest[h] = top;
     total[h] = total[h] * kept + vectors->exponentials(mine, count, top);
   }
-  rows.first = values;
-  vectors->weigh(&rows, scores, job->group, part, a->dtype);
+  vectors->weigh(a->latent ? &keys : &values, scores, job->group, part, a->dtype);
 }
 
 static void attend_items(void* argument, int64_t begin, int64_t end, void* scratch) {
@@ -134,7 +147,7 @@ static void attend_items(void* argument, int64_t begin, int64_t end, void* scrat
         (const uint8_t*)(uintptr_t)(cache->mask + line / job->a->kv_heads * cache->mask_stride);
     float* part = part_of(job, item);
     memset(part, 0, (size_t)(part_of(job, item + 1) - part) * sizeof(float));
-    for (int64_t h = 0; h < job->group; h++) part[job->group * job->a->head_size + h] = LOWEST;
+    for (int64_t h = 0; h < job->group; h++) part[job->group * fb_output_size(job->a) + h] = LOWEST;
     for (int64_t at = job->first + job->count * split / job->splits; at < last;) {
       int64_t count = 0;
       while (count < fb_min(STEP, last - at) &&
@@ -150,13 +163,14 @@ static void merge_heads(void* argument, int64_t begin, int64_t end, void* scratc
   (void)scratch;
   const attention_job* job = argument;
   const fb_attention* a = job->a;
-  const int size = a->head_size;
+  const int size = fb_output_size(a);
   for (int64_t head = begin; head < end; head++) {
     const int64_t h = head % job->group, first = head / job->group * job->splits;
     const int64_t largest = job->group * size + h;
     float top = LOWEST, sums[FB_MOST_HEAD_SIZE] = {0};
     for (int64_t s = 0; s < job->splits; s++) top = fmaxf(top, part_of(job, first + s)[largest]);
-    float total = a->sinks ? expf(((const float*)a->sinks)[head % a->heads] - top) : 0;
+    float total =
+        a->sinks ? expf(fb_load((const void*)a->sinks, head % a->heads, a->sink_dtype) - top) : 0;
     for (int64_t s = 0; s < job->splits; s++) {
       const float *part = part_of(job, first + s), weight = expf(part[largest] - top);
       total += weight * part[largest + job->group];
@@ -178,13 +192,13 @@ fb_status fb_cpu_attend(const fb_context* context, const fb_attention* a) {
                        .first = fb_window_start(a, cache->length),
                        .group = a->heads / a->kv_heads,
                        .queries = (float*)a->workspace};
-  job.parts = job.queries + heads * a->head_size;
+  job.parts = job.queries + heads * fb_query_size(a);
   job.count = cache->length + 1 - job.first;
   job.splits = fb_max(1, fb_min(most_splits(a), job.count / LEAST_SPLIT));
   const double size = a->head_size, group = (double)job.group;
   FB_TRY(fb_parallel(lines, (group + 2) * size, 0, append_lines, &job));
   FB_TRY(fb_parallel(lines * job.splits,
                      (double)(job.count / job.splits) * size * (0.3 + 0.1 * group),
-                     (size_t)job.group * STEP * sizeof(float), attend_items, &job));
+                     2 * (size_t)job.group * STEP * sizeof(float), attend_items, &job));
   return fb_parallel(heads, 0.3 * size * (double)job.splits, 0, merge_heads, &job);
 }

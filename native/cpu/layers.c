@@ -1,15 +1,10 @@
-/* A transformer's layers, but for attention: how each is shared among threads. */
+/* The table of layer kernels, and how the simple ones are shared among threads. */
 #include "cpu/layers.h"
 
 #include "cpu/floats.h"
 #include "cpu/pool.h"
 
 enum { DENSE_BAND = 64 }; /* rows of a weight in one item */
-
-typedef struct job {
-  int32_t target;
-  const void* request;
-} job;
 
 typedef struct row_job {
   fb_row_kernel* kernel;
@@ -47,6 +42,67 @@ static fb_status rotate(const fb_context* context, const fb_rotation* r) {
   return by_rows(fb_layers_of(context->target)->rotate, r, r->tokens, r->heads * r->head_size);
 }
 
+enum { PIECE = 1024 }; /* of a row that need not be taken whole, so that it stays in L1 */
+
+typedef struct program_job {
+  int32_t target;
+  const fb_program* program;
+  const fb_instruction* code;
+  int64_t piece, pieces;
+} program_job;
+
+static void interpret_pieces(void* argument, int64_t begin, int64_t end, void* scratch) {
+  const program_job* j = argument;
+  for (int64_t item = begin; item < end; item++) {
+    const int64_t first = item % j->pieces * j->piece;
+    fb_layers_of(j->target)->interpret(j->program, j->code, item / j->pieces, first,
+                                       fb_min(j->piece, j->program->shape[3] - first), scratch);
+  }
+}
+
+static fb_status interpret(const fb_context* context, const fb_programs* all) {
+  const fb_instruction* code = all->instructions;
+  for (const fb_program* p = all->programs; p < all->programs + all->count; code += p++->count) {
+    const int64_t cols = p->shape[3];
+    const int64_t piece = fb_takes_rows(code, p->count) ? cols : fb_min(cols, PIECE);
+    program_job j = {context->target, p, code, piece, fb_ceil_div(cols, piece)};
+    FB_TRY(fb_parallel(fb_program_rows(p) * j.pieces, p->count * (10 + 0.12 * (double)piece),
+                       (FB_MOST_SLOTS + 2) * (size_t)piece * sizeof(float), interpret_pieces, &j));
+  }
+  return FB_OK;
+}
+
+static void convolve_pieces(void* argument, int64_t begin, int64_t end, void* scratch) {
+  const fb_layer_job* j = argument;
+  const fb_convolution* c = j->request;
+  const int64_t pieces = fb_ceil_div(c->channels, PIECE);
+  for (int64_t item = begin; item < end; item++) {
+    const int64_t first = item % pieces * PIECE;
+    fb_layers_of(j->target)->convolve(c, item / pieces, first, fb_min(PIECE, c->channels - first),
+                                      scratch);
+  }
+}
+
+static fb_status convolve(const fb_context* context, const fb_convolution* c) {
+  fb_layer_job j = {context->target, c};
+  return fb_parallel(c->batch * fb_ceil_div(c->channels, PIECE), PIECE * (6.0 + c->tokens),
+                     (2 * FB_MOST_TAPS + 2) * PIECE * sizeof(float), convolve_pieces, &j);
+}
+
+static void recur_heads(void* argument, int64_t begin, int64_t end, void* scratch) {
+  const fb_layer_job* j = argument;
+  const fb_recurrence* r = j->request;
+  for (int64_t item = begin; item < end; item++)
+    fb_layers_of(j->target)->recur(r, item / r->heads, item % r->heads, scratch);
+}
+
+static fb_status recur(const fb_context* context, const fb_recurrence* r) {
+  fb_layer_job j = {context->target, r};
+  return fb_parallel((int64_t)r->batch * r->heads,
+                     0.15 * r->key_size * r->value_size * (2.0 + r->tokens),
+                     fb_recurrence_scratch(r) * sizeof(float), recur_heads, &j);
+}
+
 typedef struct dense_job {
   int32_t target;
   const fb_dense* dense;
@@ -71,9 +127,10 @@ static void multiply_bands(void* argument, int64_t begin, int64_t end, void* scr
     for (int64_t at = 0; at < d->m * rows.count; at++) sums[at] *= p->scale;
     for (int64_t i = 0; i < d->m; i++) {
       void* y = fb_at((void*)p->y, i * p->n + first, d->y_dtype);
-      if (d->accumulate) floats->widen(y, before, rows.count, d->y_dtype);
-      floats->narrow(sums + i * rows.count, d->accumulate ? before : NULL, y, rows.count,
-                     d->y_dtype);
+      if (p->addend)
+        floats->widen(fb_at((const void*)p->addend, i * p->addend_stride + first, d->y_dtype),
+                      before, rows.count, d->y_dtype);
+      floats->narrow(sums + i * rows.count, p->addend ? before : NULL, y, rows.count, d->y_dtype);
     }
   }
 }
@@ -89,69 +146,21 @@ static fb_status multiply_dense(const fb_context* context, const fb_dense* dense
   return FB_OK;
 }
 
-static void choose_experts(const fb_context* context, const fb_routing* r, int64_t token) {
-  int32_t* choices = (int32_t*)r->choices + token * r->top;
-  float *shares = (float*)r->shares + token * r->top, logits[FB_MOST_EXPERTS];
-  bool taken[FB_MOST_EXPERTS] = {0};
-  fb_floats_of(context->target)
-      ->widen(fb_at((const void*)r->logits, token * r->experts, r->dtype), logits, r->experts,
-              r->dtype);
-  for (int i = 0; i < r->top; i++) {
-    int best = -1;
-    for (int expert = 0; expert < r->experts; expert++)
-      if (!taken[expert] && (best < 0 || logits[expert] > logits[best])) best = expert;
-    taken[choices[i] = best] = true;
-  }
-  float total = fb_layers_of(context->target)->exponentials(logits, r->experts, logits[choices[0]]);
-  if (r->renormalize) total = 0;
-  for (int i = 0; r->renormalize && i < r->top; i++) total += logits[choices[i]];
-  for (int i = 0; i < r->top; i++) shares[i] = fb_rounded(logits[choices[i]] / total, r->dtype);
-}
-
-static fb_status route(const fb_context* context, const fb_routing* r) {
-  const int32_t *choices = (const int32_t*)r->choices, pairs = r->tokens * r->top;
-  int32_t *offsets = (int32_t*)r->offsets, next[FB_MOST_EXPERTS] = {0};
-  for (int token = 0; token < r->tokens; token++) choose_experts(context, r, token);
-  for (int pair = 0; pair < pairs; pair++) next[choices[pair]]++;
-  offsets[0] = 0;
-  for (int expert = 0; expert < r->experts; expert++) {
-    offsets[expert + 1] = offsets[expert] + next[expert];
-    next[expert] = offsets[expert];
-  }
-  for (int pair = 0; pair < pairs; pair++) {
-    const int64_t place = ((int32_t*)r->places)[pair] = next[choices[pair]]++;
-    memcpy(fb_at((void*)r->sorted, place * r->cols, r->dtype),
-           fb_at((const void*)r->x, pair / r->top * r->cols, r->dtype),
-           (size_t)(r->cols * fb_dtype_bytes(r->dtype)));
-  }
-  return FB_OK;
-}
-
-static void combine_tokens(void* argument, int64_t begin, int64_t end, void* scratch) {
-  const job* j = argument;
-  const fb_routing* r = j->request;
-  for (int64_t token = begin; token < end; token++) {
-    memset(scratch, 0, (size_t)r->cols * sizeof(float));
-    for (int64_t pair = token * r->top; pair < (token + 1) * r->top; pair++) {
-      const int64_t first = ((const int32_t*)r->places)[pair] * r->cols;
-      const fb_rows row = {fb_at((const void*)r->sorted, first, r->dtype), 1, r->cols, r->cols};
-      fb_layers_of(j->target)->weigh(&row, (const float*)r->shares + pair, 1, scratch, r->dtype);
-    }
-    fb_floats_of(j->target)->narrow(scratch, NULL, fb_at((void*)r->out, token * r->cols, r->dtype),
-                                    r->cols, r->dtype);
-  }
-}
-
-static fb_status combine(const fb_context* context, const fb_routing* r) {
-  job j = {context->target, r};
-  return fb_parallel(r->tokens, 0.1 * (double)(r->cols * r->top), (size_t)r->cols * sizeof(float),
-                     combine_tokens, &j);
-}
-
 const fb_layer_kernels* fb_backend_layers(void) {
-  static const fb_layer_kernels kernels = {
-      add_norm,      norm_backward,  swiglu, swiglu_backward, rotate, fb_cpu_attend_workspace,
-      fb_cpu_attend, multiply_dense, route,  combine,         NULL,   NULL,
-      NULL};
+  static const fb_layer_kernels kernels = {.add_norm = add_norm,
+                                           .norm_backward = norm_backward,
+                                           .swiglu = swiglu,
+                                           .swiglu_backward = swiglu_backward,
+                                           .rotate = rotate,
+                                           .attend_workspace = fb_cpu_attend_workspace,
+                                           .attend = fb_cpu_attend,
+                                           .multiply_dense = multiply_dense,
+                                           .interpret = interpret,
+                                           .convolve = convolve,
+                                           .recur = recur,
+                                           .route = fb_cpu_route,
+                                           .dispatch = fb_cpu_dispatch,
+                                           .combine = fb_cpu_combine,
+                                           .pick = fb_cpu_pick};
   return &kernels;
 }

@@ -2,6 +2,8 @@
 #ifndef FEWBITS_CPU_LAYERS_H
 #define FEWBITS_CPU_LAYERS_H
 
+#include <stddef.h>
+
 #include "common/layers.h"
 #include "cpu/elements.h"
 #include "cpu/targets.h"
@@ -26,6 +28,15 @@ typedef struct fb_layer_vectors {
   float (*exponentials)(float* values, int64_t count, float shift);
   /* One row of an fb_norm, fb_norm_gradient, fb_gate, fb_gate and fb_rotation. */
   fb_row_kernel *add_norm, *norm_backward, *swiglu, *swiglu_backward, *rotate;
+  /* Elements [first, first + count) of one row of a program. Scratch has room for `count` times
+   * FB_MOST_SLOTS + 2. */
+  void (*interpret)(const fb_program* program, const fb_instruction* code, int64_t row,
+                    int64_t first, int64_t count, float* scratch);
+  /* Channels [first, first + count) of one sequence. Scratch has 2 FB_MOST_TAPS + 2 such rows. */
+  void (*convolve)(const fb_convolution* c, int64_t sequence, int64_t first, int64_t count,
+                   float* scratch);
+  /* One head of one sequence. Scratch has room for fb_recurrence_scratch floats. */
+  void (*recur)(const fb_recurrence* r, int64_t sequence, int64_t head, float* scratch);
 } fb_layer_vectors;
 
 extern const fb_layer_vectors fb_layers_scalar, fb_layers_neon, fb_layers_avx2, fb_layers_avx512;
@@ -40,6 +51,20 @@ FB_INLINE float fb_rounded(float value, fb_dtype dtype) {
                              : fb_from_bfloat16(fb_to_bfloat16(value));
 }
 
+FB_INLINE size_t fb_recurrence_scratch(const fb_recurrence* r) {
+  return (size_t)(2 * r->key_size + 3 * r->value_size) + (size_t)r->key_size * r->value_size;
+}
+
+/* A layer's call and where it runs, for fb_parallel. */
+typedef struct fb_layer_job {
+  int32_t target;
+  const void* request;
+} fb_layer_job;
+
+fb_status fb_cpu_route(const fb_context* context, const fb_router* router);
+fb_status fb_cpu_dispatch(const fb_context* context, const fb_mixture* mixture);
+fb_status fb_cpu_pick(const fb_context* context, const fb_greedy* greedy);
+fb_status fb_cpu_combine(const fb_context* context, const fb_mixture* mixture);
 fb_status fb_cpu_attend_workspace(const fb_context* context, const fb_attention* a, int64_t* bytes);
 fb_status fb_cpu_attend(const fb_context* context, const fb_attention* a);
 

@@ -29,10 +29,10 @@ inline gpu(Stream_t) stream_of(const fb_context* context) {
   return reinterpret_cast<gpu(Stream_t)>(context->stream);
 }
 
-// A kernel must ask once per device for more than 48 KB of dynamic shared memory.
+// A kernel must ask once per device for more than 48 KB of shared memory, its static part included.
 template <auto kKernel>
 fb_status allow_shared(int32_t target, int bytes) {
-  constexpr int kUnasked = 48 * 1024;
+  constexpr int kUnasked = 32 * 1024;  // no kernel that has both has 16 KB of static
   static std::atomic<bool> allowed[kMaxDevices];
   if (bytes <= kUnasked || allowed[target].load(std::memory_order_acquire)) return FB_OK;
   const void* kernel = reinterpret_cast<const void*>(kKernel);

@@ -281,6 +281,29 @@ struct MmaColumns {
   }
 };
 
+struct FmaColumns {
+  static bool supports(const fb_plan* plan) {
+    return plan->product == FB_MATMUL && may_round(plan) && geometry(plan) == kFlat4 &&
+           fb_plan_inputs(plan) < 1 << 24 && device_of(plan->target).code >= 80 &&
+           grid_fits(plan, fma_columns::kOutputs, 1);
+  }
+  static double cost(fb_plan* plan) {
+    using namespace fma_columns;
+    constexpr int kMostSplits = 32;
+    constexpr double kClocksPerWeight = 0.027;
+    const int processors = device_of(plan->target).processors;
+    const int64_t outputs = fb_plan_outputs(plan),
+                  blocks = fb_ceil_div(outputs, kOutputs) * plan->m;
+    const int splits = int(fb_max(1, std::min({int64_t(kMostSplits), fb_plan_inputs(plan) / kDepth,
+                                               2 * processors / blocks})));
+    const double each = kClocksPerWeight * kOutputs * fb_plan_inputs(plan) / splits + 1000;
+    const double work = fb_ceil_div(blocks * splits, processors) * each / kClocksPerMicrosecond;
+    Best{plan}.offer(0, 1, kOutputs, splits);
+    plan->workspace_bytes = splits > 1 ? splits * plan->m * outputs * sizeof(float) : 0;
+    return (splits > 1 ? kLaunch : kOverlappedLaunch) + overlapped(work, weight_time(plan));
+  }
+};
+
 template <int kRows>
 struct MmaRing {
   static bool supports(const fb_plan* plan) {
@@ -404,6 +427,7 @@ const fb_kernel kernels[] = {
     row<MmaRows<8>>("mma_rows_8", mma_rows::run),
     row<MmaRows<16>>("mma_rows_16", mma_rows::run),
     row<MmaColumns>("mma_columns_4", mma_columns::run),
+    row<FmaColumns>("fma_columns_1", fma_columns::run),
     row<MmaRing<32>>("mma_ring_32", mma_ring::run),
     row<MmaRing<64>>("mma_ring_64", mma_ring::run),
     row<MmaTiles<32>>("mma_tiles_32", mma_tiles::run),

@@ -91,6 +91,13 @@ constexpr int kSharedBytes = kTablesBytes<kBlock4> + kDepth * kOutputs;
 Launcher run;
 }  // namespace mma_columns
 
+namespace fma_columns {
+constexpr int kOutputs = 1024;
+constexpr int kWarps = 8;
+constexpr int kDepth = 8 * kWarps;
+Launcher run;  // tiles of one row
+}  // namespace fma_columns
+
 namespace mma_ring {
 constexpr int kOutputs = 128;
 constexpr int kDepth = 128;

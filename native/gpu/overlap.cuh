@@ -1,5 +1,6 @@
 // Programmatic dependent launch for portable kernels, where there is any. The next kernel may start
-// at once, since it waits in its turn for this one. Until await_inputs, a kernel may only prefetch.
+// at once, since it waits in its turn for this one. Until await_inputs, a kernel may only prefetch,
+// or read what the ABI says is settled.
 #pragma once
 
 #include "gpu/device.cuh"
@@ -15,6 +16,7 @@ namespace fb {
 FB_DEVICE void let_next_kernel_start() {}
 FB_DEVICE void await_inputs() {}
 FB_DEVICE void prefetch_l2(const void*) {}
+FB_DEVICE void prefetch_l1(const void*) {}
 #else
 FB_DEVICE void await_inputs() { wait_for_previous_kernel(); }
 #endif

@@ -1,6 +1,7 @@
 /* The C ABI between the Python loader and the fewbits libraries. It is private: the libraries ship
  * with their loader. cffi parses this file too, less its preprocessor conditionals and the lines
- * between them, so it holds only plain declarations and integer #defines.
+ * between them, so it holds only plain declarations and integer #defines. fewbits_layers.h has the
+ * rest of a transformer's layer.
  *
  * Rules for every call:
  * - It returns a status. After a failure, fb_last_error() has this thread's message. Nothing
@@ -24,7 +25,7 @@ extern "C" {
 #pragma GCC visibility push(default)
 #endif
 
-#define FB_ABI_VERSION 2
+#define FB_ABI_VERSION 3
 
 typedef enum fb_status {
   FB_OK = 0,
@@ -160,8 +161,8 @@ typedef struct fb_quantize_options {
 } fb_quantize_options;
 
 #define FB_NOT_FINITE 1
-#define FB_BEYOND_SCALES 2 /* a value is too large for a float16 scale, and spoils its block too \
-                            */
+/* A value is too large for a float16 scale, and spoils its block too. */
+#define FB_BEYOND_SCALES 2
 
 fb_status fb_quantize_workspace(const fb_weight* weight, const fb_quantize_options* options,
                                 int64_t* bytes);
@@ -229,7 +230,7 @@ typedef struct fb_sibling {
   uintptr_t y;    /* (16) */
 } fb_sibling;
 
-#define FB_MOST_SIBLINGS 2
+#define FB_MOST_SIBLINGS 3
 
 typedef struct fb_plan {
   /* The caller's request. */
@@ -268,171 +269,6 @@ fb_status fb_make_plan(fb_plan* plan);
  * unspecified values in y but never an access out of bounds. */
 fb_status fb_multiply(const fb_plan* plan, uintptr_t x, uintptr_t bias, uintptr_t offsets,
                       uintptr_t y, uintptr_t workspace, uintptr_t stream);
-
-/* ---- The rest of a transformer's layer, for a decode step and for training. ----
- *
- * Arithmetic is in float32, and rounds to `dtype` wherever transformers' layers do. Arrays are (16)
- * and of `dtype` unless their comments say otherwise, and sizes are positive. A GPU answers
- * FB_UNSUPPORTED unless rows are multiples of 8 elements and heads of 16, and XPU to every call. */
-
-/* total = residual + change; out = total / sqrt(mean(total^2) + eps) * weight. */
-typedef struct fb_norm {
-  fb_dtype dtype;
-  fb_dtype inner_dtype; /* of `change` and `out` */
-  int64_t rows, cols;
-  float eps;
-  uintptr_t residual, change; /* without a `change`, the residual is the total */
-  uintptr_t total;            /* may be `residual` */
-  uintptr_t weight;           /* `cols` elements */
-  uintptr_t out;
-} fb_norm;
-
-fb_status fb_add_norm(const fb_norm* norm, int32_t target, uintptr_t stream);
-
-/* Fills `gradient` for a total, from the gradient of its norm and any that it has from later on. */
-typedef struct fb_norm_gradient {
-  fb_dtype dtype;
-  fb_dtype inner_dtype; /* of `of_out` */
-  int64_t rows, cols;
-  float eps;
-  uintptr_t total, weight, of_out;
-  uintptr_t of_total; /* may be null */
-  uintptr_t gradient;
-} fb_norm_gradient;
-
-fb_status fb_norm_backward(const fb_norm_gradient* norm, int32_t target, uintptr_t stream);
-
-/* out = silu(gate) * up. Rows of `gate` and `up` are `stride` elements apart. */
-typedef struct fb_gate {
-  fb_dtype dtype;
-  int64_t rows, cols, stride;
-  uintptr_t gate, up, out;
-  uintptr_t of_gate, of_up; /* for the backward call, as `out` */
-} fb_gate;
-
-fb_status fb_swiglu(const fb_gate* gate, int32_t target, uintptr_t stream);
-
-/* Reads the result's gradient in `out`, and fills `of_gate`, which may be `out`, and `of_up`. */
-fb_status fb_swiglu_backward(const fb_gate* gate, int32_t target, uintptr_t stream);
-
-/* Rotary position embedding, in which element i of a head pairs with i + head_size / 2. */
-typedef struct fb_rotation {
-  fb_dtype dtype;
-  fb_dtype angle_dtype;
-  int32_t backward; /* 1 if x is the gradient of a result, else 0 */
-  int32_t heads, head_size;
-  int64_t tokens, angles; /* token t takes row t % angles */
-  uintptr_t x, out;       /* (tokens, heads, head_size) */
-  uintptr_t cos, sin;     /* (angles, head_size), of `angle_dtype` */
-} fb_rotation;
-
-fb_status fb_rotate(const fb_rotation* rotation, int32_t target, uintptr_t stream);
-
-/* One layer's KV cache. This struct lies on the target too, so a captured launch serves any. */
-typedef struct fb_kv_cache {
-  int64_t keys, values; /* addresses of (batch, kv_heads, capacity, head_size) */
-  int64_t capacity;
-  int64_t length;      /* positions in use, below `capacity`. The caller advances it */
-  int64_t mask;        /* the address of a byte for each position, 0 to ignore it; may be null */
-  int64_t mask_stride; /* from one sequence's bytes to the next's */
-} fb_kv_cache;
-
-#define FB_MOST_HEAD_SIZE 256
-
-/* Normalises and rotates q and k, stores k and v at position `length`, and attends to every
- * position up to that one. The mask never hides the new position. */
-typedef struct fb_attention {
-  fb_dtype dtype;
-  int32_t batch, heads, kv_heads, head_size;
-  int32_t exact;  /* the softmax's weights stay in float32, which rules out tensor cores */
-  int64_t window; /* the most positions attended to, the new one included; 0 for all */
-  float scale;
-  float softcap;            /* scores become softcap * tanh(score / softcap); 0 for none */
-  float eps;                /* of the two norms */
-  uintptr_t q, k, v;        /* (batch, heads or kv_heads, head_size) */
-  uintptr_t q_norm, k_norm; /* weights of an RMSNorm of each head; both may be null */
-  uintptr_t cos, sin;  /* (batch, head_size); element i pairs with i + head_size / 2. May be null */
-  uintptr_t sinks;     /* a float32 score for each head, whose value is zero; may be null */
-  uintptr_t cache;     /* an fb_kv_cache */
-  uintptr_t out;       /* as q */
-  uintptr_t workspace; /* zeroed before the first call, and kept for later ones of these sizes */
-} fb_attention;
-
-fb_status fb_attend_workspace(const fb_attention* attention, int32_t target, int64_t* bytes);
-fb_status fb_attend(const fb_attention* attention, int32_t target, uintptr_t stream);
-
-/* y (m, n) = scale * x (m, k) @ weight (n, k).T, for a weight of floats. Any k is served. */
-typedef struct fb_dense_product {
-  int64_t n, k;
-  float scale;
-  uintptr_t x, weight, y;
-} fb_dense_product;
-
-/* Small products that run side by side, such as a router's or the halves of LoRA adapters. */
-typedef struct fb_dense {
-  fb_dtype x_dtype, weight_dtype, y_dtype;
-  int64_t m;
-  int32_t accumulate; /* add to y */
-  int32_t count;
-  fb_dense_product products[1 + FB_MOST_SIBLINGS];
-} fb_dense;
-
-fb_status fb_multiply_dense(const fb_dense* dense, int32_t target, uintptr_t stream);
-
-#define FB_MOST_RANK 64
-
-/* A LoRA adapter adds scale * (gain * mask * x) @ a.T @ b.T to y. Of rank 0, it adds nothing. */
-typedef struct fb_adapter {
-  int64_t outputs;
-  int32_t rank;
-  float scale, gain;
-  uintptr_t a, b;       /* (rank, inputs) and (outputs, rank), of `weight_dtype`, not (16) */
-  uintptr_t mask;       /* of its dropout: a byte of 0 or 1 for each element of x; may be null */
-  uintptr_t y;          /* (m, outputs) */
-  uintptr_t of_x;       /* as x. This and the rest are for the backward call */
-  uintptr_t of_a, of_b; /* as a and b */
-} fb_adapter;
-
-/* Those of projections that read one x, for many rows. They need sm_80 and a 16-bit `dtype`. */
-typedef struct fb_adapters {
-  fb_dtype dtype, weight_dtype;
-  int64_t m, inputs;
-  uintptr_t x;
-  uintptr_t workspace;
-  int32_t count;
-  fb_adapter adapters[1 + FB_MOST_SIBLINGS];
-} fb_adapters;
-
-/* Serves both calls. It reads no address, so it also tells whether these sizes are supported. */
-fb_status fb_adapt_workspace(const fb_adapters* adapters, int32_t target, int64_t* bytes);
-fb_status fb_adapt(const fb_adapters* adapters, int32_t target, uintptr_t stream);
-
-/* Reads each result's gradient in `y`, and fills `of_a` and `of_b`. The first `of_x` becomes the
- * sum of them all and of what the adapters add to the gradient of x. */
-fb_status fb_adapt_backward(const fb_adapters* adapters, int32_t target, uintptr_t stream);
-
-#define FB_MOST_EXPERTS 1024
-
-/* Each token goes to the `top` experts with the largest logits; a tie goes to the lower. Its shares
- * are the softmax of its logits: of the chosen ones if `renormalize`, else of all. */
-typedef struct fb_routing {
-  fb_dtype dtype;
-  int32_t tokens, experts, top, renormalize;
-  int64_t cols;
-  uintptr_t logits;          /* (tokens, experts) */
-  uintptr_t x;               /* (tokens, cols) */
-  uintptr_t choices, places; /* int32 (tokens, top): each expert, and the token's row in `sorted` */
-  uintptr_t shares;          /* float32 (tokens, top) */
-  uintptr_t offsets;         /* experts + 1 int32, for a grouped product */
-  uintptr_t sorted;          /* (tokens * top, cols) */
-  uintptr_t out;             /* as x */
-} fb_routing;
-
-/* From `logits` and `x`, fills all but `out`. `sorted` gets rows of x, in the order of experts. */
-fb_status fb_route(const fb_routing* routing, int32_t target, uintptr_t stream);
-
-/* With the experts' results in `sorted`, adds up each token's by their shares. */
-fb_status fb_combine(const fb_routing* routing, int32_t target, uintptr_t stream);
 
 /* ---- The primitives of LLM.int8. ---- */
 

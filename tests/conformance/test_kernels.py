@@ -66,7 +66,7 @@ def _gpu_has(kernel):
     capability = cuda.driver().gpus[0].capability
     if "wgmma" in kernel:
         return capability == 90
-    since_ampere = kernel.startswith(("mma_rows", "mma_columns", "mma_ring"))
+    since_ampere = kernel.startswith(("mma_rows", "mma_columns", "fma_columns", "mma_ring"))
     return capability >= (80 if since_ampere else 75 if "mma" in kernel else 0)
 
 

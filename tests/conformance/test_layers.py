@@ -1,65 +1,18 @@
-"""The kernels of a transformer's layers on every backend, against NumPy in float64."""
+"""The kernels of training, and small dense products, on every backend, against NumPy in float64."""
 
 import numpy as np
 import pytest
-from fewbits import BackendError, _dtypes, _loader
-from fewbits._calls import layers, memory
-
-ROUNDING = {"float32": 1e-5, "float16": 2.0**-10, "bfloat16": 2.0**-7}
+from fewbits import _dtypes
+from fewbits._calls import layers
+from fewbits._loader import cuda
+from layer_bench import ROUNDING, Bench, rms_norm
 
 pytestmark = pytest.mark.sanitizer
 
 
-class Bench:
-    """Puts arrays where a backend can reach them, amid poison, and runs calls on them."""
-
-    def __init__(self, place, dtype):
-        self.place, self.backend = place, _loader.backend_for(place.device)
-        self.dtype, self.rounding = _dtypes.named(dtype), ROUNDING[dtype]
-        self.code, self.random = _dtypes.CODES[self.dtype], np.random.default_rng(0)
-        self._fences = []
-
-    def put(self, values, dtype=None):
-        array, check = self.place.fenced(np.asarray(values).astype(dtype or self.dtype))
-        self._fences.append((array, check))
-        return array
-
-    def normal(self, *shape, scale=1.0, dtype=None):
-        return self.put(self.random.standard_normal(shape) * scale, dtype)
-
-    def blank(self, *shape, dtype=None):
-        return self.put(np.full(shape, np.nan if dtype is None else -1), dtype)
-
-    def get(self, array):
-        return self.place.get(array).astype(np.float64)
-
-    def at(self, array):
-        return self.place.adapter.address(array)
-
-    def run(self, name, **fields):
-        plain = {key: self.at(v) if hasattr(v, "shape") else v for key, v in fields.items()}
-        if name != "multiply_dense":
-            plain["dtype"] = self.code
-        self.backend.check(layers.bind(self.backend, name, plain)(0))
-        if self.place.on_gpu:
-            memory.synchronize(self.backend, 0)
-        for _, check in self._fences:
-            check()
-
-    def assert_close(self, array, expected):
-        errors = np.linalg.norm(self.get(array) - expected, axis=-1)
-        assert (errors <= self.rounding * np.linalg.norm(expected, axis=-1)).all()
-
-
 @pytest.fixture(params=ROUNDING)
 def bench(request, backend):
-    if backend.backend.startswith("xpu"):
-        pytest.skip("PyTorch's operators serve on XPU")
     return Bench(backend, request.param)
-
-
-def rms_norm(x, weight, eps):
-    return x / np.sqrt((x * x).mean(-1, keepdims=True) + eps) * weight
 
 
 @pytest.mark.parametrize(("rows", "cols"), [(1, 8), (3, 576), (2, 4096), (2, 18440)])
@@ -148,112 +101,21 @@ def test_rotate(bench, tokens, angles, heads, size, backward):
     bench.assert_close(out, bench.get(x) @ (matrices.swapaxes(1, 2) if backward else matrices))
 
 
-ATTENTION = {
-    "first token": {"length": 0},
-    "short": {"length": 37, "batch": 3},
-    "split": {"length": 2100, "size": 128},
-    "split and padded": {"length": 700, "batch": 2, "masked": True},
-    "window": {"length": 90, "window": 17, "masked": True},
-    "split window": {"length": 1000, "window": 400},
-    "window of one": {"length": 5, "window": 1},
-    "no groups": {"heads": 2, "length": 300, "rotates": False},
-    "groups of 3": {"heads": 6, "length": 130},
-    "groups of 7": {"heads": 14, "length": 900, "size": 128, "norms": True},
-    "groups of 11": {"heads": 22, "length": 70, "size": 80},
-    "large heads": {"heads": 12, "length": 500, "size": 256, "softcap": 3.0},
-    "small heads": {"size": 16, "length": 1500, "norms": True},
-    "odd heads": {"size": 176, "length": 50, "sinks": True},
-    "split sinks": {"length": 600, "sinks": True},
-    "many sequences": {"batch": 70, "length": 9, "size": 16},
-    "many long sequences": {"batch": 36, "length": 600, "size": 16, "masked": True},
-}
-
-
-@pytest.mark.parametrize("name", ATTENTION)
-@pytest.mark.parametrize("exact", [False, True])
-def test_attend(bench, name, exact):
-    if exact and not bench.place.on_gpu:
-        pytest.skip("the CPU has one kernel")
-    case = {"batch": 1, "heads": 8, "size": 64, "window": 0, "softcap": 0.0} | ATTENTION[name]
-    batch, heads, size, length = (case[key] for key in ("batch", "heads", "size", "length"))
-    kv_heads, capacity, random = 2, length + 3, bench.random
-    mask = np.ones((batch, capacity + 5), np.uint8)
-    if case.get("masked"):
-        mask &= random.random(mask.shape) < 0.8
-        mask[0, : length // 2] = mask[:, length] = 0
-    # What is hidden, or not yet written, must not be looked at.
-    stored = random.standard_normal((2, batch, kv_heads, capacity, size))
-    stored[..., length:, :] = np.nan
-    stored = np.where(mask[:, None, :capacity, None], stored, np.nan)
-    keys, values = map(bench.put, stored)
-    table = [bench.at(keys), bench.at(values), capacity, length, 0, 0]
-    if case.get("masked"):
-        table[4:] = bench.at(bench.put(mask, np.uint8)), mask.shape[1]
-    fields = {"batch": batch, "heads": heads, "kv_heads": kv_heads, "head_size": size}
-    fields["exact"] = exact
-    nbytes = layers.workspace_bytes(bench.backend, "attend", fields | {"dtype": bench.code})
-    fields |= {
-        "q": bench.normal(batch, heads, size),
-        "k": bench.normal(batch, kv_heads, size),
-        "v": bench.normal(batch, kv_heads, size),
-        "window": case["window"],
-        "softcap": case["softcap"],
-        "scale": size**-0.5,
-        "cache": bench.put(table, np.int64),
-        "workspace": bench.put(np.zeros(nbytes), np.uint8),
-    }
-    q, k, v = (bench.get(fields[key]) for key in "qkv")
-    if case.get("norms"):
-        fields |= {"q_norm": bench.normal(size), "k_norm": bench.normal(size), "eps": 0.1}
-        q, k = (rms_norm(x, bench.get(fields[f"{n}_norm"]), 0.1) for x, n in ((q, "q"), (k, "k")))
-    if case.get("rotates", True):
-        angles = random.random((batch, size)) * 7
-        fields |= {"cos": bench.put(np.cos(angles)), "sin": bench.put(np.sin(angles))}
-        cos, sin = (bench.get(fields[key])[:, None] for key in ("cos", "sin"))
-        signs = np.repeat([-1, 1], size // 2)
-        q, k = (x * cos + np.roll(x, size // 2, -1) * signs * sin for x in (q, k))
-    sinks = np.full(heads, -np.inf)
-    if case.get("sinks"):
-        fields["sinks"] = bench.put(sinks := random.standard_normal(heads) + 4, np.float32)
-
-    before = [bench.get(keys), bench.get(values)]
-    seen = mask[:, :capacity].astype(bool)
-    seen[:, length], seen[:, length + 1 :] = True, False
-    seen[:, : max(0, length + 1 - case["window"]) if case["window"] else 0] = False
-    old = [np.nan_to_num(each).repeat(heads // kv_heads, 1) for each in before]
-    old[0][:, :, length], old[1][:, :, length] = (x.repeat(heads // kv_heads, 1) for x in (k, v))
-    scores = np.einsum("bhd,bhpd->bhp", q, old[0]) * size**-0.5
-    if case["softcap"]:
-        scores = case["softcap"] * np.tanh(scores / case["softcap"])
-    weights = np.exp(scores) * seen[:, None]
-    weights /= weights.sum(-1, keepdims=True) + np.exp(sinks)[:, None]
-    # Rounding q and k moves every score.
-    bench.rounding *= 3 if case.get("norms") else 2
-    for _ in range(2):  # the workspace is left ready for another call
-        out = bench.blank(batch, heads, size)
-        bench.run("attend", **fields, out=out)
-        bench.assert_close(out, np.einsum("bhp,bhpd->bhd", weights, old[1]))
-    for array, was, new in zip((keys, values), before, (k, v), strict=True):
-        now = bench.get(array)
-        assert np.linalg.norm(now[:, :, length] - new) <= bench.rounding * np.linalg.norm(new)
-        np.testing.assert_array_equal(np.delete(now, length, 2), np.delete(was, length, 2))
-
-
 @pytest.mark.parametrize("m", [1, 2, 7])
 @pytest.mark.parametrize(
     "shapes",
     [
         [(16, 4096), (8, 4096), (16, 4096)],
-        [(4101, 16), (70, 4), (9, 8)],
+        [(4101, 16), (70, 4), (9, 8), (33, 16)],
         [(5, 14336)],
         [(1300, 99)],
     ],
     ids=str,
 )
-@pytest.mark.parametrize("accumulate", [False, True])
-def test_dense_products(bench, m, shapes, accumulate):
+@pytest.mark.parametrize("addend", [None, "y", "bias"])
+def test_dense_products(bench, m, shapes, addend):
     """Float32 adapters on a 16-bit model: down into float32, and up from it."""
-    x_dtype, y_dtype = (np.dtype("float32"), bench.dtype)[:: 1 if accumulate else -1]
+    x_dtype, y_dtype = (np.dtype("float32"), bench.dtype)[:: 1 if addend else -1]
     w_dtype = bench.dtype if m == 2 else np.dtype("float32")
     arrays = [
         (
@@ -263,66 +125,18 @@ def test_dense_products(bench, m, shapes, accumulate):
         )
         for n, k in shapes
     ]
-    wanted = [0.5 * bench.get(x) @ bench.get(w).T + accumulate * bench.get(y) for x, w, y in arrays]
-    products = [(*w.shape, 0.5, *map(bench.at, (x, w, y))) for x, w, y in arrays]
+    wanted, products = [], []
+    for x, w, y in arrays:
+        added = y if addend == "y" else bench.normal(w.shape[0], dtype=y_dtype)
+        wanted.append(0.5 * bench.get(x) @ bench.get(w).T + bool(addend) * bench.get(added))
+        place = bench.at(added) * bool(addend), w.shape[0] * (addend == "y")
+        products.append((*w.shape, 0.5, *map(bench.at, (x, w, y)), *place))
     codes = {"x_dtype": x_dtype, "weight_dtype": w_dtype, "y_dtype": y_dtype}
     codes = {name: _dtypes.CODES[dtype] for name, dtype in codes.items()}
-    fields = {"m": m, "accumulate": accumulate, "count": len(products), "products": products}
+    fields = {"m": m, "count": len(products), "products": products}
     bench.run("multiply_dense", **codes, **fields)
     for (_, _, y), expected in zip(arrays, wanted, strict=True):
         bench.assert_close(y, expected)
-
-
-@pytest.mark.parametrize(
-    ("tokens", "experts", "top", "cols"),
-    [(1, 128, 8, 2048), (5, 3, 3, 8), (40, 60, 7, 72), (2, 1024, 1, 4104)],
-)
-@pytest.mark.parametrize("renormalize", [False, True])
-def test_routing(bench, tokens, experts, top, cols, renormalize):
-    # Coarse logits, so that there are ties.
-    logits = bench.put(np.round(bench.random.standard_normal((tokens, experts)) * 4) / 4)
-    fields = {"tokens": tokens, "experts": experts, "top": top, "cols": cols} | {
-        "renormalize": renormalize,
-        "logits": logits,
-        "x": bench.normal(tokens, cols),
-        "choices": bench.blank(tokens, top, dtype=np.int32),
-        "places": bench.blank(tokens, top, dtype=np.int32),
-        "shares": bench.blank(tokens, top, dtype=np.float32),
-        "offsets": bench.blank(experts + 1, dtype=np.int32),
-        "sorted": bench.blank(tokens * top, cols),
-        "out": bench.blank(tokens, cols),
-    }
-    bench.run("route", **fields)
-    choices = np.argsort(-bench.get(logits), kind="stable")[:, :top]
-    order = np.argsort(choices, None, kind="stable")
-    places, weights = np.argsort(order).reshape(tokens, top), np.exp(bench.get(logits))
-    shares = np.take_along_axis(weights, choices, 1)
-    shares /= (shares if renormalize else weights).sum(1, keepdims=True)
-    exact = {
-        "choices": choices,
-        "places": places,
-        "offsets": np.searchsorted(choices.flat[order], np.arange(experts + 1)),
-        "sorted": bench.get(fields["x"])[order // top],
-    }
-    for name, expected in exact.items():
-        np.testing.assert_array_equal(bench.get(fields[name]), expected, name)
-    bench.assert_close(fields["shares"], shares)
-
-    results = fields["sorted"] = bench.normal(tokens * top, cols)
-    bench.run("combine", **fields)
-    bench.assert_close(fields["out"], (bench.get(results)[places] * shares[..., None]).sum(1))
-
-
-def test_logits_that_are_not_numbers_route_within_bounds(bench):
-    logits = bench.put([[np.nan, 1, np.nan, -np.inf], [np.nan] * 4, [-np.inf] * 4])
-    indices = {name: bench.blank(3, 2, dtype=np.int32) for name in ("choices", "places", "shares")}
-    arrays = {"x": bench.normal(3, 8), "sorted": bench.blank(6, 8), "out": bench.blank(3, 8)}
-    offsets = bench.blank(5, dtype=np.int32)
-    sizes = {"tokens": 3, "experts": 4, "top": 2, "cols": 8}
-    bench.run("route", **sizes, **indices, **arrays, logits=logits, offsets=offsets)
-    assert sorted(bench.get(indices["places"]).flat) == list(range(6))
-    assert set(bench.get(indices["choices"]).flat) <= set(range(4))
-    assert bench.get(offsets)[-1] == 6
 
 
 @pytest.mark.parametrize(
@@ -339,10 +153,11 @@ def test_logits_that_are_not_numbers_route_within_bounds(bench):
 def test_adapters(bench, m, inputs, sizes, drops):
     weight_dtype = bench.dtype if drops else _dtypes.FLOAT32
     group = {"m": m, "inputs": inputs, "count": len(sizes), "dtype": bench.code}
-    try:
-        nbytes = layers.workspace_bytes(bench.backend, "adapt", group | {"adapters": sizes})
-    except BackendError:
+    if not bench.backend.name.startswith("cuda") or bench.dtype == _dtypes.FLOAT32:
         pytest.skip("PyTorch's operators serve here")
+    if cuda.multiplies_only_float16(bench.backend.target):
+        pytest.skip("they need sm_80")
+    nbytes = layers.workspace_bytes(bench.backend, "adapt", group | {"adapters": sizes})
     x, entries = bench.normal(m, inputs), []
     for outputs, rank in sizes:
         entry = {"y": bench.normal(m, outputs), "of_x": bench.normal(m, inputs)}

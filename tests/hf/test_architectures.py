@@ -1,158 +1,136 @@
-"""What converts must run: tiny random models, through each of the three ways to quantize."""
+"""No model is named in the fast path, so every one is tried."""
 
 import copy
+import warnings
 
+import every_architecture
+import generation
 import pytest
-import small_models
-from fewbits._cli import main
-from fewbits._containers.keys import quantized_names
-
-# Each config takes those of these that it has.
-SIZES = {
-    **dict.fromkeys(("hidden_size", "d_model", "n_embd", "dim", "emb_dim", "embedding_size"), 64),
-    **dict.fromkeys(("attention_hidden_size", "word_embed_proj_dim", "pooler_hidden_size"), 64),
-    **dict.fromkeys(("intermediate_size", "d_ff", "ffn_dim", "hidden_dim", "n_inner"), 128),
-    **dict.fromkeys(("encoder_ffn_dim", "decoder_ffn_dim", "ffn_hidden_size"), 128),
-    **dict.fromkeys(("moe_intermediate_size", "shared_expert_intermediate_size"), 64),
-    **dict.fromkeys(("num_hidden_layers", "num_layers", "n_layer", "n_layers"), 2),
-    **dict.fromkeys(("encoder_layers", "decoder_layers", "num_decoder_layers"), 1),
-    **dict.fromkeys(("num_attention_heads", "num_heads", "n_head", "n_heads"), 4),
-    **dict.fromkeys(("encoder_attention_heads", "decoder_attention_heads"), 4),
-    **dict.fromkeys(("num_experts", "num_local_experts", "n_routed_experts"), 4),
-    **dict.fromkeys(("head_dim", "d_kv"), 16),
-    "num_key_value_heads": 4,
-    "num_experts_per_tok": 4,  # all, so that no rounding changes the choice
-    "vocab_size": 96,
-    "pad_token_id": 0,
-    "bos_token_id": 1,
-    "eos_token_id": 2,
-    "decoder_start_token_id": 1,
-}
-_AUDIO = {"conv_dim": (32, 32), "conv_stride": (5, 2), "conv_kernel": (10, 3)}
-_AUDIO |= {"num_conv_pos_embeddings": 16, "mask_time_prob": 0.0}
-_IMAGE = {"image_size": 32, "patch_size": 8}
-_MAMBA2 = {"mamba_n_heads": 8, "mamba_d_head": 16, "mamba_d_state": 16, "mamba_chunk_size": 8}
-_PLAIN_DECODERS = """
-    llama mistral qwen2 qwen3 gemma gemma2 gemma3_text phi phi3 gpt2 gpt_neox gpt_bigcode opt bloom
-    olmo2 granite cohere starcoder2 stablelm mixtral qwen2_moe qwen3_moe olmoe rwkv mamba
-    falcon_mamba
-"""
-ARCHITECTURES = {
-    **{kind: ("CausalLM", {}) for kind in _PLAIN_DECODERS.split()},
-    "gptj": ("CausalLM", {"rotary_dim": 8}),
-    "falcon": ("CausalLM", {}),
-    "mamba2": ("CausalLM", {"num_heads": 8, "n_groups": 1, "state_size": 16, "chunk_size": 8}),
-    "bamba": ("CausalLM", _MAMBA2 | {"attn_layer_indices": [1]}),
-    "jamba": ("CausalLM", {"attn_layer_period": 2, "attn_layer_offset": 1, "mamba_dt_rank": 8}),
-    **{kind: ("MaskedLM", {}) for kind in ("bert", "roberta", "distilbert", "albert", "electra")},
-    **{kind: ("", {}) for kind in ("deberta", "deberta-v2")},
-    "mobilebert": ("MaskedLM", {"embedding_size": 32, "intra_bottleneck_size": 32}),
-    **{kind: ("Seq2SeqLM", {}) for kind in ("t5", "longt5", "bart", "m2m_100")},
-    **dict.fromkeys(("wav2vec2", "wavlm", "hubert"), ("", _AUDIO)),
-    **dict.fromkeys(("vit", "dinov2"), ("", _IMAGE)),
-}
-REFUSED_BY_THE_COMMAND = {"falcon"}
+from generation import RECORD, compare, run
 
 
-def build(torch, transformers, kind):
-    head, options = ARCHITECTURES[kind]
-    known = transformers.AutoConfig.for_model(kind).to_dict()
-    config = transformers.AutoConfig.for_model(
-        kind, **{key: value for key, value in SIZES.items() if key in known} | options
-    )
+def _prompt(device, batch, length, padding):
+    inputs = generation.prompt(device, batch, length, padding)
+    inputs["input_ids"] = (inputs["input_ids"] % 87 + 3) * inputs["attention_mask"]
+    return inputs
+
+
+def _quantized(hf, model, device):
+    """It is not optimized yet."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("FEWBITS_OPTIMIZE", "0")
+        return type(model).from_pretrained(
+            None,
+            config=model.config,
+            state_dict=model.state_dict(),
+            generation_config=model.generation_config,
+            quantization_config=hf.FewbitsConfig(),
+            device_map=device,
+        )
+
+
+def test_every_causal_language_model(hf, torch, torch_device):
+    """With padding, past the window, and then from a prompt that is shorter than it."""
+    prompts = [_prompt(torch_device, *each) for each in ((2, 11, 3), (2, 13, 2), (1, 5, 0))]
+    recorded, wrong = {}, {}
+    for kind in every_architecture.kinds():
+        warnings.simplefilter("ignore")
+        try:
+            model = _quantized(hf, every_architecture.make(kind), torch_device)
+            expected = [run(model, each, 7, do_sample=False) for each in prompts]
+        except Exception:  # transformers' own path cannot run it at this size
+            continue
+        recorded[kind] = True
+        for inputs, theirs in zip(prompts, expected, strict=True):
+            ours = run(hf.optimize(model), inputs, 7, do_sample=False)
+            ours, theirs = torch.stack(ours.logits), torch.stack(theirs.logits)
+            if not (error := ((ours - theirs).norm(dim=-1) / theirs.norm(dim=-1)).max()) < 2e-3:
+                wrong[kind] = float(error)
+            recorded[kind] &= RECORD in hf.explain(model).splitlines()[-1]
+    assert not wrong
+    assert len(recorded) > 0.8 * len(every_architecture.kinds())
+    left = [kind for kind, is_recorded in recorded.items() if not is_recorded]
+    assert len(left) <= len(recorded) / 4, left
+
+
+def test_an_invented_architecture(hf, need, torch, transformers, torch_device):
+    from transformers.masking_utils import create_sliding_window_causal_mask
+
+    nn = torch.nn
+
+    class Block(nn.Module):
+        """Attention that is spelt out and gated, beside an MLP with a sine in it."""
+
+        def __init__(self, index):
+            super().__init__()
+            self.index, self.mix = index, nn.Parameter(torch.randn(128))
+            self.inner, self.outer = nn.Linear(128, 6 * 64), nn.Linear(128, 128, bias=False)
+
+        def forward(self, x, mask, cache):
+            normal = x / (x.abs().mean(-1, keepdim=True) + 0.1) * self.mix
+            q, k, v, gate, a, b = self.inner(normal).chunk(6, -1)
+            q, k, v = (each.unflatten(-1, (2, 32)).transpose(1, 2) for each in (q, k.tanh(), v))
+            k, v = cache.update(k, v, self.index)
+            weights = (5 * torch.tanh(q @ k.mT / 9) + mask).softmax(-1)
+            attended = (weights @ v).transpose(1, 2).flatten(2) * gate.sigmoid()
+            return 0.9 * x + self.outer(torch.cat([attended, a.sin() * b.cumsum(-1)], -1))
+
+    class Invented(transformers.PreTrainedModel, transformers.GenerationMixin):
+        def __init__(self, config):
+            super().__init__(config)
+            self.embed, self.lm_head = nn.Embedding(256, 128), nn.Linear(128, 256)
+            self.blocks = nn.ModuleList(map(Block, range(2)))
+
+        def forward(self, input_ids, attention_mask, position_ids, cache, **_):
+            x = self.embed(input_ids) + (position_ids[..., None] / 3).cos()
+            mask = create_sliding_window_causal_mask(self.config, x, attention_mask, cache)
+            for block in self.blocks:
+                x = block(x, mask, cache)
+            return transformers.modeling_outputs.CausalLMOutputWithPast(logits=self.lm_head(x))
+
     torch.manual_seed(0)
-    auto = getattr(transformers, f"AutoModel{'For' * bool(head)}{head}")
-    ids = torch.arange(3, 19)[None]
-    inputs = {"input_ids": ids} | ({"decoder_input_ids": ids} if head == "Seq2SeqLM" else {})
-    if options is _AUDIO:
-        inputs = {"input_values": torch.randn(1, 400)}
-    elif options is _IMAGE:
-        inputs = {"pixel_values": torch.randn(1, 3, 32, 32)}
-    return auto.from_config(config).eval(), inputs
+    config = transformers.MistralConfig(
+        num_hidden_layers=2, vocab_size=256, sliding_window=9, eos_token_id=None, pad_token_id=0
+    )
+    config._attn_implementation = "eager"
+    plain = Invented(config).eval().to(torch_device)
+    plain = need("fewbits.torch").quantize_model(plain)
+    fast = hf.optimize(copy.deepcopy(plain))
+    for length in (5, 14):
+        compare(fast, plain, generation.prompt(torch_device, 2, length, padding=2))
 
 
-@pytest.mark.parametrize("kind", ARCHITECTURES)
-def test_what_converts_runs(torch, transformers, ft, need, error, tmp_path, kind):
-    hf = need("fewbits.hf")
-    model, inputs = build(torch, transformers, kind)
-    model.save_pretrained(tmp_path / "floats")
-    models = {
-        "FewbitsConfig": type(model).from_pretrained(
-            tmp_path / "floats", quantization_config=hf.FewbitsConfig()
-        ),
-        "quantize_model": ft.quantize_model(copy.deepcopy(model)),
-    }
-    status = main(["quantize", str(tmp_path / "floats"), str(tmp_path / "q")])
-    assert bool(status) == (kind in REFUSED_BY_THE_COMMAND) != (tmp_path / "q").exists()
-    if not status:
-        models["the command"] = hf.from_pretrained(tmp_path / "q", type(model))
-        models["quantize_model"].save_pretrained(tmp_path / "saved")
-        models["saved"] = hf.from_pretrained(tmp_path / "saved", type(model))
-        sizing = ["--size", f"{(tmp_path / 'q' / 'model.safetensors').stat().st_size}B"]
-        if "input_ids" in inputs:
-            small_models.save_tokenizer(tmp_path / "floats", SIZES["vocab_size"])
-            (tmp_path / "text").write_text(small_models.TEXT[:60].upper())
-            sizing += ["--calibrate", str(tmp_path / "text")]
-            everything = hf.FewbitsConfig(embeddings=True, calibration=inputs["input_ids"])
-            load = type(model).from_pretrained
-            load(tmp_path / "floats", quantization_config=everything).save_pretrained(
-                tmp_path / "e"
-            )
-            models["embeddings"] = load(tmp_path / "e")
-        assert main(["quantize", str(tmp_path / "floats"), str(tmp_path / "sized"), *sizing]) == 0
-        models["--size"] = hf.from_pretrained(tmp_path / "sized", type(model))
-    packed = {
-        route: {name for name in quantized_names(each.state_dict()) if name.endswith(".weight")}
-        for route, each in models.items()
-    }
-    assert packed["quantize_model"] == packed["FewbitsConfig"]
-    # Without the model's code, the command also keeps what only a fused kernel of training reads.
-    unsure = packed["FewbitsConfig"] ^ packed.get("the command", packed["FewbitsConfig"])
-    assert all(name.split(".")[-2] in ("x_proj", "out_proj", "in_proj") for name in unsure)
-    with torch.no_grad():
-        expected = model(**inputs)[0]
-        for route, quantized in models.items():
-            assert any(isinstance(p, ft.QuantizedWeight) for p in quantized.parameters()), route
-            assert error(quantized(**inputs)[0], expected) < 0.3, route
-            assert quantized.train()(**inputs)[0].isfinite().all(), route
+_IMAGE = 90
+# type: (changes to its config, the tokens of an image, and the shape of its pixels)
+_PICTURES = {
+    "qwen3_vl": ({"out_hidden_size": 64, "deepstack_visual_indexes": [0]}, 4, (16, 1536)),
+    "qwen3_5": ({"out_hidden_size": 64}, 4, (16, 1536)),
+    "gemma3": ({"image_size": 32}, 4, (1, 3, 32, 32)),
+    "idefics3": ({"image_size": 128}, 4, (1, 1, 3, 128, 128)),
+}
 
 
-@pytest.mark.parametrize(
-    ("kind", "format", "layer", "is_quantized"),
-    [
-        ("t5", "int8", "wo", True),
-        ("mamba2", "nf4", "out_proj", True),
-        ("t5", "nf4", "wo", False),
-        ("jamba", "nf4", "dt_proj", False),
-        ("rwkv", "int8", "attention.output", False),
-    ],
-)
-def test_state_that_the_first_release_quantized(
-    torch, transformers, ft, need, error, tmp_path, kind, format, layer, is_quantized
-):
-    """It held codes for these layers. They stay codes where the model can run them."""
-    model, inputs = build(torch, transformers, kind)
-    model.save_pretrained(tmp_path)
-    config = need("fewbits.hf").FewbitsConfig(format)
-    routes = [ft.quantize_model(copy.deepcopy(model), format, skip="*head")]
-    if kind != "t5":  # transformers keeps `wo` in float32, unless `skip` replaces that default
-        routes.append(type(model).from_pretrained(tmp_path, quantization_config=config))
-    names = [name for name, _ in model.named_modules() if name.endswith(f".{layer}")]
-    for quantized in routes:
-        state = quantized.state_dict()
-        first = {
-            name: ft.quantize_model(torch.nn.Sequential(torch.nn.Linear(*shape, False)), format)
-            for name in names
-            for shape in [model.get_submodule(name).weight.shape[::-1]]
-        }
-        for name, holder in first.items():
-            state |= holder[0].state_dict(prefix=f"{name}.")
-        quantized.load_state_dict(state)
-        for name, holder in first.items():
-            found = quantized.get_submodule(name)
-            assert isinstance(found, ft.QuantizedLinear) == is_quantized
-            decoded = ft.dequantize_model(torch.nn.Sequential(copy.deepcopy(found)))[0]
-            assert torch.equal(decoded.weight, ft.dequantize_model(holder)[0].weight)
-        with torch.no_grad():
-            found = quantized(**inputs)[0]
-            assert error(found, ft.dequantize_model(quantized)(**inputs)[0]) < 0.05
+@pytest.mark.parametrize("kind", _PICTURES)
+def test_text_about_a_picture(hf, torch, transformers, torch_device, kind):
+    vision, count, shape = _PICTURES[kind]
+    settings = every_architecture.settings_of(kind)
+    settings["vision_config"] |= vision
+    settings.setdefault("image_token_index" if kind == "gemma3" else "image_token_id", _IMAGE)
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(kind, **settings)
+    config.mm_tokens_per_image = count
+    made = every_architecture.shaken(transformers.AutoModelForImageTextToText.from_config(config))
+    plain = _quantized(hf, made, torch_device)
+    fast = hf.optimize(copy.deepcopy(plain))
+    for length in (9, 12, 0):
+        inputs = _prompt(torch_device, 1, length or 7, 0)
+        if length:
+            inputs["input_ids"][0, 2 : 2 + count] = _IMAGE
+            inputs["pixel_values"] = torch.randn(shape, device=torch_device)
+            is_image = (inputs["input_ids"] == _IMAGE).long()
+            if kind == "gemma3":
+                inputs["token_type_ids"] = is_image
+            elif kind.startswith("qwen"):
+                inputs["mm_token_type_ids"] = is_image
+                inputs["image_grid_thw"] = torch.tensor([[1, 4, 4]], device=torch_device)
+        compare(fast, plain, inputs)

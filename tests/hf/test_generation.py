@@ -1,12 +1,13 @@
 """`generate` on an optimized model gives what transformers' own path gives."""
 
+import concurrent.futures
 import copy
 import functools
 import threading
 
 import generation
 import pytest
-from generation import FUSED, MODELS, OWN, REPLAYED, assert_ran, assert_same, compare, prompt, run
+from generation import MODELS, OWN, RECORD, assert_ran, assert_same, compare, prompt, run
 
 
 @pytest.fixture(scope="module")
@@ -21,7 +22,7 @@ def llama(pairs, torch_device):
 
 @pytest.fixture(params=["mistral", "gemma2"])
 def sliding(request, pairs, torch_device):
-    """One model for each kind of step, with a window of 12."""
+    """With SDPA and with eager attention, and a window of 12."""
     return (*pairs(request.param, torch_device), MODELS[request.param][2])
 
 
@@ -30,7 +31,8 @@ def test_each_family(pairs, torch_device, name):
     """Far enough to pass every window and RoPE threshold, and then from the start again."""
     fast, plain = pairs(name, torch_device)
     compare(fast, plain, prompt(torch_device, padding=3), MODELS[name][2], steps=20)
-    compare(fast, plain, prompt(torch_device, 1, 3), MODELS[name][2], steps=4)
+    path = OWN if name == "bloom" else RECORD  # a dynamic RoPE is fixed up to its threshold
+    compare(fast, plain, prompt(torch_device, 1, 3), path, steps=4)
 
 
 @pytest.mark.parametrize(
@@ -42,6 +44,8 @@ def test_each_family(pairs, torch_device, name):
         ("qwen3", "bfloat16", {"skip": ["k_proj", "down_proj"]}),
         ("qwen3-moe", "bfloat16", {}),
         ("gemma3", "bfloat16", {}),
+        ("qwen3.5", "bfloat16", {}),
+        ("glm-flash", "float16", {}),
     ],
     ids=str,
 )
@@ -59,8 +63,9 @@ def test_16_bits(transformers, torch, pairs, torch_device, name, dtype, options,
     expected = run(plain, inputs, 6, logits_processor=[follow])
     ours, theirs = torch.stack(found.logits), torch.stack(expected.logits)
     errors = (ours - theirs).norm(dim=-1) / theirs.norm(dim=-1)
-    # A token near a tie may go to another expert.
-    assert (errors.median() if "moe" in name else errors.max()) < 0.05
+    # A token near a tie may go to another expert, and a head near zero is normalized.
+    is_touchy = MODELS[name][1].keys() & {"num_experts", "linear_key_head_dim"}
+    assert (errors.median() if is_touchy else errors.max()) < 0.05
 
 
 def test_the_cache_grows(sliding, torch_device):
@@ -140,12 +145,20 @@ def test_options(torch, llama, torch_device, options):
     compare(*llama, prompt(torch_device, 1 if "guidance_scale" in options else 2), **options)
 
 
+@pytest.mark.parametrize("least", [{}, {"min_new_tokens": 5}, {"min_length": 13}], ids=str)
+def test_plain_greedy_search_takes_one_launch(torch, llama, torch_device, monkeypatch, least):
+    options = prompt(torch_device, 4) | {"max_new_tokens": 30, "eos_token_id": list(range(2, 60))}
+    expected = llama[1].generate(**options, **least)
+    monkeypatch.setattr(torch.Tensor, "argmax", None)
+    assert torch.equal(llama[0].generate(**options, **least), expected)
+
+
 def test_sampling_draws_no_number_past_the_stop(torch, llama, torch_device):
     draws = []
     for model in llama:
         done = run(model, prompt(torch_device), 40, do_sample=True, eos_token_id=list(range(2, 70)))
         draws.append((done.sequences, torch.rand(3, device=torch_device)))
-    assert_ran(llama[0], FUSED)
+    assert_ran(llama[0], RECORD)
     steps = draws[0][0].shape[1] - 7
     assert steps < 40
     assert torch.equal(draws[0][0], draws[1][0])
@@ -175,7 +188,7 @@ def test_callbacks_see_each_token_once(torch, llama, torch_device):
 
     callbacks = {"logits_processor": [processor], "stopping_criteria": [criterion]}
     found = run(fast, inputs, 20, eos_token_id=int(whole[0, 7]), streamer=Streamer(), **callbacks)
-    assert_ran(fast, FUSED)
+    assert_ran(fast, RECORD)
     expected = whole[:, :13].clone()
     expected[0, 8:] = 0
     assert torch.equal(found.sequences, expected)
@@ -208,7 +221,7 @@ def test_stop_strings_and_pipelines(transformers, need, llama, torch_device):
         )
         for model in llama
     ]
-    assert_ran(llama[0], FUSED)
+    assert_ran(llama[0], RECORD)
     assert texts[0] == texts[1]
 
 
@@ -218,9 +231,9 @@ def test_inputs_embeds(llama, torch_device):
     compare(*llama, inputs)
 
 
-@pytest.mark.parametrize("steps", [1, 2])
-def test_very_few_tokens(llama, torch_device, steps):
-    compare(*llama, prompt(torch_device, 1, 1), steps=steps)
+def test_very_few_tokens(llama, torch_device):
+    compare(*llama, prompt(torch_device, 1, 1), steps=2)
+    assert_same(*(run(model, prompt(torch_device, 1, 1), 1) for model in llama))
 
 
 def test_inference_mode_comes_and_goes(torch, transformers, torch_device):
@@ -243,11 +256,54 @@ def test_what_takes_the_own_path(llama, torch_device, options, reason):
     compare(*llama, prompt(torch_device))
 
 
+def test_a_criterion_sees_the_cache_that_was_passed(transformers, torch, llama, torch_device):
+    for model in llama:
+        cache = transformers.DynamicCache(config=model.config)
+
+        def is_full(ids, scores, cache=cache):
+            return torch.full((2,), cache.get_seq_length() >= 12, device=ids.device)
+
+        found = run(
+            model, prompt(torch_device), 40, past_key_values=cache, stopping_criteria=[is_full]
+        )
+        assert len(found.logits) == 6
+    assert_ran(llama[0], RECORD)
+
+
+@pytest.mark.parametrize("name", ["qwen3.5", "mamba2"])
+def test_recurrent_state_is_carried_between_turns(torch, pairs, torch_device, name):
+    """The first turn stops early, so a step that ran ahead must not count."""
+    fast, plain = pairs(name, torch_device)
+    first = {"input_ids": prompt(torch_device, 1)["input_ids"]}
+    stop = int(run(plain, first, 5).sequences[0, -1])
+    results = []
+    for model in (fast, plain):
+        turn = run(model, first, 30, eos_token_id=stop)
+        cache = {
+            "cache_params" if name == "mamba2" else "past_key_values": generation.cache_of(turn)
+        }
+        results.append(run(model, {"input_ids": turn.sequences}, 6, **cache))
+    assert_ran(fast, RECORD)
+    assert_same(*results)
+
+
+@pytest.mark.parametrize("name", ["llama", "qwen3.5-moe", "gemma4", "glm-flash", "gpt-oss"])
+def test_prompts_of_any_length_share_a_few_records(transformers, torch_device, name):
+    from fewbits.hf import _optimize, explain
+
+    fast, plain = generation.pair(name, torch_device, skip=["self_attn"] * (name == "gemma4"))
+    for length in (40, 17, 64, 131, 70, 33):
+        compare(fast, plain, prompt(torch_device, 1, length), steps=3)
+    assert "transformers read the prompt" not in explain(fast)
+    assert len(_optimize._records[fast].prompts.records) <= 3
+
+
 def test_beams(torch, llama, torch_device):
     found, expected = (
         m.generate(**prompt(torch_device), max_length=14, num_beams=3) for m in llama
     )
     assert torch.equal(found, expected)
+    assert_ran(llama[0], f"{OWN}: it is neither greedy nor sampling")
 
 
 @pytest.mark.parametrize("name", ["llama", "gemma2"])
@@ -261,17 +317,22 @@ def test_a_second_thread(torch, transformers, torch_device, name):
             thread = threading.Thread(target=lambda: results.append(run(fast, inputs)))
             thread.start()
             thread.join()
+            assert_ran(fast, RECORD)
         return scores
 
     results.append(run(fast, inputs, logits_processor=[interrupt]))
-    assert_ran(fast, f"{OWN}: another call is using the model")
+    assert_ran(fast, RECORD)
     assert len(results) == 2
     for result in results:
         assert_same(result, run(plain, inputs))
 
 
-def test_replayed_steps_leave_the_model_as_it_was(pairs, torch_device):
-    fast, plain = pairs("granite", torch_device)
-    compare(fast, plain, prompt(torch_device), REPLAYED)
-    assert fast.config._attn_implementation == plain.config._attn_implementation
-    assert not any(module._forward_hooks for module in fast.modules())
+@pytest.mark.parametrize("name", ["llama", "qwen3.5"])
+def test_threads_each_get_their_own_tokens(hf, torch_device, name):
+    fast, plain = generation.pair(name, torch_device)
+    prompts = [prompt(torch_device, 1, length) for length in range(5, 17)]
+    with concurrent.futures.ThreadPoolExecutor(4) as threads:
+        results = list(threads.map(functools.partial(run, fast), prompts))
+    assert_ran(fast, RECORD)
+    for inputs, result in zip(prompts, results, strict=True):
+        assert_same(result, run(plain, inputs))

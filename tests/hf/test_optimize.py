@@ -3,18 +3,16 @@
 import copy
 import gc
 import io
+import time
+import types
 import weakref
 
 import children
 import generation
+import numpy
 import pytest
 from fewbits._ops.forcing import force_kernel
-from generation import FUSED, OWN, REPLAYED, assert_ran, assert_same, compare, prompt, run
-
-
-@pytest.fixture
-def hf(transformers, need):
-    return need("fewbits.hf")
+from generation import OWN, RECORD, assert_ran, assert_same, compare, prompt, run
 
 
 @pytest.fixture
@@ -26,17 +24,17 @@ def warm(hf, torch_device):
 
 
 @pytest.fixture
-def builds(hf, monkeypatch):
-    """The batch size of each step that is built."""
-    from fewbits.hf._generation.step import Step
+def observations(hf, monkeypatch):
+    """The batch size of each step that is recorded."""
+    from fewbits.hf._generation import step
 
-    sizes, build = [], Step.__init__
+    sizes, observe = [], step.observe
 
-    def counted(self, program, batch, layers):
-        sizes.append(batch)
-        build(self, program, batch, layers)
+    def counted(model, shelf, now):
+        sizes.append(len(now.given["input_ids"]))
+        return observe(model, shelf, now)
 
-    monkeypatch.setattr(Step, "__init__", counted)
+    monkeypatch.setattr(step, "observe", counted)
     return sizes
 
 
@@ -57,33 +55,47 @@ def test_who_is_optimized(hf, transformers, torch, monkeypatch):
         )
 
 
-def test_explain_says_why(hf):
-    assert "Decoding runs fused layers" in hf.explain(generation.load("llama"))
-    text = hf.explain(generation.load("llama-gelu"))
-    assert f"Decoding runs {REPLAYED}" in text
-    assert "Not by fused layers: its activation is GELUActivation, not SiLU" in text
-    assert "changes with the length" in hf.explain(generation.load("granite-dynamic-rope"))
+def test_explain_predicts(hf, torch, transformers):
+    model, state = generation.load("qwen3.5"), torch.get_rng_state()
+    text = hf.explain(model)
+    assert f"Decoding runs {RECORD}" in text
+    assert text.endswith("It has not generated or trained yet.")
+    assert torch.equal(state, torch.get_rng_state())
+    text = hf.explain(generation.load("bloom"))
+    assert "runs no faster" in text
+    assert f"Decoding takes {OWN}: transformer " in text
 
 
-def test_a_step_is_built_once_for_each_batch_size(warm, builds, torch_device):
+def test_a_step_is_recorded_once_for_each_batch_size(warm, observations, torch_device):
     for batch, length, steps in [(2, 30, 3), (1, 5, 3), (2, 300, 3), (1, 9, 300)]:
         run(warm[0], prompt(torch_device, batch, length), steps)
-    assert builds == [1]
+    assert observations == [1]
 
 
-def test_siblings_share_a_launch(hf, on_gpu, torch_device):
-    from fewbits.hf import _optimize
+_LAUNCHES = {"llama": 19, "qwen3.5": 26, "qwen3.5-moe": 40, "gemma4": 59, "glm-flash": 40}
 
-    model = generation.load("llama", torch_device, "bfloat16")
-    run(model, prompt(torch_device, 1), 3)
-    plans = _optimize._decoders[model]._steps[1].program.plans
-    assert [len(plan.siblings) for plan in plans] == [2, 0, 1, 0] * 2
+
+@pytest.mark.parametrize(("name", "most"), (_LAUNCHES | {"gpt-oss": 29, "mamba2": 17}).items())
+def test_layers_are_fused(hf, torch_device, name, most):
+    model = generation.load(name, torch_device, "bfloat16")
+    run(model, prompt(torch_device, 1), 4)
+    launches, text = generation.launches_of(model), hf.explain(model)
+    assert len(launches) <= most, launches
+    assert ("as a CUDA graph" in text) == (torch_device != "cpu")
+
+
+def _doubling(kind):
+    return type("Doubling", (kind,), {"forward": lambda self, x: 2 * kind.forward(self, x)})
 
 
 CHANGES = {
     "a weight in place": lambda m: m.model.norm.weight.data.neg_(),
     "a weight's memory": lambda m: setattr(m.lm_head.weight, "data", m.lm_head.weight.flip(0)),
     "a setting": lambda m: setattr(m.model.layers[1].self_attn, "scaling", 1.0),
+    "a NumPy setting": lambda m: setattr(m.model.norm, "variance_epsilon", numpy.float32(2)),
+    "the config": lambda m: setattr(m.config, "num_hidden_layers", 1),
+    "a subclass": lambda m: setattr(m.model.norm, "__class__", _doubling(type(m.model.norm))),
+    "training mode": lambda m: m.train(),
     "two layers": lambda m: m.model.layers[0].__setattr__("mlp", m.model.layers[1].mlp),
     "scales in place": lambda m: m.model.layers[0].mlp.up_proj.weight.scales.mul_(3),
     "a round trip": lambda m: (device := m.device, m.to("cpu").to(device)),
@@ -105,69 +117,176 @@ def _patch_forward(module):
     return lambda: setattr(module, "forward", own)
 
 
-OBSTACLES = {
-    "has a hook": lambda m: m.model.norm.register_forward_hook(lambda _, __, y: -y).remove,
-    "has a patched forward": lambda m: _patch_forward(m.model.layers[0].mlp),
-    "is in training mode": lambda m: m.train().eval,
+def _hook(function):
+    return lambda model: model.model.norm.register_forward_hook(function).remove
+
+
+# name: (what makes the change and returns what undoes it, the path while it lasts)
+PATCHES = {
+    "a hook that computes": (_hook(lambda _, __, y: -y), RECORD),
+    "a patched forward": (lambda m: _patch_forward(m.model.layers[0].mlp), RECORD),
+    "a hook that reads a value": (
+        _hook(lambda _, __, y: y * (2 if y.sum() > 0 else -1)),
+        f"{OWN}: model.norm reads a tensor's value in Python",
+    ),
+    "a hook that calls out": (
+        _hook(lambda _, __, y: y * (time.time() > 0)),
+        f"{OWN}: <lambda> calls time",
+    ),
 }
 
 
-@pytest.mark.parametrize("reason", OBSTACLES)
-def test_an_obstacle_comes_and_goes(hf, warm, torch_device, reason):
-    removers = [OBSTACLES[reason](model) for model in warm]
-    compare(*warm, prompt(torch_device), OWN)
-    assert reason in hf.explain(warm[0])
+@pytest.mark.parametrize("name", PATCHES)
+def test_a_patch_comes_and_goes(warm, torch_device, name):
+    patch, path = PATCHES[name]
+    removers = [patch(model) for model in warm]
+    compare(*warm, prompt(torch_device), path)
     for remove in removers:
         remove()
     compare(*warm, prompt(torch_device))
 
 
-def test_a_patched_class(warm, torch_device, monkeypatch):
-    monkeypatch.setattr(type(warm[0].model.norm), "forward", lambda self, x: x.tanh())
-    compare(*warm, prompt(torch_device), OWN)
+def test_dropout_is_not_replayed(warm, torch_device):
+    warm[0].train().model.layers[0].self_attn.attention_dropout = 0.5
+    run(warm[0], prompt(torch_device))
+    assert_ran(warm[0], f"{OWN}: model.layers.0.self_attn has dropout")
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_a_change_in_transformers_costs_only_speed(hf, torch_device, monkeypatch, dtype):
+def test_a_hook_that_collects_sees_each_token_once(hf, torch, warm, torch_device):
+    seen = [[], []]
+    for model, own in zip(warm, seen, strict=True):
+        model.model.norm.register_forward_hook(lambda _, __, y, own=own: own.append(y))
+    for _ in range(2):
+        hf.explain(warm[0])
+        compare(*warm, prompt(torch_device), OWN)
+    assert len(seen[0]) == len(seen[1]) == 24
+    assert all(torch.allclose(*pair, atol=1e-2) for pair in zip(*seen, strict=True))
+
+
+def test_what_a_hook_reads_is_watched(warm, torch_device):
+    strengths = {"now": numpy.ones(1)}
+    for model in warm:
+        model.model.norm.register_forward_hook(lambda _, __, y: y * float(strengths["now"][0]))
+    compare(*warm, prompt(torch_device))
+    strengths["now"][0] = -2
+    compare(*warm, prompt(torch_device))
+
+
+def test_a_patched_class_or_function(warm, torch_device, monkeypatch):
     from transformers.models.llama import modeling_llama
 
     monkeypatch.setattr(modeling_llama, "rotate_half", lambda x: x.flip(-1))
-    fast, plain = generation.pair("llama", torch_device, dtype)
-    assert "self_attn differs from the model's own" in hf.explain(fast)
-    if dtype == "float32":
-        compare(fast, plain, prompt(torch_device), REPLAYED)
+    compare(*warm, prompt(torch_device))
+    monkeypatch.setattr(modeling_llama, "apply_rotary_pos_emb", lambda q, k, *_, **__: (q, k))
+    compare(*warm, prompt(torch_device))
+    monkeypatch.setattr(type(warm[0].model.norm), "forward", lambda self, x: x.tanh())
+    compare(*warm, prompt(torch_device))
 
 
-def test_a_forward_that_reads_the_device_is_not_replayed(hf, torch_device, monkeypatch):
-    from transformers.models.granite import modeling_granite
+def _streaming(sdpa, module, q, k, v, mask, **options):
+    if q.shape[2] == 1 and k.shape[2] > 10:
+        k, v = k[:, :, -10:], v[:, :, -10:]
+    return sdpa(module, q, k, v, None, **options)
 
-    own = modeling_granite.rotate_half
-    monkeypatch.setattr(
-        modeling_granite, "rotate_half", lambda x: own(x) * bool(x.isfinite().all())
+
+def _sharper(sdpa, module, q, k, v, mask, **options):
+    return sdpa(module, q * (3 if k.shape[2] > 10 else 1), k, v, mask, **options)
+
+
+@pytest.mark.parametrize(("attend", "path"), [(_streaming, OWN), (_sharper, RECORD)])
+def test_registered_attention(transformers, warm, torch_device, monkeypatch, attend, path):
+    """Each is SDPA until the context has 10 tokens."""
+    functions = transformers.AttentionInterface._global_mapping
+    sdpa = functions["sdpa"]
+    monkeypatch.setitem(functions, "sdpa", lambda *given, **named: attend(sdpa, *given, **named))
+    for _ in range(2):
+        compare(*warm, prompt(torch_device), path)
+
+
+def test_flash_attention(transformers, torch, warm, torch_device, monkeypatch):
+    """With SDPA in place of the package's kernel."""
+    from transformers.integrations import flash_attention
+
+    def kernel(q, k, v, *_, softmax_scale, **__):
+        q, k, v = (each.transpose(1, 2) for each in (q, k, v))
+        options = {"is_causal": q.shape[2] > 1, "scale": softmax_scale, "enable_gqa": True}
+        return torch.nn.functional.scaled_dot_product_attention(q, k, v, **options).transpose(1, 2)
+
+    kernel = types.FunctionType(
+        kernel.__code__, {"__name__": "flash_attn"}, closure=kernel.__closure__
     )
-    fast, plain = generation.pair("granite", torch_device)
-    compare(fast, plain, prompt(torch_device), OWN)
-    assert "makes the host wait" in hf.explain(fast)
+    monkeypatch.setattr(flash_attention, "_flash_attention_forward", kernel)
+    for model in warm:
+        model.config._attn_implementation_internal = "flash_attention_2"
+    compare(*warm, prompt(torch_device))
 
 
-def test_running_out_of_memory_falls_back(hf, torch, warm, torch_device, monkeypatch):
+def test_the_hubs_kernels(hf, need, torch, torch_device):
+    kernels = need("kernels")
+
+    class Silu(torch.nn.Module):
+        def forward(self, input):
+            return torch.from_dlpack(torch.nn.functional.silu(input))  # as a foreign kernel would
+
+    class Repository:
+        def load(self):
+            return Silu
+
+    kind = torch.device(torch_device).type
+    fast, plain = generation.pair("llama", torch_device)
+    with kernels.use_kernel_mapping({"SiLU": {kind: Repository()}}, inherit_mapping=False):
+        kernels.kernelize(fast, mode=kernels.Mode.INFERENCE, device=kind)
+    activation = fast.model.layers[0].mlp.act_fn
+    assert activation.forward.__func__ is Silu.forward
+    compare(fast, plain, prompt(torch_device))
+    assert activation.forward.__func__ is Silu.forward
+
+
+def test_idle_output_hooks(warm, torch_device):
+    warm[0](**prompt(torch_device), output_hidden_states=True)
+    assert warm[0].model.layers[0]._forward_hooks
+    compare(*warm, prompt(torch_device))
+
+
+def test_generating_leaves_no_trace(hf, transformers, torch_device):
+    from transformers.models.qwen3_5 import modeling_qwen3_5
+
+    def traces():
+        hooks = [len(m._forward_hooks) + len(m._forward_pre_hooks) for m in fast.modules()]
+        interface = transformers.modeling_utils.ALL_ATTENTION_FUNCTIONS
+        names = [set(vars(module)) for module in fast.modules()]
+        return hooks, names, dict(vars(modeling_qwen3_5)), set(vars(interface))
+
+    fast, plain = generation.pair("qwen3.5", torch_device)
+    before = traces()
+    hf.explain(fast)
+    compare(fast, plain, prompt(torch_device))
+    assert traces() == before
+
+
+def test_running_out_of_memory_falls_back(warm, torch_device, monkeypatch):
     from fewbits.hf._generation.step import Step
-
-    def advance(self):
-        if torch.cuda.is_current_stream_capturing():
-            torch.empty(2**50, device=torch_device)
-        return own(self)
 
     def fail(*arguments):
         raise MemoryError
 
-    own = Step.advance
     with monkeypatch.context() as patch:
-        patch.setattr(
-            Step, *(("__init__", fail) if torch_device == "cpu" else ("advance", advance))
-        )
+        patch.setattr(Step, "__init__", fail)
         compare(*warm, prompt(torch_device, 3), f"{OWN}: memory ran out", do_sample=True)
     compare(*warm, prompt(torch_device, 3))
+
+
+def test_a_failed_capture_costs_only_the_graph(hf, torch, on_gpu, warm, torch_device, monkeypatch):
+    from fewbits._record.replay import Replay
+
+    def synchronizing(self):
+        own(self)
+        torch.cuda.current_stream().synchronize()
+
+    own = Replay.run
+    monkeypatch.setattr(Replay, "run", synchronizing)
+    compare(*warm, prompt(torch_device, 3), do_sample=True)
+    assert "CUDA graph" not in hf.explain(warm[0])
 
 
 def test_copies_and_files(hf, torch, warm, torch_device, tmp_path):
@@ -251,18 +370,18 @@ def _adapted(peft, torch, model, **options):
         {"r": 16, "use_rslora": True, "lora_dropout": 0.5, "rank_pattern": {"v_proj": 3}},
         {"target_modules": ["q_proj", "v_proj", "lm_head"]},
         {"target_modules": ["k_proj", "up_proj"], "lora_bias": True},
+        {"target_modules": ["o_proj"], "use_dora": True, "modules_to_save": ["norm"]},
     ],
-    ids=["all", "ranks", "some", "bias"],
+    ids=["all", "ranks", "some", "bias", "dora"],
 )
 def test_adapters(hf, peft, torch, warm, torch_device, options):
     before = run(warm[1], prompt(torch_device))
     fast, plain = (_adapted(peft, torch, model, **options) for model in warm)
     found, _ = compare(fast, plain, prompt(torch_device))
     assert not torch.equal(found.sequences, before.sequences)
-    assert ("Left to their own forward: k_proj" in hf.explain(fast)) == ("lora_bias" in options)
     with fast.disable_adapter():
         assert_same(run(fast, prompt(torch_device)), before)
-        assert_ran(fast, FUSED)
+        assert_ran(fast, RECORD)
 
 
 @pytest.mark.parametrize("name", ["llama", "gemma2"])
@@ -297,6 +416,31 @@ def test_switching_and_training_adapters(hf, peft, torch, torch_device, name):
         seen.append(found.logits[-1])
 
 
+def test_switching_an_adapter_off_records_nothing_again(
+    peft, torch, warm, observations, torch_device
+):
+    model = _adapted(peft, torch, warm[0])
+    for _ in range(3):
+        run(model, prompt(torch_device), 3)
+        with model.disable_adapter():
+            run(model, prompt(torch_device), 3)
+    assert observations == [2, 2]
+
+
+def test_a_callback_turns_an_adapter_off(peft, torch, warm, torch_device):
+    results = []
+    for model in (_adapted(peft, torch, each) for each in warm):
+
+        def switch(ids, scores, model=model):
+            if ids.shape[1] == 11:
+                model.base_model.disable_adapter_layers()
+            return scores
+
+        results.append(run(model, prompt(torch_device), logits_processor=[switch]))
+    assert_ran(warm[0], RECORD)
+    assert_same(*results)
+
+
 @pytest.mark.parametrize("first", ["", "import transformers.modeling_utils"])
 def test_the_stand_in_optimizes_what_it_loads(hf, first):
     script = f"""
@@ -314,5 +458,5 @@ for config in (T.BitsAndBytesConfig(load_in_4bit=True), None):
     print(fewbits.hf.explain(model).splitlines()[-1])
 """
     quantized, floats = children.run_python(script).splitlines()
-    assert f"call ran {FUSED}" in quantized
+    assert f"generate ran {RECORD}" in quantized
     assert "is not optimized" in floats

@@ -87,14 +87,6 @@ def in_float32(model):
     return force_kernel("stream" if model.device.type == "cpu" else None)
 
 
-def path_of(model):
-    scales_inputs = any(name.endswith("pre_quant_scale") for name in model.state_dict())
-    if scales_inputs or model.config.model_type == "mamba":
-        return generation.OWN
-    is_fused = model.config.model_type in ("llama", "qwen2", "qwen3", "qwen3_moe")
-    return generation.FUSED if is_fused else generation.REPLAYED
-
-
 @pytest.fixture
 def check(hf, torch, transformers, tokens, error, tmp_path):
     """All that a loaded model must do. `packed` is how many of its weights must be so."""
@@ -117,7 +109,7 @@ def check(hf, torch, transformers, tokens, error, tmp_path):
             model.generate(ids, **options).tolist()
             == reference.generate(tokens, **options).tolist()
         )
-        generation.assert_ran(model, path_of(model))
+        generation.assert_ran(model, generation.RECORD)
 
         model.save_pretrained(tmp_path / "saved", max_shard_size="20KB")
         again = transformers.AutoModelForCausalLM.from_pretrained(
@@ -468,5 +460,5 @@ def test_whole_checkpoints(checkpoint, hf, torch, torch_device):
     logits.sum().backward()
     assert 0 < x.grad.abs().sum() < float("inf")
     made = model.generate(ids, min_new_tokens=4, max_new_tokens=4, do_sample=False)
-    generation.assert_ran(model, path_of(model))
+    generation.assert_ran(model, generation.RECORD)
     assert made[0, 16:].tolist() == model(made).logits[0, 15:-1, :].argmax(-1).tolist()

@@ -3,7 +3,7 @@
 import pydoc_data.topics
 
 import pytest
-from generation import FUSED, assert_ran
+from generation import RECORD, assert_ran
 
 NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -29,9 +29,33 @@ def test_the_same_greedy_text(load, tokenizer):
     inputs = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")
     fast, plain = load(True), load(False)
     found, expected = (model.generate(**inputs, max_new_tokens=40) for model in (fast, plain))
-    assert_ran(fast, FUSED)
+    assert_ran(fast, RECORD)
     assert tokenizer.decode(found[0]) == tokenizer.decode(expected[0])
     assert "Paris" in tokenizer.decode(found[0])
+
+
+@pytest.mark.slow
+def test_the_same_description_of_a_picture(hf, need, transformers, monkeypatch):
+    name, picture = "HuggingFaceTB/SmolVLM-256M-Instruct", need("PIL.Image").new("RGB", (96, 96))
+    picture.paste("white", (0, 0, 96, 96))
+    need("PIL.ImageDraw").Draw(picture).ellipse((16, 16, 80, 80), "red")
+    processor = transformers.AutoProcessor.from_pretrained(name, do_image_splitting=False)
+    chat = [
+        {"role": "user", "content": [{"type": "image"}, {"type": "text", "text": "Describe it."}]}
+    ]
+    text = processor.apply_chat_template(chat, add_generation_prompt=True)
+    inputs = processor(text=text, images=[picture], return_tensors="pt")
+    monkeypatch.setenv("FEWBITS_OPTIMIZE", "0")
+    model = transformers.AutoModelForImageTextToText.from_pretrained(
+        name, quantization_config=hf.FewbitsConfig(), dtype="float32"
+    )
+    expected = processor.decode(model.generate(**inputs, max_new_tokens=30)[0, -30:])
+    assert (
+        processor.decode(hf.optimize(model).generate(**inputs, max_new_tokens=30)[0, -30:])
+        == expected
+    )
+    assert_ran(model, RECORD)
+    assert "red" in expected
 
 
 @pytest.mark.slow

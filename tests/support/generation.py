@@ -6,7 +6,7 @@ import os
 import tempfile
 import unittest.mock
 
-FUSED, REPLAYED, OWN = "fused layers", "the model's own forward", "transformers' own path"
+RECORD, OWN = "from a record", "transformers' own path"
 
 _SIZES = {
     "vocab_size": 256,
@@ -23,32 +23,63 @@ _WINDOW = {"sliding_window": 12}
 _MIXED = _WINDOW | {"layer_types": ["sliding_attention", "full_attention"]}
 _EXPERTS = {"num_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 64}
 _ROPE = {"rope_theta": 100.0, "factor": 4.0}
+_SHARED = {"shared_expert_intermediate_size": 64}
+_DELTA = {
+    "layer_types": ["linear_attention", "full_attention"],
+    "head_dim": 64,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 32,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+}
+_GEMMA4 = _WINDOW | {
+    "num_hidden_layers": 4,
+    "layer_types": ["sliding_attention", "full_attention"] * 2,
+    "num_kv_shared_layers": 2,
+    "global_head_dim": 512,
+    "vocab_size_per_layer_input": 256,
+    "hidden_size_per_layer_input": 64,
+    "final_logit_softcapping": 30.0,
+    "initializer_range": 0.03,
+}
+_LATENT = {
+    "num_key_value_heads": 4,
+    "kv_lora_rank": 64,
+    "q_lora_rank": 64,
+    "qk_nope_head_dim": 32,
+    "qk_rope_head_dim": 32,
+    "v_head_dim": 48,
+}
+_GROUPS = _EXPERTS | {"n_routed_experts": 8, "first_k_dense_replace": 1}
+_MAMBA = {"state_size": 16, "chunk_size": 16}
 # name: (model type, options, the path that it must take)
 MODELS = {
-    "llama": ("llama", {}, FUSED),
-    "llama-biases": ("llama", {"attention_bias": True, "mlp_bias": True}, FUSED),
+    "llama": ("llama", {}, RECORD),
+    "llama-biases": ("llama", {"attention_bias": True, "mlp_bias": True}, RECORD),
     "llama-dynamic-rope": (
         "llama",
         {"max_position_embeddings": 16, "rope_parameters": {"rope_type": "dynamic", **_ROPE}},
-        FUSED,
-    ),
-    "llama-yarn": ("llama", {"rope_parameters": {"rope_type": "yarn", **_ROPE}}, FUSED),
-    "llama-gelu": ("llama", {"hidden_act": "gelu"}, REPLAYED),
-    "mistral": ("mistral", _WINDOW, FUSED),
-    "qwen2": ("qwen2", _MIXED | {"use_sliding_window": True, "tie_word_embeddings": True}, FUSED),
-    "qwen3": ("qwen3", {"head_dim": 64}, FUSED),
-    "qwen3-moe": ("qwen3_moe", _EXPERTS | {"norm_topk_prob": True}, FUSED),
-    "qwen3-moe-mixed": ("qwen3_moe", _EXPERTS | {"mlp_only_layers": [0]}, FUSED),
-    "gemma2": ("gemma2", _MIXED | {"attn_logit_softcapping": 2.0}, REPLAYED),
-    "gemma3": ("gemma3_text", _MIXED, REPLAYED),
-    "granite": ("granite", {"residual_multiplier": 0.5}, REPLAYED),
-    "gpt-oss": ("gpt_oss", _MIXED | {"num_local_experts": 4, "num_experts_per_tok": 2}, REPLAYED),
-    "gpt-neox": ("gpt_neox", {}, REPLAYED),
-    "granite-dynamic-rope": (
-        "granite",
-        {"max_position_embeddings": 16, "rope_parameters": {"rope_type": "dynamic", **_ROPE}},
         OWN,
     ),
+    "llama-yarn": ("llama", {"rope_parameters": {"rope_type": "yarn", **_ROPE}}, RECORD),
+    "llama-gelu": ("llama", {"hidden_act": "gelu"}, RECORD),
+    "mistral": ("mistral", _WINDOW, RECORD),
+    "qwen2": ("qwen2", _MIXED | {"use_sliding_window": True, "tie_word_embeddings": True}, RECORD),
+    "qwen3": ("qwen3", {"head_dim": 64}, RECORD),
+    "qwen3-moe": ("qwen3_moe", _EXPERTS | {"norm_topk_prob": True}, RECORD),
+    "qwen3-moe-mixed": ("qwen3_moe", _EXPERTS | {"mlp_only_layers": [0]}, RECORD),
+    "gemma2": ("gemma2", _MIXED | {"attn_logit_softcapping": 2.0}, RECORD),
+    "gemma3": ("gemma3_text", _MIXED, RECORD),
+    "granite": ("granite", {"residual_multiplier": 0.5}, RECORD),
+    "gpt-oss": ("gpt_oss", _MIXED | {"num_local_experts": 4, "num_experts_per_tok": 2}, RECORD),
+    "gpt-neox": ("gpt_neox", {}, RECORD),
+    "qwen3.5": ("qwen3_5_text", _DELTA, RECORD),
+    "qwen3.5-moe": ("qwen3_5_moe_text", _DELTA | _EXPERTS | _SHARED, RECORD),
+    "gemma4": ("gemma4_text", _GEMMA4, RECORD),
+    "glm-flash": ("glm4_moe_lite", _LATENT | _GROUPS, RECORD),
+    "deepseek": ("deepseek_v3", _LATENT | _GROUPS | {"n_group": 4, "topk_group": 2}, RECORD),
+    "mamba2": ("mamba2", _MAMBA | {"num_heads": 8, "n_groups": 2}, RECORD),
+    "lfm2": ("lfm2", {"layer_types": ["conv", "full_attention"]}, RECORD),
     "bloom": ("bloom", {}, OWN),
 }
 
@@ -100,13 +131,20 @@ def prompt(device, batch=2, length=7, padding=0):
 
 
 def assert_ran(model, path):
+    """`path` may go on with the start of its reason."""
     import fewbits.hf
 
     text = fewbits.hf.explain(model)
     last = text.splitlines()[-1]
-    assert last.startswith(f"The last greedy or sampling call ran {path}"), text
-    if not path.startswith(OWN):
-        assert ("CUDA graph" in last) == (model.device.type == "cuda"), text
+    verb = "ran" if path == RECORD else "took"
+    assert last.startswith(f"The last call of generate {verb} {path}"), text
+
+
+def launches_of(model):
+    """The names of those of its latest step."""
+    from fewbits.hf import _optimize
+
+    return [each.name for each in _optimize._records[model].steps.records[-1].schedule.launches]
 
 
 def run(model, inputs, steps=12, **options):
@@ -125,7 +163,7 @@ def assert_same(found, expected, tolerance=2e-3):
     assert ((ours - theirs).norm(dim=-1) / theirs.norm(dim=-1)).max() < tolerance
 
 
-def compare(fast, plain, inputs, path=FUSED, steps=12, **options):
+def compare(fast, plain, inputs, path=RECORD, steps=12, **options):
     """In float32, where even the tokens agree."""
     found, expected = (run(model, inputs, steps, **options) for model in (fast, plain))
     assert_ran(fast, path)

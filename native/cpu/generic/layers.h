@@ -238,5 +238,10 @@ static void rotate(const void* request, int64_t token, float* scratch) {
   write_row(r->out, token * cols, cols, r->dtype, scratch + cols);
 }
 
-const fb_layer_vectors FB_NAMED(fb_layers) = {dots,          weigh,  exponentials,    add_norm,
-                                              norm_backward, swiglu, swiglu_backward, rotate};
+/* These build on the helpers above, and the second on the first. */
+#include "cpu/generic/layers_interpreter.h"
+#include "cpu/generic/layers_recurrent.h"
+
+const fb_layer_vectors FB_NAMED(fb_layers) = {
+    dots,   weigh,     exponentials, add_norm, norm_backward, swiglu, swiglu_backward,
+    rotate, interpret, convolve,     recur};

@@ -123,11 +123,13 @@ Geometry geometry_of(const fb_context* context, const fb_attention* a) {
 }
 
 fb_status check_request(const fb_attention* a) {
-  if (a->head_size % (2 * kVector))
-    return fb_fail(FB_UNSUPPORTED, "attend: the head size is %d but must be a multiple of %d",
-                   a->head_size, 2 * kVector);
-  return require_vectors("attend", 0,
-                         a->q | a->k | a->v | a->q_norm | a->k_norm | a->cos | a->sin | a->out);
+  int64_t lengths = a->head_size | a->value_size | a->angle_stride | a->upper_angles;
+  uintptr_t addresses = a->cos | a->sin | a->out;
+  for (const fb_heads* heads : {&a->q, &a->k, &a->v}) {
+    lengths |= heads->batch_stride | heads->head_stride;
+    addresses |= heads->address | heads->weight;
+  }
+  return require_vectors("attend", lengths, addresses);
 }
 
 }  // namespace
@@ -136,13 +138,14 @@ fb_status attend_workspace(const fb_context* context, const fb_attention* a, int
   FB_TRY(check_request(a));
   const Geometry g = geometry_of(context, a);
   const int64_t parts = g.splits == 1 ? 0 : g.units * g.splits * g.heads;
-  *bytes = g.counter_bytes() + parts * part_floats(a->head_size) * sizeof(float);
+  *bytes = g.counter_bytes() + parts * part_floats(fb_output_size(a)) * sizeof(float);
   return FB_OK;
 }
 
 fb_status attend(const fb_context* context, const fb_attention* a) {
   FB_TRY(check_request(a));
   const Geometry geometry = geometry_of(context, a);
+  if (!fb_can_prepare(a)) return start_wide(context, *a, geometry);
 #ifndef FB_HIP
   if (uses_tensor_cores(context, a)) return start_on_tensor_cores(context, *a, geometry);
 #endif

@@ -23,7 +23,7 @@ constexpr int kMostHeads = 8;  // query heads to a block
 constexpr int kMostSplits = 32;
 constexpr int kUnsplitPositions = 384;  // up to here, a merge costs more than it saves
 constexpr int kSplitPositions = 128;    // the fewest in a split
-constexpr float kLog2e = 1.44269504f;   // scores are in units of log 2
+constexpr int kWideHeads = 2;           // likewise, in attention_wide.cu
 constexpr float kLowest = -1e30f;       // finite, so that the difference of two is not NaN
 
 // A part is the softmax of one head over some positions: the sums of weighted values, and after
@@ -40,8 +40,10 @@ struct Geometry {
   Geometry(const fb_attention& a, int most_heads, int processors) {
     const int group = a.heads / a.kv_heads;
     for (team_shift = 0; kVector << team_shift < a.head_size;) team_shift++;
-    chunks = int(fb_ceil_div(group, fb_min(most_heads, (kThreads >> team_shift) - 2)));
-    heads = int(fb_ceil_div(group, chunks));
+    const bool is_wide = !fb_can_prepare(&a);
+    most_heads = is_wide ? kWideHeads : int(fb_min(most_heads, (kThreads >> team_shift) - 2));
+    chunks = int(fb_ceil_div(group, most_heads));
+    heads = is_wide ? kWideHeads : int(fb_ceil_div(group, chunks));
     units = int64_t(a.batch) * a.kv_heads * chunks;
     splits = int(fb_max(1, fb_min(kMostSplits, processors / units)));
   }
@@ -62,7 +64,7 @@ struct Stored {
 
 // Each query head of a block, and after them its k and v.
 template <class T>
-using Fresh = Stored<T>[kMostHeads + 2][FB_MOST_HEAD_SIZE / kVector];
+using Fresh = Stored<T>[kMostHeads + 2][FB_MOST_PREPARED_SIZE / kVector];
 
 // A block's run of the old positions.
 template <class T>
@@ -72,8 +74,7 @@ struct Span {
   int begin, end, splits;
   int pieces;  // of eight elements, in a position
 
-  template <class Cache>
-  FB_DEVICE Span(const fb_attention& a, const Cache& cache, int64_t line)
+  FB_DEVICE Span(const fb_attention& a, const fb_kv_cache& cache, int64_t line)
       : pieces(a.head_size / kVector) {
     const int length = int(cache.length), first = int(fb_window_start(&a, length));
     const unsigned count = length - first;
@@ -95,10 +96,17 @@ struct Span {
   }
 };
 
+// In units of log 2.
 FB_DEVICE float score_of(const fb_attention& a, float dot) {
   const float score = dot * (a.scale * kLog2e);
   if (!a.softcap) return score;
   return a.softcap * kLog2e * (1 - __fdividef(2, 1 + quick_exp2(__fdividef(2 * score, a.softcap))));
+}
+
+template <class T>
+FB_DEVICE const Stored<T>* head_of(const fb_heads& heads, int head) {
+  const int64_t first = int64_t(blockIdx.z) * heads.batch_stride + head * heads.head_stride;
+  return at<const Stored<T>>(at<T>(heads.address, first));
 }
 
 // A lane's share of one head of q, k or v, between its loads and their use.
@@ -106,41 +114,40 @@ template <class T>
 struct Incoming {
   Stored<T> values[2] = {}, weights[2] = {}, cos = {}, sin = {};  // its own, then its partner's
 
-  FB_DEVICE void fetch(const fb_attention& a, const T* from, uintptr_t weight, bool rotates,
-                       int piece) {
-    const int pieces = a.head_size / kVector;
-    const int partner = piece + (2 * piece < pieces ? pieces : -pieces) / 2;
-    values[0] = *at<const Stored<T>>(from, piece), values[1] = *at<const Stored<T>>(from, partner);
-    if (weight)
-      weights[0] = *at<Stored<T>>(weight, piece), weights[1] = *at<Stored<T>>(weight, partner);
-    if (!rotates) return;
-    cos = *at<Stored<T>>(a.cos, blockIdx.z * pieces + piece);
-    sin = *at<Stored<T>>(a.sin, blockIdx.z * pieces + piece);
+  // `half` is in pieces, and 0 for a lane that does not rotate.
+  FB_DEVICE void fetch(const fb_attention& a, const fb_heads& from, int head, int half, int piece) {
+    const int partner = piece < half ? piece + half : piece - half;
+    values[0] = head_of<T>(from, head)[piece], values[1] = head_of<T>(from, head)[partner];
+    const Stored<T>* weight = at<Stored<T>>(from.weight);
+    if (weight) weights[0] = weight[piece], weights[1] = weight[partner];
+    if (!half) return;
+    const int64_t angle = int64_t(blockIdx.z) * a.angle_stride +
+                          (piece < half ? piece * kVector : partner * kVector + a.upper_angles);
+    cos = *at<Stored<T>>(at<T>(a.cos, angle)), sin = *at<Stored<T>>(at<T>(a.sin, angle));
   }
 
   // The whole warp calls this together.
-  FB_DEVICE Stored<T> prepare(const fb_attention& a, bool normalises, bool rotates, int piece,
+  FB_DEVICE Stored<T> prepare(const fb_attention& a, const fb_heads& from, int half, int piece,
                               int team) const {
     float own[kVector], other[kVector], first[kVector], second[kVector];
     values[0].widen(own), values[1].widen(other);
-    if (a.q_norm) {
+    if (a.q.normalizes | a.k.normalizes | a.v.normalizes) {
       float squares = 0;
 #pragma unroll
       for (int i = 0; i < kVector; i++) squares += own[i] * own[i];
-      const float factor = rsqrtf(__fdividef(lanes_sum(squares, team), a.head_size) + a.eps);
+      const float factor = rsqrtf(__fdividef(lanes_sum(squares, team), a.head_size) + from.eps);
       weights[0].widen(first), weights[1].widen(second);
 #pragma unroll
-      for (int i = 0; normalises && i < kVector; i++) {
-        own[i] = rounded<T>(rounded<T>(own[i] * factor) * first[i]);
-        other[i] = rounded<T>(rounded<T>(other[i] * factor) * second[i]);
+      for (int i = 0; from.normalizes && i < kVector; i++) {
+        own[i] = rounded<T>(own[i] * factor * (first[i] + from.weight_offset));
+        other[i] = rounded<T>(other[i] * factor * (second[i] + from.weight_offset));
       }
     }
-    if (rotates) {
-      const float sign = 2 * piece * kVector < a.head_size ? -1 : 1;
+    if (half) {
+      const float sign = piece < half ? -1 : 1;
       cos.widen(first), sin.widen(second);
 #pragma unroll
-      for (int i = 0; i < kVector; i++)
-        own[i] = rounded<T>(own[i] * first[i]) + sign * rounded<T>(other[i] * second[i]);
+      for (int i = 0; i < kVector; i++) own[i] = own[i] * first[i] + sign * other[i] * second[i];
     }
     Stored<T> result;
     store_vector(reinterpret_cast<T*>(result.words), own);
@@ -185,13 +192,46 @@ struct Part {
   }
 };
 
+// Merges the warps' parts into `part`, and then the splits'. The whole block calls this, and the
+// threads that `have_piece` of a head store it.
+template <class T>
+FB_DEVICE void finish(const fb_attention& a, const Geometry& geometry, Part part,
+                      const float* parts, int splits, bool has_piece, int slot, int head,
+                      int piece) {
+  __shared__ bool is_last;
+  const int size = fb_output_size(&a), floats = part_floats(size), stride = geometry.heads * floats;
+  const int64_t unit = int64_t(blockIdx.z) * gridDim.y + blockIdx.y;
+  float* others = at<float>(a.workspace + geometry.counter_bytes(), unit * gridDim.x * stride);
+  const float sink = a.sinks && has_piece ? load_any(at<char>(a.sinks), a.sink_dtype, head) : 0;
+  if (has_piece) part.merge(parts + slot * floats, kWarps, stride, size, piece);
+  if (splits > 1) {
+    if (has_piece) part.store(others + blockIdx.x * stride + slot * floats, size, piece);
+    __threadfence();
+    __syncthreads();
+    // The counter wraps round to zero, ready for the next call.
+    if (!threadIdx.x)
+      is_last = int(atomicInc(at<unsigned>(a.workspace, unit), splits - 1)) == splits - 1;
+    __syncthreads();
+    if (!is_last) return;
+    __threadfence();
+    part = {};
+    if (has_piece) part.merge(others + slot * floats, splits, stride, size, piece);
+  }
+  if (!has_piece) return;
+  if (a.sinks) part.total += quick_exp2(sink * kLog2e - part.largest);
+  const float inverse = __fdividef(1, part.total);
+#pragma unroll
+  for (int i = 0; i < kVector; i++) part.sums[i] *= inverse;
+  const int64_t first = (int64_t(blockIdx.z) * a.heads + head) * size;
+  store_vector(at<T>(a.out, first + piece * kVector), part.sums);
+}
+
 // An Engine is made from a Span, and starts its first loads then. Its `run` leaves a part for each
 // head at the address that it is given.
 template <class T, class Engine>
 __global__ __launch_bounds__(kThreads, 1) void attend_kernel(const FB_IN_PLACE fb_attention a,
                                                              const Geometry geometry) {
   __shared__ Fresh<T> fresh;
-  __shared__ bool is_last;
   extern __shared__ __align__(16) float parts[];  // [warp][head]
   const int size = a.head_size, pieces = size / kVector, team = 1 << geometry.team_shift;
   const int piece = threadIdx.x & (team - 1), slot = threadIdx.x >> geometry.team_shift;
@@ -199,39 +239,36 @@ __global__ __launch_bounds__(kThreads, 1) void attend_kernel(const FB_IN_PLACE f
   const int skipped = blockIdx.y % geometry.chunks * geometry.heads;
   const int heads = min(geometry.heads, group - skipped), head = kv_head * group + skipped + slot;
   const int64_t line = int64_t(blockIdx.z) * a.kv_heads + kv_head;
-  const int64_t my_head = (int64_t(blockIdx.z) * a.heads + head) * size;
   const bool is_q = slot < heads, is_k = slot == heads, is_v = slot == heads + 1;
-  const uintptr_t weight = is_q ? a.q_norm : is_k ? a.k_norm : 0;
-  const bool rotates = a.cos && !is_v, has_piece = piece < pieces && slot < heads + 2;
+  const fb_heads from = is_q ? a.q : is_k ? a.k : a.v;
+  const bool has_piece = piece < pieces && slot < heads + 2;
+  const int half = !is_v && piece * kVector < a.rotary ? a.rotary / (2 * kVector) : 0;
   let_next_kernel_start();
-  {
-    // What is read this early may be stale, but a prefetch of any address is harmless.
-    const Span<T> early(a, *at<const volatile fb_kv_cache>(a.cache), line);
-    const int count = min(early.end - early.begin, kUnsplitPositions) * pieces;
-#pragma unroll 1
-    for (int i = threadIdx.x * 4; i < count; i += kThreads * 4) {
-      prefetch_l2(early.keys + int64_t(early.begin) * pieces + i);
-      prefetch_l2(early.values + int64_t(early.begin) * pieces + i);
-    }
-  }
-  await_inputs();
-
+  if (from.weight && has_piece) prefetch_l2(at<Stored<T>>(from.weight, piece));
+  if (a.sinks && is_q) prefetch_l2(at<char>(a.sinks, head * fb_dtype_bytes(a.sink_dtype)));
+  // The table and the old positions are settled, so their loads need not wait.
   const fb_kv_cache cache = *at<fb_kv_cache>(a.cache);
-  Incoming<T> incoming;
-  if (has_piece)
-    incoming.fetch(a, is_q ? at<T>(a.q, my_head) : at<T>(is_k ? a.k : a.v, line * size), weight,
-                   rotates, piece);
   const Span<T> span(a, cache, line);
   if (int(blockIdx.x) >= span.splits) return;
   Engine engine(span, team);
-  const Stored<T> mine = incoming.prepare(a, weight, rotates, piece, team);
+  const int count = min(span.end - span.begin, kUnsplitPositions) * pieces;
+#pragma unroll 1
+  for (int i = threadIdx.x * 4; i < count; i += kThreads * 4) {
+    prefetch_l2(span.keys + int64_t(span.begin) * pieces + i);
+    prefetch_l2(span.values + int64_t(span.begin) * pieces + i);
+  }
+  await_inputs();
+
+  Incoming<T> incoming;
+  if (has_piece) incoming.fetch(a, from, is_q ? head : kv_head, half, piece);
+  const Stored<T> mine = incoming.prepare(a, from, half, piece, team);
   if (has_piece) fresh[slot][piece] = mine;
   if (has_piece && !is_q && !blockIdx.x && !skipped)
     const_cast<Stored<T>*>(is_k ? span.keys : span.values)[cache.length * pieces + piece] = mine;
   __syncthreads();
 
-  const int floats = part_floats(size), stride = geometry.heads * floats;
-  engine.run(a, span, fresh, heads, parts + threadIdx.x / kLanes * stride);
+  engine.run(a, span, fresh, heads,
+             parts + threadIdx.x / kLanes * geometry.heads * part_floats(size));
 
   Part part;
   if (!blockIdx.x) {
@@ -245,28 +282,7 @@ __global__ __launch_bounds__(kThreads, 1) void attend_kernel(const FB_IN_PLACE f
   }
   __syncthreads();
 
-  const int64_t unit = int64_t(blockIdx.z) * gridDim.y + blockIdx.y;
-  float* splits = at<float>(a.workspace + geometry.counter_bytes(), unit * gridDim.x * stride);
-  if (is_q && has_piece) part.merge(parts + slot * floats, kWarps, stride, size, piece);
-  if (span.splits > 1) {
-    if (is_q && has_piece) part.store(splits + blockIdx.x * stride + slot * floats, size, piece);
-    __threadfence();
-    __syncthreads();
-    // The counter wraps round to zero, ready for the next call.
-    if (!threadIdx.x)
-      is_last = int(atomicInc(at<unsigned>(a.workspace, unit), span.splits - 1)) == span.splits - 1;
-    __syncthreads();
-    if (!is_last) return;
-    __threadfence();
-    part = {};
-    if (is_q && has_piece) part.merge(splits + slot * floats, span.splits, stride, size, piece);
-  }
-  if (!is_q || !has_piece) return;
-  if (a.sinks) part.total += quick_exp2(at<float>(a.sinks)[head] * kLog2e - part.largest);
-  const float inverse = __fdividef(1, part.total);
-#pragma unroll
-  for (int i = 0; i < kVector; i++) part.sums[i] *= inverse;
-  store_vector(at<T>(a.out, my_head + piece * kVector), part.sums);
+  finish<T>(a, geometry, part, parts, span.splits, is_q && has_piece, slot, head, piece);
 }
 
 template <class T, class Engine>
@@ -279,5 +295,7 @@ fb_status start_with(const fb_context* context, const fb_attention& a, const Geo
 // sm_80, for 16-bit elements and up to kMostHeads.
 fb_status start_on_tensor_cores(const fb_context* context, const fb_attention& a,
                                 const Geometry& geometry);
+
+fb_status start_wide(const fb_context* context, const fb_attention& a, const Geometry& geometry);
 
 }  // namespace fb::layers::attention

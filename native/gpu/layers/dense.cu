@@ -33,8 +33,10 @@ __global__ __launch_bounds__(kThreads) void multiply(const FB_IN_PLACE Arguments
 
   // Member i finishes row i. Its old value is asked for now, and not after the sums.
   const bool finishes = k && member < rows;
-  const int64_t mine = (row + member) * p.n + output;
-  float before = finishes && d.accumulate ? load_any(at<char>(p.y), d.y_dtype, mine) : 0;
+  auto addend = [&](int r) {
+    return load_any(at<char>(p.addend), d.y_dtype, (row + r) * p.addend_stride + output);
+  };
+  float before = finishes && p.addend ? addend(member) : 0;
   float sums[kRows] = {};
   if (a.in_vectors[blockIdx.z]) {
 #pragma unroll 2
@@ -77,7 +79,7 @@ __global__ __launch_bounds__(kThreads) void multiply(const FB_IN_PLACE Arguments
     // A team of fewer threads than rows goes round again.
     if (!k || r >= rows || (r & (team - 1)) != member) continue;
     const int64_t index = (row + r) * p.n + output;
-    if (r >= team && d.accumulate) before = load_any(at<char>(p.y), d.y_dtype, index);
+    if (r >= team && p.addend) before = addend(r);
     store_any(at<char>(p.y), d.y_dtype, index, fmaf(p.scale, sums[r], before));
   }
 }

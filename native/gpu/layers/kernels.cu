@@ -9,8 +9,9 @@ const fb_layer_kernels* fb_backend_layers(void) {
   constexpr std::nullptr_t adapt_workspace = nullptr, adapt = nullptr, adapt_backward = nullptr;
 #endif
   static const fb_layer_kernels kernels = {
-      add_norm,       norm_backward, swiglu,  swiglu_backward, rotate, attend_workspace, attend,
-      multiply_dense, route,         combine, adapt_workspace, adapt,  adapt_backward};
+      add_norm, norm_backward,  swiglu,    swiglu_backward, rotate, attend_workspace,
+      attend,   multiply_dense, interpret, convolve,        recur,  route,
+      dispatch, combine,        pick,      adapt_workspace, adapt,  adapt_backward};
   return &kernels;
 }
 

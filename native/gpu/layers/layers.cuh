@@ -3,6 +3,8 @@
 // ended.
 #pragma once
 
+#include <initializer_list>
+
 #include "common/layers.h"
 #include "gpu/device.cuh"
 #include "gpu/elements.cuh"
@@ -18,13 +20,19 @@ fb_status rotate(const fb_context* context, const fb_rotation* rotation);
 fb_status attend_workspace(const fb_context* context, const fb_attention* a, int64_t* bytes);
 fb_status attend(const fb_context* context, const fb_attention* a);
 fb_status multiply_dense(const fb_context* context, const fb_dense* dense);
-fb_status route(const fb_context* context, const fb_routing* routing);
-fb_status combine(const fb_context* context, const fb_routing* routing);
+fb_status interpret(const fb_context* context, const fb_programs* programs);
+fb_status convolve(const fb_context* context, const fb_convolution* convolution);
+fb_status recur(const fb_context* context, const fb_recurrence* recurrence);
+fb_status route(const fb_context* context, const fb_router* router);
+fb_status dispatch(const fb_context* context, const fb_mixture* mixture);
+fb_status combine(const fb_context* context, const fb_mixture* mixture);
+fb_status pick(const fb_context* context, const fb_greedy* greedy);
 fb_status adapt_workspace(const fb_context* context, const fb_adapters* group, int64_t* bytes);
 fb_status adapt(const fb_context* context, const fb_adapters* group);
 fb_status adapt_backward(const fb_context* context, const fb_adapters* group);
 
 constexpr int kVector = 8;  // elements that a thread moves at a time
+constexpr float kLog2e = 1.44269504f;
 
 // Takes the bitwise or of row lengths, and of addresses.
 inline fb_status require_vectors(const char* what, int64_t lengths, uintptr_t addresses) {

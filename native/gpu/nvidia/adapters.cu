@@ -16,7 +16,7 @@
 namespace fb::layers {
 namespace {
 
-constexpr int kChunk = 16, kChunks = FB_MOST_RANK / kChunk, kSiblings = 1 + FB_MOST_SIBLINGS;
+constexpr int kChunk = 16, kChunks = FB_MOST_RANK / kChunk, kSiblings = FB_MOST_ADAPTERS;
 constexpr int kTileRows = 16, kTileCols = 64;
 constexpr int kPackThreads = 256, kNarrowWarps = 16, kCorrelateWarps = 8;
 constexpr int kWidenDown = 4, kWidenAcross = 2;  // warps of a block

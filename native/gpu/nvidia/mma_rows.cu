@@ -184,8 +184,10 @@ template <class T, Geometry kGeometry, int kRows, bool kNested, bool kGrouped>
 __global__ __launch_bounds__(kMostWarps* kLanes,
                              1) void multiply(const __grid_constant__ Siblings all) {
 #if __CUDA_ARCH__ >= 800
-  const int sibling =
-      kGrouped ? 0 : (blockIdx.x >= all.first_block[1]) + (blockIdx.x >= all.first_block[2]);
+  int sibling = 0;
+#pragma unroll
+  for (int i = 1; !kGrouped && i <= FB_MOST_SIBLINGS; i++)
+    sibling += blockIdx.x >= all.first_block[i];
   const Arguments& a = all.each[sibling];
   constexpr int kRowTiles = kRows / 8;
   extern __shared__ __align__(128) uint8_t memory[];
@@ -320,7 +322,8 @@ template <Geometry kGeometry, int kRows, bool kNested, bool kGrouped>
 fb_status start(const fb_context* context, const fb_plan* plan, const fb_operands* operands) {
   const int outputs = plan->tuning[kTileOutputs], warps = plan->tuning[kWarps];
   const Arguments first = arguments_of(plan, operands);
-  Siblings all = {{first, first, first}, {0, UINT32_MAX, UINT32_MAX}, block_format(plan)};
+  Siblings all = {
+      {first, first, first, first}, {0, UINT32_MAX, UINT32_MAX, UINT32_MAX}, block_format(plan)};
   int64_t tiles = first.slots * fb_ceil_div(first.p.n, kGrouped ? kOutputStep : outputs);
   for (int i = 0; i < plan->sibling_count; i++) {
     const fb_plan alone = fb_sibling_plan(plan, i);

@@ -52,6 +52,10 @@ FB_DEVICE void prefetch_l2(const void* global) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(global));
 }
 
+FB_DEVICE void prefetch_l1(const void* global) {
+  asm volatile("prefetch.global.L1 [%0];" ::"l"(global));
+}
+
 // sm_90 and CUDA 12. The address and `bytes` are multiples of 16. Lanes take turns, slowly.
 FB_DEVICE void prefetch_l2(const void* global, int bytes) {
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(global), "r"(bytes));

@@ -13,6 +13,23 @@ Call = Callable[[int], int]
 
 KV_CACHE_FIELDS = ("keys", "values", "capacity", "length", "mask", "mask_stride")  # fb_kv_cache
 
+# These repeat fewbits_layers.h, so that a record can be planned before any library is loaded.
+AXES, INT32, INT64, BYTE = 4, 3, 4, 5
+MOST_PROGRAMS, MOST_INSTRUCTIONS, MOST_SLOTS, MOST_ROW = 12, 64, 8, 8192
+MOST_PREPARED_SIZE, MOST_KEY_SIZE, MOST_TAPS = 256, 256, 4
+MOST_EXPERTS, MOST_PAIRS, MOST_SIBLINGS, MOST_BANNED = 1024, 16384, 3, 1024
+SIGMOIDAL = ("sigmoid", "silu", "gelu_tanh")
+FUNCTIONS = (
+    *("identity", *SIGMOIDAL, "gelu", "softplus", "tanh", "exp", "log", "sqrt", "rsqrt"),
+    *("sin", "cos", "abs"),
+)
+OPCODES = (
+    *("load", "add", "sub", "sub_from", "mul", "div", "div_into", "max", "min", "store"),
+    *("gather", "sum", "amax", "center", "norm"),
+)
+PLACES = ("zero", "array", "slot", "accumulator")
+SCORINGS = ("as_given", "by_sigmoid", "by_softmax", "by_sum")
+
 _STRUCTS = {
     "add_norm": "fb_norm*",
     "norm_backward": "fb_norm_gradient*",
@@ -23,12 +40,17 @@ _STRUCTS = {
     "multiply_dense": "fb_dense*",
     "adapt": "fb_adapters*",
     "adapt_backward": "fb_adapters*",
-    "route": "fb_routing*",
-    "combine": "fb_routing*",
+    "interpret": "fb_programs*",
+    "convolve": "fb_convolution*",
+    "recur": "fb_recurrence*",
+    "route": "fb_router*",
+    "dispatch": "fb_mixture*",
+    "combine": "fb_mixture*",
+    "pick": "fb_greedy*",
 }
 
 
-def bind(backend: Backend, name: str, fields: dict[str, Any]) -> Call:
+def bind(backend: Backend, name: str, fields: dict[str, Any] | tuple[Any, ...]) -> Call:
     """`fb_<name>`, with these fields in its struct."""
     struct = backend.ffi.new(_STRUCTS[name], fields)
     return functools.partial(getattr(backend.lib, f"fb_{name}"), struct, backend.target)

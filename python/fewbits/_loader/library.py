@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 from fewbits._errors import BackendError, OutOfMemoryError
 from fewbits._loader import elf
 
+_HEADERS = ("fewbits.h", "fewbits_layers.h")
 _FILE_NAME = re.compile(r"libfewbits_([a-z]+)(?:([0-9]+)\.([0-9]+))?\.(?:so|dylib|dll)")
 _CONDITIONAL = re.compile(r"^#ifdef .*?^#endif", re.MULTILINE | re.DOTALL)
 _OTHER_DIRECTIVE = re.compile(r"^#(?!define \w+ +-?\d).*$", re.MULTILINE)
@@ -77,12 +78,12 @@ def _parse_header() -> Any:
     import cffi
 
     for folder in folders():
-        path = os.path.join(folder, "fewbits.h")
-        if os.path.isfile(path):
-            with open(path, encoding="utf-8") as header:
-                text = _OTHER_DIRECTIVE.sub("", _CONDITIONAL.sub("", header.read()))
+        paths = [os.path.join(folder, name) for name in _HEADERS]
+        if all(map(os.path.isfile, paths)):
             parsed = cffi.FFI()
-            parsed.cdef(text)
+            for path in paths:
+                with open(path, encoding="utf-8") as header:
+                    parsed.cdef(_OTHER_DIRECTIVE.sub("", _CONDITIONAL.sub("", header.read())))
             return parsed
     raise BackendError("the native libraries are not built: install fewbits with pip")
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import copy
 import functools
+import itertools
 from typing import Any, NamedTuple
 
 import transformers
@@ -13,11 +14,23 @@ from torch.nn.modules import module as torch_module
 
 _PACKAGES = ("torch", "transformers", "kernels", "peft", "fewbits")
 _LORA_MODULES = ("peft.tuners.lora.layer", "peft.tuners.lora.bnb")
+_calls = itertools.count()
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
 
 
 class Unserved(Exception):
     """Why a call, a model or a layer must be left to transformers."""
+
+
+class LastCall(NamedTuple):
+    """What `explain` says of a call. Later ones sort last."""
+
+    order: int
+    text: str
+
+    @classmethod
+    def now(cls, text: str) -> LastCall:
+        return cls(next(_calls), text)
 
 
 def reason_of(error: Exception) -> str:

@@ -7,7 +7,6 @@ transformers' classes, which leave every other model alone.
 
 from __future__ import annotations
 
-import contextlib
 import os
 import weakref
 from collections.abc import Callable
@@ -18,20 +17,23 @@ from torch import nn
 from transformers.generation.utils import GenerationMixin
 
 from fewbits import _checks, _patches
-from fewbits.hf._generation import loop
-from fewbits.hf._generation.decoder import FUSED, OUT_OF_MEMORY, Calls, Decoder
-from fewbits.hf._generation.step import Step
-from fewbits.hf._inspection import Unserved
+from fewbits._record.graph import Unsupported
+from fewbits.hf._generation import loop, report
+from fewbits.hf._generation.chooser import Call
+from fewbits.hf._generation.records import Records
+from fewbits.hf._generation.session import drawing_freely
+from fewbits.hf._inspection import LastCall
 from fewbits.hf._training import layers, loss
 
 Model = TypeVar("Model", bound=nn.Module)
 
 _MARK = "_fewbits_optimized"
-_decoders: weakref.WeakKeyDictionary[nn.Module, Decoder] = weakref.WeakKeyDictionary()
+_records: weakref.WeakKeyDictionary[nn.Module, Records] = weakref.WeakKeyDictionary()
+_last_calls: weakref.WeakKeyDictionary[nn.Module, LastCall] = weakref.WeakKeyDictionary()
 
 
 def optimize(model: Model, *, keep_logits: bool = True) -> Model:
-    """Makes a model generate and train with fused layers and a replayed decode step, where it can.
+    """Makes a model generate from a record of its own forward, and train with fused layers.
 
     Models that fewbits quantizes or loads in `from_pretrained` get this by themselves, unless
     FEWBITS_OPTIMIZE is 0. It may be called again, on a PEFT model too.
@@ -67,7 +69,7 @@ def optimize_by_default(model: nn.Module) -> None:
 
 
 def explain(model: nn.Module) -> str:
-    """Says what of a model runs fused, what does not, and why.
+    """Says what a call of a model will do, and why. It may run the model on a few tokens.
 
     Args:
         model: A transformers model, or a wrapper around one.
@@ -86,30 +88,12 @@ def explain(model: nn.Module) -> str:
     title = type(inner).__name__
     if not vars(inner).get(_MARK):
         return f"{title} is not optimized: call fewbits.hf.optimize(model)."
-    decoder = _decoders.setdefault(inner, Decoder())
-    lines = [f"{title} is optimized.", *_describe_generation(inner, decoder)]
-    lines += [*layers.describe(inner), *loss.describe(inner)]
-    if decoder.last_call:
-        lines.append(f"The last greedy or sampling call ran {decoder.last_call}.")
-    return "\n".join(lines)
-
-
-def _describe_generation(model: Any, decoder: Decoder) -> list[str]:
-    try:
-        if not model.can_generate():
-            raise Unserved("it does not generate")
-        loop.check_model(model)
-        with decoder.turn():
-            device = decoder.examine(model).device
-    except Unserved as reason:
-        return [f"Decoding takes transformers' own path: {reason}."]
-    lines = [f"Not by {kind}: {reason}." for kind, reason in decoder.refusals.items()]
-    if decoder.kind is None:
-        return ["Decoding takes transformers' own path.", *lines]
-    graph = ", replayed as a CUDA graph" if device.type == "cuda" else ""
-    if decoder.kind == FUSED and decoder.left_to_pytorch:
-        lines.append(f"Left to their own forward: {', '.join(decoder.left_to_pytorch)}.")
-    return [f"Decoding runs {decoder.kind}{graph}.", *lines]
+    decodes, lines = report.predict(inner, _records.setdefault(inner, Records()))
+    trains, training = layers.predict(inner)
+    verdict = "is optimized" if decodes or trains else "runs no faster: nothing of it can be fused"
+    calls = sorted(filter(None, (_last_calls.get(inner), layers.last_step(inner))))
+    ends = [call.text for call in calls] or ["It has not generated or trained yet."]
+    return "\n".join([f"{title} {verdict}.", *lines, training, *loss.describe(inner), *ends])
 
 
 def _inner_model(operation: str, model: object) -> Any:
@@ -123,28 +107,27 @@ def _inner_model(operation: str, model: object) -> Any:
     )
 
 
+def _generate(own: Callable[..., Any], model: Any, *arguments: Any, **named: Any) -> Any:
+    if vars(model).get(_MARK):
+        _last_calls[model] = LastCall.now(report.stepped_aside("it is neither greedy nor sampling"))
+    return own(model, *arguments, **named)
+
+
 def _sample(own_loop: Callable[..., Any], model: Any, *arguments: Any, **named: Any) -> Any:
-    with Calls.one_more(), contextlib.ExitStack() as held:
-        if vars(model).get(_MARK):
-            call = loop.Call(*arguments, **named)
-            if step := _step_for(model, call, held):
-                return loop.generate(model, step, call)
+    if vars(model).get(_MARK):
+        call = Call(*arguments, **named)
+        try:
+            session = loop.prepare(model, _records.setdefault(model, Records()), call)
+        except Unsupported as reason:
+            _last_calls[model] = LastCall.now(report.stepped_aside(str(reason)))
+        else:
+            try:
+                return loop.generate(model, session, call)
+            finally:
+                _last_calls[model] = LastCall.now(report.of_session(session))
+    with drawing_freely():
         return own_loop(model, *arguments, **named)
 
 
-def _step_for(model: Any, call: loop.Call, held: contextlib.ExitStack) -> Step | None:
-    """Until `held` closes, the step is this call's alone and the weights cannot be freed."""
-    decoder = _decoders.setdefault(model, Decoder())
-    try:
-        held.enter_context(decoder.turn())
-        survey, step = loop.prepare(model, decoder, call)
-    except (Unserved, *OUT_OF_MEMORY) as error:
-        reason = error if isinstance(error, Unserved) else "memory ran out while it was set up"
-        decoder.last_call = f"transformers' own path: {reason}"
-        return None
-    held.callback(survey.held.clear)
-    decoder.last_call = f"{decoder.kind}{', replayed as a CUDA graph' * step.is_captured}"
-    return step
-
-
+_patches.wrap(GenerationMixin, "generate", _generate)
 _patches.wrap(GenerationMixin, "_sample", _sample)

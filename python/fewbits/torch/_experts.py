@@ -26,10 +26,10 @@ class LowRank(NamedTuple):
 
     def product(self, rows: Tensor, offsets: Tensor) -> Tensor:
         """Each row meets every expert's `down`, and keeps its own: nothing waits for the GPU."""
-        index = torch.arange(len(rows), device=rows.device)[:, None]
+        index = torch.arange(rows.shape[0], device=rows.device)[:, None]
         is_own = (offsets[:-1] <= index) & (index < offsets[1:])
         hidden = rows.to(self.down.dtype) @ self.down.flatten(0, 1).T
-        hidden = hidden.view(len(rows), *self.down.shape[:2]) * is_own[:, :, None]
+        hidden = hidden.view(rows.shape[0], *self.down.shape[:2]) * is_own[:, :, None]
         return (hidden.mT.flatten(1) * self.scaling) @ self.up.flatten(1).T
 
 

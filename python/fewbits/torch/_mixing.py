@@ -21,28 +21,41 @@ def weight_names(module: Any) -> tuple[str, str]:
     return "gate_up_proj" if module.has_gate else "up_proj", "down_proj"
 
 
-def mix(module: Any, x: Tensor, choices: Tensor, shares: Tensor, project: Projection) -> Tensor:
-    """Each token of x (T, K) goes to its `choices` (T, k) of experts. Nothing waits for the GPU."""
-    count, (tokens, top) = module.num_experts, choices.shape
-    experts, order = choices.reshape(-1).sort(stable=True)
+def dispatch(x: Tensor, choices: Tensor, count: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Rows of x sorted by expert, their offsets, each choice's row, and each row's expert.
+
+    A choice of no expert comes last, outside the offsets.
+    """
+    chosen = choices.reshape(-1)
+    experts, order = chosen.masked_fill(chosen < 0, count).sort(stable=True)
     offsets = torch.searchsorted(experts, torch.arange(count + 1, device=x.device), out_int32=True)
-    # A choice of no expert lies outside the offsets, and so gives zeros.
-    known = experts.clamp(0, count - 1)
+    rows = torch.arange(order.shape[0], dtype=torch.int32, device=x.device)
+    places = torch.empty_like(rows).index_copy(0, order, rows).view(choices.shape)
+    return x[order // choices.shape[1]], offsets, places, experts.clamp(max=count - 1).int()
+
+
+def combine(rows: Tensor, choices: Tensor, places: Tensor, weights: Tensor, count: int) -> Tensor:
+    """Each token's sum of its sorted rows, by its routing weights."""
+    weights = weights * ((choices >= 0) & (choices < count))
+    picked = rows.index_select(0, places.view(-1)).view(*places.shape, rows.shape[1])
+    return (picked * weights[..., None]).sum(1).to(rows.dtype)
+
+
+def mix(module: Any, x: Tensor, choices: Tensor, weights: Tensor, project: Projection) -> Tensor:
+    """Each token of x (T, K) goes to its `choices` (T, k) of experts. Nothing waits for the GPU."""
+    rows, offsets, places, experts = dispatch(x, choices, module.num_experts)
 
     def affine(name: str, rows: Tensor) -> Tensor:
         y = project(name, rows, offsets)
-        if module.has_bias:
-            y = y + getattr(module, f"{name}_bias")[known].to(y.dtype) * (known == experts)[:, None]
-        return y
+        return y + getattr(module, f"{name}_bias")[experts].to(y.dtype) if module.has_bias else y
 
     up, down = weight_names(module)
-    hidden = affine(up, x[order // top])
+    hidden = affine(up, rows)
     hidden = module._apply_gate(hidden) if module.has_gate else module.act_fn(hidden)
     y = affine(down, hidden)
     if getattr(module, "has_post_expert_norm", False):
-        y = module._apply_post_expert_norm(y, known)
-    y = torch.empty_like(y).index_copy(0, order, y).view(tokens, top, y.shape[-1])
-    return (y * shares[..., None]).sum(1).to(x.dtype)
+        y = module._apply_post_expert_norm(y, experts.long())
+    return combine(y, choices, places, weights, module.num_experts).to(x.dtype)
 
 
 def multiply(module: Any, weights: Tensor, rows: Tensor, bounds: Sequence[int]) -> Tensor:

@@ -1,12 +1,12 @@
-"""The fast path of `generate`: transformers reads the prompt, and a replayed step decodes.
+"""The fast path of `generate`: the model's own forward is recorded once, and then replayed.
 
-loop       chooses tokens and decides when to stop, in place of transformers' loop
-decoder    one model's steps: which kind it gets, and whether they are still valid
-survey     one walk over a model: what rules the fast path out, and what a step depends on
-step       a decode step on fixed buffers, and its CUDA graph
-fused      the step of the families that we know, from our kernels alone
-replayed   the step of any other: the model's own forward, with our attention
-checks     holds either kind to the model's own results
-program    native calls on tensors, recorded once and run many times
-kv_cache   lends a step the contents of transformers' cache, and gives the new ones back
+loop         greedy search and sampling, in place of transformers' loop
+chooser      picks tokens and decides when to stop, as transformers does
+session      one call's way through the records: when to replay, to record, or to step aside
+records      one model's records, and how one is made from a call
+prompt       the record of reading a prompt, for any number of tokens
+step         the record of one decode step, and its buffers
+doors        where fewbits' own calls enter a forward while it is recorded
+report       what `explain` says of all this
+kv_cache     lends a step the contents of transformers' cache, and gives the new ones back
 """

@@ -1,4 +1,4 @@
-"""Lends a step the contents of transformers' cache, and gives the new keys and values back.
+"""Lends a step the contents of transformers' cache, and gives the new ones back.
 
 The attention kernel finds each layer's buffers through a table on the device. So a captured step
 serves any cache of any length, and each call's buffers are its own: none outlives the call.
@@ -6,106 +6,176 @@ serves any cache of any length, and each call's buffers are its own: none outliv
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from transformers import cache_utils
 
-from fewbits.hf._generation.step import Step
-from fewbits.hf._inspection import Unserved
+from fewbits._record.graph import Unsupported
 
 _CACHES = (cache_utils.DynamicCache, cache_utils.StaticCache)
-_DYNAMIC = (cache_utils.DynamicLayer, cache_utils.DynamicSlidingWindowLayer)
-_STATIC = (cache_utils.StaticLayer, cache_utils.StaticSlidingWindowLayer)
+_PLAIN_LAYERS = (
+    *("DynamicLayer", "DynamicSlidingWindowLayer", "StaticLayer", "StaticSlidingWindowLayer"),
+    "DummyLayer",
+)
+_STATES = ("conv_states", "recurrent_states")
+COUNTER = "cumulative_length_linear"
 _LEAST_ROOM = 256  # positions. Growing costs a copy, so there is also an eighth of what is held
 
 
-def windows_of(config: Any) -> list[int]:
-    """How many positions each layer attends to, or 0 for all."""
-    kinds = set(getattr(config, "layer_types", None) or ())
-    if kinds - {"full_attention", "sliding_attention"} or getattr(
-        config, "attention_chunk_size", None
-    ):
-        raise Unserved("it has layers of other kinds than full and sliding attention")
-    layers = cache_utils.DynamicCache(config=config).layers
-    return [getattr(layer, "sliding_window", 0) for layer in layers]
-
-
-def check(cache: Any, windows: Sequence[int]) -> None:
+def check(cache: Any) -> None:
     if type(cache) not in _CACHES or cache.offloading:
-        raise Unserved(f"the cache is {'offloaded' if type(cache) in _CACHES else type(cache)}")
-    for layer, window in zip(cache.layers, windows, strict=False):
-        if type(layer) not in (*_DYNAMIC, *_STATIC):
-            raise Unserved(f"the cache has a {type(layer).__name__}")
-        if getattr(layer, "sliding_window", window) != window:
-            raise Unserved("the cache's sliding window is not the model's")
+        what = "offloaded" if type(cache) in _CACHES else f"a {type(cache).__name__}"
+        raise Unsupported(f"the cache is {what}")
+    for kind in set(map(type, cache.layers)):
+        is_known = kind.__name__ in _PLAIN_LAYERS or kind.__name__.startswith("LinearAttention")
+        if not is_known or kind.__module__ != cache_utils.__name__:
+            raise Unsupported(f"the cache has a {kind.__name__}")
+    if any(getattr(layer, "record_past", False) for layer in cache.layers):
+        raise Unsupported("the cache keeps its past for a rollback")
+
+
+def kv_layers(cache: Any) -> dict[int, Any]:
+    """Those that hold keys and values."""
+    return {i: layer for i, layer in enumerate(cache.layers) if vars(layer).get("keys") is not None}
+
+
+def states_of(cache: Any) -> dict[Hashable, Tensor]:
+    """Those of recurrent layers, which a step changes in place."""
+    return {
+        (name, index, which): state
+        for index, layer in enumerate(cache.layers)
+        for name in _STATES
+        for which, state in vars(layer).get(name, {}).items()
+        if state is not None
+    }
+
+
+def window_of(layer: Any) -> int:
+    """How many positions it lets a token attend to, or 0 for all."""
+    if isinstance(layer, cache_utils.StaticSlidingWindowLayer):
+        return int(layer.max_cache_len)
+    return int(getattr(layer, "sliding_window", 0))
+
+
+def length_of(cache: Any) -> int | None:
+    """None for a cache that does not count its tokens."""
+    for layer in cache.layers:
+        if vars(layer).get("keys") is not None:
+            return int(layer.get_seq_length())
+    counters = (vars(layer).get(COUNTER) for layer in cache.layers)
+    return next((int(counter) for counter in counters if counter is not None), None)
+
+
+def signature(cache: Any) -> Hashable:
+    layers = [
+        (
+            index,
+            window_of(layer),
+            *((x.shape[:2], x.shape[3:], x.dtype) for x in (layer.keys, layer.values)),
+        )
+        for index, layer in kv_layers(cache).items()
+    ]
+    states = [(name, x.shape, x.dtype, x.stride()) for name, x in states_of(cache).items()]
+    return type(cache), *map(type, cache.layers), *layers, *states
+
+
+def contents(cache: Any) -> list[Any]:
+    """By identity, all that a callback could replace."""
+    tables = [vars(cache), *map(vars, cache.layers)]
+    return [value for table in tables for value in table.values()] + [*states_of(cache).values()]
 
 
 class Loan:
-    """For `expected` steps at most, which only sizes the buffers. `mask` is (batch, positions)."""
+    """`mask` is (batch, positions). `expected` steps at most only size the buffers."""
 
-    def __init__(self, cache: Any, step: Step, mask: Tensor | None, expected: int) -> None:
-        self._cache, self._step, self._mask, self._expected = cache, step, mask, expected
-        self._length = int(cache.get_seq_length())
-        # For each layer: keys, values, and how many positions of them the cache already has.
-        self._buffers: list[tuple[Tensor, Tensor, int]] = []
-        self._room = self._confirmed = 0
+    def __init__(
+        self,
+        cache: Any,
+        length: int,
+        states: dict[Hashable, Tensor],
+        mask: Tensor | None,
+        expected: int,
+    ) -> None:
+        self._cache, self._mask, self._expected = cache, mask, expected
+        self._layers = list(kv_layers(cache).values())
+        self._states = [*states_of(cache).values()], [states[name] for name in states_of(cache)]
+        if states:
+            torch._foreach_copy_(*self._states[::-1])
+        self.length = length  # with the confirmed steps
+        self._given = self._shown = length  # what the cache itself has, of keys and of states
+        self._buffers: list[tuple[Tensor, Tensor, int]] = []  # and their first position
+        self._end = length  # of the room
 
-    def reserve(self) -> None:
-        """Makes room for one step beyond those that are confirmed."""
-        if self._confirmed == self._room:
-            self.give_back()
-            self._borrow()
-
-    def confirm(self) -> None:
-        """The last step counts."""
-        self._confirmed += 1
-
-    def give_back(self) -> None:
-        """Adds the confirmed steps' keys and values to the cache, and drops the rest."""
-        steps, self._room, self._confirmed = self._confirmed, 0, 0
-        self._length, self._expected = self._length + steps, self._expected - steps
-        while self._buffers:  # a layer at a time, so that the cache is never held twice
-            keys, values, held = self._buffers.pop()
-            if steps:
-                new = (each[:, :, held : held + steps].clone() for each in (keys, values))
-                self._cache.layers[len(self._buffers)].update(*new)
-
-    def _borrow(self) -> None:
-        length, step = self._length, self._step
+    def reserve(self) -> list[Sequence[int]] | None:
+        """Makes room for one more step. Gives each layer's fb_kv_cache, if they change."""
+        if self.length < self._end:
+            return None
+        self._give_keys()
+        length = self.length
         room = min(max(self._expected, 1), max(_LEAST_ROOM, length // 8))
+        limits = [x.max_cache_len for x in self._layers if type(x) is cache_utils.StaticLayer]
+        if (room := min([room, *(limit - length for limit in limits)])) < 1:
+            raise Unsupported("the static cache is full")
         if self._mask is not None:
-            known = self._mask[:, :length].to(step.device, torch.bool)
+            known = self._mask[:, :length].bool()
             self._mask = torch.cat([known, known.new_ones(len(known), room)], 1)
-        rows = []
-        for layer, (heads, size) in zip(self._cache.layers, step.cache_shapes, strict=False):
+        rows: list[Sequence[int]] = []
+        self._buffers.clear()
+        for layer in self._layers:
             held = min(length, layer.keys.shape[2])
-            shape = (len(step.tokens), heads, held + room, size)
-            keys, values = (
-                _with_room(each, shape, held, step) for each in (layer.keys, layer.values)
-            )
-            if type(layer) in _DYNAMIC:  # frees the original
+            keys, values = (_with_room(x, held, room) for x in (layer.keys, layer.values))
+            self._buffers.append((keys, values, length - held))
+            if isinstance(layer, cache_utils.DynamicLayer):  # frees the original
                 layer.keys, layer.values = keys[:, :, :held], values[:, :, :held]
-            self._buffers.append((keys, values, held))
             mask = (0, 0)
             if self._mask is not None:
                 mask = (self._mask.data_ptr() + length - held, length + room)
             rows.append((keys.data_ptr(), values.data_ptr(), keys.shape[2], held, *mask))
-        step.point_at(rows, length)
-        self._room = room
+        self._end = length + room
+        return rows
+
+    def confirm(self) -> None:
+        """The last step counts."""
+        self.length, self._expected = self.length + 1, self._expected - 1
+
+    def _give_keys(self) -> None:
+        steps = self.length - self._given
+        for layer, (keys, values, first) in zip(
+            self._layers if steps else (), self._buffers, strict=False
+        ):
+            end, window = self.length - first, window_of(layer)
+            if not isinstance(layer, cache_utils.DynamicLayer):
+                layer.update(*(x[:, :, end - steps : end].clone() for x in (keys, values)))
+                continue
+            start = max(0, end - window + 1) if window else 0
+            layer.keys, layer.values = keys[:, :, start:end], values[:, :, start:end]
+            if window:
+                layer.cumulative_length = self.length
+        for layer in self._cache.layers if steps else ():
+            if COUNTER in vars(layer) and layer.conv_states[0] is not None:
+                vars(layer)[COUNTER].add_(steps)
+        self._given = self.length
+
+    def show(self) -> None:
+        """Brings the cache up to date. If it has states, every step must be confirmed."""
+        if self._states[0] and self._shown < self.length:
+            torch._foreach_copy_(*self._states)
+        self._shown = self.length
+        self._give_keys()
+
+    def give_back(self) -> None:
+        self.show()
+        self._buffers.clear()
+        for layer in self._layers:  # one at a time, so that the cache is never held twice
+            layer.keys, layer.values = layer.keys.contiguous(), layer.values.contiguous()
 
 
-def _with_room(stored: Tensor, shape: tuple[int, ...], held: int, step: Step) -> Tensor:
-    if (*stored.shape[:2], stored.shape[3]) != (*shape[:2], shape[3]):
-        raise ValueError(f"the cache has shape {tuple(stored.shape)} but the model needs {shape}")
-    is_usable = stored.is_contiguous() and (stored.dtype, stored.device) == (
-        step.dtype,
-        step.device,
-    )
-    if is_usable and stored.shape[2] >= shape[2]:  # a static cache
+def _with_room(stored: Tensor, held: int, room: int) -> Tensor:
+    if stored.is_contiguous() and stored.shape[2] >= held + room:  # a static cache
         return stored
-    roomy = torch.empty(shape, dtype=step.dtype, device=step.device)
+    roomy = stored.new_empty(*stored.shape[:2], held + room, stored.shape[3])
     roomy[:, :, :held] = stored[:, :, :held]
     return roomy

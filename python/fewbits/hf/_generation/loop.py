@@ -1,4 +1,4 @@
-"""Greedy search and sampling on a decode step, in place of transformers' loop.
+"""Greedy search and sampling, in place of transformers' loop.
 
 The GPU never waits for the host. As soon as a token is chosen, the step that reads it is queued,
 and only then does the host wait to learn whether that token was the last. If it was, one step is
@@ -7,199 +7,106 @@ wasted, but no processor, criterion, streamer or random draw ever sees a token p
 
 from __future__ import annotations
 
+import contextlib
 from typing import Any
 
 import torch
 import transformers
-from torch import Tensor
 from transformers.generation import utils
 
+from fewbits._arrays.torch_runner import is_observed
+from fewbits._record.graph import Unsupported
+from fewbits._record.replay import backend_of
 from fewbits.hf._generation import kv_cache
-from fewbits.hf._generation.decoder import Decoder, cache_name, dtype_of
-from fewbits.hf._generation.step import Step
-from fewbits.hf._generation.survey import Survey
-from fewbits.hf._inspection import Unserved
+from fewbits.hf._generation.chooser import Call, Chooser
+from fewbits.hf._generation.records import LOCK, Records
+from fewbits.hf._generation.session import Session, cache_name, drawing_freely, is_stock
 
-_INPUTS = ("attention_mask", "position_ids", "inputs_embeds", "use_cache", "logits_to_keep")
-_IGNORED = ("tokenizer",)  # it serves the criteria, and reaches the model only by the way
-# A model that has its own of these does something between steps that we would skip.
-_BETWEEN_STEPS = ("prepare_inputs_for_generation", "_update_model_kwargs_for_generation")
-
-
-class Call:
-    """The arguments of transformers' `_sample`."""
-
-    def __init__(
-        self,
-        input_ids: Tensor,
-        logits_processor: Any,
-        stopping_criteria: Any,
-        generation_config: Any,
-        synced_gpus: bool = False,
-        streamer: Any = None,
-        **model_kwargs: Any,
-    ) -> None:
-        self.input_ids, self.generation_config = input_ids, generation_config
-        self.logits_processor, self.stopping_criteria = logits_processor, stopping_criteria
-        self.synced_gpus, self.streamer, self.model_kwargs = synced_gpus, streamer, model_kwargs
+# These of transformers' callbacks call the user's code, or the model.
+_CALL_OUT = (
+    transformers.PrefixConstrainedLogitsProcessor,
+    transformers.UnbatchedClassifierFreeGuidanceLogitsProcessor,
+)
 
 
 def check_model(model: Any) -> None:
     if model.config.is_encoder_decoder:
-        raise Unserved("it is an encoder and a decoder")
-    for name in _BETWEEN_STEPS:
-        if getattr(getattr(model, name), "__func__", None) is not getattr(
-            utils.GenerationMixin, name
-        ):
-            raise Unserved(f"it has its own {name}")
+        raise Unsupported("it is an encoder and a decoder")
+    if not is_stock(model, "_update_model_kwargs_for_generation"):
+        raise Unsupported("it changes its arguments between steps in its own way")
+    backend_of(model.device)
 
 
-def prepare(model: Any, decoder: Decoder, call: Call) -> tuple[Survey, Step]:
-    """All that can refuse a call, before any of it has been done."""
-    config, given, name = call.generation_config, call.model_kwargs, cache_name(model)
+def prepare(model: Any, kept: Records, call: Call) -> Session:
+    """All that refuses a whole call, before any of it has been done."""
+    config, given = call.generation_config, call.model_kwargs
     for option in ("output_attentions", "output_hidden_states", "is_assistant"):
         if getattr(config, option, False):
-            raise Unserved(f"{option} is set")
+            raise Unsupported(f"{option} is set")
     if call.synced_gpus:
-        raise Unserved("synced_gpus is set")
-    if given.get(name) is None or not given.get("use_cache"):
-        raise Unserved("it uses no cache")
-    for key, value in given.items():
-        if value is not None and value is not False and key not in (*_INPUTS, *_IGNORED, name):
-            raise Unserved(f"it passes {key} to the model")
-    if getattr(given.get("position_ids"), "ndim", 0) != 2 or call.input_ids.ndim != 2:
-        raise Unserved("its positions are not a matrix")
-    if torch.compiler.is_compiling() or (
-        model.device.type == "cuda" and torch.cuda.is_current_stream_capturing()
-    ):
-        raise Unserved("it is being compiled or captured")
+        raise Unsupported("synced_gpus is set")
     check_model(model)
-    survey = decoder.examine(model)
-    kind = survey.device.type
-    if torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) != dtype_of(model):
-        raise Unserved("autocast changes the model's dtype")
-    kv_cache.check(given[name], decoder.windows)
-    _check_mask(call, int(given[name].get_seq_length()))
-    return survey, decoder.step_for(model, survey, len(call.input_ids))
+    if given.get(cache_name(model)) is None or not given.get("use_cache"):
+        raise Unsupported("it uses no cache, or one of the model's own")
+    if is_observed() or (model.device.type == "cuda" and torch.cuda.is_current_stream_capturing()):
+        raise Unsupported("it is being compiled, traced or captured")
+    kv_cache.check(given[cache_name(model)])
+    return Session(model, kept, given, _limit(call) - call.input_ids.shape[1] - 1)
 
 
-def _check_mask(call: Call, past: int) -> None:
-    """It must end up with one entry for each position in the cache."""
-    mask, prompt = (call.model_kwargs.get(name) for name in ("attention_mask", "inputs_embeds"))
-    new = (call.input_ids if prompt is None else prompt).shape[1]
-    if mask is not None:
-        fits = mask.ndim == 2 and len(mask) == len(call.input_ids) and mask.shape[1] > past
-        if not fits or mask.shape[1] not in (new, new + past * (prompt is None)):
-            raise Unserved("its attention_mask does not match its tokens and its cache")
+def _limit(call: Call) -> int:
+    return int(call.stopping_criteria.max_length or call.generation_config.max_length)
 
 
-def generate(model: Any, step: Step, call: Call) -> Any:
-    config, given, name = call.generation_config, call.model_kwargs, cache_name(model)
-    mask = given.get("attention_mask")
-    mask = None if mask is None or mask.all() else mask
-    logits = model._prefill(call.input_ids, config, given, is_first_iteration=True).logits[:, -1]
-    step.positions.copy_(given["position_ids"][:, -1:] + 1)
-    chooser, limit = _Chooser(call), call.stopping_criteria.max_length or config.max_length
-    loan = kv_cache.Loan(given[name], step, mask, limit - call.input_ids.shape[1] - 1)
-    runs_ahead = step.device.type == "cuda" and step.before is None
+def _is_users(callback: Any) -> bool:
+    """Whether it may look at the cache or change the model."""
+    is_theirs = type(callback).__module__.startswith("transformers.")
+    return callback is not None and (not is_theirs or isinstance(callback, _CALL_OUT))
 
-    def advance() -> Tensor:
-        loan.reserve()
-        return step.run(chooser.ids[:, -1:])
 
-    try:
+def generate(model: Any, session: Session, call: Call) -> Any:
+    config, limit, chooser = call.generation_config, _limit(call), Chooser(call)
+    is_passed = getattr(session.cache, "_is_user_defined", False)
+    keeps_cache = is_passed or config.return_dict_in_generate
+    may_change = any(map(_is_users, (*call.logits_processor, *call.stopping_criteria)))
+    streamer_may = _is_users(call.streamer)
+    is_watched = is_passed and (may_change or streamer_may)
+    runs_ahead = model.device.type == "cuda"
+    choosing: Any = contextlib.nullcontext() if may_change else LOCK
+    with contextlib.ExitStack() as held:
+        if may_change or streamer_may:
+            held.enter_context(drawing_freely())
+        held.callback(session.close, keeps_cache)
+        logits = session.read_prompt(call.input_ids, config)
         while True:
-            chooser.choose(logits)
-            is_ahead = runs_ahead and chooser.ids.shape[1] < limit
-            if is_ahead:
-                logits = advance()
+            if is_watched:
+                session.show_cache()
+            with choosing:
+                chooser.choose(logits)
+            if may_change and not session.is_current():
+                session.release()
+            ahead = None
+            may_go_on = runs_ahead and chooser.ids.shape[1] < limit
+            if may_go_on and session.may_discard(needs_states=keeps_cache or streamer_may):
+                ahead = session.replay(chooser.ids)
             if chooser.is_finished():
                 break
-            if not is_ahead:
-                logits = advance()
-            loan.confirm()
-    finally:
-        loan.give_back()
-        if step.device.type == "cuda":  # the next call may use another stream, or free the weights
-            torch.cuda.current_stream(step.device).synchronize()
+            if streamer_may and not session.is_current():
+                ahead = None
+                session.release()
+            if ahead is None:
+                logits = session.advance(chooser.ids)
+            else:
+                logits = ahead
+                session.confirm()
     if call.streamer is not None:
         call.streamer.end()
     if not config.return_dict_in_generate:
         return chooser.ids
-    fields: dict[str, Any] = {"scores": chooser.scores, "logits": chooser.logits, name: given[name]}
+    name = "cache" if cache_name(model) == "cache" else "past_key_values"
+    fields: dict[str, Any] = {
+        "scores": chooser.scores,
+        "logits": chooser.logits,
+        name: session.cache,
+    }
     return utils.GenerateDecoderOnlyOutput(sequences=chooser.ids, **fields)  # type: ignore[arg-type]
-
-
-class _Chooser:
-    """Picks tokens with the same operations as transformers, so that a seed gives the same ones."""
-
-    def __init__(self, call: Call) -> None:
-        self._call, self.ids, config = call, call.input_ids, call.generation_config
-        keeps = config.return_dict_in_generate
-        self.scores: tuple[Tensor, ...] | None = () if keeps and config.output_scores else None
-        self.logits: tuple[Tensor, ...] | None = () if keeps and config.output_logits else None
-        # The two usual criteria are judged on the host, which saves a dozen launches a token.
-        self._ends: set[int] = set()
-        self._limits: list[int] = []
-        self._others = transformers.StoppingCriteriaList()
-        for criterion in call.stopping_criteria:
-            if type(criterion) is transformers.EosTokenCriteria:
-                self._ends.update(criterion.eos_token_id.flatten().tolist())
-            elif type(criterion) is transformers.MaxLengthCriteria and not _may_warn(criterion):
-                self._limits.append(criterion.max_length)
-            else:
-                self._others.append(criterion)
-        self._pads = any(hasattr(each, "eos_token_id") for each in call.stopping_criteria)
-        self._finished = [False] * len(self.ids)
-        self._padded: Tensor | None = None  # the same on the device, once any is
-        on_gpu = self.ids.is_cuda
-        self._report = torch.zeros(
-            2, len(self.ids), dtype=torch.int64, device="cpu", pin_memory=on_gpu
-        )
-        self._reported = torch.cuda.Event() if on_gpu else None  # type: ignore[no-untyped-call]
-
-    def choose(self, logits: Tensor) -> None:
-        """Queues the choice of the next tokens, and their report to the host."""
-        call, ids = self._call, self.ids
-        logits = logits.to(ids.device, torch.float32, copy=True)
-        scores = call.logits_processor(ids, logits)
-        if self.scores is not None:
-            self.scores += (scores,)
-        if self.logits is not None:
-            self.logits += (logits,)
-        if call.generation_config.do_sample:
-            tokens = torch.multinomial(scores.softmax(-1), 1)
-        else:
-            tokens = scores.argmax(-1, keepdim=True)
-        if self._padded is not None:
-            tokens = torch.where(self._padded, self._pad, tokens)
-        self.ids = torch.cat([ids, tokens], 1)
-        self._report[0].copy_(tokens[:, 0], non_blocking=ids.is_cuda)
-        if self._others:
-            self._report[1].copy_(
-                self._others(self.ids, self.scores).long(), non_blocking=ids.is_cuda
-            )
-        if self._reported:
-            self._reported.record(torch.cuda.current_stream(ids.device))
-
-    def is_finished(self) -> bool:
-        """Waits for the last choice, though not for the step that was queued after it."""
-        if self._reported:
-            self._reported.synchronize()
-        if self._call.streamer is not None:
-            self._call.streamer.put(self._report[0].clone())
-        rows = zip(self._finished, *self._report.tolist(), strict=True)
-        finished = [was or bool(stopped) or token in self._ends for was, token, stopped in rows]
-        if all(finished) or any(self.ids.shape[1] >= limit for limit in self._limits):
-            return True
-        if self._pads and finished != self._finished:
-            padded = torch.tensor(finished, device="cpu", pin_memory=self.ids.is_cuda)[:, None]
-            self._padded = padded.to(self.ids.device, non_blocking=self.ids.is_cuda)
-            self._pad = self._call.generation_config._pad_token_tensor.to(self.ids.device)
-        self._finished = finished
-        return False
-
-
-def _may_warn(criterion: Any) -> bool:
-    """It tells the user when the text outgrows what the model was trained on."""
-    return bool(criterion.max_length > (criterion.max_position_embeddings or criterion.max_length))

@@ -1,88 +1,216 @@
-"""A decode step on fixed buffers: one token for each sequence in, and the next one's logits out."""
+"""The record of one decode step, and the buffers on which it is replayed.
+
+A step is what transformers' loop does for each token: `prepare_inputs_for_generation`, and the
+model's forward. Its inputs are the last position of each argument that grows.
+"""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+import operator
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from fewbits._calls.layers import KV_CACHE_FIELDS
-from fewbits.hf._generation.program import Program
+from fewbits._record.graph import Kind, Unsupported, leaves
+from fewbits._record.lengths import Affine, FreeSize
+from fewbits._record.past import SIZE, Entry
+from fewbits._record.recorder import Recorder
+from fewbits._record.replay import Replay
+from fewbits.hf._generation import kv_cache, records
+from fewbits.hf._generation.doors import Doors, plain_sizes
+from fewbits.hf._generation.records import Observation, Record, Shelf
+
+# What transformers' loop lengthens by one for each token.
+GROWING = ("input_ids", "attention_mask", "position_ids", "token_type_ids", "mm_token_type_ids")
+POSITIONS = "position_ids"
 
 _LENGTH = KV_CACHE_FIELDS.index("length")
+_TAKES_TOKENS = "takes several tokens in a step, or changes its cache in its own way"
+
+
+def forward(model: Any, given: dict[str, Any]) -> Any:
+    """transformers' own step."""
+    inputs = model.prepare_inputs_for_generation(next_sequence_length=1, **given)
+    return model(**inputs, return_dict=True)
+
+
+class Situation:
+    """All that decides which record serves a step, other than the model."""
+
+    def __init__(self, given: dict[str, Any], cache_name: str, device: torch.device) -> None:
+        """`given` has the tokens so far, and the model's other arguments."""
+        self.given, self.cache, self.device = given, given[cache_name], device
+        kv_cache.check(self.cache)
+        self.growing = {name: given[name] for name in GROWING if given.get(name) is not None}
+        length = kv_cache.length_of(self.cache)
+        self.size = given["input_ids"].shape[1] if length is None else length + 1
+        mask, positions = given.get("attention_mask"), given.get(POSITIONS)
+        if mask is not None and mask.shape != (len(given["input_ids"]), self.size):
+            raise Unsupported("its attention_mask does not match its tokens and its cache")
+        if given["input_ids"].ndim != 2 or (
+            positions is not None and positions.dtype != torch.int64
+        ):
+            raise Unsupported("its tokens are not a matrix, or its positions not int64")
+        self.mask = None if mask is None or mask.all() else mask.to(device)
+        shapes = [
+            (name, x.shape[:-1], x.dtype, x.shape[-1] == self.size, x.shape[-1] == 1)
+            for name, x in self.growing.items()
+        ]
+        others = records.signature({k: v for k, v in given.items() if k not in self.growing})
+        self.key = (
+            *shapes,
+            others,
+            self.mask is None,
+            kv_cache.signature(self.cache),
+            records.modes_of(device),
+        )
+
+    def last_positions(self) -> dict[Hashable, Tensor]:
+        return {name: x[..., -1:] for name, x in self.growing.items()}
+
+
+def observe(model: Any, shelf: Shelf, now: Situation) -> tuple[Any, Record | None]:
+    """Takes transformers' own step, and gives its outputs with its record."""
+    observation = Observation(model, shelf, FreeSize(now.size, False), now.device)
+    recorder, given, outputs = observation.recorder, dict(now.given), []
+    past, states = recorder.past, kv_cache.states_of(now.cache)
+    past.is_padded = now.mask is not None
+    kept = [
+        x for layer in kv_cache.kv_layers(now.cache).values() for x in (layer.keys, layer.values)
+    ]
+    for tensor in leaves(Tensor, [kept, [v for k, v in given.items() if k not in now.growing]]):
+        past.hide(tensor)
+    del kept
+    for name, tensor in now.growing.items():
+        given[name] = tensor.to(now.device, copy=True, memory_format=torch.contiguous_format)
+        form = Affine(1, 0) if tensor.shape[-1] == now.size else None
+        past.label_input(name, given[name], form)
+    for key, state in states.items():
+        recorder.input(key, state)
+    updated = _watch_cache(observation.doors, recorder, now.cache)
+    attributes = set(vars(now.cache))
+
+    def call() -> Tensor:
+        outputs.append(forward(model, given))
+        logits: Tensor = outputs[0].logits[:, -1]
+        return logits
+
+    observation.run(call)
+    after = kv_cache.states_of(now.cache)
+    is_kept = after.keys() == states.keys() and all(
+        map(operator.is_, after.values(), states.values())
+    )
+    is_whole = sorted(updated) == list(kv_cache.kv_layers(now.cache))
+    if not (is_kept and is_whole and attributes == set(vars(now.cache))):
+        recorder.refuse(_TAKES_TOKENS)
+    if past.attended != {("cache", index) for index in updated}:
+        recorder.refuse("keeps keys and values that its attention does not use")
+    if any(_reads_tokens(check) for check in recorder.checks):
+        recorder.checks.clear()
+        recorder.refuse("reads a tensor's value in Python")
+    return outputs[0], observation.conclude(now.key)
+
+
+def _reads_tokens(check: Any) -> bool:
+    """The host knows the positions ahead of time, and nothing else."""
+    views = [check.view, *(view for node in check.nodes for view in node.reads)]
+    return any(v.buffer.kind is Kind.INPUT and v.buffer.held != POSITIONS for v in views)
+
+
+def _watch_cache(doors: Doors, recorder: Recorder, cache: Any) -> list[int]:
+    """The result gains the index of each layer that is updated."""
+    updated: list[int] = []
+
+    def update(
+        index: int, _: Any, plain: Any, k: Tensor, v: Tensor, *more: Any, **named: Any
+    ) -> Any:
+        layer = cache.layers[index]
+        with recorder.paused():
+            keys, values = plain(k, v, *more, **named)
+            is_usual = k.ndim == 4 and k.shape[:3] == v.shape[:3] == (*keys.shape[:2], 1)
+        if not is_usual or index in updated or len({x.dtype for x in (k, v, keys, values)}) > 1:
+            recorder.refuse(_TAKES_TOKENS)
+            return keys, values
+        updated.append(index)
+        entry = Entry(("cache", index), k.clone(), v.clone(), kv_cache.window_of(layer))
+        form = Affine(1, 0) if type(layer).__name__ == "DynamicLayer" else None
+        recorder.past.label_cache(keys, values, form, entry)
+        return keys, values
+
+    def length(_: Any, plain: Any) -> Any:
+        with recorder.paused():
+            value = int(plain())
+        return recorder.length(value, Affine(1, value - recorder.free.value))
+
+    def mask_sizes(_: Any, plain: Any, *arguments: Any) -> Any:
+        with recorder.paused():
+            return tuple(recorder.length(int(n), None) for n in plain(*plain_sizes(arguments)))
+
+    for index, layer in enumerate(cache.layers):
+        own, counts = vars(layer), vars(layer).get("keys") is not None
+        if kv_cache.COUNTER in own:
+            recorder.ignored.add(recorder.new(own[kv_cache.COUNTER], Kind.CONSTANT).buffer)
+        if counts or kv_cache.COUNTER in own:
+            doors.open(own, "get_seq_length", layer.get_seq_length, length)
+        if counts:
+            doors.open(own, "update", layer.update, functools.partial(update, index))
+            doors.open(own, "get_mask_sizes", layer.get_mask_sizes, mask_sizes)
+    return updated
 
 
 class Step:
-    """Whoever builds one sets `body` and `cache_shapes`."""
+    """A record on fixed buffers: one token for each sequence in, and the next one's logits out."""
 
-    body: Callable[[], Tensor]
-
-    def __init__(self, program: Program, batch: int, layers: int) -> None:
-        self.program, self.device, self.dtype = program, program.device, program.dtype
-        self.cache_shapes: list[tuple[int, int]] = []  # each layer's KV heads, and their size
-        self.before: Callable[[], object] | None = None  # work that a graph cannot hold
-        self.is_captured = False
-        self.tokens = program.buffer("tokens", batch, 1, dtype=torch.int64)
+    def __init__(self, record: Record, now: Situation) -> None:
+        last, device = now.last_positions(), now.device
+        layers = list(kv_cache.kv_layers(now.cache))
+        self.states = {
+            name: torch.empty_like(x) for name, x in kv_cache.states_of(now.cache).items()
+        }
+        self.inputs = {
+            name: torch.empty(x.shape, dtype=x.dtype, device=device) for name, x in last.items()
+        }
         # All that a step counts up is in one tensor, so that one kernel advances it.
-        table = layers * len(KV_CACHE_FIELDS)
-        self._state = program.buffer("state", table + 1 + batch, dtype=torch.int64)
-        self.caches = self._state[:table].view(layers, -1)  # an fb_kv_cache for each
-        self.length, self.positions = self._state[table], self._state[table + 1 :, None]
-        self._increments = torch.ones_like(self._state)
-        self._increments[:table] = torch.arange(table) % len(KV_CACHE_FIELDS) == _LENGTH
+        table, positions = len(layers) * len(KV_CACHE_FIELDS), last.get(POSITIONS)
+        size = table + 1 + (0 if positions is None else positions.numel())
+        increments = [int(i >= table or i % len(KV_CACHE_FIELDS) == _LENGTH) for i in range(size)]
+        counters = torch.zeros(size, dtype=torch.int64, device=device)
+        self._table = counters[:table].view(len(layers), len(KV_CACHE_FIELDS))
+        self.inputs[SIZE] = counters[table]
+        if positions is not None:
+            self.inputs[POSITIONS] = counters[table + 1 :].view(positions.shape)
+        caches = {("cache", index): row for index, row in zip(layers, self._table, strict=True)}
+        self.replay = Replay(record.schedule, device, self.inputs | self.states | caches)
+        self.replay.last = functools.partial(counters.add_, counters.new_tensor(increments))
+        written = (view.buffer for launch in record.schedule.launches for view in launch.writes)
+        self.changes_model = any(buffer.kind is Kind.WEIGHT for buffer in written)
+        self.has_run = self.tried_capture = False
 
-    def point_at(self, caches: Sequence[Sequence[int]], length: int) -> None:
-        if len(caches) != len(self.caches):
-            raise ValueError(f"the cache has {len(caches)} layers, not {len(self.caches)}")
-        fields = [field for cache in caches for field in cache]
-        self._state[: len(fields) + 1].copy_(torch.tensor([*fields, length]))
+    def start(self, now: Situation) -> None:
+        for name, last in now.last_positions().items():
+            self.inputs[name].copy_(last)
+        self.inputs[SIZE].fill_(now.size)
+
+    def point_at(self, caches: Sequence[Sequence[int]]) -> None:
+        self._table.copy_(torch.tensor(caches, device="cpu").view(self._table.shape))
 
     def run(self, tokens: Tensor) -> Tensor:
         """Logits of shape (batch, vocabulary), which the next run overwrites."""
-        self.tokens.copy_(tokens)
-        if self.before:
-            self.before()
-        return self.body() if self.is_captured else self.advance()
-
-    def advance(self) -> Tensor:
-        with torch.autocast(self.device.type, enabled=False):
-            logits = self.body()
-        self._state += self._increments
-        return logits
-
-    def capture(self) -> None:
-        """Makes it a CUDA graph, and lets go of the modules that `body` calls.
-
-        Not by torch.cuda.graph, which first collects garbage and empties PyTorch's cache.
-        """
-        # The trial run needs somewhere to put its keys and values.
-        size = len(self.tokens) * max(heads * size for heads, size in self.cache_shapes)
-        keys, values = torch.empty(2, size, dtype=self.dtype, device=self.device)
-        self.point_at([(keys.data_ptr(), values.data_ptr(), 1, 0, 0, 0)] * len(self.caches), 0)
-        self.positions.zero_()
-        graph, stream = torch.cuda.CUDAGraph(), _side_stream(self.device)
-        stream.wait_stream(torch.cuda.current_stream(self.device))
-        try:
-            with torch.cuda.stream(stream):
-                self.advance()  # cuBLAS sets itself up for a stream at its first use
-                graph.capture_begin(capture_error_mode="thread_local")
-                try:
-                    logits = self.advance()
-                finally:
-                    graph.capture_end()
-        finally:
-            torch.cuda.current_stream(self.device).wait_stream(stream)
-
-        def replay() -> Tensor:
-            graph.replay()
-            return logits
-
-        self.body, self.is_captured = replay, True
+        torch.add(tokens, 0, out=self.inputs["input_ids"])  # a kernel starts sooner than a copy
+        self.replay.run()
+        self.has_run = True
+        return self.replay.outputs[0]
 
 
-@functools.cache
-def _side_stream(device: torch.device) -> torch.cuda.Stream:
-    """One for all steps, since cuBLAS keeps 32 MB for each stream that it has seen."""
-    return torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
+def position_checks(record: Record, now: Situation) -> tuple[Callable[[], bool], Tensor | None]:
+    """Whether what Python read of the positions still holds, and those positions on the host."""
+    if not record.checks.inputs:
+        return (lambda: True), None
+    positions = now.last_positions()[POSITIONS].to(
+        "cpu", copy=True, memory_format=torch.contiguous_format
+    )
+    return record.checks.bound(positions.device, {POSITIONS: positions}), positions

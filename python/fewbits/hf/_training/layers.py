@@ -21,6 +21,7 @@ from fewbits._arrays.torch_runner import is_observed
 from fewbits._loader import backend_for
 from fewbits.hf._families import FAMILIES, is_silu
 from fewbits.hf._inspection import (
+    LastCall,
     Unserved,
     has_global_hooks,
     is_skippable,
@@ -40,7 +41,7 @@ _CACHE_NAMES = ("cache", "past_key_values")
 class _Record:
     def __init__(self) -> None:
         self.faults: dict[tuple[torch.device, torch.dtype], str | None] = {}  # of its checks
-        self.last_call = ""
+        self.last_call = LastCall(0, "")
 
 
 _wrapped: set[type] = set()
@@ -59,17 +60,21 @@ def install(model: Any) -> None:
             kind.__init_subclass__()
 
 
-def describe(model: Any) -> list[str]:
+def predict(model: Any) -> tuple[bool, str]:
+    if any(_MARK in vars(layer) for layer in _layers_of(model)):
+        return True, f"Training will run {_FUSED} where it can."
+    return False, f"Training takes transformers' own path: there are no {_FUSED} for its family."
+
+
+def last_step(model: Any) -> LastCall | None:
     layers = [layer for layer in _layers_of(model) if _MARK in vars(layer)]
-    if not layers:
-        return [f"Training takes transformers' own path: there are no {_FUSED} for its family."]
-    paths = [_records[layer].last_call for layer in layers if layer in _records]
-    if not paths:
-        return [f"Training will run {_FUSED} where it can."]
-    return [
-        f"In the last training step, {paths.count(path)} of {len(layers)} layers ran {path}."
-        for path in dict.fromkeys(paths)
+    calls = [_records[layer].last_call for layer in layers if layer in _records]
+    paths = [call.text for call in calls]
+    shares = [
+        f"{paths.count(path)} of {len(layers)} layers ran {path}" for path in dict.fromkeys(paths)
     ]
+    text = f"In the last training step, {'; '.join(shares)}."
+    return LastCall(max(calls).order, text) if calls else None
 
 
 def _layers_of(model: Any) -> list[Any]:
@@ -88,9 +93,9 @@ def _forward(own: Callable[..., Any], layer: Any, *arguments: Any, **named: Any)
             if fault := record.faults[x.device, dtype]:
                 raise Unserved(fault)
         except Unserved as reason:
-            record.last_call = f"transformers' own path: {reason}"
+            record.last_call = LastCall.now(f"transformers' own path: {reason}")
         else:
-            record.last_call = _FUSED
+            record.last_call = LastCall.now(_FUSED)
             return _run(layer, *halves, x, **named)
     return own(layer, *arguments, **named)
 

@@ -1,0 +1,22 @@
+"""Records what a forward does to tensors, and runs that record fast. It knows no model.
+
+recorder    observes one real call, and lists its tensor operations
+lengths     the one size that a record leaves free, and the range over which it holds
+shapes      shows Python that size as a Length, and sees what it does with it
+operators   what is known of each of PyTorch's operators
+past        follows a KV cache through attention, however that was spelt
+latent      likewise through latent attention, so that the cache is never expanded
+operations  calls that are recorded whole: recurrent layers, and sorting rows by expert
+tracer      which Python ran, and whether any of it has effects
+snapshot    all that the call could read from Python, to tell when a record is stale
+graph       the record: buffers, views of them, and nodes
+pointwise   elementwise operations and reductions, in a form that views can be pushed through
+lowering    turns each of PyTorch's operators into those
+patterns    runs of those that have a kernel: norms, RoPE, gates of a recurrence, LoRA
+routing     likewise, the router of a mixture of experts
+calls       gives each other node its launch, or leaves it to PyTorch
+fuse        what remains between two calls, as programs for the interpreter
+schedule    puts launches in order, joins siblings, and shares memory out
+launches    the kinds of launch
+replay      binds a schedule to memory and runs it, on a GPU as a CUDA graph
+"""

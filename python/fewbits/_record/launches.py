@@ -1,0 +1,272 @@
+"""The kinds of launch. Each says what it reads and writes, and binds itself to memory."""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fewbits._arrays.torch_adapter import CODES
+from fewbits._calls import layers
+from fewbits._calls.products import Plan, Request, Sibling, UnsupportedError
+from fewbits._calls.weights import Weight, dequantize
+from fewbits._dtypes import named as dtype_named
+from fewbits._formats.layout import Layout
+from fewbits._record.graph import Node, View, leaves, mapped
+from fewbits._record.lengths import Affine
+
+if TYPE_CHECKING:
+    from fewbits._record.replay import Binding
+
+Call = Callable[[int], int | None]  # takes a stream, and may return a status
+
+_WITH_OUT = ("mm", "addmm", "bmm")
+_MOST_DIRECT_ROWS = 64  # with more, decoding the weight for PyTorch's matmul may be faster
+
+
+class Launch:
+    name: str
+    reads: list[View]
+    writes: list[View]
+
+    def absorb(self, other: Launch) -> bool:
+        """Takes in a later launch that does not depend on this one, if one launch can do both."""
+        return False
+
+    def bind(self, binding: Binding) -> list[Call]:
+        raise NotImplementedError
+
+
+class Given(NamedTuple):
+    """An argument that is not a tensor and differs from one replay to the next."""
+
+    name: str
+
+
+class Torch(Launch):
+    """An operator of PyTorch, or a Python function."""
+
+    def __init__(self, node: Node) -> None:
+        self.node, self.name, self.reads, self.writes = node, node.name, node.reads, node.writes
+
+    def bind(self, binding: Binding) -> list[Call]:
+        node, objects = self.node, binding.objects
+
+        def bound(leaf: View | Affine) -> Any:
+            return binding.tensor(leaf) if isinstance(leaf, View) else leaf.at(binding.size)
+
+        arguments, named, results = mapped(
+            bound, (View, Affine), (node.arguments, node.named, node.results)
+        )
+        function = node.function
+        if self.name in _WITH_OUT and not node.named:
+            function, named, results = getattr(torch, self.name), {"out": results[0]}, []
+        late = [i for i, each in enumerate(arguments) if isinstance(each, (Given, weakref.ref))]
+
+        def call(stream: int) -> None:
+            given = list(arguments)
+            for i in late:
+                given[i] = objects[given[i].name] if type(given[i]) is Given else given[i]()
+            found = function(*given, **named)
+            for result, value in zip(results, leaves(Tensor, found), strict=False):
+                result.copy_(value)
+
+        return [call]
+
+
+class Instruction(NamedTuple):
+    operation: str
+    place: str = "zero"
+    view: View | None = None
+    constant: float = 0.0
+    function: str = "identity"
+    rounding: torch.dtype = torch.float32
+    slot: int = 0
+    table_stride: int = 0
+
+
+class Program(NamedTuple):
+    shape: tuple[int, ...]
+    code: list[Instruction]
+
+
+class Programs(Launch):
+    name = "interpret"
+
+    def __init__(self, program: Program) -> None:
+        self.programs = [program]
+        arrays = [each for each in program.code if each.view]
+        self.reads = [each.view for each in arrays if each.operation != "store"]  # type: ignore[misc]
+        self.writes = [each.view for each in arrays if each.operation == "store"]  # type: ignore[misc]
+
+    @staticmethod
+    def packed(programs: Sequence[Program]) -> list[Launch]:
+        """For programs that write different parts of one buffer."""
+        launches: list[Launch] = []
+        for launch in map(Programs, programs):
+            if not (launches and launches[-1].absorb(launch)):
+                launches.append(launch)
+        return launches
+
+    def absorb(self, other: Launch) -> bool:
+        if type(other) is not Programs:
+            return False
+        programs = self.programs + other.programs
+        length = sum(len(program.code) for program in programs)
+        needs = {view.buffer for view in other.reads} & {view.buffer for view in self.writes}
+        if len(programs) > layers.MOST_PROGRAMS or length > layers.MOST_INSTRUCTIONS or needs:
+            return False
+        self.programs, self.reads, self.writes = (
+            programs,
+            self.reads + other.reads,
+            self.writes + other.writes,
+        )
+        return True
+
+    def bind(self, binding: Binding) -> list[Call]:
+        shapes = [
+            ((1,) * (layers.AXES - len(p.shape)) + binding.scaled(p.shape), len(p.code))
+            for p in self.programs
+        ]
+        code = [
+            (
+                layers.OPCODES.index(each.operation),
+                layers.PLACES.index(each.place),
+                layers.FUNCTIONS.index(each.function),
+                CODES[each.rounding],
+                each.constant,
+                each.slot,
+                each.table_stride,
+                binding.strided(each.view),
+            )
+            for program in self.programs
+            for each in program.code
+        ]
+        return [layers.bind(binding.backend, "interpret", (len(shapes), shapes, code))]
+
+
+class Siblings(Launch):
+    """Products that may share a launch, if their `key` is the same."""
+
+    def __init__(self, node: Node, key: Any) -> None:
+        self.nodes, self.key, self.name = [node], key, node.name
+        self.reads, self.writes = node.reads, node.writes
+
+    def absorb(self, other: Launch) -> bool:
+        if not isinstance(other, type(self)) or self.key is None or other.key != self.key:
+            return False
+        if len(self.nodes) > layers.MOST_SIBLINGS:
+            return False
+        self.nodes += other.nodes
+        self.reads, self.writes = self.reads + other.reads, self.writes + other.writes
+        return True
+
+
+class Dense(Siblings):
+    """Small products with weights of floats."""
+
+    def __init__(self, node: Node) -> None:
+        views = node.named["x"], node.named["weight"], node.results[0]
+        super().__init__(node, (*(CODES[view.dtype] for view in views), views[0].shape[0]))
+
+    def bind(self, binding: Binding) -> list[Call]:
+        products = []
+        for node in self.nodes:
+            x, weight, addend = (node.named[name] for name in ("x", "weight", "addend"))
+            addresses = map(binding.address, (x, weight, node.results[0], addend))
+            stride = addend.strides[0] if addend else 0
+            products.append((*weight.shape, node.named["scale"], *addresses, stride))
+        return [
+            layers.bind(binding.backend, "multiply_dense", (*self.key, len(products), products))
+        ]
+
+
+class Products(Siblings):
+    """Quantized products: nodes of fewbits::matmul_kernel."""
+
+    def __init__(self, node: Node) -> None:
+        x, _, layout, bias, offsets, *options = node.arguments
+        spec, is_linear = Layout.from_text(layout).spec, offsets is None and not options[1]
+        key = x.buffer, x.offset, x.numel, spec, bias and bias.dtype, options
+        super().__init__(node, key if is_linear else None)
+
+    def bind(self, binding: Binding) -> list[Call]:
+        nodes, plans = self.nodes, [_plan(binding, node) for node in self.nodes]
+        if len(nodes) > 1:
+            siblings = [
+                Sibling(plan.weight, binding.address(n.arguments[3]), binding.address(n.results[0]))
+                for plan, n in zip(plans[1:], nodes[1:], strict=True)
+            ]
+            try:
+                joint = _plan(binding, nodes[0], siblings)
+                if joint.microseconds < sum(plan.microseconds for plan in plans):
+                    plans = [joint]
+            except UnsupportedError:
+                pass
+        calls: list[Call] = []
+        for plan, node in zip(plans, nodes, strict=False):
+            x, _, _, bias, offsets = node.arguments[:5]
+            if plan.use_dense:
+                calls += Torch(node).bind(binding)
+                continue
+            addresses = (
+                *map(binding.address, (x, bias, offsets, node.results[0])),
+                binding.workspace(plan.workspace_bytes),
+            )
+            calls.append(functools.partial(plan.by_address(), plan.struct, *addresses))
+            binding.plans.append(plan)
+        return calls
+
+
+def _plan(binding: Binding, node: Node, siblings: Sequence[Sibling] = ()) -> Plan:
+    x, parts, text, bias, offsets, threshold, backward, exact = node.arguments
+    layout, (rows,) = Layout.from_text(text), binding.scaled((x.numel // x.shape[-1],))
+    request = Request(
+        backward=backward,
+        m=rows,
+        groups=layout.shape[0] if offsets else 0,
+        dtype=_dtype_of(x.dtype),
+        bias_dtype=_dtype_of((bias or x).dtype),
+        exact=exact,
+        threshold=threshold,
+        has_dense=rows > _MOST_DIRECT_ROWS and not siblings and binding.device.type != "cpu",
+        kernel=None,
+    )
+    return Plan(_weight(binding, parts, text), request, siblings)
+
+
+def _weight(binding: Binding, parts: Sequence[View], text: str) -> Weight:
+    layout = Layout.from_text(text)
+    addresses = dict(zip(layout.parts(), map(binding.address, parts), strict=True))
+    return Weight(binding.backend, layout, addresses, None)
+
+
+@functools.cache
+def _dtype_of(dtype: torch.dtype) -> Any:
+    return dtype_named(str(dtype).removeprefix("torch."))
+
+
+class Decoding(Launch):
+    """A node of fewbits::decode, which would otherwise be decoded and then copied."""
+
+    def __init__(self, node: Node) -> None:
+        self.node, self.name, self.reads, self.writes = node, node.name, node.reads, node.writes
+
+    def bind(self, binding: Binding) -> list[Call]:
+        weight, (out,) = _weight(binding, *self.node.arguments[:2]), self.writes
+        return [functools.partial(dequantize, weight, binding.address(out), _dtype_of(out.dtype))]
+
+
+class Native(Launch):
+    """One of the other calls of `_calls.layers`. `fields(binding, node)` fills its struct."""
+
+    def __init__(self, node: Node, fields: Callable[[Binding, Node], dict[str, Any]]) -> None:
+        self.node, self.name, self.reads, self.writes = node, node.name, node.reads, node.writes
+        self._fields = fields
+
+    def bind(self, binding: Binding) -> list[Call]:
+        return [layers.bind(binding.backend, self.name, self._fields(binding, self.node))]

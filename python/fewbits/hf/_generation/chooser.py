@@ -1,0 +1,148 @@
+"""Picks tokens and decides when to stop, as transformers' loop does."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor
+
+from fewbits._arrays.torch_adapter import CODES
+from fewbits._calls import layers
+from fewbits._record.replay import backend_of, stream_of
+
+
+class Call:
+    """The arguments of transformers' `_sample`."""
+
+    def __init__(
+        self,
+        input_ids: Tensor,
+        logits_processor: Any,
+        stopping_criteria: Any,
+        generation_config: Any,
+        synced_gpus: bool = False,
+        streamer: Any = None,
+        **model_kwargs: Any,
+    ) -> None:
+        self.input_ids, self.generation_config = input_ids, generation_config
+        self.logits_processor, self.stopping_criteria = logits_processor, stopping_criteria
+        self.synced_gpus, self.streamer, self.model_kwargs = synced_gpus, streamer, model_kwargs
+
+
+class Chooser:
+    """Picks tokens with the same operations as transformers, so that a seed gives the same ones."""
+
+    def __init__(self, call: Call) -> None:
+        self._call, self.ids, config = call, call.input_ids, call.generation_config
+        keeps = config.return_dict_in_generate
+        self.scores: tuple[Tensor, ...] | None = () if keeps and config.output_scores else None
+        self.logits: tuple[Tensor, ...] | None = () if keeps and config.output_logits else None
+        # While the text is shorter than a length, these tokens are banned.
+        self._bans = [
+            (length, each.eos_token_id.to(self.ids.device, torch.int64).flatten())
+            for each in call.logits_processor
+            if (length := _least_length(each)) is not None
+        ]
+        self._banned: dict[tuple[bool, ...], Tensor] = {}
+        self._takes_one_launch = (
+            not (config.do_sample or self.scores is not None or self.logits is not None)
+            and len(self._bans) == len(call.logits_processor)
+            and sum(len(tokens) for _, tokens in self._bans) <= layers.MOST_BANNED
+        )
+        # The two usual criteria are judged on the host, which saves a dozen launches a token.
+        self._ends: set[int] = set()
+        self._limits: list[int] = []
+        self._others = transformers.StoppingCriteriaList()
+        for criterion in call.stopping_criteria:
+            if type(criterion) is transformers.EosTokenCriteria:
+                self._ends.update(criterion.eos_token_id.flatten().tolist())
+            elif type(criterion) is transformers.MaxLengthCriteria and not _may_warn(criterion):
+                self._limits.append(criterion.max_length)
+            else:
+                self._others.append(criterion)
+        self._pads = any(hasattr(each, "eos_token_id") for each in call.stopping_criteria)
+        self._finished = [False] * len(self.ids)
+        self._padded: Tensor | None = None  # the same on the device, once any is
+        on_gpu = self.ids.is_cuda
+        self._report = torch.zeros(
+            2, len(self.ids), dtype=torch.int64, device="cpu", pin_memory=on_gpu
+        )
+        self._reported = torch.cuda.Event() if on_gpu else None  # type: ignore[no-untyped-call]
+
+    def choose(self, logits: Tensor) -> None:
+        """Queues the choice of the next tokens, and their report to the host."""
+        ids = self.ids
+        is_plain = logits.dtype in CODES and logits.stride(1) == 1 and logits.device == ids.device
+        is_picked = self._takes_one_launch and is_plain
+        tokens = self._pick(logits) if is_picked else self._process(logits)
+        if self._padded is not None:
+            tokens = torch.where(self._padded, self._pad, tokens)
+        if self._padded is not None or not is_picked:
+            self._report[0].copy_(tokens[:, 0], non_blocking=ids.is_cuda)
+        self.ids = torch.cat([ids, tokens], 1)
+        if self._others:
+            self._report[1].copy_(
+                self._others(self.ids, self.scores).long(), non_blocking=ids.is_cuda
+            )
+        if self._reported:
+            self._reported.record(torch.cuda.current_stream(ids.device))
+
+    def _pick(self, logits: Tensor) -> Tensor:
+        """Greedy search, with the report."""
+        holds = tuple(self.ids.shape[1] < length for length, _ in self._bans)
+        tokens = logits.new_empty(len(logits), 1, dtype=torch.int64)
+        if holds not in self._banned:
+            lists = [each for (_, each), is_held in zip(self._bans, holds, strict=True) if is_held]
+            self._banned[holds] = torch.cat([tokens[:0, 0], *lists])
+        banned, backend = self._banned[holds], backend_of(logits.device)
+        sizes = *logits.shape, len(banned), max(logits.stride(0), logits.shape[1])
+        addresses = (each.data_ptr() for each in (logits, banned, tokens, self._report))
+        call = layers.bind(backend, "pick", (CODES[logits.dtype], *sizes, *addresses))
+        backend.check(call(stream_of(backend)))
+        return tokens
+
+    def _process(self, logits: Tensor) -> Tensor:
+        call = self._call
+        logits = logits.to(self.ids.device, torch.float32, copy=True)
+        scores = call.logits_processor(self.ids, logits)
+        if self.scores is not None:
+            self.scores += (scores,)
+        if self.logits is not None:
+            self.logits += (logits,)
+        if call.generation_config.do_sample:
+            return torch.multinomial(scores.softmax(-1), 1)
+        tokens: Tensor = scores.argmax(-1, keepdim=True)
+        return tokens
+
+    def is_finished(self) -> bool:
+        """Waits for the last choice, though not for the step that was queued after it."""
+        if self._reported:
+            self._reported.synchronize()
+        if self._call.streamer is not None:
+            self._call.streamer.put(self._report[0].clone())
+        rows = zip(self._finished, *self._report.tolist(), strict=True)
+        finished = [was or bool(stopped) or token in self._ends for was, token, stopped in rows]
+        if all(finished) or any(self.ids.shape[1] >= limit for limit in self._limits):
+            return True
+        if self._pads and finished != self._finished:
+            padded = torch.tensor(finished, device="cpu", pin_memory=self.ids.is_cuda)[:, None]
+            self._padded = padded.to(self.ids.device, non_blocking=self.ids.is_cuda)
+            self._pad = self._call.generation_config._pad_token_tensor.to(self.ids.device)
+        self._finished = finished
+        return False
+
+
+def _least_length(processor: Any) -> int | None:
+    """Of the two that only hold the end back."""
+    if type(processor) is transformers.MinLengthLogitsProcessor:
+        return processor.min_length
+    if type(processor) is transformers.MinNewTokensLengthLogitsProcessor:
+        return processor.prompt_length_to_skip + processor.min_new_tokens
+    return None
+
+
+def _may_warn(criterion: Any) -> bool:
+    """It tells the user when the text outgrows what the model was trained on."""
+    return bool(criterion.max_length > (criterion.max_position_embeddings or criterion.max_length))

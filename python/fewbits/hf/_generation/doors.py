@@ -1,0 +1,364 @@
+"""Where fewbits' own calls enter a forward while it is recorded.
+
+Each door stands in for a function that transformers registers, or marks as one that a kernel may
+replace. It calls that function, so the result is the model's own, and records one call for it.
+Other threads pass straight through, and no door outlasts the recording.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import inspect
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import masking_utils
+from transformers.integrations.flash_attention import flash_attention_forward
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+
+from fewbits._record import operations
+from fewbits._record.graph import Unsupported, leaves, mapped
+from fewbits._record.lengths import Length
+from fewbits._record.past import MASK
+from fewbits._record.recorder import Recorder
+from fewbits.torch import _mixing
+
+_ABSENT = object()
+_MOST_WITHOUT_CUDNN = 4096
+_MASK_AXES = ("batch", "head", "query", "position")
+_WARNING = "warn_if_padding_and_no_attention_mask"  # it reads the tokens, and only logs
+_SHORT_NAMES = {"hidden_states": "x", "query": "q", "key": "k", "value": "v"}
+_PAD_BLOCKS = masking_utils.maybe_pad_block_sequence_ids
+_IN_NO_BLOCK = "_fewbits_in_no_block"
+_KERNEL_FUNCTIONS = ("_kernel_funcs", "_hidden_kernels")
+
+
+class Doors(contextlib.ExitStack):
+    def __init__(self, recorder: Recorder) -> None:
+        super().__init__()
+        self._recorder = recorder
+
+    def swap(self, table: Any, name: Any, value: Any = _ABSENT) -> None:
+        before = table.get(name, _ABSENT)
+        self.callback(_put, table, name, before)
+        _put(table, name, value)
+
+    def open(self, table: Any, name: Any, plain: Any, door: Callable[..., Any]) -> None:
+        """`door(recorder, plain, *arguments)` serves the thread that is recording."""
+        recorder = self._recorder
+
+        def entry(*arguments: Any, **named: Any) -> Any:
+            if recorder.is_recording:
+                return door(recorder, plain, *arguments, **named)
+            arguments, named = plain_sizes((arguments, named))
+            return plain(*arguments, **named)
+
+        self.swap(table, name, entry)
+
+    def open_all(self, model: nn.Module) -> None:
+        modules = list(model.modules())
+        for module in modules:
+            functions = (
+                f for name in _KERNEL_FUNCTIONS for f in vars(module).get(name, {}).values()
+            )
+            for each in filter(_has_hub_kernel, (module, *functions)):
+                self.swap(vars(each), "forward")
+        for source in {kind.__module__ for module in modules for kind in type(module).__mro__}:
+            names = vars(sys.modules[source]) if source.startswith("transformers.models.") else {}
+            for name, value in list(names.items()):
+                if door := _MARKED.get(_mark_of(value)):
+                    self.open(names, name, value, door)
+                elif value is _PAD_BLOCKS:
+                    self.open(names, name, value, _pad_blocks)
+        self.open(vars(masking_utils), _PAD_BLOCKS.__name__, _PAD_BLOCKS, _pad_blocks)
+        self.open(vars(_mixing), "dispatch", _mixing.dispatch, operations.dispatch)
+        self.open(vars(_mixing), "combine", _mixing.combine, operations.combine)
+        for module in modules:
+            if hasattr(module, _WARNING):
+                self.open(vars(module), _WARNING, getattr(module, _WARNING), _unrecorded)
+        interface = ALL_ATTENTION_FUNCTIONS
+        self.open(vars(interface), "get_interface", interface.get_interface, _attention)
+        masks = masking_utils.ALL_MASK_ATTENTION_FUNCTIONS
+        for name in () if self._recorder.free.is_prime else list(masks):
+            if _stock_name(masks[name]):
+                self.open(masks._local_mapping, name, masks[name], _mask)
+
+
+def _put(table: Any, name: Any, value: Any) -> None:
+    if value is _ABSENT:
+        table.pop(name, None)
+    else:
+        table[name] = value
+
+
+def plain_sizes(tree: Any) -> Any:
+    return mapped(lambda length: length.value, Length, tree)
+
+
+def _unrecorded(recorder: Recorder, plain: Any, *arguments: Any, **named: Any) -> Any:
+    with recorder.paused():
+        return plain(*arguments, **named)
+
+
+def _has_hub_kernel(module: nn.Module) -> bool:
+    """Such a kernel writes memory unseen, so the class's own forward is recorded in its place."""
+    own = vars(module)
+    if "forward" not in own or "_kernel_repo" not in own:
+        return False
+    loaded = getattr(sys.modules.get("kernels._internals.layer.layer"), "_CACHED_LAYER", {})
+    layer = loaded.get(own["_kernel_repo"])
+    return layer is not None and getattr(own["forward"], "__func__", None) is layer.forward
+
+
+def _mark_of(value: Any) -> str | None:
+    """The name under which a kernel may replace a function."""
+    if isinstance(value, nn.Module):
+        return getattr(value, "kernel_layer_name", None)
+    if inspect.isfunction(value) and value.__globals__["__name__"].endswith(".hub_kernels"):
+        return _cells(value).get("func_name")
+    return None
+
+
+def _cells(function: Any) -> dict[str, Any]:
+    pairs = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
+    return {name: cell.cell_contents for name, cell in pairs}
+
+
+def _stock_name(function: Any) -> str | None:
+    is_stock = getattr(function, "__globals__", None) is vars(masking_utils)
+    return function.__qualname__.partition(".")[0] if is_stock else None
+
+
+def _pad_blocks(recorder: Recorder, plain: Any, blocks: Tensor, *arguments: Any) -> Any:
+    """An image's tokens see each other. A new token gets the padding, which is in no block."""
+    if recorder.free.is_prime or recorder.past.of(blocks) or blocks.shape[-1] != 1:
+        return plain(blocks, *arguments)
+    with recorder.paused():
+        padded = plain(blocks, *plain_sizes(arguments))
+    if padded is not blocks:
+        recorder.past.hide(padded)
+        setattr(padded, _IN_NO_BLOCK, True)
+    return padded
+
+
+def _adds_nothing(mask_function: Any) -> bool:
+    is_blockwise = _stock_name(mask_function) == "blockwise_overlay"
+    return is_blockwise and hasattr(_cells(mask_function)["block_sequence_ids"], _IN_NO_BLOCK)
+
+
+def _window_of(mask_function: Any) -> int:
+    """Of a mask that hides nothing else from a new token; 0 for none."""
+    name = _stock_name(mask_function)
+    if name == "causal_mask_function":
+        return 0
+    if name == "sliding_window_overlay":
+        return int(_cells(mask_function)["sliding_window"])
+    if name == "and_masks":
+        return min(
+            filter(None, map(_window_of, _cells(mask_function)["mask_functions"])), default=0
+        )
+    if name == "or_masks":
+        first, *others = _cells(mask_function)["mask_functions"]
+        if all(map(_adds_nothing, others)):
+            return _window_of(first)
+    raise Unsupported("has an attention mask that is neither causal nor a sliding window")
+
+
+def _mask(recorder: Recorder, plain: Any, **named: Any) -> Any:
+    """Always makes one, so that it can be seen which layer gets which."""
+    with recorder.paused():
+        mask = plain(**plain_sizes(named) | {"allow_is_causal_skip": False})
+    padding, past = named.get("attention_mask"), recorder.past
+    function = named.get("mask_function", masking_utils.causal_mask_function)
+    if mask is None and padding is None and _stock_name(function) == "bidirectional_mask_function":
+        return None  # it hides nothing, at any length
+    try:
+        window = _window_of(function)
+        if padding is None and past.is_padded:
+            raise Unsupported("attends without the mask")
+        if padding is not None and getattr(past.of(padding), "name", None) != MASK:
+            raise Unsupported("changes the attention mask")
+        if named.get("q_length", 1) != 1:
+            raise Unsupported("attends with several tokens in a step")
+    except Unsupported as reason:
+        recorder.refuse(str(reason))
+    else:
+        if isinstance(mask, Tensor) and mask.ndim == len(_MASK_AXES):
+            past.label(mask, "mask", _MASK_AXES, None, window)
+    return mask
+
+
+def _attention(recorder: Recorder, plain: Any, *arguments: Any) -> Any:
+    function = plain(*arguments)
+    if recorder.free.is_prime:
+        return functools.partial(_attend_to_prompt, recorder, function)
+    is_flash = function is flash_attention_forward
+    return functools.partial(_attend_by_flash, recorder) if is_flash else function
+
+
+def _attend_to_prompt(recorder: Recorder, function: Any, *arguments: Any, **named: Any) -> Any:
+    """It is called again in each replay, since its kernels are chosen by the length."""
+
+    def attend(*arguments: Any, **named: Any) -> Any:
+        with _without_cudnn(arguments[1].shape[2]):
+            return function(*arguments, **named)[0]
+
+    given, options = plain_sizes((arguments, named))
+    with recorder.paused():
+        out = attend(*given, **options).clone(memory_format=torch.contiguous_format)
+    kinds = (Tensor, nn.Module, Length, bool, int, float, str, type(None))
+    if not all(isinstance(each, kinds) for each in (*arguments, *named.values())):
+        recorder.refuse("passes an object to its attention")
+    recorder.add(attend, arguments, named, [out])
+    return out, None
+
+
+@contextlib.contextmanager
+def _without_cudnn(tokens: int) -> Iterator[None]:
+    """cuDNN's attention takes 60 ms to set up for each new length, which only long ones repay."""
+    flags: Any = torch.backends.cuda
+    is_off = (
+        tokens <= _MOST_WITHOUT_CUDNN and flags.cudnn_sdp_enabled() and flags.flash_sdp_enabled()
+    )
+    if is_off:
+        flags.enable_cudnn_sdp(False)
+    try:
+        yield
+    finally:
+        if is_off:
+            flags.enable_cudnn_sdp(True)
+
+
+def _attend_by_flash(
+    recorder: Recorder, module: Any, q: Tensor, k: Tensor, v: Tensor, *more: Any, **named: Any
+) -> Any:
+    with recorder.paused():
+        out = flash_attention_forward(module, q, k, v, *more, **named)[0].contiguous()
+    tensors = {name for name, value in named.items() if any(True for _ in leaves(Tensor, value))}
+    if (
+        len(more) > 1
+        or named.get("dropout")
+        or tensors - {"position_ids", "s_aux", "attention_mask"}
+    ):
+        recorder.refuse("attends with dropout, a mask or a bias of its own")
+    options = {"scale": named.get("scaling"), "sinks": named.get("s_aux")}
+    options |= {"softcap": named.get("softcap") or 0.0, "window": named.get("sliding_window") or 0}
+    recorder.past.attend(q, k, v, None, out, **options)
+    return out, None
+
+
+def _whole(
+    serves: Callable[..., bool], record: Callable[..., Any], names: str
+) -> Callable[..., Any]:
+    """A door for a marked function, whose arguments have these names in this order."""
+
+    def door(recorder: Recorder, plain: Any, *arguments: Any, **named: Any) -> Any:
+        given = dict.fromkeys(names.split()) | dict(zip(names.split(), arguments, strict=False))
+        given |= {_SHORT_NAMES.get(name, name): value for name, value in named.items()}
+        is_packed = any(given.get(name) is not None for name in ("cu_seqlens", "seq_idx"))
+        if is_packed or not serves(**given):
+            return plain(*arguments, **named)
+        with recorder.paused():
+            result = plain(*arguments, **named)
+        return record(recorder, result, **given)
+
+    return door
+
+
+def _convolution(names: str) -> Callable[..., Any]:
+    def operands(x: Tensor, weight: Tensor, bias: Any, activation: Any, **more: Any) -> Any:
+        return x, weight, bias, more.get("conv_state"), activation
+
+    def serves(**given: Any) -> bool:
+        return given.get("dilation") in (None, 1) and operations.convolution_serves(
+            *operands(**given)
+        )
+
+    def record(recorder: Recorder, out: Tensor, **given: Any) -> Tensor:
+        return operations.convolve(recorder, out, *operands(**given))
+
+    return _whole(serves, record, names)
+
+
+def _delta_rule(names: str) -> Callable[..., Any]:
+    def serves(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, **more: Any) -> bool:
+        is_usual = more["output_final_state"] and g.ndim == beta.ndim == 3 and "scale" not in more
+        return bool(is_usual) and operations.recurrence_serves(
+            q, k, v, g, beta, more["initial_state"]
+        )
+
+    def record(
+        recorder: Recorder, result: Any, q: Tensor, k: Tensor, v: Tensor, **more: Any
+    ) -> Any:
+        named = {"step": more["g"], "beta": more["beta"], "first_state": more["initial_state"]}
+        named |= {
+            "normalizes": bool(more["use_qk_l2norm_in_kernel"]),
+            "q_scale": q.shape[-1] ** -0.5,
+        }
+        return operations.recur(recorder, *result, q=q, k=k, v=v, **named)
+
+    return _whole(
+        serves, record, f"q k v g beta {names} output_final_state use_qk_l2norm_in_kernel"
+    )
+
+
+def _scan_serves(x: Tensor, dt: Tensor, A: Tensor, B: Tensor, C: Tensor, **more: Any) -> bool:
+    """Mamba-2's step has a value for each head, which its caller spreads over the head."""
+    by_head = [each for each in (A, more["D"], more["dt_bias"]) if each is not None]
+    is_step, state = "state" in more, more.get("state", more.get("initial_states"))
+    if is_step and (dt.ndim != 3 or dt.stride(2) or B.ndim != 3 or x.ndim != 3):
+        return False
+    if any(any(each.stride()[1:]) for each in by_head) or more.get("z") is not None:
+        return False
+    keeps_state = is_step or more["return_final_states"]
+    return bool(keeps_state) and operations.recurrence_serves(C, B, x, dt, *by_head, state)
+
+
+def _scan(
+    recorder: Recorder,
+    result: Any,
+    x: Tensor,
+    dt: Tensor,
+    A: Tensor,
+    B: Tensor,
+    C: Tensor,
+    **more: Any,
+) -> Any:
+    by_head = {"rate": A, "skip": more["D"], "step_bias": more["dt_bias"]}
+    named: dict[str, Any] = {
+        name: each if each is None else each[(slice(None), *[0] * (each.ndim - 1))]
+        for name, each in by_head.items()
+    }
+    named["step_function"] = "softplus" if more["dt_softplus"] else "identity"
+    if "state" in more:
+        state = named["first_state"] = more["state"].mT
+        named |= {"q": C[:, None], "k": B[:, None], "v": x[:, None], "step": dt[:, None, :, 0]}
+        return operations.recur(recorder, result[:, None], state, in_place=True, **named)[0][:, 0]
+    if more["initial_states"] is not None:
+        named["first_state"] = more["initial_states"].mT
+    if more["dt_limit"]:
+        named["least_step"], named["most_step"] = more["dt_limit"]
+    out, state = operations.recur(
+        recorder, result[0], result[1].mT, q=C, k=B, v=x, step=dt, **named
+    )
+    return out.to(result[0].dtype), state.mT
+
+
+_MARKED: dict[str | None, Callable[..., Any]] = {
+    "causal_conv1d_update": _convolution("x conv_state weight bias activation"),
+    "causal_conv1d_fn": _convolution("x weight bias activation dilation"),
+    "fused_recurrent_gated_delta_rule": _delta_rule("initial_state"),
+    "chunk_gated_delta_rule": _delta_rule("chunk_size initial_state"),
+    "selective_state_update": _whole(
+        _scan_serves, _scan, "state x dt A B C D dt_bias dt_softplus z"
+    ),
+    "mamba_chunk_scan_combined": _whole(
+        _scan_serves,
+        _scan,
+        "x dt A B C chunk_size D dt_bias initial_states dt_softplus dt_limit return_final_states",
+    ),
+}

@@ -1,0 +1,85 @@
+"""What `explain` says of generation: what a call will do, and what the last one did."""
+
+from __future__ import annotations
+
+import collections
+import inspect
+from typing import Any
+
+import torch
+import transformers
+
+from fewbits._record.graph import Unsupported
+from fewbits._record.launches import Torch
+from fewbits._record.snapshot import Snapshot
+from fewbits.hf._generation import kv_cache, loop, records, step
+from fewbits.hf._generation.records import Record, Records
+from fewbits.hf._generation.session import Session, cache_name
+
+_OWN = "transformers' own path"
+_RECORD = "from a record of its forward"
+
+
+def stepped_aside(reason: str) -> str:
+    return f"The last call of generate took {_OWN}: {reason}."
+
+
+def of_session(session: Session) -> str:
+    refusal = session.refusal
+    if session.record is None:  # it may have had no step to take
+        refusal = refusal or session.doubt or session.prompt_refusal
+    if refusal:
+        return stepped_aside(refusal)
+    is_captured = session.record and session.was_captured
+    text = f"The last call of generate ran {_RECORD}{', as a CUDA graph' * bool(is_captured)}"
+    if session.prompt_refusal:
+        return f"{text}. transformers read the prompt: {session.prompt_refusal}."
+    return f"{text}."
+
+
+def predict(model: Any, kept: Records) -> tuple[bool, list[str]]:
+    """Whether a plain call will decode from a record, and lines that say how."""
+    try:
+        if not model.can_generate():
+            raise Unsupported("it does not generate")
+        loop.check_model(model)
+        records.check_model(model)
+        with records.LOCK:
+            record = _record_of(model, kept)
+        if record and record.refusal:
+            raise Unsupported(record.refusal)
+    except Unsupported as reason:
+        return False, [f"Decoding takes {_OWN}: {reason}."]
+    if record is None:
+        return True, [f"Decoding will run {_RECORD}, if its hooks and patches only compute."]
+    launches = record.schedule.launches
+    lines = [f"Decoding runs {_RECORD}, in {len(launches)} launches."]
+    if left := collections.Counter(each.name for each in launches if type(each) is Torch):
+        lines.append(f"Left to PyTorch: {', '.join(f'{n} ({c})' for n, c in left.most_common())}.")
+    return True, lines
+
+
+def _record_of(model: Any, kept: Records) -> Record | None:
+    """The latest that holds, or one of a few tokens. None if that would run the user's code."""
+    for record in kept.steps.records[::-1]:
+        if record.snapshot.holds():
+            return record
+    if Snapshot(model, records.new_tracer()).is_foreign:
+        return None
+    if not model._supports_default_dynamic_cache():
+        raise Unsupported("it has a cache of its own")
+    name, ids = cache_name(model), torch.ones(1, 4, dtype=torch.int64, device=model.device)
+    given = {name: transformers.DynamicCache(config=model.config), "use_cache": True}
+    if step.POSITIONS in inspect.signature(type(model).forward).parameters:
+        given[step.POSITIONS] = ids[:, :2].cumsum(1) - 1
+    kv_cache.check(given[name])
+    shelf, found = records.Shelf(), None
+    with records.untouched(model):
+        inputs = model.prepare_inputs_for_generation(ids[:, :2], is_first_iteration=True, **given)
+        outputs = model(**inputs, return_dict=True)
+        for length in (3, 4):
+            if found is None:
+                given = model._update_model_kwargs_for_generation(outputs, given)
+                now = step.Situation(given | {"input_ids": ids[:, :length]}, name, model.device)
+                outputs, found = step.observe(model, shelf, now)
+    return found

@@ -1,0 +1,275 @@
+"""One call's way through a model's records: which to replay, when to make one, when to step aside.
+
+That is decided for each token, so a callback may change the model or the cache at any time.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+import operator
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.generation.utils import GenerationMixin
+
+from fewbits._errors import BackendError
+from fewbits._record.graph import Unsupported
+from fewbits.hf._generation import kv_cache, records, step
+from fewbits.hf._generation.prompt import Prompt
+from fewbits.hf._generation.records import LOCK, Record, Records
+from fewbits.hf._generation.step import Situation, Step
+
+OUT_OF_MEMORY = (torch.OutOfMemoryError, MemoryError)
+NO_MEMORY = "memory ran out while it was set up"
+
+_MOST_OBSERVATIONS = 4  # in a call; after that, the model changes too often to be worth recording
+_MOST_KEPT_STATE = 128 << 20  # bytes of recurrent state that a step holds between calls
+
+
+_drawers: list[int] = []  # the thread of each call that may draw random numbers without LOCK
+
+
+@contextlib.contextmanager
+def drawing_freely() -> Iterator[None]:
+    """Meanwhile, no other thread captures a graph."""
+    with LOCK:
+        _drawers.append(threading.get_ident())
+    try:
+        yield
+    finally:
+        _drawers.remove(threading.get_ident())
+
+
+def cache_name(model: Any) -> str:
+    """transformers renamed this argument."""
+    names = inspect.signature(type(model).forward).parameters
+    return next((name for name in ("cache", "cache_params") if name in names), "past_key_values")
+
+
+def is_stock(model: Any, name: str) -> bool:
+    return getattr(getattr(model, name), "__func__", None) is getattr(GenerationMixin, name)
+
+
+class _Run:
+    """A step, for as long as it has the cache on loan."""
+
+    def __init__(self, record: Record, now: Situation, expected: int) -> None:
+        self.record = record
+        # While these live, nothing that the step reads can be freed.
+        self._held = [tensor.untyped_storage() for tensor in record.snapshot.tensors()]
+        with torch.inference_mode(False):  # or a later call outside it could not write the buffers
+            self.step: Step = record.take() or Step(record, now)
+        self.step.start(now)
+        self.loan = kv_cache.Loan(now.cache, now.size - 1, self.step.states, now.mask, expected)
+        self.passes, self.positions = step.position_checks(record, now)
+        self.shown: list[Any] = []
+
+    def replay(self, tokens: Tensor) -> Tensor | None:
+        """None if the record does not hold for this step."""
+        if not self.record.free.admits(self.loan.length + 1) or not self.passes():
+            return None
+        if (caches := self.loan.reserve()) is not None:
+            self.step.point_at(caches)
+        if self.step.has_run and tokens.is_cuda and not self.step.tried_capture:
+            with LOCK:
+                if set(_drawers) <= {threading.get_ident()}:
+                    self.step.tried_capture = True
+                    self.step.replay.capture()
+        return self.step.run(tokens)
+
+    def confirm(self) -> None:
+        self.loan.confirm()
+        if self.positions is not None:
+            self.positions += 1
+
+
+class Session:
+    def __init__(self, model: Any, kept: Records, given: dict[str, Any], expected: int) -> None:
+        """`given` has the model's arguments. There will be at most `expected` steps."""
+        self._model, self._kept, self.given, self._expected = model, kept, given, expected
+        self._name, self._device = cache_name(model), model.device
+        self._run: _Run | None = None
+        self._prompt: Prompt | None = None
+        self._refused: Record | None = None  # for as long as that is known to hold
+        self._unapplied = 0  # replayed steps that `given` does not have yet
+        self._observations = 0
+        self.prompt_refusal: str | None = None
+        self.refusal: str | None = None  # the first reason for which a step was transformers' own
+        self.doubt: str | None = None
+        self.was_captured = False
+        self.record: Record | None = None  # the last that served a step
+
+    @property
+    def cache(self) -> Any:
+        return self.given[self._name]
+
+    def read_prompt(self, ids: Tensor, config: Any) -> Tensor:
+        model, shelf, fewest = self._model, self._kept.prompts, 0
+        try:
+            if getattr(config, "prefill_chunk_size", None) or not is_stock(model, "_prefill"):
+                raise Unsupported("it is read in chunks, or in the model's own way")
+            prompt = Prompt(model, self.given | {"input_ids": ids}, self._name, self._device)
+            with LOCK:
+                self._prompt, (record, fewest) = prompt, prompt.find(shelf)
+            if record is None and fewest:
+                records.check_model(model)
+            elif record is None or record.refusal:
+                raise Unsupported(record.refusal if record else "no record holds for its length")
+            else:
+                logits = prompt.read(record)
+                self._update({})
+                return logits
+        except Unsupported as reason:
+            self.prompt_refusal, fewest = str(reason), 0
+        if fewest:
+            with LOCK:
+                outputs = self._prefill_and_record(ids, config, prompt)
+        else:
+            outputs = model._prefill(ids, config, self.given, is_first_iteration=True)
+        self._update(outputs)
+        return outputs.logits[:, -1]  # type: ignore[no-any-return]
+
+    def _prefill_and_record(self, ids: Tensor, config: Any, prompt: Prompt) -> Any:
+        model, shelf, tracer = self._model, self._kept.prompts, records.new_tracer()
+        _, fewest = prompt.find(shelf)  # another thread may have been first
+        with tracer.tracing():
+            outputs = model._prefill(ids, config, self.given, is_first_iteration=True)
+        if tracer.foreign:  # which must run for the user's tokens alone
+            self._kept.steps.tracer = tracer
+            record = records.refusal(model, prompt.key, tracer, "it runs a hook or a patch")
+            self.prompt_refusal = shelf.put(record).refusal
+        elif fewest:
+            try:
+                self.prompt_refusal = shelf.put(prompt.record(shelf, fewest)).refusal
+            except OUT_OF_MEMORY:
+                self.prompt_refusal = NO_MEMORY
+        return outputs
+
+    def _update(self, outputs: Any) -> None:
+        self.given = self._model._update_model_kwargs_for_generation(outputs, self.given)
+
+    def may_discard(self, needs_states: bool) -> bool:
+        """Whether a step that was run too early could be dropped."""
+        run = self._run
+        return bool(run and not run.step.changes_model and not (needs_states and run.step.states))
+
+    def replay(self, ids: Tensor) -> Tensor | None:
+        """The next logits, if the step that has the cache can give them. It awaits `confirm`."""
+        if self._run is None:
+            return None
+        try:
+            return self._run.replay(ids[:, -1:])
+        except (Unsupported, BackendError, *OUT_OF_MEMORY) as error:
+            if isinstance(error, BackendError) and self._run.step.has_run:
+                raise
+            record, reason = (
+                self._run.record,
+                NO_MEMORY if isinstance(error, OUT_OF_MEMORY) else str(error),
+            )
+            if not self._run.step.has_run:
+                record.refusal = reason if type(error) is BackendError else None
+            self.refusal, self._observations = self.refusal or reason, -1
+            return None
+
+    def confirm(self) -> None:
+        assert self._run is not None
+        self._run.confirm()
+        self._unapplied, self._expected = self._unapplied + 1, self._expected - 1
+
+    def advance(self, ids: Tensor) -> Tensor:
+        """The next logits, by whichever way is open."""
+        if (logits := self.replay(ids)) is None:
+            self.release()
+            try:
+                with LOCK:
+                    outputs = self._begin(ids)
+            except (Unsupported, *OUT_OF_MEMORY) as error:
+                reason = str(error) if isinstance(error, Unsupported) else NO_MEMORY
+                self.refusal, outputs = self.refusal or reason, None
+            if outputs is not None or (logits := self.replay(ids)) is None:
+                self.release()
+                outputs = outputs or step.forward(self._model, self.given | {"input_ids": ids})
+                self._update(outputs)
+                self._expected -= 1
+                return outputs.logits[:, -1]  # type: ignore[no-any-return]
+        self.confirm()
+        return logits
+
+    def _begin(self, ids: Tensor) -> Any:
+        """Lends the cache to a step. Or records transformers' step, and gives its outputs."""
+        if self._observations < 0 or (self._refused and self._refused.free.most == float("inf")):
+            return None
+        shelf, now = (
+            self._kept.steps,
+            Situation(self.given | {"input_ids": ids}, self._name, self._device),
+        )
+        outputs = None
+        for record in shelf.current(now.key):
+            if record.free.admits(now.size) and step.position_checks(record, now)[0]():
+                break
+        else:
+            if self._observations == _MOST_OBSERVATIONS:
+                self._observations = -1
+                raise Unsupported("the model changes between one token and the next")
+            self._observations += 1
+            try:
+                records.check_model(self._model)
+            except Unsupported:
+                self._observations = -1
+                raise
+            outputs, found = step.observe(self._model, shelf, now)
+            if found is None:
+                self.doubt = "the call ended before its hooks and patches were seen to only compute"
+                return outputs
+            record = found
+        shelf.put(record)
+        if record.refusal:
+            self.refusal, self._refused = self.refusal or record.refusal, record
+        else:
+            self.record = record
+            self._run = None if outputs else _Run(record, now, self._expected)
+        return outputs
+
+    def show_cache(self) -> None:
+        """For a callback that may look at it."""
+        if self._run:
+            self._run.loan.show()
+            self._run.shown = kv_cache.contents(self.cache)
+
+    def is_current(self) -> bool:
+        """After a callback: whether the model and the cache are as the running step knows them."""
+        if (run := self._run) is None:
+            return True
+        now = kv_cache.contents(self.cache) if run.shown else []
+        is_same = len(now) == len(run.shown) and all(map(operator.is_, now, run.shown))
+        with LOCK:
+            return is_same and run.record.snapshot.holds()
+
+    def release(self, keeps_cache: bool = True) -> None:
+        run, self._run = self._run, None
+        if run is None:
+            return
+        if keeps_cache:
+            run.loan.give_back()
+            for _ in range(self._unapplied):
+                self._update({})
+        self._unapplied, self.was_captured = 0, run.step.replay.graph is not None
+        self._synchronize()
+        if run.step.has_run and sum(x.nbytes for x in run.step.states.values()) <= _MOST_KEPT_STATE:
+            run.record.idle.append(run.step)
+
+    def _synchronize(self) -> None:
+        """The next call may use another stream, or free the weights."""
+        if self._device.type == "cuda":
+            torch.cuda.current_stream(self._device).synchronize()
+
+    def close(self, keeps_cache: bool) -> None:
+        self._unapplied = 0
+        self.release(keeps_cache)
+        if self._prompt:
+            self._synchronize()
+            self._prompt.release()

@@ -1,0 +1,132 @@
+"""Attention for a new token on every backend, against NumPy in float64."""
+
+import numpy as np
+import pytest
+from fewbits import _dtypes
+from fewbits._calls import layers
+from layer_bench import ROUNDING, Bench, rms_norm
+
+pytestmark = pytest.mark.sanitizer
+FLOAT32 = _dtypes.FLOAT32
+
+
+@pytest.fixture(params=ROUNDING)
+def bench(request, backend):
+    return Bench(backend, request.param)
+
+
+ATTENTION = {
+    "first token": {"length": 0},
+    "short": {"length": 37, "batch": 3},
+    "split": {"length": 2100, "size": 128},
+    "split and padded": {"length": 700, "batch": 2, "masked": True},
+    "window": {"length": 90, "window": 17, "masked": True},
+    "split window": {"length": 1000, "window": 400},
+    "window of one": {"length": 5, "window": 1},
+    "no groups": {"heads": 2, "length": 300, "rotary": 0},
+    "groups of 3": {"heads": 6, "length": 130},
+    "groups of 7": {"heads": 14, "length": 900, "size": 128, "norms": True},
+    "groups of 11": {"heads": 22, "length": 70, "size": 80},
+    "large heads": {"heads": 12, "length": 500, "size": 256, "softcap": 3.0},
+    "small heads": {"size": 16, "length": 1500, "norms": True},
+    "odd heads": {"size": 176, "length": 50, "sinks": True},
+    "split sinks": {"length": 600, "sinks": True},
+    "many sequences": {"batch": 70, "length": 9, "size": 16},
+    "many long sequences": {"batch": 36, "length": 600, "size": 16, "masked": True},
+    "partial rotation": {"size": 256, "length": 40, "rotary": 64, "norms": True, "batch": 2},
+    "half the angles": {"length": 9, "shares_angles": True, "batch": 2},
+    "wide heads": {"size": 512, "length": 700, "rotary": 0, "masked": True, "batch": 2},
+    "wide and short": {"size": 512, "length": 0, "rotary": 0, "heads": 6, "sinks": True},
+    "wide window": {"size": 40, "length": 300, "rotary": 0, "window": 70, "softcap": 3.0},
+    "smaller values": {"size": 192, "values": 128, "length": 130, "rotary": 0},
+    "latent": {"size": 512, "values": 64, "length": 210, "rotary": 0, "latent": True, "heads": 10},
+}
+
+
+@pytest.mark.parametrize("name", ATTENTION)
+@pytest.mark.parametrize("exact", [False, True])
+def test_attend(bench, name, exact):
+    if exact and not bench.place.on_gpu:
+        pytest.skip("the CPU has one kernel")
+    case = {"batch": 1, "heads": 8, "size": 64, "window": 0, "softcap": 0.0} | ATTENTION[name]
+    batch, heads, size, length = (case[key] for key in ("batch", "heads", "size", "length"))
+    kv_heads, capacity, random = 2, length + 3, bench.random
+    latent, sizes = case.get("latent", False), (size, case.get("values", size))
+    mask = np.ones((batch, capacity + 5), np.uint8)
+    if case.get("masked"):
+        mask &= random.random(mask.shape) < 0.8
+        mask[0, : length // 2] = mask[:, length] = 0
+    # What is hidden, or not yet written, must not be looked at.
+    is_known = mask[:, None, :capacity, None] & (np.arange(capacity)[:, None] < length)
+    keys, values = (
+        bench.put(
+            np.where(is_known, random.standard_normal((batch, kv_heads, capacity, n)), np.nan)
+        )
+        for n in sizes
+    )
+    table = [bench.at(keys), bench.at(values), capacity, length, 0, 0]
+    if case.get("masked"):
+        table[4:] = bench.at(bench.put(mask, np.uint8)), mask.shape[1]
+    fields = {"batch": batch, "heads": heads, "kv_heads": kv_heads, "head_size": size}
+    fields |= {"value_size": sizes[1], "latent": latent, "exact": exact}
+    nbytes = layers.workspace_bytes(bench.backend, "attend", fields | {"dtype": bench.code})
+    fields |= {"window": case["window"], "softcap": case["softcap"], "scale": size**-0.5}
+    fields |= {
+        "cache": bench.put(table, np.int64),
+        "workspace": bench.put(np.zeros(nbytes), np.uint8),
+    }
+    new = {}
+    shapes = (heads, size + latent * sizes[1]), (kv_heads, size), (kv_heads, sizes[1])
+    for key, (count, n), offset in zip("qkv", shapes, (1, 0, 1), strict=True):
+        stored = bench.normal(batch, count, n + 8)  # heads lie apart
+        new[key], fields[key] = (
+            bench.get(stored)[..., :n],
+            [bench.at(stored), count * (n + 8), n + 8],
+        )
+        if case.get("norms"):
+            weight = bench.normal(n) if key != "v" else None
+            fields[key] += True, 0.1, offset, 0 if weight is None else bench.at(weight)
+            new[key] = rms_norm(
+                new[key], offset + (0 if weight is None else bench.get(weight)), 0.1
+            )
+    if rotary := case.get("rotary", size):
+        count = rotary // 2 if case.get("shares_angles") else rotary
+        angles = random.random((batch, count)) * 7
+        fields |= {"cos": bench.put(np.cos(angles)), "sin": bench.put(np.sin(angles))}
+        fields |= {"rotary": rotary, "angle_stride": count, "upper_angles": count - rotary // 2}
+        cos, sin = (
+            np.tile(bench.get(fields[key])[:, None], rotary // count) for key in ("cos", "sin")
+        )
+        for x in (new["q"][..., :rotary], new["k"][..., :rotary]):
+            x[...] = x * cos + np.roll(x, rotary // 2, -1) * np.repeat([-1, 1], rotary // 2) * sin
+    sinks = np.full(heads, -np.inf)
+    if case.get("sinks"):
+        fields |= {"sinks": bench.put(random.standard_normal(heads) + 4), "sink_dtype": bench.code}
+        sinks = bench.get(fields["sinks"])
+
+    before = [bench.get(keys), bench.get(values)]
+    seen = mask[:, :capacity].astype(bool)
+    seen[:, length], seen[:, length + 1 :] = True, False
+    seen[:, : max(0, length + 1 - case["window"]) if case["window"] else 0] = False
+    old = [np.nan_to_num(each).repeat(heads // kv_heads, 1) for each in before]
+    old[0][:, :, length], old[1][:, :, length] = (
+        new[key].repeat(heads // kv_heads, 1) for key in "kv"
+    )
+    old = [np.concatenate(old, -1), old[0]] if latent else old
+    scores = np.einsum("bhd,bhpd->bhp", new["q"], old[0]) * size**-0.5
+    if case["softcap"]:
+        scores = case["softcap"] * np.tanh(scores / case["softcap"])
+    weights = np.exp(scores) * seen[:, None]
+    weights /= weights.sum(-1, keepdims=True) + np.exp(sinks)[:, None]
+    # Rounding q and k moves every score.
+    bench.rounding *= 3 if case.get("norms") else 2
+    for _ in range(2):  # the workspace is left ready for another call
+        out = bench.blank(batch, heads, old[1].shape[-1])
+        bench.run("attend", **fields, out=out)
+        bench.assert_close(out, np.einsum("bhp,bhpd->bhd", weights, old[1]))
+    for array, was, key in zip((keys, values), before, "kv", strict=True):
+        now = bench.get(array)
+        assert np.linalg.norm(now[:, :, length] - new[key]) <= bench.rounding * np.linalg.norm(
+            new[key]
+        )
+        np.testing.assert_array_equal(np.delete(now, length, 2), np.delete(was, length, 2))

@@ -1,0 +1,200 @@
+"""The interpreter on every backend, against NumPy in float64."""
+
+import math
+
+import numpy as np
+import pytest
+from fewbits import BackendError, _dtypes
+from fewbits._calls import layers
+from layer_bench import ROUNDING, Bench, rms_norm, sigmoid
+
+pytestmark = pytest.mark.sanitizer
+FLOAT32 = _dtypes.FLOAT32
+
+
+@pytest.fixture(params=ROUNDING)
+def bench(request, backend):
+    return Bench(backend, request.param)
+
+
+def op(operation, operand=None, function="identity", rounding=0, constant=0, index=0, step=0):
+    """`operand` is a place, or an fb_strided."""
+    place, array = (operand or "zero", ()) if type(operand) is not tuple else ("array", operand)
+    codes = (
+        layers.OPCODES.index(operation),
+        layers.PLACES.index(place),
+        layers.FUNCTIONS.index(function),
+    )
+    return *codes, rounding, constant, index, step, array
+
+
+def run(bench, *programs):
+    shapes = [(((1,) * layers.AXES + shape)[-layers.AXES :], len(code)) for shape, code in programs]
+    code = [each for _, own in programs for each in own]
+    bench.run("interpret", count=len(programs), programs=shapes, instructions=code)
+
+
+def test_python_repeats_the_header(backend):
+    lib = Bench(backend, "float32").backend.lib
+    for name, value in vars(layers).items():
+        if name.isupper() and type(value) is int:
+            assert value == getattr(lib, f"FB_{name}")
+    tables = [
+        ("OP_", layers.OPCODES),
+        *(("", t) for t in (layers.FUNCTIONS, layers.PLACES, layers.SCORINGS)),
+    ]
+    for prefix, names in tables:
+        assert [getattr(lib, f"FB_{prefix}{name.upper()}") for name in names] == list(
+            range(len(names))
+        )
+
+
+FUNCTIONS = {
+    "sigmoid": sigmoid,
+    "silu": lambda x: x * sigmoid(x),
+    "gelu_tanh": lambda x: x * sigmoid(2 * math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)),
+    "gelu": lambda x: x * (1 + np.vectorize(math.erf)(x / math.sqrt(2))) / 2,
+    "softplus": lambda x: np.logaddexp(0, x),
+    "rsqrt": lambda x: x**-0.5,
+    **{name: getattr(np, name) for name in ("tanh", "exp", "log", "sqrt", "sin", "cos", "abs")},
+}
+
+
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_functions(bench, name):
+    values = bench.random.standard_normal((3, 77)) * [[0.01], [1], [2.5]]
+    if name in ("sin", "cos", "tanh", "sigmoid", "silu", "gelu_tanh", "softplus"):
+        values[2, :4] = -3000, 3000, -90, 90
+    x = bench.put(abs(values) if name in ("log", "sqrt", "rsqrt") else values)
+    out = bench.blank(3, 77)
+    run(bench, ((3, 77), [op("load", bench.strided(x), name), op("store", bench.strided(out))]))
+    bench.assert_close(out, FUNCTIONS[name](bench.get(x)))
+
+
+def test_arithmetic_keeps_what_is_not_finite(bench):
+    a = bench.put([np.nan, 1, -np.inf, 2, 0, np.inf, -3, 5, 7])
+    b = bench.put([1, np.nan, 2, np.inf, 0, 4, 8, -2, 0])
+    expected = {"add": np.add, "sub": np.subtract, "mul": np.multiply, "div": np.divide}
+    expected |= {"sub_from": lambda x, y: y - x, "div_into": lambda x, y: y / x}
+    expected |= {"max": np.maximum, "min": np.minimum}
+    outs = {name: bench.blank(9) for name in expected}
+    x, y = bench.strided(a), bench.strided(b)
+    run(
+        bench,
+        *(
+            ((9,), [op("load", x), op(n, y), op("store", bench.strided(o))])
+            for n, o in outs.items()
+        ),
+    )
+    with np.errstate(all="ignore"):
+        for name, function in expected.items():
+            wanted = function(bench.get(a), bench.get(b))
+            np.testing.assert_allclose(bench.get(outs[name]), wanted, bench.rounding)
+
+
+ROWS = [(1, 8), (3, 5), (70, 24), (9, 128), (2, 260), (1, 2560), (5, 4096), (2, 8192), (300, 256)]
+
+
+@pytest.mark.parametrize("shape", ROWS, ids=str)
+@pytest.mark.parametrize("is_alone", [False, True])
+def test_norms_around_a_residual(bench, shape, is_alone):
+    """Alone and in 16 bits, this is a chain on a GPU."""
+    arrays = [
+        bench.normal(*each)
+        for each in (shape, shape, shape[1:], shape[1:], shape[1:], (shape[0], 1))
+    ]
+    total, out, other = bench.blank(*shape), bench.blank(*shape), bench.blank(4)
+    x, residual, first, second, bias, gate = (
+        bench.strided(each, lambda v: np.broadcast_to(v, shape)) for each in arrays
+    )
+    code = [
+        op("load", x),
+        op("norm", constant=0.1, rounding=bench.code),
+        op("mul", first, constant=1),
+    ]
+    code += [op("add", residual), op("add", constant=0.5), op("mul", gate, "sigmoid", bench.code)]
+    code += [op("store", bench.strided(total)), op("center"), op("norm", constant=0.2)]
+    code += [op("mul", second), op("add", bias), op("store", bench.strided(out))]
+    beside = (4,), [op("load", constant=3), op("store", bench.strided(other))]
+    run(bench, *[beside] * (not is_alone), (shape, code))
+    x, residual, first, second, bias, gate = map(bench.get, arrays)
+    bench.assert_close(total, (rms_norm(x, 1 + first, 0.1) + residual + 0.5) * sigmoid(gate))
+    centered = bench.get(total) - bench.get(total).mean(-1, keepdims=True)
+    bench.assert_close(out, rms_norm(centered, second, 0.2) + bias)
+    assert is_alone or (bench.get(other) == 3).all()
+
+
+@pytest.mark.parametrize("shape", ROWS, ids=str)
+def test_a_softmax_in_slots(bench, shape):
+    x, out, sums = (
+        bench.normal(*shape),
+        bench.blank(*shape),
+        bench.blank(shape[0], 1, dtype=FLOAT32),
+    )
+    code = [op("load", bench.strided(x)), op("amax"), op("sub_from", bench.strided(x))]
+    code += [
+        op("load", "accumulator", "exp"),
+        op("store", "slot", index=7),
+        op("sum", constant=0.01),
+    ]
+    code += [op("store", bench.strided(sums, lambda v: np.broadcast_to(v, shape)))]
+    run(bench, (shape, [*code, op("div_into", "slot", index=7), op("store", bench.strided(out))]))
+    powers = np.exp(bench.get(x) - bench.get(x).max(-1, keepdims=True))
+    bench.assert_close(sums, 0.01 * powers.sum(-1, keepdims=True))
+    bench.assert_close(out, 100 * powers / powers.sum(-1, keepdims=True))
+
+
+@pytest.mark.parametrize("cols", [16, 2051, 14336])
+def test_a_gate_on_views(bench, cols):
+    both, out = bench.normal(2, 3, 2, 2 * cols), bench.blank(3, 2, 2, cols)
+    halves = [lambda v: v[..., :cols], lambda v: v[..., cols:]]
+    if cols == 2051:
+        halves = [lambda v: v[..., ::2], lambda v: v[..., 1::2]]
+    gate, up = (bench.strided(both, half) for half in halves)
+    target = bench.strided(out, lambda v: v.swapaxes(0, 1))
+    run(bench, ((2, 3, 2, cols), [op("load", up), op("mul", gate, "silu"), op("store", target)]))
+    gate, up = (half(bench.get(both)) for half in halves)
+    bench.assert_close(out, (up * gate * sigmoid(gate)).swapaxes(0, 1))
+
+
+@pytest.mark.parametrize("dtype", ["int64", "int32", "uint8"])
+def test_gathering(bench, dtype):
+    rows = [3, 0, 9, 10] + [-1, -11] * (dtype != "uint8")
+    table, indices, count = bench.normal(10, 44), bench.put(rows, np.dtype(dtype)), len(rows)
+    whole, single = bench.blank(count, 44), bench.blank(count)
+    by_row = bench.strided(indices, lambda v: np.broadcast_to(v[:, None], (count, 44)))
+    first_row = bench.strided(table, lambda v: np.broadcast_to(v[0], (count, 44)))
+    first = bench.strided(table, lambda v: np.broadcast_to(v[0, 5:6], (count,)))
+    run(
+        bench,
+        (
+            (count, 44),
+            [
+                op("load", by_row),
+                op("gather", first_row, index=10, step=44),
+                op("store", bench.strided(whole)),
+            ],
+        ),
+        (
+            (count,),
+            [
+                op("load", bench.strided(indices)),
+                op("gather", first, index=10, step=44),
+                op("store", bench.strided(single)),
+            ],
+        ),
+    )
+    expected = np.array(
+        [bench.get(table)[row] if -10 <= row < 10 else [np.nan] * 44 for row in rows]
+    )
+    np.testing.assert_array_equal(bench.get(whole), expected)
+    np.testing.assert_array_equal(bench.get(single), expected[:, 5])
+
+
+def test_bad_programs_are_refused(bench):
+    x = bench.strided(bench.normal(8))
+    for code in ([op("load", "slot", index=8)], [op("store")], [op("gather")], []):
+        with pytest.raises(ValueError, match="interpret"):
+            run(bench, ((8,), code))
+    with pytest.raises(BackendError, match="too large"):
+        run(bench, ((layers.MOST_ROW + 1,), [op("load", x), op("sum")]))
