@@ -9,7 +9,7 @@ from types import ModuleType
 from fewbits._arrays import DeviceArray, to_device
 from fewbits._errors import BackendError, FewbitsError, FormatError
 from fewbits._files import load, save
-from fewbits._files.models import load_model
+from fewbits._files.loading import load_model
 from fewbits._loader import backends, set_num_threads
 from fewbits._ops.codec import dequantize, embedding, quantize
 from fewbits._ops.products import grouped_linear, grouped_matmul, linear, matmul

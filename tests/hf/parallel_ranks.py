@@ -5,6 +5,7 @@ FOLDER has the models, with the logits and gradients that one rank gets from eac
 
 import os
 import sys
+from unittest import mock
 
 import fewbits.hf
 import fewbits.torch as ft
@@ -12,6 +13,8 @@ import pytest
 import torch
 import torch.distributed as dist
 import transformers
+from fewbits._files.pinned import PinnedFile
+from fewbits._ops import codec
 from ranks import run_checks
 from transformers.distributed import DistributedConfig
 
@@ -71,12 +74,33 @@ def tied_ends_are_sharded_and_saved():
 def mixtures():
     for way in WAYS:
         check("mixtral", {"format": "nf4"}, way)
+    for way in ("tensor", "expert"):
+        for name in ("experts", "experts.gguf", "gpt_oss.gguf"):
+            check(name, None, way)
     check("gpt_oss", {"format": "mxfp4"}, "expert")
 
 
 def what_cannot_be_cut_is_refused():
-    with pytest.raises(fewbits.FormatError, match="tensor parallelism would give"):
-        load("llama", {"blocksize": 256}, "tensor")
+    """Before transformers has read a weight."""
+    with mock.patch("transformers.core_model_loading.spawn_materialize") as read:
+        for name, settings in (("llama", {"blocksize": 256}), ("wide", None), ("q4_k.gguf", None)):
+            with pytest.raises(ValueError, match=r"give this rank .* of model.*multiples of 256"):
+                load(name, settings, "tensor")
+    assert not read.called
+
+
+def a_rank_reads_and_quantizes_its_share():
+    def nbytes(name, way):
+        original = PinnedFile.read_into
+        with mock.patch.object(PinnedFile, "read_into", autospec=True, side_effect=original) as spy:
+            load(name, None, way)
+        return sum(stop - start for call in spy.call_args_list for _, start, stop in call.args[2])
+
+    of_experts = 4 * 3 * 256 * 256 // 2
+    assert nbytes("experts", None) - nbytes("experts", "expert") > of_experts // 2
+    with mock.patch.object(codec, "quantize", side_effect=codec.quantize) as spy:
+        load("llama", {}, "tensor")
+    assert {call.args[0].numel() for call in spy.call_args_list} == {128 * 256, 64 * 256}
 
 
 os.environ.update(RANK=str(RANK), LOCAL_RANK=str(RANK), WORLD_SIZE="2")
@@ -86,4 +110,5 @@ run_checks(
     tied_ends_are_sharded_and_saved,
     mixtures,
     what_cannot_be_cut_is_refused,
+    a_rank_reads_and_quantizes_its_share,
 )

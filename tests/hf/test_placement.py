@@ -24,12 +24,17 @@ def test_two_ranks_give_what_one_does(torch, transformers, hf, tmp_path):
     for kind, options in kinds.items():
         config = transformers.AutoConfig.for_model(kind, **SIZES, **options)
         transformers.AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path / kind)
-    for name, flags in {
-        "nf4": ["--nested"],
-        "fp8": ["--format", "fp8"],
-        "model.gguf": ["--format", "q4_0"],
+    for name, (kind, flags) in {
+        "nf4": ("llama", "--nested"),
+        "wide": ("llama", "--blocksize 256"),
+        "fp8": ("llama", "--format fp8"),
+        "model.gguf": ("llama", "--format q4_0"),
+        "q4_k.gguf": ("llama", "--format q4_k"),
+        "experts": ("mixtral", "--format int4 --experts"),
+        "experts.gguf": ("mixtral", "--format q5_0"),
+        "gpt_oss.gguf": ("gpt_oss", "--format q8_0"),
     }.items():
-        assert main(["quantize", str(tmp_path / "llama"), str(tmp_path / name), *flags]) == 0
+        assert main(["quantize", str(tmp_path / kind), str(tmp_path / name), *flags.split()]) == 0
     rng, tensors = np.random.default_rng(0), fb.load(tmp_path / "llama")
     for name in [name for name in tensors if name.endswith("_proj.weight")]:
         tensors |= pm.under(name.removesuffix("weight"), pm.gptq(rng, tensors.pop(name).shape)[0])
@@ -38,7 +43,7 @@ def test_two_ranks_give_what_one_does(torch, transformers, hf, tmp_path):
         tmp_path / "gptq", tensors, {"quant_method": "gptq", "bits": 4, "group_size": 32}, **config
     )
     texts = run_two(torch, Path(__file__).with_name("parallel_ranks.py"), tmp_path)
-    assert [text.count("passed ") for text in texts] == [4, 4]
+    assert [text.count("passed ") for text in texts] == [5, 5]
 
 
 def device_map(device, where):

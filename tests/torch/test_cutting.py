@@ -1,5 +1,8 @@
 """Cutting a weight along any axis changes no value, or is refused."""
 
+import fewbits as fb
+import numpy as np
+import published_models as pm
 import pytest
 from format_cases import FORMATS, random_weight
 
@@ -16,10 +19,10 @@ def test_every_format(torch, ft, format, shape):
             picks = torch.arange(size // 2, size)
             if axis == columns and spec.permuted:
                 with pytest.raises(ValueError, match="reordered columns"):
-                    take(view, axis, picks)
+                    take(view, {axis: picks.numpy()})
                 continue
             try:
-                share = take(view, axis, picks)
+                share = take(view, {axis: picks.numpy()})
             except ValueError as error:
                 # Only dynamic8's nested blocks and odd sizes of block may straddle the cut.
                 assert (size // 2) % (q.blocksize * (spec.nested_blocksize or 1)), error  # noqa: PT017
@@ -31,4 +34,14 @@ def test_half_a_block_is_refused(torch, ft):
     from fewbits.torch._cutting import take
 
     with pytest.raises(ValueError, match="only at multiples of 64"):
-        take(ft.QuantizedWeight(random_weight("nf4", (8, 256))), 1, torch.arange(32, 96))
+        take(ft.QuantizedWeight(random_weight("nf4", (8, 256))), {1: torch.arange(32, 96).numpy()})
+
+
+def test_rows_that_share_scales_may_be_parted(torch, ft, tmp_path):
+    from fewbits.torch._cutting import take
+
+    settings, _, write = pm.CASES["fp8-block"]
+    tensors, values = write(np.random.default_rng(0), (128, 128))
+    q = fb.load_model(pm.save(tmp_path, pm.under("w.", tensors), settings))["w.weight"]
+    share = take(ft.QuantizedWeight(q), {0: np.arange(48, 96)})
+    np.testing.assert_array_equal(share.dequantize(), values[48:96])

@@ -139,6 +139,21 @@ class Parameter:
         flat = [np.ascontiguousarray(array).reshape(-1).view(np.uint8) for array in made]
         return Stored(dtype, shape, _joined(flat))
 
+    def row_places(self) -> tuple[list[str], HostArray] | None:
+        """Files, and for each row the number of its file and its start. None unless `read` only
+        moves rows."""
+        if self.entry.dtype not in gguf.BLOCK_TYPES or self._cols:
+            return None
+        paths = sorted({slab.entry.file for piece in self._pieces for slab in piece.slabs})
+        width = self.entry.nbytes // math.prod(self._shape[:2])
+
+        def of_slab(entry: Entry) -> HostArray:
+            starts = np.arange(entry.start, entry.start + entry.nbytes, width)
+            return np.stack([np.full_like(starts, paths.index(entry.file)), starts], 1)
+
+        each = [_joined([of_slab(slab.entry) for slab in p.slabs]) for p in self._pieces]
+        return paths, self._placed(each).reshape(-1, 2)
+
     def _arrays(self, slab: Slab, place: Place, read: Read) -> Parts:
         """In the parameter's dtype. Each has the slab's rows, in turn."""
         dtype, entry = self.entry.dtype, slab.entry

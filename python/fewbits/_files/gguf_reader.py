@@ -5,6 +5,9 @@ from __future__ import annotations
 import os
 from typing import Any
 
+import numpy as np
+
+from fewbits._arrays import HostArray
 from fewbits._errors import FormatError
 from fewbits._files import gguf_config, gguf_file, gguf_parameters
 from fewbits._files.pinned import PinnedFile
@@ -76,6 +79,23 @@ class GgufCheckpoint(Checkpoint):
         if key in self._parameters:
             return self._parameters[key].read(lambda e: self.files[e.file].read(e.start, e.nbytes))
         return self._buffers.get(key) or super().stored(key)
+
+    def bytes_of(self, key: str, runs: HostArray | None) -> HostArray:
+        found = self._parameters[key].row_places() if runs is not None else None
+        if runs is None or found is None:
+            return self.stored(key).data
+        (paths, places), data = found, np.zeros(self.entries[key].nbytes, np.uint8)
+        # A run is cut wherever the next row does not follow in the file.
+        width = len(data) // len(places)
+        jumps = width * (1 + np.flatnonzero((np.diff(places, axis=0) != [0, width]).any(1)))
+        edges = np.union1d(runs, jumps)
+        is_inside = np.searchsorted(runs.reshape(-1), edges[:-1], "right") % 2 == 1
+        starts, stops = edges[:-1][is_inside], edges[1:][is_inside]
+        files, firsts = places[starts // width].T
+        pieces = np.stack([firsts + starts % width, starts, stops], 1)
+        for number, path in enumerate(paths):
+            self.files[path].read_into(data, pieces[files == number].tolist())
+        return data
 
 
 def find(folder: str) -> str | None:

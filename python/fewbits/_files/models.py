@@ -13,6 +13,7 @@ import numpy as np
 from fewbits import _arrays, _tensor
 from fewbits._arrays import Adapter, Array, HostArray
 from fewbits._containers import keys, published
+from fewbits._containers.published import shares
 from fewbits._containers.published.recipe import (
     FLOAT_TYPES,
     Recipe,
@@ -28,6 +29,7 @@ from fewbits._files import folder, gguf_file, gguf_reader, mlx, stacks, tensors
 from fewbits._files.gguf_reader import GgufCheckpoint
 from fewbits._files.reader import Checkpoint
 from fewbits._files.text import read_json
+from fewbits._formats.cuts import Picks
 from fewbits._formats.layout import Layout
 from fewbits._ops import codec, repack
 from fewbits._tensor import QuantizedTensor, assemble, concatenate
@@ -112,7 +114,7 @@ class Model:
                 self.config = config and self._mlx.config
             kind = (self.config or {}).get("model_type")
             self.has_inputs_first = kind in INPUTS_FIRST
-            self._alternates = kind == "gpt_oss"  # gate and up, a row of each in turn
+            self.alternates = kind == "gpt_oss"  # gate and up, a row of each in turn
             # Each weight's name, and those of the stored ones that it is made of.
             self.members: dict[str, list[str]] = {}
             self._counts: dict[str, int] = {}  # of the experts in each stack that `stack` made
@@ -123,7 +125,7 @@ class Model:
 
     def _group(self, stored: Sequence[str]) -> None:
         names = {key: self._mlx.name(key) if self._mlx else key for key in sorted(stored)}
-        if self._alternates:  # whose router Unsloth gives a linear layer
+        if self.alternates:  # whose router Unsloth gives a linear layer
             names = {
                 key: name.replace(".router.linear.", ".router.") for key, name in names.items()
             }
@@ -283,7 +285,7 @@ class Model:
             step = len(arrays) // self._counts[name]
             arrays = [np.stack(arrays[half::step]) for half in range(step)]
         if self.is_regrouped(name):
-            whole = np.stack(arrays, 1 + self._alternates)
+            whole = np.stack(arrays, 1 + self.alternates)
             whole = whole.reshape(len(whole), math.prod(whole.shape[1:3]), *whole.shape[3:])
         elif len(arrays) > 1:
             whole = np.concatenate([np.atleast_1d(array) for array in arrays])
@@ -301,35 +303,39 @@ class Model:
         device: str,
         adapter: Adapter,
         is_stack: bool,
+        ranges: Sequence[Picks] = (),
     ) -> QuantizedTensor:
         """Stored weights, joined along their outputs. Each list of them is a matrix of a stack,
-        or else the only list, of matrices or of whole stacks."""
+        or else the only list, of matrices or of whole stacks. `ranges` cut the items of a list."""
         recipes = self._alike(name, [member for expert in experts for member in expert])
         try:
             layouts = {recipe.layout for recipe in recipes.values()}
             is_mixed = len(layouts) > 1 and not all(layout.spec.flat for layout in layouts)
             widen = stacks.widening(layouts) if is_mixed else None
 
-            def follow(member: str) -> QuantizedTensor:
-                if widen is None:
+            def follow(member: str, picks: Picks) -> QuantizedTensor:
+                if widen is None and not picks:
                     return self._follow(recipes[member], member, device, adapter)
-                on_host = self._follow(recipes[member], member, CPU, _arrays.NUMPY)
-                return _tensor.moved(widen(on_host), device, adapter)
+                on_host = self._follow(recipes[member], member, CPU, _arrays.NUMPY, picks)
+                return _tensor.moved(widen(on_host) if widen else on_host, device, adapter)
 
-            pieces = ([*map(follow, names)] for names in experts)
+            pieces = ([*map(follow, names, ranges or [{}] * len(names))] for names in experts)
             if is_stack and len(self.shape(experts[0][0])) == 2:
-                return stacks.stacked(pieces, self._alternates)
+                return stacks.stacked(pieces, self.alternates)
             halves = next(pieces)
             if len(halves) > 1 and halves[0].ndim != 3:
                 return concatenate(halves)
-            return stacks.of_halves(halves, self._alternates)
+            return stacks.of_halves(halves, self.alternates)
         except ValueError as error:
             raise _unjoinable(name, str(error).removeprefix("concatenate: ")) from None
 
-    def _follow(self, recipe: Recipe, key: str, device: str, adapter: Adapter) -> QuantizedTensor:
+    def _follow(
+        self, recipe: Recipe, key: str, device: str, adapter: Adapter, picks: Picks | None = None
+    ) -> QuantizedTensor:
         if recipe.parts:
-            read = self.checkpoint.stored
-            return repack.follow(recipe, lambda each: read(each).data, device, adapter)
+            recipe, runs = shares.cut(recipe, picks) if picks else (recipe, {})
+            read = self.checkpoint.bytes_of
+            return repack.follow(recipe, lambda each: read(each, runs.get(each)), device, adapter)
         own = assemble(*keys.decode(self.checkpoint, key, recipe.layout.dtype))
         return _tensor.moved(own, device, adapter)
 
@@ -358,38 +364,3 @@ def input_scale_of(weight: str) -> str:
 
 def _unjoinable(name: str, reason: str) -> FormatError:
     return unserved(f"experts that cannot form one weight, as those of {name!r}: {reason}")
-
-
-def load_model(
-    path: str | os.PathLike[str], *, device: str = "cpu", like: Array | None = None
-) -> dict[str, Any]:
-    """Reads a model in any format that docs/published.md lists, with its weights still packed.
-
-    Codes are moved into fewbits' order on `device`, a weight at a time. No value changes.
-
-    Args:
-        path: A model's folder, or a GGUF file. Any shard names the whole model.
-        device: Where the weights go.
-        like: As in `load`.
-
-    Returns:
-        The weights by transformers' names, such as "model.layers.0.mlp.up_proj.weight". Quantized
-        ones are QuantizedTensors of shape (outputs, inputs), or (experts, outputs, inputs).
-
-    Raises:
-        FormatError: The model is damaged, disagrees with its config, or has a layout or GGUF
-            architecture that fewbits does not read.
-        OSError: A file could not be read.
-
-    Examples:
-        >>> weights = fb.load_model("smol-int4")
-        >>> weights["model.layers.0.mlp.up_proj.weight"].format
-        'int4'
-    """
-    path = tensors.checked_path("load_model: path", path)
-    device, adapter = tensors.destination("load_model", device, like)
-    with open_checkpoint(path) as checkpoint:
-        model = Model.of(checkpoint, path if os.path.isdir(path) else os.path.dirname(path))
-        if model is None:
-            return tensors.read_all("load_model", checkpoint, device, adapter)
-        return {name: model.read(name, device, adapter) for name in model}

@@ -6,8 +6,8 @@ import contextlib
 import os
 import stat
 import threading
-from collections.abc import Iterator
-from io import BufferedReader
+from collections.abc import Iterable, Iterator, Sequence
+from io import FileIO
 from typing import BinaryIO
 
 import numpy as np
@@ -28,27 +28,38 @@ class PinnedFile:
     as its path names the same version.
     """
 
-    _file: BufferedReader | None = None
+    _file: FileIO | None = None
 
     def __init__(self, path: str) -> None:
         if not stat.S_ISREG(os.stat(path).st_mode):  # opening a pipe would hang
             raise FormatError(f"{path} is not a regular file")
         self.path, self._lock = path, threading.Lock()
-        self._file = open(path, "rb")  # noqa: SIM115
+        self._file = open(path, "rb", buffering=0)  # noqa: SIM115
         status = os.fstat(self._file.fileno())
         self.size, self._version = status.st_size, _version(status)
 
     def read(self, start: int, nbytes: int) -> HostArray:
         """A new uint8 array. The caller has checked that the range lies inside `size`."""
         data = np.empty(nbytes, UINT8)
-        with self._lock, contextlib.ExitStack() as stack:
-            file = self._file or stack.enter_context(open(self.path, "rb"))
-            file.seek(start)
-            count = file.readinto(data.data)
-            self._require_same(os.fstat(file.fileno()))
-        if count != nbytes:
-            raise FormatError(f"{self.path} ends before byte {start + nbytes}")
+        self.read_into(data, [(start, 0, nbytes)])
         return data
+
+    def read_into(self, data: HostArray, pieces: Iterable[Sequence[int]]) -> None:
+        """Each piece is a place in the file, and a start and a stop in `data`."""
+        view = data.data
+        with self._lock, contextlib.ExitStack() as stack:
+            file = self._file or stack.enter_context(open(self.path, "rb", buffering=0))
+            short = None
+            for place, start, stop in pieces:
+                file.seek(place)
+                at = start
+                while at < stop and (count := file.readinto(view[at:stop])):
+                    at += count
+                if at < stop:
+                    short = place + stop - start
+            self._require_same(os.fstat(file.fileno()))
+        if short is not None:
+            raise FormatError(f"{self.path} ends before byte {short}")
 
     def require_current(self) -> None:
         """Fails unless the path still names this version."""

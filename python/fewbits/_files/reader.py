@@ -5,6 +5,8 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator, Mapping
 
+import numpy as np
+
 from fewbits._arrays import HostArray
 from fewbits._errors import FormatError
 from fewbits._files import folder
@@ -82,3 +84,12 @@ class Checkpoint(Mapping[str, HostArray]):
         """The tensor's bytes as they are, whatever its dtype."""
         path, dtype, shape, start, nbytes = self.entries[key]
         return Stored(dtype, shape, self.files[path].read(start, nbytes))
+
+    def bytes_of(self, key: str, runs: HostArray | None) -> HostArray:
+        """As many as `stored` gives. Those outside the runs may be left as untouched zeros."""
+        if runs is None:
+            return self.stored(key).data
+        entry = self.entries[key]
+        data, places = np.zeros(entry.nbytes, np.uint8), entry.start + runs[:, 0]
+        self.files[entry.file].read_into(data, np.column_stack([places, runs]).tolist())
+        return data

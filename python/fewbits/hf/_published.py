@@ -16,7 +16,9 @@ from fewbits._containers.published.recipe import unserved
 from fewbits._convert.matching import Matching
 from fewbits._devices import CPU, resolve
 from fewbits._errors import FormatError
+from fewbits._files import shares
 from fewbits._files.models import INPUT_SCALE, Model, input_scale_of
+from fewbits._formats.cuts import Picks
 from fewbits._ops import codec
 from fewbits._tensor import QuantizedTensor
 from fewbits.hf._weights import Slot, matrices_in
@@ -45,7 +47,6 @@ class Reader:
         self._experts: dict[str, list[list[str]]] = {}  # the stored weights of each slot
         self.scaled: list[str] = []  # the slots whose inputs are scaled first
         self.transposed: list[str] = []  # the stacks that their modules do not declare to be so
-        self._stacks: set[str] = set()
 
     def __deepcopy__(self, memo: object) -> Reader:
         return self
@@ -57,9 +58,13 @@ class Reader:
         size = sum(layout.rows * layout.cols for layout in layouts)
         return round(8 * sum(layout.nbytes for layout in layouts) / size, 3)
 
-    def read(self, name: str, device: torch.device) -> QuantizedTensor:
-        place, is_stack = resolve("from_pretrained: device_map", device), name in self._stacks
-        return self.source.read_packed(name, self._experts[name], place, ADAPTER, is_stack)
+    def require(self, slot: Slot, picks: Picks) -> None:
+        shares.require(self.source, self._experts[slot.name], len(slot.shape), picks)
+
+    def read(self, slot: Slot, picks: Picks, device: Any) -> tuple[QuantizedTensor, Picks]:
+        """The weight, and those of the picks that have yet to be taken from it."""
+        place, experts = resolve("from_pretrained: device_map", device), self._experts[slot.name]
+        return shares.read(self.source, slot.name, experts, len(slot.shape), picks, place, ADAPTER)
 
     def slots(self, model: Any) -> dict[str, Slot]:
         source, known = self.source, set(matrices_in(model))
@@ -78,7 +83,6 @@ class Reader:
                     slot.transpose()
                     self.transposed.append(target)
                 self._experts[target] = self._grouped(slot, *origin)
-                self._stacks |= {target} if len(slot.shape) == 3 else set()
                 self.state_dict[target] = torch.empty(0, 0, 0, device="cpu")
             else:
                 self.state_dict |= {name: self.floats(name) for name in names}

@@ -24,13 +24,14 @@ from fewbits._containers import keys
 from fewbits._dtypes import FLOAT32
 from fewbits._errors import FormatError
 from fewbits._files.models import INPUT_SCALE
+from fewbits._formats import cuts
 from fewbits._formats import layout as layouts
 from fewbits._ops import codec
 from fewbits._tensor import QuantizedTensor
 from fewbits.hf import _weights
 from fewbits.hf._config import METHOD, Calibration, FewbitsConfig
 from fewbits.hf._optimize import optimize_by_default
-from fewbits.hf._placement import Placement, with_offloaded
+from fewbits.hf._placement import Placement, stored_layouts, with_offloaded
 from fewbits.hf._steps import Gather, Quantize, ending_of
 from fewbits.hf._weights import Slot
 from fewbits.torch import _checkpoint, _experts, _holding, _mixing, _surgery, dequantize_model
@@ -89,9 +90,14 @@ class Quantizer(HfQuantizer):
         config = self.quantization_config
         if config._source:
             return config._bits / 8
-        format, *options = self._recipe_for(param_name).to_choices().values()
-        held = layouts.choose(format, self.slots[param_name].shape, FLOAT32, *options)
+        held = self.layout_for(param_name, self.slots[param_name].shape)
         return held.nbytes / max(held.rows * held.cols, 1)
+
+    def layout_for(self, name: str, shape: tuple[int, ...]) -> layouts.Layout:
+        """That which the config asks for."""
+        recipe = self._recipe_for(name)
+        options = recipe.options(shape[-1])["blocksize"], recipe.nested, recipe.symmetric
+        return layouts.choose(recipe.format, shape, FLOAT32, *options)
 
     def get_quantize_ops(self) -> ConversionOps:
         return Quantize(self)
@@ -113,7 +119,7 @@ class Quantizer(HfQuantizer):
 
         return [*gathering(3), *weight_conversions, *gathering(2)]
 
-    def place(self, model: Any, load_config: Any, disk_index: Any) -> Any:
+    def place(self, model: Any, stored: Any, load_config: Any, disk_index: Any) -> Any:
         """Just before the weights load. Returns the load_config to use."""
         self.placement = Placement(model, self.slots, load_config, disk_index)
         config, is_sharded = self.quantization_config, bool(self.placement.sharded)
@@ -126,13 +132,26 @@ class Quantizer(HfQuantizer):
                 "FewbitsConfig: calibration needs the whole model on its devices, not sharded or "
                 "offloaded. `fewbits quantize --calibrate` holds one layer at a time"
             )
+        if self.reader is not None:
+            self.placement.require_cuts(self.reader.require)
+        elif self.placement.picks:
+            held = stored_layouts(model, stored) if self.pre_quantized else None
+            self.placement.require_cuts(partial(self._require_cut, held))
         return self.placement.load_config
 
-    def placed(self, model: Any, slot: Slot, whole: Tensor) -> Tensor:
+    def _require_cut(
+        self, stored: Mapping[str, layouts.Layout] | None, slot: Slot, picks: cuts.Picks
+    ) -> None:
+        if stored is None:
+            cuts.require(self.layout_for(slot.name, slot.shape), picks)
+        elif slot.name in stored and stored[slot.name].shape == slot.shape:
+            cuts.require(stored[slot.name], picks)
+
+    def placed(self, model: Any, slot: Slot, whole: Tensor, picks: cuts.Picks) -> Tensor:
         """What transformers is to be given of a weight that has just been read."""
         placement, name = self.placement, slot.name
         if placement is not None and name in placement.sharded:
-            return placement.share_of(name, whole)
+            return placement.share_of(name, whole, picks)
         ties = model.all_tied_weights_keys
         is_final = name not in (*ties, *ties.values()) and INPUT_SCALE not in slot.module._buffers
         if (
@@ -271,7 +290,9 @@ def _load(
     load: Any, model: Any, state_dict: Any, load_config: Any, *rest: Any, **named: Any
 ) -> Any:
     if isinstance(quantizer := load_config.hf_quantizer, Quantizer) and quantizer.slots:
-        load_config = quantizer.place(model, load_config, named.get("disk_offload_index"))
+        load_config = quantizer.place(
+            model, state_dict, load_config, named.get("disk_offload_index")
+        )
     return load(model, state_dict, load_config, *rest, **named)
 
 

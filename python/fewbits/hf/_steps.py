@@ -11,7 +11,10 @@ from transformers.core_model_loading import ConversionOps, WeightConverter
 
 from fewbits._containers import bitsandbytes, native
 from fewbits._errors import FormatError
+from fewbits._formats import cuts
+from fewbits._formats.format import ROW
 from fewbits.hf._weights import Slot
+from fewbits.torch import _cutting
 
 
 def ending_of(name: str) -> str:
@@ -34,26 +37,42 @@ class _Step(ConversionOps):
     def fill(self, model: Any, name: str, entries: Mapping[str, Tensor]) -> Tensor:
         slot = self.hf_quantizer.slots[name]
         try:
-            placed: Tensor = self.hf_quantizer.placed(model, slot, self._whole(slot, entries))
+            placed: Tensor = self.hf_quantizer.placed(model, slot, *self._read(slot, entries))
         except (FormatError, TypeError, ValueError) as error:
             self.hf_quantizer.faults.append(f"{name!r}: {error}")
             return torch.zeros(slot.shape[-1:])
         return placed
 
-    def _whole(self, slot: Slot, entries: Mapping[str, Tensor]) -> Tensor:
-        quantizer = self.hf_quantizer
+    def _read(self, slot: Slot, entries: Mapping[str, Tensor]) -> tuple[Tensor, cuts.Picks]:
+        """The weight, and those of this rank's picks that have yet to be taken from it."""
+        quantizer, placement = self.hf_quantizer, self.hf_quantizer.placement
         if "weight" not in entries:
             raise FormatError("its codes are missing")
+        is_sharded = placement is not None and slot.name in placement.sharded
+        device = placement.device_of(slot.name) if is_sharded else entries["weight"].device
+        picks = left = placement.picks.get(slot.name, {}) if is_sharded else {}
         if quantizer.reader is not None:
-            entries = quantizer.reader.read(slot.name, entries["weight"].device).to_dict("weight")
+            q, left = quantizer.reader.read(slot, picks, device)
+            entries = q.to_dict("weight")
         elif len(entries) == 1:
             floats = _checked_floats(slot, entries["weight"])
             if quantizer.pre_quantized:  # what a checkpoint holds as floats stays so
                 slot.filled = True
-                return floats.to(slot.dtype)
-            entries = quantizer.encode(slot.name, slot.orient(floats), None).to_dict("weight")
-        is_sharded = quantizer.placement is not None and slot.name in quantizer.placement.sharded
-        return slot.fill(entries, quantizer.threshold, is_sharded)
+                return floats.to(slot.dtype), picks
+            floats = slot.orient(floats)
+            if picks and _is_the_same_in_pieces(quantizer, slot, picks):
+                floats, left = _cutting.take(floats, picks), {}
+            entries = quantizer.encode(slot.name, floats.to(device), None).to_dict("weight")
+        taken = {axis: each for axis, each in picks.items() if axis not in left}
+        return slot.fill(entries, quantizer.threshold, is_sharded, taken), left
+
+
+def _is_the_same_in_pieces(quantizer: Any, slot: Slot, picks: cuts.Picks) -> bool:
+    """Whether quantizing a rank's floats gives its share of what quantizing them all would."""
+    spec = quantizer.layout_for(slot.name, slot.shape).spec
+    if spec.nested or (len(slot.shape) - 1 in picks and spec.blocksize == ROW):
+        return False
+    return bool(spec == quantizer.layout_for(slot.name, cuts.shape_after(slot.shape, picks)).spec)
 
 
 def _checked_floats(slot: Slot, floats: Tensor) -> Tensor:

@@ -15,6 +15,7 @@ from transformers.quantizers.quantizers_utils import should_convert_module
 from fewbits import _selection
 from fewbits._convert.matching import origins
 from fewbits._errors import FormatError
+from fewbits._formats import cuts
 from fewbits.hf._config import FewbitsConfig
 from fewbits.torch import _checkpoint, _holding, _migrations, _mixing, _surgery
 from fewbits.torch._subclass import as_parameter, wrap
@@ -44,13 +45,20 @@ class Slot:
         return values.mT if self.is_transposed else values
 
     def fill(
-        self, entries: Mapping[str, Tensor], threshold: float, is_sharded: bool = False
+        self,
+        entries: Mapping[str, Tensor],
+        threshold: float,
+        is_sharded: bool = False,
+        picks: cuts.Picks | None = None,
     ) -> Tensor:
-        """Takes the checkpoint keys of a weight named "weight". Returns the module's parameter."""
+        """Takes the checkpoint keys of a weight named "weight". Returns the module's parameter.
+
+        `picks` are those that a rank has taken of it already.
+        """
         stored = _checkpoint.read(entries, "weight")[0]
         if stored is None:
             raise FormatError("its scales are missing")
-        _checkpoint.require_shape(stored, self.shape)
+        _checkpoint.require_shape(stored, cuts.shape_after(self.shape, picks or {}))
         weight = wrap(stored, self.dtype, self.is_transposed)
         if is_sharded and _surgery.is_conv1d(self.module):  # its axes must stay as they were cut
             _holding.extend(self.module)

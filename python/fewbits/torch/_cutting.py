@@ -5,64 +5,43 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from fewbits._formats import slicing
+from fewbits._formats import cuts, slicing
 from fewbits._formats.layout import Layout
 from fewbits.torch._parts import WeightParts
 from fewbits.torch._subclass import QuantizedWeight, wrap
 
-_PER_BLOCK = ("scales", "zero_points", "mins")
-_PER_RUN = ("nested_scales", "nested_mins")
+
+def turned(picks: cuts.Picks, rank: int, is_transposed: bool) -> cuts.Picks:
+    """From the axes of a parameter to those of its codes, or back."""
+    swap = {rank - 1: rank - 2, rank - 2: rank - 1} if is_transposed else {}
+    return {swap.get(axis, axis): entries for axis, entries in picks.items()}
 
 
-def take(weight: QuantizedWeight, axis: int, picks: Tensor) -> QuantizedWeight:
-    """`weight.index_select(axis, picks)`, still packed. No value changes.
+def take(weight: Tensor, picks: cuts.Picks) -> Tensor:
+    """`index_select` along each of these axes. A quantized weight stays packed, with its values.
 
     Raises:
         ValueError: The picks are not whole blocks of the format.
     """
-    axis, last = axis % weight.ndim, weight.ndim - 1
-    if weight._is_transposed and axis >= last - 1:
-        axis = 2 * last - 1 - axis
-    layout = Layout.from_text(weight._layout)
-    layout, parts = slicing.unnested(
-        slicing.Stored(layout, {n: getattr(weight, n) for n in weight._stored})
+    if not isinstance(weight, QuantizedWeight) or not picks:
+        return _selected(weight, picks)
+    picks, layout = turned(picks, weight.ndim, weight._is_transposed), weight._layout
+    stored = slicing.Stored(
+        Layout.from_text(layout), {n: getattr(weight, n) for n in weight._stored}
     )
-    spec, picks = layout.spec, picks.to(weight.device)
-    if spec.permuted and axis == last:
-        raise ValueError(f"{layout.format} with reordered columns cannot be cut along them")
-    if spec.flat and (layout.cols % layout.blocksize or spec.nested):
-        raise ValueError(f"{layout.format}'s blocks of {layout.blocksize} run across its rows")
-    shape = (*layout.shape[:axis], len(picks), *layout.shape[axis + 1 :])
-    cut = Layout(spec, shape, layout.dtype)
-    for name, part in parts.items():
-        if (units := _units(layout, name)) is not None and units[axis]:
-            sizes = [
-                -(-size // unit) if unit else 1
-                for size, unit in zip(layout.shape, units, strict=True)
-            ]
-            entries = _whole_units(picks, units[axis], layout.shape[axis], layout.format)
-            parts[name] = part.view(sizes).index_select(axis, entries).view(cut.parts()[name][0])
-    factors = weight.pre_quant_scale
-    factors = factors[picks] if factors is not None and axis == last else factors
-    stored = WeightParts(list(parts.values()), cut.to_text())
-    return wrap(stored, weight.dtype, weight._is_transposed, factors)
+    cuts.require(stored.layout, picks)
+    stored = slicing.unnested(stored)
+    whole, parts = slicing.in_rows(stored) if cuts.splits_bands(stored.layout, picks) else stored
+    cut = Layout(whole.spec, cuts.shape_after(whole.shape, picks), whole.dtype)
+    for name, (sizes, kept) in cuts.of_parts(whole, picks).items():
+        parts[name] = _selected(parts[name].view(sizes), kept).view(cut.parts()[name][0])
+    factors, cols = weight.pre_quant_scale, picks.get(weight.ndim - 1)
+    factors = factors if factors is None or cols is None else _selected(factors, {0: cols})
+    share = WeightParts(list(parts.values()), cut.to_text())
+    return wrap(share, weight.dtype, weight._is_transposed, factors)
 
 
-def _units(layout: Layout, part: str) -> list[int] | None:
-    """Along each axis, how many of the weight's entries share one of the part's. 0 is all."""
-    spec, stack = layout.spec, [1] * (len(layout.shape) - 2)
-    if part == "codes":
-        return [*stack, 1, 8 // spec.bits]
-    if part in _PER_BLOCK:
-        return [*stack, spec.block_rows, spec.blocksize]
-    if part in _PER_RUN:
-        return [*stack, spec.block_rows, spec.blocksize * spec.nested_blocksize]
-    return [*stack, 0, 1] if part == "positions" else None
-
-
-def _whole_units(picks: Tensor, unit: int, size: int, format: str) -> Tensor:
-    entries = picks[::unit] // unit
-    whole = (entries[:, None] * unit + torch.arange(unit, device=picks.device)).flatten()
-    if not torch.equal(whole[whole < size], picks):
-        raise ValueError(f"{format} can be cut there only at multiples of {unit}")
-    return entries
+def _selected(tensor: Tensor, picks: cuts.Picks) -> Tensor:
+    for axis, entries in sorted(picks.items()):
+        tensor = tensor.index_select(axis, torch.as_tensor(entries, device=tensor.device))
+    return tensor
