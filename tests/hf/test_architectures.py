@@ -6,6 +6,7 @@ import warnings
 import every_architecture
 import generation
 import pytest
+import training
 from generation import RECORD, compare, run
 
 
@@ -51,6 +52,59 @@ def test_every_causal_language_model(hf, torch, torch_device):
     assert len(recorded) > 0.8 * len(every_architecture.kinds())
     left = [kind for kind, is_recorded in recorded.items() if not is_recorded]
     assert len(left) <= len(recorded) / 4, left
+
+
+def _gradients(model, inputs):
+    import torch
+
+    model.zero_grad()
+    torch.manual_seed(0)
+    labels = inputs["input_ids"].masked_fill(inputs["attention_mask"] == 0, -100)
+    (loss := model(**inputs, labels=labels, use_cache=False).loss).backward()
+    found = {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
+    return found | {"loss": loss.detach()}
+
+
+def _with_adapters(peft, torch, model):
+    """On every linear layer that PEFT allows, the head among them."""
+    is_mamba = any("mixer" in name or "mamba" in name for name, _ in model.named_modules())
+    names = [name for name, each in model.named_modules() if isinstance(each, torch.nn.Linear)]
+    names = [name for name in names if not (is_mamba and name.endswith("out_proj"))]
+    config = peft.LoraConfig(r=2, target_modules=names, init_lora_weights=False)
+    return peft.get_peft_model(model, config).train()
+
+
+def _worst(found, expected):
+    """Some gradients are zero but for rounding, so each is measured against the largest too."""
+    assert found.keys() == expected.keys()
+    floor = 1e-3 * max(each.norm() for each in expected.values())
+    return max(float((found[n] - x).norm() / (x.norm() + floor)) for n, x in expected.items())
+
+
+def test_every_adapters_gradient(hf, peft, torch, torch_device, monkeypatch):
+    warnings.simplefilter("ignore")
+    rows, inputs = training.use_small_chunks(monkeypatch), _prompt(torch_device, 2, 13, 0)
+    inputs["attention_mask"][0, -2:] = 0
+    masks, errors, whole, in_blocks = training.use_small_blocks(monkeypatch), {}, [], []
+    for kind in every_architecture.kinds():
+        try:
+            model = _quantized(hf, every_architecture.make(kind), torch_device)
+            model = _with_adapters(peft, torch, model)
+            with torch.no_grad():  # BigBird's first call replaces modules, which draws numbers
+                model(**inputs, use_cache=False)
+            expected = _gradients(model, inputs)
+        except Exception:  # transformers' own path cannot train it at this size
+            continue
+        del rows[:], masks[:]
+        errors[kind] = _worst(_gradients(hf.optimize(model), inputs), expected)
+        if max(rows, default=0) != 5:
+            whole.append(kind)
+        if max(masks, default=(0,))[0] == 4:
+            in_blocks.append(kind)
+    assert not {kind: error for kind, error in errors.items() if not error < 2e-3}
+    assert len(errors) > 0.8 * len(every_architecture.kinds())
+    assert len(in_blocks) > len(errors) / 2
+    assert len(whole) < len(errors) / 10, whole
 
 
 def test_an_invented_architecture(hf, need, torch, transformers, torch_device):
@@ -111,7 +165,7 @@ _PICTURES = {
 
 
 @pytest.mark.parametrize("kind", _PICTURES)
-def test_text_about_a_picture(hf, torch, transformers, torch_device, kind):
+def test_text_about_a_picture(hf, peft, torch, transformers, torch_device, monkeypatch, kind):
     vision, count, shape = _PICTURES[kind]
     settings = every_architecture.settings_of(kind)
     settings["vision_config"] |= vision
@@ -122,7 +176,7 @@ def test_text_about_a_picture(hf, torch, transformers, torch_device, kind):
     made = every_architecture.shaken(transformers.AutoModelForImageTextToText.from_config(config))
     plain = _quantized(hf, made, torch_device)
     fast = hf.optimize(copy.deepcopy(plain))
-    for length in (9, 12, 0):
+    for length in (9, 0, 12):
         inputs = _prompt(torch_device, 1, length or 7, 0)
         if length:
             inputs["input_ids"][0, 2 : 2 + count] = _IMAGE
@@ -134,3 +188,8 @@ def test_text_about_a_picture(hf, torch, transformers, torch_device, kind):
                 inputs["mm_token_type_ids"] = is_image
                 inputs["image_grid_thw"] = torch.tensor([[1, 4, 4]], device=torch_device)
         compare(fast, plain, inputs)
+    rows, model = training.use_small_chunks(monkeypatch), _with_adapters(peft, torch, plain)
+    training.use_small_blocks(monkeypatch)
+    expected = _gradients(model, inputs)
+    assert _worst(_gradients(hf.optimize(model), inputs), expected) < 2e-3
+    assert max(rows) == 5

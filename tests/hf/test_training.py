@@ -1,11 +1,14 @@
-"""Fused layers and the chunked loss give the gradients of transformers' and PEFT's own path."""
+"""Fused layers give the gradients of transformers' and PEFT's own path."""
+
+import functools
 
 import generation
 import pytest
+import training
 from generation import OWN, prompt
+from training import assert_alike, step
 
 FAMILIES = ["llama", "llama-biases", "mistral", "qwen2", "qwen3", "qwen3-moe-mixed"]
-PROJECTIONS = [f"{name}_proj" for name in ("q", "k", "v", "o", "gate", "up", "down")]
 
 
 @pytest.fixture
@@ -14,42 +17,8 @@ def hf(transformers, need):
 
 
 @pytest.fixture
-def tuned(hf, peft, torch, torch_device):
-    """A fused model and a plain one, with the same adapters."""
-
-    def make(name="llama", dtype="float32", prepare=lambda model: model, format="nf4", **options):
-        targets = r".*(attn|mlp)\.(" + "|".join(PROJECTIONS) + ")"
-        options = {"r": 4, "target_modules": targets, "init_lora_weights": False} | options
-        models = []
-        for model in generation.pair(name, torch_device, dtype, format=format):
-            torch.manual_seed(0)
-            models.append(peft.get_peft_model(prepare(model), peft.LoraConfig(**options)).train())
-        return models
-
-    return make
-
-
-def step(model, autocast=None, **more):
-    """The loss and every gradient."""
-    import torch
-
-    inputs = prompt(model.device, 2, 19, padding=4)
-    labels = inputs["input_ids"].masked_fill(inputs["attention_mask"] == 0, -100)
-    labels[0, 4] = -100  # padding would predict it
-    model.zero_grad()
-    torch.manual_seed(2)
-    with torch.autocast(model.device.type, autocast, enabled=autocast is not None):
-        loss = model(**(inputs | {"labels": labels} | more)).loss
-    loss.backward()
-    return {"loss": loss} | {n: p.grad for n, p in model.named_parameters() if p.requires_grad}
-
-
-def assert_alike(error, found, expected, tolerance=2e-3):
-    assert found.keys() == expected.keys()
-    assert len(found) > 4
-    for name in expected:
-        assert found[name].dtype == expected[name].dtype
-        assert error(found[name], expected[name]) < tolerance, name
+def tuned(hf, peft, torch_device):
+    return functools.partial(training.pair, torch_device)
 
 
 @pytest.fixture
@@ -180,6 +149,30 @@ def test_no_float32_copy_of_an_activation_is_saved(torch, tuned):
     assert len(wide) <= 2  # of the final norm, which is the model's own
 
 
+@pytest.mark.parametrize("reentrant", [None, False, True])
+def test_a_long_sequence_tiles_the_mlp(tuned, compare, monkeypatch, reentrant):
+    from fewbits.hf._training import halves
+    from fewbits.hf._training.kernels import Kernels
+
+    monkeypatch.setattr(halves, "_MOST_UNTILED", 2 * 16 * 192)
+    rows, swiglu = set(), Kernels.swiglu
+    monkeypatch.setattr(Kernels, "swiglu", lambda k, x, y: rows.add(len(x)) or swiglu(k, x, y))
+    for model in (models := tuned("llama-biases", bias="all")):
+        if reentrant is not None:
+            model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    compare(models)
+    assert max(rows) == 2 * 4
+
+
+def test_tiles_draw_their_dropout_again_as_they_drew_it(tuned, error, monkeypatch):
+    from fewbits.hf._training import halves
+
+    monkeypatch.setattr(halves, "_MOST_UNTILED", 2 * 16 * 192)
+    found = step(model := tuned(lora_dropout=0.3)[0])
+    monkeypatch.setattr(halves, "checkpoint", lambda run, *given, **_: run(*given))
+    assert_alike(error, found, step(model), 1e-5)
+
+
 def test_packed_sequences(torch, tuned, compare, torch_device):
     positions = torch.cat([torch.arange(n) for n in (5, 14, 11, 8)]).view(2, 19).to(torch_device)
     compare(tuned(), attention_mask=None, position_ids=positions, use_cache=False)
@@ -216,10 +209,83 @@ def test_trained_norms(tuned, compare):
 
 
 def test_a_change_in_transformers_costs_only_speed(tuned, compare, monkeypatch):
+    from transformers.models.cohere import modeling_cohere
     from transformers.models.llama import modeling_llama
 
-    monkeypatch.setattr(modeling_llama, "rotate_half", lambda x: x.flip(-1))
-    compare(tuned(), f"{OWN}: a fused layer differs")
+    compare(models := tuned())
+    monkeypatch.setattr(modeling_llama, "rotate_half", modeling_cohere.rotate_half)
+    compare(models, f"{OWN}: a fused layer differs")
+
+
+@pytest.mark.parametrize("name", ["apply_rotary_pos_emb", "rotate_half", "silu", "rsqrt"])
+def test_a_replaced_function_is_called(torch, tuned, compare, monkeypatch, name):
+    """It is replaced after the first step, and differs only on more tokens than a check has."""
+    from transformers.models.llama import modeling_llama
+
+    owner = {"silu": torch.nn.functional, "rsqrt": torch}.get(name, modeling_llama)
+    stock = getattr(owner, name)
+    compare(models := tuned())
+    with monkeypatch.context() as patch:
+        patch.setattr(owner, name, lambda x, *a, **k: stock(x * (1 + (19 in x.shape)), *a, **k))
+        compare(models, f"{OWN}: it runs a {name} from outside")
+    compare(models)
+
+
+def test_a_registered_attention_is_called(transformers, tuned, compare):
+    def recent(module, q, k, v, mask, position_ids, **options):
+        v = v * position_ids[:, None, :, None]
+        return transformers.AttentionInterface()["sdpa"](module, q, k, v, mask, **options)
+
+    transformers.AttentionInterface.register("recent", recent)
+    compare(models := tuned())
+    for model in models:
+        model.set_attn_implementation("recent")
+    compare(models)
+
+
+def test_a_layer_with_a_forward_of_its_own(hf, torch, tuned, compare):
+    """It agrees with the stock one in eval mode."""
+    models = tuned()
+    stock = type(models[0].get_base_model().model.layers[0])
+
+    class DroppingDecoderLayer(stock):
+        def forward(self, *arguments, **options):
+            result = super().forward(*arguments, **options)
+            return torch.nn.functional.dropout(result, 0.5, self.training)
+
+    for model in models:
+        for layer in model.get_base_model().model.layers:
+            layer.__class__ = DroppingDecoderLayer
+    compare([hf.optimize(models[0]), models[1]])
+
+
+def test_outputs_that_transformers_collects(hf, tuned, compare):
+    """Its hooks stay for ever, but matter only to a call that wants their outputs."""
+    compare(tuned("qwen3-moe"), output_router_logits=True)
+    for model in (models := tuned()):
+        model.set_attn_implementation("eager")
+    compare(models, OWN, output_attentions=True, loss_of=lambda y: y.loss + y.attentions[1].std())
+    compare(models, output_hidden_states=True, loss_of=lambda y: y.loss + y.hidden_states[1].std())
+
+
+@pytest.mark.parametrize("change", ["hook added", "hook removed", "mlp's removed", "attentions"])
+def test_a_layer_is_recomputed_as_it_ran(torch, tuned, error, torch_device, change):
+    results = []
+    for model in tuned(lora_dropout=0.2):
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+        model.set_attn_implementation("eager")
+        layer = model.get_base_model().model.layers[0]
+        hooked = layer.mlp if change == "mlp's removed" else layer.self_attn
+        hook = hooked.register_forward_hook(lambda *_: None) if "removed" in change else None
+        torch.manual_seed(0)
+        loss = model(**training.batch(torch_device), output_attentions=change == "attentions").loss
+        if hook:
+            hook.remove()
+        elif change == "hook added":
+            hooked.register_forward_hook(lambda *_: None)
+        loss.backward()
+        results.append({n: p.grad for n, p in model.named_parameters() if p.requires_grad})
+    assert_alike(error, *results)
 
 
 def test_gradients_of_gradients(hf, torch, tuned, error, torch_device):
@@ -234,43 +300,3 @@ def test_gradients_of_gradients(hf, torch, tuned, error, torch_device):
         results.append({name: p.grad for name, p in trained.items()})
     assert "2 of 2 layers ran fused layers" in hf.explain(models[0])
     assert_alike(error, *results)
-
-
-@pytest.mark.parametrize(
-    ("name", "options", "more"),
-    [
-        ("llama", {}, {}),
-        ("qwen2", {"target_modules": ["q_proj", "lm_head"]}, {"num_items_in_batch": 50}),
-        ("qwen3-moe", {}, {"output_router_logits": True}),
-        ("gemma3", {"modules_to_save": ["lm_head"]}, {}),
-    ],
-    ids=["plain", "counted", "router", "trained head"],
-)
-def test_the_loss_in_chunks(
-    hf, torch, tuned, error, torch_device, monkeypatch, name, options, more
-):
-    from fewbits.hf._training import loss
-
-    monkeypatch.setattr(loss, "_CHUNK_LOGITS", 5 * 256)
-    fast, plain = tuned(name, **options)
-    assert hf.optimize(fast, keep_logits=False) is fast
-    rows = []
-    hook = fast.lm_head.register_forward_hook(lambda _, __, y: rows.append(y.shape[1]))
-    assert_alike(error, step(fast, **more), step(plain, **more))
-    hook.remove()
-    assert max(rows) == 5
-    assert "The loss is computed in chunks" in hf.explain(fast)
-    ids = prompt(torch_device)["input_ids"]
-    assert fast(ids, labels=ids).logits is None
-    assert fast(ids, labels=ids, return_dict=False)[1] is None
-    assert error(fast(ids).logits, plain(ids).logits) < 2e-3
-    assert hf.optimize(fast)(ids, labels=ids).logits.shape == (*ids.shape, 256)
-
-
-def test_a_model_that_changes_its_logits_keeps_them(hf, tuned, error):
-    fast, plain = tuned("gemma2")
-    hf.optimize(fast, keep_logits=False)
-    assert_alike(error, step(fast), step(plain))
-    assert "The loss needs all the logits" in hf.explain(fast)
-    with pytest.raises(ValueError, match="needs a causal language model"):
-        hf.optimize(fast.get_base_model().model, keep_logits=False)

@@ -11,8 +11,9 @@ from typing import Any, NamedTuple
 import transformers
 from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
+from transformers.utils import output_capturing
 
-_PACKAGES = ("torch", "transformers", "kernels", "peft", "fewbits")
+STOCK_PACKAGES = ("torch", "transformers", "kernels", "peft", "fewbits")
 _LORA_MODULES = ("peft.tuners.lora.layer", "peft.tuners.lora.bnb")
 _calls = itertools.count()
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
@@ -46,7 +47,7 @@ def package_of(function: Any) -> str:
 @functools.lru_cache(1024)
 def is_stock(function: Any) -> bool:
     inner = getattr(function, "__wrapped__", None)
-    return package_of(function) in _PACKAGES and (inner is None or is_stock(inner))
+    return package_of(function) in STOCK_PACKAGES and (inner is None or is_stock(inner))
 
 
 def has_global_hooks() -> bool:
@@ -71,6 +72,15 @@ def alteration_of(module: Any) -> str | None:
     )
 
 
+def _is_idle(hook: Any) -> bool:
+    """Once a call has asked for more outputs, transformers leaves hooks for all kinds of them."""
+    if getattr(hook, "__globals__", None) is not vars(output_capturing):
+        return False
+    cells = dict(zip(hook.__code__.co_freevars, hook.__closure__ or (), strict=True))
+    wanted = output_capturing._active_collector.get() or ()
+    return "key" in cells and cells["key"].cell_contents not in wanted
+
+
 def is_skippable(*modules: Any) -> bool:
     """Whether nobody could tell if their work were done without calling them.
 
@@ -78,7 +88,8 @@ def is_skippable(*modules: Any) -> bool:
     """
     for module in modules:
         own = module.__dict__
-        if own["_forward_hooks"] or own["_forward_pre_hooks"]:
+        hooks = own["_forward_hooks"]
+        if own["_forward_pre_hooks"] or (hooks and not all(map(_is_idle, hooks.values()))):
             return False
         if own["_backward_hooks"] or own["_backward_pre_hooks"]:
             return False

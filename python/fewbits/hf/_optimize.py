@@ -23,7 +23,7 @@ from fewbits.hf._generation.chooser import Call
 from fewbits.hf._generation.records import Records
 from fewbits.hf._generation.session import drawing_freely
 from fewbits.hf._inspection import LastCall
-from fewbits.hf._training import layers, loss
+from fewbits.hf._training import attention, head, layers
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -40,8 +40,8 @@ def optimize(model: Model, *, keep_logits: bool = True) -> Model:
 
     Args:
         model: A transformers model, or a wrapper around one. It is changed in place.
-        keep_logits: If False, a call with labels computes its loss in chunks, in far less memory,
-            and returns None for its logits.
+        keep_logits: A call with labels computes its loss in chunks, and its logits only if they are
+            read. If False, it returns None for them.
 
     Returns:
         The same model.
@@ -57,7 +57,8 @@ def optimize(model: Model, *, keep_logits: bool = True) -> Model:
     inner = _inner_model("optimize", model)
     vars(inner)[_MARK] = True
     layers.install(inner)
-    loss.install(inner, not keep_logits)
+    attention.install(inner)
+    head.install(inner, keep_logits)
     return model
 
 
@@ -93,7 +94,7 @@ def explain(model: nn.Module) -> str:
     verdict = "is optimized" if decodes or trains else "runs no faster: nothing of it can be fused"
     calls = sorted(filter(None, (_last_calls.get(inner), layers.last_step(inner))))
     ends = [call.text for call in calls] or ["It has not generated or trained yet."]
-    return "\n".join([f"{title} {verdict}.", *lines, training, *loss.describe(inner), *ends])
+    return "\n".join([f"{title} {verdict}.", *lines, training, *head.describe(inner), *ends])
 
 
 def _inner_model(operation: str, model: object) -> Any:

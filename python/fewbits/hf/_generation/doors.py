@@ -84,7 +84,7 @@ class Doors(contextlib.ExitStack):
         self.open(vars(interface), "get_interface", interface.get_interface, _attention)
         masks = masking_utils.ALL_MASK_ATTENTION_FUNCTIONS
         for name in () if self._recorder.free.is_prime else list(masks):
-            if _stock_name(masks[name]):
+            if _stock_name(getattr(masks[name], "stands_for", masks[name])):  # see _training.masks
                 self.open(masks._local_mapping, name, masks[name], _mask)
 
 

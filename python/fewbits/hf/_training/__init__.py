@@ -1,9 +1,15 @@
 """The fast path of fine-tuning.
 
 layers       decides at each call whether a decoder layer runs fused, and checks it against its own
+provenance   whether the code that a fused layer skips is still transformers' own
 halves       the two autograd nodes of a fused layer: before attention, and after it
 projections  quantized products of one input, forward and backward
 adapters     what LoRA adds to those
 kernels      the norm, the rotation and the gate, forward and backward
-loss         the language-model loss in chunks, without all the logits
+attention    long sequences by blocks of queries, through the model's own function
+masks        their masks, which are made a block at a time
+head         in a call with labels, has the head return lazy logits
+lazy         logits that are computed only if someone reads them
+formulas     how to compute any of their rows
+loss         their cross-entropy, in chunks
 """

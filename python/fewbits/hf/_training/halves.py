@@ -5,15 +5,19 @@ Attention itself stays with transformers' interface, which knows masks and packe
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
 from fewbits.hf._inspection import Unserved, is_skippable
 from fewbits.hf._training.kernels import Kernels, Norm, ready
 from fewbits.hf._training.projections import Siblings
+
+_MOST_UNTILED = 2**28  # elements of the MLP's hidden layer, of which backward holds five copies
 
 
 def _norm_of(module: Any, size: int, dtype: torch.dtype, device: torch.device) -> Norm:
@@ -72,7 +76,9 @@ class Before(Half):
     ) -> None:
         modules = layer._modules
         super().__init__(layer, x, dtype, modules["input_layernorm"])
-        (self.cos, self.sin), own = map(ready, angles), modules["self_attn"]._modules
+        # Aliases, since this object is kept for as long as the call's own cos lives.
+        self.cos, self.sin = (ready(each).detach() for each in angles)
+        own = modules["self_attn"]._modules
         size = self.cos.shape[-1]
         self._take(Siblings(own["q_proj"], own["k_proj"], own["v_proj"]))
         if any(each.outputs % size for each in self.groups[0].adapters):
@@ -148,8 +154,18 @@ class After(Half):
             raise Unserved("its projections do not fit one another")
 
     def __call__(self, x: Tensor, attended: Tensor) -> Tensor:
-        """The layer's result."""
+        """The layer's result. A long sequence goes in tiles, which backward computes again."""
         attended = attended if attended.dtype == self.dtype else attended.to(self.dtype)
+        width = len(x) * self.groups[1].adapters[0].outputs if self.has_mlp else 0
+        if x.shape[1] * width <= _MOST_UNTILED:
+            return self._tile(x, attended)
+        size = max(1, _MOST_UNTILED // 4 // width)
+        run: Any = self._tile
+        if torch.is_grad_enabled():
+            run = functools.partial(checkpoint, run, use_reentrant=False)
+        return torch.cat([*map(run, torch.split(x, size, 1), torch.split(attended, size, 1))], 1)
+
+    def _tile(self, x: Tensor, attended: Tensor) -> Tensor:
         total, *rest = _after(self, x, attended, *self.parameters)
         if not self.has_mlp:
             change: Tensor = self.layer.mlp(rest[0])
@@ -158,7 +174,7 @@ class After(Half):
             # stops recomputing once the node has saved its tensors, and so skips it.
             with torch.no_grad():
                 change = self.groups[2].forward(Kernels(x, self.dtype), rest[0], rest[1:])[0]
-                change = change.view(self.shape)
+                change = change.view(x.shape)
         result: Tensor = total + change
         return result
 

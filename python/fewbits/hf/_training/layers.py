@@ -13,7 +13,8 @@ from typing import Any
 import torch
 import transformers
 from torch import Tensor, nn
-from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+from torch.compiler import is_dynamo_compiling
+from torch.utils.weak import WeakIdKeyDictionary
 
 from fewbits import _patches
 from fewbits._arrays.torch_adapter import ADAPTER, CODES
@@ -30,6 +31,7 @@ from fewbits.hf._inspection import (
     twin_of,
 )
 from fewbits.hf._training.halves import After, Before
+from fewbits.hf._training.provenance import Provenance, provenance_of
 from fewbits.torch._layers import QuantizedLinear
 from fewbits.torch._weights import compute_dtype_of
 
@@ -40,8 +42,15 @@ _CACHE_NAMES = ("cache", "past_key_values")
 
 class _Record:
     def __init__(self) -> None:
-        self.faults: dict[tuple[torch.device, torch.dtype], str | None] = {}  # of its checks
+        self.faults: dict[tuple[object, ...], str | None] = {}  # of its checks
+        # Checkpointing must recompute a call as it ran, whatever has changed since. It gives the
+        # layer the same rotary embedding again, so that tells which call it was.
+        self.paths: Any = WeakIdKeyDictionary()
         self.last_call = LastCall(0, "")
+
+    def note(self, path: str) -> None:
+        if torch.is_grad_enabled():  # generating in training mode is no step of training
+            self.last_call = LastCall.now(path)
 
 
 _wrapped: set[type] = set()
@@ -69,6 +78,7 @@ def predict(model: Any) -> tuple[bool, str]:
 def last_step(model: Any) -> LastCall | None:
     layers = [layer for layer in _layers_of(model) if _MARK in vars(layer)]
     calls = [_records[layer].last_call for layer in layers if layer in _records]
+    calls = [call for call in calls if call.text]
     paths = [call.text for call in calls]
     shares = [
         f"{paths.count(path)} of {len(layers)} layers ran {path}" for path in dict.fromkeys(paths)
@@ -82,22 +92,56 @@ def _layers_of(model: Any) -> list[Any]:
 
 
 def _forward(own: Callable[..., Any], layer: Any, *arguments: Any, **named: Any) -> Any:
+    if is_dynamo_compiling() or _MARK not in vars(layer):
+        return own(layer, *arguments, **named)
+    record = _records.get(layer) or _records.setdefault(layer, _Record())
+    cos, *_ = named.get("position_embeddings") or (None,)
+    is_saved = type(cos) is Tensor and torch.is_grad_enabled()
+    if is_saved and torch._C._current_graph_task_id() != -1 and cos in record.paths:
+        halves = record.paths[cos]
+    else:
+        halves = _choose(record, own, layer, arguments, named)
+        if is_saved:
+            record.paths[cos] = halves
+    if halves is None:
+        return own(layer, *arguments, **named)
+    return _run(layer, *halves, *arguments, **named)
+
+
+def _choose(
+    record: _Record, own: Callable[..., Any], layer: Any, arguments: Any, named: dict[str, Any]
+) -> tuple[Before, After] | None:
     # Reentrant checkpointing makes its first pass with no gradient.
-    if not is_observed() and _MARK in vars(layer) and (layer.training or torch.is_grad_enabled()):
-        record = _records.get(layer) or _records.setdefault(layer, _Record())
-        try:
-            x, dtype = _admit(layer, arguments, named)
-            halves = _halves_of(layer, x, dtype, named["position_embeddings"])
-            if (x.device, dtype) not in record.faults:
-                record.faults[x.device, dtype] = _check(layer, own, x, dtype)
-            if fault := record.faults[x.device, dtype]:
-                raise Unserved(fault)
-        except Unserved as reason:
-            record.last_call = LastCall.now(f"transformers' own path: {reason}")
-        else:
-            record.last_call = LastCall.now(_FUSED)
-            return _run(layer, *halves, x, **named)
-    return own(layer, *arguments, **named)
+    if is_observed() or not (layer.training or torch.is_grad_enabled()):
+        return None
+    try:
+        x, dtype = _admit(layer, arguments, named)
+        halves = _halves_of(layer, x, dtype, named["position_embeddings"])
+        key = x.device, dtype, *_code_of(own, layer, halves[1].has_mlp)
+        if key not in record.faults:
+            record.faults[key] = _check(layer, own, x, dtype)
+        if fault := record.faults[key]:
+            raise Unserved(fault)
+    except Unserved as reason:
+        record.note(f"transformers' own path: {reason}")
+        return None
+    record.note(_FUSED)
+    return halves
+
+
+def _code_of(own: Callable[..., Any], layer: Any, has_mlp: bool) -> list[Provenance]:
+    """Of all the forwards that the halves stand in for."""
+    parts = layer._modules
+    modules = [parts["self_attn"], parts["input_layernorm"], parts["post_attention_layernorm"]]
+    modules += filter(None, map(parts["self_attn"]._modules.get, ("q_norm", "k_norm")))
+    modules += (parts["mlp"], parts["mlp"].act_fn) if has_mlp else ()
+    if any(type(each).__call__ is not nn.Module.__call__ for each in modules):
+        raise Unserved("a module has a __call__ of its own")
+    found = [provenance_of(each) for each in (own, *(type(each).forward for each in modules))]
+    for each in found:
+        if each.stranger:
+            raise Unserved(f"it runs a {each.stranger} from outside transformers and PyTorch")
+    return found
 
 
 def _admit(layer: Any, arguments: Any, named: dict[str, Any]) -> tuple[Tensor, torch.dtype]:
@@ -146,11 +190,11 @@ def _attend(
     for name in _CACHE_NAMES:
         if (cache := options.pop(name, None)) is not None:
             k, v = cache.update(k, v, module.layer_idx)
-    config, source = module.config, sys.modules[type(module).__module__]
+    config, source = module.config, sys.modules[type(module).forward.__module__]
     if config.model_type != "llama":
         window = getattr(module, "sliding_window", getattr(config, "sliding_window", None))
         options["sliding_window"] = window
-    interface = ALL_ATTENTION_FUNCTIONS.get_interface(
+    interface = source.ALL_ATTENTION_FUNCTIONS.get_interface(
         config._attn_implementation, source.eager_attention_forward
     )
     dropout = module.attention_dropout if module.training else 0.0

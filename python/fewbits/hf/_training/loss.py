@@ -1,106 +1,147 @@
-"""The language-model loss in chunks of tokens, so that all the logits never exist at once."""
+"""Cross-entropy in chunks of tokens, so that all the logits never exist at once."""
 
 from __future__ import annotations
 
 import functools
-import inspect
-from collections.abc import Callable
+from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
-from fewbits import _patches
-from fewbits.hf._inspection import package_of
+from fewbits.hf._training.formulas import (
+    Fetch,
+    Formula,
+    Rows,
+    autocast_as,
+    gradients,
+    own_graph,
+    rows_of,
+)
+from fewbits.torch._functions import autocast_dtype
 
-_MARK = "_fewbits_chunks_loss"
-_CHUNK_LOGITS = 2**26  # with their float32 copies and gradients, about 1 GB
+# With their float32 copies and gradients, each takes about 14 bytes.
+_CHUNK_LOGITS = {"cpu": 2**23, "gpu": 2**25}
+_FEWEST_ROWS = 64  # with fewer, reading the weight would take longer than multiplying by it
 
 
-def install(model: Any, chunks: bool) -> None:
-    if not chunks:
-        vars(model).pop(_MARK, None)
-        return
-    is_causal = getattr(model.loss_function, "__name__", "") == "ForCausalLMLoss"
-    if not is_causal or model.config.is_encoder_decoder or "lm_head" not in model._modules:
-        raise ValueError(
-            f"optimize: keep_logits=False needs a causal language model with an lm_head, not a "
-            f"{type(model).__name__}"
+def chunk_rows(width: int, device: torch.device) -> int:
+    return max(_FEWEST_ROWS, _CHUNK_LOGITS["cpu" if device.type == "cpu" else "gpu"] // width)
+
+
+def serves(logits: Tensor, targets: Any, **options: Any) -> bool:
+    """Takes the arguments of PyTorch's cross_entropy."""
+    if any(options.get(name) is not None for name in ("weight", "size_average", "reduce")):
+        return False
+    fits = type(targets) is Tensor and logits.ndim == 2 and targets.shape == logits.shape[:1]
+    return fits and options.get("reduction") in ("none", "sum", "mean")
+
+
+def _wide(tensor: Tensor) -> torch.dtype:
+    return torch.promote_types(tensor.dtype, torch.float32)
+
+
+def _sum(losses: Tensor) -> Tensor:
+    return losses.sum(dtype=_wide(losses))
+
+
+class _Chunks:
+    def __init__(
+        self, formula: Formula, keys: Sequence[object], logits: Tensor, options: dict[str, Any]
+    ) -> None:
+        self._formula, self.keys = formula, keys
+        self._options: dict[str, Any] = options | {"reduction": "none"}
+        self.ignored = options["ignore_index"]
+        self._autocast = logits.device.type, autocast_dtype(logits)
+        size = chunk_rows(logits.shape[1], logits.device)
+        self.rows = torch.arange(len(logits), device=logits.device).split(size)  # type: ignore[no-untyped-call]
+
+    def losses(self, fetch: Fetch, rows: Tensor, targets: Tensor) -> Tensor:
+        with autocast_as(*self._autocast):
+            logits = self._formula.compute(fetch, rows)
+            return functional.cross_entropy(logits, targets[rows], **self._options)
+
+    def all_losses(self, targets: Tensor, inputs: Sequence[Tensor]) -> Tensor:
+        """Their backward pass computes each chunk again."""
+        given = dict(zip(self.keys, inputs, strict=True))
+        run: Any = functools.partial(self.losses, lambda key, rows: rows_of(given[key], rows))
+        if torch.is_grad_enabled():
+            run = functools.partial(checkpoint, run, use_reentrant=False)
+        return torch.cat([run(rows, targets) for rows in self.rows])
+
+
+class _Summed(torch.autograd.Function):
+    """Differentiates each chunk while it is there, so that the head need not run again."""
+
+    @staticmethod
+    def forward(context: Any, chunks: _Chunks, targets: Tensor, *inputs: Tensor) -> Any:
+        given = dict(zip(chunks.keys, inputs, strict=True))
+        totals = {
+            key: torch.zeros(x.shape, dtype=_wide(x), device=x.device)
+            for key, x in given.items()
+            if x.requires_grad
+        }
+        taken: list[tuple[object, Rows, Tensor]] = []
+
+        def fetch(key: object, rows: Rows) -> Tensor:
+            taken.append((key, rows, rows_of(given[key].detach(), rows)))
+            return taken[-1][2].requires_grad_(key in totals)
+
+        losses = []
+        for chunk in chunks.rows:
+            with own_graph():
+                losses.append(chunks.losses(fetch, chunk, targets))
+                found = gradients(losses[-1].sum(), [each[2] for each in taken])
+            for (key, rows, _), gradient in zip(taken, found, strict=True):
+                if gradient is not None and rows is None:
+                    totals[key] += gradient
+                elif gradient is not None and rows is not None:
+                    total = totals[key].flatten(0, -2)
+                    total.index_add_(0, rows.to(total.device), gradient.to(total.dtype))
+            del taken[:], found, gradient
+        context.chunks = chunks
+        context.save_for_backward(targets, *inputs, *map(totals.get, chunks.keys))
+        return _sum(torch.cat(losses))
+
+    @staticmethod
+    def backward(context: Any, *of_sum: Tensor) -> Any:
+        chunks, (targets, *saved) = context.chunks, context.saved_tensors
+        inputs, totals = saved[: len(chunks.keys)], saved[len(chunks.keys) :]
+        if torch.is_grad_enabled():
+            inputs = [x.view_as(x) for x in inputs]  # since one may be computed from another
+            return (
+                None,
+                None,
+                *gradients(_sum(chunks.all_losses(targets, inputs)), inputs, of_sum[0], True),
+            )
+        # If all are ignored, a mean divides by 0, and yet its gradient is 0.
+        scale = of_sum[0].where((targets != chunks.ignored).any(), 0)
+        pairs = zip(inputs, totals, strict=True)
+        return (
+            None,
+            None,
+            *(t if t is None else (t * scale.to(t.device)).to(x.dtype) for x, t in pairs),
         )
-    vars(model)[_MARK], kind = True, type(model)
-    if package_of(kind.forward) != "fewbits":
-        _patches.wrap(kind, "forward", _forward)
 
 
-def describe(model: Any) -> list[str]:
-    state = vars(model).get(_MARK)
-    if state is False:
-        return ["The loss needs all the logits: the model changes them after its head."]
-    return ["The loss is computed in chunks, and no logits are returned with it."] if state else []
-
-
-class _ChangedLogits(Exception):
-    pass
-
-
-class _Head(nn.Module):
-    """Stands in for the head, and passes its input on."""
-
-    def __init__(self, head: Any) -> None:
-        super().__init__()
-        vars(self)["weight"] = head.weight  # some models ask it for a dtype or a device
-
-    def forward(self, x: Tensor) -> Tensor:
-        self.passed = x
-        return x
-
-
-def _forward(own: Callable[..., Any], model: Any, *arguments: Any, **named: Any) -> Any:
-    if not vars(model).get(_MARK):
-        return own(model, *arguments, **named)
-    if inspect.signature(own).bind(model, *arguments, **named).arguments.get("labels") is None:
-        return own(model, *arguments, **named)
-    # The model's own forward does the rest, such as adding a router's loss.
-    twin, head = object.__new__(type(model)), _Head(model.lm_head)
-    loss = functools.partial(_loss, model.lm_head, head)
-    vars(twin).update(vars(model), _modules=model._modules | {"lm_head": head}, _loss_function=loss)
-    try:
-        result = own(twin, *arguments, **named)
-    except _ChangedLogits:
-        vars(model)[_MARK] = False
-        return own(model, *arguments, **named)
-    if isinstance(result, tuple):
-        return tuple(None if each is head.passed else each for each in result)
-    return type(result)(**{name: value for name, value in result.items() if name != "logits"})
-
-
-def _loss(
-    head: nn.Module,
-    stand_in: _Head,
+def cross_entropy(
+    formula: Formula,
+    inputs: dict[object, Tensor],
     logits: Tensor,
-    labels: Tensor,
-    vocab_size: int,
-    num_items_in_batch: Tensor | int | None = None,
-    ignore_index: int = -100,
-    shift_labels: Tensor | None = None,
-    **_: Any,
+    targets: Tensor,
+    recomputes: bool,
+    options: dict[str, Any],
 ) -> Tensor:
-    """It takes the arguments of transformers' ForCausalLMLoss, but the head's input as `logits`."""
-    if logits is not stand_in.passed:
-        raise _ChangedLogits
-    if shift_labels is None:
-        shift_labels = functional.pad(labels[..., 1:], (0, 1), value=ignore_index)
-    rows, targets = logits.flatten(0, -2), shift_labels.flatten()
-
-    def summed(x: Tensor, wanted: Tensor) -> Tensor:
-        scores = head(x[None])[0].float()
-        wanted = wanted.to(scores.device)
-        return functional.cross_entropy(scores, wanted, ignore_index=ignore_index, reduction="sum")
-
-    size = max(1, _CHUNK_LOGITS // vocab_size)
-    chunks = zip(torch.split(rows, size), torch.split(targets, size), strict=True)
-    total = torch.stack([checkpoint(summed, *chunk, use_reentrant=False) for chunk in chunks]).sum()
-    count = (targets != ignore_index).sum() if num_items_in_batch is None else num_items_in_batch
-    return total / (count.to(total.device) if isinstance(count, Tensor) else count)
+    """`logits` gives only a shape and a device. If it `recomputes`, no gradient is taken early."""
+    chunks, tensors = _Chunks(formula, [*inputs], logits, options), [*inputs.values()]
+    if options["reduction"] == "none":
+        return chunks.all_losses(targets, tensors)
+    if recomputes or not torch.is_grad_enabled() or not any(x.requires_grad for x in tensors):
+        total = _sum(chunks.all_losses(targets, tensors))
+    else:
+        total = _Summed.apply(chunks, targets, *tensors)  # type: ignore[no-untyped-call]
+    if options["reduction"] == "mean":
+        total = total / (targets != chunks.ignored).sum()
+    return total if autocast_dtype(logits) else total.to(logits.dtype)

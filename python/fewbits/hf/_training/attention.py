@@ -1,0 +1,149 @@
+"""Attention by blocks of queries, so that training makes no tokens x tokens matrix.
+
+Each block is a call of the model's own function, with its sinks or its soft cap, on just the keys
+that the mask lets it see. The backward pass computes it again.
+"""
+
+from __future__ import annotations
+
+import dis
+import functools
+import inspect
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+from torch.nn import functional
+
+from fewbits import _patches
+from fewbits.hf._inspection import package_of
+from fewbits.hf._training import masks
+from fewbits.hf._training.formulas import autocast_as, gradients, own_graph, with_parameters
+from fewbits.hf._training.masks import Later, LazyMask, Parts
+from fewbits.hf._training.provenance import provenance_of
+from fewbits.torch._functions import autocast_dtype
+
+_EAGER = "eager_attention_forward"
+# A function that uses only these names cannot know a position, but through its mask.
+_BLIND_TO_POSITIONS = {
+    *("torch", "nn", "functional", "F", "float32", "float", "dtype", "type", "to", "training"),
+    *("matmul", "softmax", "dropout", "tanh", "sigmoid", "logsumexp", "max", "values", "cat"),
+    *("transpose", "contiguous", "reshape", "view", "expand", "unsqueeze", "shape", "size"),
+    *("repeat_kv", "num_key_value_groups", "head_dim", "sinks"),
+}
+
+Attend = Callable[..., Tensor]  # takes the mask, q, k, v and parameters; gives queries along dim 2
+
+
+def install(model: Any) -> None:
+    masks.install(model)
+    for name in {type(each).__module__ for each in model.modules()}:
+        function = getattr(sys.modules.get(name), _EAGER, None)
+        if package_of(function) == "transformers" and _is_blind(function):
+            _patches.wrap(sys.modules[name], _EAGER, _eager)
+
+
+def _is_blind(function: Any) -> bool:
+    code, rest = function.__code__, inspect.getfullargspec(function).varkw
+    reads_rest = rest and any(rest in each.argrepr for each in dis.get_instructions(code))
+    return not reads_rest and _BLIND_TO_POSITIONS.issuperset(code.co_names)
+
+
+class _Blocks(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, attend: Attend, parts: Parts, *inputs: Tensor) -> Any:
+        context.attend, context.parts = attend, parts
+        context.autocast = inputs[0].device.type, autocast_dtype(inputs[0])
+        context.save_for_backward(*inputs)
+        return torch.cat([attend(parts.part(b), *_cut(inputs, b)) for b in parts.blocks], 2)
+
+    @staticmethod
+    def backward(context: Any, *of_result: Tensor) -> Any:
+        inputs, parts, is_graphed = context.saved_tensors, context.parts, torch.is_grad_enabled()
+        wide = functools.partial(torch.promote_types, torch.float32)
+        totals = [torch.zeros_like(x, dtype=wide(x.dtype)) for x in inputs]
+        for block in parts.blocks:
+            with own_graph(), autocast_as(*context.autocast):
+                given = _cut(inputs, block)
+                result = context.attend(parts.part(block), *given)
+            found = gradients(result, given, of_result[0][:, :, block.queries], is_graphed)
+            for total, gradient in zip(_cut(totals, block), found, strict=True):
+                if gradient is not None:
+                    total += gradient
+        return None, None, *(total.to(x.dtype) for total, x in zip(totals, inputs, strict=True))
+
+
+def _cut(tensors: Sequence[Tensor], block: masks.Block) -> list[Tensor]:
+    q, k, v, *rest = tensors
+    views = [q[:, :, block.queries], k[:, :, block.keys], v[:, :, block.keys]]
+    return views + [each.view_as(each) for each in rest]
+
+
+def _fits(mask: object, q: Tensor, k: Tensor, v: Tensor, dropout: float) -> bool:
+    """Dropout would draw other numbers in blocks."""
+    if type(mask) is not LazyMask or dropout or mask.parts.is_edited():
+        return False
+    are_plain = all(
+        type(x) is Tensor and x.ndim == 4 and x.device == mask.device for x in (q, k, v)
+    )
+    return are_plain and (q.shape[2], k.shape[2], v.shape[2]) == (*mask.shape[2:], mask.shape[3])
+
+
+def sdpa(
+    query: Tensor, key: Tensor, value: Tensor, attn_mask: Any = None, *rest: Any, **options: Any
+) -> Tensor | None:
+    """Takes the arguments of PyTorch's function. None if it cannot go by blocks."""
+    if (
+        rest
+        or options.get("is_causal")
+        or not _fits(attn_mask, query, key, value, options.get("dropout_p", 0))
+    ):
+        return None
+
+    def attend(mask: Tensor, *qkv: Any) -> Tensor:
+        return functional.scaled_dot_product_attention(*qkv, attn_mask=mask, **options)  # type: ignore[misc]
+
+    return _Blocks.apply(attend, attn_mask.parts, query, key, value)  # type: ignore[no-any-return,no-untyped-call]
+
+
+def _eager(own: Any, *arguments: Any, **named: Any) -> Any:
+    if is_dynamo_compiling() or not any(
+        type(each) is LazyMask for each in (*arguments, *named.values())
+    ):
+        return own(*arguments, **named)
+    bound = inspect.signature(own).bind(*arguments, **named)
+    bound.apply_defaults()
+    # What the backward pass keeps must not hold q, k or v, which checkpointing wants to free.
+    (module, q, k, v, mask, *settings), options = bound.args, bound.kwargs
+    is_plain = not any(isinstance(each, Tensor) for each in [*bound.arguments.values()][5:])
+    dropout = bound.arguments.get("dropout", 0) if module.training else 0
+    if not is_plain or not _fits(mask, q, k, v, dropout) or provenance_of(own).stranger:
+        return own(*arguments, **named)
+    trained = {n: p for n, p in module._parameters.items() if p is not None and p.requires_grad}
+    state = with_parameters(module, dict(module._parameters))
+    samples: list[Tensor] = []  # for the dtype of the weights
+
+    def attend(mask: Tensor, q: Tensor, k: Tensor, v: Tensor, *parameters: Tensor) -> Tensor:
+        twin = with_parameters(
+            state, state._parameters | dict(zip(trained, parameters, strict=True))
+        )
+        result, weights = own(twin, q, k, v, mask, *settings, **options)
+        samples[:] = [weights.new_empty(0)]
+        return result.transpose(1, 2)  # type: ignore[no-any-return]
+
+    autocast, has_graph = autocast_as(q.device.type, autocast_dtype(q)), torch.is_grad_enabled()
+
+    def weights() -> Any:
+        with autocast, torch.set_grad_enabled(has_graph):
+            return own(state, q, k, v, mask.values(), *settings, **options)[1]
+
+    result = _Blocks.apply(attend, mask.parts, q, k, v, *trained.values())  # type: ignore[no-untyped-call]
+    return result.transpose(1, 2).contiguous(), Later.of(
+        weights, (*q.shape[:3], k.shape[2]), *samples
+    )
+
+
+LazyMask.attend = staticmethod(sdpa)
