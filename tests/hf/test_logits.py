@@ -1,5 +1,6 @@
 """The loss runs in chunks, and logits are computed when they are read. No program can tell."""
 
+import concurrent.futures
 import copy
 import functools
 import gc
@@ -262,3 +263,70 @@ def test_a_step_leaves_nothing_behind(tuned, rows, torch_device):
         assert [each() for each in inputs] == [None, None], loss
     finally:
         gc.enable()
+
+
+@pytest.mark.parametrize("keep_logits", [True, False])
+@pytest.mark.parametrize("wrapper", ["ddp", "fsdp", "fsdp and head"])
+def test_distributed(hf, torch, peft, error, rows, monkeypatch, wrapper, keep_logits):
+    from torch.distributed import fsdp
+
+    masks, results = training.use_small_blocks(monkeypatch), []
+    models = training.pair("cpu", "gemma2" if wrapper == "ddp" else "mistral")
+    hf.optimize(models[0], keep_logits=keep_logits)
+    torch.distributed.init_process_group(
+        "gloo", store=torch.distributed.HashStore(), rank=0, world_size=1
+    )
+    try:
+        mesh = torch.distributed.init_device_mesh("cpu", (1,))
+        for model in models:
+            if wrapper == "ddp":
+                model = torch.nn.parallel.DistributedDataParallel(
+                    model, find_unused_parameters=True
+                )
+            else:
+                heads = [model.lm_head] if "head" in wrapper else []
+                for each in (*model.get_base_model().model.layers, *heads, model):
+                    fsdp.fully_shard(each, mesh=mesh)
+            for _ in range(2):
+                model(**batch("cpu")).loss.backward()
+            found = {n: p.grad for n, p in model.named_parameters() if p.requires_grad}
+            results.append({n: getattr(g, "_local_tensor", g) for n, g in found.items()})
+    finally:
+        torch.distributed.destroy_process_group()
+    assert_alike(error, *results)
+    assert max(masks)[0] == 4
+    assert max(rows, default=0) == (0 if keep_logits and wrapper != "ddp" else 5)
+
+
+@pytest.mark.parametrize("head", ["cpu", "disk"])
+def test_a_model_that_accelerate_dispatched(hf, torch, error, rows, tmp_path, head):
+    places = {"model.embed_tokens": "cpu", "model.layers.0": "disk", "lm_head": head}
+    places |= {f"model.{name}": "cpu" for name in ("layers.1", "norm", "rotary_emb")}
+    options = {"quantization_config": hf.FewbitsConfig(), "offload_folder": tmp_path}
+    model = hf.from_pretrained(generation.folder_of("llama").name, device_map=places, **options)
+    expected = generation.load("llama", optimized=False)(**batch("cpu"))
+    found = model.requires_grad_(False)(**batch("cpu"))
+    assert bool(rows) == (head == "cpu")
+    assert max(rows, default=5) == 5
+    assert max(error(found[name], expected[name]) for name in ("loss", "logits")) < 1e-4
+    hf.optimize(model, keep_logits=False)
+    assert error(model(**batch("cpu")).loss, expected.loss) < 1e-4
+    assert rows[-2] == 5
+
+
+def test_a_compiled_model(torch, tuned, error, rows):
+    fast, plain = tuned("gemma2")
+    fast.compile(backend="eager", fullgraph=True)
+    assert_alike(error, step(fast), step(plain))
+
+
+def test_threads(torch, tuned, error, rows, torch_device):
+    fast, plain = tuned("gemma2")
+    batches = [generation.prompt(torch_device, 2, 9 + n)["input_ids"] for n in range(12)]
+
+    def run(model, ids):
+        return model(ids, labels=ids if ids.shape[1] % 3 else None).logits.detach()
+
+    with concurrent.futures.ThreadPoolExecutor(4) as pool:
+        found = list(pool.map(functools.partial(run, fast), batches))
+    assert all(error(y, run(plain, ids)) < 1e-5 for y, ids in zip(found, batches, strict=True))

@@ -77,7 +77,7 @@ def _is_idle(hook: Any) -> bool:
     if getattr(hook, "__globals__", None) is not vars(output_capturing):
         return False
     cells = dict(zip(hook.__code__.co_freevars, hook.__closure__ or (), strict=True))
-    wanted = output_capturing._active_collector.get() or ()
+    wanted = output_capturing._active_collector.get() or ()  # type: ignore[no-untyped-call]
     return "key" in cells and cells["key"].cell_contents not in wanted
 
 

@@ -53,7 +53,7 @@ class _Chunks:
     ) -> None:
         self._formula, self.keys = formula, keys
         self._options: dict[str, Any] = options | {"reduction": "none"}
-        self.ignored = options["ignore_index"]
+        self.ignored, self.dtype = options["ignore_index"], _wide(logits)
         self._autocast = logits.device.type, autocast_dtype(logits)
         size = chunk_rows(logits.shape[1], logits.device)
         self.rows = torch.arange(len(logits), device=logits.device).split(size)  # type: ignore[no-untyped-call]
@@ -89,21 +89,23 @@ class _Summed(torch.autograd.Function):
             taken.append((key, rows, rows_of(given[key].detach(), rows)))
             return taken[-1][2].requires_grad_(key in totals)
 
-        losses = []
+        # Nothing outlives its chunk, or malloc could not use that chunk's memory again.
+        summed = torch.zeros((), dtype=chunks.dtype, device=chunks.rows[0].device)
         for chunk in chunks.rows:
             with own_graph():
-                losses.append(chunks.losses(fetch, chunk, targets))
-                found = gradients(losses[-1].sum(), [each[2] for each in taken])
+                part = _sum(chunks.losses(fetch, chunk, targets))
+                found = gradients(part, [each[2] for each in taken])
+            summed += part.detach()
             for (key, rows, _), gradient in zip(taken, found, strict=True):
                 if gradient is not None and rows is None:
                     totals[key] += gradient
                 elif gradient is not None and rows is not None:
                     total = totals[key].flatten(0, -2)
                     total.index_add_(0, rows.to(total.device), gradient.to(total.dtype))
-            del taken[:], found, gradient
+            del taken[:], found, gradient, part
         context.chunks = chunks
         context.save_for_backward(targets, *inputs, *map(totals.get, chunks.keys))
-        return _sum(torch.cat(losses))
+        return summed
 
     @staticmethod
     def backward(context: Any, *of_sum: Tensor) -> Any:
