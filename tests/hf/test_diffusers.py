@@ -9,25 +9,7 @@ import small_models
 from children import run
 from fewbits._cli import main
 from fewbits._containers.keys import quantized_names
-
-_HEADS = {"num_layers": 1, "attention_head_dim": 32, "num_attention_heads": 2}
-MODELS = {
-    "FluxTransformer2DModel": _HEADS
-    | {"in_channels": 4, "num_single_layers": 1, "joint_attention_dim": 64}
-    | {"pooled_projection_dim": 64, "axes_dims_rope": (8, 12, 12)},
-    "WanTransformer3DModel": _HEADS
-    | {"in_channels": 4, "out_channels": 4, "text_dim": 64, "freq_dim": 32, "ffn_dim": 128},
-    "QwenImageTransformer2DModel": _HEADS
-    | {"in_channels": 4, "out_channels": 1, "joint_attention_dim": 64}
-    | {"axes_dims_rope": (8, 12, 12)},
-}
-FLUX = "FluxTransformer2DModel"
-
-
-def assert_same_state(found, expected):
-    found, expected = found.state_dict(), expected.state_dict()
-    assert found.keys() == expected.keys()
-    assert all(value.cpu().equal(expected[key].cpu()) for key, value in found.items())
+from tiny_diffusers import FLUX, MODELS, assert_same_state, output
 
 
 @pytest.fixture(scope="module")
@@ -46,26 +28,6 @@ def make(torch, diffusers, tmp_path):
     return make
 
 
-@pytest.fixture
-def output(torch):
-    def output(model):
-        torch.manual_seed(1)
-        inputs = {"hidden_states": torch.randn(1, 16, 4), "timestep": torch.tensor([0.5])}
-        inputs["encoder_hidden_states"], more = torch.randn(1, 8, 64), {}
-        if type(model).__name__ == FLUX:
-            inputs |= {"img_ids": torch.zeros(16, 3), "txt_ids": torch.zeros(8, 3)}
-            inputs["pooled_projections"] = torch.randn(1, 64)
-        elif "Wan" in type(model).__name__:
-            inputs["hidden_states"] = torch.randn(1, 4, 1, 8, 8)
-        else:
-            more["img_shapes"] = [(1, 4, 4)]
-        inputs = {name: value.to(model.device, model.dtype) for name, value in inputs.items()}
-        with torch.no_grad():
-            return model(**inputs, **more).sample.float().cpu()
-
-    return output
-
-
 @pytest.mark.parametrize(
     ("kind", "options"),
     [
@@ -74,7 +36,7 @@ def output(torch):
         (FLUX, {"format": "int8"}),
     ],
 )
-def test_quantizing_as_it_loads(kind, options, hf, make, output, error, torch_device, tmp_path):
+def test_quantizing_as_it_loads(kind, options, hf, make, error, torch_device, tmp_path):
     floats, config = make(kind), hf.FewbitsConfig(**options)
     load = type(floats).from_pretrained
     model = load(tmp_path / "floats", quantization_config=config).to(torch_device)
@@ -94,7 +56,7 @@ def test_quantizing_as_it_loads(kind, options, hf, make, output, error, torch_de
     assert error(found, output(decoded)) < (0.01 if options["format"] == "int8" else 1e-3)
 
 
-def test_in_bfloat16_with_an_adapter(hf, peft, torch, ft, make, output, error, tmp_path):
+def test_in_bfloat16_with_an_adapter(hf, peft, torch, ft, make, error, tmp_path):
     options = {"quantization_config": hf.FewbitsConfig("mxfp4"), "torch_dtype": torch.bfloat16}
     model = type(make()).from_pretrained(tmp_path / "floats", **options)
     assert {parameter.dtype for parameter in model.parameters()} == {torch.bfloat16}
@@ -108,7 +70,7 @@ def test_in_bfloat16_with_an_adapter(hf, peft, torch, ft, make, output, error, t
 
 
 @pytest.mark.parametrize("level", ["leaf_level", "block_level"])
-def test_group_offloading(level, hf, torch, make, output, error, torch_device, tmp_path):
+def test_group_offloading(level, hf, torch, make, error, torch_device, tmp_path):
     floats, config = make(), hf.FewbitsConfig()
     model = type(floats).from_pretrained(tmp_path / "floats", quantization_config=config)
     assert model.get_memory_footprint() < floats.get_memory_footprint() / 2
@@ -121,7 +83,7 @@ def test_group_offloading(level, hf, torch, make, output, error, torch_device, t
 
 @pytest.mark.filterwarnings("ignore:fewbits.*does not divide")
 @pytest.mark.parametrize("format", ["fp8", "int4", "mxfp4", "nvfp4"])
-def test_quantize_model(format, ft, make, output, error, tmp_path):
+def test_quantize_model(format, ft, make, error, tmp_path):
     floats = make()
     model = ft.quantize_model(copy.deepcopy(floats), format)
     assert 0 < error(output(model), output(floats)) < 0.1
@@ -130,7 +92,7 @@ def test_quantize_model(format, ft, make, output, error, tmp_path):
 
 
 @pytest.mark.parametrize("flags", ["--format fp8", "--format int4 --zero-points", "--size 600kB"])
-def test_the_command_on_a_model(flags, make, output, error, tmp_path, capsys):
+def test_the_command_on_a_model(flags, make, error, tmp_path, capsys):
     floats = make()
     assert main(["quantize", str(tmp_path / "floats"), str(tmp_path / "q"), *flags.split()]) == 0
     assert "diffusers" in capsys.readouterr().out.splitlines()[-1]

@@ -188,6 +188,7 @@ def test_a_tokenizers_other_keys_are_refused_by_name(key, value, tokenizer_of):
 
 def test_what_only_transformers_reads_is_left_to_it(hf, transformers, need, tmp_path):
     need("gguf")
+    transformers.utils.is_gguf_available.cache_clear()  # other tests hide the package
     metadata, tensors = gguf_models.contents("gemma3")
     metadata = {key.replace("gemma3", "gemma2"): value for key, value in metadata.items()}
     metadata |= {"general.architecture": "gemma2", "tokenizer.ggml.pre": "mpt"}

@@ -115,16 +115,18 @@ def shard_names(name: str) -> list[str]:
 
 
 def read_header(
-    file: PinnedFile, with_tensors: bool = True
+    file: PinnedFile, with_tensors: bool = True, max_rank: int = MAX_RANK
 ) -> tuple[dict[str, Entry], dict[str, Any]]:
     """The entries, with rows last, and the metadata. Sizes and offsets are checked."""
     try:
-        return _parse(_Header(file), with_tensors)
+        return _parse(_Header(file), with_tensors, max_rank)
     except ValueError as error:
         raise FormatError(f"{file.path} is not a whole GGUF file: {error}") from None
 
 
-def _parse(header: _Header, with_tensors: bool) -> tuple[dict[str, Entry], dict[str, Any]]:
+def _parse(
+    header: _Header, with_tensors: bool, max_rank: int
+) -> tuple[dict[str, Entry], dict[str, Any]]:
     if (magic := header.take(4)) == b"vers":
         raise ValueError("it is a Git LFS pointer. Fetch the weights with `git lfs pull`")
     if magic != MAGIC:
@@ -142,7 +144,7 @@ def _parse(header: _Header, with_tensors: bool) -> tuple[dict[str, Entry], dict[
     for _ in range(tensors if with_tensors else 0):
         if (name := header.string()) in records:
             raise ValueError(f"it has the tensor {name!r:.80} twice")
-        records[name] = _record(header, f"{name!r:.80}")
+        records[name] = _record(header, f"{name!r:.80}", max_rank)
 
     alignment = metadata.get("general.alignment", ALIGNMENT)
     if type(alignment) is not int or alignment < 1 or alignment & (alignment - 1):
@@ -159,8 +161,8 @@ def _parse(header: _Header, with_tensors: bool) -> tuple[dict[str, Entry], dict[
     return {name: r._replace(start=base + r.start) for name, r in records.items()}, metadata
 
 
-def _record(header: _Header, label: str) -> Entry:
-    rank = header.count(_U32, f"dimensions for {label}", MAX_RANK)
+def _record(header: _Header, label: str, max_rank: int) -> Entry:
+    rank = header.count(_U32, f"dimensions for {label}", max_rank)
     shape = tuple(reversed([header.count(_U64) for _ in range(rank)]))
     kind, start = header.count(_U32), header.count(_U64)
     if kind not in TENSOR_TYPES:

@@ -160,11 +160,11 @@ class Parameter:
         if dtype == entry.dtype and dtype in gguf.BLOCK_TYPES:
             return {"blocks": read(entry)}
         if dtype not in FLOAT_TYPES:
-            return _converted(*_parts(slab, read), gguf.format_of(dtype))
+            return _converted(*parts_of(slab, read), gguf.format_of(dtype))
         if entry.dtype in FLOAT_TYPES:
             values = read(entry).view(named(FLOAT_TYPES[entry.dtype]))
         else:
-            values = codec.dequantize(_tensor.from_parts(*_parts(slab, read)))
+            values = codec.dequantize(_tensor.from_parts(*parts_of(slab, read)))
         values = values.astype(named(FLOAT_TYPES[dtype]), copy=False).reshape(entry.shape)
         is_turned = place.by_head == "columns" and values.ndim == 3
         return {"values": (values.swapaxes(1, 2) if is_turned else values).reshape(-1)}
@@ -194,7 +194,7 @@ def _joined(arrays: list[HostArray]) -> HostArray:
     return arrays[0] if len(arrays) == 1 else np.concatenate([a.reshape(-1) for a in arrays])
 
 
-def _parts(slab: Slab, read: Read) -> tuple[Layout, Parts]:
+def parts_of(slab: Slab, read: Read) -> tuple[Layout, Parts]:
     dtype, data = slab.entry.dtype, read(slab.entry)
     kind, shape = gguf.TYPES[dtype], (math.prod(slab.entry.shape[:-1]), slab.entry.shape[-1])
     layout = Layout(kind.format, shape, FLOAT32)
@@ -258,7 +258,9 @@ def parameters(
             and weight.dtype in FACTOR_PARTS
         ):
             continue
-        factor = _factor(key, entries) if name.replace(".weight", ".scale") not in places else None
+        factor = (
+            factor_of(key, entries) if name.replace(".weight", ".scale") not in places else None
+        )
         expert = 0
         if match := _ONE_EXPERT.fullmatch(name):
             name, expert = f"{match[1]}_exps.weight", int(match[2])
@@ -270,7 +272,7 @@ def parameters(
     return {name: _parameter(found[name], *home) for name, home in homes.items()}
 
 
-def _factor(key: str, entries: Mapping[str, Entry]) -> Entry | None:
+def factor_of(key: str, entries: Mapping[str, Entry]) -> Entry | None:
     """One for the tensor, for each matrix or for each row."""
     entry, name = entries[key], key.removesuffix(".weight") + ".scale"
     if entry.dtype not in FACTOR_PARTS or (factor := entries.get(name)) is None:

@@ -3,7 +3,7 @@
 import importlib
 
 from fewbits import _patches
-from fewbits.hf import _version  # noqa: F401
+from fewbits.hf import _takeover, _version  # noqa: F401
 from fewbits.hf._config import FewbitsConfig
 from fewbits.hf._loading import from_pretrained
 from fewbits.hf._optimize import explain, optimize
@@ -15,5 +15,6 @@ def _register_with_diffusers(_: object) -> None:
 
 
 _patches.when_imported("diffusers.quantizers.auto", _register_with_diffusers)
+_patches.when_imported("diffusers.loaders.single_file_model", _takeover.wrap_single_files)
 
 __all__ = ["FewbitsConfig", "explain", "from_pretrained", "install", "optimize"]

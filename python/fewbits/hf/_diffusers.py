@@ -15,6 +15,7 @@ from fewbits import _arrays, _patches
 from fewbits._arrays.torch_adapter import ADAPTER
 from fewbits._containers import keys
 from fewbits._containers.published import own
+from fewbits._containers.published.recipe import unserved
 from fewbits._devices import CPU
 from fewbits._errors import FormatError
 from fewbits._files.reader import Checkpoint
@@ -23,10 +24,12 @@ from fewbits._selection.saved import recipe_of_bitsandbytes
 from fewbits.hf import _takeover, _weights
 from fewbits.hf._config import METHOD, FewbitsConfig
 from fewbits.hf._weights import Slot
-from fewbits.torch import _checkpoint, dequantize_model
+from fewbits.torch import _checkpoint, _holding, dequantize_model
+from fewbits.torch._read_only import ReadOnly
+from fewbits.torch._subclass import QuantizedWeight
 
 
-class _Method(str, enum.Enum):
+class Method(str, enum.Enum):
     """diffusers wants a method to have a `value`."""
 
     FEWBITS = METHOD
@@ -39,7 +42,9 @@ class Quantizer(DiffusersQuantizer):
     def __init__(self, quantization_config: Any, **options: Any) -> None:
         super().__init__(copy.copy(quantization_config), **options)
         config = self.quantization_config
-        config.quant_method = _Method.FEWBITS
+        config.quant_method = Method.FEWBITS
+        self._is_single_file = vars(config).pop("_is_single_file", False)
+        self.pre_quantized: bool = self.pre_quantized and not self._is_single_file
         if config._calibration is not None or (config.embeddings and not self.pre_quantized):
             raise ValueError(
                 "FewbitsConfig: calibration and embeddings are for language models: leave them out "
@@ -70,8 +75,11 @@ class Quantizer(DiffusersQuantizer):
         others = {key for beside in self._beside.values() for key in beside}
         return {key: value for key, value in state_dict.items() if key not in others}
 
-    def _process_model_before_weight_loading(self, model: Any, **_: Any) -> None:
+    def _process_model_before_weight_loading(self, model: Any, **given: Any) -> None:
         config = self.quantization_config
+        if self._is_single_file and config._source:
+            self._slots = _of_single_file(model, given["state_dict"])
+            return
         if not self.pre_quantized:
             self._slots = _weights.to_quantize(model, config)
             return
@@ -101,8 +109,11 @@ class Quantizer(DiffusersQuantizer):
         **__: Any,
     ) -> Any:
         slot, config = self._slots[name], self.quantization_config
+        slot.dtype = value.dtype if self._is_single_file else slot.dtype
         try:
-            if self.pre_quantized:
+            if isinstance(value, QuantizedWeight):
+                entries = _holding.entries_of("weight", value.to(device))
+            elif self.pre_quantized:
                 entries = self._stored(name, state_dict[name], device)
             else:
                 recipe, floats = config._recipe_for([name]), slot.orient(value.to(device))
@@ -130,7 +141,8 @@ class Quantizer(DiffusersQuantizer):
         return model
 
     def get_cuda_warm_up_factor(self) -> int:
-        return 16 // int(self.quantization_config._recipe.bits) * 2
+        config = self.quantization_config
+        return 16 // int(config._bits or config._recipe.bits) * 2
 
     def dequantize(self, model: Any) -> Any:
         return dequantize_model(model)  # which removes `hf_quantizer` too
@@ -146,6 +158,27 @@ class Quantizer(DiffusersQuantizer):
     @property
     def is_compileable(self) -> bool:
         return True
+
+
+def _of_single_file(model: Any, state: dict[str, Tensor]) -> dict[str, Slot]:
+    """The linear layers that have packed weights. It gives the others floats, in their shapes."""
+    own, linear, slots = model.state_dict(), set(_weights.layers_in(model)), {}
+    if missing := own.keys() - state.keys():
+        raise FormatError(f"{min(missing)!r} is missing from the file: check the class and config")
+    for name in sorted(state.keys() - own.keys()):
+        if f"{name.rpartition('.')[0]}.weight" in linear:
+            raise unserved(f"{name!r}, which may change the values of its layer")
+    for name, needed in own.items():
+        value, sizes = state[name], [size for size in needed.shape if size != 1]
+        if isinstance(value, QuantizedWeight) and name in linear:
+            slots[name] = Slot(model, name)
+            continue
+        value = value.dequantize() if isinstance(value, ReadOnly) else value
+        # llama.cpp's tools drop axes of one, and hold five axes as four.
+        is_merged = needed.ndim == 5 and value.shape == needed.flatten(0, 1).shape
+        is_alike = is_merged or [size for size in value.shape if size != 1] == sizes
+        state[name] = value.reshape(needed.shape) if is_alike else value
+    return slots
 
 
 def _from_dict(from_dict: Any, settings: dict[str, Any]) -> Any:

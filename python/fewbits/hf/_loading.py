@@ -28,7 +28,8 @@ def from_pretrained(
         name: A folder, a name on the Hugging Face Hub, or the path of a GGUF file. An adapter's
             folder gives its base model with the adapter on it.
         model_class: By default, the class that the checkpoint was saved from. With AutoTokenizer,
-            a GGUF file gives its tokenizer and chat template.
+            a GGUF file gives its tokenizer and chat template. With a model of diffusers, `name`
+            may be a single file.
         gguf_file: The GGUF file in `name` to read. Any shard names the whole model.
         **options: Those of transformers' `from_pretrained`.
 
@@ -45,6 +46,9 @@ def from_pretrained(
         >>> type(model.model.layers[0].mlp.up_proj).__name__
         'QuantizedLinear'
     """
+    if hasattr(model_class, "from_single_file") and os.path.isfile(name):
+        with _takeover.serving():
+            return model_class.from_single_file(os.fspath(name), **options)
     if gguf_file is None and (path := _lone_gguf(os.fspath(name))):
         name, gguf_file = os.path.split(os.path.abspath(path))
     if gguf_file is not None:

@@ -25,9 +25,9 @@ _lock = threading.Lock()
 def install() -> None:
     """Makes transformers' own `from_pretrained` load every published format, still packed.
 
-    It serves models, and the configs and tokenizers of GGUF files. It holds for the rest of the
-    process, and may be called again. Models in floats load as before, and so, after a warning,
-    does whatever fewbits refuses but transformers can load.
+    It serves models, the configs and tokenizers of GGUF files, and diffusers' `from_single_file`.
+    It holds for the rest of the process, and may be called again. Models in floats load as before,
+    and so, after a warning, does whatever fewbits refuses but transformers can load.
 
     Examples:
         >>> from transformers import AutoModelForCausalLM
@@ -70,6 +70,18 @@ def _wrap_all() -> None:
             original = vars(owner)[method].__func__
             if not hasattr(original, "_fewbits_route"):
                 setattr(owner, method, classmethod(_wrapped(original, route)))
+
+
+def wrap_single_files(module: Any) -> None:
+    """For diffusers' module, once it is imported. FewbitsConfig needs this without `install`."""
+    original = vars(module.FromOriginalModelMixin)["from_single_file"].__func__
+
+    @functools.wraps(original)
+    def wrapper(cls: Any, *arguments: Any, **options: Any) -> Any:
+        load = importlib.import_module("fewbits.hf._single_file").load
+        return load(functools.partial(original, cls), cls, *arguments, **options)
+
+    module.FromOriginalModelMixin.from_single_file = classmethod(wrapper)
 
 
 def _wrapped(original: Callable[..., Any], route: str) -> Callable[..., Any]:
