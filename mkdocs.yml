@@ -56,6 +56,7 @@ nav:
       - jax.md
       - int8.md
       - formats.md
+      - trellis.md
       - performance.md
   - Hardware:
       - platforms.md

@@ -83,6 +83,19 @@ FB_INLINE int64_t fb_plan_n(const fb_plan* plan) {
   return plan->groups ? plan->weight->rows / plan->groups : plan->weight->rows;
 }
 
+/* Some expert for any row, whatever the offsets are. */
+FB_INLINE int64_t fb_expert_of_row(const int32_t* offsets, int64_t groups, int64_t row) {
+  int64_t low = 0, high = groups;
+  while (high - low > 1) {
+    const int64_t middle = (low + high) / 2;
+    if (offsets[middle] <= row)
+      low = middle;
+    else
+      high = middle;
+  }
+  return low;
+}
+
 /* The plan that a sibling would have alone, with the tuning of the whole. */
 FB_INLINE fb_plan fb_sibling_plan(const fb_plan* plan, int sibling) {
   fb_plan alone = *plan;

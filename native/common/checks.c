@@ -1,7 +1,7 @@
 #include "common/checks.h"
 
 #include "common/error.h"
-#include "common/formats.h"
+#include "common/trellis.h"
 
 /* Leaves room to multiply any element count by an item size. */
 #define MAX_ELEMENTS (INT64_MAX / 16)
@@ -23,9 +23,8 @@ static bool is_within(fb_number type, fb_number first, fb_number last) {
 }
 
 static fb_status check_format(const fb_format* f) {
-  FB_REQUIRE(
-      is_within(f->codes, FB_I8, FB_E4M3) || is_within(f->codes, FB_LOOKUP, FB_HIGH_NIBBLE_FIRST),
-      "unknown kind of codes %d", (int)f->codes);
+  FB_REQUIRE(is_within(f->codes, FB_I8, FB_E4M3) || is_within(f->codes, FB_LOOKUP, FB_TRELLIS_MUL1),
+             "unknown kind of codes %d", (int)f->codes);
   FB_REQUIRE(is_within(f->scales, FB_F32, FB_LOOKUP), "unknown kind of scales %d", (int)f->scales);
   FB_REQUIRE(is_within(f->nested, FB_ABSENT, FB_BF16), "unknown kind of nested scales %d",
              (int)f->nested);
@@ -45,6 +44,24 @@ static bool has_valid_blocks(const fb_weight* w) {
   return run > 0 && run <= MAX_ELEMENTS && (w->format.flat || fb_row_blocks(w) % run == 0);
 }
 
+static bool is_rotation(int64_t size) {
+  return size >= FB_TILE && size <= FB_LARGEST_ROTATION && !(size & (size - 1));
+}
+
+static fb_status check_trellis(const fb_weight* w) {
+  const fb_format* f = &w->format;
+  FB_REQUIRE(f->tile_words >= 8 && f->tile_words <= 64 && f->tile_words % 4 == 0,
+             "a tile of trellis codes cannot have %d words", (int)f->tile_words);
+  FB_REQUIRE(is_rotation(f->block_rows) && is_rotation(w->blocksize),
+             "blocks of %d x %lld cannot be rotated", (int)f->block_rows, (long long)w->blocksize);
+  FB_REQUIRE(w->rows && w->cols && f->sections > 0 && w->matrix_rows % f->sections == 0,
+             "trellis codes cannot have %d sections in matrices of (%lld, %lld)", (int)f->sections,
+             (long long)w->matrix_rows, (long long)w->cols);
+  FB_REQUIRE(f->scales <= FB_BF16 && !f->zero_points && !f->mins && !f->permuted && f->gain == 1,
+             "trellis codes have float scales, and nothing else");
+  return FB_OK;
+}
+
 fb_status fb_check_layout(const fb_weight* w) {
   FB_REQUIRE(w && w->size == sizeof *w, "the weight descriptor is missing or of another version");
   FB_TRY(check_format(&w->format));
@@ -56,7 +73,7 @@ fb_status fb_check_layout(const fb_weight* w) {
              (long long)w->blocksize, (long long)w->nested_blocksize);
   FB_REQUIRE(w->format.flat || !fb_is_4bit(w) || w->cols % 2 == 0, "a row ends inside a byte");
   FB_REQUIRE(!w->format.permuted || w->cols <= INT32_MAX, "too many columns to permute");
-  return FB_OK;
+  return fb_is_trellis(w) ? check_trellis(w) : FB_OK;
 }
 
 fb_status fb_check_weight(const fb_weight* w) {
@@ -73,7 +90,8 @@ fb_status fb_check_weight(const fb_weight* w) {
                                  [FB_ZERO_POINTS] = blocks && f->zero_points,
                                  [FB_MINS] = blocks && f->mins,
                                  [FB_NESTED_MINS] = runs && f->mins,
-                                 [FB_POSITIONS] = elements && f->permuted};
+                                 [FB_POSITIONS] = elements && f->permuted,
+                                 [FB_INPUT_SCALES] = fb_is_trellis(w)};
   for (int part = 0; part < FB_PARTS; part++)
     FB_REQUIRE(w->parts[part] || !needed[part], "the weight lacks its part %d", part);
   return FB_OK;

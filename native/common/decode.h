@@ -3,17 +3,7 @@
 #ifndef FEWBITS_COMMON_DECODE_H
 #define FEWBITS_COMMON_DECODE_H
 
-#include <string.h>
-
-#include "common/formats.h"
-
-/* On the host a part may lie at any address, as in a mapped file. */
-#if defined(__CUDA_ARCH__) || defined(__HIP_DEVICE_COMPILE__) || defined(__SYCL_DEVICE_ONLY__)
-#define FB_READ(type, value, part, index) ((value) = ((const type*)(part))[index])
-#else
-#define FB_READ(type, value, part, index) \
-  memcpy(&(value), (const char*)(part) + (index) * sizeof(type), sizeof(type))
-#endif
+#include "common/trellis.h"
 
 FB_INLINE float fb_float_at(uintptr_t part, int64_t index) {
   float value;
@@ -125,8 +115,14 @@ FB_INLINE float fb_apply(float level, fb_factors factors, float gain) {
   return FB_MUL(FB_ADD(scaled, factors.min), gain);
 }
 
-/* Decodes `count` elements of one row, from the weight's own column `col` on. */
+/* Decodes `count` elements of one row, from the weight's own column `col` on. Of trellis codes it
+ * takes only what fb_levels_of gives. */
 FB_INLINE void fb_decode_row(const fb_weight* w, int64_t row, int64_t col, int count, float* out) {
+  if (fb_is_trellis(w)) {
+    const uintptr_t tiles = fb_tiles_of_row(w, row);
+    for (int i = 0; i < count; i++) out[i] = fb_trellis_level_at(&w->format, tiles, row, col + i);
+    return;
+  }
   for (int done = 0; done < count;) {
     const int64_t stored = fb_stored_col(w, row, col + done);
     const fb_span span = fb_span_at(w, row, stored);

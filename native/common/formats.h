@@ -13,6 +13,8 @@ FB_INLINE bool fb_is_4bit(const fb_weight* w) {
   return w->format.codes == FB_LOW_NIBBLE_FIRST || w->format.codes == FB_HIGH_NIBBLE_FIRST;
 }
 
+FB_INLINE bool fb_is_trellis(const fb_weight* w) { return w->format.codes >= FB_TRELLIS_3INST; }
+
 /* Whether fb_block_scale reads its scales, and a block has nothing else. */
 FB_INLINE bool fb_has_simple_scales(const fb_weight* w) {
   const fb_format* f = &w->format;

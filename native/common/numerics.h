@@ -5,6 +5,7 @@
 
 #include <stdbool.h>
 #include <stdint.h>
+#include <string.h>
 
 #include "fewbits.h"
 
@@ -23,6 +24,14 @@
 #define FB_MUL(a, b) ((a) * (b))
 #define FB_ADD(a, b) ((a) + (b))
 #define FB_DIV(a, b) ((a) / (b))
+#endif
+
+/* On the host a part may lie at any address, as in a mapped file. */
+#if defined(__CUDA_ARCH__) || defined(__HIP_DEVICE_COMPILE__) || defined(__SYCL_DEVICE_ONLY__)
+#define FB_READ(type, value, part, index) ((value) = ((const type*)(part))[index])
+#else
+#define FB_READ(type, value, part, index) \
+  memcpy(&(value), (const char*)(part) + (index) * sizeof(type), sizeof(type))
 #endif
 
 /* A block is normalised by at least this, so an all-zero block divides safely. */

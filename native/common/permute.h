@@ -23,19 +23,6 @@ typedef struct fb_permutation {
 
 fb_status fb_backend_permute(const fb_context* context, const fb_permutation* job);
 
-/* Some expert for any row, whatever the offsets are. */
-FB_INLINE int64_t fb_expert_of_row(const fb_permutation* job, int64_t row) {
-  int64_t low = 0, high = job->groups;
-  while (high - low > 1) {
-    const int64_t middle = (low + high) / 2;
-    if (job->offsets[middle] <= row)
-      low = middle;
-    else
-      high = middle;
-  }
-  return low;
-}
-
 FB_INLINE void fb_permute_element(const fb_permutation* job, int64_t expert, int64_t row,
                                   int64_t col) {
   const int64_t own = row * job->weight.cols + col,

@@ -4,6 +4,7 @@
 
 #include "common/backend.h"
 #include "common/checks.h"
+#include "common/hadamard.h"
 #include "common/permute.h"
 
 static const fb_kernel* kernel_at(int32_t index) {
@@ -44,6 +45,8 @@ static fb_status check_request(const fb_plan* plan) {
                "siblings need a plain linear product, outputs, and the same number of columns");
     if (plan->weight->format.permuted || sibling->weight->format.permuted)
       return fb_fail(FB_UNSUPPORTED, "a permuted weight cannot share its x with siblings");
+    if (fb_is_trellis(plan->weight) || fb_is_trellis(sibling->weight))
+      return fb_fail(FB_UNSUPPORTED, "a rotated weight cannot share its x with siblings");
   }
   return FB_OK;
 }
@@ -134,6 +137,28 @@ static fb_status launch_permuted(const fb_context* context, const fb_kernel* row
   return fb_backend_permute(context, &job);
 }
 
+/* A kernel multiplies the levels between two rotations, or the caller the decoded weight. */
+static fb_status choose_rotated(const fb_context* context, fb_plan* plan) {
+  fb_weight levels;
+  fb_plan best = fb_plan_of_levels(plan, 0, &levels);
+  fb_status status = choose(context, &best);
+  best.microseconds *= plan->weight->format.sections;
+  best.workspace_bytes += fb_rotated_bytes(plan);
+  const fb_kernel* row;
+  for (int32_t index = 0; (row = kernel_at(index)); index++) {
+    if (row->launch || (plan->kernel != FB_ANY_KERNEL && plan->kernel != index)) continue;
+    fb_plan dense = *plan;
+    dense.kernel = index;
+    if (choose(context, &dense) != FB_OK) continue;
+    if (status != FB_OK || dense.microseconds < best.microseconds) best = dense, status = FB_OK;
+  }
+  FB_TRY(status);
+  best.weight = plan->weight, best.has_dense = plan->has_dense;
+  best.dtype = plan->dtype, best.bias_dtype = plan->bias_dtype;
+  *plan = best;
+  return FB_OK;
+}
+
 fb_status fb_make_plan(fb_plan* plan) {
   FB_TRY(check_request(plan));
   plan->use_dense = 0;
@@ -141,6 +166,8 @@ fb_status fb_make_plan(fb_plan* plan) {
   plan->microseconds = 0;
   memset(plan->tuning, 0, sizeof plan->tuning);
   if (is_empty(plan)) return FB_OK;
+  if (fb_is_trellis(plan->weight))
+    FB_RETURN_ON_TARGET(plan->target, 0, choose_rotated(context, plan));
   FB_RETURN_ON_TARGET(plan->target, 0,
                       (plan->weight->format.permuted ? choose_permuted : choose)(context, plan));
 }
@@ -157,6 +184,8 @@ fb_status fb_multiply(const fb_plan* plan, uintptr_t x, uintptr_t bias, uintptr_
   FB_REQUIRE(!bias || (plan->product == FB_LINEAR && !plan->groups), "multiply: a stray bias");
   const fb_operands operands = {(const void*)x, (const void*)bias, (const int32_t*)offsets,
                                 (void*)y, (void*)workspace};
+  if (fb_is_trellis(plan->weight))
+    FB_RETURN_ON_TARGET(plan->target, stream, fb_launch_rotated(context, row, plan, &operands));
   FB_RETURN_ON_TARGET(plan->target, stream,
                       plan->weight->format.permuted ? launch_permuted(context, row, plan, operands)
                                                     : row->launch(context, plan, &operands));

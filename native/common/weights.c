@@ -2,6 +2,7 @@
 #include "common/backend.h"
 #include "common/checks.h"
 #include "common/encode.h"
+#include "common/hadamard.h"
 
 static fb_status check_options(const fb_weight* weight, const fb_quantize_options* options) {
   FB_REQUIRE(options && options->size == sizeof *options,
@@ -81,6 +82,10 @@ fb_status fb_dequantize(const fb_weight* weight, uintptr_t out, fb_dtype dtype, 
   FB_TRY(fb_check_dtype(dtype));
   if (!fb_element_count(weight)) return FB_OK;
   FB_REQUIRE(out, "dequantize: no output");
+  if (fb_is_trellis(weight)) {
+    const fb_rotated_rows job = {*weight, NULL, 0, weight->rows, (void*)out, dtype};
+    FB_RETURN_ON_TARGET(target, stream, fb_backend_decode_rotated(context, &job));
+  }
   FB_RETURN_ON_TARGET(target, stream, fb_backend_dequantize(context, weight, (void*)out, dtype));
 }
 
@@ -93,6 +98,11 @@ fb_status fb_embedding(const fb_weight* weight, uintptr_t indices, int32_t index
   FB_REQUIRE(count >= 0, "embedding: a negative count");
   if (!count || !weight->cols) return FB_OK;
   FB_REQUIRE(indices && out, "embedding: no indices or no output");
+  if (fb_is_trellis(weight)) {
+    const fb_rotated_rows job = {*weight, (const void*)indices, index_bytes,
+                                 count,   (void*)out,           dtype};
+    FB_RETURN_ON_TARGET(target, stream, fb_backend_decode_rotated(context, &job));
+  }
   FB_RETURN_ON_TARGET(target, stream,
                       fb_backend_embedding(context, weight, (const void*)indices, index_bytes,
                                            count, (void*)out, dtype));

@@ -6,7 +6,7 @@ static void permute_rows(void* argument, int64_t begin, int64_t end, void* scrat
   (void)scratch;
   const fb_permutation job = *(const fb_permutation*)argument; /* a copy, which no store aliases */
   for (int64_t row = begin; row < end; row++) {
-    const int64_t expert = fb_expert_of_row(&job, row);
+    const int64_t expert = fb_expert_of_row(job.offsets, job.groups, row);
     for (int64_t col = 0; col < job.weight.cols; col++) fb_permute_element(&job, expert, row, col);
   }
 }

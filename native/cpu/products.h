@@ -55,6 +55,7 @@ FB_INLINE fb_problem fb_rows_of(const fb_problem* p, int64_t row, int64_t count)
 
 /* Asks for the codes of `count` elements, which may lie past the weight's end. */
 FB_SPECIALISED void fb_prefetch_codes(const fb_weight* w, int64_t first, int64_t count) {
+  if (fb_is_trellis(w)) return; /* its decoder knows where they are */
   const int packed = fb_is_4bit(w);
   for (int64_t at = 0; at < count >> packed; at += FB_CACHE_LINE)
     fb_prefetch((const void*)w->parts[FB_CODES], (first >> packed) + at);

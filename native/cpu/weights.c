@@ -7,6 +7,7 @@
 #include "cpu/formats.h"
 #include "cpu/nesting.h"
 #include "cpu/pool.h"
+#include "cpu/trellis.h"
 
 enum { DECODE_RUN = 4096 }; /* elements; whole blocks and whole cache lines */
 
@@ -107,6 +108,7 @@ fb_decoder* fb_decoder_of(const fb_weight* weight) {
   if (fb_is_flat_4bit(weight)) return fb_decode_range_4bit;
   if (fb_is_llm_int8(weight)) return fb_decode_range_int8;
   if (fb_is_dynamic8(weight)) return fb_decode_range_dynamic8;
+  if (fb_is_trellis(weight)) return fb_decode_range_trellis;
   const bool in_grains = fb_grain_shift(weight) >= FB_SHIFT_16 && !weight->format.permuted;
   return in_grains && weight->format.codes != FB_LOOKUP ? fb_decode_range_blocks
                                                         : decode_range_scalar;

@@ -11,7 +11,7 @@ __global__ __launch_bounds__(kThreads) void permute(const fb_permutation job) {
   const int64_t col = int64_t(blockIdx.x) * kThreads + threadIdx.x;
   if (col >= job.weight.cols) return;
   for (int64_t row = blockIdx.y; row < job.m; row += gridDim.y)
-    fb_permute_element(&job, fb_expert_of_row(&job, row), row, col);
+    fb_permute_element(&job, fb_expert_of_row(job.offsets, job.groups, row), row, col);
 }
 
 }  // namespace

@@ -46,7 +46,7 @@ struct Reader {
         block_shift(shift_of(w.blocksize)),
         nested_shift(w.nested_blocksize ? shift_of(w.nested_blocksize) : 0),
         aligned(w.parts[FB_CODES] % kPiece == 0 && w.cols % kPiece == 0 &&
-                w.blocksize % kPiece == 0 && !w.format.permuted),
+                w.blocksize % kPiece == 0 && !w.format.permuted && !fb_is_trellis(&w)),
         simple(fb_has_simple_scales(&w) && nested_shift >= 0 &&
                (w.format.flat ? block_shift >= 0 : w.blocksize == w.cols)) {}
 

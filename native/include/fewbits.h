@@ -97,13 +97,20 @@ typedef enum fb_number {
   FB_E8M0_HALF,        /* 2^(byte - 128), for every byte */
   FB_LOOKUP,           /* a byte that indexes 256 float32 */
   FB_LOW_NIBBLE_FIRST, /* 4 bits that index `levels` */
-  FB_HIGH_NIBBLE_FIRST
+  FB_HIGH_NIBBLE_FIRST,
+  FB_TRELLIS_3INST, /* a 16-bit window on a ring of bits, through one of three codebooks */
+  FB_TRELLIS_MCG,
+  FB_TRELLIS_MUL1
 } fb_number;
 
 /* An element is ((level - zero point) * scale + min) * gain, rounded to float32 after each step.
- * A nested scale or min is the stored number times its run's. common/decode.h spells it out. */
+ * A nested scale or min is the stored number times its run's. common/decode.h spells it out.
+ *
+ * With trellis codes, a block of levels goes through a Hadamard transform on each side, and is then
+ * multiplied by a scale for each row and one for each column. Its sides are powers of two from 16
+ * to 128, and the codes are padded to whole blocks. Such a weight is not empty. */
 typedef struct fb_format {
-  fb_number codes;        /* nibbles, FB_I8, FB_U8, FB_E4M3 or FB_LOOKUP */
+  fb_number codes;        /* nibbles, FB_I8, FB_U8, FB_E4M3, FB_LOOKUP or a trellis */
   fb_number scales;       /* anything but nibbles; of the mins too */
   fb_number nested;       /* FB_ABSENT or a float; FB_F32 if the scales are FB_LOOKUP */
   int32_t nested_divides; /* instead of multiplying */
@@ -113,6 +120,8 @@ typedef struct fb_format {
   int32_t flat;       /* blocks run on across rows; else a row's last may be short */
   int32_t block_rows; /* rows of a matrix that share their blocks; its last ones may be fewer */
   int32_t center;     /* the middle of the levels in use, which a kernel may subtract from them */
+  int32_t tile_words; /* of a trellis: the 32-bit words that hold 16 x 16 levels, 8 to 64 */
+  int32_t sections;   /* of a trellis: equal runs of a matrix's rows, each coded by itself */
   float gain;
   float levels[16];
 } fb_format;
@@ -128,6 +137,7 @@ typedef enum fb_part {
   FB_MINS,          /* as the scales */
   FB_NESTED_MINS,   /* as the nested scales */
   FB_POSITIONS,     /* for each matrix, `cols` int32: where each column is stored */
+  FB_INPUT_SCALES,  /* of a trellis: for each section, `cols` of them. Its scales are the rows' */
   FB_PARTS
 } fb_part;
 

@@ -18,7 +18,7 @@ from fewbits._formats.layout import Layout
 
 
 class QuantizedTensor:
-    """An immutable tensor in 4 or 8 bits. `quantize`, `load` and `from_dict` make one."""
+    """An immutable tensor in 8 bits or fewer. `quantize`, `load` and `from_dict` make one."""
 
     __module__ = "fewbits"
     __slots__ = ("__weakref__", "_layout", "_parts", "_plans", "_weight")
@@ -155,7 +155,7 @@ class QuantizedTensor:
         Raises:
             IndexError: The entry does not exist.
             TypeError: `index` is neither an integer nor a slice.
-            ValueError: The slice has a step.
+            ValueError: The slice has a step, or would split a block of trellis codes.
         """
         length, stored = len(self), self._stored()
         if isinstance(index, slice):

@@ -165,6 +165,53 @@ def test_experts_stored_one_by_one(family, case, write, hf, publish, check, torc
     check(hf.from_pretrained(folder, device_map=torch_device), reference, packed=6)
 
 
+@pytest.fixture
+def publish_exl3(make, tmp_path):
+    """Biases are padded too, and so is a layer that is left as floats."""
+
+    def publish(family, chosen, write=pm.exl3, **options):
+        reference, tensors, written = make(family, write, chosen, **options)
+        for name, values in tensors.items():
+            if re.search(r"_proj\.(bias|weight)", name):
+                tensors[name] = np.pad(values, [(0, -size % 128) for size in values.shape])
+        for name, layer in written.items():
+            tensors |= pm.under(name.removesuffix("weight"), layer)
+        return pm.save(
+            tmp_path / "packed", tensors, pm.EXL3, **reference.config.to_dict()
+        ), reference
+
+    return publish
+
+
+@pytest.mark.parametrize(
+    ("family", "chosen", "packed"),
+    [
+        ("qwen2", r"[^o]_proj\.weight|lm_head", 7),
+        ("qwen3_moe", PROJECTIONS, 6),
+        ("mixtral", PROJECTIONS, 6),
+    ],
+)
+def test_exl3(family, chosen, packed, hf, publish_exl3, check, torch_device, tmp_path):
+    folder, reference = publish_exl3(family, chosen)
+    check(hf.from_pretrained(folder, device_map=torch_device), reference, packed)
+    assert main(["dequantize", str(folder), str(tmp_path / "direct")]) == 0
+    direct, floats = fb.load(tmp_path / "direct"), fb.load(tmp_path / "floats")
+    np.testing.assert_equal(direct, floats)
+
+
+def test_exl3_has_its_own_head_though_the_config_ties_it(hf, publish_exl3, check, torch):
+    folder, reference = publish_exl3("llama", r"_proj\.weight|lm_head")
+    config = json.loads((folder / "config.json").read_text()) | {"tie_word_embeddings": True}
+    (folder / "config.json").write_text(json.dumps(config))
+    check(hf.from_pretrained(folder), reference, packed=8)
+
+
+def test_exl3_experts_of_different_rates(hf, publish_exl3):
+    folder, _ = publish_exl3("mixtral", PROJECTIONS, lambda r, s: pm.exl3(r, s, r.integers(2, 6)))
+    with pytest.raises(fb.FormatError, match="differ in the rate"):
+        hf.from_pretrained(folder)
+
+
 def test_a_model_that_reads_its_layers_weights(hf, publish, check):
     folder, reference = publish("mamba", "ct-4")
     check(hf.from_pretrained(folder), reference, packed=4)
@@ -367,7 +414,7 @@ def test_options_and_other_heads(hf, publish, torch, transformers, tokens, error
     [
         ({"intermediate_size": 128}, r"disagrees.*has shape \(64, 96\), but the model needs"),
         ({"num_hidden_layers": 2}, "disagrees.*needs 'model.layers.1.*missing"),
-        ({"quantization_config": {"quant_method": "exl3"}}, "quant_method 'exl3'"),
+        ({"quantization_config": {"quant_method": "exl2"}}, "quant_method 'exl2'"),
         ({"quantization_config": {"quant_method": "aqlm"}}, "quant_method 'aqlm'"),
         ({"quantization_config": pm.CASES["gptq-8"][0]}, "disagrees.*8 bits"),
     ],

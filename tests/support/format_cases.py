@@ -2,7 +2,7 @@
 
 import numpy as np
 from fewbits import _tensor
-from fewbits._formats.catalog import CATALOG
+from fewbits._formats.catalog import CATALOG, TRELLIS
 from fewbits._formats.layout import Layout
 from fewbits._formats.samples import random_parts
 
@@ -27,6 +27,14 @@ FORMATS = CATALOG | {
     name: CATALOG[row].variant(**changes) for name, (row, changes) in _VARIANTS.items()
 }
 
+# They hold only whole matrices, so they have tests of their own.
+TRELLISES = {
+    "trellis_mul1": TRELLIS.variant(rate=2.5),
+    "trellis_mcg": TRELLIS.variant(codes="mcg", rate=3, block_rows=64, scales="bfloat16"),
+    "trellis_3inst": TRELLIS.variant(codes="3inst", rate=8, blocksize=16, scales="float32"),
+    "trellis_halves": TRELLIS.variant(rate=1, sections=2, block_rows=32, blocksize=64),
+}
+
 
 def fits(name, cols):
     try:
@@ -38,11 +46,11 @@ def fits(name, cols):
 
 def family_of(name):
     """Formats of one family take the same paths through a kernel."""
-    spec = FORMATS[name]
+    spec = (FORMATS | TRELLISES)[name]
     return (spec.bits, spec.flat, spec.gain, spec.codes == "table", spec.permuted)
 
 
 def random_weight(format, shape, dtype=np.float32, seed=0):
-    """On the host. `format` is a key of FORMATS, or any Format."""
-    layout = Layout(FORMATS.get(format, format), shape, np.dtype(dtype))
+    """On the host. `format` is a key of FORMATS or TRELLISES, or any Format."""
+    layout = Layout((FORMATS | TRELLISES).get(format, format), shape, np.dtype(dtype))
     return _tensor.from_parts(layout, random_parts(layout, seed))

@@ -107,6 +107,14 @@ def _cases():
                 dtype = pick(*["bfloat16", "float16"] * 2, "float32")
                 bias = None if experts or backward else pick(None, dtype)
                 yield Case(m, n, k, dtype, name, None, False, bias, backward, sum(experts))
+    for name, spec in format_cases.TRELLISES.items():
+        for shapes in (_SHAPES[:14], _SHAPES[14:], _AWKWARD[1:], _GROUPED):
+            fitting = [shape for shape in shapes if shape[1] % spec.sections == 0]
+            for backward in (False, True):
+                m, n, k, *experts = pick(*(shape for shape in fitting if shape[1] * shape[2] < 3e5))
+                dtype = pick(*reference.TOLERANCE)
+                bias = None if experts or backward else pick(None, dtype, "float32")
+                yield Case(m, n, k, dtype, name, None, False, bias, backward, sum(experts))
 
 
 CASES = list(_cases())

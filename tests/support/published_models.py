@@ -10,6 +10,7 @@ import struct
 import fewbits as fb
 import ml_dtypes
 import numpy as np
+import reference
 
 BF16, E4M3 = ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn
 E2M1 = np.float32([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
@@ -114,6 +115,28 @@ def fp8(rng, shape, block=None, key="weight_scale", e8m0=False, dtype=None):
         s = 2.0 ** (np.int32(stored) - 127)
     tensors = {"weight": codes.view(dtype or E4M3), key: stored if block else stored.reshape(())}
     return tensors, np.float32(codes) * _spread(s, shape, rows, cols)
+
+
+def exl3(rng, shape, rate=3, codebook="mul1", signs=False):
+    """Its tensors are padded, and its weight is not."""
+    rows, cols = (size + -size % 128 for size in shape)
+    words = rng.integers(2**32, size=(cols // 16, rows // 16, int(8 * rate)), dtype=np.uint32)
+    su, sv = _scales(rng, cols, 0.1, np.float16), _scales(rng, rows, 2, np.float16)
+    tensors = {"suh": su, "svh": sv}
+    if signs:
+        su, sv = np.sign(su), np.sign(sv)
+        tensors = {"su": stream(su < 0, 1, "<i2"), "sv": stream(sv < 0, 1, "<i2")}
+    if multiplier := {"mcg": 0xCBAC1FED, "mul1": 0x83DCD12D}.get(codebook):
+        tensors[codebook] = np.array(multiplier, np.uint32).view(np.int32)
+    state = {"codes": codebook, "rate": rate, "shape": shape, "scales": "float16"}
+    state |= {"block_rows": 128, "blocksize": 128}
+    codes = words.swapaxes(0, 1).reshape(rows // 16, -1)
+    w = reference.decode_trellis(state, codes, sv[: shape[0]], su[: shape[1]])
+    return tensors | {"trellis": words.view(np.int16)}, w
+
+
+EXL3 = {"quant_method": "exl3", "version": "1.7.4", "bits": 3.0, "head_bits": 6}
+EXL3 |= {"calibration": {"rows": 250, "cols": 2048}, "out_scales": "always"}
 
 
 def _gptq(bits=4, group=32, **more):

@@ -1,4 +1,4 @@
-"""The formats and products in plain NumPy, written from docs/formats.md and sharing no code with
+"""The formats and products in plain NumPy, written from the manual and sharing no code with
 the package. Encoding is float32, as the formats define it; products are float64."""
 
 import json
@@ -85,6 +85,53 @@ def _numbers(stored, kind, table):
     return stored.view(names.get(kind, kind)).astype(np.float32)
 
 
+def codebook(name):
+    """The float16 level of each of the 65,536 states."""
+    states = np.arange(2**16, dtype=np.uint32)
+    if name == "mul1":
+        total = (states * np.uint32(0x83DCD12D)).view(np.uint8).reshape(-1, 4).sum(axis=1)
+        step, offset = np.float64(np.uint16([0x1EEE, 0xC931]).view(np.float16))
+        return np.float16((1024 + total) * step + offset)
+    x = states * np.uint32(0xCBAC1FED) if name == "mcg" else states * 89226354 + 64248484
+    halves = (x & np.uint32(0x8FFF8FFF) ^ np.uint32(0x3B603B60)).view(np.float16)
+    return halves[0::2] + halves[1::2]
+
+
+def tile_levels(words, name):
+    """From each tile's words, along the last axis, to its 16 outputs by 16 inputs."""
+    bits = np.unpackbits(words.astype(">u4").view(np.uint8), axis=-1)
+    p, (whole, half) = np.arange(256), divmod(words.shape[-1] // 4, 2)
+    ends = (p + 1) * whole + half * ((p + 1) // 2)
+    states = np.packbits(bits.take(ends[:, None] + np.arange(-16, 0), axis=-1), axis=-1)
+    t, j = divmod(p, 8)
+    levels = np.empty((*words.shape[:-1], 16, 16))
+    inputs, outputs = 2 * (t % 4) + j % 2 + 8 * (j // 2 % 2), t // 4 + 8 * (j // 4)
+    levels[..., outputs, inputs] = codebook(name)[states.view(">u2")[..., 0]]
+    return levels
+
+
+def hadamard(size):
+    return np.array([[(-1.0) ** (i & j).bit_count() for j in range(size)] for i in range(size)])
+
+
+def decode_trellis(state, codes, scales, input_scales):
+    height, width, k = state["block_rows"], state["blocksize"], state["shape"][-1]
+    input_scales = _numbers(input_scales, state["scales"], None).reshape(-1, 1, k)
+    scales = _numbers(scales, state["scales"], None).reshape(len(input_scales), -1, 1)
+    tiles = tile_levels(
+        codes.reshape(*codes.shape[:-1], -1, int(8 * state["rate"])), state["codes"]
+    )
+    cols = 16 * tiles.shape[-3]
+    w = np.float32(hadamard(height) @ tiles.swapaxes(-2, -3).reshape(-1, height, cols))
+    for stride in 2 ** np.arange(width.bit_length() - 1):
+        a, b = w.reshape(-1, 2, stride).swapaxes(0, 1)
+        w = np.stack([a + b, a - b], axis=1)
+    w = w.reshape(len(scales), -1, cols)[:, : scales.shape[1], :k]
+    return (w * input_scales * (scales * np.float32((height * width) ** -0.5))).reshape(
+        state["shape"]
+    )
+
+
 def _decode_described(tensors, name):
     """A tensor under fewbits' own keys."""
     state = state_of(tensors, name)
@@ -96,6 +143,8 @@ def _decode_described(tensors, name):
     def spread(values, size, length, axis=-1):
         return values.take(np.arange(length) // (size or length or 1), axis)
 
+    if "rate" in state:
+        return decode_trellis(state, codes, part("scales"), part("input_scales"))
     n, k = (1, 1, *shape)[-2:]
     if "nibble" in state["codes"]:
         order = 1 if state["codes"] == "low_nibble_first" else -1

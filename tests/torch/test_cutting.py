@@ -30,6 +30,18 @@ def test_every_format(torch, ft, format, shape):
             assert torch.equal(share, view.dequantize().index_select(axis, picks))
 
 
+def test_trellis_codes_part_only_by_expert(torch, ft):
+    from fewbits.torch._cutting import take
+
+    weight = ft.QuantizedWeight(random_weight("trellis_halves", (4, 128, 128)))
+    values, picks = weight.dequantize(), torch.tensor([1, 2])
+    assert torch.equal(take(weight, {0: picks.numpy()}), values[1:3])
+    assert torch.equal(weight[picks], values[1:3])
+    for axis in 1, 2:
+        with pytest.raises(ValueError, match="only their experts"):
+            take(weight, {axis: np.arange(64)})
+
+
 def test_half_a_block_is_refused(torch, ft):
     from fewbits.torch._cutting import take
 

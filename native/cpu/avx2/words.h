@@ -36,6 +36,11 @@ FB_SPECIALISED fb_vector fb_vgather(const void* table, fb_words index) {
   return _mm256_i32gather_ps(table, (__m256i)index, 4);
 }
 
+FB_SPECIALISED fb_words fb_vsum_bytes(fb_words a) {
+  const __m256i pairs = _mm256_maddubs_epi16((__m256i)a, _mm256_set1_epi8(1));
+  return (fb_words)_mm256_madd_epi16(pairs, _mm256_set1_epi16(1));
+}
+
 FB_SPECIALISED fb_words fb_vload_codes(const uint8_t* codes) {
   return (fb_words)_mm256_cvtepu8_epi32(_mm_loadl_epi64((const void*)codes));
 }

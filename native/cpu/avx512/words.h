@@ -41,6 +41,11 @@ FB_SPECIALISED fb_vector fb_vgather(const void* table, fb_words index) {
   return _mm512_i32gather_ps((__m512i)index, table, 4);
 }
 
+FB_SPECIALISED fb_words fb_vsum_bytes(fb_words a) {
+  const __m512i pairs = _mm512_maddubs_epi16((__m512i)a, _mm512_set1_epi8(1));
+  return (fb_words)_mm512_madd_epi16(pairs, _mm512_set1_epi16(1));
+}
+
 FB_SPECIALISED fb_words fb_vload_codes(const uint8_t* codes) {
   return (fb_words)_mm512_cvtepu8_epi32(_mm_loadu_si128((const void*)codes));
 }

@@ -35,6 +35,10 @@ FB_SPECIALISED fb_vector fb_vgather(const void* table, fb_words index) {
   return (fb_vector){entries[index[0]], entries[index[1]], entries[index[2]], entries[index[3]]};
 }
 
+FB_SPECIALISED fb_words fb_vsum_bytes(fb_words a) {
+  return (fb_words)vpaddlq_u16(vpaddlq_u8((uint8x16_t)a));
+}
+
 FB_SPECIALISED fb_words fb_vload_codes(const uint8_t* codes) {
   uint32_t four;
   memcpy(&four, codes, sizeof four);

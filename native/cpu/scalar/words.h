@@ -42,6 +42,9 @@ FB_SPECIALISED fb_vector fb_vgather(const void* table, fb_words index) {
   return ((const fb_stored_float*)table)[index];
 }
 
+/* Of each word's four unsigned bytes. */
+FB_SPECIALISED fb_words fb_vsum_bytes(fb_words a) { return FB_BYTE_PAIRS(a) * 0x10001u >> 16; }
+
 /* A byte to a word, and the low byte of a word. */
 FB_SPECIALISED fb_words fb_vload_codes(const uint8_t* codes) { return *codes; }
 FB_SPECIALISED void fb_vstore_codes(uint8_t* codes, fb_words a) { *codes = (uint8_t)a; }

@@ -106,7 +106,8 @@ Geometry geometry_of(const fb_weight* w) {
       fb_element_count(w) >= kMostElements || w->parts[FB_CODES] % 16)
     return kNoGeometry;
   if (fb_is_flat_4bit(w) && w->blocksize >= kUnit && w->parts[FB_SCALES] % 4 == 0) return kFlat4;
-  if (w->format.codes == FB_LOOKUP || !has_block_factors(*w)) return kNoGeometry;
+  if (w->format.codes == FB_LOOKUP || fb_is_trellis(w) || !has_block_factors(*w))
+    return kNoGeometry;
   return fb_is_4bit(w) ? kBlock4 : kBlock8;
 }
 

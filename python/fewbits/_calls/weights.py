@@ -11,7 +11,7 @@ METHODS = ("absmax", "search")  # in the order of fb_method
 NOT_FINITE, BEYOND_SCALES = 1, 2  # flags
 PARTS = (  # in the order of fb_part
     *("codes", "scales", "table", "nested_scales", "nested_table", "nested_offset"),
-    *("zero_points", "mins", "nested_mins", "positions"),
+    *("zero_points", "mins", "nested_mins", "positions", "input_scales"),
 )
 
 

@@ -13,7 +13,7 @@ import numpy as np
 from fewbits import _selection
 from fewbits._arrays import HostArray
 from fewbits._containers import bitsandbytes, keys
-from fewbits._containers.published import OWN_METHODS
+from fewbits._containers.published import OWN_METHODS, exl3
 from fewbits._convert import frameworks
 from fewbits._convert.source import Source
 from fewbits._dtypes import FLOAT32, FLOATS, named
@@ -38,7 +38,7 @@ def as_floats(source: Source, dtype: str | None = None) -> Source | None:
         model = Model(source.tensors, source.config, settings)
     config = None if model.config is None else _without_settings(model.config)
     # Only transformers knows whether it can find its parameters under such names.
-    if config and (model.method == "mlx" or model.unstacked()):
+    if config and (model.method in ("mlx", exl3.METHOD) or model.unstacked()):
         config = _checked(model, config)
     if config and dtype:
         config |= {key: dtype for key in ("dtype", "torch_dtype") if key in config}
@@ -57,7 +57,13 @@ def _without_settings(config: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _checked(model: Model, config: dict[str, Any]) -> dict[str, Any]:
-    skeleton = frameworks.skeleton_of(config, is_causal=model.method == "mlx")
+    skeleton = frameworks.skeleton_of(config, is_causal=model.method in ("mlx", exl3.METHOD))
+    if skeleton is None and model.method == exl3.METHOD:
+        warnings.warn(
+            "fewbits: EXL3 pads its layers to multiples of 128. Only transformers can tell their "
+            "true sizes, and it is absent or does not know this model, so any padding stays",
+            stacklevel=1,
+        )
     if skeleton is None:
         return config
     from fewbits._convert import matching

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import math
 import re
 from collections.abc import Iterable
 from typing import Any, NamedTuple
@@ -11,6 +12,7 @@ from transformers import core_model_loading as loading
 from transformers.conversion_mapping import get_model_conversion_mapping
 
 from fewbits import _selection
+from fewbits._containers.published import exl3
 from fewbits._containers.published.recipe import unserved
 from fewbits._errors import FormatError
 from fewbits._files.models import INPUT_SCALE, Model
@@ -80,6 +82,24 @@ class Matching:
                 source.stack(name, experts)
         weights = (name for name in source if not name.endswith(INPUT_SCALE))
         self.origins = origins(model, weights, key_mapping)
+        if source.method == exl3.METHOD:
+            self._unpad()
+
+    def _unpad(self) -> None:
+        """A parameter's members share its outputs equally, in each of its experts."""
+        source = self._source
+        for target in self.origins.keys() & self._shapes.keys():
+            members = [each for name in self.origins[target].keys for each in source.members[name]]
+            shape = self._shapes[target]
+            if not members or not (rank := len(source.shape(members[0]))):
+                continue
+            if len(shape) == 3 and rank == 2 and source.has_inputs_first:
+                shape = shape[0], shape[2], shape[1]
+            halves = len(members) // math.prod(shape[:-rank])
+            if halves and len(shape) >= rank:
+                rows, *rest = shape[-rank:]
+                for member in members:
+                    source.unpad(member, (rows // halves, *rest))
 
     def keep_transposed_stacks_packed(self) -> None:
         for target, origin in self.origins.items():

@@ -13,7 +13,7 @@ import numpy as np
 from fewbits import _arrays, _tensor
 from fewbits._arrays import Adapter, Array, HostArray
 from fewbits._containers import keys, published
-from fewbits._containers.published import shares
+from fewbits._containers.published import exl3, shares
 from fewbits._containers.published.recipe import (
     FLOAT_TYPES,
     Recipe,
@@ -119,6 +119,7 @@ class Model:
             self.members: dict[str, list[str]] = {}
             self._counts: dict[str, int] = {}  # of the experts in each stack that `stack` made
             self._regrouped: set[str] = set()
+            self._unpadded: dict[str, Shape] = {}  # of floats
             self._group([*self.recipes, *plain])
         except FormatError as error:
             raise type(error)(f"{checkpoint.path}: {error}") from None
@@ -181,6 +182,14 @@ class Model:
         self.recipes |= {name: recipe} if recipe else {}
         return recipe is not None
 
+    def unpad(self, stored: str, shape: Shape) -> None:
+        """Cuts a tensor to the shape that the model needs, if EXL3's padding explains the rest."""
+        if self.shape(stored) != shape and exl3.is_padding_of(self.shape(stored), shape):
+            if stored in self.recipes:
+                self.recipes[stored] = exl3.unpadded(self.recipes[stored], shape)
+            else:
+                self._unpadded[stored] = shape
+
     def _scaled_by(self, key: str) -> str:
         """The weight whose inputs the key scales: ModelOpt's own, or the one after AWQ's `act`."""
         layer, entry = key.rpartition(".")[0], self.checkpoint.entries[key]
@@ -212,7 +221,7 @@ class Model:
     def shape(self, stored: str) -> Shape:
         if stored in self.recipes:
             return self.recipes[stored].layout.shape
-        return self.checkpoint.entries[stored].shape
+        return self._unpadded.get(stored, self.checkpoint.entries[stored].shape)
 
     def shape_of(self, name: str) -> Shape:
         """Of what `read` gives."""
@@ -263,6 +272,10 @@ class Model:
         step = len(members) // self._counts.get(name, 1)
         return [members[first : first + step] for first in range(0, len(members), step)]
 
+    def _plain(self, key: str) -> HostArray:
+        kept = tuple(slice(size) for size in self._unpadded.get(key, ()))
+        return self.checkpoint[key][kept] if kept else self.checkpoint[key]
+
     def _floats(self, name: str) -> HostArray:
         """Where only some of its members are packed, those are decoded."""
         members = self.members[name]
@@ -271,7 +284,7 @@ class Model:
                 self._follow(self.recipes[member], member, CPU, _arrays.NUMPY), dtype=FLOAT32
             )
             if member in self.recipes
-            else self.checkpoint[member]
+            else self._plain(member)
             for member in members
         ]
         if len({array.dtype for array in arrays}) > 1:

@@ -36,6 +36,10 @@ def of_halves(halves: list[QuantizedTensor], alternate: bool) -> QuantizedTensor
     """Joins whole stacks along their outputs, a row or an expert of each in turn."""
     if len(halves) == 1:
         return halves[0]
+    if halves[0]._layout.spec.is_trellis:
+        if alternate:
+            raise ValueError("the rows of trellis codes cannot alternate")
+        return stacked(map(list, zip(*halves, strict=True)), False)
     (count, rows, cols), joined = halves[0].shape, concatenate(halves)
     halves.clear()
     spec, turns = joined._layout.spec, count * rows if alternate else count
@@ -79,6 +83,8 @@ def widening(layouts: Collection[Layout]) -> Callable[[QuantizedTensor], Quantiz
     That has the smallest of their blocks, and float32 scales and mins. A value changes by no more
     than float32's rounding.
     """
+    if any(layout.spec.is_trellis for layout in layouts):
+        raise ValueError("they differ in the rate or the codebook of their trellis codes")
     if any(layout.spec.flat or layout.spec.permuted for layout in layouts):
         raise ValueError("they differ in format, and have act-order or blocks that span rows")
     bits = 4 if all(np.ptp(_levels(layout.spec)) < 16 for layout in layouts) else 8

@@ -77,6 +77,9 @@ CATALOG: dict[str, Format] = {row.name: row for row in _ROWS} | {
     "gguf_mxfp4": _nibbles("mxfp4", levels.DOUBLED_E2M1, "e8m0_half", 32),
 }
 
+# Apart from the rest, as it has whole matrices only, and no rows of their own. EXL3's usual.
+TRELLIS = Format("trellis", "mul1", "float16", 128, block_rows=128, rate=4)
+
 # GGUF's types that `quantize` writes: the bits of a code in a file, and of a nested scale.
 GGUF_BITS = {
     **{"q2_k": (2, 4), "q3_k": (3, 6), "q4_k": (4, 6), "q5_k": (5, 6), "q6_k": (6, 8)},

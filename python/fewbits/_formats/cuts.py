@@ -19,6 +19,8 @@ _PER_RUN = ("nested_scales", "nested_mins")
 def require(layout: Layout, picks: Picks) -> None:
     """A ValueError unless `slicing.unnested` and `slicing.in_rows` can ready it for this cut."""
     spec, cols = layout.spec, picks.get(len(layout.shape) - 1)
+    if spec.is_trellis and any(axis >= len(layout.shape) - 2 for axis in picks):
+        raise ValueError("trellis codes are rotated, so only their experts can be shared out")
     if spec.scales == "table":
         spec = spec.variant(scales="float32", nested=None, nested_blocksize=0)
     if picks and spec.flat and (layout.cols % layout.blocksize or spec.nested):
@@ -42,6 +44,9 @@ def shape_after(shape: Shape, picks: Picks) -> Shape:
 def of_parts(layout: Layout, picks: Picks) -> dict[str, tuple[Shape, Picks]]:
     """For each part that has the weight's axes: its sizes along them, and the entries to keep."""
     found: dict[str, tuple[Shape, Picks]] = {}
+    if layout.spec.is_trellis:
+        require(layout, picks)
+        return {part: (shape, picks) for part, (shape, _) in layout.parts().items()}
     for part in reversed(layout.parts()):  # so that an error names the coarsest unit
         if (units := _units(layout, part)) is None:
             continue

@@ -6,6 +6,10 @@
 
 Each step rounds once, and is skipped if the format lacks its part. The code and block are those
 of column `positions[k]` if the format is permuted, else of column k.
+
+Trellis codes are another kind. With H a Hadamard transform of each block, and Q their levels:
+
+    W = diag(scales) H Q H diag(input_scales)
 """
 
 from __future__ import annotations
@@ -18,10 +22,15 @@ from typing import Any
 import numpy as np
 
 from fewbits import _checks
-from fewbits._dtypes import FLOAT16, FLOAT32, INT8, UINT8, DType
+from fewbits._dtypes import FLOAT16, FLOAT32, INT8, INT32, UINT8, DType
 
 ROW = 0  # as a block size: a whole row
 MAX_ELEMENTS = 2**48
+
+CODEBOOKS = ("3inst", "mcg", "mul1")  # of trellis codes
+TILE = 16  # the rows, and the columns, whose levels share a ring of bits
+ROTATIONS = (16, 32, 64, 128)
+RATES = tuple(halves / 2 for halves in range(2, 17))
 
 # How a number is stored, in the order of fb_number, and the dtype of a part that holds such.
 # Types that some array libraries lack are held as their bits.
@@ -37,10 +46,11 @@ NUMBERS: dict[str, DType] = {
     "table": UINT8,  # an index into 256 float32 that are a part too
     "low_nibble_first": UINT8,  # an index into the format's 16 levels
     "high_nibble_first": UINT8,
+    **dict.fromkeys(CODEBOOKS, INT32),
 }
 FLOAT_NUMBERS = ("float32", "float16", "bfloat16")
 NIBBLES = ("low_nibble_first", "high_nibble_first")
-_CODES = (*NIBBLES, "int8", "uint8", "e4m3", "table")
+_CODES = (*NIBBLES, "int8", "uint8", "e4m3", "table", *CODEBOOKS)
 _SCALES = (*FLOAT_NUMBERS, "int8", "uint8", "e4m3", "e8m0", "e8m0_half", "table")
 
 
@@ -63,6 +73,8 @@ class Format:
     permuted: bool = False  # columns are stored in another order
     gain: float = 1.0
     center: int = 0  # the middle of the levels in use. 16-bit kernels subtract it, to round less
+    rate: float = 0  # of trellis codes: bits for each weight
+    sections: int = 1  # of trellis codes: equal runs of a matrix's rows, each coded by itself
 
     def __post_init__(self) -> None:
         if not isinstance(self.name, str) or not re.fullmatch(r"\w{1,32}", self.name, re.ASCII):
@@ -74,6 +86,8 @@ class Format:
         checked = {
             "levels": tuple(_float32("a level", level) for level in self.levels),
             "gain": _float32("gain", self.gain),
+            "rate": _checks.real("rate", self.rate, 0),
+            "sections": _checks.integer("sections", self.sections, 1, 2**30),
             "center": _checks.integer("center", self.center, 0, 128),
             "block_rows": _checks.integer("block_rows", self.block_rows, 1, 2**20),
         }
@@ -88,8 +102,22 @@ class Format:
                 raise ValueError(f"the format {self.name} is impossible: {rule}")
 
     def _rules(self) -> dict[str, object]:
+        if self.is_trellis:
+            extras = self.flat, self.nested, self.zero_points, self.mins, self.permuted, self.levels
+            return {
+                f"its rate is 1 to 8 bits in steps of a half, not {self.rate:g}": (
+                    self.rate not in RATES
+                ),
+                "the sides of a rotated block are 16, 32, 64 or 128": (
+                    self.block_rows not in ROTATIONS or self.blocksize not in ROTATIONS
+                ),
+                "trellis codes have float scales, and nothing else": (
+                    self.scales not in FLOAT_NUMBERS or any(extras) or self.gain != 1
+                ),
+            }
         has_rows = not self.blocksize or (self.nested and not self.nested_blocksize)
         return {
+            "only trellis codes have a rate and sections": self.rate or self.sections > 1,
             "nibbles have 16 levels, and bytes none": len(self.levels) != 16 * (self.bits == 4),
             "flat blocks know nothing of rows": (
                 self.flat and (has_rows or self.block_rows > 1 or self.permuted)
@@ -106,9 +134,17 @@ class Format:
         }
 
     @property
+    def is_trellis(self) -> bool:
+        return self.codes in CODEBOOKS
+
+    @property
     def bits(self) -> int:
-        """Of a code in memory."""
-        return 4 if self.codes in NIBBLES else 8
+        """Of a code in memory. A trellis's are its states, which overlap: see `rate`."""
+        return 4 if self.codes in NIBBLES else 16 if self.is_trellis else 8
+
+    @property
+    def tile_words(self) -> int:
+        return int(self.rate * TILE * TILE) // 32
 
     @property
     def span(self) -> int:
@@ -126,7 +162,10 @@ class Format:
         same = ("nested_divides", "zero_points", "mins", "permuted", "flat", "block_rows", "center")
         return {
             **{field: numbers.index(getattr(self, field)) for field in kinds},
-            **{field: getattr(self, field) for field in (*same, "gain", "levels")},
+            **{
+                field: getattr(self, field)
+                for field in (*same, "gain", "levels", "tile_words", "sections")
+            },
         }
 
     def to_json(self) -> dict[str, Any]:

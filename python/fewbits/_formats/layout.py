@@ -12,7 +12,7 @@ from fewbits import _checks, _dtypes
 from fewbits._dtypes import FLOAT16, FLOAT32, FLOAT_NAMES, INT8, INT32, DType, Shape
 from fewbits._errors import FormatError
 from fewbits._formats.catalog import CATALOG, GGUF_BITS, NESTED_BLOCKSIZE
-from fewbits._formats.format import MAX_ELEMENTS, NUMBERS, ROW, Format
+from fewbits._formats.format import MAX_ELEMENTS, NUMBERS, ROW, TILE, Format
 
 __all__ = ["MAX_ELEMENTS", "NESTED_BLOCKSIZE", "Layout"]
 
@@ -57,8 +57,18 @@ class Layout:
                 changes |= {"scales": "table", "nested": "float32"}
             changes["nested_blocksize"] = nested_blocksize
         vars(self).update(spec=spec.variant(**changes), shape=tuple(shape), dtype=dtype)
-        if not self.spec.flat:
+        if self.spec.is_trellis:
+            self._check_sections()
+        elif not self.spec.flat:
             self._check_rows()
+
+    def _check_sections(self) -> None:
+        if len(self.shape) < 2 or 0 in self.shape:
+            raise ValueError(
+                f"trellis codes need a matrix or a stack that is not empty, not shape {self.shape}"
+            )
+        if self.matrix_rows % self.spec.sections:
+            raise ValueError(f"{self.matrix_rows} rows are not {self.spec.sections} equal sections")
 
     def _check_rows(self) -> None:
         spec = self.spec
@@ -116,13 +126,16 @@ class Layout:
 
         Unless blocks are flat, a weight (..., N, K) has codes (..., N, K or K / 2), scales, zero
         points and mins (..., N / block_rows, K / blocksize), nested scales and mins (..., N, runs),
-        and positions (..., K).
+        and positions (..., K). Trellis codes are (..., rows of tiles, their words), padded to whole
+        blocks, with scales (..., N) and input scales (..., sections, K).
         """
         return dict(self._parts)
 
     @functools.cached_property
     def _parts(self) -> dict[str, tuple[Shape, DType]]:
         spec = self.spec
+        if spec.is_trellis:
+            return self._trellis_parts()
         codes, blocks = self._flat_shapes() if spec.flat else self._row_shapes()
         parts = {"codes": (codes, NUMBERS[spec.codes]), "scales": (blocks, NUMBERS[spec.scales])}
         if spec.codes == "table":
@@ -142,6 +155,16 @@ class Layout:
         if spec.permuted:
             parts["positions"] = (*self.shape[:-2], self.cols), INT32
         return parts
+
+    def _trellis_parts(self) -> dict[str, tuple[Shape, DType]]:
+        spec, stack = self.spec, self.shape[:-2]
+        bands = spec.sections * -(-self.matrix_rows // spec.sections // spec.block_rows)
+        down, across = bands * spec.block_rows // TILE, self.row_blocks * spec.blocksize // TILE
+        return {
+            "codes": ((*stack, down, across * spec.tile_words), NUMBERS[spec.codes]),
+            "scales": (self.shape[:-1], NUMBERS[spec.scales]),
+            "input_scales": ((*stack, spec.sections, self.cols), NUMBERS[spec.scales]),
+        }
 
     def _flat_shapes(self) -> tuple[Shape, Shape]:
         size = math.prod(self.shape)

@@ -20,6 +20,12 @@ def random_parts(layout: Layout, seed: int = 0) -> dict[str, HostArray]:
     def gains(part: str, low: float = 0.25, high: float = 1) -> HostArray:
         return rng.uniform(low, high, specs[part][0])
 
+    if spec.is_trellis:
+        scales = {
+            part: _stored(spec.scales, gains(part) * rng.choice([-size, size], specs[part][0]))
+            for part, size in (("scales", _LARGEST_WEIGHT), ("input_scales", 1))
+        }
+        return {"codes": rng.integers(-(2**31), 2**31, *specs["codes"])} | scales
     parts = {"codes": _codes(rng, layout)}
     size = _LARGEST_WEIGHT / _largest_level(spec) / abs(spec.gain)
     stored_size = _LARGEST_BYTE.get(spec.scales, 1) if spec.nested else size

@@ -1,7 +1,8 @@
 """Cutting and joining weights along their first axis. No decoded value ever changes.
 
 Where a cut falls inside a block, the block is split and its scale repeated. Scales that are nested
-as bitsandbytes' are become float32 instead, since an offset belongs to a whole tensor.
+as bitsandbytes' are become float32 instead, since an offset belongs to a whole tensor. Trellis
+codes are rotated, so a block of them cannot be split.
 """
 
 from __future__ import annotations
@@ -16,6 +17,7 @@ import numpy as np
 from fewbits import _arrays
 from fewbits._arrays import Array, HostArray
 from fewbits._dtypes import FLOAT32, Shape
+from fewbits._formats.format import TILE, Format
 from fewbits._formats.layout import Layout
 
 _PER_BLOCK = ("scales", "zero_points", "mins")
@@ -40,6 +42,8 @@ def cut(weight: Stored, start: int, stop: int) -> Stored:
         weight = _flattened(weight)
     layout = weight.layout
     shape = (stop - start, *layout.shape[1:])
+    if layout.spec.is_trellis:
+        return _cut_trellis(weight, start, stop)
     if not math.prod(shape):
         start = 0
     if not layout.spec.flat:
@@ -62,6 +66,8 @@ def cut(weight: Stored, start: int, stop: int) -> Stored:
 
 def reshaped(weight: Stored, shape: Shape) -> Stored:
     """With or without a first axis of one."""
+    if weight.layout.spec.is_trellis:
+        return _trellis_window(weight, Layout(weight.layout.spec, shape, weight.layout.dtype), {})
     return _window(weight, (0, 0), shape)
 
 
@@ -87,9 +93,13 @@ def join(weights: Sequence[Stored]) -> Stored:
     if len(weights) == 1:
         return weights[0]
     shape = (sum(w.layout.shape[0] for w in weights), *weights[0].layout.shape[1:])
-    weights = _alike([unnested(_flattened(w) if len(shape) == 1 else w) for w in weights])
+    if any(w.layout.spec.is_trellis for w in weights):
+        spec = _joined_trellis([w.layout for w in weights])
+    else:
+        weights = _alike([unnested(_flattened(w) if len(shape) == 1 else w) for w in weights])
+        spec = weights[0].layout.spec
     first = weights[0]
-    layout = Layout(first.layout.spec, shape, first.layout.dtype)
+    layout = Layout(spec, shape, first.layout.dtype)
     is_ragged = layout.spec.bits == 4 and any(math.prod(w.layout.shape) % 2 for w in weights)
     parts = {}
     for part, (part_shape, _) in layout.parts().items():
@@ -124,22 +134,73 @@ def _alike(weights: list[Stored]) -> list[Stored]:
         heights = [layout.spec.block_rows for layout in layouts]
         height = math.gcd(*heights, *(layout.rows for layout in layouts[:-1]))
         weights = [_with_block_rows(w, height) for w in weights]
-    first = dataclasses.asdict(weights[0].layout.spec)
-    for spec in dict.fromkeys(weight.layout.spec for weight in weights):
+    _require_one_format([weight.layout.spec for weight in weights])
+    return weights
+
+
+def _require_one_format(specs: Sequence[Format]) -> None:
+    first = dataclasses.asdict(specs[0])
+    for spec in dict.fromkeys(specs):
         for field, value in dataclasses.asdict(spec).items():
             if value != first[field]:
                 raise ValueError(
                     f"concatenate: the tensors must have one format, but the {field} of one is "
                     f"{first[field]!r} and of another {value!r}. Quantize them alike"
                 )
-    return weights
+
+
+def _joined_trellis(layouts: Sequence[Layout]) -> Format:
+    """Matrices become the sections of one, as each has its own input scales."""
+    specs = [layout.spec for layout in layouts]
+    if len(layouts[0].shape) > 2:
+        _require_one_format(specs)
+        return specs[0]
+    _require_one_format([spec.variant(sections=1) for spec in specs])
+    if len(heights := {layout.rows // layout.spec.sections for layout in layouts}) > 1:
+        raise ValueError(
+            f"concatenate: matrices of trellis codes must have one height, not {sorted(heights)}"
+        )
+    return specs[0].variant(sections=sum(spec.sections for spec in specs))
+
+
+def _cut_trellis(weight: Stored, start: int, stop: int) -> Stored:
+    old, spec = weight.layout, weight.layout.spec
+    shape, sizes = (stop - start, *old.shape[1:]), {p: s for p, (s, _) in old.parts().items()}
+    if len(shape) > 2:
+        starts = {part: start * math.prod(size[1:]) for part, size in sizes.items()}
+        return _trellis_window(weight, Layout(spec, shape, old.dtype), starts)
+    height = old.rows // spec.sections
+    section, lead = divmod(start, height)
+    is_within = lead + shape[0] <= height and not lead % spec.block_rows
+    if not is_within and (lead or stop % height):
+        raise ValueError(
+            f"trellis codes are rotated, so a slice must start at a multiple of {spec.block_rows} "
+            f"within a section of {height} rows, or be whole sections; not {start}:{stop}. For "
+            "other rows, use fewbits.embedding"
+        )
+    tile_rows, words = sizes["codes"]
+    starts = {
+        "codes": (section * tile_rows // spec.sections + lead // TILE) * words,
+        "scales": start,
+        "input_scales": section * old.cols,
+    }
+    spec = spec.variant(sections=1 if is_within else shape[0] // height)
+    return _trellis_window(weight, Layout(spec, shape, old.dtype), starts)
+
+
+def _trellis_window(weight: Stored, layout: Layout, starts: dict[str, int]) -> Stored:
+    parts = {}
+    for part, (shape, _) in layout.parts().items():
+        adapter, array = _arrays.accept(f"the weight's {part}", weight.parts[part])
+        parts[part] = adapter.window(array, starts.get(part, 0), shape)
+    return Stored(layout, parts)
 
 
 def _is_shared(layout: Layout, part: str) -> bool:
     """Whether all of the first axis has the same one."""
     if part == "positions":
         return len(layout.shape) <= 2
-    return part not in ("codes", *_PER_BLOCK, *_PER_RUN)
+    return part not in ("codes", "input_scales", *_PER_BLOCK, *_PER_RUN)
 
 
 def _span(layout: Layout) -> int:

@@ -47,7 +47,7 @@ class Shard(Packed):
     def of(cls, weight: QuantizedWeight, rank: int, count: int, shape: Sequence[int]) -> Shard:
         parts = {name: getattr(weight, name) for name in weight._names}
         # A state_dict's DTensors are gathered as they are, and the backends lack 16-bit integers.
-        sendable = (name for name, p in parts.items() if p.is_floating_point() or p.itemsize == 1)
+        sendable = (name for name, p in parts.items() if p.is_floating_point() or p.itemsize != 2)
         cut = tuple(name for name in sendable if name in _LARGE_PARTS)
         cut = cut if count > 1 else cut[:1]  # on a single rank, FSDP2 passes on only the first
         for name, whole in parts.items():

@@ -83,9 +83,14 @@ def _entries(weight: QuantizedWeight, indices: Tensor) -> Tensor | None:
     layout = Layout.from_text(weight._layout)
     if weight.ndim == 2 or not weight.numel():
         return _embedding(weight, indices)
-    if weight.ndim != 3 or layout.spec.permuted or layout.matrix_rows % layout.spec.block_rows:
+    spec = layout.spec
+    if spec.is_trellis:
+        spec = spec.variant(sections=spec.sections * len(weight))
+    elif spec.permuted or layout.matrix_rows % spec.block_rows:
         return None
-    matrix = Layout(layout.spec, (layout.rows, layout.cols), layout.dtype)
+    if weight.ndim != 3:
+        return None
+    matrix = Layout(spec, (layout.rows, layout.cols), layout.dtype)
     pairs = zip(weight._parts().parts, matrix.parts().values(), strict=True)
     table = WeightParts([part.view(shape) for part, (shape, _) in pairs], matrix.to_text())
     rows = torch.arange(layout.matrix_rows, device=indices.device)

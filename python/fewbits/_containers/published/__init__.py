@@ -18,6 +18,7 @@ from fewbits._containers.published import (
     auto_round,
     awq,
     compressed_tensors,
+    exl3,
     fp8,
     gguf,
     gpt_oss,
@@ -42,6 +43,7 @@ _CONTAINERS: dict[str, ModuleType] = {
     "mxfp4": gpt_oss,
     "mlx": mlx,
     "gguf": gguf,
+    exl3.METHOD: exl3,
 }
 METHODS = (*_CONTAINERS, _AUTO_ROUND)
 _SPELLINGS = {
@@ -58,7 +60,7 @@ _OF_ACTIVATIONS = re.compile(
 _OF_THE_KV_CACHE = re.compile(r".*attn\.(\w+\.)?(q|k|v|kv|prob)_(scale|zero_point|bias)")
 OF_INPUTS = re.compile(r".*\.(pre_quant_scale|(act|act_fn|gelu_impl|gelu|activation_fn)\.scales)")
 _OF_WEIGHTS = re.compile(
-    r"(.*\.)?(qweight|qzeros|weight_packed|weight_global_scale|\w*weight_scale(_inv|_2)?"
+    r"(.*\.)?(qweight|qzeros|trellis|weight_packed|weight_global_scale|\w*weight_scale(_inv|_2)?"
     r"|\w+_proj_(blocks|scale_inv))"
 )
 

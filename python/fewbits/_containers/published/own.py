@@ -23,7 +23,7 @@ _OF_FEWBITS = """
 """
 
 # 4-bit codes may pose as any of these.
-_DTYPES = {"U8": "u1", "I8": "i1", "F16": "f2", "BF16": "f2", "F32": "f4", "F64": "f8"}
+_DTYPES = {"U8": "u1", "I8": "i1", "I32": "i4", "F16": "f2", "BF16": "f2", "F32": "f4", "F64": "f8"}
 
 
 def check(settings: Settings) -> None:
