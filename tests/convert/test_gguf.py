@@ -204,10 +204,11 @@ def test_settings_that_take_another_form(name, changes, save, quantize, hf):
     np.testing.assert_allclose(found, gguf_models.logits(model), atol=2e-2)
 
 
-def test_a_window_that_llama_cpp_lacks_ends_the_context(save, quantize, monkeypatch):
-    monkeypatch.setitem(gguf_models.MODELS, "mistral", ("mistral", {"sliding_window": 64}))
-    save("mistral")
-    assert gguf_models.contents(quantize())[0]["llama.context_length"] == 64
+@pytest.mark.parametrize(("kind", "family"), [("mistral", "llama"), ("phi3", "phi3")])
+def test_a_window_that_llama_cpp_lacks_ends_the_context(kind, family, save, quantize, monkeypatch):
+    monkeypatch.setitem(gguf_models.MODELS, kind, (kind, {"sliding_window": 64}))
+    save(kind)
+    assert gguf_models.contents(quantize())[0][f"{family}.context_length"] == 64
 
 
 @pytest.mark.parametrize(

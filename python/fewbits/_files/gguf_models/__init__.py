@@ -208,7 +208,7 @@ ARCHITECTURES = (
         "phi3", "phi3", "Phi3ForCausalLM",
         (
             settings.Heads(), _NORM, _WIDTH, _SILU, settings.Phi3(),
-            Optional(Size("sliding_window", "attention.sliding_window")),
+            Optional(Size("sliding_window", "attention.sliding_window")), settings.IgnoredWindow(),
             Rope(partial=True, factors=True),
         ),
         tensors.PHI3,

@@ -58,19 +58,26 @@ class Heads(NamedTuple):
         return sizes | {KV_HEADS: config["num_key_value_heads"]}
 
 
-class NoWindow:
+class IgnoredWindow:
     """llama.cpp has none for these. A context that ends with the window gives the same results."""
 
     def read(self, options: Options, config: Config) -> Config:
-        key = "attention.sliding_window"
-        if 0 < options.size(key, 0, 0) < config["max_position_embeddings"]:
-            raise options.refusal(key)
         return {}
 
     def write(self, config: Config) -> Pairs:
         length, window = config["max_position_embeddings"], config.get("sliding_window")
         is_used = window and _SLIDING in (config.get("layer_types") or [_SLIDING])
         return {"context_length": min(length, window or 0)} if is_used else {}
+
+
+class NoWindow(IgnoredWindow):
+    """For a model that cannot take one from a file either."""
+
+    def read(self, options: Options, config: Config) -> Config:
+        key = "attention.sliding_window"
+        if 0 < options.size(key, 0, 0) < config["max_position_embeddings"]:
+            raise options.refusal(key)
+        return {}
 
 
 class Windows(NamedTuple):
