@@ -50,6 +50,10 @@ def test_the_search_beats_llama_cpp_and_heeds_importance(format):
 def test_every_backend_and_library_gives_the_same_bytes(format, place):
     w = weights((7, 768 if GGUF_BITS[format][1] else 96)).astype(np.float16)
     options = {"method": "search", "importance": np.linspace(0, 1, w.shape[1])}
+    if place.on_gpu and place.device == "cpu":  # FEWBITS_BACKEND has left the CPU out
+        with pytest.raises(fb.BackendError, match="only the CPU library writes"):
+            fb.quantize(w, format, **options)
+        return
     found = place.stored(fb.quantize(place.put(w), format, **options))
     with _loader.override("cpu-scalar"):
         expected = fb.quantize(w, format, **options).to_dict("w")

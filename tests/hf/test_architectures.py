@@ -47,7 +47,10 @@ def test_every_causal_language_model(hf, torch, torch_device):
             ours, theirs = torch.stack(ours.logits), torch.stack(theirs.logits)
             if not (error := ((ours - theirs).norm(dim=-1) / theirs.norm(dim=-1)).max()) < 2e-3:
                 wrong[kind] = float(error)
-            recorded[kind] &= RECORD in hf.explain(model).splitlines()[-1]
+            report = hf.explain(model).splitlines()[-1]
+            recorded[kind] &= RECORD in report
+            if "did not foresee" in report:
+                wrong[kind] = report
     assert not wrong
     assert len(recorded) > 0.8 * len(every_architecture.kinds())
     left = [kind for kind, is_recorded in recorded.items() if not is_recorded]

@@ -276,6 +276,11 @@ def test_running_out_of_memory_falls_back(warm, torch_device, monkeypatch):
     compare(*warm, prompt(torch_device, 3))
 
 
+def test_a_fault_in_planning_costs_only_speed(warm, torch_device, monkeypatch):
+    monkeypatch.setattr("fewbits._record.schedule.lower", None)
+    compare(*warm, prompt(torch_device, 3), f"{OWN}: the model does something that fewbits did")
+
+
 def test_a_failed_capture_costs_only_the_graph(hf, torch, on_gpu, warm, torch_device, monkeypatch):
     from fewbits._record.replay import Replay
 

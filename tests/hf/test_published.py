@@ -315,7 +315,9 @@ def test_gguf(family, hf, make, check, torch_device, tmp_path):
     options |= {"attention_bias": True} if family == "llama" else {}
     reference, *tensors = make(family, pm.q8_0, f"{PROJECTIONS}|embed|lm_head", **options)
     write_gguf(tmp_path / "m.gguf", family, *tensors)
-    model = hf.from_pretrained(tmp_path, gguf_file="m.gguf", device_map=torch_device)
+    model = hf.from_pretrained(
+        tmp_path, gguf_file="m.gguf", device_map=torch_device, dtype="float32"
+    )
     assert type(model) is type(reference)
     check(model, reference, packed=8 if "num_local_experts" in FAMILIES[family] else 9)
 
@@ -347,7 +349,8 @@ def test_gpt_oss_in_gguf(hf, make, check, torch_device, tmp_path):
     (tmp_path / "m.gguf").write_bytes(
         pm.gguf_bytes(pm.gguf_metadata("gpt-oss", **options), tensors)
     )
-    check(hf.from_pretrained(tmp_path / "m.gguf", device_map=torch_device), reference, packed=2)
+    model = hf.from_pretrained(tmp_path / "m.gguf", device_map=torch_device, dtype="float32")
+    check(model, reference, packed=2)
 
 
 def test_gguf_of_floats(hf, make, torch, tokens, tmp_path):

@@ -30,8 +30,8 @@ class Preparer:
         self._free, self._device, self._emit = free, device, emit
 
     def prepare(self, node: Node) -> Node:
-        name, named = node.name, dict(node.named)
-        if name in ("mm", "addmm"):
+        named = dict(node.named)
+        if node.function in (torch.ops.aten.mm.default, torch.ops.aten.addmm.default):
             return self._dense(node) or node
         if _is_product(node):
             x, parts, layout, bias, offsets, *options = node.arguments

@@ -16,6 +16,9 @@ Ints = tuple[int, ...]
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 
 
+UNFORESEEN = "does something that fewbits did not foresee"
+
+
 class Unsupported(Exception):
     """Why a call cannot be recorded or replayed, in words for the user."""
 

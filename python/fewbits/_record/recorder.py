@@ -20,6 +20,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatc
 
 from fewbits._record import operators
 from fewbits._record.graph import (
+    UNFORESEEN,
     Buffer,
     Check,
     Kind,
@@ -201,6 +202,8 @@ class Recorder(TorchDispatchMode):
             self._record(function, facts, arguments, named, result)
         except Unsupported as reason:
             self.refuse(str(reason))
+        except Exception as error:  # a fault of ours may cost speed, but not the call
+            self.refuse(f"{UNFORESEEN} ({error!r})")
         return result
 
     def _record(

@@ -12,7 +12,7 @@ import torch
 import transformers
 from torch import Tensor, nn
 
-from fewbits._record.graph import Kind, Node, Unsupported, View
+from fewbits._record.graph import UNFORESEEN, Kind, Node, Unsupported, View
 from fewbits._record.lengths import FreeSize
 from fewbits._record.recorder import Recorder
 from fewbits._record.replay import Checks
@@ -173,6 +173,8 @@ class Observation:
             record.schedule = Schedule.fused(nodes, [self._output], recorder.free, recorder.device)
         except Unsupported as reason:
             record.refusal = str(reason)
+        except Exception as error:  # a fault of ours may cost speed, but not the call
+            record.refusal = f"the model {UNFORESEEN} ({error!r})"
         return record
 
 
