@@ -1,6 +1,10 @@
-"""`model.generate` on the CPU, in float32: unquantized, and in bitsandbytes' and fewbits' NF4.
+"""`model.generate` on the CPU: unquantized, and in bitsandbytes' and fewbits' NF4.
 
     python benchmarks/cpu_generation.py [MODEL]
+    python benchmarks/cpu_generation.py --hybrid
+
+`--hybrid` takes a random Qwen3.5 of 0.8B's shape instead, with its head quantized too, and compares
+fewbits with and without `optimize`.
 
 They take turns in one process, with PyTorch's threads alive. A rate is of decoding alone, after a
 prompt of 128 tokens: 64 / (the time for 72 tokens - the time for 8), each the least of a few calls.
@@ -8,13 +12,36 @@ prompt of 128 tokens: 64 / (the time for 72 tokens - the time for 8), each the l
 
 import argparse
 import collections
+import copy
 import time
 
 import fewbits.hf
+import fewbits.torch
 import torch
-from transformers import AutoModelForCausalLM, BitsAndBytesConfig
+from transformers import AutoConfig, AutoModelForCausalLM, BitsAndBytesConfig
 
 PROMPT, LONG, SHORT = 128, 72, 8
+HYBRID = {"hidden_size": 1024, "intermediate_size": 3584, "num_hidden_layers": 24}
+HYBRID |= {"num_attention_heads": 8, "num_key_value_heads": 2, "linear_num_value_heads": 16}
+
+
+def hybrids(options):
+    config = AutoConfig.for_model("qwen3_5_text", **HYBRID)
+    plain = AutoModelForCausalLM.from_config(config, dtype=options.dtype).eval()
+    fewbits.torch.quantize_model(plain, skip=[])
+    return {"unoptimized": plain, "fewbits": fewbits.hf.optimize(copy.deepcopy(plain))}
+
+
+def downloaded(options):
+    configs = {"unquantized": None, "fewbits": fewbits.hf.FewbitsConfig("nf4")}
+    if not options.no_peer:
+        configs["bitsandbytes"] = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
+    return {
+        name: AutoModelForCausalLM.from_pretrained(
+            options.model, dtype=options.dtype, device_map="cpu", quantization_config=config
+        )
+        for name, config in configs.items()
+    }
 
 
 def main():
@@ -22,17 +49,11 @@ def main():
     parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--no-peer", action="store_true", help="leave out bitsandbytes")
+    parser.add_argument("--hybrid", action="store_true")
+    parser.add_argument("--dtype", default="float32")
     options = parser.parse_args()
 
-    configs = {"float32": None, "fewbits": fewbits.hf.FewbitsConfig("nf4")}
-    if not options.no_peer:
-        configs["bitsandbytes"] = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
-    models = {
-        name: AutoModelForCausalLM.from_pretrained(
-            options.model, dtype=torch.float32, device_map="cpu", quantization_config=config
-        )
-        for name, config in configs.items()
-    }
+    models = hybrids(options) if options.hybrid else downloaded(options)
     prompt, seconds = torch.arange(100, 100 + PROMPT)[None], collections.defaultdict(list)
     for _ in range(options.rounds):
         for name, model in models.items():

@@ -1,9 +1,41 @@
 /* The short convolution, with channels along the vectors, and the recurrence of one head, whose
  * state stays in the cache from token to token. */
 
+enum { TAPS = FB_MOST_TAPS };
+
+static bool is_in_fours(const fb_strided* array) {
+  return array->strides[2] == TAPS && array->strides[3] == 1;
+}
+
+/* The usual decode step, in which the weights and the state are each one run. */
+static void convolve_fours(const fb_convolution* c, int64_t sequence, int64_t first, int64_t count,
+                           float* scratch) {
+  float* restrict weights = scratch, * restrict window = weights + TAPS * count;
+  float* restrict x = window + TAPS * count, * restrict out = x + count;
+  const int64_t state = fb_offset_of(&c->state, 0, sequence, first, 0);
+  read_strided(&c->weight, first * TAPS, 1, TAPS * count, weights);
+  read_strided(&c->state, state + 1, 1, TAPS * count - 1, window);
+  read_strided(&c->x, fb_offset_of(&c->x, 0, sequence, first, 0), c->x.strides[2], count, x);
+  memset(out, 0, (size_t)count * sizeof(float));
+  if (c->bias.address)
+    read_strided(&c->bias, first * c->bias.strides[3], c->bias.strides[3], count, out);
+  for (int64_t i = 0; i < count; i++) window[TAPS * i + TAPS - 1] = x[i];
+  for (int64_t i = 0; i < count; i++) {
+    const float *w = weights + TAPS * i, *input = window + TAPS * i;
+    out[i] = out[i] + w[0] * input[0] + w[1] * input[1] + w[2] * input[2] + w[3] * input[3];
+  }
+  apply_function(c->function, out, count);
+  write_strided(&c->out, fb_offset_of(&c->out, 0, sequence, first, 0), c->out.strides[2], count,
+                out);
+  write_strided(&c->state, state, 1, TAPS * count, window);
+}
+
 static void convolve(const fb_convolution* c, int64_t sequence, int64_t first, int64_t count,
                      float* scratch) {
-  enum { TAPS = FB_MOST_TAPS };
+  if (c->taps == TAPS && c->kept == TAPS && is_in_fours(&c->weight) && is_in_fours(&c->state)) {
+    convolve_fours(c, sequence, first, count, scratch);
+    return;
+  }
   float *weights = scratch, *bias = weights + 2 * TAPS * count, *out = bias + count;
   float* inputs[TAPS]; /* oldest first; the last is the token's own */
   memset(scratch, 0, (2 * TAPS + 1) * (size_t)count * sizeof(float));
