@@ -89,6 +89,8 @@ def test_every_adapters_gradient(hf, peft, torch, torch_device, monkeypatch):
     rows, inputs = training.use_small_chunks(monkeypatch), _prompt(torch_device, 2, 13, 0)
     inputs["attention_mask"][0, -2:] = 0
     masks, errors, whole, in_blocks = training.use_small_blocks(monkeypatch), {}, [], []
+    from fewbits.hf._families import FAMILIES
+
     for kind in every_architecture.kinds():
         try:
             model = _quantized(hf, every_architecture.make(kind), torch_device)
@@ -100,6 +102,8 @@ def test_every_adapters_gradient(hf, peft, torch, torch_device, monkeypatch):
             continue
         del rows[:], masks[:]
         errors[kind] = _worst(_gradients(hf.optimize(model), inputs), expected)
+        if kind in FAMILIES:
+            assert "2 of 2 layers ran fused layers" in hf.explain(model), kind
         if max(rows, default=0) != 5:
             whole.append(kind)
         if max(masks, default=(0,))[0] == 4:
@@ -161,6 +165,7 @@ _IMAGE = 90
 # type: (changes to its config, the tokens of an image, and the shape of its pixels)
 _PICTURES = {
     "qwen3_vl": ({"out_hidden_size": 64, "deepstack_visual_indexes": [0]}, 4, (16, 1536)),
+    "qwen3_vl_moe": ({"out_hidden_size": 64, "deepstack_visual_indexes": [0]}, 4, (16, 1536)),
     "qwen3_5": ({"out_hidden_size": 64}, 4, (16, 1536)),
     "gemma3": ({"image_size": 32}, 4, (1, 3, 32, 32)),
     "idefics3": ({"image_size": 128}, 4, (1, 1, 3, 128, 128)),
@@ -196,3 +201,5 @@ def test_text_about_a_picture(hf, peft, torch, transformers, torch_device, monke
     expected = _gradients(model, inputs)
     assert _worst(_gradients(hf.optimize(model), inputs), expected) < 2e-3
     assert max(rows) == 5
+    is_fused = "2 of 2 layers ran fused layers" in hf.explain(model)
+    assert is_fused == ("qwen3_vl" in kind or kind == "idefics3")

@@ -300,3 +300,8 @@ def test_gradients_of_gradients(hf, torch, tuned, error, torch_device):
         results.append({name: p.grad for name, p in trained.items()})
     assert "2 of 2 layers ran fused layers" in hf.explain(models[0])
     assert_alike(error, *results)
+
+
+def test_a_family_without_fused_layers_says_so(hf, tuned):
+    step(model := tuned("gemma2")[0])
+    assert hf.explain(model).endswith(f"In the last training step, the layers took {OWN}.")

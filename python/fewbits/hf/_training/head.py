@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from fewbits import _patches
 from fewbits._arrays.torch_runner import is_observed
 from fewbits.hf._inspection import has_global_hooks, is_skippable, package_of
-from fewbits.hf._training import lazy, loss
+from fewbits.hf._training import layers, lazy, loss
 from fewbits.torch._layers import QuantizedLinear
 from fewbits.torch._weights import threshold_of
 
@@ -57,8 +57,8 @@ def _layers_of(model: Any) -> list[Any]:
     except (AttributeError, NotImplementedError):  # some composite models ask a part that has none
         return []
     modules = head.modules() if isinstance(head, nn.Module) else ()
-    layers = [each for each in modules if isinstance(each, nn.Linear)]
-    return [each for each in layers if each.out_features == layers[0].out_features]
+    found = [each for each in modules if isinstance(each, nn.Linear)]
+    return [each for each in found if each.out_features == found[0].out_features]
 
 
 def _oddity(layer: Any) -> str | None:
@@ -99,6 +99,8 @@ def _forward(own: Callable[..., Any], model: Any, *arguments: Any, **named: Any)
     with contextlib.ExitStack() as hooks:
         hooks.callback(setattr, _thread, "model", getattr(_thread, "model", None))
         _thread.model = model
+        if not is_observed():
+            layers.note_step(model)
         for layer in _layers_of(model):
             if not is_observed() and not _obstacle(layer, keeps):
                 _Deferral(layer, keeps, hooks)

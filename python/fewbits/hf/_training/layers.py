@@ -58,10 +58,15 @@ _records: weakref.WeakKeyDictionary[nn.Module, _Record] = weakref.WeakKeyDiction
 
 
 def install(model: Any) -> None:
-    if model.config.model_type not in FAMILIES:
-        return
     for layer in _layers_of(model):
-        vars(layer)[_MARK], kind = model.config.model_type, type(layer)
+        config = getattr(getattr(layer, "self_attn", None), "config", None)
+        if (family := getattr(config, "model_type", None)) not in FAMILIES:
+            continue
+        # Another model may make layers of its own kind from such a config.
+        home = f"transformers.models.{str(family).removesuffix('_text')}."
+        if not any(each.__module__.startswith(home) for each in type(layer).__mro__):
+            continue
+        vars(layer)[_MARK], kind = family, type(layer)
         if kind not in _wrapped:
             _wrapped.add(kind)
             _patches.wrap(kind, "forward", _forward)
@@ -75,8 +80,18 @@ def predict(model: Any) -> tuple[bool, str]:
     return False, f"Training takes transformers' own path: there are no {_FUSED} for its family."
 
 
+def note_step(model: Any) -> None:
+    """For a model that has no fused layers to do so."""
+    (_records.get(model) or _records.setdefault(model, _Record())).note(
+        "In the last training step, the layers took transformers' own path."
+    )
+
+
 def last_step(model: Any) -> LastCall | None:
     layers = [layer for layer in _layers_of(model) if _MARK in vars(layer)]
+    if not layers:
+        call = _records[model].last_call if model in _records else None
+        return call if call and call.text else None
     calls = [_records[layer].last_call for layer in layers if layer in _records]
     calls = [call for call in calls if call.text]
     paths = [call.text for call in calls]
@@ -181,17 +196,18 @@ def _run(
 ) -> Tensor:
     del options["position_embeddings"]
     x, q, k, v = before(x)
-    return after(x, _attend(layer.self_attn, q, k, v, attention_mask, options))
+    return after(x, _attend(layer, q, k, v, attention_mask, options))
 
 
 def _attend(
-    module: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any, options: dict[str, Any]
+    layer: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any, options: dict[str, Any]
 ) -> Tensor:
+    module = layer.self_attn
     for name in _CACHE_NAMES:
         if (cache := options.pop(name, None)) is not None:
             k, v = cache.update(k, v, module.layer_idx)
     config, source = module.config, sys.modules[type(module).forward.__module__]
-    if config.model_type != "llama":
+    if FAMILIES[vars(layer)[_MARK]].window:
         window = getattr(module, "sliding_window", getattr(config, "sliding_window", None))
         options["sliding_window"] = window
     interface = source.ALL_ATTENTION_FUNCTIONS.get_interface(
