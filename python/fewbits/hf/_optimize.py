@@ -23,7 +23,7 @@ from fewbits.hf._generation.chooser import Call
 from fewbits.hf._generation.records import Records
 from fewbits.hf._generation.session import drawing_freely
 from fewbits.hf._inspection import LastCall
-from fewbits.hf._training import attention, head, layers
+from fewbits.hf._training import attention, delta_rule, head, layers
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -58,6 +58,7 @@ def optimize(model: Model, *, keep_logits: bool = True) -> Model:
     vars(inner)[_MARK] = True
     layers.install(inner)
     attention.install(inner)
+    delta_rule.install(inner)
     head.install(inner, keep_logits)
     return model
 
