@@ -1,5 +1,6 @@
 """Fixtures that spread a test over every backend and array library present."""
 
+import functools
 import importlib
 import importlib.util
 import os
@@ -139,6 +140,12 @@ def error():
         return float((found - expected).norm() / expected.norm())
 
     return relative
+
+
+@pytest.fixture
+def tuned(hf, peft, torch_device):
+    """Makes an optimized model and a plain one, with the same adapters."""
+    return functools.partial(importlib.import_module("training").pair, torch_device)
 
 
 @pytest.fixture

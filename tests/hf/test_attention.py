@@ -12,9 +12,8 @@ TARGETS = {"target_modules": ["q_proj", "k_proj", "v_proj"]}
 
 
 @pytest.fixture
-def tuned(transformers, need, peft, torch_device):
-    need("fewbits.hf")
-    return functools.partial(training.pair, torch_device, **TARGETS)
+def tuned(tuned):
+    return functools.partial(tuned, **TARGETS)
 
 
 @pytest.fixture

@@ -16,16 +16,6 @@ HEAD = {"target_modules": ["q_proj", "lm_head"]}
 
 
 @pytest.fixture
-def hf(transformers, need):
-    return need("fewbits.hf")
-
-
-@pytest.fixture
-def tuned(hf, peft, torch_device):
-    return functools.partial(training.pair, torch_device)
-
-
-@pytest.fixture
 def rows(hf, monkeypatch):
     return training.use_small_chunks(monkeypatch)
 

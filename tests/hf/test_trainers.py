@@ -14,11 +14,6 @@ ROWS = {
 OPTIONS = {"max_steps": 2, "per_device_train_batch_size": 4, "report_to": [], "save_strategy": "no"}
 
 
-@pytest.fixture
-def hf(transformers, need):
-    return need("fewbits.hf")
-
-
 def adapters_of(torch, model):
     return torch.cat([p.flatten() for p in model.parameters() if p.requires_grad]).detach().cpu()
 

@@ -1,7 +1,5 @@
 """Fused layers give the gradients of transformers' and PEFT's own path."""
 
-import functools
-
 import generation
 import pytest
 import training
@@ -9,16 +7,6 @@ from generation import OWN, prompt
 from training import assert_alike, step
 
 FAMILIES = ["llama", "llama-biases", "mistral", "qwen2", "qwen3", "qwen3-moe-mixed"]
-
-
-@pytest.fixture
-def hf(transformers, need):
-    return need("fewbits.hf")
-
-
-@pytest.fixture
-def tuned(hf, peft, torch_device):
-    return functools.partial(training.pair, torch_device)
 
 
 @pytest.fixture
