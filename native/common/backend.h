@@ -45,6 +45,8 @@ fb_status fb_backend_quantize(const fb_context* context, const fb_weight* weight
 /* Serves the calls that have `code_bits`, and refuses a description that is none of GGUF's. */
 fb_status fb_encode_gguf(const fb_context* context, const fb_weight* weight,
                          const fb_quantize_options* options, const void* values, fb_dtype dtype);
+fb_status fb_search_tiles(const fb_context* context, const fb_format* format, float* tiles,
+                          int64_t count, uint32_t* codes);
 #endif
 fb_status fb_backend_dequantize(const fb_context* context, const fb_weight* weight, void* out,
                                 fb_dtype dtype);

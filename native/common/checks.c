@@ -48,10 +48,17 @@ static bool is_rotation(int64_t size) {
   return size >= FB_TILE && size <= FB_LARGEST_ROTATION && !(size & (size - 1));
 }
 
-static fb_status check_trellis(const fb_weight* w) {
-  const fb_format* f = &w->format;
+fb_status fb_check_tiles(const fb_format* f) {
+  FB_REQUIRE(is_within(f->codes, FB_TRELLIS_3INST, FB_TRELLIS_MUL1), "unknown codebook %d",
+             (int)f->codes);
   FB_REQUIRE(f->tile_words >= 8 && f->tile_words <= 64 && f->tile_words % 4 == 0,
              "a tile of trellis codes cannot have %d words", (int)f->tile_words);
+  return FB_OK;
+}
+
+static fb_status check_trellis(const fb_weight* w) {
+  const fb_format* f = &w->format;
+  FB_TRY(fb_check_tiles(f));
   FB_REQUIRE(is_rotation(f->block_rows) && is_rotation(w->blocksize),
              "blocks of %d x %lld cannot be rotated", (int)f->block_rows, (long long)w->blocksize);
   FB_REQUIRE(w->rows && w->cols && f->sections > 0 && w->matrix_rows % f->sections == 0,

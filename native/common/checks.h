@@ -5,6 +5,7 @@
 #include "fewbits.h"
 
 fb_status fb_check_dtype(fb_dtype dtype);
+fb_status fb_check_tiles(const fb_format* format); /* of trellis codes */
 fb_status fb_check_shape(int64_t rows, int64_t cols);
 
 /* The format, shape and block sizes; not the addresses. */

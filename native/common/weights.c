@@ -76,6 +76,19 @@ fb_status fb_quantize(const fb_weight* weight, const fb_quantize_options* option
       fb_backend_quantize(context, weight, options, (const void*)values, dtype, (void*)workspace));
 }
 
+fb_status fb_search_trellis(const fb_format* format, uintptr_t tiles, int64_t count,
+                            uintptr_t codes, int32_t target) {
+  FB_REQUIRE(format && tiles && codes && count > 0, "search: no format, tiles or codes");
+  FB_TRY(fb_check_tiles(format));
+#ifdef FB_CPU_LIBRARY
+  FB_RETURN_ON_TARGET(target, 0,
+                      fb_search_tiles(context, format, (float*)tiles, count, (uint32_t*)codes));
+#else
+  (void)target;
+  return fb_fail(FB_UNSUPPORTED, "only the CPU library writes trellis codes");
+#endif
+}
+
 fb_status fb_dequantize(const fb_weight* weight, uintptr_t out, fb_dtype dtype, int32_t target,
                         uintptr_t stream) {
   FB_TRY(fb_check_weight(weight));

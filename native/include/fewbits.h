@@ -182,6 +182,11 @@ fb_status fb_quantize_workspace(const fb_weight* weight, const fb_quantize_optio
 fb_status fb_quantize(const fb_weight* weight, const fb_quantize_options* options, uintptr_t values,
                       fb_dtype dtype, uintptr_t workspace, int32_t target, uintptr_t stream);
 
+/* Finds the trellis codes nearest to each of `count` tiles of 16 x 16 finite float32, which it then
+ * replaces with their levels. Only the CPU library does. */
+fb_status fb_search_trellis(const fb_format* format, uintptr_t tiles, int64_t count,
+                            uintptr_t codes, int32_t target);
+
 /* `out` (16) is (rows, cols). */
 fb_status fb_dequantize(const fb_weight* weight, uintptr_t out, fb_dtype dtype, int32_t target,
                         uintptr_t stream);

@@ -129,15 +129,15 @@ def test_it_loads_decodes_and_saves(run, hf, tmp_path, kind, flags, stacks):
 
 
 @pytest.mark.parametrize("kind", ["llama", "qwen3_moe"])
-def test_measurements_find_the_layer_that_matters(
-    run, hf, torch_device, text, tmp_path, capsys, kind
-):
+def test_measurements_find_the_layer_that_matters(run, hf, torch_device, text, tmp_path, kind):
     model = small_models.save(kind, tmp_path / "in")
     # Their relative errors stay alike, and those are all that the rule sees.
     model.model.layers[1].self_attn.o_proj.weight.data *= 30
     model.model.layers[0].self_attn.o_proj.weight.data /= 30
     model.save_pretrained(tmp_path / "in")
-    size = f"{parsed(least_size(tmp_path / 'in', capsys)) + 12_000}B"
+    smallest = "--blocksize", 256, "--nested", "--embeddings", "--experts"
+    run("quantize", tmp_path / "in", tmp_path / "nf4", *smallest)
+    size = f"{Source(str(tmp_path / 'nf4')).nbytes + 12_000}B"
     calibration = ["--calibrate", text, "--device", torch_device]
     out = run("quantize", tmp_path / "in", tmp_path / "q", "--size", size, *calibration)
     assert "without calibration" not in out

@@ -15,10 +15,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from fewbits import _selection
+from fewbits import _arrays, _selection, _tensor
+from fewbits._arrays.torch_adapter import ADAPTER
 from fewbits._calibration import gptq, lockstep, samples
 from fewbits._errors import FewbitsError
-from fewbits._ops import codec
+from fewbits._formats.layout import of_trellis
+from fewbits._ops import codec, trellis
 from fewbits._tensor import QuantizedTensor
 from fewbits.torch import _mixing
 from fewbits.torch._read_only import ReadOnly
@@ -37,6 +39,7 @@ class Target(NamedTuple):
     dtype: torch.dtype  # that it is quantized from
     is_fitted: bool  # it has fewer than 8 bits. In 8 there is too little to gain
     encode: Callable[[Tensor, Tensor | None], QuantizedTensor]  # of values and any importance
+    rate: float = 0  # if it becomes trellis codes, which have their own error feedback
 
 
 class Site(NamedTuple):
@@ -186,9 +189,25 @@ def _of_layer(site: Site, inputs: Inputs, given: Arguments) -> QuantizedTensor:
     if not site.target.is_fitted or not _selection.is_linear(site.module):
         return site.target.encode(values, None)
     feedback, _ = inputs.measure(site.target.name, given)
+    if site.target.rate:
+        return _in_trellis(site.target, values, lambda _: feedback)
     return gptq.rounded(
         site.target.encode(values, feedback.importance[0]), values, lambda _: feedback
     )
+
+
+def _in_trellis(
+    target: Target, values: Tensor, feedback_of: Callable[[slice], gptq.Feedback]
+) -> QuantizedTensor:
+    if not values.isfinite().all():
+        raise ValueError(f"{target.name!r} holds NaN or infinity: repair it, or --skip it")
+    on_host = _arrays.to_numpy(values.to(target.dtype))
+    q = trellis.encode(
+        of_trellis(target.rate, on_host.shape, on_host.dtype),
+        on_host,
+        lambda index: _arrays.to_numpy(feedback_of(slice(index, index + 1)).hessian()),
+    )
+    return _tensor.moved(q, ADAPTER.device(values), ADAPTER)
 
 
 def _of_experts(
@@ -230,6 +249,10 @@ def _of_stack(site: Site, rows: Tensor, bounds: list[int]) -> QuantizedTensor:
         return gptq.feedback(torch.stack(hessians), tokens)
 
     inputs_first = bool(site.module.is_transposed) and not site.target.is_flipped
+    if site.target.rate and inputs_first:
+        return site.target.encode(values.to(site.target.dtype), None)
+    if site.target.rate:
+        return _in_trellis(site.target, values, feedback_of)
     q = site.target.encode(
         values.to(site.target.dtype), None if inputs_first else gptq.floored(squares)
     )

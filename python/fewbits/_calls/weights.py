@@ -70,6 +70,18 @@ def quantize(
     )
 
 
+def search_trellis(
+    backend: Backend, format: dict[str, Any], tiles: HostArray, words: HostArray
+) -> None:
+    """Both arrays are contiguous, and have a row for each tile."""
+    described = backend.ffi.new("fb_format*", format)
+    backend.check(
+        backend.lib.fb_search_trellis(
+            described, tiles.ctypes.data, len(tiles), words.ctypes.data, backend.target
+        )
+    )
+
+
 def dequantize(weight: Weight, out: int, dtype: DType, stream: int) -> None:
     backend = weight.backend
     backend.check(

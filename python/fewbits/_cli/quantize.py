@@ -23,7 +23,8 @@ from fewbits._convert.conversion import LEFT_OUT, Conversion, Outcome, Request
 from fewbits._convert.pipeline import Pipeline
 from fewbits._convert.source import PIPELINE_INDEX, Source, located
 from fewbits._errors import printable
-from fewbits._formats.layout import FORMATS, GGUF_FORMATS, check_options
+from fewbits._formats.catalog import TRELLIS
+from fewbits._formats.layout import FORMATS, GGUF_FORMATS, check_options, check_rate
 
 _WORST_SHOWN = 5
 _NAMES_SHOWN = 6
@@ -51,9 +52,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--dry-run", action="store_true", help="print the plan and write nothing")
     parser.add_argument(
         "--format",
-        choices=FORMATS + GGUF_FORMATS,
+        choices=(*FORMATS, TRELLIS.name, *GGUF_FORMATS),
         help="default: nf4, or in a GGUF file a mix of q4_k's size",
     )
+    parser.add_argument("--bits", type=float, help="for trellis: 1 to 8, in halves (default 4)")
     parser.add_argument("--blocksize", type=int, help="how many weights share a scale")
     parser.add_argument("--zero-points", action="store_true", help="make int4 asymmetric")
     parser.add_argument("--nested", action="store_true", help="quantize the scales too")
@@ -89,6 +91,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> int:
     if options.device != "cpu" and not options.calibrate:
         raise ValueError("--device is only used by --calibrate")
+    if options.bits is not None and (options.format != TRELLIS.name or options.size):
+        raise ValueError("--bits is for --format trellis, without --size")
     is_gguf = destination.is_gguf(options.destination)
     request = Request(
         _gguf.recipe(options) if is_gguf else _recipe(options),
@@ -155,12 +159,22 @@ def _convert(
     wider = None if options.format or options.size else _selection.Recipe("int8", blocksize=32)
     conversion = adapter.planned(Conversion, source, request, options.adapter, wider)
     add_files = functools.partial(_paths.add_tokenizer, source, options)
+    if seconds := conversion.search_seconds():
+        from tqdm import tqdm
+
+        length = tqdm.format_interval(seconds)
+        print(f"Searching for the trellis codes takes about {length} on this CPU.", flush=True)
     if options.dry_run:
         return conversion, None
     return conversion, conversion.write(options.destination, options.force, add_files)
 
 
 def _recipe(options: argparse.Namespace) -> _selection.Recipe:
+    if options.format == TRELLIS.name:
+        for flag in ("blocksize", "nested", "zero_points", "method"):
+            if getattr(options, flag) not in (None, False, "search"):
+                raise ValueError(f"trellis has only --bits: leave --{flag.replace('_', '-')} out")
+        return _selection.Recipe(TRELLIS.name, rate=check_rate("--bits", options.bits))
     for flag in ("format", "blocksize", "nested", "zero_points") if options.size else ():
         if getattr(options, flag) not in (None, False):
             raise ValueError(f"--size chooses the formats: leave --{flag.replace('_', '-')} out")
@@ -206,7 +220,7 @@ def _report_plan(
 def _label(recipe: _selection.Recipe) -> str:
     block = f" in blocks of {recipe.blocksize}" if recipe.blocksize else ""
     extras = ", nested" * recipe.nested + ", with zero points" * (not recipe.symmetric)
-    return recipe.format + block + extras
+    return recipe.format + f" of {recipe.rate:g} bits" * bool(recipe.rate) + block + extras
 
 
 def _report_kept(source: Source, kept: dict[str, str]) -> None:

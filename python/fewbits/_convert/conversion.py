@@ -21,7 +21,8 @@ from fewbits._convert.weights import SETTINGS, Survey, Weight
 from fewbits._devices import CPU
 from fewbits._dtypes import FLOAT32, FLOAT_NAMES
 from fewbits._files.text import read_text
-from fewbits._ops import codec
+from fewbits._formats.catalog import TRELLIS
+from fewbits._ops import codec, trellis
 from fewbits._selection import Recipe, saved
 from fewbits._tensor import QuantizedTensor
 
@@ -78,9 +79,23 @@ class Conversion:
         self._recipe = recipe
         self.kept_bytes = sum(source.tensors.entries[name].nbytes for name in self.kept)
         self._by_name = {weight.name: weight for weight in self.weights}
+        if recipe.rate and self.is_for_diffusers:
+            raise ValueError("diffusers cannot load trellis codes: choose another --format")
         if request.size:
-            least = (min(self._choices(w).values()) for w in self.weights)
-            sizing.require_room(request.size, self.kept_bytes + sum(least))
+            # Trellis codes are slow to make and to run, so they serve only where nothing else fits.
+            if request.size < self._least_bytes() and not self.is_for_diffusers:
+                self._recipe = Recipe(TRELLIS.name, rate=TRELLIS.rate)
+            sizing.require_room(request.size, self._least_bytes())
+
+    def _least_bytes(self) -> int:
+        return self.kept_bytes + sum(min(self._choices(w).values()) for w in self.weights)
+
+    def search_seconds(self) -> float:
+        """Roughly how long the trellis codes will take on this machine, if there are any."""
+        counts: collections.Counter[float] = collections.Counter()
+        for weight in self.weights if self._recipe.rate else ():
+            counts[self.recipes[weight.name].rate] += math.prod(weight.shape)
+        return sum(count * trellis.seconds_per_element(rate) for rate, count in counts.items())
 
     @property
     def source(self) -> Source:
@@ -130,7 +145,7 @@ class Conversion:
         return self._recipe
 
     def _choices(self, weight: Weight) -> dict[Recipe, int]:
-        return sizing.choices(weight, self._recipe.method)
+        return sizing.choices(weight, self._recipe)
 
     @property
     def _skeleton(self) -> Skeleton:
@@ -216,7 +231,8 @@ class Conversion:
         for weight in self.weights:
             recipe = recipes[weight.name]
             encode = functools.partial(self._encode, weight, recipe)
-            found.append(self._skeleton.target(weight, recipe.is_fitted, encode))
+            target = self._skeleton.target(weight, recipe.is_fitted, encode)
+            found.append(target and target._replace(rate=recipe.rate))
         return list(filter(None, found))
 
     def _settings(self, config: dict[str, Any]) -> dict[str, Any]:
@@ -226,6 +242,10 @@ class Conversion:
         floats |= self._survey.linear_layers - {n for w in self.weights for n in aliases(w.keys[0])}
         if self.kind == "compressed-tensors":
             return compressed.settings(self.weights, floats, self._recipe, aliases)
+        if self._recipe.rate:
+            count = sum(math.prod(weight.shape) for weight in self.weights)
+            bits = round(8 * sum(map(self.nbytes_of, self.weights)) / count, 3)
+            return saved.of_packed(TRELLIS.name, bits, weights=self._by_name)
         if self.kind == "fewbits":
             usual = collections.Counter(self.recipes.values()).most_common(1)[0][0]
             layers = {n: r.to_choices() for n, r in self.recipes.items() if r != usual}

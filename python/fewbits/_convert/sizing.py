@@ -16,7 +16,9 @@ from fewbits._convert import compressed
 from fewbits._convert.weights import Weight
 from fewbits._dtypes import FLOAT32
 from fewbits._formats import layout as layouts
-from fewbits._ops import codec
+from fewbits._formats.catalog import TRELLIS
+from fewbits._formats.format import RATES
+from fewbits._ops import codec, trellis
 from fewbits._selection import Recipe
 from fewbits._tensor import QuantizedTensor, assemble
 
@@ -31,6 +33,7 @@ _CHOICES = (
     Recipe("int4", blocksize=16, symmetric=False),
     *(Recipe("int8", blocksize=size) for size in (1024, 128, 32)),
 )
+_TRELLISES = tuple(Recipe(TRELLIS.name, rate=rate) for rate in RATES if rate >= 2)
 _SAMPLED_VALUES = 2**17  # of each weight
 _LONGEST_NUMBER = -1.1754943508222875e-38  # as text, which a nested weight's offset is stored as
 
@@ -46,9 +49,12 @@ _HEAD, _TABLE = 0.5, 0.07  # where all the layers together count about 1
 
 def blank(weight: Weight, recipe: Recipe) -> QuantizedTensor:
     """As large as the result, or a few bytes more. Its zeros take no memory until they are used."""
-    options = recipe.options(weight.shape[-1])
-    shaping = (options[name] for name in ("blocksize", "nested", "symmetric"))
-    layout = layouts.choose(recipe.format, weight.shape, weight.dtype, *shaping)
+    if recipe.rate:
+        layout = layouts.of_trellis(recipe.rate, weight.shape, weight.dtype)
+    else:
+        options = recipe.options(weight.shape[-1])
+        shaping = (options[name] for name in ("blocksize", "nested", "symmetric"))
+        layout = layouts.choose(recipe.format, weight.shape, weight.dtype, *shaping)
     parts = {name: np.zeros(*spec) for name, spec in layout.parts().items()}
     if "nested_offset" in parts:
         parts["nested_offset"][0] = _LONGEST_NUMBER
@@ -71,9 +77,11 @@ def require_room(size: int, least: int) -> None:
         )
 
 
-def choices(weight: Weight, method: str) -> dict[Recipe, int]:
+def choices(weight: Weight, usual: Recipe) -> dict[Recipe, int]:
     """The recipes that can hold a weight, and its size in each."""
-    recipes = (dataclasses.replace(recipe, method=method).in_a_mix() for recipe in _CHOICES)
+    if usual.rate:
+        return {recipe: nbytes(blank(weight, recipe)) for recipe in _TRELLISES}
+    recipes = (dataclasses.replace(recipe, method=usual.method).in_a_mix() for recipe in _CHOICES)
     return {r: nbytes(blank(weight, r)) for r in recipes if compressed.fits(weight, r, False)}
 
 
@@ -134,8 +142,11 @@ def _errors(
         options, is_fitted = recipe.options(weight.shape[-1]), recipe.is_fitted
         if uses and is_fitted:
             options["importance"] = max(uses, key=lambda use: use.rows.sum()).fitted
-        q = codec.quantize(sample, recipe.format, **options)
-        squares = np.square(codec.dequantize(q, dtype=FLOAT32) - exact)
+        if recipe.rate:
+            squares = trellis.expected_squares(exact, recipe.rate)
+        else:
+            q = codec.quantize(sample, recipe.format, **options)
+            squares = np.square(codec.dequantize(q, dtype=FLOAT32) - exact)
         relative[recipe] = float(squares.sum() / (np.square(exact).sum() or 1))
         for use, factor in zip(uses, factors, strict=True):
             cost = (factor[rows] * stands_for) @ squares @ (use.fitted if is_fitted else use.cols)

@@ -11,8 +11,8 @@ from typing import Any
 from fewbits import _checks, _dtypes
 from fewbits._dtypes import FLOAT16, FLOAT32, FLOAT_NAMES, INT8, INT32, DType, Shape
 from fewbits._errors import FormatError
-from fewbits._formats.catalog import CATALOG, GGUF_BITS, NESTED_BLOCKSIZE
-from fewbits._formats.format import MAX_ELEMENTS, NUMBERS, ROW, TILE, Format
+from fewbits._formats.catalog import CATALOG, GGUF_BITS, NESTED_BLOCKSIZE, TRELLIS
+from fewbits._formats.format import MAX_ELEMENTS, NUMBERS, RATES, ROTATIONS, ROW, TILE, Format
 
 __all__ = ["MAX_ELEMENTS", "NESTED_BLOCKSIZE", "Layout"]
 
@@ -258,6 +258,22 @@ def default_blocksize(format: str, cols: int) -> int:
     """The catalog's. int4 halves it until it divides a row, as the fastest kernels need."""
     size = CATALOG[format].blocksize
     return math.gcd(size, cols) if format == "int4" and cols % BLOCK_STEP == 0 else size
+
+
+def check_rate(label: str, bits: Any) -> float:
+    if (rate := TRELLIS.rate if bits is None else _checks.real(label, bits, 0)) not in RATES:
+        raise ValueError(f"{label} is {rate:g} but must be from 1 to 8, in steps of a half")
+    return rate
+
+
+def of_trellis(rate: float, shape: Shape, dtype: DType) -> Layout:
+    """Each side has the largest rotation that pads it by no more than a 64th."""
+    height, width = (
+        max((n for n in ROTATIONS if -size % n <= size // 64), default=TILE)
+        for size in (1, 1, *shape)[-2:]
+    )
+    spec = TRELLIS.variant(rate=rate, scales="bfloat16", block_rows=height, blocksize=width)
+    return Layout(spec, shape, dtype)
 
 
 def choose(

@@ -15,9 +15,9 @@ from fewbits._devices import CPU
 from fewbits._dtypes import FLOAT16, FLOAT32, INT32, INT64, DType
 from fewbits._errors import OutOfRangeError
 from fewbits._formats import layout as layouts
-from fewbits._formats.catalog import GGUF_BITS
+from fewbits._formats.catalog import GGUF_BITS, TRELLIS
 from fewbits._formats.layout import Layout
-from fewbits._ops import operands
+from fewbits._ops import operands, trellis
 from fewbits._tensor import QuantizedTensor
 
 _INFINITY_BITS = 0x7C00  # of float16
@@ -28,6 +28,7 @@ def quantize(
     format: str = "nf4",
     *,
     blocksize: int | None = None,
+    bits: float | None = None,
     nested: bool = False,
     symmetric: bool = True,
     method: str = "absmax",
@@ -43,10 +44,12 @@ def quantize(
         format: "nf4", "fp4", "int4", "mxfp4" or "nvfp4" (4 bits); "dynamic8", "int8" or "fp8".
             Or one of GGUF's, which are encoded on the CPU: "q2_k" to "q6_k" and "iq4_xs", for rows
             of a multiple of 256, and "q4_0", "q4_1", "q5_0", "q5_1", "q8_0" and "iq4_nl", of 32.
+            Or "trellis", for matrices and stacks: the least error for its size, but slow to make.
         blocksize: How many elements share a scale. For nf4 and fp4 a power of two from 32 to 4096
             (default 64), and for dynamic8 any number (default 256). For int4, int8 and fp8 a
             multiple of 16: int8 and fp8 default to a whole row, and int4 to the largest of 128,
             64, 32 and 16 that divides a row. mxfp4 has 32, and nvfp4 16.
+        bits: For trellis, those of each weight: 1 to 8 in steps of a half (default 4).
         nested: For nf4, fp4 and dynamic8: quantize the scales too, from 32 bits to about 8.
         symmetric: False gives each block of int4 a zero point.
         method: "absmax" scales a block by its extremes, which gives bitsandbytes' bytes in its
@@ -71,8 +74,17 @@ def quantize(
         ('nf4', (8, 64), 64)
     """
     check_finite = _checks.flag("quantize: check_finite", check_finite)
+    if isinstance(format, str) and format == TRELLIS.name:
+        unused = {"blocksize": blocksize, "importance": importance, "table": table}
+        if nested or not symmetric or method not in weights.METHODS:
+            raise ValueError("quantize: trellis has no nested or symmetric, and always searches")
+        for name in (name for name, value in unused.items() if value is not None):
+            raise ValueError(f"quantize: trellis has no {name}: leave it out")
+        return _to_trellis(w, layouts.check_rate("quantize: bits", bits), stream)
+    if bits is not None:
+        raise ValueError(f"quantize: bits is for trellis; {format} has its own")
     is_gguf = isinstance(format, str) and format in GGUF_BITS
-    if is_gguf and (place := _place_of(w, importance, stream)):
+    if is_gguf and (place := _place_of(format, w, importance, stream)):
         on_host = quantize(
             _arrays.to_numpy(w), format, blocksize=blocksize, nested=nested, symmetric=symmetric,
             method=method, importance=importance, table=table, check_finite=check_finite,
@@ -97,9 +109,9 @@ def quantize(
         addresses = {name: part.address for name, part in parts.items()}
         weight = weights.Weight(context.backend, layout, addresses, parts)
         flag_at = flag.address if flag else 0
-        bits = GGUF_BITS[format] if is_gguf else (0, 0)
+        gguf_bits = GGUF_BITS[format] if is_gguf else (0, 0)
         options = weights.QuantizeOptions(
-            context.backend, method, levels, importance_at, flag_at, bits
+            context.backend, method, levels, importance_at, flag_at, gguf_bits
         )
         workspace = context.workspace(weights.quantize_workspace(weight, options))
         weights.quantize(weight, options, values.address, values.dtype, workspace, context.stream)
@@ -114,17 +126,26 @@ def quantize(
         )
 
 
-def _place_of(w: Array, importance: object, stream: object) -> tuple[str, _arrays.Adapter] | None:
+def _to_trellis(w: Array, rate: float, stream: object) -> QuantizedTensor:
+    place = _place_of(TRELLIS.name, w, None, stream) or (CPU, _arrays.accept("quantize: w", w)[0])
+    values = _arrays.to_numpy(w)
+    layout = layouts.of_trellis(rate, values.shape, _dtypes.resolve("quantize: w", values.dtype))
+    if not np.isfinite(values).all():
+        raise ValueError("quantize: w holds NaN or infinity, which trellis cannot: replace them")
+    return _tensor.moved(trellis.encode(layout, values), *place)
+
+
+def _place_of(
+    format: str, w: Array, importance: object, stream: object
+) -> tuple[str, _arrays.Adapter] | None:
     """The device and library of an array that the CPU's encoders cannot take as it is."""
     if _arrays.needs_xla(None, w, importance):
-        raise ValueError(
-            "quantize: GGUF's formats are encoded on the host, so not under jit or vmap"
-        )
+        raise ValueError(f"quantize: {format} is encoded on the host, so not under jit or vmap")
     adapter, plain = _arrays.accept("quantize: w", w)
     if adapter.device(plain) == CPU and not _arrays.needs_xla(w):
         return None
     if stream is not None:
-        raise ValueError("quantize: GGUF's formats are encoded on the host: leave stream out")
+        raise ValueError(f"quantize: {format} is encoded on the host: leave stream out")
     if _arrays.needs_xla(w):
         _arrays.xla_operations()  # so that the result is a pytree
     return adapter.device(plain), adapter

@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
-from fewbits._formats.catalog import CATALOG, GGUF_BITS
+from fewbits._formats.catalog import CATALOG, GGUF_BITS, TRELLIS
 from fewbits._formats.layout import BLOCK_STEP, FORMATS, FOUR_BIT, default_blocksize
 from fewbits._selection.names import matches
 
@@ -29,6 +29,7 @@ class Recipe:
     compute_dtype: str | None = None
     storage: str = "uint8"  # the dtype that 4-bit codes pose as
     symmetric: bool = True
+    rate: float = 0  # the bits of trellis codes, which only the command makes
 
     @property
     def is_bitsandbytes(self) -> bool:
@@ -41,12 +42,12 @@ class Recipe:
 
     @property
     def bits(self) -> int:
-        return CATALOG[self.format].bits
+        return (TRELLIS if self.rate else CATALOG[self.format]).bits
 
     @property
     def is_fitted(self) -> bool:
         """Whether calibration chooses its codes. In 8 bits there is too little to gain."""
-        return GGUF_BITS.get(self.format, [self.bits])[0] < 8
+        return bool(self.rate) or GGUF_BITS.get(self.format, [self.bits])[0] < 8
 
     def in_a_mix(self) -> Recipe:
         """For a model that is not bitsandbytes'. It has no LLM.int8, and searches where it can."""
@@ -60,6 +61,8 @@ class Recipe:
 
     def options(self, cols: int) -> dict[str, Any]:
         """Those of `quantize` that follow the format, for a weight of so many columns."""
+        if self.rate:
+            return {"bits": self.rate}
         size = self.blocksize
         if self.format == "int8" and size == cols and cols % (2 * BLOCK_STEP) == 0:
             size = cols // 2  # a whole row would mean LLM.int8, which quantizes x too

@@ -34,6 +34,12 @@ def of_fewbits(
     return saved if weights is None else saved | {"weights": list(weights)}
 
 
+def of_packed(source: str, bits: float, **lists: Iterable[str] | None) -> dict[str, Any]:
+    """For weights that FewbitsConfig cannot make: another tool's, or trellis codes."""
+    found = {"quant_method": METHOD, "version": PACKED_VERSION, "source": source, "bits": bits}
+    return found | {key: list(names) for key, names in lists.items() if names}
+
+
 def of_bitsandbytes(recipe: Recipe, dtype: str, floats: Iterable[str]) -> dict[str, Any]:
     """What transformers' BitsAndBytesConfig saves, for a model whose floats have `dtype`."""
     four_bit = recipe.format in FOUR_BIT

@@ -130,10 +130,7 @@ class FewbitsConfig(QuantizationConfigMixin):
                 Recipe(*options), self._weights, self._is_mixed, self.skip, **later
             )
         lists = {"scaled": self._scaled, "transposed": self._transposed, "weights": self._weights}
-        found = {"quant_method": METHOD, "version": PACKED_VERSION, "source": self._source}
-        return (
-            found | {"bits": self._bits} | {k: list(names) for k, names in lists.items() if names}
-        )
+        return saved.of_packed(self._source, self._bits, **lists)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(copy.deepcopy(LATER) | state)

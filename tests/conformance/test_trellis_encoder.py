@@ -1,0 +1,82 @@
+"""The search for trellis codes, which runs on the host wherever the weight is."""
+
+import fewbits as fb
+import numpy as np
+import pytest
+import reference
+from fewbits._formats.catalog import TRELLIS
+from fewbits._formats.layout import of_trellis
+from fewbits._ops import trellis
+from reference import BFLOAT16, gaussian
+
+
+def squared_error(q, w):
+    return reference.relative_error(reference.decode(q.to_dict("w")), np.float64(w)) ** 2
+
+
+@pytest.mark.parametrize("rate", [1, 1.5, 2, 3, 3.5, 4, 6, 8])
+def test_the_error_is_near_the_least_that_any_code_has(rate):
+    w = gaussian((64, 128))
+    q = fb.quantize(w, "trellis", bits=rate)
+    assert q.nbytes == w.size * rate / 8 + 2 * (64 + 128)
+    assert 1 < squared_error(q, w) / 4.0**-rate < (1.17 if rate <= 4 else 1.4)
+
+
+@pytest.mark.parametrize(("codebook", "rate"), [("mul1", 2.5), ("mcg", 4), ("3inst", 7.5)])
+def test_the_search_finds_levels_that_it_is_given(backend, codebook, rate):
+    spec = TRELLIS.variant(codes=codebook, rate=rate)
+    words = np.random.default_rng(0).integers(2**32, size=(2, spec.tile_words), dtype=np.uint32)
+    levels = np.float32(reference.tile_levels(words, codebook))
+    tiles = levels.copy()
+    found = trellis._search(spec, tiles)
+    np.testing.assert_array_equal(tiles, levels)
+    np.testing.assert_array_equal(reference.tile_levels(found.view(np.uint32), codebook), levels)
+
+
+def test_it_comes_back_to_the_weights_place(place):
+    w = gaussian((2, 20, 50), np.float16)
+    q = fb.quantize(place.put(w), "trellis", bits=5)
+    assert (q.shape, q.dtype, q.device) == (w.shape, w.dtype, place.device)
+    assert reference.relative_error(place.get(fb.dequantize(q)), np.float64(w)) < 0.04
+
+
+@pytest.mark.parametrize("size", [1e-30, 1, 1e30])
+def test_uneven_weights(size):
+    w = gaussian((48, 96)) * np.geomspace(0.01, 1, 48)[:, None] * np.geomspace(0.1, 10, 96) * size
+    w[3], w[:, 5] = 0, 0
+    q = fb.quantize(w.astype(BFLOAT16), "trellis")
+    decoded = fb.dequantize(q, dtype="float32")
+    assert not decoded[3].any()
+    assert not decoded[:, 5].any()
+    assert squared_error(q, w) < 1.4 * 4.0**-4
+
+
+def test_zeros():
+    assert not fb.dequantize(fb.quantize(np.zeros((16, 16), np.float32), "trellis")).any()
+
+
+@pytest.mark.parametrize("cols", [200, 256])
+def test_error_feedback(cols):
+    w = gaussian((32, cols))
+    x = gaussian((1000, 24), seed=1) @ gaussian((24, cols), seed=2) + gaussian((1000, cols), seed=3)
+    layout = of_trellis(3, w.shape, w.dtype)
+    plain, fitted = trellis.encode(layout, w), trellis.encode(layout, w, lambda _: x.T @ x)
+    errors = [np.linalg.norm((fb.dequantize(q) - w) @ x.T) for q in (plain, fitted)]
+    assert errors[1] < 0.5 * errors[0]
+
+
+@pytest.mark.parametrize(
+    ("w", "options", "message"),
+    [
+        (np.ones(64), {}, "need a matrix"),
+        (np.ones((0, 64)), {}, "not empty"),
+        (np.full((16, 16), np.nan), {"check_finite": False}, "NaN"),
+        (np.ones((16, 16)), {"bits": 9}, "from 1 to 8"),
+        (np.ones((16, 16)), {"blocksize": 64}, "no blocksize"),
+        (np.ones((16, 16)), {"nested": True}, "no nested"),
+        (np.ones((16, 16)), {"format": "nf4", "bits": 4}, "bits is for trellis"),
+    ],
+)
+def test_refusals(w, options, message):
+    with pytest.raises(ValueError, match=message):
+        fb.quantize(np.float32(w), **{"format": "trellis"} | options)
