@@ -138,6 +138,17 @@ def test_every_other_format(cpu, guards, format):
     check_products(cpu, guards, made, True, (2,))
 
 
+@pytest.mark.parametrize("format", format_cases.TRELLISES)
+def test_trellis_codes(cpu, guards, format):
+    made = [format_cases.random_weight(format, shape) for shape in [(2, 37), (130, 600)]]
+    for q in made:
+        out = guards.output(q.shape, q.dtype)
+        weights.dequantize(guards.weight(cpu, q), out.ctypes.data, q.dtype, 0)
+        reference.assert_same_bits(out, reference.decode(q.to_dict("w")))
+    check_products(cpu, guards, made, False, (1, 35))
+    check_products(cpu, guards, made, True, (2,))
+
+
 def check_products(cpu, guards, made, backward, row_counts):
     dtypes = itertools.cycle(reference.DTYPES)
     for q in made:
