@@ -24,6 +24,8 @@ def test_the_error_is_near_the_least_that_any_code_has(rate):
 
 @pytest.mark.parametrize(("codebook", "rate"), [("mul1", 2.5), ("mcg", 4), ("3inst", 7.5)])
 def test_the_search_finds_levels_that_it_is_given(backend, codebook, rate):
+    if backend.on_gpu:
+        pytest.skip("only the CPU library searches")
     spec = TRELLIS.variant(codes=codebook, rate=rate)
     words = np.random.default_rng(0).integers(2**32, size=(2, spec.tile_words), dtype=np.uint32)
     levels = np.float32(reference.tile_levels(words, codebook))
@@ -35,6 +37,10 @@ def test_the_search_finds_levels_that_it_is_given(backend, codebook, rate):
 
 def test_it_comes_back_to_the_weights_place(place):
     w = gaussian((2, 20, 50), np.float16)
+    if place.on_gpu and place.device == "cpu":  # FEWBITS_BACKEND has left the CPU out
+        with pytest.raises(fb.BackendError, match="only the CPU library writes"):
+            fb.quantize(w, "trellis")
+        return
     q = fb.quantize(place.put(w), "trellis", bits=5)
     assert (q.shape, q.dtype, q.device) == (w.shape, w.dtype, place.device)
     assert reference.relative_error(place.get(fb.dequantize(q)), np.float64(w)) < 0.04
