@@ -11,12 +11,14 @@ A rate is of decoding alone: 64 x batch / (the time for 72 tokens - the time for
 of a few calls. It needs transformers, peft, bitsandbytes and about 45 GB on the GPU.
 """
 
+import concurrent.futures
 import time
 
 import contenders
 
 CONTENDERS = ("fewbits", "bitsandbytes", "bfloat16")
 LONG, SHORT = 72, 8
+AS_DICT = {"return_dict_in_generate": True}
 # name: (model, batch, tokens of prompt, options of generate). Adapters come last, and stay.
 CASES = {
     "batch 1": ("llama", 1, 128, {}),
@@ -24,7 +26,12 @@ CASES = {
     "batch 16": ("llama", 16, 128, {}),
     "8192 of context": ("llama", 1, 8192, {}),
     "top-p": ("llama", 1, 128, {"do_sample": True, "temperature": 0.8, "top_p": 0.9}),
+    "hidden states": ("llama", 1, 128, {"output_hidden_states": True, **AS_DICT}),
+    "4 beams": ("llama", 1, 128, {"num_beams": 4}),
+    "own loop": ("llama", 1, 128, {}),
+    "4 threads": ("llama", 1, 128, {}),
     "adapters": ("llama", 1, 128, {}),
+    "training mode": ("llama", 16, 128, {}),
     "Qwen3.5": ("qwen3_5", 1, 128, {}),
     "Qwen3-VL": ("qwen3_vl", 1, 128, {}),
     "Gemma 4": ("gemma4_text", 1, 128, {}),
@@ -36,6 +43,17 @@ CASES = {
 }
 
 
+def own_loop(model, input_ids, tokens):
+    import torch
+
+    cache = None
+    with torch.no_grad():
+        for _ in range(tokens):
+            outputs = model(input_ids, past_key_values=cache, use_cache=True)
+            input_ids, cache = outputs.logits[:, -1:].argmax(-1), outputs.past_key_values
+    return input_ids
+
+
 def measure(model, case, options):
     import torch
 
@@ -45,10 +63,22 @@ def measure(model, case, options):
     inputs = {"input_ids": prompt, "attention_mask": torch.ones_like(prompt)}
     inputs = {name: value.to(model.device) for name, value in inputs.items()}
 
+    threads = 4 if case == "4 threads" else 1
+    model.train(case == "training mode")
+
+    def call(tokens):
+        if case == "own loop":
+            return own_loop(model, inputs["input_ids"], tokens).cpu()
+        lengths = {"min_new_tokens": tokens, "max_new_tokens": tokens}
+        return model.generate(**inputs, **lengths, **({"do_sample": False} | more))[0].cpu()
+
     def seconds(tokens):
         start = time.perf_counter()
-        lengths = {"min_new_tokens": tokens, "max_new_tokens": tokens}
-        model.generate(**inputs, **lengths, **({"do_sample": False} | more)).cpu()
+        if threads == 1:
+            call(tokens)
+        else:
+            with concurrent.futures.ThreadPoolExecutor(threads) as pool:
+                list(pool.map(call, [tokens] * threads))
         return time.perf_counter() - start
 
     if on_gpu:
@@ -56,7 +86,7 @@ def measure(model, case, options):
     first = seconds(SHORT)
     long, short = (min(seconds(n) for _ in range(options.repeats)) for n in (LONG, SHORT))
     return {
-        "tokens/s": (LONG - SHORT) * batch / (long - short),
+        "tokens/s": (LONG - SHORT) * batch * threads / (long - short),
         "first call, s": first,
         "first token, s": min(seconds(1) for _ in range(options.repeats)),
         "8 tokens, s": short,

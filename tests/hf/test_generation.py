@@ -246,10 +246,10 @@ def test_inference_mode_comes_and_goes(torch, transformers, torch_device):
 @pytest.mark.parametrize(
     ("options", "reason"),
     [
-        ({"output_hidden_states": True}, "output_hidden_states is set"),
+        ({"output_attentions": True}, "output_attentions is set"),
         ({"use_cache": False}, "it uses no cache"),
     ],
-    ids=["hidden states", "no cache"],
+    ids=["attentions", "no cache"],
 )
 def test_what_takes_the_own_path(llama, torch_device, options, reason):
     compare(*llama, prompt(torch_device), f"{OWN}: {reason}", **options)
@@ -303,7 +303,16 @@ def test_beams(torch, llama, torch_device):
         m.generate(**prompt(torch_device), max_length=14, num_beams=3) for m in llama
     )
     assert torch.equal(found, expected)
-    assert_ran(llama[0], f"{OWN}: it is neither greedy nor sampling")
+    assert_ran(llama[0], RECORD, "forward")
+
+
+@pytest.mark.parametrize("name", ["llama", "qwen3.5", "gemma4"])
+def test_hidden_states(torch, pairs, torch_device, name):
+    options = {"output_hidden_states": True, "eos_token_id": list(range(2, 40))}
+    found, expected = compare(*pairs(name, torch_device), prompt(torch_device), **options)
+    for ours, theirs in zip(found.hidden_states, expected.hidden_states, strict=True):
+        ours, theirs = torch.stack(ours), torch.stack(theirs)
+        assert (ours - theirs).norm() < 2e-3 * theirs.norm()
 
 
 @pytest.mark.parametrize("name", ["llama", "gemma2"])

@@ -72,7 +72,7 @@ def test_a_step_is_recorded_once_for_each_batch_size(warm, observations, torch_d
     assert observations == [1]
 
 
-_LAUNCHES = {"llama": 19, "qwen3.5": 26, "qwen3.5-moe": 40, "gemma4": 59, "glm-flash": 40}
+_LAUNCHES = {"llama": 19, "qwen3.5": 27, "qwen3.5-moe": 41, "gemma4": 59, "glm-flash": 40}
 
 
 @pytest.mark.parametrize(("name", "most"), (_LAUNCHES | {"gpt-oss": 29, "mamba2": 17}).items())

@@ -130,14 +130,14 @@ def prompt(device, batch=2, length=7, padding=0):
     return {"input_ids": ids.to(device), "attention_mask": (ids != 0).long().to(device)}
 
 
-def assert_ran(model, path):
+def assert_ran(model, path, call="generate"):
     """`path` may go on with the start of its reason."""
     import fewbits.hf
 
     text = fewbits.hf.explain(model)
     last = text.splitlines()[-1]
     verb = "ran" if path == RECORD else "took"
-    assert last.startswith(f"The last call of generate {verb} {path}"), text
+    assert last.startswith(f"The last call of {call} {verb} {path}"), text
 
 
 def launches_of(model):

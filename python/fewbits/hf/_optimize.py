@@ -18,10 +18,10 @@ from transformers.generation.utils import GenerationMixin
 
 from fewbits import _checks, _patches
 from fewbits._record.graph import Unsupported
-from fewbits.hf._generation import loop, report
+from fewbits.hf._generation import direct, loop, report
 from fewbits.hf._generation.chooser import Call
 from fewbits.hf._generation.records import Records
-from fewbits.hf._generation.session import drawing_freely
+from fewbits.hf._generation.run import drawing_freely
 from fewbits.hf._inspection import LastCall
 from fewbits.hf._training import attention, delta_rule, head, layers
 
@@ -30,6 +30,7 @@ Model = TypeVar("Model", bound=nn.Module)
 _MARK = "_fewbits_optimized"
 _records: weakref.WeakKeyDictionary[nn.Module, Records] = weakref.WeakKeyDictionary()
 _last_calls: weakref.WeakKeyDictionary[nn.Module, LastCall] = weakref.WeakKeyDictionary()
+_wrapped: weakref.WeakSet[type] = weakref.WeakSet()
 
 
 def optimize(model: Model, *, keep_logits: bool = True) -> Model:
@@ -60,6 +61,9 @@ def optimize(model: Model, *, keep_logits: bool = True) -> Model:
     attention.install(inner)
     delta_rule.install(inner)
     head.install(inner, keep_logits)
+    if inner.can_generate() and type(inner) not in _wrapped:
+        _wrapped.add(type(inner))
+        _patches.wrap(type(inner), "forward", _forward)
     return model
 
 
@@ -109,6 +113,15 @@ def _inner_model(operation: str, model: object) -> Any:
     )
 
 
+def _forward(own: Callable[..., Any], model: Any, *arguments: Any, **named: Any) -> Any:
+    given = direct.decode_step_of(arguments, named)
+    if given is None or not vars(model).get(_MARK):
+        return own(model, *arguments, **named)
+    outputs, reason = direct.forward(own, model, _records.setdefault(model, Records()), given)
+    _last_calls[model] = LastCall.now(report.of_forward(reason))
+    return outputs
+
+
 def _generate(own: Callable[..., Any], model: Any, *arguments: Any, **named: Any) -> Any:
     if vars(model).get(_MARK):
         _last_calls[model] = LastCall.now(report.stepped_aside("it is neither greedy nor sampling"))
@@ -124,10 +137,11 @@ def _sample(own_loop: Callable[..., Any], model: Any, *arguments: Any, **named: 
             _last_calls[model] = LastCall.now(report.stepped_aside(str(reason)))
         else:
             try:
-                return loop.generate(model, session, call)
+                with direct.bypassed():
+                    return loop.generate(model, session, call)
             finally:
                 _last_calls[model] = LastCall.now(report.of_session(session))
-    with drawing_freely():
+    with drawing_freely(), direct.bypassed():
         return own_loop(model, *arguments, **named)
 
 

@@ -3,6 +3,8 @@
 loop         greedy search and sampling, in place of transformers' loop
 chooser      picks tokens and decides when to stop, as transformers does
 session      one call's way through the records: when to replay, to record, or to step aside
+direct       one token through the forward, for a user's own loop and for beams
+run          a step at work on one call's cache
 records      one model's records, and how one is made from a call
 prompt       the record of reading a prompt, for any number of tokens
 step         the record of one decode step, and its buffers

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 from transformers import cache_utils
 
 from fewbits._record.graph import Unsupported
@@ -23,6 +24,8 @@ _PLAIN_LAYERS = (
 _STATES = ("conv_states", "recurrent_states")
 COUNTER = "cumulative_length_linear"
 _LEAST_ROOM = 256  # positions. Growing costs a copy, so there is also an eighth of what is held
+# For keys and values that were left in a buffer with room: that buffer, and where they end in it.
+_roomy: Any = WeakIdKeyDictionary()
 
 
 def check(cache: Any) -> None:
@@ -119,17 +122,24 @@ class Loan:
         limits = [x.max_cache_len for x in self._layers if type(x) is cache_utils.StaticLayer]
         if (room := min([room, *(limit - length for limit in limits)])) < 1:
             raise Unsupported("the static cache is full")
+        found = [[_roomy.pop(x, None) for x in (each.keys, each.values)] for each in self._layers]
+        left = [_room_left(*pair) for pair in found]
+        room = min([room, *filter(None, left)])
         if self._mask is not None:
             known = self._mask[:, :length].bool()
             self._mask = torch.cat([known, known.new_ones(len(known), room)], 1)
         rows: list[Sequence[int]] = []
         self._buffers.clear()
-        for layer in self._layers:
-            held = min(length, layer.keys.shape[2])
-            keys, values = (_with_room(x, held, room) for x in (layer.keys, layer.values))
+        for layer, pair, has_room in zip(self._layers, found, left, strict=True):
+            if has_room:
+                (keys, held), (values, _) = pair
+            else:
+                held = min(length, layer.keys.shape[2])
+                keys, values = (_with_room(x, held, room) for x in (layer.keys, layer.values))
+                if isinstance(layer, cache_utils.DynamicLayer):  # frees the original
+                    layer.keys, layer.values = keys[:, :, :held], values[:, :, :held]
             self._buffers.append((keys, values, length - held))
-            if isinstance(layer, cache_utils.DynamicLayer):  # frees the original
-                layer.keys, layer.values = keys[:, :, :held], values[:, :, :held]
+            pair.clear()
             mask = (0, 0)
             if self._mask is not None:
                 mask = (self._mask.data_ptr() + length - held, length + room)
@@ -166,11 +176,25 @@ class Loan:
         self._shown = self.length
         self._give_keys()
 
+    def leave(self) -> None:
+        """Gives the cache back with the room still behind it, for the first loan that comes."""
+        self.show()
+        for layer, (keys, values, first) in zip(self._layers, self._buffers, strict=True):
+            if isinstance(layer, cache_utils.DynamicLayer):
+                _roomy[layer.keys] = keys, self.length - first
+                _roomy[layer.values] = values, self.length - first
+
     def give_back(self) -> None:
         self.show()
         self._buffers.clear()
         for layer in self._layers:  # one at a time, so that the cache is never held twice
             layer.keys, layer.values = layer.keys.contiguous(), layer.values.contiguous()
+
+
+def _room_left(keys: Any, values: Any) -> int:
+    are_alike = keys and values and (keys[0].shape[:3], keys[1]) == (values[0].shape[:3], values[1])
+    is_writable = are_alike and (torch.is_inference_mode_enabled() or not keys[0].is_inference())
+    return int(keys[0].shape[2] - keys[1]) if is_writable else 0
 
 
 def _with_room(stored: Tensor, held: int, room: int) -> Tensor:

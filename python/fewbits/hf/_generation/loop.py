@@ -20,7 +20,8 @@ from fewbits._record.replay import backend_of
 from fewbits.hf._generation import kv_cache
 from fewbits.hf._generation.chooser import Call, Chooser
 from fewbits.hf._generation.records import LOCK, Records
-from fewbits.hf._generation.session import Session, cache_name, drawing_freely, is_stock
+from fewbits.hf._generation.run import drawing_freely
+from fewbits.hf._generation.session import Session, cache_name, is_stock
 
 # These of transformers' callbacks call the user's code, or the model.
 _CALL_OUT = (
@@ -40,7 +41,7 @@ def check_model(model: Any) -> None:
 def prepare(model: Any, kept: Records, call: Call) -> Session:
     """All that refuses a whole call, before any of it has been done."""
     config, given = call.generation_config, call.model_kwargs
-    for option in ("output_attentions", "output_hidden_states", "is_assistant"):
+    for option in ("output_attentions", "is_assistant"):
         if getattr(config, option, False):
             raise Unsupported(f"{option} is set")
     if call.synced_gpus:
@@ -107,6 +108,7 @@ def generate(model: Any, session: Session, call: Call) -> Any:
     fields: dict[str, Any] = {
         "scores": chooser.scores,
         "logits": chooser.logits,
+        "hidden_states": tuple(session.hidden_states) if config.output_hidden_states else None,
         name: session.cache,
     }
     return utils.GenerateDecoderOnlyOutput(sequences=chooser.ids, **fields)  # type: ignore[arg-type]

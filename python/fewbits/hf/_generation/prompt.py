@@ -158,10 +158,9 @@ class Prompt:
             door = functools.partial(_change_cache, method)
             observation.doors.open(vars(cache), method, getattr(cache, method), door)
 
-        def call() -> Tensor:
+        def call() -> list[Tensor]:
             inputs = model.prepare_inputs_for_generation(is_first_iteration=True, **given)
-            logits: Tensor = model(**inputs, return_dict=True).logits[:, -1]
-            return logits
+            return [model(**inputs, return_dict=True).logits[:, -1]]
 
         observation.run(call)
         record = observation.conclude(self.key)

@@ -40,6 +40,7 @@ class Record:
     checks: Checks
     refusal: str | None = None  # then it says only that such calls cannot be replayed
     schedule: Any = None
+    returns: Any = None  # the class of the forward's result, and its field for the cache
     idle: list[Any] = dataclasses.field(default_factory=list)  # buffers that no call is using
 
     def take(self) -> Any:
@@ -68,7 +69,8 @@ class Records:
     """It never refers to its model, or to the model's memory."""
 
     def __init__(self) -> None:
-        self.prompts, self.steps = Shelf(), Shelf()
+        self.prompts, self.steps, self.forwards = Shelf(), Shelf(), Shelf()
+        self.misses = 0  # calls of forward in a row that found no record
 
 
 def new_tracer() -> Tracer:
@@ -127,8 +129,8 @@ class Observation:
         self.doors = Doors(self.recorder)
         self._before: Snapshot | None = None
 
-    def run(self, call: Callable[[], Tensor]) -> Tensor:
-        """`doors` that the caller has opened close afterwards."""
+    def run(self, call: Callable[[], list[Tensor]]) -> None:
+        """`call` gives the record's outputs. Doors that the caller has opened close afterwards."""
         recorder, tracer = self.recorder, self._tracer
 
         def met_foreign() -> None:
@@ -141,9 +143,7 @@ class Observation:
         with self.doors:
             self.doors.open_all(self._model)
             with tracer.tracing(), recorder.observing():
-                logits = call()
-                self._output = recorder.view(logits)
-        return logits
+                self._outputs = recorder.views(call())
 
     def conclude(self, key: Hashable) -> Record | None:
         """None if it must be seen once more, since code ran whose effects were not yet watched."""
@@ -168,9 +168,9 @@ class Observation:
             return record
         record = Record(key, recorder.free, snapshot, checks)
         try:
-            nodes = recorder.finish([self._output])
+            nodes = recorder.finish(self._outputs)
             _require_watched(nodes, snapshot)
-            record.schedule = Schedule.fused(nodes, [self._output], recorder.free, recorder.device)
+            record.schedule = Schedule.fused(nodes, self._outputs, recorder.free, recorder.device)
         except Unsupported as reason:
             record.refusal = str(reason)
         except Exception as error:  # a fault of ours may cost speed, but not the call

@@ -12,7 +12,7 @@ import transformers
 from fewbits._record.graph import Unsupported
 from fewbits._record.launches import Torch
 from fewbits._record.snapshot import Snapshot
-from fewbits.hf._generation import kv_cache, loop, records, step
+from fewbits.hf._generation import direct, kv_cache, loop, records, step
 from fewbits.hf._generation.records import Record, Records
 from fewbits.hf._generation.session import Session, cache_name
 
@@ -22,6 +22,10 @@ _RECORD = "from a record of its forward"
 
 def stepped_aside(reason: str) -> str:
     return f"The last call of generate took {_OWN}: {reason}."
+
+
+def of_forward(reason: str | None) -> str:
+    return f"The last call of forward {f'took {_OWN}: {reason}' if reason else f'ran {_RECORD}'}."
 
 
 def of_session(session: Session) -> str:
@@ -44,7 +48,7 @@ def predict(model: Any, kept: Records) -> tuple[bool, list[str]]:
             raise Unsupported("it does not generate")
         loop.check_model(model)
         records.check_model(model)
-        with records.LOCK:
+        with records.LOCK, direct.bypassed():
             record = _record_of(model, kept)
         if record and record.refusal:
             raise Unsupported(record.refusal)

@@ -5,11 +5,8 @@ That is decided for each token, so a callback may change the model or the cache 
 
 from __future__ import annotations
 
-import contextlib
 import inspect
 import operator
-import threading
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -21,27 +18,11 @@ from fewbits._record.graph import Unsupported
 from fewbits.hf._generation import kv_cache, records, step
 from fewbits.hf._generation.prompt import Prompt
 from fewbits.hf._generation.records import LOCK, Record, Records
-from fewbits.hf._generation.step import Situation, Step
-
-OUT_OF_MEMORY = (torch.OutOfMemoryError, MemoryError)
-NO_MEMORY = "memory ran out while it was set up"
+from fewbits.hf._generation.run import NO_MEMORY, OUT_OF_MEMORY, Run, record_for
+from fewbits.hf._generation.step import Situation
 
 _MOST_OBSERVATIONS = 4  # in a call; after that, the model changes too often to be worth recording
 _MOST_KEPT_STATE = 128 << 20  # bytes of recurrent state that a step holds between calls
-
-
-_drawers: list[int] = []  # the thread of each call that may draw random numbers without LOCK
-
-
-@contextlib.contextmanager
-def drawing_freely() -> Iterator[None]:
-    """Meanwhile, no other thread captures a graph."""
-    with LOCK:
-        _drawers.append(threading.get_ident())
-    try:
-        yield
-    finally:
-        _drawers.remove(threading.get_ident())
 
 
 def cache_name(model: Any) -> str:
@@ -54,45 +35,12 @@ def is_stock(model: Any, name: str) -> bool:
     return getattr(getattr(model, name), "__func__", None) is getattr(GenerationMixin, name)
 
 
-class _Run:
-    """A step, for as long as it has the cache on loan."""
-
-    def __init__(self, record: Record, now: Situation, expected: int) -> None:
-        self.record = record
-        # While these live, nothing that the step reads can be freed.
-        self._held = [tensor.untyped_storage() for tensor in record.snapshot.tensors()]
-        with torch.inference_mode(False):  # or a later call outside it could not write the buffers
-            self.step: Step = record.take() or Step(record, now)
-        self.step.start(now)
-        self.loan = kv_cache.Loan(now.cache, now.size - 1, self.step.states, now.mask, expected)
-        self.passes, self.positions = step.position_checks(record, now)
-        self.shown: list[Any] = []
-
-    def replay(self, tokens: Tensor) -> Tensor | None:
-        """None if the record does not hold for this step."""
-        if not self.record.free.admits(self.loan.length + 1) or not self.passes():
-            return None
-        if (caches := self.loan.reserve()) is not None:
-            self.step.point_at(caches)
-        if self.step.has_run and tokens.is_cuda and not self.step.tried_capture:
-            with LOCK:
-                if set(_drawers) <= {threading.get_ident()}:
-                    self.step.tried_capture = True
-                    self.step.replay.capture()
-        return self.step.run(tokens)
-
-    def confirm(self) -> None:
-        self.loan.confirm()
-        if self.positions is not None:
-            self.positions += 1
-
-
 class Session:
     def __init__(self, model: Any, kept: Records, given: dict[str, Any], expected: int) -> None:
         """`given` has the model's arguments. There will be at most `expected` steps."""
         self._model, self._kept, self.given, self._expected = model, kept, given, expected
         self._name, self._device = cache_name(model), model.device
-        self._run: _Run | None = None
+        self._run: Run | None = None
         self._prompt: Prompt | None = None
         self._refused: Record | None = None  # for as long as that is known to hold
         self._unapplied = 0  # replayed steps that `given` does not have yet
@@ -101,6 +49,7 @@ class Session:
         self.refusal: str | None = None  # the first reason for which a step was transformers' own
         self.doubt: str | None = None
         self.was_captured = False
+        self.hidden_states: list[Any] = []  # of each forward, if they are asked for
         self.record: Record | None = None  # the last that served a step
 
     @property
@@ -110,6 +59,8 @@ class Session:
     def read_prompt(self, ids: Tensor, config: Any) -> Tensor:
         model, shelf, fewest = self._model, self._kept.prompts, 0
         try:
+            if config.output_hidden_states:
+                raise Unsupported("its hidden states are asked for")
             if getattr(config, "prefill_chunk_size", None) or not is_stock(model, "_prefill"):
                 raise Unsupported("it is read in chunks, or in the model's own way")
             prompt = Prompt(model, self.given | {"input_ids": ids}, self._name, self._device)
@@ -150,6 +101,8 @@ class Session:
         return outputs
 
     def _update(self, outputs: Any) -> None:
+        if hidden := outputs.get("hidden_states"):
+            self.hidden_states.append(hidden)
         self.given = self._model._update_model_kwargs_for_generation(outputs, self.given)
 
     def may_discard(self, needs_states: bool) -> bool:
@@ -178,6 +131,8 @@ class Session:
     def confirm(self) -> None:
         assert self._run is not None
         self._run.confirm()
+        if hidden := self._run.step.hidden_states():
+            self.hidden_states.append(hidden)
         self._unapplied, self._expected = self._unapplied + 1, self._expected - 1
 
     def advance(self, ids: Tensor) -> Tensor:
@@ -208,10 +163,7 @@ class Session:
             Situation(self.given | {"input_ids": ids}, self._name, self._device),
         )
         outputs = None
-        for record in shelf.current(now.key):
-            if record.free.admits(now.size) and step.position_checks(record, now)[0]():
-                break
-        else:
+        if (record := record_for(shelf, now)) is None:
             if self._observations == _MOST_OBSERVATIONS:
                 self._observations = -1
                 raise Unsupported("the model changes between one token and the next")
@@ -225,13 +177,12 @@ class Session:
             if found is None:
                 self.doubt = "the call ended before its hooks and patches were seen to only compute"
                 return outputs
-            record = found
-        shelf.put(record)
+            record = shelf.put(found)
         if record.refusal:
             self.refusal, self._refused = self.refusal or record.refusal, record
         else:
             self.record = record
-            self._run = None if outputs else _Run(record, now, self._expected)
+            self._run = None if outputs else Run(record, now, self._expected)
         return outputs
 
     def show_cache(self) -> None:

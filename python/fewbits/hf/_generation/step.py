@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers.utils.generic import ModelOutput
 
 from fewbits._calls.layers import KV_CACHE_FIELDS
 from fewbits._record.graph import Kind, Unsupported, leaves
@@ -73,8 +74,13 @@ class Situation:
         return {name: x[..., -1:] for name, x in self.growing.items()}
 
 
-def observe(model: Any, shelf: Shelf, now: Situation) -> tuple[Any, Record | None]:
-    """Takes transformers' own step, and gives its outputs with its record."""
+def observe(
+    model: Any, shelf: Shelf, now: Situation, direct: Callable[..., Any] | None = None
+) -> tuple[Any, Record | None]:
+    """Takes transformers' own step, and gives its outputs with its record.
+
+    `direct` stands in for that step, and takes only the new token.
+    """
     observation = Observation(model, shelf, FreeSize(now.size, False), now.device)
     recorder, given, outputs = observation.recorder, dict(now.given), []
     past, states = recorder.past, kv_cache.states_of(now.cache)
@@ -88,16 +94,21 @@ def observe(model: Any, shelf: Shelf, now: Situation) -> tuple[Any, Record | Non
     for name, tensor in now.growing.items():
         given[name] = tensor.to(now.device, copy=True, memory_format=torch.contiguous_format)
         form = Affine(1, 0) if tensor.shape[-1] == now.size else None
-        past.label_input(name, given[name], form)
+        if direct and tensor.shape[-1] == 1:
+            recorder.input(name, given[name])
+        else:
+            past.label_input(name, given[name], form)
     for key, state in states.items():
         recorder.input(key, state)
     updated = _watch_cache(observation.doors, recorder, now.cache)
     attributes = set(vars(now.cache))
 
-    def call() -> Tensor:
-        outputs.append(forward(model, given))
-        logits: Tensor = outputs[0].logits[:, -1]
-        return logits
+    def call() -> list[Tensor]:
+        outputs.append(result := direct(**given) if direct else forward(model, given))
+        if direct and not _is_usual(result, now.cache):
+            recorder.refuse("returns more than its logits, hidden states and cache")
+            return []
+        return [result.logits[:, -1], *leaves(Tensor, getattr(result, "hidden_states", None))]
 
     observation.run(call)
     after = kv_cache.states_of(now.cache)
@@ -112,7 +123,23 @@ def observe(model: Any, shelf: Shelf, now: Situation) -> tuple[Any, Record | Non
     if any(_reads_tokens(check) for check in recorder.checks):
         recorder.checks.clear()
         recorder.refuse("reads a tensor's value in Python")
-    return outputs[0], observation.conclude(now.key)
+    record = observation.conclude(now.key)
+    if direct and record and not record.refusal:
+        record.returns = type(outputs[0]), _field_of(outputs[0], now.cache)
+    return outputs[0], record
+
+
+def _field_of(result: Any, cache: Any) -> str | None:
+    return next((name for name, value in result.items() if value is cache), None)
+
+
+def _is_usual(result: Any, cache: Any) -> bool:
+    fields = dict(result) if isinstance(result, ModelOutput) else {}
+    if "logits" not in fields or fields["logits"].shape[1] != 1:
+        return False
+    field, hidden = _field_of(result, cache), fields.get("hidden_states", ())
+    is_flat = type(hidden) is tuple and all(isinstance(each, Tensor) for each in hidden)
+    return bool(field) and is_flat and set(result) <= {"logits", "hidden_states", field}
 
 
 def _reads_tokens(check: Any) -> bool:
@@ -189,6 +216,7 @@ class Step:
         written = (view.buffer for launch in record.schedule.launches for view in launch.writes)
         self.changes_model = any(buffer.kind is Kind.WEIGHT for buffer in written)
         self.has_run = self.tried_capture = False
+        self.stream: torch.cuda.Stream | None = None  # on which it may still be running
 
     def start(self, now: Situation) -> None:
         for name, last in now.last_positions().items():
@@ -204,6 +232,11 @@ class Step:
         self.replay.run()
         self.has_run = True
         return self.replay.outputs[0]
+
+    def hidden_states(self) -> tuple[Tensor, ...] | None:
+        """Copies of the last run's, if they were asked for."""
+        found = self.replay.outputs[1:]
+        return tuple(torch._foreach_mul(found, 1)) if found else None
 
 
 def position_checks(record: Record, now: Situation) -> tuple[Callable[[], bool], Tensor | None]:
