@@ -17,7 +17,9 @@ from fewbits.hf._inspection import Unserved, is_skippable
 from fewbits.hf._training.kernels import Kernels, Norm, ready
 from fewbits.hf._training.projections import Siblings
 
-_MOST_UNTILED = 2**28  # elements of the MLP's hidden layer, of which backward holds five copies
+# Elements of the MLP's hidden layer, of which backward holds five copies. Tiles cost a sixth more
+# time, so on a GPU this is for each _PER_MEMORY bytes that it has.
+_MOST_UNTILED, _PER_MEMORY = 2**28, 2**35
 
 
 def _norm_of(module: Any, size: int, dtype: torch.dtype, device: torch.device) -> Norm:
@@ -157,7 +159,10 @@ class After(Half):
         """The layer's result. A long sequence goes in tiles, which backward computes again."""
         attended = attended if attended.dtype == self.dtype else attended.to(self.dtype)
         width = len(x) * self.groups[1].adapters[0].outputs if self.has_mlp else 0
-        if x.shape[1] * width <= _MOST_UNTILED:
+        memory = (
+            torch.cuda.get_device_properties(x.device).total_memory if x.is_cuda else _PER_MEMORY
+        )
+        if x.shape[1] * width <= _MOST_UNTILED * memory // _PER_MEMORY:
             return self._tile(x, attended)
         size = max(1, _MOST_UNTILED // 4 // width)
         run: Any = self._tile
