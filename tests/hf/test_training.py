@@ -143,6 +143,7 @@ def test_a_long_sequence_tiles_the_mlp(tuned, compare, monkeypatch, reentrant):
     from fewbits.hf._training.kernels import Kernels
 
     monkeypatch.setattr(halves, "_MOST_UNTILED", 2 * 16 * 192)
+    monkeypatch.setattr(halves, "_PER_MEMORY", 2**50)
     rows, swiglu = set(), Kernels.swiglu
     monkeypatch.setattr(Kernels, "swiglu", lambda k, x, y: rows.add(len(x)) or swiglu(k, x, y))
     for model in (models := tuned("llama-biases", bias="all")):
@@ -156,6 +157,7 @@ def test_tiles_draw_their_dropout_again_as_they_drew_it(tuned, error, monkeypatc
     from fewbits.hf._training import halves
 
     monkeypatch.setattr(halves, "_MOST_UNTILED", 2 * 16 * 192)
+    monkeypatch.setattr(halves, "_PER_MEMORY", 2**50)
     found = step(model := tuned(lora_dropout=0.3)[0])
     monkeypatch.setattr(halves, "checkpoint", lambda run, *given, **_: run(*given))
     assert_alike(error, found, step(model), 1e-5)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+import math
 from typing import Any
 
 import torch
@@ -39,17 +41,15 @@ class Chooser:
         keeps = config.return_dict_in_generate
         self.scores: tuple[Tensor, ...] | None = () if keeps and config.output_scores else None
         self.logits: tuple[Tensor, ...] | None = () if keeps and config.output_logits else None
-        # While the text is shorter than a length, these tokens are banned.
-        self._bans = [
-            (length, each.eos_token_id.to(self.ids.device, torch.int64).flatten())
-            for each in call.logits_processor
-            if (length := _least_length(each)) is not None
-        ]
+        self._processors = transformers.LogitsProcessorList(
+            _Ban.of(each, self.ids.device) or each for each in call.logits_processor
+        )
+        self._bans = [each for each in self._processors if type(each) is _Ban]
         self._banned: dict[tuple[bool, ...], Tensor] = {}
         self._takes_one_launch = (
             not (config.do_sample or self.scores is not None or self.logits is not None)
             and len(self._bans) == len(call.logits_processor)
-            and sum(len(tokens) for _, tokens in self._bans) <= layers.MOST_BANNED
+            and sum(len(ban.tokens) for ban in self._bans) <= layers.MOST_BANNED
         )
         # The two usual criteria are judged on the host, which saves a dozen launches a token.
         self._ends: set[int] = set()
@@ -91,10 +91,10 @@ class Chooser:
 
     def _pick(self, logits: Tensor) -> Tensor:
         """Greedy search, with the report."""
-        holds = tuple(self.ids.shape[1] < length for length, _ in self._bans)
+        holds = tuple(self.ids.shape[1] < ban.length for ban in self._bans)
         tokens = logits.new_empty(len(logits), 1, dtype=torch.int64)
         if holds not in self._banned:
-            lists = [each for (_, each), is_held in zip(self._bans, holds, strict=True) if is_held]
+            lists = [ban.tokens for ban in itertools.compress(self._bans, holds)]
             self._banned[holds] = torch.cat([tokens[:0, 0], *lists])
         banned, backend = self._banned[holds], backend_of(logits.device)
         sizes = *logits.shape, len(banned), max(logits.stride(0), logits.shape[1])
@@ -106,7 +106,7 @@ class Chooser:
     def _process(self, logits: Tensor) -> Tensor:
         call = self._call
         logits = logits.to(self.ids.device, torch.float32, copy=True)
-        scores = call.logits_processor(self.ids, logits)
+        scores = self._processors(self.ids, logits)
         if self.scores is not None:
             self.scores += (scores,)
         if self.logits is not None:
@@ -134,13 +134,30 @@ class Chooser:
         return False
 
 
-def _least_length(processor: Any) -> int | None:
-    """Of the two that only hold the end back."""
-    if type(processor) is transformers.MinLengthLogitsProcessor:
-        return processor.min_length
-    if type(processor) is transformers.MinNewTokensLengthLogitsProcessor:
-        return processor.prompt_length_to_skip + processor.min_new_tokens
-    return None
+class _Ban:
+    """Either of the two processors that hold the end back, in one launch in place of seven."""
+
+    def __init__(self, length: int, tokens: Tensor) -> None:
+        self.length, self.tokens = length, tokens
+        self._ends: tuple[Tensor, Tensor] | None = None  # a mask, and what those tokens get
+
+    @classmethod
+    def of(cls, processor: Any, device: torch.device) -> _Ban | None:
+        if type(processor) is transformers.MinLengthLogitsProcessor:
+            length = processor.min_length
+        elif type(processor) is transformers.MinNewTokensLengthLogitsProcessor:
+            length = processor.prompt_length_to_skip + processor.min_new_tokens
+        else:
+            return None
+        return cls(length, processor.eos_token_id.to(device, torch.int64).flatten())
+
+    def __call__(self, ids: Tensor, scores: Tensor) -> Tensor:
+        if ids.shape[1] >= self.length:
+            return scores.clone()
+        if self._ends is None:
+            ends = torch.isin(torch.arange(scores.shape[1], device=scores.device), self.tokens)
+            self._ends = ends, scores.new_full((), -math.inf)
+        return torch.where(*self._ends, scores)
 
 
 def _may_warn(criterion: Any) -> bool:
