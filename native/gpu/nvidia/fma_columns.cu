@@ -11,7 +11,8 @@
 namespace fb::fma_columns {
 namespace {
 
-constexpr int kThreads = kWarps * kLanes, kEach = kOutputs / kLanes, kInFlight = kDepth / kWarps;
+constexpr int kThreads = kWarps * kLanes;
+[[maybe_unused]] constexpr int kEach = kOutputs / kLanes, kInFlight = kDepth / kWarps;
 static_assert(kWarps * kOutputs * sizeof(float) == PairTable::kBytes);
 
 struct Arguments {

@@ -53,10 +53,8 @@ class QuantizedWeight(Packed):
     Products and look-ups run from the codes, `to` moves them, and any other operation gets the
     decoded values. An edit in place raises a RuntimeError.
 
-    Args:
-        data: A QuantizedTensor, whose memory it shares if that is PyTorch's or NumPy's, or another
-            QuantizedWeight.
-        requires_grad: It must be False, as codes cannot be trained.
+    `QuantizedWeight(data)` takes another one, or a QuantizedTensor, whose memory it shares if that
+    is PyTorch's or NumPy's. `requires_grad` must be False, as codes cannot be trained.
 
     Raises:
         TypeError: `data` is neither of those.

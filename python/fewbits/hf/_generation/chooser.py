@@ -41,7 +41,7 @@ class Chooser:
         keeps = config.return_dict_in_generate
         self.scores: tuple[Tensor, ...] | None = () if keeps and config.output_scores else None
         self.logits: tuple[Tensor, ...] | None = () if keeps and config.output_logits else None
-        self._processors = transformers.LogitsProcessorList(
+        self._processors: Any = transformers.LogitsProcessorList(
             _Ban.of(each, self.ids.device) or each for each in call.logits_processor
         )
         self._bans = [each for each in self._processors if type(each) is _Ban]
