@@ -7,7 +7,7 @@ Both contenders run the same PEFT code, which asks transformers for bitsandbytes
 started by `fewbits run`. The step has rank 16 on every linear layer, gradient checkpointing,
 bfloat16 autocast and PyTorch's fused AdamW. "Prepared" calls prepare_model_for_kbit_training first.
 Only fewbits runs the cases with no logits, and those in other formats. "gptq" is int4 with zero
-points in blocks of 128. Q4_K has random codes, since fewbits only reads it.
+points in blocks of 128. Q4_K has random codes.
 """
 
 import functools
