@@ -27,7 +27,7 @@ static fb_status check_matrix(fb_dtype dtype, int64_t rows, int64_t cols) {
 }
 
 fb_status fb_add_norm(const fb_norm* n, int32_t target, uintptr_t stream) {
-  FB_REQUIRE(n && n->residual && n->weight && n->out && (n->total || !n->change),
+  FB_REQUIRE(n && n->residual && n->weight && n->out && (n->total || !n->delta),
              "add_norm: an array is missing");
   FB_TRY(check_rows(n->dtype, n->rows, n->cols, INT32_MAX));
   FB_TRY(fb_check_dtype(n->inner_dtype));
@@ -35,7 +35,7 @@ fb_status fb_add_norm(const fb_norm* n, int32_t target, uintptr_t stream) {
 }
 
 fb_status fb_norm_backward(const fb_norm_gradient* n, int32_t target, uintptr_t stream) {
-  FB_REQUIRE(n && n->total && n->weight && n->of_out && n->gradient,
+  FB_REQUIRE(n && n->total && n->weight && n->grad_out && n->gradient,
              "norm_backward: an array is missing");
   FB_TRY(check_rows(n->dtype, n->rows, n->cols, INT32_MAX));
   FB_TRY(fb_check_dtype(n->inner_dtype));
@@ -55,7 +55,7 @@ fb_status fb_swiglu(const fb_gate* gate, int32_t target, uintptr_t stream) {
 
 fb_status fb_swiglu_backward(const fb_gate* gate, int32_t target, uintptr_t stream) {
   FB_TRY(check_gate(gate));
-  FB_REQUIRE(gate->of_gate && gate->of_up, "swiglu_backward: a gradient is missing");
+  FB_REQUIRE(gate->grad_gate && gate->grad_up, "swiglu_backward: a gradient is missing");
   RETURN_FROM_KERNEL(swiglu_backward, gate);
 }
 
@@ -134,8 +134,8 @@ static fb_status check_adapter_arrays(const fb_adapters* group, bool backward) {
   bool whole = group->x && group->workspace;
   for (int i = 0; i < group->count; i++) {
     const fb_adapter* each = &group->adapters[i];
-    whole &= each->y && (!backward || each->of_x);
-    whole &= !each->rank || (each->a && each->b && (!backward || (each->of_a && each->of_b)));
+    whole &= each->y && (!backward || each->grad_x);
+    whole &= !each->rank || (each->a && each->b && (!backward || (each->grad_a && each->grad_b)));
   }
   FB_REQUIRE(whole, "adapt: an array is missing");
   return FB_OK;

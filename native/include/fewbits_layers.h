@@ -285,15 +285,15 @@ fb_status fb_pick(const fb_greedy* greedy, int32_t target, uintptr_t stream);
 
 /* ---- Training. These round to `dtype` wherever transformers' Llama does. ---- */
 
-/* total = residual + change; out = total / sqrt(mean(total^2) + eps) * weight. */
+/* total = residual + delta; out = total / sqrt(mean(total^2) + eps) * weight. */
 typedef struct fb_norm {
   fb_dtype dtype;
-  fb_dtype inner_dtype; /* of `change` and `out` */
+  fb_dtype inner_dtype; /* of `delta` and `out` */
   int64_t rows, cols;
   float eps;
-  uintptr_t residual, change; /* without a `change`, the residual is the total */
-  uintptr_t total;            /* may be `residual` */
-  uintptr_t weight;           /* `cols` elements */
+  uintptr_t residual, delta; /* without a `delta`, the residual is the total */
+  uintptr_t total;           /* may be `residual` */
+  uintptr_t weight;          /* `cols` elements */
   uintptr_t out;
 } fb_norm;
 
@@ -302,11 +302,11 @@ fb_status fb_add_norm(const fb_norm* norm, int32_t target, uintptr_t stream);
 /* Fills `gradient` for a total, from the gradient of its norm and any that it has from later on. */
 typedef struct fb_norm_gradient {
   fb_dtype dtype;
-  fb_dtype inner_dtype; /* of `of_out` */
+  fb_dtype inner_dtype; /* of `grad_out` */
   int64_t rows, cols;
   float eps;
-  uintptr_t total, weight, of_out;
-  uintptr_t of_total; /* may be null */
+  uintptr_t total, weight, grad_out;
+  uintptr_t grad_total; /* may be null */
   uintptr_t gradient;
 } fb_norm_gradient;
 
@@ -317,12 +317,13 @@ typedef struct fb_gate {
   fb_dtype dtype;
   int64_t rows, cols, stride;
   uintptr_t gate, up, out;
-  uintptr_t of_gate, of_up; /* for the backward call, as `out` */
+  uintptr_t grad_gate, grad_up; /* for the backward call, as `out` */
 } fb_gate;
 
 fb_status fb_swiglu(const fb_gate* gate, int32_t target, uintptr_t stream);
 
-/* Reads the result's gradient in `out`, and fills `of_gate`, which may be `out`, and `of_up`. */
+/* Reads the result's gradient in `out`, and fills `grad_gate`, which may be `out`, and `grad_up`.
+ */
 fb_status fb_swiglu_backward(const fb_gate* gate, int32_t target, uintptr_t stream);
 
 /* Rotary position embedding, in which element i of a head pairs with i + head_size / 2. */
@@ -346,11 +347,11 @@ typedef struct fb_adapter {
   int64_t outputs;
   int32_t rank;
   float scale, gain;
-  uintptr_t a, b;       /* (rank, inputs) and (outputs, rank), of `weight_dtype`, not (16) */
-  uintptr_t mask;       /* of its dropout: a byte of 0 or 1 for each element of x; may be null */
-  uintptr_t y;          /* (m, outputs) */
-  uintptr_t of_x;       /* as x. This and the rest are for the backward call */
-  uintptr_t of_a, of_b; /* as a and b */
+  uintptr_t a, b;   /* (rank, inputs) and (outputs, rank), of `weight_dtype`, not (16) */
+  uintptr_t mask;   /* of its dropout: a byte of 0 or 1 for each element of x; may be null */
+  uintptr_t y;      /* (m, outputs) */
+  uintptr_t grad_x; /* as x. This and the rest are for the backward call */
+  uintptr_t grad_a, grad_b; /* as a and b */
 } fb_adapter;
 
 /* Those of projections that read one x, for many rows. They need sm_80 and a 16-bit `dtype`. */
@@ -367,8 +368,8 @@ typedef struct fb_adapters {
 fb_status fb_adapt_workspace(const fb_adapters* adapters, int32_t target, int64_t* bytes);
 fb_status fb_adapt(const fb_adapters* adapters, int32_t target, uintptr_t stream);
 
-/* Reads each result's gradient in `y`, and fills `of_a` and `of_b`. The first `of_x` becomes the
- * sum of them all and of what the adapters add to the gradient of x. */
+/* Reads each result's gradient in `y`, and fills `grad_a` and `grad_b`. The first `grad_x` becomes
+ * the sum of them all and of what the adapters add to the gradient of x. */
 fb_status fb_adapt_backward(const fb_adapters* adapters, int32_t target, uintptr_t stream);
 
 #ifdef __GNUC__

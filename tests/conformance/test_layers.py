@@ -18,10 +18,10 @@ def bench(request, backend):
 @pytest.mark.parametrize(("rows", "cols"), [(1, 8), (3, 576), (2, 4096), (2, 18440)])
 @pytest.mark.parametrize("adds", [False, True])
 def test_add_norm(bench, rows, cols, adds):
-    residual, change = bench.normal(rows, cols, scale=0.1), bench.normal(rows, cols, scale=0.1)
+    residual, delta = bench.normal(rows, cols, scale=0.1), bench.normal(rows, cols, scale=0.1)
     weight, out = bench.normal(cols), bench.blank(rows, cols)
-    total = bench.get(residual) + adds * bench.get(change)
-    arrays = {"residual": residual, "change": change if adds else 0, "weight": weight, "out": out}
+    total = bench.get(residual) + adds * bench.get(delta)
+    arrays = {"residual": residual, "delta": delta if adds else 0, "weight": weight, "out": out}
     arrays |= {"total": residual, "inner_dtype": bench.code}
     bench.run("add_norm", rows=rows, cols=cols, eps=0.01, **arrays)
     bench.assert_close(residual, total)
@@ -49,39 +49,39 @@ def slope(function, x, direction):
 def test_a_norm_and_its_gradient_beside_a_float32_residual(bench, rows, cols, adds):
     inner, wide = bench.code, np.dtype("float32")
     residual, weight = bench.normal(rows, cols, dtype=wide), bench.normal(cols, dtype=wide)
-    change, of_out, out = (
+    delta, grad_out, out = (
         bench.normal(rows, cols),
         bench.normal(rows, cols),
         bench.blank(rows, cols),
     )
-    total, of_total, gradient = (bench.normal(rows, cols, dtype=wide) for _ in range(3))
+    total, grad_total, gradient = (bench.normal(rows, cols, dtype=wide) for _ in range(3))
     bench.code = _dtypes.CODES[wide]
     fields = {"rows": rows, "cols": cols, "eps": 0.1, "inner_dtype": inner, "weight": weight}
-    bench.run("add_norm", **fields, residual=residual, change=change, total=total, out=out)
-    x, w, g = bench.get(residual) + bench.get(change), bench.get(weight), bench.get(of_out)
+    bench.run("add_norm", **fields, residual=residual, delta=delta, total=total, out=out)
+    x, w, g = bench.get(residual) + bench.get(delta), bench.get(weight), bench.get(grad_out)
     bench.assert_close(total, x)
     bench.assert_close(out, rms_norm(x, w, 0.1))
-    arrays = {"total": total, "of_out": of_out, "of_total": of_total if adds else 0}
+    arrays = {"total": total, "grad_out": grad_out, "grad_total": grad_total if adds else 0}
     bench.run("norm_backward", **fields, **arrays, gradient=gradient)
     direction = bench.random.standard_normal((rows, cols))
     expected = (slope(lambda x: rms_norm(x, w, 0.1), x, direction) * g).sum(1)
-    found = ((bench.get(gradient) - adds * bench.get(of_total)) * direction).sum(1)
+    found = ((bench.get(gradient) - adds * bench.get(grad_total)) * direction).sum(1)
     np.testing.assert_allclose(found, expected, atol=1e-5 * cols)
 
 
 @pytest.mark.parametrize(("rows", "cols"), [(66000, 8), (3, 4104)])
 def test_the_gradients_of_swiglu(bench, rows, cols):
     arrays = {name: bench.normal(rows, cols, scale=3) for name in ("gate", "up", "out")}
-    of_gate, of_up = bench.blank(rows, cols), bench.blank(rows, cols)
+    grad_gate, grad_up = bench.blank(rows, cols), bench.blank(rows, cols)
     sizes = {"rows": rows, "cols": cols, "stride": cols}
-    bench.run("swiglu_backward", **sizes, **arrays, of_gate=of_gate, of_up=of_up)
+    bench.run("swiglu_backward", **sizes, **arrays, grad_gate=grad_gate, grad_up=grad_up)
     gate, up, gradient = map(bench.get, arrays.values())
 
     def silu(x):
         return x / (1 + np.exp(-x))
 
-    bench.assert_close(of_gate, slope(silu, gate, 1) * up * gradient)
-    bench.assert_close(of_up, silu(gate) * gradient)
+    bench.assert_close(grad_gate, slope(silu, gate, 1) * up * gradient)
+    bench.assert_close(grad_up, silu(gate) * gradient)
 
 
 @pytest.mark.parametrize(
@@ -160,7 +160,7 @@ def test_adapters(bench, m, inputs, sizes, drops):
     nbytes = layers.workspace_bytes(bench.backend, "adapt", group | {"adapters": sizes})
     x, entries = bench.normal(m, inputs), []
     for outputs, rank in sizes:
-        entry = {"y": bench.normal(m, outputs), "of_x": bench.normal(m, inputs)}
+        entry = {"y": bench.normal(m, outputs), "grad_x": bench.normal(m, inputs)}
         if rank:
             for name, shape in {"a": (rank, inputs), "b": (outputs, rank)}.items():
                 values = bench.random.standard_normal(shape) / shape[1] ** 0.5
@@ -180,16 +180,16 @@ def test_adapters(bench, m, inputs, sizes, drops):
     ]
     bench.run("adapt_backward", **group)
     bench.run("adapt", **group)
-    of_x = sum(each["of_x"] for each in before)
+    grad_x = sum(each["grad_x"] for each in before)
     for entry, each in zip(entries, before, strict=True):
         y = each["y"]
         if "a" in each:
             kept = gain * each.get("mask", 1)
-            dropped, of_inner = kept * bench.get(x), scale * y @ each["b"]
+            dropped, grad_inner = kept * bench.get(x), scale * y @ each["b"]
             inner = dropped @ each["a"].T
-            bench.assert_close(entry["of_a"], of_inner.T @ dropped)
-            found = bench.get(entry["of_b"]) - scale * y.T @ inner
+            bench.assert_close(entry["grad_a"], grad_inner.T @ dropped)
+            found = bench.get(entry["grad_b"]) - scale * y.T @ inner
             assert np.linalg.norm(found) <= bench.rounding * np.linalg.norm(scale * y.T @ inner)
-            of_x, y = of_x + kept * (of_inner @ each["a"]), y + scale * inner @ each["b"].T
+            grad_x, y = grad_x + kept * (grad_inner @ each["a"]), y + scale * inner @ each["b"].T
         bench.assert_close(entry["y"], y)
-    bench.assert_close(entries[0]["of_x"], of_x)
+    bench.assert_close(entries[0]["grad_x"], grad_x)

@@ -161,8 +161,8 @@ static void add_norm(const void* request, int64_t row, float* scratch) {
   const int64_t cols = n->cols, first = row * cols;
   float *x = scratch, *other = x + cols;
   read_row(n->residual, first, cols, n->dtype, x);
-  if (n->change) {
-    read_row(n->change, first, cols, n->inner_dtype, other);
+  if (n->delta) {
+    read_row(n->delta, first, cols, n->inner_dtype, other);
     for (int64_t k = 0; k < cols; k++) x[k] += other[k];
     write_row(n->total, first, cols, n->dtype, x);
     read_row(n->total, first, cols, n->dtype, x);
@@ -180,14 +180,14 @@ static void norm_backward(const void* request, int64_t row, float* scratch) {
   const int64_t cols = n->cols, first = row * cols;
   float *x = scratch, *gradient = x + cols, *other = gradient + cols;
   read_row(n->total, first, cols, n->dtype, x);
-  read_row(n->of_out, first, cols, n->inner_dtype, gradient);
+  read_row(n->grad_out, first, cols, n->inner_dtype, gradient);
   read_row(n->weight, 0, cols, n->dtype, other);
   for (int64_t k = 0; k < cols; k++) gradient[k] *= other[k];
   const float variance = mean_product(x, x, cols) + n->eps, factor = 1 / sqrtf(variance);
   const float along_x = mean_product(x, gradient, cols) / variance;
   for (int64_t k = 0; k < cols; k++) gradient[k] = (gradient[k] - x[k] * along_x) * factor;
-  if (n->of_total) read_row(n->of_total, first, cols, n->dtype, other);
-  for (int64_t k = 0; n->of_total && k < cols; k++) gradient[k] += other[k];
+  if (n->grad_total) read_row(n->grad_total, first, cols, n->dtype, other);
+  for (int64_t k = 0; n->grad_total && k < cols; k++) gradient[k] += other[k];
   write_row(n->gradient, first, cols, n->dtype, gradient);
 }
 
@@ -215,8 +215,8 @@ static void swiglu_backward(const void* request, int64_t row, float* scratch) {
     gate[k] = gradient[k] * up[k] * (sigmoid + silu * (1 - sigmoid));
     up[k] = gradient[k] * silu;
   }
-  write_row(g->of_gate, row * cols, cols, g->dtype, gate);
-  write_row(g->of_up, row * cols, cols, g->dtype, up);
+  write_row(g->grad_gate, row * cols, cols, g->dtype, gate);
+  write_row(g->grad_up, row * cols, cols, g->dtype, up);
 }
 
 static void rotate(const void* request, int64_t token, float* scratch) {

@@ -24,8 +24,8 @@ __global__ void swiglu_kernel(const fb_gate g) {
     if (kBackward) gate[i] = gradient[i] * up[i] * (sigmoid + silu * (1 - sigmoid));
     up[i] = kBackward ? gradient[i] * silu : rounded<T>(silu) * up[i];
   }
-  if (kBackward) store_vector(at<T>(g.of_gate, index), gate);
-  store_vector(at<T>(kBackward ? g.of_up : g.out, index), up);
+  if (kBackward) store_vector(at<T>(g.grad_gate, index), gate);
+  store_vector(at<T>(kBackward ? g.grad_up : g.out, index), up);
 }
 
 // A thread has a vector of a head's lower half, and its partner in the upper.
@@ -64,7 +64,7 @@ fb_status start_on_rows(const fb_context* context, int64_t rows, int64_t cols, c
 
 template <bool kBackward>
 fb_status start_swiglu(const fb_context* context, const fb_gate& g) {
-  const uintptr_t addresses = g.gate | g.up | g.out | g.of_gate | g.of_up;
+  const uintptr_t addresses = g.gate | g.up | g.out | g.grad_gate | g.grad_up;
   FB_TRY(require_vectors("swiglu", g.cols | g.stride, addresses));
   return with_dtype(g.dtype, [&](auto element) {
     return start_on_rows<swiglu_kernel<decltype(element), kBackward>>(context, g.rows, g.cols, g);

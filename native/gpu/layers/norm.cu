@@ -13,18 +13,18 @@ template <class T>
 __global__ __launch_bounds__(kMostThreads) void add_norm_kernel(const fb_norm n) {
   const int cols = int(n.cols), first = threadIdx.x * kVector, step = blockDim.x * kVector;
   const int64_t row = blockIdx.x * n.cols;
-  T* total = at<T>(n.change ? n.total : n.residual, row);
+  T* total = at<T>(n.delta ? n.total : n.residual, row);
   let_next_kernel_start();
   if (first < cols) prefetch_l2(at<T>(n.weight, first));
   await_inputs();
 
   auto add = [&](int col, float (&values)[kVector]) {
     load_vector(at<T>(n.residual, row + col), values);
-    if (n.change) {
-      float change[kVector];
-      load_any_vector(n.change, n.inner_dtype, row + col, change);
+    if (n.delta) {
+      float delta[kVector];
+      load_any_vector(n.delta, n.inner_dtype, row + col, delta);
 #pragma unroll
-      for (int i = 0; i < kVector; i++) values[i] = rounded<T>(values[i] + change[i]);
+      for (int i = 0; i < kVector; i++) values[i] = rounded<T>(values[i] + delta[i]);
       store_vector(total + col, values);
     }
     float squares = 0;
@@ -63,7 +63,7 @@ __global__ __launch_bounds__(kMostThreads) void norm_backward_kernel(const fb_no
   auto load = [&](int col) {
     float weights[kVector];
     load_vector(at<T>(n.total, row + col), x), load_vector(at<T>(n.weight, col), weights);
-    load_any_vector(n.of_out, n.inner_dtype, row + col, gradient);
+    load_any_vector(n.grad_out, n.inner_dtype, row + col, gradient);
 #pragma unroll
     for (int i = 0; i < kVector; i++) gradient[i] *= weights[i];
   };
@@ -76,7 +76,7 @@ __global__ __launch_bounds__(kMostThreads) void norm_backward_kernel(const fb_no
   const float along_x = block_sum<1>(products) / cols / variance;
   for (int col = first; col < cols; col += step) {
     float sums[kVector] = {};
-    if (n.of_total) load_vector(at<T>(n.of_total, row + col), sums);
+    if (n.grad_total) load_vector(at<T>(n.grad_total, row + col), sums);
     load(col);
 #pragma unroll
     for (int i = 0; i < kVector; i++) sums[i] += (gradient[i] - x[i] * along_x) * factor;
@@ -87,7 +87,7 @@ __global__ __launch_bounds__(kMostThreads) void norm_backward_kernel(const fb_no
 }  // namespace
 
 fb_status add_norm(const fb_context* context, const fb_norm* n) {
-  const uintptr_t addresses = n->residual | n->change | n->total | n->weight | n->out;
+  const uintptr_t addresses = n->residual | n->delta | n->total | n->weight | n->out;
   FB_TRY(require_vectors("add_norm", n->cols, addresses));
   return with_dtype(n->dtype, [&](auto element) {
     return start_early<add_norm_kernel<decltype(element)>>(
@@ -96,7 +96,7 @@ fb_status add_norm(const fb_context* context, const fb_norm* n) {
 }
 
 fb_status norm_backward(const fb_context* context, const fb_norm_gradient* n) {
-  const uintptr_t addresses = n->total | n->weight | n->of_out | n->of_total | n->gradient;
+  const uintptr_t addresses = n->total | n->weight | n->grad_out | n->grad_total | n->gradient;
   FB_TRY(require_vectors("norm_backward", n->cols, addresses));
   return with_dtype(n->dtype, [&](auto element) {
     return start_early<norm_backward_kernel<decltype(element)>>(

@@ -318,13 +318,13 @@ struct Work {
       : end(group.workspace), addresses(group.workspace | group.x) {
     for (int i = 0; i < group.count; i++) stride += padded_rank(group.adapters[i]);
     all_a = take(group.inputs * stride), inner = take(group.m * stride);
-    of_inner = take(group.m * stride);
+    grad_inner = take(group.m * stride);
     for (int i = 0; i < group.count; i++) add(group, group.adapters[i], backward);
   }
 
  private:
   int stride = 0;
-  uintptr_t all_a, inner, of_inner;  // the next adapter's
+  uintptr_t all_a, inner, grad_inner;  // the next adapter's
 
   static int padded_rank(const fb_adapter& each) { return int(fb_round_up(each.rank, kChunk)); }
   uintptr_t take(int64_t elements) { return std::exchange(end, end + 2 * elements); }
@@ -332,7 +332,7 @@ struct Work {
   void add(const fb_adapters& group, const fb_adapter& each, bool backward) {
     const int padded = padded_rank(each);
     const Wide x = {group.x, each.mask, int(group.inputs)}, y = {each.y, 0, int(each.outputs)};
-    const Wide of_x = {each.of_x, each.mask, x.cols};
+    const Wide grad_x = {each.grad_x, each.mask, x.cols};
     const auto like_a = [&](uintptr_t values) { return Factor{values, each.rank, x.cols, 1}; };
     const auto like_b = [&](uintptr_t values) { return Factor{values, each.rank, 1, each.rank}; };
     const auto packed = [&](const Wide& wide, const Factor& from, bool is_rank_last) {
@@ -340,23 +340,24 @@ struct Work {
       packings.add({wide, from, to, padded, is_rank_last});
       return to;
     };
-    addresses |= each.y | each.mask | (backward ? each.of_x : 0);
+    addresses |= each.y | each.mask | (backward ? each.grad_x : 0);
     chunks = int(fb_max(chunks, padded / kChunk));
     if (!padded) {
-      if (backward) widenings.add({of_x, 0, 0, 0, 0, 0});
+      if (backward) widenings.add({grad_x, 0, 0, 0, 0, 0});
       return;
     }
     packings.add({x, like_a(each.a), all_a, padded, false});
     narrow_x({x, all_a, inner, padded, stride, each.gain});
     if (backward) {
-      narrowings.add({y, packed(y, like_b(each.b), false), of_inner, padded, stride, each.scale});
-      widenings.add({of_x, packed(x, like_a(each.a), true), of_inner, padded, stride, each.gain});
-      correlations.add({x, of_inner, padded, stride, each.gain, like_a(each.of_a)});
-      correlations.add({y, inner, padded, stride, each.scale, like_b(each.of_b)});
+      narrowings.add({y, packed(y, like_b(each.b), false), grad_inner, padded, stride, each.scale});
+      widenings.add(
+          {grad_x, packed(x, like_a(each.a), true), grad_inner, padded, stride, each.gain});
+      correlations.add({x, grad_inner, padded, stride, each.gain, like_a(each.grad_a)});
+      correlations.add({y, inner, padded, stride, each.scale, like_b(each.grad_b)});
     } else {
       widenings.add({y, packed(y, like_b(each.b), true), inner, padded, stride, each.scale});
     }
-    all_a += 2 * group.inputs * padded, inner += 2 * padded, of_inner += 2 * padded;
+    all_a += 2 * group.inputs * padded, inner += 2 * padded, grad_inner += 2 * padded;
   }
 
   // Siblings that see the same x share one pass over it.

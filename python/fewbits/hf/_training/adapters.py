@@ -37,9 +37,9 @@ class LowRank:
         self.a, self.b = a, b = adapter.weights
         if not type(a) is type(b) is nn.Parameter:
             raise Unserved("an adapter is sharded")
-        self.shapes = of_a, of_b = a.shape, b.shape
-        self.rank, self.scale, dropout = of_a[0], adapter.scale, adapter.dropout
-        if of_a != (self.rank, inputs) or of_b != (outputs, self.rank):
+        self.shapes = a_shape, b_shape = a.shape, b.shape
+        self.rank, self.scale, dropout = a_shape[0], adapter.scale, adapter.dropout
+        if a_shape != (self.rank, inputs) or b_shape != (outputs, self.rank):
             raise Unserved("an adapter does not fit its layer")
         if type(dropout) is nn.Dropout and dropout.p < 1:
             self.dropout = dropout.p if dropout.training else 0.0
@@ -70,13 +70,13 @@ def backward(
     group: Sequence[LowRank],
     x: Tensor,
     masks: Sequence[Any],
-    of_ys: Sequence[Tensor],
-    of_xs: Sequence[Tensor],
+    grad_ys: Sequence[Tensor],
+    grad_xs: Sequence[Tensor],
 ) -> list[Tensor]:
-    """The gradients of each a and b. The first of `of_xs` becomes the whole gradient of x."""
+    """The gradients of each a and b. The first of `grad_xs` becomes the whole gradient of x."""
     found: list[Tensor] = []
     arrays = []
-    for each, of_y, of_x in zip(group, of_ys, of_xs, strict=True):
+    for each, grad_y, grad_x in zip(group, grad_ys, grad_xs, strict=True):
         if each.rank and versions_of((each.a, each.b)) != each.versions:
             raise RuntimeError(
                 "an adapter that is needed for a gradient has been modified by an inplace "
@@ -84,22 +84,22 @@ def backward(
             )
         pair = (torch.empty_like(each.a), torch.empty_like(each.b)) if each.rank else ()
         found += pair
-        arrays.append((of_y.data_ptr(), of_x.data_ptr(), *map(Tensor.data_ptr, pair)))
+        arrays.append((grad_y.data_ptr(), grad_x.data_ptr(), *map(Tensor.data_ptr, pair)))
     if _run_natively(kernels, "adapt_backward", group, x, masks, arrays):
         return found
-    results, total = iter(found), of_xs[0]
-    for of_x in of_xs[1:]:
-        total.add_(of_x)
-    for each, mask, of_y in zip(group, masks, of_ys, strict=True):
+    results, total = iter(found), grad_xs[0]
+    for grad_x in grad_xs[1:]:
+        total.add_(grad_x)
+    for each, mask, grad_y in zip(group, masks, grad_ys, strict=True):
         if each.rank:
             a, dropped = each.a.to(x.dtype), each.dropped(x, mask)
-            of_inner = of_y.mm(each.b.to(x.dtype)).mul_(each.scale)
-            next(results).copy_(of_inner.t().mm(dropped))
-            next(results).copy_(of_y.t().mm(dropped.mm(a.t()))).mul_(each.scale)
+            grad_inner = grad_y.mm(each.b.to(x.dtype)).mul_(each.scale)
+            next(results).copy_(grad_inner.t().mm(dropped))
+            next(results).copy_(grad_y.t().mm(dropped.mm(a.t()))).mul_(each.scale)
             if mask is None:
-                total.addmm_(of_inner, a)
+                total.addmm_(grad_inner, a)
             else:
-                total.addcmul_(of_inner.mm(a), mask, value=each.gain)
+                total.addcmul_(grad_inner.mm(a), mask, value=each.gain)
     return found
 
 

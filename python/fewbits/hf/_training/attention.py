@@ -61,7 +61,7 @@ class _Blocks(torch.autograd.Function):
         return torch.cat([attend(parts.part(b), *_cut(inputs, b)) for b in parts.blocks], 2)
 
     @staticmethod
-    def backward(context: Any, *of_result: Tensor) -> Any:
+    def backward(context: Any, *grad_result: Tensor) -> Any:
         inputs, parts, is_graphed = context.saved_tensors, context.parts, torch.is_grad_enabled()
         wide = functools.partial(torch.promote_types, torch.float32)
         totals = [torch.zeros_like(x, dtype=wide(x.dtype)) for x in inputs]
@@ -69,7 +69,7 @@ class _Blocks(torch.autograd.Function):
             with own_graph(), autocast_as(*context.autocast):
                 given = _cut(inputs, block)
                 result = context.attend(parts.part(block), *given)
-            found = gradients(result, given, of_result[0][:, :, block.queries], is_graphed)
+            found = gradients(result, given, grad_result[0][:, :, block.queries], is_graphed)
             for total, gradient in zip(_cut(totals, block), found, strict=True):
                 if gradient is not None:
                     total += gradient

@@ -42,13 +42,13 @@ def own_graph() -> Iterator[None]:
 
 
 def gradients(
-    y: Tensor, inputs: Sequence[Tensor], of_y: Tensor | None = None, is_graphed: bool = False
+    y: Tensor, inputs: Sequence[Tensor], grad_y: Tensor | None = None, is_graphed: bool = False
 ) -> list[Any]:
     """None for each input that needs none."""
     wanted = [each for each in inputs if each.requires_grad]
     with torch._C._DisableAutocast():
         found = iter(
-            torch.autograd.grad(y, wanted, of_y, create_graph=is_graphed, allow_unused=True)
+            torch.autograd.grad(y, wanted, grad_y, create_graph=is_graphed, allow_unused=True)
         )
     return [next(found) if each.requires_grad else None for each in inputs]
 

@@ -130,16 +130,16 @@ class _Before(torch.autograd.Function):
         if torch.is_grad_enabled():
             return None, *half.graphed(half.own, [x], gradients)
         kernels, (qkv,) = Kernels(x, half.dtype), half.groups
-        of_qkv = [ready(each.transpose(1, 2)).view(len(normed), -1) for each in gradients[1:]]
+        grad_qkv = [ready(each.transpose(1, 2)).view(len(normed), -1) for each in gradients[1:]]
         for index, raw in enumerate((raw_q, raw_k)):
-            of_qkv[index] = kernels.rotate(of_qkv[index], half.cos, half.sin, backward=True)
+            grad_qkv[index] = kernels.rotate(grad_qkv[index], half.cos, half.sin, backward=True)
             if raw is not None:
-                of_qkv[index] = kernels.norm_backward(
-                    ready(raw), half.head_norms[index], of_qkv[index]
+                grad_qkv[index] = kernels.norm_backward(
+                    ready(raw), half.head_norms[index], grad_qkv[index]
                 )
-        of_normed, found = qkv.backward(kernels, of_qkv, normed, masks)
-        of_x = kernels.norm_backward(ready(x), half.norm, of_normed, ready(gradients[0]))
-        return None, of_x, *found
+        grad_normed, found = qkv.backward(kernels, grad_qkv, normed, masks)
+        grad_x = kernels.norm_backward(ready(x), half.norm, grad_normed, ready(gradients[0]))
+        return None, grad_x, *found
 
 
 class After(Half):
@@ -173,14 +173,14 @@ class After(Half):
     def _tile(self, x: Tensor, attended: Tensor) -> Tensor:
         total, *rest = _after(self, x, attended, *self.parameters)
         if not self.has_mlp:
-            change: Tensor = self.layer.mlp(rest[0])
+            delta: Tensor = self.layer.mlp(rest[0])
         else:
             # The node's backward covers this product too. It runs out here since checkpointing
             # stops recomputing once the node has saved its tensors, and so skips it.
             with torch.no_grad():
-                change = self.groups[2].forward(Kernels(x, self.dtype), rest[0], rest[1:])[0]
-                change = change.view(x.shape)
-        result: Tensor = total + change
+                delta = self.groups[2].forward(Kernels(x, self.dtype), rest[0], rest[1:])[0]
+                delta = delta.view(x.shape)
+        result: Tensor = total + delta
         return result
 
     def own(self, x: Tensor, attended: Tensor) -> tuple[Tensor, ...]:
@@ -194,8 +194,8 @@ class _After(torch.autograd.Function):
     def forward(context: Any, half: After, x: Tensor, attended: Tensor, *_: Tensor) -> Any:
         kernels, groups, rows = Kernels(x, half.dtype), half.groups, _rows(attended)
         masks = groups[0].draw_masks(rows)
-        (change,) = groups[0].forward(kernels, rows, masks)
-        total, normed = kernels.add_norm(ready(x), change, half.norm)
+        (delta,) = groups[0].forward(kernels, rows, masks)
+        total, normed = kernels.add_norm(ready(x), delta, half.norm)
         results: tuple[Any, ...] = (total, normed)
         inner: list[Any] = [None] * 4
         if half.has_mlp:
@@ -215,24 +215,24 @@ class _After(torch.autograd.Function):
         x, attended, total, normed, gate, up, hidden, *masks = context.saved_tensors
         if torch.is_grad_enabled():
             return None, *half.graphed(half.own, [x, attended], gradients[: 2 - half.has_mlp])
-        kernels, of_total = Kernels(x, half.dtype), ready(gradients[0])
-        of_mlp: list[Tensor] = []
+        kernels, grad_total = Kernels(x, half.dtype), ready(gradients[0])
+        grad_mlp: list[Tensor] = []
         if half.has_mlp:
-            of_change = _rows(of_total).to(half.dtype)
-            of_hidden, of_down = groups[2].backward(kernels, [of_change], hidden, masks[3:])
-            of_halves = kernels.swiglu_backward(ready(gate), ready(up), of_hidden)
-            del gate, up, hidden, of_hidden
-            of_normed, of_mlp = groups[1].backward(kernels, of_halves, normed, masks[1:3])
-            of_mlp += of_down
+            grad_delta = _rows(grad_total).to(half.dtype)
+            grad_hidden, grad_down = groups[2].backward(kernels, [grad_delta], hidden, masks[3:])
+            of_halves = kernels.swiglu_backward(ready(gate), ready(up), grad_hidden)
+            del gate, up, hidden, grad_hidden
+            grad_normed, grad_mlp = groups[1].backward(kernels, of_halves, normed, masks[1:3])
+            grad_mlp += grad_down
             del of_halves
         else:
-            of_normed = ready(gradients[1])
-        of_x = kernels.norm_backward(ready(total), half.norm, of_normed, of_total)
-        of_change = _rows(of_x).to(half.dtype)
-        of_attended, of_output = groups[0].backward(
-            kernels, [of_change], _rows(attended), masks[:1]
+            grad_normed = ready(gradients[1])
+        grad_x = kernels.norm_backward(ready(total), half.norm, grad_normed, grad_total)
+        grad_delta = _rows(grad_x).to(half.dtype)
+        grad_attended, grad_output = groups[0].backward(
+            kernels, [grad_delta], _rows(attended), masks[:1]
         )
-        return None, of_x, of_attended.view(attended.shape), *of_output, *of_mlp
+        return None, grad_x, grad_attended.view(attended.shape), *grad_output, *grad_mlp
 
 
 def _rows(tensor: Tensor) -> Tensor:

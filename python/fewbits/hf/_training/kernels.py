@@ -48,30 +48,30 @@ class Kernels:
         dtypes = {"dtype": CODES[x.dtype], "inner_dtype": self.code}
         return sizes | dtypes | {"weight": norm.weight.data_ptr()}
 
-    def add_norm(self, x: Tensor, change: Tensor | None, norm: Norm) -> tuple[Tensor, Tensor]:
-        """x + change, and its norm. A row that is longer than the weight is taken as heads."""
-        total = x if change is None else torch.empty_like(x)
+    def add_norm(self, x: Tensor, delta: Tensor | None, norm: Norm) -> tuple[Tensor, Tensor]:
+        """x + delta, and its norm. A row that is longer than the weight is taken as heads."""
+        total = x if delta is None else torch.empty_like(x)
         out = torch.empty_like(x, dtype=self._dtype)
         self.launch(
             "add_norm",
             **self._sizes(x, norm),
             residual=x.data_ptr(),
-            change=0 if change is None else change.data_ptr(),
+            delta=0 if delta is None else delta.data_ptr(),
             total=total.data_ptr(),
             out=out.data_ptr(),
         )
         return total, out
 
     def norm_backward(
-        self, total: Tensor, norm: Norm, of_out: Tensor, of_total: Tensor | None = None
+        self, total: Tensor, norm: Norm, grad_out: Tensor, grad_total: Tensor | None = None
     ) -> Tensor:
         gradient = torch.empty_like(total)
         self.launch(
             "norm_backward",
             **self._sizes(total, norm),
             total=total.data_ptr(),
-            of_out=of_out.data_ptr(),
-            of_total=0 if of_total is None else of_total.data_ptr(),
+            grad_out=grad_out.data_ptr(),
+            grad_total=0 if grad_total is None else grad_total.data_ptr(),
             gradient=gradient.data_ptr(),
         )
         return gradient
@@ -101,10 +101,10 @@ class Kernels:
 
     def swiglu_backward(self, gate: Tensor, up: Tensor, gradient: Tensor) -> list[Tensor]:
         """The first result overwrites `gradient`."""
-        of_up, given = torch.empty_like(up), gradient.data_ptr()
-        results = {"of_gate": given, "of_up": of_up.data_ptr()}
+        grad_up, given = torch.empty_like(up), gradient.data_ptr()
+        results = {"grad_gate": given, "grad_up": grad_up.data_ptr()}
         self.launch("swiglu_backward", **self._halves(gate, up), out=given, **results)
-        return [gradient, of_up]
+        return [gradient, grad_up]
 
     def _halves(self, gate: Tensor, up: Tensor) -> dict[str, int]:
         rows, cols = gate.shape

@@ -108,7 +108,7 @@ class _Summed(torch.autograd.Function):
         return summed
 
     @staticmethod
-    def backward(context: Any, *of_sum: Tensor) -> Any:
+    def backward(context: Any, *grad_sum: Tensor) -> Any:
         chunks, (targets, *saved) = context.chunks, context.saved_tensors
         inputs, totals = saved[: len(chunks.keys)], saved[len(chunks.keys) :]
         if torch.is_grad_enabled():
@@ -116,10 +116,10 @@ class _Summed(torch.autograd.Function):
             return (
                 None,
                 None,
-                *gradients(_sum(chunks.all_losses(targets, inputs)), inputs, of_sum[0], True),
+                *gradients(_sum(chunks.all_losses(targets, inputs)), inputs, grad_sum[0], True),
             )
         # If all are ignored, a mean divides by 0, and yet its gradient is 0.
-        scale = of_sum[0].where((targets != chunks.ignored).any(), 0)
+        scale = grad_sum[0].where((targets != chunks.ignored).any(), 0)
         pairs = zip(inputs, totals, strict=True)
         return (
             None,

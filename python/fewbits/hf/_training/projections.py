@@ -73,10 +73,10 @@ class Siblings:
     ) -> tuple[Tensor, list[Tensor]]:
         """The gradient of x, and those of `parameters`."""
         pairs = list(zip(self.linears, gradients, strict=True))
-        of_xs = [each.backward(gradient) for each, gradient in pairs]
+        grad_xs = [each.backward(gradient) for each, gradient in pairs]
         masks = [mask if mask is None else ready(mask) for mask in masks]
-        found = adapters.backward(kernels, self.adapters, ready(x), masks, gradients, of_xs)
+        found = adapters.backward(kernels, self.adapters, ready(x), masks, gradients, grad_xs)
         for each, gradient in pairs:
             if each.trains_bias:
                 found.append(_functions.bias_gradient(gradient, each.bias.dtype))
-        return of_xs[0], found
+        return grad_xs[0], found
