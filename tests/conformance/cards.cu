@@ -1,4 +1,5 @@
 // The CUDA kernel table with no GPU behind it: `show` says which card it is to plan for.
+#include "common/hadamard.h"
 #include "common/permute.h"
 #include "gpu/kernel_table.cu"
 #include "gpu/nvidia/factors.cu"
@@ -31,6 +32,7 @@ const fb_kernel fb_int8_kernels[] = {{}};
 fb_status fb_enter(fb_context*) { return FB_OK; }
 void fb_leave(const fb_context*) {}
 fb_status fb_backend_permute(const fb_context*, const fb_permutation*) { return FB_UNSUPPORTED; }
+fb_status fb_backend_hadamard(const fb_context*, const fb_hadamard_job*) { return FB_UNSUPPORTED; }
 
 extern "C" void show(int capability, int code, int processors, int shared_kb, int gb_per_second) {
   fb::shown = {capability, code, code == 90, processors, shared_kb * 1024, gb_per_second * 1e3};

@@ -53,7 +53,8 @@ def table(tmp_path_factory):
     if sys.platform != "linux" or not shutil.which("nvcc"):
         pytest.skip("needs Linux and nvcc")
     path = tmp_path_factory.mktemp("cards") / "cards.so"
-    common = [NATIVE / f"common/{name}.c" for name in ("products", "checks", "formats", "error")]
+    names = "products", "checks", "formats", "error", "hadamard"
+    common = [NATIVE / f"common/{name}.c" for name in names]
     flags = ["-shared", "-std=c++17", "-Xcompiler=-fPIC", f"-I{NATIVE}", f"-I{NATIVE}/include"]
     sources = [Path(__file__).with_name("cards.cu"), *common]
     subprocess.run(["nvcc", *flags, "-o", path, *sources], check=True)

@@ -23,7 +23,6 @@ from fewbits._tensor import QuantizedTensor, from_parts
 
 _CHUNK = 2**24  # elements that are encoded together, each in several float32 copies
 _PANEL = 128  # columns that get the errors of all before them in one matrix product
-_BFLOAT16 = _dtypes.named("bfloat16")
 
 
 def _spread(rate: float) -> float:
@@ -87,13 +86,15 @@ def _encode_matrix(spec: Format, w: HostArray, hessian: HostArray | None) -> dic
         gains = _divided((weighed * unit).sum(1), (weighed * found).sum(1))
         scales[rows] = _rounded(scales[rows].astype(np.float64) * gains)
     stored = {"scales": scales, "input_scales": input_scales}
-    return {"codes": np.concatenate(codes)} | {k: v.astype(_BFLOAT16) for k, v in stored.items()}
+    return {"codes": np.concatenate(codes)} | {
+        k: v.astype(_dtypes.named("bfloat16")) for k, v in stored.items()
+    }
 
 
 def _rounded(scales: HostArray) -> HostArray:
     """To a finite bfloat16."""
     largest = float.fromhex("0x1.fep127")
-    return np.asarray(scales.clip(-largest, largest).astype(_BFLOAT16), FLOAT32)
+    return np.asarray(scales.clip(-largest, largest).astype(_dtypes.named("bfloat16")), FLOAT32)
 
 
 def _divided(values: HostArray, by: HostArray) -> HostArray:
