@@ -165,7 +165,7 @@ def test_adapters(bench, m, inputs, sizes, drops):
             for name, shape in {"a": (rank, inputs), "b": (outputs, rank)}.items():
                 values = bench.random.standard_normal(shape) / shape[1] ** 0.5
                 entry[name] = bench.put(values.astype(bench.dtype), weight_dtype)
-                entry[f"of_{name}"] = bench.put(np.full(shape, np.nan), weight_dtype)
+                entry[f"grad_{name}"] = bench.put(np.full(shape, np.nan), weight_dtype)
         if rank and drops:
             entry["mask"] = bench.put(bench.random.random((m, inputs)) < 0.8, np.uint8)
         entries.append(entry)
