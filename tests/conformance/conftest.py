@@ -5,6 +5,7 @@ import pytest
 from fewbits._arrays import DEVICE_ARRAY
 from fewbits._calls import memory
 from fewbits._context import CallContext
+from layer_bench import ROUNDING, Bench
 
 
 @pytest.fixture(autouse=True)
@@ -24,3 +25,8 @@ def _poison_new_memory(monkeypatch):
         return buffer
 
     monkeypatch.setattr(CallContext, "empty", empty)
+
+
+@pytest.fixture(params=ROUNDING)
+def bench(request, backend):
+    return Bench(backend, request.param)

@@ -5,14 +5,9 @@ import pytest
 from fewbits import _dtypes
 from fewbits._calls import layers
 from fewbits._loader import cuda
-from layer_bench import ROUNDING, Bench, rms_norm
+from layer_bench import rms_norm
 
 pytestmark = pytest.mark.sanitizer
-
-
-@pytest.fixture(params=ROUNDING)
-def bench(request, backend):
-    return Bench(backend, request.param)
 
 
 @pytest.mark.parametrize(("rows", "cols"), [(1, 8), (3, 576), (2, 4096), (2, 18440)])

@@ -6,15 +6,10 @@ import numpy as np
 import pytest
 from fewbits import BackendError, _dtypes
 from fewbits._calls import layers
-from layer_bench import ROUNDING, Bench, rms_norm, sigmoid
+from layer_bench import Bench, rms_norm, sigmoid
 
 pytestmark = pytest.mark.sanitizer
 FLOAT32 = _dtypes.FLOAT32
-
-
-@pytest.fixture(params=ROUNDING)
-def bench(request, backend):
-    return Bench(backend, request.param)
 
 
 def op(operation, operand=None, function="identity", rounding=0, constant=0, index=0, step=0):

@@ -4,15 +4,10 @@ import numpy as np
 import pytest
 from fewbits import _dtypes
 from fewbits._calls import layers
-from layer_bench import ROUNDING, Bench, sigmoid
+from layer_bench import sigmoid
 
 pytestmark = pytest.mark.sanitizer
 FLOAT32 = _dtypes.FLOAT32
-
-
-@pytest.fixture(params=ROUNDING)
-def bench(request, backend):
-    return Bench(backend, request.param)
 
 
 def channels_first(values):

@@ -120,14 +120,18 @@ FB_SPECIALISED float quick_exp(float x) {
   return series * fb_bits_float((fb_float_bits(shifted) + 127) << 23);
 }
 
-static float exponentials(float* values, int64_t count, float shift) {
-  for (int64_t i = 0; i < count; i++) values[i] = quick_exp(values[i] - shift);
+static float row_sum(const float* a, int64_t count) {
   fb_vector sums = fb_vset(0);
   int64_t i = 0;
-  for (; i + FB_LANES <= count; i += FB_LANES) sums = fb_vadd(sums, LOAD(values, i));
+  for (; i + FB_LANES <= count; i += FB_LANES) sums = fb_vadd(sums, LOAD(a, i));
   float sum = fb_vsum(sums);
-  for (; i < count; i++) sum += values[i];
+  for (; i < count; i++) sum += a[i];
   return sum;
+}
+
+static float exponentials(float* values, int64_t count, float shift) {
+  for (int64_t i = 0; i < count; i++) values[i] = quick_exp(values[i] - shift);
+  return row_sum(values, count);
 }
 
 /* The row kernels stage their rows as float32, in plain loops that the compiler vectorises. */

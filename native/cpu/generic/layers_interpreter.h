@@ -72,15 +72,6 @@ static void apply_function(int function, float* x, int64_t count) {
     for (int64_t i = 0; i < count; i++) x[i] = fb_apply(function, x[i]);
 }
 
-static float row_sum(const float* a, int64_t count) {
-  fb_vector sums = fb_vset(0);
-  int64_t i = 0;
-  for (; i + FB_LANES <= count; i += FB_LANES) sums = fb_vadd(sums, LOAD(a, i));
-  float sum = fb_vsum(sums);
-  for (; i < count; i++) sum += a[i];
-  return sum;
-}
-
 #define EACH(value)                                   \
   for (int64_t i = 0; i < count; i++) a[i] = (value); \
   break

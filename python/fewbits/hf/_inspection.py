@@ -13,6 +13,8 @@ from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
 from transformers.utils import output_capturing
 
+from fewbits._record import tracer
+
 STOCK_PACKAGES = ("torch", "transformers", "kernels", "peft", "fewbits")
 _LORA_MODULES = ("peft.tuners.lora.layer", "peft.tuners.lora.bnb")
 _calls = itertools.count()
@@ -41,7 +43,7 @@ def reason_of(error: Exception) -> str:
 def package_of(function: Any) -> str:
     """Where its code is. `__module__` would not tell, since functools.wraps copies that."""
     function = function.func if isinstance(function, functools.partial) else function
-    return str(getattr(function, "__globals__", {}).get("__name__")).partition(".")[0]
+    return tracer.package_of(getattr(function, "__globals__", {}))
 
 
 @functools.lru_cache(1024)
