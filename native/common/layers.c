@@ -76,6 +76,7 @@ static fb_status check_heads(const fb_attention* a) {
   FB_TRY(check_matrix(a->dtype, a->batch, a->head_size));
   FB_TRY(check_matrix(a->dtype, a->heads, a->value_size));
   FB_TRY(fb_check_dtype(a->sink_dtype));
+  FB_TRY(fb_check_dtype((fb_dtype)a->bias.element));
   if (a->head_size > FB_MOST_HEAD_SIZE || a->value_size > FB_MOST_HEAD_SIZE)
     return fb_fail(FB_UNSUPPORTED, "attend: heads have %d and %d elements, but the limit is %d",
                    a->head_size, a->value_size, FB_MOST_HEAD_SIZE);

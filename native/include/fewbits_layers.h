@@ -116,6 +116,14 @@ typedef struct fb_kv_cache {
   int64_t mask_stride; /* from one sequence's bytes to the next's */
 } fb_kv_cache;
 
+/* One layer of a paged KV cache, whose sequences differ in length. It lies on the target too. */
+typedef struct fb_kv_pages {
+  int64_t keys, values; /* addresses of (rows, kv_heads, head_size or value_size) */
+  int64_t rows;         /* of an int64 for each position of each sequence: its row */
+  int64_t starts;       /* of int32 (batch + 1): where each sequence starts among those */
+  int64_t new_rows;     /* of int64 (batch), which stand for the last of each sequence's `rows` */
+} fb_kv_pages;
+
 #define FB_MOST_HEAD_SIZE 512
 #define FB_MOST_PREPARED_SIZE 256
 
@@ -151,9 +159,12 @@ typedef struct fb_attention {
   uintptr_t cache;     /* an fb_kv_cache */
   uintptr_t out;       /* (batch, heads, the size of what is averaged) */
   uintptr_t workspace; /* zeroed before the first call, and kept for later ones of these sizes */
+  /* A GPU answers FB_UNSUPPORTED to these two. */
+  int32_t paged;   /* `cache` is an fb_kv_pages */
+  fb_strided bias; /* (batch, heads, positions), added to the capped scores; may be null */
 } fb_attention;
 
-/* It reads no address, so it also tells whether these sizes are supported. */
+/* It reads no array, so it also tells whether these sizes and options are supported. */
 fb_status fb_attend_workspace(const fb_attention* attention, int32_t target, int64_t* bytes);
 fb_status fb_attend(const fb_attention* attention, int32_t target, uintptr_t stream);
 

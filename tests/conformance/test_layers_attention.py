@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from fewbits import _dtypes
 from fewbits._calls import layers
+from fewbits._errors import BackendError
 from layer_bench import rms_norm
 
 pytestmark = pytest.mark.sanitizer
@@ -33,6 +34,7 @@ ATTENTION = {
     "wide heads": {"size": 512, "length": 700, "rotary": 0, "masked": True, "batch": 2},
     "wide and short": {"size": 512, "length": 0, "rotary": 0, "heads": 6, "sinks": True},
     "wide window": {"size": 40, "length": 300, "rotary": 0, "window": 70, "softcap": 3.0},
+    "bias": {"length": 330, "batch": 2, "masked": True, "window": 300, "bias": True},
     "smaller values": {"size": 192, "values": 128, "length": 130, "rotary": 0},
     "latent": {"size": 512, "values": 64, "length": 210, "rotary": 0, "latent": True, "heads": 10},
 }
@@ -44,6 +46,8 @@ def test_attend(bench, name, exact):
     if exact and not bench.place.on_gpu:
         pytest.skip("the CPU has one kernel")
     case = {"batch": 1, "heads": 8, "size": 64, "window": 0, "softcap": 0.0} | ATTENTION[name]
+    if case.get("bias") and bench.place.on_gpu:
+        pytest.skip("a GPU has no kernel for it")
     batch, heads, size, length = (case[key] for key in ("batch", "heads", "size", "length"))
     kv_heads, capacity, random = 2, length + 3, bench.random
     latent, sizes = case.get("latent", False), (size, case.get("values", size))
@@ -111,6 +115,10 @@ def test_attend(bench, name, exact):
     scores = np.einsum("bhd,bhpd->bhp", new["q"], old[0]) * size**-0.5
     if case["softcap"]:
         scores = case["softcap"] * np.tanh(scores / case["softcap"])
+    if case.get("bias"):
+        bias = bench.normal(batch, capacity, heads)
+        fields["bias"] = bench.at(bias), bench.code, (0, capacity * heads, 1, heads)
+        scores += bench.get(bias).transpose(0, 2, 1)
     weights = np.exp(scores) * seen[:, None]
     weights /= weights.sum(-1, keepdims=True) + np.exp(sinks)[:, None]
     # Rounding q and k moves every score.
@@ -125,3 +133,46 @@ def test_attend(bench, name, exact):
             new[key]
         )
         np.testing.assert_array_equal(np.delete(now, length, 2), np.delete(was, length, 2))
+
+
+@pytest.mark.parametrize("lengths", [[0], [5, 410, 0, 16, 131]])
+def test_attend_to_pages(bench, lengths):
+    batch, heads, kv_heads, size, page = len(lengths), 6, 2, 32, 16
+    fields = {"batch": batch, "heads": heads, "kv_heads": kv_heads, "head_size": size}
+    fields |= {"value_size": size, "scale": size**-0.5, "paged": True}
+    if bench.place.on_gpu:
+        with pytest.raises(BackendError, match="no kernel for pages"):
+            layers.workspace_bytes(bench.backend, "attend", fields)
+        return
+    pages = iter(bench.random.permutation(48))
+    rows = [
+        np.concatenate([next(pages) * page + np.arange(page) for _ in range(n // page + 1)])[
+            : n + 1
+        ]
+        for n in lengths
+    ]
+    new_rows, is_known = [each[-1] for each in rows], np.zeros((48 * page, 1, 1), bool)
+    is_known[np.concatenate([each[:-1] for each in rows])] = True
+    shape = 48 * page, kv_heads, size
+    cache = [bench.put(np.where(is_known, bench.random.normal(size=shape), np.nan)) for _ in "kv"]
+    lists = (
+        bench.put(np.concatenate([[*each[:-1], -1] for each in rows]), np.int64),
+        bench.put(np.cumsum([0, *map(len, rows)]), np.int32),
+        bench.put(new_rows, np.int64),
+    )
+    new = [bench.normal(batch, count, size) for count in (heads, kv_heads, kv_heads)]
+    for key, array, count in zip("qkv", new, (heads, kv_heads, kv_heads), strict=True):
+        fields[key] = bench.at(array), count * size, size
+    keys, values = map(bench.get, cache)
+    q, keys[new_rows], values[new_rows] = map(bench.get, new)
+    expected = []
+    for query, own in zip(q, rows, strict=True):
+        k, v = (each[own].repeat(heads // kv_heads, 1) for each in (keys, values))
+        weights = np.exp(np.einsum("hd,phd->hp", query, k) * size**-0.5)
+        expected.append(np.einsum("hp,phd->hd", weights / weights.sum(1, keepdims=True), v))
+    nbytes = layers.workspace_bytes(bench.backend, "attend", fields | {"dtype": bench.code})
+    fields["cache"] = bench.put([*map(bench.at, (*cache, *lists))], np.int64)
+    fields["workspace"], out = bench.put(np.zeros(nbytes), np.uint8), bench.blank(*q.shape)
+    bench.run("attend", **fields, out=out)
+    bench.assert_close(out, np.stack(expected))
+    np.testing.assert_array_equal([*map(bench.get, cache)], [keys, values])

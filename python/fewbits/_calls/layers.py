@@ -12,6 +12,7 @@ from fewbits._loader import Backend
 Call = Callable[[int], int]
 
 KV_CACHE_FIELDS = ("keys", "values", "capacity", "length", "mask", "mask_stride")  # fb_kv_cache
+KV_PAGES_FIELDS = ("keys", "values", "rows", "starts", "new_rows")  # fb_kv_pages
 
 # These repeat fewbits_layers.h, so that a record can be planned before any library is loaded.
 AXES, INT32, INT64, BYTE = 4, 3, 4, 5
