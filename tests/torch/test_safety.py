@@ -164,6 +164,30 @@ def test_a_storage_that_is_freed_and_filled_again_is_followed(torch, layer, x):
     assert torch.equal(torch.autograd.grad(y.sum(), x)[0], gradient)
 
 
+def test_layers_that_take_each_others_addresses_keep_their_gradients(torch, make, x):
+    """As FSDP's do, which are freed after each pass and gathered again wherever there is room."""
+    if not hasattr(torch.UntypedStorage, "_swap_data_ptr_"):
+        pytest.skip("this PyTorch cannot move a storage to a given address")
+    layers = [make().to(x.device) for _ in range(2)]
+
+    def trade_places():
+        for pair in zip(*(layer._held().parts for layer in layers), strict=True):
+            first, second = (part.untyped_storage() for part in pair)
+            if first.data_ptr() != second.data_ptr():
+                contents = first.clone(), second.clone()
+                first._swap_data_ptr_(second)
+                first.copy_(contents[0]), second.copy_(contents[1])
+
+    x.requires_grad_()
+    expected = [torch.autograd.grad(layer(x).sum(), x)[0] for layer in layers]
+    assert not torch.equal(*expected)
+    trade_places()
+    sums = [layer(x).sum() for layer in layers]
+    trade_places()
+    for total, gradient in zip(sums, expected, strict=True):
+        assert torch.equal(torch.autograd.grad(total, x)[0], gradient)
+
+
 def test_freed_arguments_are_refused(torch, layer, x):
     q = fb.quantize(torch.randn(32, 256, device=x.device))
     bias, out, rows = (as_view(torch, t) for t in (layer.bias.data, layer(x), x))

@@ -137,7 +137,7 @@ class Located(NamedTuple):
 
     q: QuantizedTensor  # which has the plan cache
     addresses: tuple[int, ...] = ()
-    watched: Any = None  # weak references to the storages of those two, then the first's size
+    watched: Any = None  # weak references to the storages of those two, then their addresses
     others: tuple[Any, ...] = ()  # other parts' storages, kept until one of those two goes
     offsets: Sequence[int] = ()  # of each part in its storage
     forms: Sequence[tuple[str, torch.Size, torch.dtype]] = ()
@@ -181,10 +181,10 @@ def locate(weight: Pair) -> tuple[Located, Storages]:
         return Located(_checked(weight)), ()
     found = _located.get(key)
     if found is not None:
-        of_codes, of_scales, size = found.watched
+        of_codes, of_scales, places = found.watched
         first, second = storages = of_codes(), of_scales()
-        # A storage that was freed in place may have left its address to another.
-        if first is not None and second is not None and first.nbytes() == size:
+        # A storage that was freed in place may be back elsewhere, with another at its address.
+        if None not in storages and (first.data_ptr(), second.data_ptr()) == places:
             return found, storages
     return _learn(key, weight)
 
@@ -220,10 +220,11 @@ def _learn(key: tuple[Any, ...], weight: Pair) -> tuple[Located, Storages]:
     kept = tuple(0 if other is codes else 1 if other is scales else other for other in others)
     if len(_located) >= MAX_LOCATED:
         _located.clear()
+    places = codes.data_ptr(), scales.data_ptr()
     found = _located[key] = Located(
         _tensor.assemble(q._layout, {name: _borrow(part) for name, part in q._parts.items()}),
         addresses,
-        (weakref.ref(codes, forget), weakref.ref(scales, forget), codes.nbytes()),
+        (weakref.ref(codes, forget), weakref.ref(scales, forget), places),
         kept,
         [int(part.storage_offset()) for part in parts],
         [(name, part.shape, part.dtype) for name, part in q._parts.items()],
