@@ -197,7 +197,7 @@ fb_status fb_interpret(const fb_programs* all, int32_t target, uintptr_t stream)
   RETURN_FROM_KERNEL(interpret, all);
 }
 
-fb_status fb_convolve(const fb_convolution* c, int32_t target, uintptr_t stream) {
+static fb_status check_convolution(const fb_convolution* c) {
   FB_REQUIRE(
       c && c->x.address && c->out.address && c->weight.address && !c->kept == !c->state.address,
       "convolve: an array is missing");
@@ -210,10 +210,34 @@ fb_status fb_convolve(const fb_convolution* c, int32_t target, uintptr_t stream)
       c->weight.element != element || (c->bias.address && c->bias.element != element) ||
       (c->kept && c->state.element != element))
     return fb_fail(FB_UNSUPPORTED, "convolve: these sizes or dtypes are not served");
+  return FB_OK;
+}
+
+fb_status fb_convolve(const fb_convolution* c, int32_t target, uintptr_t stream) {
+  FB_TRY(check_convolution(c));
   RETURN_FROM_KERNEL(convolve, c);
 }
 
-fb_status fb_recur(const fb_recurrence* r, int32_t target, uintptr_t stream) {
+static bool has_floats(const fb_strided* array) { return array->address && holds_floats(array); }
+
+static fb_status short_convolve(const fb_short_convolution* c, bool backward, int32_t target,
+                                uintptr_t stream) {
+  FB_REQUIRE(c && !c->convolution.kept && (!backward || has_floats(&c->grad_x)),
+             "short_convolve: it has a state, or a gradient is missing");
+  FB_TRY(check_convolution(&c->convolution));
+  RETURN_FROM_KERNEL(short_convolve, c, backward);
+}
+
+fb_status fb_short_convolve(const fb_short_convolution* c, int32_t target, uintptr_t stream) {
+  return short_convolve(c, false, target, stream);
+}
+
+fb_status fb_short_convolve_backward(const fb_short_convolution* c, int32_t target,
+                                     uintptr_t stream) {
+  return short_convolve(c, true, target, stream);
+}
+
+static fb_status check_recurrence(const fb_recurrence* r) {
   FB_REQUIRE(r && r->q.address && r->k.address && r->v.address && r->out.address &&
                  r->step.address && r->last_state.address,
              "recur: an array is missing");
@@ -231,7 +255,37 @@ fb_status fb_recur(const fb_recurrence* r, int32_t target, uintptr_t stream) {
   for (size_t i = 0; i < sizeof others / sizeof *others; i++) served &= holds_floats(others[i]);
   if (!served || r->key_size > FB_MOST_KEY_SIZE)
     return fb_fail(FB_UNSUPPORTED, "recur: these sizes or dtypes are not served");
+  return FB_OK;
+}
+
+fb_status fb_recur(const fb_recurrence* r, int32_t target, uintptr_t stream) {
+  FB_TRY(check_recurrence(r));
   RETURN_FROM_KERNEL(recur, r);
+}
+
+static fb_status delta_rule(const fb_delta_rule* rule, bool backward, int32_t target,
+                            uintptr_t stream) {
+  FB_REQUIRE(rule, "delta_rule: no request");
+  const fb_recurrence* r = &rule->recurrence;
+  FB_TRY(check_recurrence(r));
+  FB_REQUIRE(r->beta.address && r->q_scale != 0 && !r->step_function && !r->beta_function &&
+                 !r->step_bias.address && !r->rate.address && !r->rate_is_log && !r->skip.address &&
+                 r->least_step == -INFINITY && r->most_step == INFINITY,
+             "delta_rule: it takes a beta, a scale and the decay's logarithm, and no other gate");
+  FB_REQUIRE(!backward || (rule->states && has_floats(&rule->grad_q) && has_floats(&rule->grad_k) &&
+                           has_floats(&rule->grad_v) && has_floats(&rule->grad_step) &&
+                           has_floats(&rule->grad_beta) && holds_floats(&rule->grad_first_state)),
+             "delta_rule: the states or a gradient are missing");
+  RETURN_FROM_KERNEL(delta_rule, rule, backward);
+}
+
+fb_status fb_apply_delta_rule(const fb_delta_rule* rule, int32_t target, uintptr_t stream) {
+  return delta_rule(rule, false, target, stream);
+}
+
+fb_status fb_apply_delta_rule_backward(const fb_delta_rule* rule, int32_t target,
+                                       uintptr_t stream) {
+  return delta_rule(rule, true, target, stream);
 }
 
 static fb_status check_experts(int32_t tokens, int32_t experts, int32_t top) {

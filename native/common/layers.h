@@ -6,7 +6,7 @@
 #include <math.h>
 
 #include "common/backend.h"
-#include "fewbits_layers.h"
+#include "fewbits_training.h"
 
 #ifdef __cplusplus
 extern "C" {
@@ -32,6 +32,9 @@ typedef struct fb_layer_kernels {
   fb_status (*adapt_workspace)(const fb_context* context, const fb_adapters* a, int64_t* bytes);
   fb_status (*adapt)(const fb_context* context, const fb_adapters* a);
   fb_status (*adapt_backward)(const fb_context* context, const fb_adapters* a);
+  fb_status (*short_convolve)(const fb_context* context, const fb_short_convolution* c,
+                              bool backward);
+  fb_status (*delta_rule)(const fb_context* context, const fb_delta_rule* rule, bool backward);
 } fb_layer_kernels;
 
 /* Null if the library has none. */

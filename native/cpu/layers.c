@@ -84,8 +84,10 @@ static void convolve_pieces(void* argument, int64_t begin, int64_t end, void* sc
 }
 
 static fb_status convolve(const fb_context* context, const fb_convolution* c) {
+  if (!c->kept)
+    return fb_cpu_short_convolve(context, &(fb_short_convolution){.convolution = *c}, false);
   fb_layer_job j = {context->target, c};
-  return fb_parallel(c->batch * fb_ceil_div(c->channels, PIECE), PIECE * (6.0 + c->tokens),
+  return fb_parallel(c->batch * fb_ceil_div(c->channels, PIECE), PIECE * 7.0,
                      (2 * FB_MOST_TAPS + 2) * PIECE * sizeof(float), convolve_pieces, &j);
 }
 
@@ -97,6 +99,8 @@ static void recur_heads(void* argument, int64_t begin, int64_t end, void* scratc
 }
 
 static fb_status recur(const fb_context* context, const fb_recurrence* r) {
+  if (r->beta.address && !r->skip.address && r->tokens >= FB_RULE_CHUNK)
+    return fb_cpu_delta_rule(context, &(fb_delta_rule){.recurrence = *r}, false);
   fb_layer_job j = {context->target, r};
   return fb_parallel((int64_t)r->batch * r->heads,
                      0.15 * r->key_size * r->value_size * (2.0 + r->tokens),
@@ -158,6 +162,8 @@ const fb_layer_kernels* fb_backend_layers(void) {
                                            .interpret = interpret,
                                            .convolve = convolve,
                                            .recur = recur,
+                                           .short_convolve = fb_cpu_short_convolve,
+                                           .delta_rule = fb_cpu_delta_rule,
                                            .route = fb_cpu_route,
                                            .dispatch = fb_cpu_dispatch,
                                            .combine = fb_cpu_combine,

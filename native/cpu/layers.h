@@ -18,6 +18,19 @@ typedef struct fb_rows {
 typedef void fb_row_kernel(const void* request, int64_t row, float* scratch);
 enum { FB_SCRATCH_ROWS = 3 };
 
+/* Channels [first, first + count) of one sequence. Scratch has FB_WINDOW_ROWS such rows. */
+typedef void fb_convolution_kernel(const fb_short_convolution* c, int64_t sequence, int64_t first,
+                                   int64_t count, float* scratch);
+enum { FB_WINDOW_ROWS = 4 * FB_MOST_TAPS + 4 };
+
+/* One head of one sequence, by chunks of tokens. Its matrices are padded to multiples of one. */
+typedef void fb_rule_kernel(const fb_delta_rule* rule, int64_t sequence, int64_t head,
+                            float* scratch);
+enum { FB_RULE_CHUNK = 32, FB_RULE_CHUNKS = FB_STATE_INTERVAL / FB_RULE_CHUNK };
+FB_INLINE int64_t fb_rule_padded(int64_t size) {
+  return fb_ceil_div(size, FB_RULE_CHUNK) * FB_RULE_CHUNK;
+}
+
 typedef struct fb_layer_vectors {
   /* For i < m, with x and sums as (m, size), and dots and weights as (m, count):
    * dots:  dots[i][j] = x[i] . row j.
@@ -37,6 +50,8 @@ typedef struct fb_layer_vectors {
                    float* scratch);
   /* One head of one sequence. Scratch has room for fb_recurrence_scratch floats. */
   void (*recur)(const fb_recurrence* r, int64_t sequence, int64_t head, float* scratch);
+  fb_convolution_kernel *short_convolve, *short_convolve_backward;
+  fb_rule_kernel *delta_rule, *delta_rule_backward;
 } fb_layer_vectors;
 
 extern const fb_layer_vectors fb_layers_scalar, fb_layers_neon, fb_layers_avx2, fb_layers_avx512;
@@ -61,6 +76,9 @@ typedef struct fb_layer_job {
   const void* request;
 } fb_layer_job;
 
+fb_status fb_cpu_short_convolve(const fb_context* context, const fb_short_convolution* c,
+                                bool backward);
+fb_status fb_cpu_delta_rule(const fb_context* context, const fb_delta_rule* rule, bool backward);
 fb_status fb_cpu_route(const fb_context* context, const fb_router* router);
 fb_status fb_cpu_dispatch(const fb_context* context, const fb_mixture* mixture);
 fb_status fb_cpu_pick(const fb_context* context, const fb_greedy* greedy);

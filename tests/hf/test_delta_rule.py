@@ -6,8 +6,16 @@ import every_architecture
 import pytest
 
 
+@pytest.fixture(params=["kernels", "formulas"])
+def way(request, need, monkeypatch):
+    """The second is what a GPU takes."""
+    for name in ("delta_rule", "convolution") if request.param == "formulas" else ():
+        module = need(f"fewbits.hf._training.{name}")
+        monkeypatch.setattr(module, "has_recurrent_kernels", lambda *_: False)
+
+
 @pytest.fixture
-def rules(transformers, need):
+def rules(transformers, need, way):
     """Ours, and transformers' reference."""
     theirs = need("transformers.models.qwen3_5.modeling_qwen3_5").torch_chunk_gated_delta_rule
     return need("fewbits.hf._training.delta_rule").gated_delta_rule, theirs
@@ -56,3 +64,51 @@ def test_a_model_takes_it_only_if_it_is_optimized(
         results.append([p.grad for p in model.parameters()])
     assert calls
     assert max(map(error, *results[::-1])) < 1e-3
+
+
+def _hybrid(need, device):
+    """An optimized model with only recurrent layers, and one that is not optimized."""
+    plain = every_architecture.make("qwen3_5_text").to(device).requires_grad_().train()
+    del plain.model.layers[2:]
+    for layer in plain.model.layers:  # a slow decay carries a leak far
+        layer.linear_attn.A_log.data -= 5
+    return need("fewbits.hf").optimize(copy.deepcopy(plain)), plain
+
+
+@pytest.mark.parametrize("reentrant", [None, True])
+@pytest.mark.parametrize("names", ["seq_idx", "cu_seq_lens_q", "seq_idx cu_seq_lens_q"])
+def test_packed_sequences_are_as_if_apart(
+    need, torch, transformers, error, torch_device, way, names, reentrant
+):
+    fast, plain = _hybrid(need, torch_device)
+    if reentrant:
+        fast.gradient_checkpointing_enable({"use_reentrant": True})
+    sizes = torch.tensor([2, 62, 1, 40], device=torch_device)
+    ids = torch.arange(105, device=torch_device)[None] % 89
+    packing = {"seq_idx": torch.repeat_interleave(sizes)[None].int()}
+    packing["cu_seq_lens_q"] = torch.nn.functional.pad(sizes.cumsum(0), (1, 0)).int()
+    found = fast(ids, **{name: packing[name] for name in names.split()}).logits
+    apart = torch.cat([plain(each).logits for each in ids.split(sizes.tolist(), 1)], 1)
+    assert error(found, apart) < 1e-4
+    for logits in (found, apart):
+        logits.sin().sum().backward()
+    assert max(map(error, *([p.grad for p in m.parameters()] for m in (fast, plain)))) < 1e-3
+
+
+def test_packing_of_another_shape_is_refused(need, torch, transformers, torch_device):
+    model, ids = _hybrid(need, torch_device)[0], torch.ones(2, 9, device=torch_device).long()
+    with pytest.raises(ValueError, match=r"seq_idx has shape \(1, 9\) but must have \(2, 9\)"):
+        model(ids, seq_idx=ids[:1])
+    with pytest.raises(ValueError, match="cu_seq_lens_q came with a batch of 2"):
+        model(ids, cu_seq_lens_q=ids[0])
+
+
+def test_second_derivatives(need, torch, transformers, error, torch_device):
+    results, ids = [], torch.arange(2 * 20, device=torch_device).view(2, -1)
+    for model in _hybrid(need, torch_device):
+        first = torch.autograd.grad(
+            model(ids).logits.sin().sum(), [*model.parameters()], None, True, True
+        )
+        sum(each.square().sum() for each in first).backward()
+        results.append([p.grad for p in model.parameters()])
+    assert max(map(error, *results)) < 1e-3

@@ -245,7 +245,22 @@ static void rotate(const void* request, int64_t token, float* scratch) {
 /* These build on the helpers above, and the second on the first. */
 #include "cpu/generic/layers_interpreter.h"
 #include "cpu/generic/layers_recurrent.h"
+/* And these on the last. */
+#include "cpu/generic/layers_delta_rule.h"
+#include "cpu/generic/layers_short_convolution.h"
 
-const fb_layer_vectors FB_NAMED(fb_layers) = {
-    dots,   weigh,     exponentials, add_norm, norm_backward, swiglu, swiglu_backward,
-    rotate, interpret, convolve,     recur};
+const fb_layer_vectors FB_NAMED(fb_layers) = {dots,
+                                              weigh,
+                                              exponentials,
+                                              add_norm,
+                                              norm_backward,
+                                              swiglu,
+                                              swiglu_backward,
+                                              rotate,
+                                              interpret,
+                                              convolve,
+                                              recur,
+                                              short_convolve,
+                                              short_convolve_backward,
+                                              delta_rule,
+                                              delta_rule_backward};

@@ -1,5 +1,5 @@
-/* The short convolution, with channels along the vectors, and the recurrence of one head, whose
- * state stays in the cache from token to token. */
+/* A step of the short convolution, with channels along the vectors, and the recurrence of one head,
+ * whose state stays in the cache from token to token. */
 
 enum { TAPS = FB_MOST_TAPS };
 
@@ -36,7 +36,7 @@ static void convolve(const fb_convolution* c, int64_t sequence, int64_t first, i
     convolve_fours(c, sequence, first, count, scratch);
     return;
   }
-  float *weights = scratch, *bias = weights + 2 * TAPS * count, *out = bias + count;
+  float *weights = scratch, *out = weights + 2 * TAPS * count;
   float* inputs[TAPS]; /* oldest first; the last is the token's own */
   memset(scratch, 0, (2 * TAPS + 1) * (size_t)count * sizeof(float));
   for (int tap = 0; tap < TAPS; tap++) {
@@ -50,23 +50,17 @@ static void convolve(const fb_convolution* c, int64_t sequence, int64_t first, i
                    c->state.strides[2], count, inputs[tap]);
   }
   if (c->bias.address)
-    read_strided(&c->bias, first * c->bias.strides[3], c->bias.strides[3], count, bias);
-  for (int64_t token = 0; token < c->tokens; token++) {
-    read_strided(&c->x, fb_offset_of(&c->x, 0, sequence, first, token), c->x.strides[2], count,
-                 inputs[TAPS - 1]);
-    memcpy(out, bias, (size_t)count * sizeof(float));
-    for (int tap = TAPS - c->taps; tap < TAPS; tap++)
-      for (int64_t i = 0; i < count; i++) out[i] += weights[tap * count + i] * inputs[tap][i];
-    apply_function(c->function, out, count);
-    write_strided(&c->out, fb_offset_of(&c->out, 0, sequence, first, token), c->out.strides[2],
-                  count, out);
-    for (int kept = 0; kept < c->kept; kept++)
-      write_strided(&c->state, fb_offset_of(&c->state, 0, sequence, first, kept),
-                    c->state.strides[2], count, inputs[TAPS - c->kept + kept]);
-    float* oldest = inputs[0];
-    memmove(inputs, inputs + 1, (TAPS - 1) * sizeof *inputs);
-    inputs[TAPS - 1] = oldest;
-  }
+    read_strided(&c->bias, first * c->bias.strides[3], c->bias.strides[3], count, out);
+  read_strided(&c->x, fb_offset_of(&c->x, 0, sequence, first, 0), c->x.strides[2], count,
+               inputs[TAPS - 1]);
+  for (int tap = TAPS - c->taps; tap < TAPS; tap++)
+    for (int64_t i = 0; i < count; i++) out[i] += weights[tap * count + i] * inputs[tap][i];
+  apply_function(c->function, out, count);
+  write_strided(&c->out, fb_offset_of(&c->out, 0, sequence, first, 0), c->out.strides[2], count,
+                out);
+  for (int kept = 0; kept < c->kept; kept++)
+    write_strided(&c->state, fb_offset_of(&c->state, 0, sequence, first, kept), c->state.strides[2],
+                  count, inputs[TAPS - c->kept + kept]);
 }
 
 static float element_or(const fb_strided* array, int64_t sequence, int64_t token, int64_t head,

@@ -8,10 +8,26 @@ const fb_layer_kernels* fb_backend_layers(void) {
 #ifdef FB_HIP
   constexpr std::nullptr_t adapt_workspace = nullptr, adapt = nullptr, adapt_backward = nullptr;
 #endif
-  static const fb_layer_kernels kernels = {
-      add_norm, norm_backward,  swiglu,    swiglu_backward, rotate, attend_workspace,
-      attend,   multiply_dense, interpret, convolve,        recur,  route,
-      dispatch, combine,        pick,      adapt_workspace, adapt,  adapt_backward};
+  static const fb_layer_kernels kernels = {add_norm,
+                                           norm_backward,
+                                           swiglu,
+                                           swiglu_backward,
+                                           rotate,
+                                           attend_workspace,
+                                           attend,
+                                           multiply_dense,
+                                           interpret,
+                                           convolve,
+                                           recur,
+                                           route,
+                                           dispatch,
+                                           combine,
+                                           pick,
+                                           adapt_workspace,
+                                           adapt,
+                                           adapt_backward,
+                                           /*short_convolve=*/nullptr,
+                                           /*delta_rule=*/nullptr};
   return &kernels;
 }
 

@@ -19,6 +19,7 @@ AXES, INT32, INT64, BYTE = 4, 3, 4, 5
 MOST_PROGRAMS, MOST_INSTRUCTIONS, MOST_SLOTS, MOST_ROW = 12, 64, 8, 8192
 MOST_PREPARED_SIZE, MOST_KEY_SIZE, MOST_TAPS = 256, 256, 4
 MOST_EXPERTS, MOST_PAIRS, MOST_SIBLINGS, MOST_BANNED = 1024, 16384, 3, 1024
+STATE_INTERVAL = 256  # of fewbits_training.h
 SIGMOIDAL = ("sigmoid", "silu", "gelu_tanh")
 FUNCTIONS = (
     *("identity", *SIGMOIDAL, "gelu", "softplus", "tanh", "exp", "log", "sqrt", "rsqrt"),
@@ -44,6 +45,10 @@ _STRUCTS = {
     "interpret": "fb_programs*",
     "convolve": "fb_convolution*",
     "recur": "fb_recurrence*",
+    "short_convolve": "fb_short_convolution*",
+    "short_convolve_backward": "fb_short_convolution*",
+    "apply_delta_rule": "fb_delta_rule*",
+    "apply_delta_rule_backward": "fb_delta_rule*",
     "route": "fb_router*",
     "dispatch": "fb_mixture*",
     "combine": "fb_mixture*",

@@ -23,7 +23,7 @@ from fewbits.hf._generation.chooser import Call
 from fewbits.hf._generation.records import Records
 from fewbits.hf._generation.run import drawing_freely
 from fewbits.hf._inspection import LastCall
-from fewbits.hf._training import attention, delta_rule, head, layers
+from fewbits.hf._training import attention, head, layers, recurrent
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -59,7 +59,7 @@ def optimize(model: Model, *, keep_logits: bool = True) -> Model:
     vars(inner)[_MARK] = True
     layers.install(inner)
     attention.install(inner)
-    delta_rule.install(inner)
+    recurrent.install(inner)
     head.install(inner, keep_logits)
     if inner.can_generate() and type(inner) not in _wrapped:
         _wrapped.add(type(inner))

@@ -8,7 +8,9 @@ adapters     what LoRA adds to those
 kernels      the norm, the rotation and the gate, forward and backward
 attention    long sequences by blocks of queries, through the model's own function
 masks        their masks, which are made a block at a time
+recurrent    puts the next two in place of transformers' reference functions, packing included
 delta_rule   the gated delta rule, with a backward pass that is linear in the length
+convolution  the short convolution before it
 head         in a call with labels, has the head return lazy logits
 lazy         logits that are computed only if someone reads them
 formulas     how to compute any of their rows

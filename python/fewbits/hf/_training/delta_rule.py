@@ -1,90 +1,26 @@
-"""The gated delta rule in training, where transformers would run its reference implementation.
+"""The gated delta rule over whole sequences, packed or not, forward and backward.
 
-That one indexes five whole tensors for each chunk, so its backward pass is quadratic in the length.
-Here a chunk is one affine map of the state, S -> M S + B. All the Ms and Bs are made at once, the
-scan is one product a chunk, and all the outputs are then read from the states at once.
+transformers' reference indexes five whole tensors for each chunk, so its backward pass is quadratic
+in the length. The CPU has kernels. Elsewhere a chunk is one affine map of the state, S -> M S + B.
+All the Ms and Bs are made at once, the scan is one product a chunk, and all the outputs are then
+read from the states at once.
 """
 
 from __future__ import annotations
 
-import functools
-import inspect
-import sys
-import threading
-from collections.abc import Callable
+import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional
 
-from fewbits import _patches
-from fewbits.hf._inspection import package_of
-from fewbits.hf._training.provenance import provenance_of
+from fewbits._calls import layers
+from fewbits.hf._training.kernels import Kernels, address_of, has_recurrent_kernels, strided
 
-_NAME, _MARK = "torch_chunk_gated_delta_rule", "_fewbits_delta_rule"
 _CHUNK = 64
-_SERVED = {"query", "key", "value", "g", "beta", "chunk_size", "initial_state", "kwargs"}
-_SERVED |= {"output_final_state", "use_qk_l2norm_in_kernel"}
-_thread = threading.local()
-
-
-def install(model: Any) -> None:
-    for module in model.modules():
-        forward = inspect.unwrap((kind := type(module)).forward)
-        calls_it = _NAME in getattr(getattr(forward, "__code__", None), "co_names", ())
-        if calls_it and _stand_in(getattr(sys.modules[forward.__module__], _NAME, None)):
-            vars(module)[_MARK] = True
-            if package_of(kind.forward) != "fewbits":
-                _patches.wrap(kind, "forward", _forward)
-
-
-def _cells_of(function: Any) -> dict[str, Any]:
-    names = function.__code__.co_freevars if inspect.isfunction(function) else ()
-    return dict(zip(names, getattr(function, "__closure__", None) or (), strict=False))
-
-
-def _stand_in(function: Any) -> bool:
-    """Takes the place where transformers would put FLA's kernel, unless that is there.
-
-    So a kernel from the Hub still comes first, and transformers still checks the arguments.
-    """
-    if isinstance(function, nn.Module):  # as it is if the package `kernels` is installed
-        function = getattr(_cells_of(type(function).forward).get("func"), "cell_contents", None)
-    cells = _cells_of(function)
-    if not {"implementation", "torch_function"} <= cells.keys():
-        return False
-    slot, reference = cells["implementation"], cells["torch_function"].cell_contents
-    if slot.cell_contents is reference and {*inspect.signature(reference).parameters} == _SERVED:
-
-        @functools.wraps(reference)
-        def choose(*arguments: Any, **named: Any) -> Any:
-            is_ours = not torch.compiler.is_compiling() and getattr(_thread, "is_training", False)
-            is_ours = is_ours and not provenance_of(reference).stranger
-            return (gated_delta_rule if is_ours else reference)(*arguments, **named)
-
-        slot.cell_contents = choose
-    return package_of(slot.cell_contents) == "fewbits"
-
-
-def _forward(own: Callable[..., Any], module: Any, *arguments: Any, **named: Any) -> Any:
-    if torch.compiler.is_compiling() or _MARK not in vars(module) or not torch.is_grad_enabled():
-        return own(module, *arguments, **named)
-    _thread.is_training = True
-    try:
-        return own(module, *arguments, **named)
-    finally:
-        _thread.is_training = False
-
-
-def _in_chunks(x: Tensor, heads: int) -> Tensor:
-    """From (batch, tokens, heads, size) to (chunks, batch, heads, tokens, size), in float32."""
-    if x.shape[2] != heads:
-        x = x.repeat_interleave(heads // x.shape[2], 2)
-    if short := -x.shape[1] % _CHUNK:  # a token of zeros neither decays the state nor writes to it
-        x = functional.pad(x, (0, 0, 0, 0, 0, short))
-    x = torch.unflatten(x, 1, (-1, _CHUNK)).permute(1, 0, 3, 2, 4)
-    return x.to(torch.float32, memory_format=torch.contiguous_format).contiguous()
+_INPUTS = ("q", "k", "v", "step", "beta", "first_state")  # as fb_recurrence names them
 
 
 def gated_delta_rule(
@@ -97,19 +33,114 @@ def gated_delta_rule(
     initial_state: Tensor | None = None,
     output_final_state: bool = False,
     use_qk_l2norm_in_kernel: bool = False,
-    **_: Any,
+    starts: Tensor | None = None,
 ) -> tuple[Tensor, Tensor | None]:
-    """It takes transformers' arguments. `chunk_size` changes nothing but the rounding there."""
+    """It takes transformers' arguments. `chunk_size` changes nothing but the rounding there.
+
+    `starts` is True at each token before which the state is forgotten.
+    """
+    inputs = query, key, value, g, beta, initial_state
+    rule: Any = _Rule.apply if has_recurrent_kernels(*inputs) and _fits(*inputs) else by_formulas
+    out, last = rule(use_qk_l2norm_in_kernel, starts, *inputs)
+    return out, last if output_final_state else None
+
+
+def _fits(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, state: Tensor | None) -> bool:
+    if q.ndim != 4 or v.ndim != 4 or q.shape != k.shape or not q.dtype == k.dtype == v.dtype:
+        return False
+    (batch, tokens, key_heads, size), (heads, cols) = k.shape, v.shape[2:]
+    alike = g.shape == beta.shape == v.shape[:3] == (batch, tokens, heads)
+    alike = alike and (state is None or state.shape == (batch, heads, size, cols))
+    return alike and not heads % key_heads and size <= layers.MOST_KEY_SIZE
+
+
+def _recurrence(
+    normalizes: bool, inputs: Sequence[Any], out: Tensor, last: Tensor
+) -> dict[str, Any]:
+    fields = dict(zip(("batch", "tokens", "heads", "value_size"), inputs[2].shape, strict=True))
+    fields["key_heads"], fields["key_size"] = inputs[1].shape[2:]
+    fields |= {"normalizes": bool(normalizes), "q_scale": fields["key_size"] ** -0.5}
+    fields |= {"least_step": -math.inf, "most_step": math.inf}
+    arrays = map(strided, (*inputs, out, last))
+    return fields | dict(zip((*_INPUTS, "out", "last_state"), arrays, strict=True))
+
+
+class _Rule(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, normalizes: bool, starts: Any, *inputs: Any) -> Any:
+        _, k, v, *_ = inputs
+        (batch, tokens, heads, cols), size = v.shape, k.shape[3]
+        out, last = v.new_empty(v.shape), v.new_empty(batch, heads, size, cols, dtype=torch.float32)
+        states = None
+        if any(context.needs_input_grad):
+            states = last.new_empty(batch, heads, -(-tokens // layers.STATE_INTERVAL), size, cols)
+        Kernels(v, v.dtype).launch(
+            "apply_delta_rule",
+            recurrence=_recurrence(normalizes, inputs, out, last),
+            starts=address_of(starts),
+            states=address_of(states),
+        )
+        context.normalizes = normalizes
+        context.save_for_backward(starts, states, *inputs)
+        return out, last
+
+    @staticmethod
+    def backward(context: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        starts, states, *inputs = context.saved_tensors
+        wanted = context.needs_input_grad[2:]
+        if torch.is_grad_enabled():
+            inputs = [each if each is None else each.view_as(each) for each in inputs]
+            outputs = by_formulas(context.normalizes, starts, *inputs)
+            trained = [each for each, is_wanted in zip(inputs, wanted, strict=True) if is_wanted]
+            graphed = iter(torch.autograd.grad(outputs, trained, gradients, create_graph=True))
+            return None, None, *(next(graphed) if is_wanted else None for is_wanted in wanted)
+        _, k, v, *rest = inputs
+        is_shared = k.shape[2] != v.shape[2]
+        of_keys = k.new_empty(
+            2, *v.shape[:3], k.shape[3], dtype=torch.float32 if is_shared else None
+        )
+        found = [each if each is None else each.new_empty(each.shape) for each in (v, *rest)]
+        arrays = map(strided, (*of_keys, *found))
+        starts, states = starts if starts is None else starts.contiguous(), states.contiguous()
+        Kernels(v, v.dtype).launch(
+            "apply_delta_rule_backward",
+            recurrence=_recurrence(context.normalizes, inputs, *gradients),
+            starts=address_of(starts),
+            states=address_of(states),
+            **{f"grad_{name}": array for name, array in zip(_INPUTS, arrays, strict=True)},
+        )
+        if is_shared:
+            of_keys = of_keys.unflatten(3, (k.shape[2], -1)).sum(4)
+        return None, None, *of_keys, *found
+
+
+def _in_chunks(x: Tensor, heads: int) -> Tensor:
+    """From (batch, tokens, heads, size) to (chunks, batch, heads, tokens, size), in float32."""
+    if x.shape[2] != heads:
+        x = x.repeat_interleave(heads // x.shape[2], 2)
+    if short := -x.shape[1] % _CHUNK:  # a token of zeros neither decays the state nor writes to it
+        x = functional.pad(x, (0, 0, 0, 0, 0, short))
+    x = torch.unflatten(x, 1, (-1, _CHUNK)).permute(1, 0, 3, 2, 4)
+    return x.to(torch.float32, memory_format=torch.contiguous_format).contiguous()
+
+
+def by_formulas(normalizes: bool, starts: Tensor | None, *inputs: Any) -> tuple[Tensor, Tensor]:
+    query, key, value, g, beta, initial_state = inputs
     batch, tokens, heads, _size = value.shape
     q, k, v, g, beta = (
         _in_chunks(x, heads) for x in (query, key, value, g[..., None], beta[..., None])
     )
-    if use_qk_l2norm_in_kernel:
+    if normalizes:
         q, k = (x * torch.rsqrt((x * x).sum(-1, keepdim=True) + 1e-6) for x in (q, k))
     q, size = q * q.shape[-1] ** -0.5, k.shape[-1]
     logs = g.cumsum(-2)  # of the decay since the chunk began
     future = torch.ones(_CHUNK, _CHUNK, dtype=torch.bool, device=g.device).triu(1)
     between, since = (logs - logs.mT).masked_fill(future, -torch.inf).exp(), logs.exp()
+    until = (logs[..., -1:, :] - logs).exp()
+    if starts is not None:  # nothing reaches a token from an earlier sequence
+        numbers = _in_chunks(starts[..., None, None], 1).cumsum(-2)
+        between, since = between * (numbers == numbers.mT), since * (numbers == 0)
+        until = until * (numbers == numbers[..., -1:, :])
 
     # The tokens of a chunk write u - w S, if it began with the state S.
     weighted = k * beta
@@ -120,7 +151,7 @@ def gated_delta_rule(
         unitriangular=True,
     )
     w, u = torch.split(solved, [size, v.shape[-1]], -1)
-    written = (k * (logs[..., -1:, :] - logs).exp()).mT @ solved
+    written = (k * until).mT @ solved
     erased, added = torch.split(written, [size, v.shape[-1]], -1)
     kept = since[..., -1:, :] * torch.eye(size, dtype=torch.float32, device=g.device) - erased
 
@@ -131,9 +162,9 @@ def gated_delta_rule(
             kept.flatten(1, 2).unbind(), added.float().flatten(1, 2).unbind(), strict=True
         ):
             states.append(torch.baddbmm(b, m, states[-1]))
-    last, starts = states.pop(), torch.unflatten(torch.stack(states), 1, (batch, heads))
+    last, firsts = states.pop(), torch.unflatten(torch.stack(states), 1, (batch, heads))
 
-    of_keys, of_queries = (torch.cat([w, q * since], -2) @ starts).chunk(2, -2)
+    of_keys, of_queries = (torch.cat([w, q * since], -2) @ firsts).chunk(2, -2)
     out = of_queries + ((q @ k.mT) * between) @ (u - of_keys)
     out = out.permute(1, 0, 3, 2, 4).flatten(1, 2)[:, :tokens].to(query.dtype).contiguous()
-    return out, torch.unflatten(last, 0, (batch, heads)) if output_final_state else None
+    return out, torch.unflatten(last, 0, (batch, heads))

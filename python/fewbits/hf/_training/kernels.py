@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from fewbits._arrays.torch_adapter import ADAPTER, CODES
+from fewbits._arrays.torch_runner import is_observed
 from fewbits._calls import layers
 from fewbits._loader import backend_for
 
@@ -27,6 +28,35 @@ def ready(tensor: Tensor) -> Tensor:
     if tensor.is_contiguous() and not tensor.data_ptr() % _ALIGNMENT:
         return tensor
     return tensor.clone(memory_format=torch.contiguous_format)
+
+
+def address_of(tensor: Tensor | None) -> int:
+    return 0 if tensor is None else tensor.data_ptr()
+
+
+def strided(tensor: Tensor | None) -> tuple[Any, ...]:
+    """An fb_strided."""
+    if tensor is None:
+        return ()
+    strides = [0] * layers.AXES + [
+        s * (n > 1) for n, s in zip(tensor.shape, tensor.stride(), strict=True)
+    ]
+    return tensor.data_ptr(), CODES[tensor.dtype], strides[-layers.AXES :]
+
+
+def has_recurrent_kernels(*tensors: object) -> bool:
+    """Whether the calls of fewbits_training.h serve these. Any but the first may be None."""
+    if is_observed() or tensors[0] is None or backend_for("cpu").device != "cpu":
+        return False
+    given: list[Any] = [each for each in tensors if each is not None]
+    return all(
+        type(x) in (Tensor, torch.nn.Parameter)
+        and x.is_cpu
+        and x.dtype in CODES
+        and x.numel()
+        and max(x.stride(), default=0) < 1 << 31
+        for x in given
+    )
 
 
 class Kernels:
