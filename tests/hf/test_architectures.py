@@ -7,37 +7,18 @@ import every_architecture
 import generation
 import pytest
 import training
+from every_architecture import prompt, quantized
 from generation import RECORD, compare, run
-
-
-def _prompt(device, batch, length, padding):
-    inputs = generation.prompt(device, batch, length, padding)
-    inputs["input_ids"] = (inputs["input_ids"] % 87 + 3) * inputs["attention_mask"]
-    return inputs
-
-
-def _quantized(hf, model, device):
-    """It is not optimized yet."""
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("FEWBITS_OPTIMIZE", "0")
-        return type(model).from_pretrained(
-            None,
-            config=model.config,
-            state_dict=model.state_dict(),
-            generation_config=model.generation_config,
-            quantization_config=hf.FewbitsConfig(),
-            device_map=device,
-        )
 
 
 def test_every_causal_language_model(hf, torch, torch_device):
     """With padding, past the window, and then from a prompt that is shorter than it."""
-    prompts = [_prompt(torch_device, *each) for each in ((2, 11, 3), (2, 13, 2), (1, 5, 0))]
+    prompts = [prompt(torch_device, *each) for each in ((2, 11, 3), (2, 13, 2), (1, 5, 0))]
     recorded, wrong = {}, {}
     for kind in every_architecture.kinds():
         warnings.simplefilter("ignore")
         try:
-            model = _quantized(hf, every_architecture.make(kind), torch_device)
+            model = quantized(every_architecture.make(kind), torch_device)
             expected = [run(model, each, 7, do_sample=False) for each in prompts]
         except Exception:  # transformers' own path cannot run it at this size
             continue
@@ -86,14 +67,14 @@ def _worst(found, expected):
 
 def test_every_adapters_gradient(hf, peft, torch, torch_device, monkeypatch):
     warnings.simplefilter("ignore")
-    rows, inputs = training.use_small_chunks(monkeypatch), _prompt(torch_device, 2, 13, 0)
+    rows, inputs = training.use_small_chunks(monkeypatch), prompt(torch_device, 2, 13, 0)
     inputs["attention_mask"][0, -2:] = 0
     masks, errors, whole, in_blocks = training.use_small_blocks(monkeypatch), {}, [], []
     from fewbits.hf._families import FAMILIES
 
     for kind in every_architecture.kinds():
         try:
-            model = _quantized(hf, every_architecture.make(kind), torch_device)
+            model = quantized(every_architecture.make(kind), torch_device)
             model = _with_adapters(peft, torch, model)
             with torch.no_grad():  # BigBird's first call replaces modules, which draws numbers
                 model(**inputs, use_cache=False)
@@ -182,10 +163,10 @@ def test_text_about_a_picture(hf, peft, torch, transformers, torch_device, monke
     config = transformers.AutoConfig.for_model(kind, **settings)
     config.mm_tokens_per_image = count
     made = every_architecture.shaken(transformers.AutoModelForImageTextToText.from_config(config))
-    plain = _quantized(hf, made, torch_device)
+    plain = quantized(made, torch_device)
     fast = hf.optimize(copy.deepcopy(plain))
     for length in (9, 0, 12):
-        inputs = _prompt(torch_device, 1, length or 7, 0)
+        inputs = prompt(torch_device, 1, length or 7, 0)
         if length:
             inputs["input_ids"][0, 2 : 2 + count] = _IMAGE
             inputs["pixel_values"] = torch.randn(shape, device=torch_device)

@@ -1,6 +1,10 @@
 """A tiny random model of any type of the installed transformers, from its default config."""
 
 import copy
+import os
+import unittest.mock
+
+import generation
 
 MOST_PARAMETERS = 12_000_000
 WINDOW = 8
@@ -30,7 +34,7 @@ _SIZES = {
 }
 _SIZE_OF = {name: size for size, names in _SIZES.items() for name in names.split()}
 _DEPTHS = ("num_hidden_layers", "num_layers", "n_layer", "n_layers", "decoder_layers", "depth")
-_DEPTHS += ("encoder_layers",)
+_DEPTHS += ("encoder_layers", "num_decoder_layers")
 _UNSET = (
     "head_dim",
     "num_key_value_heads",
@@ -53,6 +57,7 @@ _MORE = {
     "mamba2": {"num_heads": 8},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"], "num_dense_layers": 1},
     "recurrent_gemma": {"num_hidden_layers": 3},
+    "whisper": {"max_source_positions": 24},
     "zamba2": {"attention_head_dim": 32, "attention_hidden_size": 128, "kv_channels": 16},
 }
 
@@ -96,20 +101,19 @@ def settings_of(kind):
     return _shrunk(transformers.AutoConfig.for_model(kind).to_dict()) | _MORE.get(kind, {})
 
 
-def make(kind):
+def make(kind, task="CausalLM"):
     """It raises if the type's sizes do not shrink in this way."""
     import torch
     import transformers
 
     config = transformers.AutoConfig.for_model(kind, **settings_of(kind))
+    auto = getattr(transformers, f"AutoModelFor{task}")
     with torch.device("meta"):
-        count = transformers.AutoModelForCausalLM.from_config(
-            copy.deepcopy(config)
-        ).num_parameters()
+        count = auto.from_config(copy.deepcopy(config)).num_parameters()
     if count > MOST_PARAMETERS:
         raise ValueError(f"it still has {count} parameters")
     torch.manual_seed(0)
-    return shaken(transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32))
+    return shaken(auto.from_config(config, dtype=torch.float32))
 
 
 def shaken(model):
@@ -121,3 +125,24 @@ def shaken(model):
     model.generation_config.eos_token_id = model.generation_config.forced_eos_token_id = None
     model.generation_config.pad_token_id = 0
     return model
+
+
+def quantized(model, device):
+    """It is not optimized yet."""
+    import fewbits.hf
+
+    with unittest.mock.patch.dict(os.environ, FEWBITS_OPTIMIZE="0"):
+        return type(model).from_pretrained(
+            None,
+            config=model.config,
+            state_dict=model.state_dict(),
+            generation_config=model.generation_config,
+            quantization_config=fewbits.hf.FewbitsConfig(),
+            device_map=device,
+        )
+
+
+def prompt(device, batch, length, padding):
+    inputs = generation.prompt(device, batch, length, padding)
+    inputs["input_ids"] = (inputs["input_ids"] % 87 + 3) * inputs["attention_mask"]
+    return inputs

@@ -6,6 +6,7 @@ shapes      shows Python that size as a Length, and sees what it does with it
 operators   what is known of each of PyTorch's operators
 past        follows a KV cache through attention, however that was spelt
 latent      likewise through latent attention, so that the cache is never expanded
+bias        likewise a bias by position, such as T5's
 operations  calls that are recorded whole: recurrent layers, and sorting rows by expert
 tracer      which Python ran, and whether any of it has effects
 snapshot    all that the call could read from Python, to tell when a record is stale

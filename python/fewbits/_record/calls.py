@@ -129,6 +129,7 @@ def _attend(binding: Binding, node: Node) -> dict[str, Any]:
         "cos": address(rotation.cos),
         "sin": address(rotation.sin),
         "sinks": address(sinks),
+        "bias": binding.strided(named["bias"]),
         "cache": binding.inputs[named["cache"]].data_ptr(),
         "out": address(node.results[0]),
     }

@@ -15,14 +15,17 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fewbits._record import latent
+from fewbits._record import bias, latent
 from fewbits._record.graph import FLOATS, Buffer, Kind, Node, Unsupported, View
 from fewbits._record.lengths import Affine, Length
+from fewbits._record.replay import attention_serves
 
 if TYPE_CHECKING:
     from fewbits._record.recorder import Recorder
 
 SIZE, MASK = "size", "attention_mask"  # the names of two inputs
+CROSS, ENCODER_MASK = "cross", "encoder_attention_mask"
+ENCODED = -1  # in place of a window, for a mask of the encoder's positions
 
 _SUMS = (torch.add, Tensor.add, Tensor.__add__, Tensor.sub, Tensor.__sub__)
 _CACHE_AXES = ("batch", "head", "position", "feature")
@@ -38,11 +41,12 @@ class Entry(NamedTuple):
     keys: Tensor
     values: Tensor
     window: int
+    is_cross: bool = False  # then it does not grow, and those are a position that it has
 
 
 @dataclasses.dataclass(frozen=True)
 class Growing:
-    """`role` is hidden, input, keys, values, mask, scores, peak, weights, or one of `latent`'s."""
+    """`role` is hidden, input, keys, values, mask, scores, peak, weights, bias, or `latent`'s."""
 
     role: str
     length: Length
@@ -54,14 +58,15 @@ class Growing:
     softcap: float = 0.0
     window: int | None = None  # once the mask has been added
     sinks: Any = None
+    bias: Any = None  # for a fixed number of positions; of scores, (batch, heads, positions)
 
 
 class Past:
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
         self.growing: dict[Buffer, Growing] = {}
-        self.attended: set[Hashable] = set()
-        self.is_padded = False  # so attention must take the mask
+        self.attended: set[Any] = set()
+        self.is_padded = self.is_encoder_padded = False  # so attention must take the mask
 
     def label(
         self,
@@ -70,21 +75,21 @@ class Past:
         labels: Sequence[str],
         form: Affine | None,
         source: Any,
-        name: Hashable = None,
+        **fields: Any,
     ) -> None:
         """Declares a tensor that grows along the axis that is labelled "position"."""
         with self._recorder.paused():
             axes = list(zip(labels, tensor.shape, tensor.stride(), strict=True))
             length = self._recorder.length(tensor.shape[labels.index("position")], form)
         length.least = min(length.value, 2)
-        self.note(tensor, Growing(role, length, axes, source, name))
+        self.note(tensor, Growing(role, length, axes, source, **fields))
 
     def label_input(self, name: Hashable, tensor: Tensor, form: Affine | None) -> None:
         """Only its last position, along its last axis, is an input of the record."""
         last = tensor[..., -1:].clone(memory_format=torch.contiguous_format)
         self._recorder.input(name, last)
         labels = [*(f"axis {axis}" for axis in range(tensor.ndim - 1)), "position"]
-        self.label(tensor, "input", labels, form, last, name)
+        self.label(tensor, "input", labels, form, last, name=name)
 
     def with_length(self, function: Any, arguments: Sequence[Any], named: Any) -> Tensor | None:
         """The result of a call that counts positions from a Length, which is then an input."""
@@ -101,9 +106,11 @@ class Past:
                 ("batch", "position"),
                 Affine(1, 0),
                 torch.ones(sizes[0], 1, **named),
-                MASK,
+                name=MASK,
             )
             return mask
+        if (numbered := bias.start(self._recorder, function, arguments, named)) is not None:
+            return numbered
         if len(before) != 1 or type(last) is not Length or last.form is None:
             return None
         if function is torch.arange and type(count := last - before[0]) is int:
@@ -121,9 +128,9 @@ class Past:
         scale, shift = last.form
         return function(before[0], (size if scale == 1 else size * scale) + shift)  # type: ignore[no-any-return]
 
-    def hide(self, tensor: Tensor) -> None:
+    def hide(self, tensor: Tensor, name: Hashable = None) -> None:
         """For one that differs from call to call. It may only be passed on."""
-        self.note(tensor, Growing("hidden", self._recorder.length(0, None)))
+        self.note(tensor, Growing("hidden", self._recorder.length(0, None), name=name))
 
     def label_cache(self, keys: Tensor, values: Tensor, form: Affine | None, entry: Entry) -> None:
         self.label(keys, "keys", _CACHE_AXES, form, entry)
@@ -211,6 +218,11 @@ class Past:
         name, first = node.name, node.reads[0]
         growing = self.growing.get(first.buffer)
         role = growing.role if growing else None
+        if name == "_to_copy" and growing and growing.name == ENCODER_MASK:
+            return self.hide(result, ENCODER_MASK if first.same(first.buffer.whole) else None)
+        roles = {self.growing[v.buffer].role for v in node.reads if v.buffer in self.growing}
+        if bias.BIAS in roles and role != "scores":
+            return bias.follow(self._recorder, node, tensors, result)
         if role in ("hidden", "peak"):
             raise Unsupported(f"applies {name} to an argument that differs from call to call")
         if name in ("clone", "_to_copy") and growing and role != "input":
@@ -242,15 +254,20 @@ class Past:
         is_last = is_along and type(other) is int and other in (-1, len(view.shape) - 1)
         second = self.growing.get(other.buffer) if isinstance(other, View) else None
         changes: dict[str, Any] | None = None
-        if name in ("mul", "mul_", "div", "div_") and is_bare and type(other) in (int, float):
+        is_linear = is_bare and scores.bias is None
+        if name in ("mul", "mul_", "div", "div_") and is_linear and type(other) in (int, float):
             factor = other if name.startswith("mul") else 1 / other
             if factor > 0 and not node.named:
                 changes = {"scale": scores.scale * factor, "softcap": scores.softcap * factor}
-        elif name == "tanh" and is_bare and not scores.softcap:
+        elif name == "tanh" and is_linear and not scores.softcap:
             changes = {"softcap": 1.0}
         elif name in ("add", "add_") and is_bare and second and second.role == "mask":
             if is_along and other.dtype in FLOATS and result.shape == view.shape:
-                changes = {"window": self._window(other, len(scores.q), view.shape)}
+                changes = {"window": self.window_of(other, len(scores.q), view.shape)}
+        elif name in ("add", "add_") and second and second.role == bias.BIAS and is_along:
+            is_usual = result.shape[:3] == view.shape[:3] == (*scores.q.shape[:2], 1)
+            if is_usual and scores.sinks is None and not node.named:
+                changes = bias.added(self, other, scores)
         elif name in ("_softmax", "_safe_softmax") and is_last:
             changes = {"role": "weights"}
         elif name in ("max", "amax") and (is_last or (is_along and other in ([-1], (-1,)))):
@@ -270,7 +287,7 @@ class Past:
             raise Unsupported(f"applies {name} to its attention's scores")
         self.derive(result, factors, scores, **changes)
 
-    def _window(self, mask: View, batch: int, shape: Sequence[int]) -> int:
+    def window_of(self, mask: View, batch: int, shape: Sequence[int]) -> int:
         """The mask's, once it is seen to give each sequence its own row."""
         labels = [[label for label, _ in own if label != "repeat"] for own in self.factors(mask)]
         is_own = len(shape) == 4 and shape[0] == batch and mask.shape[-1] == shape[-1]
@@ -338,7 +355,7 @@ class Past:
         elif (
             is_causal
             or query.ndim != 4
-            or (attn_mask is not None and not (mask and mask.role == "mask"))
+            or (attn_mask is not None and not (mask and mask.role in ("mask", bias.BIAS)))
         ):
             recorder.refuse("attends with a mask or a bias of its own")
         else:
@@ -352,15 +369,19 @@ class Past:
         recorder = self._recorder
         try:
             keys, values = (self._heads(recorder.view(x), ["position", "feature"]) for x in (k, v))
-            if mask is not None:
-                options["window"] = self._window(
-                    recorder.view(mask), len(q), recorder.view(k.mT).shape
-                )
-            q = q.reshape(len(q), -1, q.shape[-1])
+            is_one_query, q = q.shape[2] == 1, q.reshape(len(q), -1, q.shape[-1])
             options["scale"] = options.get("scale") or 1 / math.sqrt(q.shape[-1])
-            self._attend(
-                Growing("weights", keys.length, source=keys, q=q, **options), values, result
-            )
+            weights = Growing("weights", keys.length, source=keys, q=q, **options)
+            if mask is not None and (own := self.of(mask)):
+                view = recorder.view(mask)
+                if own.role == bias.BIAS and is_one_query:
+                    weights = dataclasses.replace(weights, **bias.added(self, view, weights))
+                elif own.role == "mask":
+                    window = self.window_of(view, len(q), recorder.view(k.mT).shape)
+                    weights = dataclasses.replace(weights, window=window)
+                else:
+                    raise Unsupported("attends with a mask or a bias of its own")
+            self._attend(weights, values, result)
         except Unsupported as reason:
             recorder.refuse(str(reason))
 
@@ -369,11 +390,14 @@ class Past:
         entry = latent.entry_of(keys)
         if entry is not latent.entry_of(values):
             raise Unsupported("attends to the keys of one layer and the values of another")
-        if weights.window is None and self.is_padded:
+        is_padded = self.is_encoder_padded if entry.is_cross else self.is_padded
+        if is_padded if weights.window is None else (weights.window == ENCODED) != entry.is_cross:
             raise Unsupported("attends without the mask")
-        windows = [window for window in (weights.window, entry.window) if window]
+        if weights.bias is not None and not attention_serves(recorder.device, bias=(1,)):
+            raise Unsupported("adds a bias to its attention, for which this device has no kernel")
+        windows = [window for window in (weights.window, entry.window) if window and window > 0]
         options = {"scale": weights.scale, "softcap": weights.softcap, "sinks": weights.sinks}
-        options |= {"window": min(windows, default=0), "cache": entry.name}
+        options |= {"window": min(windows, default=0), "cache": entry.name, "bias": weights.bias}
 
         def attend(q: Tensor, is_latent: bool = False) -> Tensor:
             size = (entry.keys if is_latent else entry.values).shape[-1]

@@ -15,6 +15,7 @@ from fewbits import _devices
 from fewbits._arrays.torch_adapter import ADAPTER, CODES
 from fewbits._calls import layers
 from fewbits._calls.products import Plan
+from fewbits._errors import BackendError
 from fewbits._loader import Backend, backend_for
 from fewbits._record.graph import Buffer, Check, Ints, Kind, Unsupported, View
 from fewbits._record.launches import Call
@@ -38,6 +39,16 @@ def backend_of(device: torch.device) -> Backend:
     if backend.device != place:
         raise Unsupported(f"FEWBITS_BACKEND sends the model's work to {backend.name}")
     return backend
+
+
+def attention_serves(device: torch.device, **fields: Any) -> bool:
+    """Whether the device has a kernel for these fields of fb_attention."""
+    sizes = {"batch": 1, "heads": 1, "kv_heads": 1, "head_size": 64, "value_size": 64}
+    try:
+        layers.workspace_bytes(backend_of(device), "attend", sizes | fields)
+    except BackendError:
+        return False
+    return True
 
 
 def stream_of(backend: Backend) -> int:

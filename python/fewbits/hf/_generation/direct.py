@@ -18,7 +18,7 @@ from fewbits._arrays.torch_runner import is_observed
 from fewbits._errors import BackendError
 from fewbits._record.graph import Unsupported, leaves
 from fewbits._record.replay import backend_of
-from fewbits.hf._generation import kv_cache, records, step
+from fewbits.hf._generation import cross, kv_cache, records, step
 from fewbits.hf._generation.records import LOCK, Record, Records
 from fewbits.hf._generation.run import NO_MEMORY, OUT_OF_MEMORY, Run, note_loop, record_for
 from fewbits.hf._generation.step import Situation
@@ -51,7 +51,8 @@ def decode_step_of(arguments: tuple[Any, ...], named: dict[str, Any]) -> dict[st
     if torch.is_grad_enabled() or is_observed() or _thread.is_busy or len(arguments) > 1:
         return None
     given = dict(zip(["input_ids"], arguments, strict=False), **named)
-    ids, cache = given.get("input_ids"), given.get(_cache_name(given))
+    ids = given.get("decoder_input_ids", given.get("input_ids"))
+    cache = cross.decoder_cache(given.get(_cache_name(given)))
     if type(ids) is not Tensor or ids.shape[1:] != (1,) or not hasattr(cache, "layers"):
         return None
     is_captured = ids.is_cuda and torch.cuda.is_current_stream_capturing()
@@ -84,9 +85,10 @@ def forward(
 
 def _situation(model: Any, given: dict[str, Any]) -> Situation:
     backend_of(device := model.device)
-    if [*leaves(Tensor, [given[name] for name in given if name not in step.GROWING])]:
+    now = Situation(model, given, _cache_name(given), device)
+    others = (x for name, x in now.given.items() if not name.startswith((*step.GROWING, "encoder")))
+    if [*leaves(Tensor, [*others])]:
         raise Unsupported("it is given more than tokens, their positions and a mask")
-    now = Situation(given, _cache_name(given), device)
     for name, tensor in now.growing.items():
         if tensor.device != device or (name != "attention_mask" and tensor.shape[-1] != 1):
             raise Unsupported(f"its {name} are on another device, or not of one token")
@@ -118,10 +120,9 @@ def _replay(record: Record, now: Situation) -> Any:
     assert logits is not None
     run.confirm()
     run.loan.leave()
-    kind, field = record.returns
-    outputs = kind(
-        logits=logits[:, None].clone(), hidden_states=run.step.hidden_states(), **{field: now.cache}
-    )
+    kind, field, passed_on = record.returns
+    fields = {now.renaming.hidden: run.step.hidden_states(), field: now.whole_cache}
+    outputs = kind(logits=logits[:, None].clone(), **fields, **now.cross.fields(passed_on))
     run.step.stream = torch.cuda.current_stream(now.device) if logits.is_cuda else None
     record.idle.append(run.step)
     return outputs

@@ -23,7 +23,7 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from fewbits._record import operations
 from fewbits._record.graph import Unsupported, leaves, mapped
 from fewbits._record.lengths import Length
-from fewbits._record.past import MASK
+from fewbits._record.past import ENCODED, ENCODER_MASK, MASK
 from fewbits._record.recorder import Recorder
 from fewbits.torch import _mixing
 
@@ -174,8 +174,13 @@ def _mask(recorder: Recorder, plain: Any, **named: Any) -> Any:
         mask = plain(**plain_sizes(named) | {"allow_is_causal_skip": False})
     padding, past = named.get("attention_mask"), recorder.past
     function = named.get("mask_function", masking_utils.causal_mask_function)
-    if mask is None and padding is None and _stock_name(function) == "bidirectional_mask_function":
-        return None  # it hides nothing, at any length
+    is_encoders = getattr(past.of(padding), "name", None) == ENCODER_MASK
+    if _stock_name(function) == "bidirectional_mask_function":
+        if mask is None and (padding is None or is_encoders):
+            return None  # it hides nothing, at any length
+        if is_encoders and isinstance(mask, Tensor) and mask.shape[1:-1] == (1, 1):
+            past.label(mask, "mask", _MASK_AXES, None, ENCODED)
+            return mask
     try:
         window = _window_of(function)
         if padding is None and past.is_padded:
@@ -247,6 +252,8 @@ def _attend_by_flash(
         recorder.refuse("attends with dropout, a mask or a bias of its own")
     options = {"scale": named.get("scaling"), "sinks": named.get("s_aux")}
     options |= {"softcap": named.get("softcap") or 0.0, "window": named.get("sliding_window") or 0}
+    if getattr(getattr(recorder.past.of(k), "source", None), "is_cross", False):
+        options["window"] = options["window"] or None  # as it has no mask
     recorder.past.attend(q, k, v, None, out, **options)
     return out, None
 

@@ -17,7 +17,7 @@ from transformers.generation import utils
 from fewbits._arrays.torch_runner import is_observed
 from fewbits._record.graph import Unsupported
 from fewbits._record.replay import backend_of
-from fewbits.hf._generation import kv_cache
+from fewbits.hf._generation import cross, kv_cache
 from fewbits.hf._generation.chooser import Call, Chooser
 from fewbits.hf._generation.records import LOCK, Records
 from fewbits.hf._generation.run import drawing_freely
@@ -31,8 +31,6 @@ _CALL_OUT = (
 
 
 def check_model(model: Any) -> None:
-    if model.config.is_encoder_decoder:
-        raise Unsupported("it is an encoder and a decoder")
     if not is_stock(model, "_update_model_kwargs_for_generation"):
         raise Unsupported("it changes its arguments between steps in its own way")
     backend_of(model.device)
@@ -51,7 +49,14 @@ def prepare(model: Any, kept: Records, call: Call) -> Session:
         raise Unsupported("it uses no cache, or one of the model's own")
     if is_observed() or (model.device.type == "cuda" and torch.cuda.is_current_stream_capturing()):
         raise Unsupported("it is being compiled, traced or captured")
-    kv_cache.check(given[cache_name(model)])
+    kv_cache.check(own := cross.decoder_cache(cache := given[cache_name(model)]))
+    callbacks = *call.logits_processor, *call.stopping_criteria, call.streamer
+    if (
+        own is not cache
+        and getattr(cache, "_is_user_defined", False)
+        and any(map(_is_users, callbacks))
+    ):
+        raise Unsupported("a callback could change the cache of an encoder's positions")
     return Session(model, kept, given, _limit(call) - call.input_ids.shape[1] - 1)
 
 
@@ -105,10 +110,15 @@ def generate(model: Any, session: Session, call: Call) -> Any:
     if not config.return_dict_in_generate:
         return chooser.ids
     name = "cache" if cache_name(model) == "cache" else "past_key_values"
+    hidden = tuple(session.hidden_states) if config.output_hidden_states else None
     fields: dict[str, Any] = {
+        "sequences": chooser.ids,
         "scores": chooser.scores,
         "logits": chooser.logits,
-        "hidden_states": tuple(session.hidden_states) if config.output_hidden_states else None,
+        cross.hidden_states_name(model): hidden,
         name: session.cache,
     }
-    return utils.GenerateDecoderOnlyOutput(sequences=chooser.ids, **fields)  # type: ignore[arg-type]
+    if not model.config.is_encoder_decoder:
+        return utils.GenerateDecoderOnlyOutput(**fields)
+    encoded = hidden and session.given["encoder_outputs"].get("hidden_states")
+    return utils.GenerateEncoderDecoderOutput(encoder_hidden_states=encoded, **fields)

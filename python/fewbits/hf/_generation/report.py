@@ -55,7 +55,10 @@ def predict(model: Any, kept: Records) -> tuple[bool, list[str]]:
     except Unsupported as reason:
         return False, [f"Decoding takes {_OWN}: {reason}."]
     if record is None:
-        return True, [f"Decoding will run {_RECORD}, if its hooks and patches only compute."]
+        doubt = "its hooks and patches only compute"
+        if model.config.is_encoder_decoder:
+            doubt = "its decoder allows one, as the first call will show"
+        return True, [f"Decoding will run {_RECORD}, if {doubt}."]
     launches = record.schedule.launches
     lines = [f"Decoding runs {_RECORD}, in {len(launches)} launches."]
     if left := collections.Counter(each.name for each in launches if type(each) is Torch):
@@ -64,11 +67,11 @@ def predict(model: Any, kept: Records) -> tuple[bool, list[str]]:
 
 
 def _record_of(model: Any, kept: Records) -> Record | None:
-    """The latest that holds, or one of a few tokens. None if that would run the user's code."""
+    """The latest that holds, or one of a few tokens. None if those take more than tokens to run."""
     for record in kept.steps.records[::-1]:
         if record.snapshot.holds():
             return record
-    if Snapshot(model, records.new_tracer()).is_foreign:
+    if model.config.is_encoder_decoder or Snapshot(model, records.new_tracer()).is_foreign:
         return None
     if not model._supports_default_dynamic_cache():
         raise Unsupported("it has a cache of its own")
@@ -84,6 +87,7 @@ def _record_of(model: Any, kept: Records) -> Record | None:
         for length in (3, 4):
             if found is None:
                 given = model._update_model_kwargs_for_generation(outputs, given)
-                now = step.Situation(given | {"input_ids": ids[:, :length]}, name, model.device)
+                given["input_ids"] = ids[:, :length]
+                now = step.Situation(model, given, name, model.device)
                 outputs, found = step.observe(model, shelf, now)
     return found

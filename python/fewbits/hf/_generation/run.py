@@ -68,6 +68,7 @@ class Run:
         if self.step.stream:
             torch.cuda.current_stream(now.device).wait_stream(self.step.stream)
         self.step.start(now)
+        self._held += now.cross.lend(self.step.cross)
         self.loan = kv_cache.Loan(now.cache, now.size - 1, self.step.states, now.mask, expected)
         self.passes, self.positions = step.position_checks(record, now)
         self.shown: list[Any] = []

@@ -15,7 +15,7 @@ from transformers.generation.utils import GenerationMixin
 
 from fewbits._errors import BackendError
 from fewbits._record.graph import Unsupported
-from fewbits.hf._generation import kv_cache, records, step
+from fewbits.hf._generation import cross, kv_cache, records, step
 from fewbits.hf._generation.prompt import Prompt
 from fewbits.hf._generation.records import LOCK, Record, Records
 from fewbits.hf._generation.run import NO_MEMORY, OUT_OF_MEMORY, Run, record_for
@@ -59,6 +59,8 @@ class Session:
     def read_prompt(self, ids: Tensor, config: Any) -> Tensor:
         model, shelf, fewest = self._model, self._kept.prompts, 0
         try:
+            if model.config.is_encoder_decoder:
+                raise Unsupported("it fills the cache of an encoder's positions")
             if config.output_hidden_states:
                 raise Unsupported("its hidden states are asked for")
             if getattr(config, "prefill_chunk_size", None) or not is_stock(model, "_prefill"):
@@ -101,9 +103,11 @@ class Session:
         return outputs
 
     def _update(self, outputs: Any) -> None:
-        if hidden := outputs.get("hidden_states"):
+        if hidden := outputs.get(cross.hidden_states_name(self._model)):
             self.hidden_states.append(hidden)
-        self.given = self._model._update_model_kwargs_for_generation(outputs, self.given)
+        self.given = self._model._update_model_kwargs_for_generation(
+            outputs, self.given, is_encoder_decoder=self._model.config.is_encoder_decoder
+        )
 
     def may_discard(self, needs_states: bool) -> bool:
         """Whether a step that was run too early could be dropped."""
@@ -160,7 +164,7 @@ class Session:
             return None
         shelf, now = (
             self._kept.steps,
-            Situation(self.given | {"input_ids": ids}, self._name, self._device),
+            Situation(self._model, self.given | {"input_ids": ids}, self._name, self._device),
         )
         outputs = None
         if (record := record_for(shelf, now)) is None:

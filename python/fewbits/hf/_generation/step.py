@@ -21,7 +21,7 @@ from fewbits._record.lengths import Affine, FreeSize
 from fewbits._record.past import SIZE, Entry
 from fewbits._record.recorder import Recorder
 from fewbits._record.replay import Replay
-from fewbits.hf._generation import kv_cache, records
+from fewbits.hf._generation import cross, kv_cache, records
 from fewbits.hf._generation.doors import Doors, plain_sizes
 from fewbits.hf._generation.records import Observation, Record, Shelf
 
@@ -42,10 +42,16 @@ def forward(model: Any, given: dict[str, Any]) -> Any:
 class Situation:
     """All that decides which record serves a step, other than the model."""
 
-    def __init__(self, given: dict[str, Any], cache_name: str, device: torch.device) -> None:
+    def __init__(
+        self, model: Any, given: dict[str, Any], cache_name: str, device: torch.device
+    ) -> None:
         """`given` has the tokens so far, and the model's other arguments."""
-        self.given, self.cache, self.device = given, given[cache_name], device
+        self.renaming = cross.Renaming(model, given)
+        self.given = given = self.renaming.for_decoder(given)
+        self.whole_cache, self.device = given[cache_name], device
+        self.cache = cross.decoder_cache(self.whole_cache)
         kv_cache.check(self.cache)
+        self.cross = cross.Cross(given, self.whole_cache, device)
         self.growing = {name: given[name] for name in GROWING if given.get(name) is not None}
         length = kv_cache.length_of(self.cache)
         self.size = given["input_ids"].shape[1] if length is None else length + 1
@@ -67,6 +73,7 @@ class Situation:
             others,
             self.mask is None,
             kv_cache.signature(self.cache),
+            self.cross.key,
             records.modes_of(device),
         )
 
@@ -91,6 +98,7 @@ def observe(
     for tensor in leaves(Tensor, [kept, [v for k, v in given.items() if k not in now.growing]]):
         past.hide(tensor)
     del kept
+    now.cross.label(recorder, given)
     for name, tensor in now.growing.items():
         given[name] = tensor.to(now.device, copy=True, memory_format=torch.contiguous_format)
         form = Affine(1, 0) if tensor.shape[-1] == now.size else None
@@ -104,11 +112,12 @@ def observe(
     attributes = set(vars(now.cache))
 
     def call() -> list[Tensor]:
-        outputs.append(result := direct(**given) if direct else forward(model, given))
-        if direct and not _is_usual(result, now.cache):
+        named = now.renaming.for_model(given)
+        outputs.append(result := direct(**named) if direct else forward(model, named))
+        if direct and not _is_usual(result, now):
             recorder.refuse("returns more than its logits, hidden states and cache")
             return []
-        return [result.logits[:, -1], *leaves(Tensor, getattr(result, "hidden_states", None))]
+        return [result.logits[:, -1], *leaves(Tensor, getattr(result, now.renaming.hidden, None))]
 
     observation.run(call)
     after = kv_cache.states_of(now.cache)
@@ -118,14 +127,15 @@ def observe(
     is_whole = sorted(updated) == list(kv_cache.kv_layers(now.cache))
     if not (is_kept and is_whole and attributes == set(vars(now.cache))):
         recorder.refuse(_TAKES_TOKENS)
-    if past.attended != {("cache", index) for index in updated}:
+    if {name for name in past.attended if name[0] == "cache"} != {("cache", i) for i in updated}:
         recorder.refuse("keeps keys and values that its attention does not use")
     if any(_reads_tokens(check) for check in recorder.checks):
         recorder.checks.clear()
         recorder.refuse("reads a tensor's value in Python")
     record = observation.conclude(now.key)
     if direct and record and not record.refusal:
-        record.returns = type(outputs[0]), _field_of(outputs[0], now.cache)
+        field = _field_of(outputs[0], now.whole_cache)
+        record.returns = type(outputs[0]), field, now.cross.passed_on(outputs[0])
     return outputs[0], record
 
 
@@ -133,13 +143,14 @@ def _field_of(result: Any, cache: Any) -> str | None:
     return next((name for name, value in result.items() if value is cache), None)
 
 
-def _is_usual(result: Any, cache: Any) -> bool:
+def _is_usual(result: Any, now: Situation) -> bool:
     fields = dict(result) if isinstance(result, ModelOutput) else {}
     if "logits" not in fields or fields["logits"].shape[1] != 1:
         return False
-    field, hidden = _field_of(result, cache), fields.get("hidden_states", ())
+    field, hidden = _field_of(result, now.whole_cache), fields.get(now.renaming.hidden, ())
     is_flat = type(hidden) is tuple and all(isinstance(each, Tensor) for each in hidden)
-    return bool(field) and is_flat and set(result) <= {"logits", "hidden_states", field}
+    known = {"logits", now.renaming.hidden, field, *now.cross.passed_on(result)}
+    return bool(field) and is_flat and set(result) <= known
 
 
 def _reads_tokens(check: Any) -> bool:
@@ -211,7 +222,10 @@ class Step:
         if positions is not None:
             self.inputs[POSITIONS] = counters[table + 1 :].view(positions.shape)
         caches = {("cache", index): row for index, row in zip(layers, self._table, strict=True)}
-        self.replay = Replay(record.schedule, device, self.inputs | self.states | caches)
+        self.cross = now.cross.buffers()
+        self.replay = Replay(
+            record.schedule, device, self.inputs | self.states | caches | self.cross
+        )
         self.replay.last = functools.partial(counters.add_, counters.new_tensor(increments))
         written = (view.buffer for launch in record.schedule.launches for view in launch.writes)
         self.changes_model = any(buffer.kind is Kind.WEIGHT for buffer in written)
