@@ -19,14 +19,14 @@ _FUNCTIONS = {None: "identity", "silu": "silu", "swish": "silu"}
 
 
 def convolve(
+    starts: Tensor | None,
     x: Tensor,
     weight: Tensor,
     bias: Tensor | None = None,
     activation: str | None = None,
     dilation: int = 1,
-    starts: Tensor | None = None,
 ) -> Tensor | None:
-    """It takes transformers' arguments. None if that one's own convolution serves as well."""
+    """After `starts` come transformers' arguments. None if its own convolution serves as well."""
     dtype = autocast_dtype(x) or weight.dtype
     is_usual = activation in _FUNCTIONS and dilation == 1 and x.ndim == 3 and weight.ndim == 2
     fits = is_usual and len(weight) == x.shape[1] and weight.shape[1] <= layers.MOST_TAPS

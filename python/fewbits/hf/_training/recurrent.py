@@ -137,8 +137,8 @@ def _convolve(
     reference: Any, packing: Packing, hidden_states: Tensor, *arguments: Any, **named: Any
 ) -> Any:
     x = hidden_states
-    starts: dict[str, Any] = {"starts": packing.starts(x.shape[0], x.shape[2], x.device)}
-    out = convolution.convolve(x, *arguments, **named, **starts)
+    starts = packing.starts(x.shape[0], x.shape[2], x.device)
+    out = convolution.convolve(starts, x, *arguments, **named)
     return reference(x, *arguments, **named) if out is None else out
 
 
