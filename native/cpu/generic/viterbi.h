@@ -1,40 +1,53 @@
-/* The kernel of viterbi.h. The including file supplies its words.h. */
-#include "cpu/viterbi.h"
+/* The kernel of viterbi.h. The including file supplies KERNEL, and LANES of 16 bits as `shorts`,
+ * with the operations that scalar/viterbi.c describes. */
 
-enum { REGISTERS = FB_SURVIVOR_RUN / FB_LANES };
+enum { REGISTERS = FB_SURVIVOR_RUN / LANES };
 
-/* If `are_alike`, the states of a register all follow one survivor. */
-FB_SPECIALISED void advance(const fb_viterbi_step step, float value, const float* before,
-                            float* after, bool are_alike) {
+FB_SPECIALISED uint16_t advance(const fb_viterbi_step step, int16_t value, uint16_t least,
+                                const uint16_t* before, uint16_t* after, int doublings) {
   const int survivors = FB_STATES >> step.lost;
-  const fb_words parents = fb_vcount_from(0) >> step.bits;
-  const float* levels = step.levels;
+  uint16_t lanes[LANES];
+  for (int i = 0; i < LANES; i++) lanes[i] = PICK_INDEX(i >> step.bits);
+  const shorts parents = load(lanes), values = splat((uint16_t)value);
+  const int16_t* levels = step.levels;
   int offsets[REGISTERS];
-  for (int i = 0; i < REGISTERS; i++) offsets[i] = i * FB_LANES >> step.bits;
+  for (int i = 0; i < REGISTERS; i++) offsets[i] = i * LANES >> step.bits;
+  shorts lowest = splat(UINT16_MAX);
   for (int first = 0; first < survivors; first += FB_SURVIVOR_RUN) {
-    fb_vector least[REGISTERS];
+    shorts best[REGISTERS];
     FB_UNROLL
-    for (int i = 0; i < REGISTERS; i++) least[i] = fb_vset(INFINITY);
-    for (int state = first; state < FB_STATES; state += survivors, levels += FB_SURVIVOR_RUN) {
-      const float* costs = before + (state >> step.bits);
+    for (int i = 0; i < REGISTERS; i++) best[i] = splat(UINT16_MAX);
+    const uint16_t* costs = before + (first >> step.bits);
+    for (int lost = 0; lost < 1 << step.lost; lost++) {
       FB_UNROLL
       for (int i = 0; i < REGISTERS; i++) {
-        const fb_vector cost = are_alike ? fb_vset(costs[offsets[i]])
-                                         : fb_vpick(fb_voctet(costs + offsets[i]), parents);
-        const fb_vector error = fb_vload(levels, i * FB_LANES, FB_FLOAT32) - value;
-        least[i] = fb_vmin(least[i], fb_vfma(error, error, cost));
+        const shorts cost = branch_costs(load(levels + i * LANES), values, doublings);
+        best[i] = lesser(best[i], add(cost, pick(costs + offsets[i], parents)));
       }
+      costs += survivors >> step.bits, levels += FB_SURVIVOR_RUN;
     }
     FB_UNROLL
-    for (int i = 0; i < REGISTERS; i++)
-      fb_vstore(after, first + i * FB_LANES, least[i], FB_FLOAT32);
+    for (int i = 0; i < REGISTERS; i++) {
+      best[i] -= splat(least);
+      lowest = lesser(lowest, best[i]);
+      memcpy(after + first + i * LANES, &best[i], sizeof(shorts));
+    }
   }
+  memcpy(lanes, &lowest, sizeof lanes);
+  for (int i = 1; i < LANES; i++) lanes[0] = (uint16_t)fb_min(lanes[0], lanes[i]);
+  return lanes[0];
 }
 
-void FB_NAMED(fb_viterbi)(const fb_viterbi_step* step, float value, const float* before,
-                          float* after) {
-  if (1 << step->bits >= FB_LANES)
-    advance(*step, value, before, after, true);
-  else
-    advance(*step, value, before, after, false);
+uint16_t KERNEL(const fb_viterbi_step* step, int16_t value, uint16_t least, const uint16_t* before,
+                uint16_t* after) {
+  switch (step->doublings) {
+    case 0:
+      return advance(*step, value, least, before, after, 0);
+    case 1:
+      return advance(*step, value, least, before, after, 1);
+    case 2:
+      return advance(*step, value, least, before, after, 2);
+    default:
+      return advance(*step, value, least, before, after, FB_MOST_DOUBLINGS);
+  }
 }

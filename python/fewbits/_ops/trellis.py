@@ -27,14 +27,14 @@ _PANEL = 128  # columns that get the errors of all before them in one matrix pro
 
 def _spread(rate: float) -> float:
     """The deviation of the values that the codebook serves best. Fine codes must not clip."""
-    return float(np.interp(rate, (1, 2, 3, 4, 6, 8), (1.1, 0.99, 0.94, 0.92, 0.88, 0.83)))
+    return float(np.interp(rate, (1, 2, 3, 4, 6, 8), (1.1, 0.99, 0.94, 0.91, 0.85, 0.79)))
 
 
 def expected_squares(w: HostArray, rate: float) -> HostArray:
     """Of each element's error, without a search. No code of that rate does better than 4**-rate."""
     rows = np.square(w).mean(1, keepdims=True)
     cols = (np.square(w) / np.where(rows, rows, 1)).mean(0)
-    return np.asarray((1.03 + 0.033 * rate) * 4.0**-rate * rows * cols)
+    return np.asarray((1.02 + 0.038 * rate) * 4.0**-rate * rows * cols)
 
 
 def seconds_per_element(rate: float) -> float:
