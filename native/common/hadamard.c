@@ -18,6 +18,10 @@ fb_plan fb_plan_of_levels(const fb_plan* plan, int64_t section, fb_weight* level
   inner.weight = levels;
   inner.dtype = inner.bias_dtype = FB_FLOAT32;
   inner.has_dense = 0;
+#ifdef FB_CPU_LIBRARY
+  /* Otherwise its kernel may leave the levels unrounded, which is too much error for float32. */
+  inner.exact = plan->exact || plan->dtype == FB_FLOAT32;
+#endif
   return inner;
 }
 

@@ -61,12 +61,26 @@ FB_INLINE int fb_strip_height(const fb_rotated_rows* job, int room) {
   return job->indices ? 1 : (int)fb_min(w->format.block_rows, room / w->blocksize);
 }
 
+/* And so many columns. A CPU gathers a lone row from longer runs. */
+FB_INLINE int fb_strip_width(const fb_rotated_rows* job) {
+#ifdef FB_CPU_LIBRARY
+  if (job->indices) return 16 * FB_LARGEST_ROTATION;
+#endif
+  return (int)job->weight.blocksize;
+}
+
 FB_INLINE int64_t fb_strip_tasks(const fb_rotated_rows* job, int room) {
   const fb_weight* w = &job->weight;
-  if (job->indices) return job->count * fb_row_blocks(w);
+  const int64_t across = fb_ceil_div(w->cols, fb_strip_width(job));
+  if (job->indices) return job->count * across;
   const int64_t rows = fb_section_rows(w);
-  return w->rows / rows * fb_ceil_div(rows, fb_strip_height(job, room)) * fb_row_blocks(w);
+  return w->rows / rows * fb_ceil_div(rows, fb_strip_height(job, room)) * across;
 }
+
+/* Every level is a multiple of the inverse of this, so 128 of them add up exactly in 32 bits. */
+#define FB_LEVEL_UNITS 0x1p17f
+
+FB_INLINE bool fb_has_odd_bits(int byte) { return 0x6996 >> ((byte ^ byte >> 4) & 15) & 1; }
 
 /* Makes both transforms orthonormal. */
 FB_INLINE float fb_rotation_gain(const fb_weight* w) {

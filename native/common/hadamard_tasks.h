@@ -1,26 +1,31 @@
 /* The tasks of hadamard.h, for every backend. A team of threads does one together, in two buffers
- * that they share. On the CPU a team is one thread, and the compiler vectorizes its loops.
+ * that they share. On the CPU a team is one thread.
  *
  * The including file supplies FB_TEAM, which declares a function, and
  *   fb_team           a thread's place: `x` of `width` along a row, and `y` of `height` across
  *   fb_team_sync      a barrier
  *   fb_team_load      an element of any dtype, and fb_team_store
- * and perhaps a faster FB_TEAM_LEVELS. It has included hadamard.h.
+ * and perhaps a faster FB_TEAM_DOWN, FB_TEAM_HADAMARD and FB_TEAM_SCALED. It has included
+ * hadamard.h.
  */
 
 #define FB_ALONG(i, count) for (int i = team->x; i < (count); i += team->width)
 #define FB_ACROSS(i, count) for (int i = team->y; i < (count); i += team->height)
 
-/* Decodes the thread's own columns of a run of levels. */
-#ifndef FB_TEAM_LEVELS
-#define FB_TEAM_LEVELS(levels, row, col, count, out) \
-  FB_ALONG(k, count)                                 \
-  (out)[k].value =                                   \
-      fb_trellis_level_at(&(levels)->format, fb_tiles_of_row(levels, row), row, (col) + k)
+#ifndef FB_TEAM_DOWN
+#define FB_TEAM_DOWN fb_rotate_down
+#endif
+#ifndef FB_TEAM_HADAMARD
+#define FB_TEAM_HADAMARD fb_hadamard
 #endif
 
-/* Every level is a multiple of the inverse of this, so 128 of them add up exactly in 32 bits. */
-#define FB_LEVEL_UNITS 0x1p17f
+/* Stores the thread's own columns of a run, times their scales and then the run's. */
+#ifndef FB_TEAM_SCALED
+#define FB_TEAM_SCALED(out, dtype, first, values, scales, scale, count) \
+  FB_ALONG(k, count)                                                    \
+  fb_team_store(out, dtype, (first) + k,                                \
+                FB_MUL(FB_MUL((values)[k].value, (scales)[k].value), scale))
+#endif
 
 FB_TEAM void fb_butterflies(const fb_team* team, const fb_float_word* __restrict from,
                             fb_float_word* __restrict to, int half) {
@@ -78,8 +83,6 @@ FB_TEAM void fb_rotate_stretch(const fb_team* team, const fb_hadamard_job* job, 
   fb_team_sync(team);
 }
 
-FB_TEAM bool fb_has_odd_bits(int byte) { return 0x6996 >> ((byte ^ byte >> 4) & 15) & 1; }
-
 /* Rows `first` to `first + height` of the transform down one block of levels, as floats. Integers
  * make it exact, so it does not depend on the height. */
 FB_TEAM void fb_rotate_down(const fb_team* team, const fb_weight* levels, int block_rows,
@@ -91,7 +94,11 @@ FB_TEAM void fb_rotate_down(const fb_team* team, const fb_weight* levels, int bl
     FB_ALONG(k, size) sum[k].bits = 0;
     for (int j = i; j < block_rows; j += height) {
       const float units = fb_has_odd_bits(j & within) ? -FB_LEVEL_UNITS : FB_LEVEL_UNITS;
-      FB_TEAM_LEVELS(levels, first - within + j, col, size, level);
+      const int64_t row = first - within + j;
+      FB_ALONG(k, size) {
+        level[k].value =
+            fb_trellis_level_at(&levels->format, fb_tiles_of_row(levels, row), row, col + k);
+      }
       FB_ALONG(k, size) sum[k].bits += (uint32_t)(int32_t)(level[k].value * units);
     }
   }
@@ -116,8 +123,10 @@ FB_TEAM void fb_decode_strip(const fb_team* team, const fb_rotated_rows* job, in
                              int room, fb_float_word* values, fb_float_word* spare) {
   const fb_weight* w = &job->weight;
   const int size = (int)w->blocksize, height = fb_strip_height(job, room);
-  const int64_t strip = task / fb_row_blocks(w), col = task % fb_row_blocks(w) * size;
-  const int count = (int)fb_min(size, w->cols - col);
+  const int64_t across = fb_ceil_div(w->cols, fb_strip_width(job));
+  const int64_t strip = task / across, col = task % across * fb_strip_width(job);
+  const int count = (int)fb_min(fb_strip_width(job), w->cols - col);
+  const int blocks = (count + size - 1) / size, width = blocks * size;
   int64_t row, out_row = strip;
   if (job->indices) {
     row = job->index_bytes == 4 ? ((const int32_t*)job->indices)[strip]
@@ -136,8 +145,8 @@ FB_TEAM void fb_decode_strip(const fb_team* team, const fb_rotated_rows* job, in
   const int64_t section = row / fb_section_rows(w), within = row % fb_section_rows(w);
   fb_weight levels = fb_levels_of(w, section); /* counted over all matrices */
   levels.format.sections = 1;
-  fb_rotate_down(team, &levels, w->format.block_rows, within, col, height, size, values, spare);
-  const fb_float_word* rotated = fb_hadamard(team, values, spare, height, size);
+  FB_TEAM_DOWN(team, &levels, w->format.block_rows, within, col, height, width, values, spare);
+  const fb_float_word* rotated = FB_TEAM_HADAMARD(team, values, spare, height * blocks, size);
   fb_float_word* scales = rotated == values ? spare : values;
   FB_ACROSS(i, 1) FB_ALONG(k, count) {
     scales[k].value =
@@ -149,10 +158,8 @@ FB_TEAM void fb_decode_strip(const fb_team* team, const fb_rotated_rows* job, in
   FB_ACROSS(i, rows) {
     const float scale = FB_MUL(fb_number_at(w->parts[FB_SCALES], w->format.scales, row + i, 0),
                                fb_rotation_gain(w));
-    FB_ALONG(k, count) {
-      fb_team_store((void*)out.address, out.dtype, (out_row + i) * out.stride + col + k,
-                    FB_MUL(FB_MUL(rotated[i * size + k].value, scales[k].value), scale));
-    }
+    FB_TEAM_SCALED((void*)out.address, out.dtype, (out_row + i) * out.stride + col,
+                   rotated + i * width, scales, scale, count);
   }
   fb_team_sync(team);
 }

@@ -153,7 +153,7 @@ static fb_status choose_rotated(const fb_context* context, fb_plan* plan) {
     if (status != FB_OK || dense.microseconds < best.microseconds) best = dense, status = FB_OK;
   }
   FB_TRY(status);
-  best.weight = plan->weight, best.has_dense = plan->has_dense;
+  best.weight = plan->weight, best.has_dense = plan->has_dense, best.exact = plan->exact;
   best.dtype = plan->dtype, best.bias_dtype = plan->bias_dtype;
   *plan = best;
   return FB_OK;

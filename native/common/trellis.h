@@ -26,9 +26,11 @@ enum {
 #define FB_UPPER_HALF(x) (((x) & 0x80000000u) | (((x) >> 3 & 0x0fffe000u) + ((127u - 15) << 23)))
 /* The sums of bytes 0 and 1, and of 2 and 3, in its halves. */
 #define FB_BYTE_PAIRS(x) (((x) & 0x00ff00ffu) + ((x) >> 8 & 0x00ff00ffu))
-/* Where in the ring a tile's element is, and the last bit of that position's state. */
+/* Where in the ring a tile's element is, the reverse, and the last bit of that position's state. */
 #define FB_RING_POSITION(row, col) \
   (((row) & 7) << 5 | ((col) & 6) << 2 | ((row) & 8) >> 1 | ((col) & 8) >> 2 | ((col) & 1))
+#define FB_RING_ROW(position) ((position) >> 5 | ((position) & 4) << 1)
+#define FB_RING_COLUMN(position) (((position) >> 2 & 6) | ((position) & 2) << 2 | ((position) & 1))
 #define FB_LAST_BIT(position, tile_words) ((((position) + 1) * (tile_words) >> 3) - 1)
 /* From the word that holds that bit, and the word before it. */
 #define FB_STATE(before, word, last_bit) \

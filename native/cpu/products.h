@@ -36,7 +36,7 @@ typedef struct fb_multiplier {
 #define FB_MULTIPLIERS(ROW) \
   ROW(fixed, "")            \
   ROW(fixed_panel, "_avx2") \
-  ROW(slabs, "") ROW(stream, "") ROW(panel, "") ROW(pairs, "_bf16") ROW(amx, "")
+  ROW(slabs, "") ROW(trellis, "") ROW(stream, "") ROW(panel, "") ROW(pairs, "_bf16") ROW(amx, "")
 
 #define FB_DECLARE_MULTIPLIER(name, set) extern const fb_multiplier fb_##name;
 FB_MULTIPLIERS(FB_DECLARE_MULTIPLIER)

@@ -1,5 +1,7 @@
 """Trellis codes on every backend. test_kernels.py forces each kernel on them too."""
 
+import itertools
+
 import fewbits as fb
 import numpy as np
 import pytest
@@ -51,6 +53,22 @@ def test_every_rate_at_its_true_size(backend, rate):
     assert_same_bits(backend.get(fb.dequantize(q)), w)
     y = backend.get(fb.linear(backend.put(x), q, exact=True))
     assert reference.relative_error(y, reference.product(x, w)) < reference.EXACT_TOLERANCE
+
+
+@pytest.mark.parametrize("rate", RATES)
+def test_the_cpus_few_rows_at_every_rate(backend, rate):
+    """Wide enough for several cuts of x, and high enough for more than a band."""
+    if backend.on_gpu:
+        pytest.skip("only the CPU has this kernel")
+    spec = TRELLIS.variant(rate=rate, block_rows=16, blocksize=16)
+    stored = random_weight(spec, (144, 1072) if rate in (4, 5) else (32, 48)).to_dict("w")
+    q, w = backend.hold(stored), reference.decode(stored)
+    for rows, dtype, backward in itertools.product((1, 2, 7), ("float32", "float16"), (0, 1)):
+        x = reference.gaussian((rows, w.shape[1 - backward]), dtype)
+        with force_kernel("trellis"):
+            y = backend.get((fb.matmul if backward else fb.linear)(backend.put(x), q))
+        error = reference.relative_error(y, reference.product(x, w.T if backward else w))
+        assert error < (1e-5 if dtype == "float32" else reference.TOLERANCE[dtype])
 
 
 @pytest.mark.parametrize("word", [0, -1])

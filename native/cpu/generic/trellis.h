@@ -1,55 +1,5 @@
-/* The kernels of trellis.h. The including file supplies its words.h.
- *
- * The states of a tile's row end within eight adjacent words. So a register of them is two
- * look-ups, whose indices and shifts are the same in every tile. */
-#include "cpu/trellis.h"
-
-enum { OCTET = 8 };
-
-FB_SPECIALISED fb_vector levels_of_states(fb_number codebook, fb_words states) {
-  fb_vector sum;
-  if (codebook == FB_TRELLIS_MUL1) {
-    const fb_words x = states * FB_MUL1_FACTOR;
-    sum = fb_vfma(fb_vfrom_integers(fb_vsum_bytes(x)), fb_vset(FB_MUL1_STEP),
-                  fb_vset(FB_MUL1_LOWEST));
-  } else {
-    const fb_words x =
-        FB_TWO_HALVES(codebook == FB_TRELLIS_MCG ? states * FB_MCG_FACTOR
-                                                 : states * FB_3INST_FACTOR + FB_3INST_ADDEND);
-    sum = fb_vfrom_bits(FB_UPPER_HALF(x)) + fb_vfrom_bits(FB_UPPER_HALF(x << 16));
-  }
-  const fb_vector large = sum * FB_SPLITTER;
-  return large + (sum - large);
-}
-
-/* The codes may lie at any address. */
-FB_SPECIALISED fb_vector pick_words(const char* words, fb_words index) {
-  if (FB_LANES == 1) return fb_vgather(words, index);
-  return fb_vpick(fb_voctet((const void*)words), index);
-}
-
-/* `wraps` says that the row's first state starts at the ring's end. */
-FB_SPECIALISED void decode_tiles(const char* tile, uint32_t words, uint32_t row, int64_t count,
-                                 float* out, fb_number codebook, bool wraps) {
-  const int64_t lowest = FB_LAST_BIT(FB_RING_POSITION(row, 0), words) / 32;
-  const uint32_t own = (uint32_t)fb_min(lowest, words - OCTET);
-  const uint32_t earlier = (uint32_t)fb_min(fb_max(lowest - 1, 0), words - OCTET);
-  for (uint32_t col = 0; col < FB_TILE; col += FB_LANES) {
-    const fb_words last_bit = FB_LAST_BIT(FB_RING_POSITION(row, fb_vcount_from(col)), words);
-    const fb_words index = last_bit >> 5, at = index - own;
-    const fb_words before_at = (index - 1 - earlier) & (OCTET - 1);
-    const fb_mask is_first = fb_vbelow(index, fb_vbits(fb_vset(0)) + 1);
-    const char* from = tile;
-    for (int64_t done = col; done < count; done += FB_TILE, from += 4 * words) {
-      fb_vector before = pick_words(from + 4 * earlier, before_at);
-      if (wraps)
-        before = fb_vselect(is_first, fb_vset(((const fb_stored_float*)from)[words - 1]), before);
-      const fb_words word = fb_vbits(pick_words(from + 4 * own, at));
-      fb_vstore(out, done, levels_of_states(codebook, FB_STATE(fb_vbits(before), word, last_bit)),
-                FB_FLOAT32);
-    }
-  }
-}
+/* The fb_trellis_kernels of trellis.h. The including file supplies its words.h. */
+#include "cpu/generic/trellis_states.h"
 
 FB_SPECIALISED void decode_row(const fb_weight* w, int64_t row, int64_t col, int64_t count,
                                float* out, fb_number codebook) {
@@ -60,10 +10,13 @@ FB_SPECIALISED void decode_row(const fb_weight* w, int64_t row, int64_t col, int
   const int64_t share = count / FB_TILE * tile_bytes / FB_TILE;
   for (int64_t at = 0; at < share; at += FB_CACHE_LINE)
     fb_prefetch(tile, w->cols / FB_TILE * tile_bytes + within * share + at);
-  if (within % 8)
-    decode_tiles(tile, words, within, count, out, codebook, false);
-  else
-    decode_tiles(tile, words, within, count, out, codebook, true);
+  for (uint32_t first = 0; first < FB_TILE; first += FB_LANES) {
+    const reader r = reader_of(words, FB_RING_POSITION(within, fb_vcount_from(first)),
+                               FB_RING_POSITION(within, 0u));
+    const char* from = tile;
+    for (int64_t done = first; done < count; done += FB_TILE, from += tile_bytes)
+      STORE(out, done, levels_of(codebook, read_windows(&r, from)));
+  }
 }
 
 static void decode_levels(const fb_weight* w, int64_t row, int64_t col, int64_t count, float* out) {
@@ -75,9 +28,77 @@ static void decode_levels(const fb_weight* w, int64_t row, int64_t col, int64_t 
     decode_row(w, row, col, count, out, FB_TRELLIS_3INST);
 }
 
+/* Pairs registers at distances 1, 2, 4 and so on. */
+FB_SPECIALISED void butterflies(fb_vector* registers, int count) {
+  FB_UNROLL
+  for (int stride = 1; stride < count; stride *= 2) {
+    FB_UNROLL
+    for (int pair = 0; pair < count / 2; pair++) {
+      const int at = pair + (pair & -stride);
+      const fb_vector a = registers[at], b = registers[at + stride];
+      registers[at] = a + b, registers[at + stride] = a - b;
+    }
+  }
+}
+
+/* The Hadamard transform of each `size` values, in place. Transposed, the lanes of a register are
+ * registers too. */
+static void transform(float* values, int count, int size) {
+  enum { SQUARE = FB_LANES * FB_LANES };
+  memset(values + count, 0, (size_t)(-count & (SQUARE - 1)) * sizeof *values);
+  for (int first = 0; first < count; first += SQUARE) {
+    fb_vector square[FB_LANES];
+    FB_UNROLL
+    for (int i = 0; i < FB_LANES; i++) square[i] = LOAD(values, first + i * FB_LANES);
+    fb_vtranspose(square);
+    butterflies(square, FB_LANES);
+    fb_vtranspose(square);
+    FB_UNROLL
+    for (int i = 0; i < FB_LANES; i++) STORE(values, first + i * FB_LANES, square[i]);
+  }
+  for (int stride = FB_LANES; stride < size; stride *= 2)
+    for (int pair = 0; pair < count / 2; pair += FB_LANES) {
+      const int at = pair + (pair & -stride);
+      const fb_vector a = LOAD(values, at), b = LOAD(values, at + stride);
+      STORE(values, at, a + b), STORE(values, at + stride, a - b);
+    }
+}
+
+/* fb_rotate_down, in whole registers. */
+static void rotate_down(const fb_weight* levels, int block_rows, int64_t first, int64_t col,
+                        int height, int size, float* sums, float* row) {
+  const int within = (int)(first % block_rows), count = height * size;
+  memset(sums, 0, (size_t)count * sizeof *sums);
+  for (int j = 0; j < block_rows; j++) {
+    const float units = fb_has_odd_bits(j & within) ? -FB_LEVEL_UNITS : FB_LEVEL_UNITS;
+    int32_t* sum = (int32_t*)sums + (j & (height - 1)) * size;
+    decode_levels(levels, first - within + j, col, size, row);
+    for (int k = 0; k < size; k++) sum[k] += (int32_t)(row[k] * units);
+  }
+  for (int stride = size; stride < count; stride *= 2)
+    for (int pair = 0; pair < count / 2; pair += FB_LANES) {
+      const int at = pair + (pair & -stride);
+      const fb_words a = fb_vbits(LOAD(sums, at)), b = fb_vbits(LOAD(sums, at + stride));
+      STORE(sums, at, fb_vfrom_bits(a + b)), STORE(sums, at + stride, fb_vfrom_bits(a - b));
+    }
+  for (int at = 0; at < count; at += FB_LANES)
+    STORE(sums, at, fb_vfrom_integers(fb_vbits(LOAD(sums, at))) * (1 / FB_LEVEL_UNITS));
+}
+
+/* Both have room for whole registers. */
+static void scale_run(float* values, const float* scales, float factor, int count) {
+  for (int i = 0; i < count; i += FB_LANES)
+    STORE(values, i, LOAD(values, i) * LOAD(scales, i) * factor);
+}
+
 #define FB_TEAM FB_SPECIALISED
-#define FB_TEAM_LEVELS(levels, row, col, count, out) \
-  decode_levels(levels, row, col, count, &(out)->value)
+#define FB_TEAM_HADAMARD(team, values, spare, rows, size) \
+  (transform(&(values)->value, (rows) * (size), size), values)
+#define FB_TEAM_SCALED(out, dtype, first, values, scales, factor, count) \
+  (scale_run((float*)(values), &(scales)->value, factor, count),         \
+   FB_NAMED(fb_floats).narrow(&(values)->value, NULL, fb_at(out, first, dtype), count, dtype))
+#define FB_TEAM_DOWN(team, levels, block_rows, first, col, height, size, sums, spare) \
+  rotate_down(levels, block_rows, first, col, height, size, &(sums)->value, &(spare)->value)
 #define fb_team_load(array, dtype, index) fb_load(array, index, dtype)
 #define fb_team_store(array, dtype, index, value) fb_store(array, index, value, dtype)
 #define fb_team_sync(team) (void)(team)
@@ -90,11 +111,41 @@ static const fb_team alone = {0, 0, 1, 1};
 
 #include "common/hadamard_tasks.h"
 
+/* fb_rotate_stretch, in whole registers. */
+static void rotate_stretch(const fb_hadamard_job* job, int64_t row, int64_t first, float* values,
+                           float* spare) {
+  const fb_float_kernels* floats = &FB_NAMED(fb_floats);
+  const fb_rows from = job->from, to = job->to, addend = job->addend;
+  const int count = (int)fb_min(FB_ROTATION_STRETCH, job->count - first);
+  const int padded = (int)fb_round_up(count, job->size), given = job->inwards ? count : padded;
+  const int64_t scales =
+      fb_expert_of_row(job->offsets, job->groups, row) * job->expert_stride + first;
+  const fb_dtype scale_dtype = job->scale_type == FB_F32   ? FB_FLOAT32
+                               : job->scale_type == FB_F16 ? FB_FLOAT16
+                                                           : FB_BFLOAT16;
+  floats->widen(fb_at(from.address, row * from.stride + first, from.dtype), values, given,
+                from.dtype);
+  floats->widen(fb_at((const void*)job->scales, scales, scale_dtype), spare, count, scale_dtype);
+  const float gain = job->gain;
+  for (int i = 0; i < given; i++) values[i] *= gain;
+  if (job->inwards) scale_run(values, spare, 1, count);
+  memset(values + given, 0, (size_t)(padded - given) * sizeof *values);
+  transform(values, padded, job->size);
+  if (!job->inwards) scale_run(values, spare, 1, count);
+  if (addend.address)
+    floats->widen(fb_at(addend.address, row * addend.stride + first, addend.dtype), spare, count,
+                  addend.dtype);
+  floats->narrow(values, addend.address ? spare : NULL,
+                 fb_at(to.address, row * to.stride + first, to.dtype),
+                 job->inwards ? padded : count, to.dtype);
+}
+
 static void rotate(void* argument, int64_t begin, int64_t end, void* scratch) {
-  const fb_hadamard_job job =
-      *(const fb_hadamard_job*)argument; /* a copy, which no store aliases */
+  const fb_hadamard_job* job = argument;
+  const int64_t stretches = fb_ceil_div(job->count, FB_ROTATION_STRETCH);
   for (int64_t task = begin; task < end; task++)
-    fb_rotate_stretch(&alone, &job, task, scratch, (fb_float_word*)scratch + FB_ROTATION_STRETCH);
+    rotate_stretch(job, task / stretches, task % stretches * FB_ROTATION_STRETCH, scratch,
+                   (float*)scratch + FB_ROTATION_STRETCH);
 }
 
 static void decode_strips(void* argument, int64_t begin, int64_t end, void* scratch) {

@@ -1,0 +1,3 @@
+#include "cpu/scalar/words.h"
+
+#include "cpu/generic/trellis_products.h"
