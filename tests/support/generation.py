@@ -76,6 +76,7 @@ MODELS = {
     "qwen3.5": ("qwen3_5_text", _DELTA, RECORD),
     "qwen3.5-moe": ("qwen3_5_moe_text", _DELTA | _EXPERTS | _SHARED, RECORD),
     "gemma4": ("gemma4_text", _GEMMA4, RECORD),
+    "gemma4-own-kv": ("gemma4_text", _GEMMA4 | {"num_kv_shared_layers": 0}, RECORD),
     "glm-flash": ("glm4_moe_lite", _LATENT | _GROUPS, RECORD),
     "deepseek": ("deepseek_v3", _LATENT | _GROUPS | {"n_group": 4, "topk_group": 2}, RECORD),
     "mamba2": ("mamba2", _MAMBA | {"num_heads": 8, "n_groups": 2}, RECORD),

@@ -118,13 +118,14 @@ def _attend(binding: Binding, node: Node) -> dict[str, Any]:
     fields = {name: named[name] for name in ("latent", "window", "scale", "softcap")} | {
         "dtype": CODES[k.x.dtype],
         "sink_dtype": CODES[(sinks or k.x).dtype],
-        "batch": q.x.shape[0],
+        "paged": named.get("paged", False),
+        "batch": binding.scaled(q.x.shape)[0],
         "heads": q.x.shape[1],
         "kv_heads": k.x.shape[1],
         "head_size": k.x.shape[2],
         "value_size": v.x.shape[2],
         "rotary": rotation.rotary,
-        "angle_stride": _stride(rotation.cos, 0) if rotation.cos else 0,
+        "angle_stride": _strides(binding, rotation.cos)[0] if rotation.cos else 0,
         "upper_angles": rotation.upper_angles,
         "cos": address(rotation.cos),
         "sin": address(rotation.sin),
@@ -134,14 +135,15 @@ def _attend(binding: Binding, node: Node) -> dict[str, Any]:
         "out": address(node.results[0]),
     }
     for name, (x, *norm, weight) in zip("qkv", (q, k, v), strict=True):
-        fields[name] = address(x), _stride(x, 0), _stride(x, 1), *norm, address(weight)
+        fields[name] = address(x), *_strides(binding, x), *norm, address(weight)
     nbytes = layers.workspace_bytes(binding.backend, "attend", fields)
     sizes = q.x.shape, k.x.shape, v.x.shape
     return fields | {"workspace": binding.zeroed_workspace(sizes, nbytes)}
 
 
-def _stride(view: View, axis: int) -> int:
-    return view.strides[axis] if view.shape[axis] > 1 else 0
+def _strides(binding: Binding, view: View) -> list[int]:
+    """Of its sequences and its heads."""
+    return [s * (n > 1) for n, s in zip(view.shape[:2], binding.scaled(view.strides), strict=False)]
 
 
 def _convolve(binding: Binding, node: Node) -> dict[str, Any]:

@@ -87,7 +87,7 @@ class Shapes(TorchFunctionMode):
     def shape(self, tensor: Tensor) -> Any:
         recorder, shape = self._recorder, tensor.shape
         free = recorder.free
-        if not free.is_prime:
+        if not free.is_prime or recorder.past.of(tensor):
             return recorder.past.shape(tensor)
         if all(size % free.value for size in shape):
             return shape

@@ -14,11 +14,12 @@ from typing import Any, TypeVar
 
 import transformers
 from torch import nn
+from transformers.generation.continuous_batching.model_runner import ModelRunner
 from transformers.generation.utils import GenerationMixin
 
 from fewbits import _checks, _patches
 from fewbits._record.graph import Unsupported
-from fewbits.hf._generation import direct, loop, report
+from fewbits.hf._generation import batching, direct, loop, report
 from fewbits.hf._generation.chooser import Call
 from fewbits.hf._generation.records import Records
 from fewbits.hf._generation.run import drawing_freely
@@ -145,5 +146,16 @@ def _sample(own_loop: Callable[..., Any], model: Any, *arguments: Any, **named: 
         return own_loop(model, *arguments, **named)
 
 
+def _compute_batch(own: Callable[..., Any], runner: Any, model: Any, batch_data: Any) -> Any:
+    if not vars(model).get(_MARK):
+        return own(runner, model, batch_data)
+    served = batching.Served(model, runner)
+    with drawing_freely():
+        own(runner, model if served.refusal else served, batch_data)
+    _last_calls[model] = LastCall.now(report.of_forward(served.refusal, "continuous batching"))
+    return None
+
+
+_patches.wrap(ModelRunner, "compute_batch", _compute_batch)
 _patches.wrap(GenerationMixin, "generate", _generate)
 _patches.wrap(GenerationMixin, "_sample", _sample)

@@ -6,6 +6,9 @@ session      one call's way through the records: when to replay, to record, or t
 direct       one token through the forward, for a user's own loop and for beams
 run          a step at work on one call's cache
 records      one model's records, and how one is made from a call
+any_length   finds or makes a record for any number of tokens
+batching     that of transformers' continuous batching
+pages        attention on its paged cache
 prompt       the record of reading a prompt, for any number of tokens
 step         the record of one decode step, and its buffers
 doors        where fewbits' own calls enter a forward while it is recorded

@@ -209,7 +209,7 @@ def _attend_to_prompt(recorder: Recorder, function: Any, *arguments: Any, **name
     """It is called again in each replay, since its kernels are chosen by the length."""
 
     def attend(*arguments: Any, **named: Any) -> Any:
-        with _without_cudnn(arguments[1].shape[2]):
+        with without_cudnn(arguments[1].shape[2]):
             return function(*arguments, **named)[0]
 
     given, options = plain_sizes((arguments, named))
@@ -223,7 +223,7 @@ def _attend_to_prompt(recorder: Recorder, function: Any, *arguments: Any, **name
 
 
 @contextlib.contextmanager
-def _without_cudnn(tokens: int) -> Iterator[None]:
+def without_cudnn(tokens: int) -> Iterator[None]:
     """cuDNN's attention takes 60 ms to set up for each new length, which only long ones repay."""
     flags: Any = torch.backends.cuda
     is_off = (

@@ -12,6 +12,7 @@ import torch
 import transformers
 from torch import Tensor, nn
 
+from fewbits._errors import BackendError
 from fewbits._record.graph import UNFORESEEN, Kind, Node, Unsupported, View
 from fewbits._record.lengths import FreeSize
 from fewbits._record.recorder import Recorder
@@ -24,6 +25,8 @@ from fewbits.hf._inspection import has_global_hooks
 
 # Their code has no effect outside the model, and tells a snapshot by name what it reads.
 _KNOWN = ("transformers", "peft", "kernels", "trl", "accelerate", "huggingface_hub", "bitsandbytes")
+# What a model may raise for a call that the user did not make.
+FAILURES = (Unsupported, BackendError, RuntimeError, ValueError, IndexError, TypeError)
 _MOST_RECORDS = 8  # of each kind
 # For finding and making records, since doors are the whole process's. Also for capturing a graph
 # and for choosing tokens, since PyTorch lets nobody draw random numbers during a capture.
@@ -145,7 +148,7 @@ class Observation:
             with tracer.tracing(), recorder.observing():
                 self._outputs = recorder.views(call())
 
-    def conclude(self, key: Hashable) -> Record | None:
+    def conclude(self, key: Hashable, plan: Callable[..., Any] = Schedule.fused) -> Record | None:
         """None if it must be seen once more, since code ran whose effects were not yet watched."""
         model, shelf, tracer, recorder = self._model, self._shelf, self._tracer, self.recorder
         is_new = not tracer.foreign <= shelf.tracer.foreign
@@ -170,7 +173,7 @@ class Observation:
         try:
             nodes = recorder.finish(self._outputs)
             _require_watched(nodes, snapshot)
-            record.schedule = Schedule.fused(nodes, self._outputs, recorder.free, recorder.device)
+            record.schedule = plan(nodes, self._outputs, recorder.free, recorder.device)
         except Unsupported as reason:
             record.refusal = str(reason)
         except Exception as error:  # a fault of ours may cost speed, but not the call

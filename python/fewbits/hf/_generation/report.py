@@ -24,8 +24,8 @@ def stepped_aside(reason: str) -> str:
     return f"The last call of generate took {_OWN}: {reason}."
 
 
-def of_forward(reason: str | None) -> str:
-    return f"The last call of forward {f'took {_OWN}: {reason}' if reason else f'ran {_RECORD}'}."
+def of_forward(reason: str | None, call: str = "forward") -> str:
+    return f"The last call of {call} {f'took {_OWN}: {reason}' if reason else f'ran {_RECORD}'}."
 
 
 def of_session(session: Session) -> str:

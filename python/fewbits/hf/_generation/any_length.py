@@ -1,0 +1,117 @@
+"""Finds or makes the record of a call for any number of tokens.
+
+It comes from a run on a prime number of them, which then shows in every size that depends on it.
+"""
+
+from __future__ import annotations
+
+import abc
+import itertools
+import math
+from collections.abc import Hashable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fewbits.hf._generation import records, step
+from fewbits.hf._generation.records import Record, Shelf
+
+MOST_BYTES = 2 << 30  # of a replay's temporaries
+TOO_LONG = "it is so long that the host's time no longer counts"
+
+_FEWEST_TOKENS = 37  # of the recorded run: above the small numbers that any forward is full of
+_MOST_VARIANTS = 3  # records for one kind of call, each for a range of lengths
+
+
+def axis_of(name: Hashable) -> int:
+    return 1 if name == "inputs_embeds" else -1
+
+
+class AnyLength(abc.ABC):
+    """`inputs` have `size` tokens each. `kind` is all else that decides which record serves."""
+
+    def __init__(
+        self,
+        model: Any,
+        inputs: dict[Hashable, Tensor],
+        size: int,
+        kind: Hashable,
+        device: torch.device,
+    ) -> None:
+        self._model, self._inputs, self.size, self._device = model, inputs, size, device
+        shapes = [(n, x.select(axis_of(n), 0).shape, x.dtype) for n, x in inputs.items()]
+        self.key = *shapes, kind, records.modes_of(device)
+
+    @abc.abstractmethod
+    def _observe(self, shelf: Shelf, size: int) -> Record | None:
+        """Of a run on so many tokens of its own."""
+
+    @abc.abstractmethod
+    def _try(self, record: Record, size: int) -> None:
+        """Replays it on such tokens, so that it cannot fail first on the user's."""
+
+    def find(self, shelf: Shelf) -> tuple[Record | None, int]:
+        """Its record, or else on how many tokens to make one: 0 if that would not help."""
+        fewest, count = _FEWEST_TOKENS, 0
+        for record in shelf.current(self.key):
+            if record.free.admits(self.size) and self._passes(record):
+                return shelf.put(record), 0
+            count += 1 if self.size >= record.free.least else _MOST_VARIANTS
+            if self.size > record.free.most:
+                fewest = max(fewest, int(record.free.most) + 1)
+        return None, fewest if count < _MOST_VARIANTS else 0
+
+    def _passes(self, record: Record) -> bool:
+        inputs = {name: self._placed(self._inputs[name]) for name in record.checks.inputs}
+        return record.checks.hold(self._device, inputs, self.size)
+
+    def _placed(self, tensor: Tensor) -> Tensor:
+        return tensor.to(self._device, copy=True, memory_format=torch.contiguous_format)
+
+    def record(self, shelf: Shelf, fewest: int) -> Record:
+        """From runs of its own, which leave the model and the call as they were."""
+        model, size = self._model, self._size_for(fewest)
+        with records.untouched(model):
+            try:
+                record = self._observe(shelf, size) or self._observe(shelf, size)
+                if record and record.free.is_prime:
+                    record.free.least = max(record.free.least, 2)  # an axis of one has any stride
+                if record and not record.refusal:
+                    self._try(record, size)
+            except (torch.OutOfMemoryError, MemoryError):
+                raise
+            except records.FAILURES as error:
+                return records.refusal(
+                    model, self.key, shelf.tracer, f"it fails on another length: {error}"
+                )
+        return record or records.refusal(model, self.key, shelf.tracer, "it runs a hook or a patch")
+
+    def _stretched(self, size: int) -> dict[str, Tensor]:
+        """The inputs, with so many tokens."""
+        given = {}
+        for name, tensor in self._inputs.items():
+            places = torch.arange(size, device=tensor.device)
+            tensor = tensor.index_select(axis_of(name), places % self.size)
+            if name == step.POSITIONS:
+                tensor = places.to(tensor.dtype).expand_as(tensor)
+            given[str(name)] = self._placed(tensor)
+        return given
+
+    def _size_for(self, fewest: int) -> int:
+        """A prime that divides none of the model's sizes."""
+        model, inputs = self._model, self._inputs
+        sizes = {n for x in (*model.parameters(), *model.buffers()) for n in x.shape}
+        sizes.update(n for name, x in inputs.items() for n in x.select(axis_of(name), 0).shape)
+        sizes.update(
+            n
+            for module in model.modules()
+            for n in vars(module).values()
+            if type(n) is int and n > 1000
+        )
+        sizes.discard(0)
+        return next(
+            n
+            for n in itertools.count(fewest)
+            if all(n % k for k in range(2, math.isqrt(n) + 1)) and all(size % n for size in sizes)
+        )

@@ -1,0 +1,175 @@
+"""transformers' continuous batching runs from a record, and gives what its own path does."""
+
+import generation
+import pytest
+from generation import OWN, RECORD, assert_ran, pair
+
+CALL = "continuous batching"
+
+
+@pytest.fixture(autouse=True)
+def _newer_transformers(transformers, monkeypatch):
+    from transformers.generation.continuous_batching import cache
+
+    if not hasattr(cache, "hook_cached_tensor_meta"):
+        pytest.skip("its attention functions update the paged cache themselves")
+    monkeypatch.setattr("gc.collect", lambda: 0)  # each manager's end would take a second
+
+
+def _prompts(*lengths):
+    return [generation.prompt("cpu", 1, length)["input_ids"][0].tolist() for length in lengths]
+
+
+def _settings(sampling=None, **options):
+    import transformers
+
+    cache = {"num_blocks": 96, "page_size": 4, "max_batch_tokens": 24, "seed": 0}
+    return {
+        "generation_config": transformers.GenerationConfig(
+            **{"do_sample": False, "eos_token_id": -1} | (sampling or {})
+        ),
+        "continuous_batching_config": transformers.ContinuousBatchingConfig(
+            **cache | {"return_logprobs": True, "auto_switch_to_flash": False} | options
+        ),
+    }
+
+
+def _run(model, prompts, **options):
+    """Requests end one by one. All are queued first, so that the batches are always the same."""
+    manager = model.init_continuous_batching(**_settings(**options))
+    for index, prompt in enumerate(prompts):
+        manager.add_request(prompt, str(index), max_new_tokens=14 - 2 * index)
+    manager.start()
+    manager.stop()
+    results = sorted(manager.output_router.output_queue.queue, key=lambda each: each.request_id)
+    assert len(results) >= len(prompts)
+    assert not any(each.error for each in results)
+    return results
+
+
+def _assert_same(found, expected):
+    for ours, theirs in zip(found, expected, strict=True):
+        assert ours.generated_tokens == theirs.generated_tokens
+        assert ours.logprobs == pytest.approx(theirs.logprobs, abs=5e-3)
+
+
+def _compare(fast, plain, prompts, path=RECORD, **options):
+    _assert_same(*(_run(model, prompts, **options) for model in (fast, plain)))
+    assert_ran(fast, path, CALL)
+
+
+@pytest.fixture
+def steps(monkeypatch):
+    """For each step that ran from a record: its tokens, and whether a kernel read the pages."""
+    from fewbits.hf._generation.batching import Engine
+
+    seen, forward, replay = [], Engine.forward, Engine.replay
+
+    def replaying(engine, record, given, recurs):
+        engine.names = {launch.name for launch in record.schedule.body.launches}
+        return replay(engine, record, given, recurs)
+
+    def counting(engine, model, given):
+        seen.append(None)
+        logits = forward(engine, model, given)
+        seen[-1] = given["input_ids"].shape[1], "attend" in engine.names
+        return logits
+
+    monkeypatch.setattr(Engine, "replay", replaying)
+    monkeypatch.setattr(Engine, "forward", counting)
+    return seen
+
+
+@pytest.mark.parametrize("name", ["llama", "mistral", "gemma2", "gemma4-own-kv", "gpt-oss"])
+def test_every_step_is_from_a_record(hf, torch_device, steps, name):
+    """Prompts come in chunks, beside tokens that are being decoded, and outgrow any window."""
+    _compare(*pair(name, torch_device), _prompts(1, 30, 5, 17))
+    in_place = torch_device == "cpu"
+    assert None not in steps
+    assert {(24, False), (4, in_place), (2, in_place), (1, in_place)} <= set(steps)
+
+
+def test_generate_batch_gives_the_tokens_of_generate(hf, torch, torch_device):
+    model, prompts = generation.load("qwen3", torch_device), _prompts(9, 3, 12)
+    results = model.generate_batch(prompts, max_new_tokens=8, **_settings())
+    assert_ran(model, RECORD, CALL)
+    for prompt, result in zip(prompts, results.values(), strict=True):
+        alone = model.generate(torch.tensor([prompt], device=torch_device), max_new_tokens=8)
+        assert alone[0].tolist() == prompt + result.generated_tokens
+
+
+def test_sampling_with_shared_prefixes_and_forks(hf, torch_device):
+    (start,) = _prompts(26)
+    sampling = {"do_sample": True, "top_k": 30, "temperature": 0.8, "num_return_sequences": 2}
+    _compare(*pair("llama", torch_device), [[*start, 7], [*start, 8, 9]], sampling=sampling)
+
+
+def test_requests_that_outgrow_the_cache_wait_their_turn(hf, torch_device):
+    _compare(*pair("llama", torch_device), _prompts(11, 12, 13), num_blocks=12)
+
+
+def test_a_change_between_two_steps_is_seen(hf, peft, torch, torch_device, monkeypatch):
+    from transformers.generation.continuous_batching import continuous_api
+
+    models, count = [], [0]
+    for model in pair("llama", torch_device):
+        torch.manual_seed(0)
+        config = peft.LoraConfig(r=4, target_modules="all-linear", init_lora_weights=False)
+        models.append(peft.get_peft_model(model, config).base_model)
+    update = continuous_api.ContinuousBatchProcessor.update_batch
+
+    def switching(processor):
+        count[0] += 1
+        for model in models:
+            (model.disable_adapter_layers if count[0] % 14 > 6 else model.enable_adapter_layers)()
+        update(processor)
+
+    monkeypatch.setattr(continuous_api.ContinuousBatchProcessor, "update_batch", switching)
+    _compare(*(model.model for model in models), _prompts(6))
+
+
+def test_a_hook_that_computes_is_recorded_and_one_with_an_effect_runs(hf, torch_device):
+    models, calls = pair("llama", torch_device), []
+    for model in models:
+        model.model.layers[0].mlp.register_forward_hook(lambda module, given, out: 3 * out)
+    _compare(*models, _prompts(6, 4))
+    for model in models:
+        model.model.norm.register_forward_hook(lambda module, given, out: calls.append(module))
+    _compare(*models, _prompts(6, 4), OWN)
+    assert calls.count(models[0].model.norm) >= calls.count(models[1].model.norm) > 14
+
+
+def test_a_registered_attention_is_not_taken_for_the_stock_one(
+    hf, transformers, torch_device, monkeypatch
+):
+    from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS as functions
+
+    stock, models = functions["sdpa"], pair("llama", torch_device)
+    _compare(*models, _prompts(6, 4))
+
+    def sharper(module, q, *arguments, **named):
+        return stock(module, 3 * q, *arguments, **named)
+
+    monkeypatch.setitem(functions._global_mapping, "sdpa", sharper)
+    _compare(*models, _prompts(6, 4), OWN)
+
+
+@pytest.mark.parametrize("name", ["glm-flash", "llama-dynamic-rope"])
+def test_what_has_no_record_takes_the_own_path(hf, torch_device, name):
+    _compare(*pair(name, torch_device), _prompts(9, 4), OWN)
+
+
+def test_a_runner_that_captures_or_compiles_gets_the_model_itself(hf, torch_device, monkeypatch):
+    from transformers.generation.continuous_batching.model_runner import ModelRunner
+
+    monkeypatch.setattr(ModelRunner, "pad_inputs", property(lambda _: True, lambda *_: None), False)
+    _compare(*pair("llama", torch_device), _prompts(9, 4), f"{OWN}: it captures")
+
+
+def test_without_a_kernel_for_pages(hf, torch_device, steps, monkeypatch):
+    """As on a GPU, where one product takes all the sequences."""
+    monkeypatch.setattr("fewbits.hf._generation.batching.attention_serves", lambda *_, **__: False)
+    monkeypatch.setattr("fewbits.hf._generation.pages._sees_only_its_mask", lambda *_: False)
+    _compare(*pair("gemma3", torch_device), _prompts(1, 30, 5))
+    assert {(3, False), (1, False)} <= set(steps)
+    assert None not in steps
