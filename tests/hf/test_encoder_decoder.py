@@ -42,9 +42,9 @@ def _path(kind, device):
 
 
 def _records(model):
-    from fewbits.hf import _optimize
+    from fewbits.hf._generation import records
 
-    return _optimize._records[model].steps.records
+    return records.of(model).steps.records
 
 
 @pytest.mark.parametrize(

@@ -143,9 +143,9 @@ def assert_ran(model, path, call="generate"):
 
 def launches_of(model):
     """The names of those of its latest step."""
-    from fewbits.hf import _optimize
+    from fewbits.hf._generation import records
 
-    return [each.name for each in _optimize._records[model].steps.records[-1].schedule.launches]
+    return [each.name for each in records.of(model).steps.records[-1].schedule.launches]
 
 
 def run(model, inputs, steps=12, **options):

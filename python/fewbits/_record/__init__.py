@@ -18,6 +18,7 @@ routing     likewise, the router of a mixture of experts
 calls       gives each other node its launch, or leaves it to PyTorch
 fuse        what remains between two calls, as programs for the interpreter
 schedule    puts launches in order, joins siblings, and shares memory out
+sequence    makes a step for a batch serve consecutive tokens of one sequence
 launches    the kinds of launch
 replay      binds a schedule to memory and runs it, on a GPU as a CUDA graph
 """

@@ -19,17 +19,16 @@ from transformers.generation.utils import GenerationMixin
 
 from fewbits import _checks, _patches
 from fewbits._record.graph import Unsupported
-from fewbits.hf._generation import batching, direct, loop, report
+from fewbits.hf._generation import batching, direct, drafters, loop, report
 from fewbits.hf._generation.chooser import Call
-from fewbits.hf._generation.records import Records
 from fewbits.hf._generation.run import drawing_freely
+from fewbits.hf._generation.speculation import Speculation
 from fewbits.hf._inspection import LastCall
 from fewbits.hf._training import attention, head, layers, recurrent
 
 Model = TypeVar("Model", bound=nn.Module)
 
 _MARK = "_fewbits_optimized"
-_records: weakref.WeakKeyDictionary[nn.Module, Records] = weakref.WeakKeyDictionary()
 _last_calls: weakref.WeakKeyDictionary[nn.Module, LastCall] = weakref.WeakKeyDictionary()
 _wrapped: weakref.WeakSet[type] = weakref.WeakSet()
 
@@ -95,7 +94,7 @@ def explain(model: nn.Module) -> str:
     title = type(inner).__name__
     if not vars(inner).get(_MARK):
         return f"{title} is not optimized: call fewbits.hf.optimize(model)."
-    decodes, lines = report.predict(inner, _records.setdefault(inner, Records()))
+    decodes, lines = report.predict(inner)
     trains, training = layers.predict(inner)
     verdict = "is optimized" if decodes or trains else "runs no faster: nothing of it can be fused"
     calls = sorted(filter(None, (_last_calls.get(inner), layers.last_step(inner))))
@@ -118,7 +117,7 @@ def _forward(own: Callable[..., Any], model: Any, *arguments: Any, **named: Any)
     given = direct.decode_step_of(arguments, named)
     if given is None or not vars(model).get(_MARK):
         return own(model, *arguments, **named)
-    outputs, reason = direct.forward(own, model, _records.setdefault(model, Records()), given)
+    outputs, reason = direct.forward(own, model, given)
     _last_calls[model] = LastCall.now(report.of_forward(reason))
     return outputs
 
@@ -130,16 +129,34 @@ def _generate(own: Callable[..., Any], model: Any, *arguments: Any, **named: Any
 
 
 def _sample(own_loop: Callable[..., Any], model: Any, *arguments: Any, **named: Any) -> Any:
+    return _decode(own_loop, model, arguments, named, None)
+
+
+def _assisted(own_loop: Callable[..., Any], model: Any, *arguments: Any, **named: Any) -> Any:
+    return _decode(own_loop, model, arguments, named, {n: named.get(n) for n in drafters.SOURCES})
+
+
+def _decode(
+    own_loop: Callable[..., Any],
+    model: Any,
+    arguments: tuple[Any, ...],
+    named: dict[str, Any],
+    sources: dict[str, Any] | None,
+) -> Any:
+    """`sources` are those of a call with drafts."""
     if vars(model).get(_MARK):
-        call = Call(*arguments, **named)
+        call = Call(*arguments, **{n: named[n] for n in named if n not in (sources or ())})
         try:
-            session = loop.prepare(model, _records.setdefault(model, Records()), call)
+            session, drafts = loop.prepare(model, call), None
+            if sources:
+                drafter = drafters.drafter_for(model, session, call, sources)
+                drafts = Speculation(session, drafter, call.input_ids, call.limit)
         except Unsupported as reason:
             _last_calls[model] = LastCall.now(report.stepped_aside(str(reason)))
         else:
             try:
                 with direct.bypassed():
-                    return loop.generate(model, session, call)
+                    return loop.generate(model, session, call, drafts)
             finally:
                 _last_calls[model] = LastCall.now(report.of_session(session))
     with drawing_freely(), direct.bypassed():
@@ -159,3 +176,4 @@ def _compute_batch(own: Callable[..., Any], runner: Any, model: Any, batch_data:
 _patches.wrap(ModelRunner, "compute_batch", _compute_batch)
 _patches.wrap(GenerationMixin, "generate", _generate)
 _patches.wrap(GenerationMixin, "_sample", _sample)
+_patches.wrap(GenerationMixin, "_assisted_decoding", _assisted)

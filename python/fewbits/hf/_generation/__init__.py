@@ -3,6 +3,9 @@
 loop         greedy search and sampling, in place of transformers' loop
 chooser      picks tokens and decides when to stop, as transformers does
 session      one call's way through the records: when to replay, to record, or to step aside
+speculation  gives the loop the logits of a draft's tokens
+drafters     where drafts come from: the text so far, an assistant, or transformers
+verifier     a step of several tokens, which checks a draft
 direct       one token through the forward, for a user's own loop and for beams
 run          a step at work on one call's cache
 records      one model's records, and how one is made from a call

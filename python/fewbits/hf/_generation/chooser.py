@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import transformers
@@ -13,6 +13,13 @@ from torch import Tensor
 from fewbits._arrays.torch_adapter import CODES
 from fewbits._calls import layers
 from fewbits._record.replay import backend_of, stream_of
+
+_TINY = 1e-20  # two distributions that differ only by rounding may leave no residual
+
+
+class Draft(NamedTuple):
+    token: int
+    odds: Tensor | None = None  # (1, vocabulary): what it was drawn from, if it was drawn
 
 
 class Call:
@@ -31,6 +38,7 @@ class Call:
         self.input_ids, self.generation_config = input_ids, generation_config
         self.logits_processor, self.stopping_criteria = logits_processor, stopping_criteria
         self.synced_gpus, self.streamer, self.model_kwargs = synced_gpus, streamer, model_kwargs
+        self.limit = int(stopping_criteria.max_length or generation_config.max_length)
 
 
 class Chooser:
@@ -71,12 +79,12 @@ class Chooser:
         )
         self._reported = torch.cuda.Event() if on_gpu else None  # type: ignore[no-untyped-call]
 
-    def choose(self, logits: Tensor) -> None:
+    def choose(self, logits: Tensor, draft: Draft | None = None) -> None:
         """Queues the choice of the next tokens, and their report to the host."""
         ids = self.ids
         is_plain = logits.dtype in CODES and logits.stride(1) == 1 and logits.device == ids.device
         is_picked = self._takes_one_launch and is_plain
-        tokens = self._pick(logits) if is_picked else self._process(logits)
+        tokens = self._pick(logits) if is_picked else self._process(logits, draft)
         if self._padded is not None:
             tokens = torch.where(self._padded, self._pad, tokens)
         if self._padded is not None or not is_picked:
@@ -103,7 +111,7 @@ class Chooser:
         backend.check(call(stream_of(backend)))
         return tokens
 
-    def _process(self, logits: Tensor) -> Tensor:
+    def _process(self, logits: Tensor, draft: Draft | None) -> Tensor:
         call = self._call
         logits = logits.to(self.ids.device, torch.float32, copy=True)
         scores = self._processors(self.ids, logits)
@@ -112,9 +120,13 @@ class Chooser:
         if self.logits is not None:
             self.logits += (logits,)
         if call.generation_config.do_sample:
-            return torch.multinomial(scores.softmax(-1), 1)
+            return torch.multinomial(_given(scores.softmax(-1), draft), 1)
         tokens: Tensor = scores.argmax(-1, keepdim=True)
         return tokens
+
+    def last_token(self) -> int:
+        """The first sequence's, after `is_finished`."""
+        return int(self._report[0, 0])
 
     def is_finished(self) -> bool:
         """Waits for the last choice, though not for the step that was queued after it."""
@@ -132,6 +144,17 @@ class Chooser:
             self._pad = self._call.generation_config._pad_token_tensor.to(self.ids.device)
         self._finished = finished
         return False
+
+
+def _given(odds: Tensor, draft: Draft | None) -> Tensor:
+    """Speculative sampling: odds that favour the draft, and that average to `odds` over drafts."""
+    if draft is None or draft.odds is None:
+        return odds
+    kept = (odds[:, draft.token] / draft.odds[:, draft.token]).clamp(max=1)
+    rest = (odds - draft.odds).clamp(min=0) + odds * _TINY
+    rest *= (1 - kept) / rest.sum()
+    rest[:, draft.token] += kept
+    return rest
 
 
 class _Ban:

@@ -63,10 +63,9 @@ def _cache_name(given: dict[str, Any]) -> str:
     return next((name for name in _CACHE_NAMES if given.get(name) is not None), "")
 
 
-def forward(
-    own: Callable[..., Any], model: Any, kept: Records, given: dict[str, Any]
-) -> tuple[Any, str | None]:
+def forward(own: Callable[..., Any], model: Any, given: dict[str, Any]) -> tuple[Any, str | None]:
     """The forward's result, and why it did not come from a record, if it did not."""
+    kept = records.of(model)
     note_loop()
     with bypassed():
         try:
@@ -121,7 +120,7 @@ def _replay(record: Record, now: Situation) -> Any:
     run.confirm()
     run.loan.leave()
     kind, field, passed_on = record.returns
-    fields = {now.renaming.hidden: run.step.hidden_states(), field: now.whole_cache}
+    fields = {now.renaming.hidden: run.hidden_states(), field: now.whole_cache}
     outputs = kind(logits=logits[:, None].clone(), **fields, **now.cross.fields(passed_on))
     run.step.stream = torch.cuda.current_stream(now.device) if logits.is_cuda else None
     record.idle.append(run.step)

@@ -6,6 +6,8 @@ serves any cache of any length, and each call's buffers are its own: none outliv
 
 from __future__ import annotations
 
+import copy
+import itertools
 from collections.abc import Hashable, Sequence
 from typing import Any
 
@@ -45,7 +47,7 @@ def kv_layers(cache: Any) -> dict[int, Any]:
     return {i: layer for i, layer in enumerate(cache.layers) if vars(layer).get("keys") is not None}
 
 
-def states_of(cache: Any) -> dict[Hashable, Tensor]:
+def states_of(cache: Any) -> dict[Any, Tensor]:
     """Those of recurrent layers, which a step changes in place."""
     return {
         (name, index, which): state
@@ -91,6 +93,26 @@ def contents(cache: Any) -> list[Any]:
     return [value for table in tables for value in table.values()] + [*states_of(cache).values()]
 
 
+def stand_in(cache: Any, rows: int, length: int) -> Any:
+    """One like a dynamic cache of one sequence, but with `rows` sequences of `length` tokens."""
+    if type(cache) is not cache_utils.DynamicCache:
+        raise Unsupported("its cache is static")
+    twin = copy.copy(cache)
+    twin.layers = [*map(copy.copy, cache.layers)]
+    for own in map(vars, twin.layers):
+        own.update({name: dict(value) for name, value in own.items() if type(value) is dict})
+        if own.get("keys") is not None:
+            for name in ("keys", "values"):
+                own[name] = own[name][:, :, -length:].repeat_interleave(rows, 0)
+        if "cumulative_length" in own:
+            own["cumulative_length"] = length
+        if COUNTER in own:
+            own[COUNTER] = torch.full_like(own[COUNTER], length)
+    for (name, index, which), state in states_of(cache).items():
+        vars(twin.layers[index])[name][which] = state.repeat_interleave(rows, 0)
+    return twin
+
+
 class Loan:
     """`mask` is (batch, positions). `expected` steps at most only size the buffers."""
 
@@ -112,18 +134,18 @@ class Loan:
         self._buffers: list[tuple[Tensor, Tensor, int]] = []  # and their first position
         self._end = length  # of the room
 
-    def reserve(self) -> list[Sequence[int]] | None:
-        """Makes room for one more step. Gives each layer's fb_kv_cache, if they change."""
-        if self.length < self._end:
+    def reserve(self, steps: int) -> list[Sequence[int]] | None:
+        """Makes room for so many more. Gives each layer's fb_kv_cache, if they change."""
+        if self.length + steps <= self._end:
             return None
         self._give_keys()
         length = self.length
-        room = min(max(self._expected, 1), max(_LEAST_ROOM, length // 8))
+        room = max(steps, min(self._expected, max(_LEAST_ROOM, length // 8)))
         limits = [x.max_cache_len for x in self._layers if type(x) is cache_utils.StaticLayer]
-        if (room := min([room, *(limit - length for limit in limits)])) < 1:
+        if (room := min([room, *(limit - length for limit in limits)])) < steps:
             raise Unsupported("the static cache is full")
         found = [[_roomy.pop(x, None) for x in (each.keys, each.values)] for each in self._layers]
-        left = [_room_left(*pair) for pair in found]
+        left = [n * (n >= steps) for n in itertools.starmap(_room_left, found)]
         room = min([room, *filter(None, left)])
         if self._mask is not None:
             known = self._mask[:, :length].bool()
@@ -147,9 +169,9 @@ class Loan:
         self._end = length + room
         return rows
 
-    def confirm(self) -> None:
-        """The last step counts."""
-        self.length, self._expected = self.length + 1, self._expected - 1
+    def count(self, steps: int) -> None:
+        """It may go back, but only over steps of one reservation that have not been shown."""
+        self.length, self._expected = self.length + steps, self._expected - steps
 
     def _give_keys(self) -> None:
         steps = self.length - self._given

@@ -16,12 +16,12 @@ from transformers.generation import utils
 
 from fewbits._arrays.torch_runner import is_observed
 from fewbits._record.graph import Unsupported
-from fewbits._record.replay import backend_of
 from fewbits.hf._generation import cross, kv_cache
 from fewbits.hf._generation.chooser import Call, Chooser
-from fewbits.hf._generation.records import LOCK, Records
+from fewbits.hf._generation.records import LOCK
 from fewbits.hf._generation.run import drawing_freely
-from fewbits.hf._generation.session import Session, cache_name, is_stock
+from fewbits.hf._generation.session import Session, cache_name, check_model
+from fewbits.hf._generation.speculation import Speculation
 
 # These of transformers' callbacks call the user's code, or the model.
 _CALL_OUT = (
@@ -30,13 +30,7 @@ _CALL_OUT = (
 )
 
 
-def check_model(model: Any) -> None:
-    if not is_stock(model, "_update_model_kwargs_for_generation"):
-        raise Unsupported("it changes its arguments between steps in its own way")
-    backend_of(model.device)
-
-
-def prepare(model: Any, kept: Records, call: Call) -> Session:
+def prepare(model: Any, call: Call) -> Session:
     """All that refuses a whole call, before any of it has been done."""
     config, given = call.generation_config, call.model_kwargs
     for option in ("output_attentions", "is_assistant"):
@@ -57,11 +51,7 @@ def prepare(model: Any, kept: Records, call: Call) -> Session:
         and any(map(_is_users, callbacks))
     ):
         raise Unsupported("a callback could change the cache of an encoder's positions")
-    return Session(model, kept, given, _limit(call) - call.input_ids.shape[1] - 1)
-
-
-def _limit(call: Call) -> int:
-    return int(call.stopping_criteria.max_length or call.generation_config.max_length)
+    return Session(model, given, call.limit - call.input_ids.shape[1] - 1)
 
 
 def _is_users(callback: Any) -> bool:
@@ -70,8 +60,8 @@ def _is_users(callback: Any) -> bool:
     return callback is not None and (not is_theirs or isinstance(callback, _CALL_OUT))
 
 
-def generate(model: Any, session: Session, call: Call) -> Any:
-    config, limit, chooser = call.generation_config, _limit(call), Chooser(call)
+def generate(model: Any, session: Session, call: Call, drafts: Speculation | None = None) -> Any:
+    config, limit, chooser = call.generation_config, call.limit, Chooser(call)
     is_passed = getattr(session.cache, "_is_user_defined", False)
     keeps_cache = is_passed or config.return_dict_in_generate
     may_change = any(map(_is_users, (*call.logits_processor, *call.stopping_criteria)))
@@ -83,25 +73,30 @@ def generate(model: Any, session: Session, call: Call) -> Any:
         if may_change or streamer_may:
             held.enter_context(drawing_freely())
         held.callback(session.close, keeps_cache)
+        if drafts:
+            held.callback(drafts.close)
         logits = session.read_prompt(call.input_ids, config)
         while True:
             if is_watched:
                 session.show_cache()
             with choosing:
-                chooser.choose(logits)
+                chooser.choose(logits, drafts.proposal if drafts else None)
             if may_change and not session.is_current():
                 session.release()
             ahead = None
-            may_go_on = runs_ahead and chooser.ids.shape[1] < limit
+            is_plain = runs_ahead and (drafts is None or drafts.rests())
+            may_go_on = is_plain and chooser.ids.shape[1] < limit
             if may_go_on and session.may_discard(needs_states=keeps_cache or streamer_may):
                 ahead = session.replay(chooser.ids)
             if chooser.is_finished():
                 break
+            if drafts:
+                drafts.note(chooser.last_token())
             if streamer_may and not session.is_current():
                 ahead = None
                 session.release()
             if ahead is None:
-                logits = session.advance(chooser.ids)
+                logits = (drafts or session).advance(chooser.ids)
             else:
                 logits = ahead
                 session.confirm()

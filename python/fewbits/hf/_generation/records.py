@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import threading
+import weakref
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
@@ -46,6 +47,9 @@ class Record:
     returns: Any = None  # the class of the forward's result, and its field for the cache
     idle: list[Any] = dataclasses.field(default_factory=list)  # buffers that no call is using
 
+    # By their rows, those of the steps that check drafts. They hold for as long as this one does.
+    verifiers: dict[int, Record] = dataclasses.field(default_factory=dict)
+
     def take(self) -> Any:
         with LOCK:
             return self.idle.pop() if self.idle else None
@@ -74,6 +78,13 @@ class Records:
     def __init__(self) -> None:
         self.prompts, self.steps, self.forwards = Shelf(), Shelf(), Shelf()
         self.misses = 0  # calls of forward in a row that found no record
+
+
+_records: weakref.WeakKeyDictionary[nn.Module, Records] = weakref.WeakKeyDictionary()
+
+
+def of(model: nn.Module) -> Records:
+    return _records.setdefault(model, Records())
 
 
 def new_tracer() -> Tracer:

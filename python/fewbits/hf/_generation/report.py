@@ -3,18 +3,16 @@
 from __future__ import annotations
 
 import collections
-import inspect
 from typing import Any
 
 import torch
-import transformers
 
 from fewbits._record.graph import Unsupported
 from fewbits._record.launches import Torch
 from fewbits._record.snapshot import Snapshot
-from fewbits.hf._generation import direct, kv_cache, loop, records, step
-from fewbits.hf._generation.records import Record, Records
-from fewbits.hf._generation.session import Session, cache_name
+from fewbits.hf._generation import direct, records, step
+from fewbits.hf._generation.records import Record
+from fewbits.hf._generation.session import Session, cache_name, check_model, first_arguments
 
 _OWN = "transformers' own path"
 _RECORD = "from a record of its forward"
@@ -36,20 +34,24 @@ def of_session(session: Session) -> str:
         return stepped_aside(refusal)
     is_captured = session.record and session.was_captured
     text = f"The last call of generate ran {_RECORD}{', as a CUDA graph' * bool(is_captured)}"
+    if session.draft_refusal:
+        text += f". It checked no more drafts: {session.draft_refusal}"
+    elif session.drafts:
+        text += ". Of {} drafted tokens, {} were right".format(*session.drafts)
     if session.prompt_refusal:
         return f"{text}. transformers read the prompt: {session.prompt_refusal}."
     return f"{text}."
 
 
-def predict(model: Any, kept: Records) -> tuple[bool, list[str]]:
+def predict(model: Any) -> tuple[bool, list[str]]:
     """Whether a plain call will decode from a record, and lines that say how."""
     try:
         if not model.can_generate():
             raise Unsupported("it does not generate")
-        loop.check_model(model)
+        check_model(model)
         records.check_model(model)
         with records.LOCK, direct.bypassed():
-            record = _record_of(model, kept)
+            record = _record_of(model)
         if record and record.refusal:
             raise Unsupported(record.refusal)
     except Unsupported as reason:
@@ -66,20 +68,15 @@ def predict(model: Any, kept: Records) -> tuple[bool, list[str]]:
     return True, lines
 
 
-def _record_of(model: Any, kept: Records) -> Record | None:
+def _record_of(model: Any) -> Record | None:
     """The latest that holds, or one of a few tokens. None if those take more than tokens to run."""
-    for record in kept.steps.records[::-1]:
+    for record in records.of(model).steps.records[::-1]:
         if record.snapshot.holds():
             return record
     if model.config.is_encoder_decoder or Snapshot(model, records.new_tracer()).is_foreign:
         return None
-    if not model._supports_default_dynamic_cache():
-        raise Unsupported("it has a cache of its own")
     name, ids = cache_name(model), torch.ones(1, 4, dtype=torch.int64, device=model.device)
-    given = {name: transformers.DynamicCache(config=model.config), "use_cache": True}
-    if step.POSITIONS in inspect.signature(type(model).forward).parameters:
-        given[step.POSITIONS] = ids[:, :2].cumsum(1) - 1
-    kv_cache.check(given[name])
+    given = first_arguments(model, ids[:, :2])
     shelf, found = records.Shelf(), None
     with records.untouched(model):
         inputs = model.prepare_inputs_for_generation(ids[:, :2], is_first_iteration=True, **given)

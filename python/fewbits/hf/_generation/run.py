@@ -5,8 +5,8 @@ from __future__ import annotations
 import contextlib
 import threading
 import time
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,6 +14,7 @@ from torch import Tensor
 from fewbits.hf._generation import kv_cache, step
 from fewbits.hf._generation.records import LOCK, Record, Shelf
 from fewbits.hf._generation.step import Situation, Step
+from fewbits.hf._generation.verifier import Verifier
 
 OUT_OF_MEMORY = (torch.OutOfMemoryError, MemoryError)
 NO_MEMORY = "memory ran out while it was set up"
@@ -56,11 +57,18 @@ def record_for(shelf: Shelf, now: Situation) -> Record | None:
     return None
 
 
+class Mark(NamedTuple):
+    """A place that a run can go back to."""
+
+    length: int
+    states: Sequence[Tensor]
+
+
 class Run:
     """A step, for as long as it has the cache on loan."""
 
     def __init__(self, record: Record, now: Situation, expected: int) -> None:
-        self.record = record
+        self.record, self.start = record, now
         # While these live, nothing that the step reads can be freed.
         self._held = [tensor.untyped_storage() for tensor in record.snapshot.tensors()]
         with torch.inference_mode(False):  # or a later call outside it could not write the buffers
@@ -70,23 +78,91 @@ class Run:
         self.step.start(now)
         self._held += now.cross.lend(self.step.cross)
         self.loan = kv_cache.Loan(now.cache, now.size - 1, self.step.states, now.mask, expected)
-        self.passes, self.positions = step.position_checks(record, now)
+        self._passes, self._positions = step.position_checks(record, now)
         self.shown: list[Any] = []
+        # After `verify`: how many rows are confirmed, and by how many of them the step is behind.
+        self.verifier: Verifier | None = None
+        self._rows = self._lag = 0
 
     def replay(self, tokens: Tensor) -> Tensor | None:
         """None if the record does not hold for this step."""
-        if not self.record.free.admits(self.loan.length + 1) or not self.passes():
+        if not self.record.free.admits(self.loan.length + 1) or not self._passes():
             return None
-        if (caches := self.loan.reserve()) is not None:
-            self.step.point_at(caches)
-        if self.step.has_run and tokens.is_cuda and not self.step.tried_capture:
-            with LOCK:
-                if _may_capture():
-                    self.step.tried_capture = True
-                    self.step.replay.capture()
+        self._prepare(self.step, 1)
         return self.step.run(tokens)
 
+    def verify(self, tokens: Sequence[int], record: Record, rows: int) -> Tensor | None:
+        """The logits after each token, of which each awaits `confirm`. `record` is for `rows`."""
+        sizes = self.loan.length + 1, self.loan.length + rows
+        admitted = (each.free.admits(size) for each in (self.record, record) for size in sizes)
+        if not all(admitted) or not self._holds_ahead(record, rows):
+            return None
+        if rows not in self.step.verifiers:
+            with torch.inference_mode(False):
+                self.step.verifiers[rows] = Verifier(record, self.step, rows, self.start.device)
+        self._prepare(verifier := self.step.verifiers[rows], rows)
+        logits: Tensor = verifier.run(tokens)
+        self.verifier, self._rows = verifier, 0
+        return logits
+
+    def _holds_ahead(self, record: Record, rows: int) -> bool:
+        """Whether what Python read of the positions holds for each row, and for all at once."""
+        if (positions := self._positions) is None:
+            return not record.checks.inputs
+        every = positions + torch.arange(rows, device=positions.device)[:, None]
+        passed = []
+        for row in reversed(torch.split(every, 1, -2)):
+            positions.copy_(row)
+            passed.append(self._passes())
+        return all(passed) and record.checks.hold(every.device, {step.POSITIONS: every})
+
+    def _prepare(self, runner: Step | Verifier, steps: int) -> None:
+        self._reserve(steps)
+        if runner.has_run and self.start.device.type == "cuda" and not runner.tried_capture:
+            with LOCK:
+                if _may_capture():
+                    runner.tried_capture = True
+                    runner.replay.capture()
+
+    def _reserve(self, steps: int) -> None:
+        self.catch_up()
+        self.verifier = None
+        if (caches := self.loan.reserve(steps)) is not None:
+            self.step.point_at(caches)
+
     def confirm(self) -> None:
-        self.loan.confirm()
-        if self.positions is not None:
-            self.positions += 1
+        """The last step counts, or the verifier's next row."""
+        self._count(1)
+        if self.verifier:
+            self._rows, self._lag = self._rows + 1, self._lag + 1
+
+    def _count(self, steps: int) -> None:
+        self.loan.count(steps)
+        if self._positions is not None:
+            self._positions += steps
+
+    def catch_up(self) -> None:
+        """Moves the step past the verifier's confirmed rows. The loan shows the step's states."""
+        if self.verifier and self._lag:
+            self.step.skip(self._lag, self.verifier.states_at(self._rows - 1))
+            self._lag = 0
+
+    def hidden_states(self) -> tuple[Tensor, ...] | None:
+        """Copies of the last confirmed token's, if they were asked for."""
+        found = (self.verifier or self.step).replay.outputs[1:]
+        if self.verifier:
+            found = [each[self._rows - 1, None] for each in found]
+        return tuple(torch._foreach_mul(found, 1)) if found else None
+
+    def mark(self, steps: int) -> Mark:
+        """It holds for so many more steps, if the cache is not shown meanwhile."""
+        self._reserve(steps)
+        states = [*self.step.states.values()]
+        return Mark(self.loan.length, torch._foreach_mul(states, 1) if states else [])
+
+    def rewind(self, mark: Mark) -> int:
+        """Gives the number of steps that it has undone."""
+        steps = self.loan.length - mark.length
+        self._count(-steps)
+        self.step.skip(-steps, mark.states)
+        return steps

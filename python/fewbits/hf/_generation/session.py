@@ -10,19 +10,22 @@ import operator
 from typing import Any
 
 import torch
+import transformers
 from torch import Tensor
 from transformers.generation.utils import GenerationMixin
 
 from fewbits._errors import BackendError
 from fewbits._record.graph import Unsupported
-from fewbits.hf._generation import cross, kv_cache, records, step
+from fewbits._record.replay import backend_of
+from fewbits.hf._generation import cross, kv_cache, records, step, verifier
 from fewbits.hf._generation.prompt import Prompt
-from fewbits.hf._generation.records import LOCK, Record, Records
-from fewbits.hf._generation.run import NO_MEMORY, OUT_OF_MEMORY, Run, record_for
+from fewbits.hf._generation.records import LOCK, Record
+from fewbits.hf._generation.run import NO_MEMORY, OUT_OF_MEMORY, Mark, Run, record_for
 from fewbits.hf._generation.step import Situation
 
 _MOST_OBSERVATIONS = 4  # in a call; after that, the model changes too often to be worth recording
 _MOST_KEPT_STATE = 128 << 20  # bytes of recurrent state that a step holds between calls
+_MOST_DRAFT_STATE = 512 << 20  # and that all the rows of a draft may take
 
 
 def cache_name(model: Any) -> str:
@@ -35,10 +38,31 @@ def is_stock(model: Any, name: str) -> bool:
     return getattr(getattr(model, name), "__func__", None) is getattr(GenerationMixin, name)
 
 
+def check_model(model: Any) -> None:
+    if not is_stock(model, "_update_model_kwargs_for_generation"):
+        raise Unsupported("it changes its arguments between steps in its own way")
+    backend_of(model.device)
+
+
+def first_arguments(model: Any, ids: Tensor) -> dict[str, Any]:
+    """What `generate` gives a model besides these tokens, when it is given nothing else."""
+    if not model._supports_default_dynamic_cache():
+        raise Unsupported("it has a cache of its own")
+    cache = transformers.DynamicCache(config=model.config)
+    kv_cache.check(cache)
+    given = {cache_name(model): cache, "use_cache": True}
+    if model._supports_logits_to_keep():
+        given["logits_to_keep"] = 1
+    if step.POSITIONS in inspect.signature(type(model).forward).parameters:
+        given[step.POSITIONS] = torch.ones_like(ids).cumsum(1) - 1
+    return given
+
+
 class Session:
-    def __init__(self, model: Any, kept: Records, given: dict[str, Any], expected: int) -> None:
+    def __init__(self, model: Any, given: dict[str, Any], expected: int) -> None:
         """`given` has the model's arguments. There will be at most `expected` steps."""
-        self._model, self._kept, self.given, self._expected = model, kept, given, expected
+        self._model, self.given, self._expected = model, given, expected
+        self._kept = records.of(model)
         self._name, self._device = cache_name(model), model.device
         self._run: Run | None = None
         self._prompt: Prompt | None = None
@@ -47,6 +71,8 @@ class Session:
         self._observations = 0
         self.prompt_refusal: str | None = None
         self.refusal: str | None = None  # the first reason for which a step was transformers' own
+        self.draft_refusal: str | None = None
+        self.drafts: list[int] | None = None  # if it has any: tokens checked, and tokens accepted
         self.doubt: str | None = None
         self.was_captured = False
         self.hidden_states: list[Any] = []  # of each forward, if they are asked for
@@ -61,7 +87,7 @@ class Session:
         try:
             if model.config.is_encoder_decoder:
                 raise Unsupported("it fills the cache of an encoder's positions")
-            if config.output_hidden_states:
+            if config.output_hidden_states or self.given.get("output_hidden_states"):
                 raise Unsupported("its hidden states are asked for")
             if getattr(config, "prefill_chunk_size", None) or not is_stock(model, "_prefill"):
                 raise Unsupported("it is read in chunks, or in the model's own way")
@@ -135,9 +161,59 @@ class Session:
     def confirm(self) -> None:
         assert self._run is not None
         self._run.confirm()
-        if hidden := self._run.step.hidden_states():
+        if hidden := self._run.hidden_states():
             self.hidden_states.append(hidden)
         self._unapplied, self._expected = self._unapplied + 1, self._expected - 1
+
+    def most_rows(self) -> int:
+        """Of a step that checks a draft. 0 while no such step can run."""
+        if self._run is None or not self._run.step.has_run or self.draft_refusal:
+            return 0
+        return _MOST_DRAFT_STATE // max(self._run.step.state_bytes, 1)
+
+    def verify(self, tokens: list[int], rows: int) -> Tensor | None:
+        """The logits after each token, if a step of `rows` can give them. The first one counts."""
+        assert self._run is not None
+        run, known = self._run, self._run.record.verifiers
+        try:
+            if run.step.changes_model:
+                raise Unsupported("the model changes its own tensors as it runs")
+            with LOCK:
+                if rows not in known:
+                    known[rows] = verifier.record(self._model, run.start, rows)
+            if refusal := known[rows].refusal:
+                raise Unsupported(refusal)
+            logits = run.verify(tokens, known[rows], rows)
+        except (Unsupported, BackendError, *OUT_OF_MEMORY) as error:
+            run.step.verifiers.pop(rows, None)
+            self.draft_refusal = NO_MEMORY if isinstance(error, OUT_OF_MEMORY) else str(error)
+            return None
+        if logits is not None:
+            self.confirm()
+        return logits
+
+    def accept(self) -> bool:
+        """Counts the next token of the draft, unless a callback has made its logits stale."""
+        is_current = bool(self._run and self._run.verifier)
+        if is_current:
+            self.confirm()
+        return is_current
+
+    def mark(self, steps: int) -> Mark | None:
+        """Where it can go back to from the next steps, if they are replayed."""
+        return self._run.mark(steps) if self._run else None
+
+    def rewind(self, mark: Mark) -> None:
+        assert self._run is not None
+        steps = self._run.rewind(mark)
+        self._unapplied, self._expected = self._unapplied - steps, self._expected + steps
+
+    def arguments(self) -> dict[str, Any]:
+        """`given`, brought up to date."""
+        while self._unapplied:
+            self._unapplied -= 1
+            self._update({})
+        return self.given
 
     def advance(self, ids: Tensor) -> Tensor:
         """The next logits, by whichever way is open."""
@@ -192,6 +268,7 @@ class Session:
     def show_cache(self) -> None:
         """For a callback that may look at it."""
         if self._run:
+            self._run.catch_up()
             self._run.loan.show()
             self._run.shown = kv_cache.contents(self.cache)
 
@@ -209,12 +286,12 @@ class Session:
         if run is None:
             return
         if keeps_cache:
+            run.catch_up()
             run.loan.give_back()
-            for _ in range(self._unapplied):
-                self._update({})
+            self.arguments()
         self._unapplied, self.was_captured = 0, run.step.replay.graph is not None
         self._synchronize()
-        if run.step.has_run and sum(x.nbytes for x in run.step.states.values()) <= _MOST_KEPT_STATE:
+        if run.step.has_run and run.step.state_bytes <= _MOST_KEPT_STATE:
             run.record.idle.append(run.step)
 
     def _synchronize(self) -> None:

@@ -50,6 +50,7 @@ class Situation:
         self.given = given = self.renaming.for_decoder(given)
         self.whole_cache, self.device = given[cache_name], device
         self.cache = cross.decoder_cache(self.whole_cache)
+        self.cache_name = cache_name
         kv_cache.check(self.cache)
         self.cross = cross.Cross(given, self.whole_cache, device)
         self.growing = {name: given[name] for name in GROWING if given.get(name) is not None}
@@ -209,6 +210,7 @@ class Step:
         self.states = {
             name: torch.empty_like(x) for name, x in kv_cache.states_of(now.cache).items()
         }
+        self.state_bytes = sum(x.nbytes for x in self.states.values())
         self.inputs = {
             name: torch.empty(x.shape, dtype=x.dtype, device=device) for name, x in last.items()
         }
@@ -216,21 +218,32 @@ class Step:
         table, positions = len(layers) * len(KV_CACHE_FIELDS), last.get(POSITIONS)
         size = table + 1 + (0 if positions is None else positions.numel())
         increments = [int(i >= table or i % len(KV_CACHE_FIELDS) == _LENGTH) for i in range(size)]
-        counters = torch.zeros(size, dtype=torch.int64, device=device)
+        self.counters = counters = torch.zeros(size, dtype=torch.int64, device=device)
+        self.increments, self._layers = counters.new_tensor(increments), layers
         self._table = counters[:table].view(len(layers), len(KV_CACHE_FIELDS))
         self.inputs[SIZE] = counters[table]
         if positions is not None:
             self.inputs[POSITIONS] = counters[table + 1 :].view(positions.shape)
-        caches = {("cache", index): row for index, row in zip(layers, self._table, strict=True)}
         self.cross = now.cross.buffers()
-        self.replay = Replay(
-            record.schedule, device, self.inputs | self.states | caches | self.cross
-        )
-        self.replay.last = functools.partial(counters.add_, counters.new_tensor(increments))
+        inputs = self.inputs | self.states | self.caches_in(counters) | self.cross
+        self.replay = Replay(record.schedule, device, inputs)
+        self.replay.last = functools.partial(counters.add_, self.increments)
+        self.verifiers: dict[int, Any] = {}  # by their rows
         written = (view.buffer for launch in record.schedule.launches for view in launch.writes)
         self.changes_model = any(buffer.kind is Kind.WEIGHT for buffer in written)
         self.has_run = self.tried_capture = False
         self.stream: torch.cuda.Stream | None = None  # on which it may still be running
+
+    def caches_in(self, counters: Tensor) -> dict[Hashable, Tensor]:
+        """Each layer's fb_kv_cache."""
+        table = counters[: self._table.numel()].view(self._table.shape)
+        return {("cache", index): row for index, row in zip(self._layers, table, strict=True)}
+
+    def skip(self, steps: int, states: Sequence[Tensor]) -> None:
+        """Goes on, or back, by so many steps, to where the recurrent layers have these states."""
+        self.counters.add_(self.increments, alpha=steps)
+        if states:
+            torch._foreach_copy_([*self.states.values()], [*states])
 
     def start(self, now: Situation) -> None:
         for name, last in now.last_positions().items():
@@ -246,11 +259,6 @@ class Step:
         self.replay.run()
         self.has_run = True
         return self.replay.outputs[0]
-
-    def hidden_states(self) -> tuple[Tensor, ...] | None:
-        """Copies of the last run's, if they were asked for."""
-        found = self.replay.outputs[1:]
-        return tuple(torch._foreach_mul(found, 1)) if found else None
 
 
 def position_checks(record: Record, now: Situation) -> tuple[Callable[[], bool], Tensor | None]:
