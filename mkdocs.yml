@@ -54,6 +54,7 @@ nav:
       - api.md
       - arrays.md
       - jax.md
+      - activations.md
       - int8.md
       - formats.md
       - trellis.md

@@ -72,6 +72,12 @@ typedef struct fb_kernel {
   double (*cost)(fb_plan* plan);
   /* Null in the row that stands for the caller's dense matmul. */
   fb_status (*launch)(const fb_context* context, const fb_plan* plan, const fb_operands* operands);
+  /* Only rows of its type are offered a plan that asks for 8-bit activations. */
+#ifdef __cplusplus
+  fb_activations activations = FB_UNROUNDED;
+#else
+  fb_activations activations;
+#endif
 } fb_kernel;
 
 /* Whether a row that supports a plan's weight and each sibling's runs them all in one launch. */

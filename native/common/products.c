@@ -2,6 +2,7 @@
 #include <stddef.h>
 #include <string.h>
 
+#include "common/activations.h"
 #include "common/backend.h"
 #include "common/checks.h"
 #include "common/hadamard.h"
@@ -20,6 +21,16 @@ const char* fb_kernel_name(int32_t kernel) {
 }
 
 static bool is_empty(const fb_plan* plan) { return !plan->m || !fb_plan_outputs(plan); }
+
+static fb_status check_activations(const fb_plan* plan) {
+  if (!plan->activations) return FB_OK;
+  FB_REQUIRE((unsigned)plan->activations <= FB_FP8_ACTIVATIONS && !plan->exact,
+             "activations %d are unknown, or the product is exact", (int)plan->activations);
+  const fb_kernel* row;
+  for (int32_t index = 0; (row = kernel_at(index)); index++)
+    if (row->activations == plan->activations) return FB_OK;
+  return fb_fail(FB_UNSUPPORTED, "no kernel takes 8-bit activations of this type");
+}
 
 static fb_status check_request(const fb_plan* plan) {
   FB_REQUIRE(plan && plan->size == sizeof *plan, "the plan is missing or of another version");
@@ -48,10 +59,11 @@ static fb_status check_request(const fb_plan* plan) {
     if (fb_is_trellis(plan->weight) || fb_is_trellis(sibling->weight))
       return fb_fail(FB_UNSUPPORTED, "a rotated weight cannot share its x with siblings");
   }
-  return FB_OK;
+  return check_activations(plan);
 }
 
 static bool supports(const fb_kernel* row, const fb_plan* plan) {
+  if (plan->activations && row->activations != plan->activations) return false;
   for (int i = 0; i < plan->sibling_count; i++) {
     const fb_plan alone = fb_sibling_plan(plan, i);
     if (!row->supports(&alone)) return false;
@@ -161,6 +173,8 @@ static fb_status choose_rotated(const fb_context* context, fb_plan* plan) {
 
 fb_status fb_make_plan(fb_plan* plan) {
   FB_TRY(check_request(plan));
+  if (plan->m <= fb_rounding_of(plan->weight, plan->product, plan->activations).few_rows)
+    plan->activations = FB_UNROUNDED;
   plan->use_dense = 0;
   plan->workspace_bytes = 0;
   plan->microseconds = 0;

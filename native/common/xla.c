@@ -57,6 +57,7 @@ static fb_status multiply(job* j) {
                   .bias_dtype = c->bias_dtype,
                   .exact = c->exact,
                   .threshold = c->threshold,
+                  .activations = c->activations,
                   .target = j->target,
                   .kernel = FB_ANY_KERNEL};
   FB_TRY(fb_make_plan(&plan));

@@ -38,6 +38,8 @@ set(v128 "(*(int8x16_t*)p)")
 set(sums "(*(int32x4_t*)p)")
 instruction_set(avx2 scalar immintrin.h "${v256} = _mm256_madd_epi16(${v256}, ${v256})"
   -mavx2 -mfma -mf16c)
+instruction_set(avxvnni avx2 immintrin.h
+  "${v256} = _mm256_dpbusd_avx_epi32(${v256}, ${v256}, ${v256})" -mavxvnni)
 instruction_set(avx512 avx2 immintrin.h "${v512} = _mm512_madd_epi16(${v512}, ${v512})"
   -mavx512f -mavx512bw -mavx512dq -mavx512vl)
 instruction_set(vnni avx512 immintrin.h "${v512} = _mm512_dpwssd_epi32(${v512}, ${v512}, ${v512})"

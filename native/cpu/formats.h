@@ -37,14 +37,4 @@ fb_decoder fb_decode_range_4bit, fb_decode_range_dynamic8, fb_decode_range_int8,
 /* The fastest that can read the weight. */
 fb_decoder* fb_decoder_of(const fb_weight* weight);
 
-/* The int8 section of the kernel table. It alone serves plans for which this is true; the rest
- * multiply by the decoded weight. Costs are microseconds on one core, so that neither the choice
- * nor the result depends on the number of threads. */
-extern const fb_kernel fb_int8_kernels[];
-
-FB_INLINE bool fb_quantizes_activations(const fb_plan* plan) {
-  return fb_is_llm_int8(plan->weight) && plan->product == FB_LINEAR && !plan->exact &&
-         !plan->groups;
-}
-
 #endif

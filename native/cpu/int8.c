@@ -1,5 +1,4 @@
-/* The int8 codec, the primitives that are not products, and the int8 section of the kernel table.
- */
+/* The int8 codec, and the primitives that are not products. */
 #include "cpu/int8.h"
 
 #include "cpu/formats.h"
@@ -142,27 +141,3 @@ void fb_decode_range_int8(int32_t target, const fb_weight* weight, int64_t first
     done += length;
   }
 }
-
-static bool few_supports(const fb_plan* plan) {
-  return fb_is_llm_int8(plan->weight) && plan->product == FB_LINEAR && !plan->groups &&
-         (!plan->exact || plan->m <= FB_INT8_FEW_ROWS);
-}
-
-static double few_cost(fb_plan* plan) {
-  const double products = (double)plan->m * (double)fb_element_count(plan->weight);
-  return products / (4000.0 * fb_floats_of(plan->target)->lanes);
-}
-
-static bool many_supports(const fb_plan* plan) {
-  return fb_quantizes_activations(plan) && plan->m > FB_INT8_FEW_ROWS && plan->weight->cols &&
-         plan->weight->cols <= FB_INT8_LONGEST_SUM;
-}
-
-static double many_cost(fb_plan* plan) {
-  const double products = (double)plan->m * (double)fb_element_count(plan->weight);
-  return products / (1000 * fb_int8_tiles_of(plan->target)->products_per_nanosecond);
-}
-
-const fb_kernel fb_int8_kernels[] = {{"int8_many", many_supports, many_cost, fb_int8_many_rows},
-                                     {"int8_few", few_supports, few_cost, fb_int8_few_rows},
-                                     {0}};

@@ -19,6 +19,7 @@ typedef struct fb_int8_terms {
   const float* row_factors;
   const float* col_factors;
   const float* bias;
+  const float* earlier; /* results to add to, laid out as the sums; if null, the bias is added */
   int64_t outliers;
   const float* x_outliers; /* [outlier][row] */
   const float* w_outliers; /* [output][outlier] */
@@ -36,8 +37,12 @@ typedef struct fb_int8_floats {
    * The codes `ahead` bytes further on will be wanted next. */
   void (*dots)(const int8_t* const w[FB_INT8_DOT_OUTPUTS], int64_t ahead, const float* x,
                int64_t x_stride, int64_t m, int64_t count, float (*sums)[FB_INT8_DOT_OUTPUTS]);
-  /* Replaces int32 sums[output][row] by float32 results. Both counts are whole steps. */
-  void (*rescale)(void* sums, int64_t outputs, int64_t rows, const fb_int8_terms* terms);
+  /* Makes results of sums[output][row], which they may replace. Both counts are whole steps. */
+  void (*rescale)(const int32_t* sums, float* results, int64_t outputs, int64_t rows,
+                  const fb_int8_terms* terms);
+  /* The Hadamard transform of each of some whole blocks, in place and not normalized. It has the
+   * same bits on every instruction set. Returns the largest |result|, or NaN. */
+  float (*rotate)(float* values, int64_t count);
 } fb_int8_floats;
 
 extern const fb_int8_floats fb_int8_floats_scalar, fb_int8_floats_neon, fb_int8_floats_avx2,
@@ -65,12 +70,13 @@ typedef struct fb_int8_tiles {
 } fb_int8_tiles;
 
 extern const fb_int8_tiles fb_int8_tiles_scalar, fb_int8_tiles_neon, fb_int8_tiles_dotprod,
-    fb_int8_tiles_avx2, fb_int8_tiles_vnni, fb_int8_tiles_amx;
+    fb_int8_tiles_avx2, fb_int8_tiles_avxvnni, fb_int8_tiles_vnni, fb_int8_tiles_amx;
 
 FB_INLINE const fb_int8_tiles* fb_int8_tiles_of(int32_t target) {
   const fb_int8_tiles* best = FB_NEON_OR(target, &fb_int8_tiles_neon, &fb_int8_tiles_scalar);
   best = FB_DOTPROD_OR(target, &fb_int8_tiles_dotprod, best);
   best = FB_AVX2_OR(target, &fb_int8_tiles_avx2, best);
+  best = FB_AVXVNNI_OR(target, &fb_int8_tiles_avxvnni, best);
   best = FB_VNNI_OR(target, &fb_int8_tiles_vnni, best);
   return FB_AMX_OR(target, &fb_int8_tiles_amx, best);
 }
@@ -79,10 +85,7 @@ FB_INLINE const fb_int8_tiles* fb_int8_tiles_of(int32_t target) {
  * become zero. */
 fb_status fb_int8_encode_rows(int32_t target, const fb_int8_encoding* job);
 
-/* The two rows of the kernel table: x as it is, and x quantized. */
-fb_status fb_int8_few_rows(const fb_context* context, const fb_plan* plan,
-                           const fb_operands* operands);
-fb_status fb_int8_many_rows(const fb_context* context, const fb_plan* plan,
-                            const fb_operands* operands);
+/* A section of the kernel table: LLM.int8's weights times x as it is. */
+extern const fb_kernel fb_int8_few_kernels[];
 
 #endif

@@ -36,8 +36,8 @@ static void multiply_blocks(void* argument, int64_t begin, int64_t end, void* sc
   }
 }
 
-fb_status fb_int8_few_rows(const fb_context* context, const fb_plan* plan,
-                           const fb_operands* operands) {
+static fb_status launch(const fb_context* context, const fb_plan* plan,
+                        const fb_operands* operands) {
   const int64_t n = plan->weight->rows, k = plan->weight->cols;
   /* Whole lines, and an odd number of them, so that the rows do not share cache sets. */
   enum { LINE = FB_CACHE_LINE / sizeof(float) };
@@ -59,3 +59,15 @@ fb_status fb_int8_few_rows(const fb_context* context, const fb_plan* plan,
   fb_free_aligned(wide);
   return status;
 }
+
+static bool supports(const fb_plan* plan) {
+  return fb_is_llm_int8(plan->weight) && plan->product == FB_LINEAR && !plan->groups &&
+         (!plan->exact || plan->m <= FB_INT8_FEW_ROWS);
+}
+
+static double cost(fb_plan* plan) {
+  const double products = (double)plan->m * (double)fb_element_count(plan->weight);
+  return products / (4000.0 * fb_floats_of(plan->target)->lanes);
+}
+
+const fb_kernel fb_int8_few_kernels[] = {{"int8_few", supports, cost, launch, FB_UNROUNDED}, {0}};

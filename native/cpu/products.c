@@ -4,7 +4,21 @@
 
 #include <stdlib.h>
 
+#include "common/activations.h"
 #include "cpu/formats.h"
+#include "cpu/int8.h"
+
+/* Such a product rounds x unasked, or else takes int8_few. */
+static bool is_llm_int8(const fb_plan* plan) {
+  return fb_is_llm_int8(plan->weight) && plan->product == FB_LINEAR && !plan->exact &&
+         !plan->groups && !plan->activations;
+}
+
+static fb_activations activations_of(const fb_plan* plan) {
+  const bool rounds =
+      is_llm_int8(plan) && plan->m > FB_INT8_FEW_ROWS && plan->weight->cols <= FB_INT8_LONGEST_SUM;
+  return rounds ? FB_INT8_ACTIVATIONS : plan->activations;
+}
 
 static fb_problem problem_of(const fb_plan* plan) {
   return (fb_problem){.target = plan->target,
@@ -15,7 +29,9 @@ static fb_problem problem_of(const fb_plan* plan) {
                       .inputs = fb_plan_inputs(plan),
                       .outputs = fb_plan_outputs(plan),
                       .dtype = plan->dtype,
-                      .exact = plan->exact};
+                      .exact = plan->exact,
+                      .activations = activations_of(plan),
+                      .threshold = plan->threshold};
 }
 
 static bool can_run(const fb_multiplier* multiplier, const fb_problem* p) {
@@ -38,8 +54,14 @@ static void fill_with_bias(const fb_problem* p, int64_t begin, int64_t end) {
 
 static fb_status run_rows(const fb_multiplier* multiplier, const fb_problem* p, int64_t begin,
                           int64_t end) {
-  for (int64_t row = begin; row < end; row += FB_MAX_BATCH) {
-    const fb_problem batch = fb_rows_of(p, row, fb_min(FB_MAX_BATCH, end - row));
+  fb_problem whole = *p;
+  if (p->activations &&
+      end - begin <= fb_rounding_of(p->weight, p->product, p->activations).few_rows)
+    multiplier = &fb_mixed, whole.activations = FB_UNROUNDED;
+  /* All rows share LLM.int8's outlier columns, so that kernel makes its own batches. */
+  const int64_t most = multiplier == &fb_int8_many ? end - begin : FB_MAX_BATCH;
+  for (int64_t row = begin; row < end; row += most) {
+    const fb_problem batch = fb_rows_of(&whole, row, fb_min(most, end - row));
     FB_TRY(multiplier->run(&batch));
   }
   return FB_OK;
@@ -99,7 +121,7 @@ static fb_status run_best(const fb_problem* p) { return cheapest(p)->run(p); }
 
 /* Experts get different numbers of rows, and a long batch ends in a short one, so each piece takes
  * the way that suits it. */
-static const fb_multiplier fb_mixed = {NULL, best_cost, run_best};
+const fb_multiplier fb_mixed = {NULL, best_cost, run_best};
 
 fb_status fb_multiply_in_float32(const fb_problem* problem) {
   fb_problem p = *problem;
@@ -110,7 +132,7 @@ fb_status fb_multiply_in_float32(const fb_problem* problem) {
 static bool supports(const fb_multiplier* multiplier, const fb_plan* plan) {
   const fb_problem p = problem_of(plan);
   if (multiplier == &fb_mixed && !plan->groups && plan->m <= FB_MAX_BATCH) return false;
-  return !fb_quantizes_activations(plan) && can_run(multiplier, &p);
+  return (!is_llm_int8(plan) || multiplier == &fb_int8_many) && can_run(multiplier, &p);
 }
 
 #define DEFINE_ROW(name, set)                                                             \
@@ -121,14 +143,20 @@ static bool supports(const fb_multiplier* multiplier, const fb_plan* plan) {
     (void)context;                                                                        \
     return launch(&fb_##name, plan, operands);                                            \
   }
-#define ROW(name, set) {#name set, name##_supports, name##_cost, name##_launch},
+#define TYPED_ROW(name, set, type) {#name set, name##_supports, name##_cost, name##_launch, type},
+#define ROW(name, set) TYPED_ROW(name, set, FB_UNROUNDED)
 
 DEFINE_ROW(mixed, "")
+DEFINE_ROW(int8_many, "")
+DEFINE_ROW(fp8_many, "")
 FB_MULTIPLIERS(DEFINE_ROW)
 
 static const fb_kernel kernels[] = {ROW(mixed, "") FB_MULTIPLIERS(ROW){0}};
+static const fb_kernel rounding_kernels[] = {TYPED_ROW(int8_many, "", FB_INT8_ACTIVATIONS)
+                                                 TYPED_ROW(fp8_many, "", FB_FP8_ACTIVATIONS){0}};
 
-const fb_kernel* const fb_kernel_sections[] = {kernels, fb_int8_kernels, NULL};
+const fb_kernel* const fb_kernel_sections[] = {kernels, rounding_kernels, fb_int8_few_kernels,
+                                               NULL};
 
 bool fb_backend_joins(const fb_kernel* row, const fb_plan* plan) {
   (void)row, (void)plan; /* a call costs too little here to be worth sharing */

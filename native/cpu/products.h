@@ -1,5 +1,6 @@
 /* The ways to multiply. Each takes one dense problem: products.c has already cut groups and long
- * batches into such pieces, none of them empty. */
+ * batches into such pieces, none of them empty. Costs are for one core, so that neither the choice
+ * nor the result depends on the number of threads. */
 #ifndef FEWBITS_CPU_PRODUCTS_H
 #define FEWBITS_CPU_PRODUCTS_H
 
@@ -8,7 +9,7 @@
 #include "cpu/formats.h"
 #include "cpu/pool.h"
 
-enum { FB_MAX_BATCH = 512 }; /* rows of x in one problem, which bounds every copy of x */
+enum { FB_MAX_BATCH = 512 }; /* rows of x at a time, which bounds every copy of x */
 
 typedef struct fb_problem {
   int32_t target;
@@ -22,6 +23,8 @@ typedef struct fb_problem {
   void* y;
   fb_dtype dtype;
   bool exact;
+  fb_activations activations;
+  float threshold;
 } fb_problem;
 
 /* `supports`, which is null if always true, and `cost` read none of the problem's addresses. */
@@ -40,6 +43,9 @@ typedef struct fb_multiplier {
 
 #define FB_DECLARE_MULTIPLIER(name, set) extern const fb_multiplier fb_##name;
 FB_MULTIPLIERS(FB_DECLARE_MULTIPLIER)
+
+/* The cheapest of those for each problem, and the two that round x first. */
+extern const fb_multiplier fb_mixed, fb_int8_many, fb_fp8_many;
 
 /* Where the narrower kernels turn when they meet values outside their range. */
 fb_status fb_multiply_in_float32(const fb_problem* problem);

@@ -19,11 +19,25 @@
 #include <sys/sysctl.h>
 #endif
 
-enum { AVX2, FMA, F16C, AVX512, VNNI, BF16, AMX, NEON, DOTPROD, I8MM, BFDOT, FEATURE_COUNT };
+enum {
+  AVX2,
+  FMA,
+  F16C,
+  AVXVNNI,
+  AVX512,
+  VNNI,
+  BF16,
+  AMX,
+  NEON,
+  DOTPROD,
+  I8MM,
+  BFDOT,
+  FEATURE_COUNT
+};
 
 static const char* const feature_names[FEATURE_COUNT] = {
-    "avx2", "fma",  "f16c",    "avx512", "avx512_vnni", "avx512_bf16",
-    "amx",  "neon", "dotprod", "i8mm",   "bf16"};
+    "avx2",        "fma", "f16c", "avx_vnni", "avx512", "avx512_vnni",
+    "avx512_bf16", "amx", "neon", "dotprod",  "i8mm",   "bf16"};
 static const char* const target_names[FB_TARGET_COUNT] = {"scalar", "neon", "avx2", "avx512",
                                                           "amx"};
 
@@ -68,11 +82,14 @@ static void find_features(void) {
   features[AVX2] = b & bit_AVX2;
   features[AVX512] = all_set(saved, ZMM_STATE) &&
                      all_set(b, bit_AVX512F | bit_AVX512BW | bit_AVX512DQ | bit_AVX512VL);
-  if (!features[AVX512]) return;
   /* By number, since older compilers' headers lack the names. */
+  unsigned later = 0, unused;
+  if (a >= 1) __get_cpuid_count(7, 1, &later, &unused, &unused, &unused);
+  features[AVXVNNI] = later >> 4 & 1;
+  if (!features[AVX512]) return;
   features[VNNI] = c >> 11 & 1;
   features[AMX] = all_set(saved, TILE_STATE) && all_set(d, 1 << 22 | 1 << 24 | 1 << 25);
-  features[BF16] = a >= 1 && __get_cpuid_count(7, 1, &a, &b, &c, &d) && (a >> 5 & 1);
+  features[BF16] = later >> 5 & 1;
 }
 
 int64_t fb_set_float_mode(void) {
@@ -178,11 +195,8 @@ const char* fb_describe(void) {
 }
 
 bool fb_cpu_has(fb_extension extension) {
-  static const int of[] = {[FB_VNNI] = VNNI,
-                           [FB_AVX512BF16] = BF16,
-                           [FB_DOTPROD] = DOTPROD,
-                           [FB_I8MM] = I8MM,
-                           [FB_BFDOT] = BFDOT};
+  static const int of[] = {[FB_AVXVNNI] = AVXVNNI, [FB_VNNI] = VNNI, [FB_AVX512BF16] = BF16,
+                           [FB_DOTPROD] = DOTPROD, [FB_I8MM] = I8MM, [FB_BFDOT] = BFDOT};
   return features[of[extension]];
 }
 

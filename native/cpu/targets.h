@@ -9,7 +9,14 @@
 enum { FB_SCALAR, FB_NEON, FB_AVX2, FB_AVX512, FB_AMX, FB_TARGET_COUNT };
 
 /* Extensions that a target may or may not have. */
-typedef enum fb_extension { FB_VNNI, FB_AVX512BF16, FB_DOTPROD, FB_I8MM, FB_BFDOT } fb_extension;
+typedef enum fb_extension {
+  FB_AVXVNNI,
+  FB_VNNI,
+  FB_AVX512BF16,
+  FB_DOTPROD,
+  FB_I8MM,
+  FB_BFDOT
+} fb_extension;
 
 bool fb_cpu_has(fb_extension extension);
 
@@ -23,6 +30,11 @@ fb_core fb_cpu_core(void);
 #define FB_AVX2_OR(target, a, b) ((target) >= FB_AVX2 ? (a) : (b))
 #else
 #define FB_AVX2_OR(target, a, b) ((void)(target), (b))
+#endif
+#ifdef FB_HAVE_AVXVNNI
+#define FB_AVXVNNI_OR(target, a, b) ((target) >= FB_AVX2 && fb_cpu_has(FB_AVXVNNI) ? (a) : (b))
+#else
+#define FB_AVXVNNI_OR(target, a, b) ((void)(target), (b))
 #endif
 #ifdef FB_HAVE_AVX512
 #define FB_AVX512_OR(target, a, b) ((target) >= FB_AVX512 ? (a) : (b))

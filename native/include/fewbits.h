@@ -236,6 +236,13 @@ typedef enum fb_product {
   FB_MATMUL = 1  /* y (M, K) = x (M, N) @ W */
 } fb_product;
 
+/* What x is rounded to first. common/activations.h says how. */
+typedef enum fb_activations {
+  FB_UNROUNDED = 0,
+  FB_INT8_ACTIVATIONS = 1,
+  FB_FP8_ACTIVATIONS = 2 /* E4M3 */
+} fb_activations;
+
 #define FB_ANY_KERNEL -1
 
 /* A further weight that meets the same x, as k and v do beside q. It has its own bias and y. */
@@ -256,8 +263,9 @@ typedef struct fb_plan {
   int64_t groups; /* 0, or E for a weight of E stacked experts, each of N = rows / E */
   fb_dtype dtype; /* of x and y */
   fb_dtype bias_dtype;
-  int32_t exact;     /* plain float32 arithmetic */
-  float threshold;   /* LLM.int8: an |x| this large marks an outlier column; 0 for none */
+  int32_t exact;              /* plain float32 arithmetic */
+  float threshold;            /* LLM.int8: an |x| this large marks an outlier column; 0 for none */
+  fb_activations activations; /* not with `exact`. FB_UNROUNDED on return if x has few rows */
   int32_t has_dense; /* the caller could decode the weight and use a dense matmul of its own */
   int32_t target;
   int32_t kernel; /* a row of the kernel table or FB_ANY_KERNEL; the row chosen on return */
@@ -275,7 +283,7 @@ typedef struct fb_plan {
 /* The name of a row of the kernel table, or null past its end. */
 const char* fb_kernel_name(int32_t kernel);
 
-/* FB_UNSUPPORTED if a forced kernel cannot do this work. */
+/* FB_UNSUPPORTED if a forced kernel cannot do this work, or no kernel takes such activations. */
 fb_status fb_make_plan(fb_plan* plan);
 
 /* x and y are (16). `bias` has N elements; it may be null, and must be for FB_MATMUL and groups.
@@ -435,6 +443,7 @@ typedef struct fb_xla_call {
   fb_dtype gradient_dtype;
   int32_t exact;
   float threshold;
+  fb_activations activations;
   int32_t index_bytes;
   fb_method method;
   int32_t has_levels;

@@ -73,3 +73,13 @@ def test_table(evaluate, capsys):
 def test_mistakes(arguments, message, evaluate, capsys):
     assert evaluate(*arguments) == 1
     assert message in capsys.readouterr().err
+
+
+def test_activations_are_rounded_in_the_models_only(evaluate, capsys):
+    reports = []
+    for more in ([], ["--activations", "fp8"]):
+        capsys.readouterr()
+        assert evaluate("fp8", "--json", "--length", "32", *more) == 0
+        reports.append(json.loads(capsys.readouterr().out))
+    assert reports[0]["reference"] == reports[1]["reference"]
+    assert reports[0]["models"][0]["kl"] < reports[1]["models"][0]["kl"]

@@ -37,7 +37,8 @@ def _cases_for(place, most_work=None):
         most_work = _MOST_WORK.get(place.backend, most_work or _MOST_WORK["cpu"])
     elif place.backend.startswith("xpu"):
         most_work = _MOST_WORK.get(xpu.driver().gpus[0].architecture, most_work)
-    return [case for case in CASES if case.work <= (most_work or np.inf)]
+    cases = (case for case in CASES if not (case.activations and place.on_gpu))
+    return [case for case in cases if case.work <= (most_work or np.inf)]
 
 
 @functools.cache
@@ -115,7 +116,7 @@ def _one_of_each_kind(place, kernel):
     for case in ragged_first:
         path = (case.dtype, case.nested) if place.on_gpu else ()
         path += format_cases.family_of(case.format)
-        kind = (case.backward, bool(case.experts), path)
+        kind = (case.backward, bool(case.experts), case.activations, path)
         if kind not in seen:
             with contextlib.suppress(UnsupportedError), force_kernel(kernel) as forcing:
                 y = product_cases.run(case, *_exact_operands(place, case))

@@ -109,8 +109,9 @@ def test_ggufs_encoders(cpu, guards, format):
 
 
 def plans(weight, backward, m, dtype):
-    for kernel in products.kernel_names(weight.backend):
-        request = products.Request(backward, m, 0, dtype, dtype, False, 0.0, False, kernel)
+    rows = [(kernel, None) for kernel in products.kernel_names(weight.backend)]
+    for row in [*rows, ("int8_many", "int8"), ("fp8_many", "fp8")]:
+        request = products.Request(backward, m, 0, dtype, dtype, False, 0.0, False, *row)
         try:
             yield products.Plan(weight, request)
         except products.UnsupportedError:
@@ -121,7 +122,7 @@ def plans(weight, backward, m, dtype):
 @pytest.mark.parametrize("backward", [False, True], ids=["linear", "matmul"])
 def test_products(cpu, guards, format, options, backward):
     made = [fb.quantize(reference.varied(shape), format, **options) for shape in SHAPES]
-    check_products(cpu, guards, made, backward, (1, 2, 7, 8, 35))
+    check_products(cpu, guards, made, backward, (1, 2, 7, 8, 35, 65))
 
 
 @pytest.mark.parametrize("format", sorted(set(format_cases.FORMATS) - set(reference.FORMATS)))
@@ -160,7 +161,7 @@ def check_products(cpu, guards, made, backward, row_counts):
             expected = reference.product(x, w, bias, backward=backward)
             rounds_x = q._layout.is_llm_int8 and not backward
             factor = reference.INT8_TOLERANCE if rounds_x else reference.TOLERANCE[dtype.name]
-            bound = factor * (reference.product_bound(x, w, backward=backward) + abs(expected))
+            bound = reference.product_bound(x, w, backward=backward) + abs(expected)
             found = list(plans(weight, backward, m, dtype))
             assert found
             for plan in found:
@@ -168,4 +169,5 @@ def check_products(cpu, guards, made, backward, row_counts):
                 addresses = x.ctypes.data, 0 if backward else bias.ctypes.data, 0, y.ctypes.data
                 plan.run(*addresses, guards.workspace(plan.workspace_bytes), 0)
                 error = abs(y.astype(np.float64) - expected)
-                assert (error <= bound).all(), (plan.kernel, shape, m)
+                limit = reference.ROUNDED_TOLERANCE.get(plan.kernel.removesuffix("_many"), factor)
+                assert (error <= limit * bound).all(), (plan.kernel, shape, m)

@@ -512,3 +512,15 @@ def test_whole_checkpoints(checkpoint, hf, torch, torch_device):
     made = model.generate(ids, min_new_tokens=4, max_new_tokens=4, do_sample=False)
     generation.assert_ran(model, generation.RECORD)
     assert made[0, 16:].tolist() == model(made).logits[0, 15:-1, :].argmax(-1).tolist()
+
+
+@pytest.mark.parametrize(("case", "kind"), [("ct-w8a8", "int8"), ("fp8-block", "fp8")])
+def test_activations_are_rounded_when_asked(case, kind, hf, torch, publish, error, tmp_path):
+    folder, ids = publish("llama", case)[0], torch.arange(5, 45)[None]
+    model = hf.from_pretrained(folder)
+    plain, expected = model(ids).logits, hf.optimize(model, activations=kind)(ids).logits
+    assert 1e-4 < error(expected, plain) < 0.1
+    asked = hf.from_pretrained(folder, quantization_config=hf.FewbitsConfig(activations=kind))
+    asked.save_pretrained(tmp_path / "again")
+    for each in asked, hf.from_pretrained(tmp_path / "again"):
+        assert each(ids).logits.equal(expected)

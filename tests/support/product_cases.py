@@ -25,6 +25,7 @@ class Case:
     experts: int = 0
     exact: bool = False
     threshold: float = 0.0
+    activations: str | None = None
 
     @property
     def work(self):
@@ -115,6 +116,11 @@ def _cases():
                 dtype = pick(*reference.TOLERANCE)
                 bias = None if experts or backward else pick(None, dtype, "float32")
                 yield Case(m, n, k, dtype, name, None, False, bias, backward, sum(experts))
+    # Several spans, with a last one that is short; two batches; panels that are ragged.
+    shapes = [(64, 20, 2100), (65, 1100, 40), (530, 37, 70), (70, 200, 1), (350, 36, 100, 4)]
+    for shape, backward, kind in itertools.product(shapes, (False, True), ("int8", "fp8")):
+        dtype, format = pick(*reference.TOLERANCE), pick("nf4", "nf4", "int8")
+        yield varied(shape, dtype, format, backward=backward, activations=kind)
 
 
 CASES = list(_cases())
@@ -163,17 +169,18 @@ def problem(case):
 
 
 def run(case, x, q, bias, offsets, out=None):
+    options = {"out": out, "exact": case.exact, "activations": case.activations}
     if case.experts:
         product = fb.grouped_matmul if case.backward else fb.grouped_linear
-        return product(x, q, offsets, out=out, exact=case.exact)
+        return product(x, q, offsets, **options)
     if case.backward:
-        return fb.matmul(x, q, out=out, exact=case.exact)
-    return fb.linear(x, q, bias, out=out, exact=case.exact, threshold=case.threshold)
+        return fb.matmul(x, q, **options)
+    return fb.linear(x, q, bias, threshold=case.threshold, **options)
 
 
 def tolerance(case, kernel):
-    if kernel.startswith("int8_many") and not case.backward:  # it quantizes x
-        return reference.INT8_TOLERANCE
+    if case.activations or kernel.startswith("int8_many"):  # it rounds x
+        return reference.ROUNDED_TOLERANCE[case.activations or "int8"]
     if case.exact and case.dtype == "float32":
         return reference.EXACT_TOLERANCE
     return reference.TOLERANCE[case.dtype]

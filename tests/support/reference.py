@@ -14,6 +14,8 @@ FORMATS = ["nf4", "fp4", "dynamic8", "int8"]
 TOLERANCE = {"float32": 2e-4, "float16": 1e-3, "bfloat16": 4e-3}
 EXACT_TOLERANCE = 1e-5
 INT8_TOLERANCE = 2e-2
+# E4M3 is off by up to 1/16 of a value, and by about 1/38 on average.
+ROUNDED_TOLERANCE = {"int8": INT8_TOLERANCE, "fp8": 2**-4}
 
 _NF4_NEGATIVE = [-1, -0.6961928, -0.52507305, -0.3949175, -0.28444138, -0.18477343, -0.091050036]
 _NF4_POSITIVE = [0.0795803, 0.1609302, 0.2461123, 0.33791524, 0.44070983, 0.562617, 0.72295684, 1]

@@ -22,6 +22,12 @@ FB_SPECIALISED fb_vector drop_outliers(fb_vector a, fb_vector limit) {
   return _mm256_andnot_ps(_mm256_cmp_ps(size, limit, _CMP_GE_OQ), a);
 }
 
+FB_SPECIALISED fb_vector rotate_lanes(fb_vector a) {
+  a = fb_vfma(a, _mm256_setr_ps(1, -1, 1, -1, 1, -1, 1, -1), _mm256_permute_ps(a, 0xb1));
+  a = fb_vfma(a, _mm256_setr_ps(1, 1, -1, -1, 1, 1, -1, -1), _mm256_permute_ps(a, 0x4e));
+  return fb_vfma(a, _mm256_setr_ps(1, 1, 1, 1, -1, -1, -1, -1), _mm256_permute2f128_ps(a, a, 1));
+}
+
 #include "cpu/generic/int8.h"
 
 /* The byte product saturates, and the usual way round that fails for -128. 16-bit codes take as

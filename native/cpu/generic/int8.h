@@ -1,8 +1,10 @@
 /* The fb_int8_floats of int8.h. The including file supplies its vector.h, DOT_X (the rows of x
- * whose sums fill its registers), and four conversions:
+ * whose sums fill its registers), and these:
  *   load_codes(int8s), load_sums(int32s)   as floats
  *   store_codes(int8s, vector)             rounded to nearest even; every lane is in range
- *   drop_outliers(vector, limit)           zero where |lane| >= limit */
+ *   drop_outliers(vector, limit)           zero where |lane| >= limit
+ *   rotate_lanes(vector)                   its Hadamard transform, nearest neighbours first */
+#include "common/activations.h"
 #include "cpu/int8.h"
 
 FB_SPECIALISED float largest_below(const void* values, int64_t count, float limit, bool drop,
@@ -129,7 +131,8 @@ static void dots(const int8_t* const w[OUTPUTS], int64_t ahead, const float* x, 
   }
 }
 
-static void rescale(void* sums, int64_t outputs, int64_t rows, const fb_int8_terms* terms) {
+static void rescale(const int32_t* sums, float* results, int64_t outputs, int64_t rows,
+                    const fb_int8_terms* terms) {
   enum { VECTORS = 2 * FB_LANES <= FB_INT8_ROW_STEP ? 2 : 1, TILE = OUTPUTS * VECTORS };
   const int64_t outliers = terms->outliers;
   for (int64_t output = 0; output < outputs; output += OUTPUTS)
@@ -138,8 +141,8 @@ static void rescale(void* sums, int64_t outputs, int64_t rows, const fb_int8_ter
       FB_UNROLL
       for (int t = 0; t < TILE; t++) {
         const int64_t j = output + t / VECTORS, i = row + t % VECTORS * FB_LANES;
-        totals[t] = fb_vmul(load_sums((const int32_t*)sums + j * rows + i),
-                            fb_vload(terms->row_factors, i, FB_FLOAT32));
+        totals[t] =
+            fb_vmul(load_sums(sums + j * rows + i), fb_vload(terms->row_factors, i, FB_FLOAT32));
       }
       for (int64_t c = 0; c < outliers; c++) {
         FB_UNROLL
@@ -152,11 +155,40 @@ static void rescale(void* sums, int64_t outputs, int64_t rows, const fb_int8_ter
       FB_UNROLL
       for (int t = 0; t < TILE; t++) {
         const int64_t j = output + t / VECTORS, i = row + t % VECTORS * FB_LANES;
-        const fb_vector result =
-            fb_vfma(totals[t], fb_vset(terms->col_factors[j]), fb_vset(terms->bias[j]));
-        fb_vstore(sums, j * rows + i, result, FB_FLOAT32);
+        const fb_vector before = terms->earlier ? fb_vload(terms->earlier, j * rows + i, FB_FLOAT32)
+                                                : fb_vset(terms->bias[j]);
+        const fb_vector result = fb_vfma(totals[t], fb_vset(terms->col_factors[j]), before);
+        fb_vstore(results, j * rows + i, result, FB_FLOAT32);
       }
     }
 }
 
-const fb_int8_floats FB_NAMED(fb_int8_floats) = {scale, encode, decode, dots, rescale};
+static float rotate(float* values, int64_t count) {
+  enum { VECTORS = FB_HADAMARD_BLOCK / FB_LANES };
+  fb_vector top = fb_vset(0);
+  for (float* block = values; block < values + count; block += FB_HADAMARD_BLOCK) {
+    fb_vector v[VECTORS], largest = fb_vset(0);
+    FB_UNROLL
+    for (int i = 0; i < VECTORS; i++)
+      v[i] = rotate_lanes(fb_vload(block, i * FB_LANES, FB_FLOAT32));
+    FB_UNROLL
+    for (int stage = 0; stage < __builtin_ctz(VECTORS); stage++) {
+      FB_UNROLL
+      for (int pair = 0; pair < VECTORS / 2; pair++) {
+        const int gap = 1 << stage, i = pair + (pair & -gap);
+        const fb_vector sum = fb_vadd(v[i], v[i + gap]);
+        v[i + gap] = fb_vsub(v[i], v[i + gap]);
+        v[i] = sum;
+      }
+    }
+    FB_UNROLL
+    for (int i = 0; i < VECTORS; i++) {
+      fb_vstore(block, i * FB_LANES, v[i], FB_FLOAT32);
+      largest = fb_vmax_magnitude(largest, v[i]);
+    }
+    top = fb_vmax_magnitude(top, largest);
+  }
+  return fb_vlargest(top);
+}
+
+const fb_int8_floats FB_NAMED(fb_int8_floats) = {scale, encode, decode, dots, rescale, rotate};

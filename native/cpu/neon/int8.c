@@ -20,6 +20,11 @@ FB_SPECIALISED fb_vector drop_outliers(fb_vector a, fb_vector limit) {
   return vbslq_f32(vcageq_f32(a, limit), fb_vset(0), a);
 }
 
+FB_SPECIALISED fb_vector rotate_lanes(fb_vector a) {
+  a = fb_vfma(a, (fb_vector){1, -1, 1, -1}, vrev64q_f32(a));
+  return fb_vfma(a, (fb_vector){1, 1, -1, -1}, vextq_f32(a, a, 2));
+}
+
 #include "cpu/generic/int8.h"
 
 /* The product of two codes fits in 16 bits, and neighbours are then added into 32. */

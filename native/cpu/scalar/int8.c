@@ -15,6 +15,8 @@ FB_SPECIALISED fb_vector drop_outliers(fb_vector a, fb_vector limit) {
   return fb_int8_is_outlier(a, limit) ? 0 : a;
 }
 
+FB_SPECIALISED fb_vector rotate_lanes(fb_vector a) { return a; }
+
 #include "cpu/generic/int8.h"
 
 /* A form that compilers vectorize for any processor. */

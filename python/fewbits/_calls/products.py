@@ -13,6 +13,7 @@ from fewbits._errors import BackendError
 from fewbits._loader import Backend, cuda
 
 _MOST_ROWS_WITHOUT_TENSOR_CORES = 8  # up to here, a product waits for memory instead
+ACTIVATIONS = {"int8": 1, "fp8": 2}  # fb_activations
 
 
 class UnsupportedError(BackendError):
@@ -29,6 +30,7 @@ class Request(NamedTuple):
     threshold: float
     has_dense: bool
     kernel: str | None  # a row of the kernel table to force
+    activations: str | None = None
 
     def fields(self) -> dict[str, float]:
         """Those of fb_plan that say what to compute."""
@@ -40,6 +42,7 @@ class Request(NamedTuple):
             "bias_dtype": CODES[self.bias_dtype],
             "exact": self.exact,
             "threshold": self.threshold,
+            "activations": ACTIVATIONS[self.activations] if self.activations else 0,
         }
 
 
@@ -105,6 +108,11 @@ class Plan:
         }
         self.struct = backend.ffi.new("fb_plan*", fields)
         status = lib.fb_make_plan(self.struct)
+        if status == lib.FB_UNSUPPORTED and request.activations and request.kernel is None:
+            raise UnsupportedError(
+                f"activations is {request.activations!r}, but {backend.device} has no kernel for "
+                "that type: only the CPU has. Use activations=None there"
+            )
         if status == lib.FB_UNSUPPORTED:
             raise UnsupportedError(f"{backend.name}: {backend.last_error()}")
         backend.check(status)

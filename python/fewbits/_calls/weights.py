@@ -9,6 +9,7 @@ from fewbits._loader import Backend
 
 METHODS = ("absmax", "search")  # in the order of fb_method
 NOT_FINITE, BEYOND_SCALES = 1, 2  # flags
+ALIGNED_ADDRESS = 256  # stands for a buffer that does not exist yet
 PARTS = (  # in the order of fb_part
     *("codes", "scales", "table", "nested_scales", "nested_table", "nested_offset"),
     *("zero_points", "mins", "nested_mins", "positions", "input_scales"),
@@ -17,6 +18,7 @@ PARTS = (  # in the order of fb_part
 
 class Layout(Protocol):
     def native_fields(self) -> dict[str, Any]: ...
+    def parts(self) -> dict[str, Any]: ...
 
 
 class Weight:
@@ -31,6 +33,11 @@ class Weight:
         parts = [addresses.get(name, 0) for name in PARTS]
         fields = {"size": backend.ffi.sizeof("fb_weight"), "parts": parts}
         self.struct = backend.ffi.new("fb_weight*", layout.native_fields() | fields)
+
+    @classmethod
+    def stand_in(cls, backend: Backend, layout: Layout) -> Weight:
+        """For planning only."""
+        return cls(backend, layout, dict.fromkeys(layout.parts(), ALIGNED_ADDRESS), None)
 
 
 class QuantizeOptions:

@@ -15,12 +15,15 @@ from typing import Any
 
 from fewbits import _checks, _devices
 from fewbits._bench import chart
+from fewbits._calls.products import ACTIVATIONS
 from fewbits._cli._sizes import size
 from fewbits._convert.source import Source
 from fewbits._dtypes import FLOAT_NAMES
 from fewbits._errors import FewbitsError, printable
 from fewbits._files.gguf_reader import GgufCheckpoint
 from fewbits._files.text import read_text
+from fewbits._loader import backend_for
+from fewbits._ops import activations
 
 _MODEL_HELP = "a model's folder, a GGUF file, or a name on the Hugging Face Hub"
 _BYTES_PER_TOKEN = 64  # of text to read, which is far more than any tokenizer needs
@@ -34,6 +37,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--length", type=int, default=512, help="tokens in each; default: 512")
     parser.add_argument("--device", default="cpu", help="such as cuda:0")
     parser.add_argument("--dtype", choices=FLOAT_NAMES, default="float32", help="default: float32")
+    parser.add_argument(
+        "--activations", choices=ACTIVATIONS, help="round the inputs of each MODEL's layers"
+    )
     parser.add_argument("--json", action="store_true", help="print one JSON object instead")
     parser.add_argument("--chart", metavar="FILE.svg", type=Path, help="draw KL against size")
 
@@ -41,7 +47,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> int:
     windows = _checks.integer("--windows", options.windows, 1, 2**10)
     length = _checks.integer("--length", options.length, 2, 2**20)
-    device = _devices.resolve("--device", options.device).replace("rocm", "cuda")
+    place = _devices.resolve("--device", options.device)
+    if options.activations:
+        activations.require("eval", backend_for(place), options.activations)
     if options.chart and (options.chart.suffix != ".svg" or not options.chart.parent.is_dir()):
         raise ValueError(f"--chart is {options.chart} but must be an .svg in a folder that exists")
     text = read_text(options.text, windows * length * _BYTES_PER_TOKEN)
@@ -56,8 +64,8 @@ def run(options: argparse.Namespace) -> int:
         raise FewbitsError(f"it needs {error.name}: pip install 'fewbits[hf]'") from None
     transformers.utils.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
     with tqdm(total=windows * len(names), unit="window", disable=None, file=sys.stderr) as bar:
-        loading = {"device_map": device, "dtype": options.dtype}
-        judge = Judge(paths[0], text, (windows, length), bar.update, **loading)
+        loading = {"device_map": place.replace("rocm", "cuda"), "dtype": options.dtype}
+        judge = Judge(paths[0], text, (windows, length), bar.update, options.activations, **loading)
         scores = [judge.reference, *map(judge.score, paths[1:])]
     reference, *models = (
         {"name": name, "nbytes": nbytes} | score._asdict()

@@ -17,6 +17,7 @@ from fewbits._context import GPU_ALIGNMENT, Buffer, CallContext
 from fewbits._dtypes import FLOAT32, INT32, Shape
 from fewbits._errors import OutOfRangeError
 from fewbits._ops import operands, plan_cache
+from fewbits._ops.activations import checked as checked_activations
 from fewbits._ops.forcing import Forcing, force_kernel
 from fewbits._tensor import QuantizedTensor
 
@@ -40,6 +41,7 @@ class Product(NamedTuple):
     grouped: bool = False
     threshold: float = 0.0
     exact: bool = False
+    activations: str | None = None
 
     @property
     def name(self) -> str:
@@ -47,7 +49,7 @@ class Product(NamedTuple):
 
     def transposed(self) -> Product:
         """The product that carries gradients back through this one."""
-        return Product(not self.backward, self.grouped, 0.0, self.exact)
+        return Product(not self.backward, self.grouped, 0.0, self.exact, self.activations)
 
     def checked(self, q: QuantizedTensor) -> Product:
         name = self.name
@@ -61,7 +63,13 @@ class Product(NamedTuple):
         if threshold:
             threshold = min(max(threshold, _FLOAT32_RANGE[0]), _FLOAT32_RANGE[1])
         exact = _checks.flag(f"{name}: exact", self.exact)
-        return Product(self.backward, self.grouped, threshold, exact)
+        activations = checked_activations(name, self.activations)
+        if activations and (exact or (threshold and activations != "int8")):
+            raise ValueError(
+                f"{name}: activations={activations!r} rules out "
+                f"{'exact' if exact else 'a threshold'}: leave one of them out"
+            )
+        return Product(self.backward, self.grouped, threshold, exact, activations)
 
     def result_shape(self, shape: Shape, weight: Shape) -> Shape:
         outputs, inputs = weight[-2:][:: -1 if self.backward else 1]
@@ -85,6 +93,7 @@ def linear(
     out: ArrayT | None = None,
     threshold: float = 0.0,
     exact: bool = False,
+    activations: str | None = None,
     stream: object = None,
 ) -> ArrayT:
     """`x @ W.T + bias`, without decoding the weight.
@@ -96,6 +105,8 @@ def linear(
         out: An array of the result's shape and dtype to write to.
         threshold: For int8, columns of x that hold a value this large are not quantized.
         exact: Use plain float32 arithmetic, which is slower.
+        activations: "int8" or "fp8" rounds x to that type first, unless it has few rows. That adds
+            an error of about 1% or 3%, and int8 is faster. Only the CPU has kernels for it.
         stream: On a GPU, the stream to run on, in place of the array library's current one.
 
     Returns:
@@ -113,14 +124,14 @@ def linear(
     key: Any = None
     if out is None and stream is None:
         try:
-            key = type(x), x.shape, x.dtype, bias is None, exact, threshold
+            key = type(x), x.shape, x.dtype, bias is None, exact, threshold, activations
             y: ArrayT | None = q._plans[key](x, bias)
         except plan_cache.MISSES:
             y = None
         if y is not None:
             return y
     result: ArrayT = multiply(
-        Product(False, False, threshold, exact), x, q, bias, None, out, stream, key
+        Product(False, False, threshold, exact, activations), x, q, bias, None, out, stream, key
     )
     return result
 
@@ -131,6 +142,7 @@ def matmul(
     *,
     out: ArrayT | None = None,
     exact: bool = False,
+    activations: str | None = None,
     stream: object = None,
 ) -> ArrayT:
     """`x @ W`: the backward pass of `linear`.
@@ -140,6 +152,7 @@ def matmul(
         q: The weight W, of shape (N, K).
         out: An array of the result's shape and dtype to write to.
         exact: Use plain float32 arithmetic, which is slower.
+        activations: As in `linear`.
         stream: On a GPU, the stream to run on, in place of the array library's current one.
 
     Returns:
@@ -157,13 +170,15 @@ def matmul(
     key: Any = None
     if out is None and stream is None:
         try:
-            key = type(x), x.shape, x.dtype, exact
+            key = type(x), x.shape, x.dtype, exact, activations
             y: ArrayT | None = q._plans[key](x, None)
         except plan_cache.MISSES:
             y = None
         if y is not None:
             return y
-    result: ArrayT = multiply(Product(True, False, 0.0, exact), x, q, None, None, out, stream, key)
+    result: ArrayT = multiply(
+        Product(True, False, 0.0, exact, activations), x, q, None, None, out, stream, key
+    )
     return result
 
 
@@ -174,6 +189,7 @@ def grouped_linear(
     *,
     out: ArrayT | None = None,
     exact: bool = False,
+    activations: str | None = None,
     stream: object = None,
 ) -> ArrayT:
     """`x[offsets[e]:offsets[e + 1]] @ W[e].T` for each expert e, in one call.
@@ -185,6 +201,7 @@ def grouped_linear(
             GPU they are not checked: wrong ones give unspecified values, but touch no other memory.
         out: An array of the result's shape and dtype to write to.
         exact: Use plain float32 arithmetic, which is slower.
+        activations: As in `linear`.
         stream: On a GPU, the stream to run on, in place of the array library's current one.
 
     Returns:
@@ -199,7 +216,9 @@ def grouped_linear(
         >>> fb.grouped_linear(np.ones((5, 64), np.float32), experts, [0, 2, 2, 5]).shape
         (5, 8)
     """
-    result: ArrayT = multiply(Product(False, True, 0.0, exact), x, q, None, offsets, out, stream)
+    result: ArrayT = multiply(
+        Product(False, True, 0.0, exact, activations), x, q, None, offsets, out, stream
+    )
     return result
 
 
@@ -210,6 +229,7 @@ def grouped_matmul(
     *,
     out: ArrayT | None = None,
     exact: bool = False,
+    activations: str | None = None,
     stream: object = None,
 ) -> ArrayT:
     """`x[offsets[e]:offsets[e + 1]] @ W[e]` for each e: the backward pass of `grouped_linear`.
@@ -220,6 +240,7 @@ def grouped_matmul(
         offsets: As in `grouped_linear`.
         out: An array of the result's shape and dtype to write to.
         exact: Use plain float32 arithmetic, which is slower.
+        activations: As in `linear`.
         stream: On a GPU, the stream to run on, in place of the array library's current one.
 
     Returns:
@@ -234,7 +255,9 @@ def grouped_matmul(
         >>> fb.grouped_matmul(np.ones((5, 8), np.float32), experts, [0, 2, 2, 5]).shape
         (5, 64)
     """
-    result: ArrayT = multiply(Product(True, True, 0.0, exact), x, q, None, offsets, out, stream)
+    result: ArrayT = multiply(
+        Product(True, True, 0.0, exact, activations), x, q, None, offsets, out, stream
+    )
     return result
 
 
@@ -298,6 +321,7 @@ def compute(
             threshold=product.threshold,
             has_dense=_has_dense(context, product, inputs, added, result),
             kernel=forcing.kernel if forcing else None,
+            activations=product.activations,
         )
         plan = Plan(weight, request)
         if forcing:

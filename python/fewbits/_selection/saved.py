@@ -16,7 +16,7 @@ METHOD = "fewbits"
 # format, and any matrices, each in its own format.
 VERSION, PACKED_VERSION, MIXED_VERSION = 1, 2, 3
 # Each is saved only if it differs from this, as the oldest stored configs lack it.
-LATER = {"symmetric": True, "embeddings": False, "experts": True, "layers": {}}
+LATER = {"symmetric": True, "embeddings": False, "experts": True, "layers": {}, "activations": None}
 
 
 def of_fewbits(

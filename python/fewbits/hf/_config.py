@@ -14,6 +14,7 @@ from fewbits import _checks
 from fewbits._containers.published import own
 from fewbits._errors import FormatError
 from fewbits._formats.layout import FORMATS, check_options
+from fewbits._ops.activations import checked
 from fewbits._selection import LAYER_CHOICES, Recipe, recipe_for, saved
 from fewbits._selection.saved import LATER, MIXED_VERSION, PACKED_VERSION, VERSION
 
@@ -42,6 +43,8 @@ class FewbitsConfig(QuantizationConfigMixin):
         layers: Other choices for some layers. A key is a pattern as in `skip`, and its value a
             format, or a dict of "format" and any of "blocksize", "nested" and "symmetric". The
             last pattern that matches decides.
+        activations: "int8" or "fp8" rounds the layers' inputs, as in `fewbits.hf.optimize`. It is
+            saved with the model. It is also the one option that a quantized checkpoint takes.
     """
 
     __module__ = "fewbits.hf"
@@ -68,6 +71,7 @@ class FewbitsConfig(QuantizationConfigMixin):
         embeddings: bool = False,
         experts: bool = True,
         layers: Mapping[str, str | Mapping[str, Any]] | None = None,
+        activations: str | None = None,
     ) -> None:
         self.quant_method: Any = METHOD
         self.format = _checks.choice("FewbitsConfig: format", format, FORMATS)
@@ -83,6 +87,7 @@ class FewbitsConfig(QuantizationConfigMixin):
         self.embeddings = _checks.flag("FewbitsConfig: embeddings", embeddings)
         self.experts = _checks.flag("FewbitsConfig: experts", experts)
         self.layers = _layers({} if layers is None else layers, format)
+        self.activations = checked("FewbitsConfig", activations)
         formats = [format, *(choices["format"] for choices in self.layers.values())]
         if method == "search" and all(Recipe(each).bits != 4 for each in formats):
             asked = "method 'search'" if calibration is None else "calibration"
@@ -94,11 +99,18 @@ class FewbitsConfig(QuantizationConfigMixin):
         self._storage = "uint8"  # the dtype that the checkpoint's 4-bit codes pose as
 
     @classmethod
-    def _of_published(cls, source: str, bits: object, reader: Any = None) -> FewbitsConfig:
-        config = cls()
+    def _of_published(
+        cls, source: str, bits: object, reader: Any = None, activations: Any = None
+    ) -> FewbitsConfig:
+        config = cls(activations=activations)
         config.format = config._source = source
         config._bits, config._reader = _checks.real("quantization_config: bits", bits, 0), reader
         return config
+
+    @property
+    def _only_rounds(self) -> bool:
+        """Whether it asks for activations and nothing else, and so suits any quantized model."""
+        return self.activations is not None and self == FewbitsConfig(activations=self.activations)
 
     @property
     def _recipe(self) -> Recipe:
@@ -130,7 +142,8 @@ class FewbitsConfig(QuantizationConfigMixin):
                 Recipe(*options), self._weights, self._is_mixed, self.skip, **later
             )
         lists = {"scaled": self._scaled, "transposed": self._transposed, "weights": self._weights}
-        return saved.of_packed(self._source, self._bits, **lists)
+        rounding = {"activations": self.activations} if self.activations else {}
+        return saved.of_packed(self._source, self._bits, **lists) | rounding
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(copy.deepcopy(LATER) | state)
@@ -155,7 +168,9 @@ class FewbitsConfig(QuantizationConfigMixin):
         own.check(config_dict | {"quant_method": METHOD})
         fields = config_dict | kwargs
         if source:
-            config = cls._of_published(str(source), fields.get("bits"))
+            config = cls._of_published(
+                str(source), fields.get("bits"), None, fields.get("activations")
+            )
         else:
             config = cls(**{name: fields[name] for name in _OPTIONS if name in fields})
             if version == MIXED_VERSION and not config._is_mixed:
@@ -166,6 +181,24 @@ class FewbitsConfig(QuantizationConfigMixin):
         config._storage = str(fields.get("storage", config._storage))
         unused = {name: value for name, value in kwargs.items() if name not in _OPTIONS}
         return (config, unused) if return_unused_kwargs else config
+
+
+def merged(merge: Any, stored: Any, asked: Any) -> Any:
+    """Wraps a library's `merge_quantization_configs`, which would ignore what was asked for."""
+    if not isinstance(asked, FewbitsConfig):
+        return merge(stored, asked)
+    is_silent = asked == FewbitsConfig(activations=asked.activations)
+    config = merge(stored, None)
+    if not isinstance(config, FewbitsConfig):
+        if asked.activations:
+            raise ValueError(
+                "FewbitsConfig: activations needs fewbits to load this checkpoint, which another "
+                "tool quantized: call fewbits.hf.install() first"
+            )
+        return merge(stored, asked)
+    config = copy.copy(config if is_silent else merge(stored, asked))
+    config.activations = asked.activations
+    return config
 
 
 register_quantization_config(METHOD)(FewbitsConfig)

@@ -22,9 +22,9 @@ from fewbits._files.reader import Checkpoint
 from fewbits._ops import codec
 from fewbits._selection.saved import recipe_of_bitsandbytes
 from fewbits.hf import _takeover, _weights
-from fewbits.hf._config import METHOD, FewbitsConfig
+from fewbits.hf._config import METHOD, FewbitsConfig, merged
 from fewbits.hf._weights import Slot
-from fewbits.torch import _checkpoint, _holding, dequantize_model
+from fewbits.torch import _activations, _checkpoint, _holding, dequantize_model
 from fewbits.torch._read_only import ReadOnly
 from fewbits.torch._subclass import QuantizedWeight
 
@@ -137,6 +137,7 @@ class Quantizer(DiffusersQuantizer):
         if missing := [name for name, slot in slots.items() if not slot.filled]:
             raise FormatError(f"{missing[0]!r} is missing")
         self.quantization_config._weights = list(slots)
+        _activations.assign("FewbitsConfig", model, self.quantization_config.activations)
         model.register_to_config(quantization_config=self.quantization_config.to_dict())
         return model
 
@@ -190,6 +191,7 @@ def _from_dict(from_dict: Any, settings: dict[str, Any]) -> Any:
 
 
 _patches.wrap(auto, "DiffusersAutoQuantizer.from_dict", _from_dict)
+_patches.wrap(auto, "DiffusersAutoQuantizer.merge_quantization_configs", merged)
 _tables: Any = auto
 _tables.AUTO_QUANTIZER_MAPPING[METHOD] = Quantizer
 _tables.AUTO_QUANTIZATION_CONFIG_MAPPING[METHOD] = FewbitsConfig

@@ -13,6 +13,7 @@ from torch import Tensor
 from fewbits._calibration import samples
 from fewbits._convert import frameworks
 from fewbits.hf._loading import from_pretrained
+from fewbits.torch._activations import assign
 
 _PREDICTORS = ("AutoModelForCausalLM", "AutoModelForMultimodalLM")
 
@@ -46,10 +47,14 @@ class Judge:
         text: str,
         shape: tuple[int, int],
         advance: Callable[[], object],
+        activations: str | None = None,
         **options: Any,
     ) -> None:
-        """`shape` is the windows and the tokens of each. `advance` is called after each window."""
-        self._advance, self._options = advance, options
+        """`shape` is the windows and the tokens of each. `advance` is called after each window.
+
+        The models that are scored, but not the reference, round their inputs to `activations`.
+        """
+        self._advance, self._activations, self._options = advance, activations, options
         _class_for(reference)
         ids = from_pretrained(reference, transformers.AutoTokenizer)(text, verbose=False).input_ids
         if len(ids) < (needed := shape[0] * shape[1]):
@@ -58,15 +63,17 @@ class Judge:
                 "--windows or --length"
             )
         self._windows = torch.tensor(ids[:needed]).view(shape)
-        self._exact = list(self._log_probabilities(reference))
+        self._exact = list(self._log_probabilities(reference, None))
         self.reference = self._scores(reference, iter(self._exact))
 
     def score(self, name: str) -> Scores:
-        return self._scores(name, self._log_probabilities(name))
+        return self._scores(name, self._log_probabilities(name, self._activations))
 
-    def _log_probabilities(self, name: str) -> Iterator[Tensor]:
+    def _log_probabilities(self, name: str, activations: str | None) -> Iterator[Tensor]:
         gc.collect()  # the model before, which refers to itself
         model = from_pretrained(name, _class_for(name), **self._options)
+        if activations:
+            assign(name, model, activations)
         config, length = model.config.get_text_config(), self._windows.shape[1]
         if 0 < (longest := getattr(config, "max_position_embeddings", None) or 0) < length:
             raise ValueError(f"{name} takes {longest} tokens at most: lower --length from {length}")

@@ -10,6 +10,7 @@ from __future__ import annotations
 import os
 import weakref
 from collections.abc import Callable
+from types import EllipsisType
 from typing import Any, TypeVar
 
 import transformers
@@ -25,6 +26,7 @@ from fewbits.hf._generation.run import drawing_freely
 from fewbits.hf._generation.speculation import Speculation
 from fewbits.hf._inspection import LastCall
 from fewbits.hf._training import attention, head, layers, recurrent
+from fewbits.torch import _activations
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -33,7 +35,9 @@ _last_calls: weakref.WeakKeyDictionary[nn.Module, LastCall] = weakref.WeakKeyDic
 _wrapped: weakref.WeakSet[type] = weakref.WeakSet()
 
 
-def optimize(model: Model, *, keep_logits: bool = True) -> Model:
+def optimize(
+    model: Model, *, keep_logits: bool = True, activations: str | EllipsisType | None = ...
+) -> Model:
     """Makes a model generate from a record of its own forward, and train with fused layers.
 
     Models that fewbits quantizes or loads in `from_pretrained` get this by themselves, unless
@@ -43,6 +47,8 @@ def optimize(model: Model, *, keep_logits: bool = True) -> Model:
         model: A transformers model, or a wrapper around one. It is changed in place.
         keep_logits: A call with labels computes its loss in chunks, and its logits only if they are
             read. If False, it returns None for them.
+        activations: "int8" or "fp8" rounds the inputs of its quantized layers, as
+            `fewbits.torch.set_activations` does, and None stops that. Left out, it changes nothing.
 
     Returns:
         The same model.
@@ -56,6 +62,8 @@ def optimize(model: Model, *, keep_logits: bool = True) -> Model:
     """
     keep_logits = _checks.flag("optimize: keep_logits", keep_logits)
     inner = _inner_model("optimize", model)
+    if activations is not ...:
+        _activations.assign("optimize", inner, activations)
     vars(inner)[_MARK] = True
     layers.install(inner)
     attention.install(inner)
@@ -99,6 +107,7 @@ def explain(model: nn.Module) -> str:
     verdict = "is optimized" if decodes or trains else "runs no faster: nothing of it can be fused"
     calls = sorted(filter(None, (_last_calls.get(inner), layers.last_step(inner))))
     ends = [call.text for call in calls] or ["It has not generated or trained yet."]
+    lines = [*_activations.describe(inner), *lines]
     return "\n".join([f"{title} {verdict}.", *lines, training, *head.describe(inner), *ends])
 
 

@@ -29,12 +29,20 @@ from fewbits._formats import layout as layouts
 from fewbits._ops import codec
 from fewbits._tensor import QuantizedTensor
 from fewbits.hf import _weights
-from fewbits.hf._config import METHOD, Calibration, FewbitsConfig
+from fewbits.hf._config import METHOD, Calibration, FewbitsConfig, merged
 from fewbits.hf._optimize import optimize_by_default
 from fewbits.hf._placement import Placement, stored_layouts, with_offloaded
 from fewbits.hf._steps import Gather, Quantize, ending_of
 from fewbits.hf._weights import Slot
-from fewbits.torch import _checkpoint, _experts, _holding, _mixing, _surgery, dequantize_model
+from fewbits.torch import (
+    _activations,
+    _checkpoint,
+    _experts,
+    _holding,
+    _mixing,
+    _surgery,
+    dequantize_model,
+)
 from fewbits.torch._subclass import Packed, wrap
 
 
@@ -125,6 +133,9 @@ class Quantizer(HfQuantizer):
         config, is_sharded = self.quantization_config, bool(self.placement.sharded)
         if is_sharded and config._scaled:
             raise ValueError(f"fewbits cannot shard weights that have a {INPUT_SCALE} as they load")
+        _activations.require_on(
+            "FewbitsConfig", config.activations, (load_config.device_map or {}).values()
+        )
         places = {str(place) for place in (load_config.device_map or {}).values()}
         is_offloaded = "disk" in places or ("cpu" in places and len(places) > 1)
         if self.calibration is not None and (is_sharded or is_offloaded):
@@ -166,6 +177,7 @@ class Quantizer(HfQuantizer):
 
     def _process_model_after_weight_loading(self, model: Any, **_: Any) -> Any:
         self.finish(model)
+        _activations.assign("FewbitsConfig", model, self.quantization_config.activations)
         optimize_by_default(model)
         return model
 
@@ -305,6 +317,7 @@ def _dispatch(dispatch: Any, model: Any, hf_quantizer: Any, *rest: Any, **named:
 # A quantizer is called neither once a model is sharded, nor before it is offloaded.
 _patches.patch("transformers.modeling_utils", "convert_and_load_state_dict_in_model", _load)
 _patches.patch("transformers.modeling_utils", "accelerate_dispatch", _dispatch)
+_patches.patch("transformers.quantizers.auto", "AutoHfQuantizer.merge_quantization_configs", merged)
 register_quantizer(METHOD)(Quantizer)
 ALL_EXPERTS_FUNCTIONS.register(_experts.IMPLEMENTATION, _run_experts)
 

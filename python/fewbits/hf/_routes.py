@@ -108,7 +108,8 @@ def model(original: Original, cls: Any, name: Any, *arguments: Any, **given: Any
         if method == "bitsandbytes" and not _has_experts_one_by_one(base, hub, options):
             if _is_for_the_stand_in() or _method_asked(options, method) != method:
                 return theirs()
-            options.pop("quantization_config", None)  # as transformers ignores it
+            if _activations_asked(options) is None:
+                options.pop("quantization_config", None)  # as transformers ignores it
             return original(name, *arguments, config=_translated(config, settings), **options)
         with _opened(base, hub, options, settings) as checkpoint:
             if isinstance(checkpoint, GgufCheckpoint):
@@ -190,8 +191,16 @@ def _asked(options: Mapping[str, Any]) -> Mapping[str, Any]:
     return asked if isinstance(asked, Mapping) else vars(asked)
 
 
+def _activations_asked(options: Mapping[str, Any]) -> str | None:
+    """If the caller's quantization_config asks for nothing else."""
+    asked = options.get("quantization_config")
+    return asked.activations if isinstance(asked, FewbitsConfig) and asked._only_rounds else None
+
+
 def _method_asked(options: Mapping[str, Any], default: str) -> str:
     method = _asked(options).get("quant_method") or default
+    if _activations_asked(options):
+        return default
     return published.method_of({"quant_method": getattr(method, "value", method)})
 
 
@@ -259,6 +268,7 @@ def _load(
         for key in models.SETTINGS_KEYS:
             vars(holder).pop(key, None)
     wanted, choices = _method_asked(options, method), {**settings, **_asked(options)}
+    activations = _activations_asked(options)
     asked = options.pop("quantization_config", None)
     if source.recipes and wanted not in (method, *published.METHODS):
         raise ValueError(
@@ -266,10 +276,12 @@ def _load(
             "it were quantized again: leave quantization_config out"
         )
     if source.recipes:
-        options["quantization_config"] = FewbitsConfig._of_published(method, reader.bits, reader)
+        options["quantization_config"] = FewbitsConfig._of_published(
+            method, reader.bits, reader, activations
+        )
     else:  # a GGUF file of floats
         reader.state_dict |= {key: reader.floats(key) for key in source}
-        options["quantization_config"] = None if wanted == method else asked
+        options["quantization_config"] = None if wanted == method and not activations else asked
     if (options.get("dtype") or options.get("torch_dtype") or "auto") == "auto":
         options["dtype"] = config.dtype or source.dtype.name
     options.pop("adapter_kwargs", None)

@@ -77,13 +77,14 @@ def load(original: Callable[..., Any], cls: Any, *arguments: Any, **given: Any) 
         return original(*arguments, **given)
     if packed is None:
         config = copy.copy(asked)
-    elif is_ours:
+    elif is_ours and not asked._only_rounds:
         raise ValueError(
             f"from_single_file: {source} is already quantized, and would lose more if it were "
             "quantized again: leave quantization_config out, and call fewbits.hf.install() first"
         )
     else:
         source, config = packed
+        config.activations = asked.activations if is_ours else None
         if is_for_gguf and not (options.get("dtype") or options.get("torch_dtype")):
             options["torch_dtype"] = asked.compute_dtype
     config.quant_method, config._is_single_file = Method.FEWBITS, True

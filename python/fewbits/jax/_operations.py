@@ -26,8 +26,6 @@ from fewbits._tensor import QuantizedTensor
 from fewbits.jax import _ffi
 from fewbits.jax._ffi import Backends, is_traced
 
-_ALIGNED_ADDRESS = 256  # stands for a buffer that does not exist yet
-
 
 def _refuse_options(operation: str, out: object, stream: object) -> None:
     if out is not None:
@@ -70,10 +68,6 @@ def _integers(label: str, array: Array) -> Array:
     return array
 
 
-def _stand_in(backend: Backend, layout: Layout) -> weights.Weight:
-    return weights.Weight(backend, layout, dict.fromkeys(layout.parts(), _ALIGNED_ADDRESS), None)
-
-
 def quantize(
     w: Array,
     format: str,
@@ -112,9 +106,11 @@ def _quantize(
     levels = None if table is None else np.frombuffer(table, FLOAT32)
 
     def workspace(backend: Backend) -> int:
-        weighted = 0 if importance is None else _ALIGNED_ADDRESS
-        options = weights.QuantizeOptions(backend, method, levels, weighted, _ALIGNED_ADDRESS)
-        return weights.quantize_workspace(_stand_in(backend, layout), options)
+        weighted = 0 if importance is None else weights.ALIGNED_ADDRESS
+        options = weights.QuantizeOptions(
+            backend, method, levels, weighted, weights.ALIGNED_ADDRESS
+        )
+        return weights.quantize_workspace(weights.Weight.stand_in(backend, layout), options)
 
     fields = {
         "weight": layout.native_fields(),
@@ -227,6 +223,7 @@ def _plain_multiply(
             threshold=product.threshold,
             has_dense=False,
             kernel=None,
+            activations=product.activations,
         )
         return _ffi.call(
             where,
@@ -234,7 +231,7 @@ def _plain_multiply(
             {"weight": layout.native_fields(), **request.fields()},
             {**parts, "x": x, "bias": bias, "indices": offsets},
             {"y": (product.result_shape(x.shape, layout.shape), x.dtype)},
-            lambda backend: Plan(_stand_in(backend, layout), request).workspace_bytes,
+            lambda backend: Plan(weights.Weight.stand_in(backend, layout), request).workspace_bytes,
         )["y"]
 
     if product.grouped:

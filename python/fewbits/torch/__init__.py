@@ -14,6 +14,7 @@ from fewbits.torch import (
     _peft,
     _shortcuts,
 )
+from fewbits.torch._activations import set_activations
 from fewbits.torch._bitsandbytes.embedding import (
     Embedding,
     Embedding4bit,
@@ -58,6 +59,7 @@ __all__ = [
     "merge_lora",
     "quantize_model",
     "quantize_parameter",
+    "set_activations",
 ]
 
 torch_adapter.ADAPTER.operations = SimpleNamespace(multiply=_functions.take_over)

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from fewbits._ops.products import Product
 from fewbits.torch import _functions, _mixing
+from fewbits.torch._layers import ACTIVATIONS
 from fewbits.torch._subclass import QuantizedWeight, pair_of
 
 IMPLEMENTATION = "fewbits"  # its name in transformers' ExpertsInterface
@@ -73,7 +74,8 @@ def forward(module: Any, x: Tensor, choices: Tensor, shares: Tensor) -> Tensor:
     def project(name: str, rows: Tensor, offsets: Tensor) -> Tensor:
         weight = module._parameters[name]
         rows = rows.to(_functions.autocast_dtype(rows) or rows.dtype)
-        product = Product(bool(module.is_transposed) != weight._is_transposed, True, 0.0, False)
+        backward = bool(module.is_transposed) != weight._is_transposed
+        product = Product(backward, True, activations=vars(module).get(ACTIVATIONS))
         y = _functions.multiply(rows, pair_of(weight), None, product, offsets)
         for adapter in _pending.adapters.pop(name) if name in _pending.adapters else ():
             y = y + adapter.product(rows, offsets).to(y.dtype)

@@ -13,6 +13,7 @@ from fewbits._arrays import Array
 from fewbits._arrays.torch_adapter import ADAPTER, CODES
 from fewbits._errors import FormatError
 from fewbits._formats.layout import Layout
+from fewbits._ops.activations import checked
 from fewbits._ops.products import Product
 from fewbits._tensor import QuantizedTensor
 from fewbits.torch import _holding
@@ -20,6 +21,8 @@ from fewbits.torch._functions import LINEAR, autocast_dtype, is_any_autocast_ena
 from fewbits.torch._guard import Guard, undisturbed
 from fewbits.torch._parts import Conversion, WeightParts
 from fewbits.torch._subclass import QuantizedWeight, pair_of, rows_of
+
+ACTIVATIONS = "_fewbits_activations"  # an attribute of linear layers, and of experts
 
 
 def _matrix(label: str, q: QuantizedTensor) -> Any:
@@ -109,6 +112,7 @@ class QuantizedLinear(QuantizedModule, nn.Linear):
         q: The weight, of shape (out_features, in_features). The layer shares its memory if that is
             PyTorch's or NumPy's, so loading a state_dict into the layer changes `q` too.
         bias: out_features floats. A Parameter is kept as it is, and any other array becomes one.
+        activations: As in `fewbits.linear`, for its inputs and their gradients.
 
     Raises:
         TypeError: `q` is not a QuantizedTensor, or the bias is not floats.
@@ -118,14 +122,33 @@ class QuantizedLinear(QuantizedModule, nn.Linear):
     __module__ = "fewbits.torch"
 
     _threshold = 0.0  # of LLM.int8
+    _fewbits_activations: str | None = None
     compute_dtype: torch.dtype | None = None
 
-    def __init__(self, q: QuantizedTensor, bias: Array | None = None) -> None:
+    def __init__(
+        self, q: QuantizedTensor, bias: Array | None = None, *, activations: str | None = None
+    ) -> None:
         weight = _matrix("QuantizedLinear", q)
         nn.Module.__init__(self)
         self.out_features, self.in_features = q.shape
         self._guard, self.weight = Guard(), weight
         self._parameters["bias"] = None if bias is None else self._as_bias(bias, q.device)
+        self.activations = activations
+
+    @property
+    def activations(self) -> str | None:
+        """The type that it rounds its inputs to: "int8", "fp8" or None."""
+        return self._fewbits_activations
+
+    @activations.setter
+    def activations(self, value: str | None) -> None:
+        self._fewbits_activations = checked(type(self).__name__, value)
+
+    def _product(self, is_llm_int8: bool) -> Product:
+        """It may have loaded another format since it was given a threshold."""
+        activations = self._fewbits_activations
+        threshold = self._threshold if is_llm_int8 and activations != "fp8" else 0.0
+        return Product(False, False, threshold, False, activations)
 
     def _as_bias(self, bias: Array, device: str) -> nn.Parameter:
         label = "QuantizedLinear: bias"
@@ -154,7 +177,7 @@ class QuantizedLinear(QuantizedModule, nn.Linear):
         return wanted
 
     def _compute(self, x: Tensor) -> Tensor:
-        own, threshold = self._parameters, self._threshold
+        own = self._parameters
         # self.bias takes a microsecond, but a parametrization or FSDP may have taken it over.
         bias = own["bias"] if "bias" in own else self.bias  # noqa: SIM401
         weight: Any = own.get("weight")
@@ -163,8 +186,8 @@ class QuantizedLinear(QuantizedModule, nn.Linear):
         if weight.pre_quant_scale is not None:
             x = (x * weight.pre_quant_scale).to(x.dtype)
         product = LINEAR
-        if threshold and weight._is_llm_int8:  # it may have loaded another format since
-            product = Product(False, False, threshold, False)
+        if self._threshold or self._fewbits_activations:
+            product = self._product(weight._is_llm_int8)
         if is_any_autocast_enabled() and (dtype := autocast_dtype(x)) is not None:
             return multiply(x.to(dtype), pair_of(weight), bias, product)
         if self.compute_dtype is None or (dtype := self._compute_dtype(x.dtype)) is x.dtype:
@@ -183,7 +206,8 @@ class QuantizedLinear(QuantizedModule, nn.Linear):
             super().reset_parameters()
 
     def extra_repr(self) -> str:
-        return self._describe(super().extra_repr())
+        rounding = f", activations={self.activations!r}" if self.activations else ""
+        return self._describe(super().extra_repr()) + rounding
 
 
 class QuantizedEmbedding(QuantizedModule, nn.Embedding):

@@ -16,7 +16,7 @@ from fewbits._ops import codec
 from fewbits.torch import _holding, _marks, _migrations, _parts, _surgery
 from fewbits.torch._bitsandbytes.linear import Device, Linear4bit
 from fewbits.torch._bitsandbytes.state import store
-from fewbits.torch._layers import QuantizedModule, checked_compute_dtype
+from fewbits.torch._layers import ACTIVATIONS, QuantizedModule, checked_compute_dtype
 from fewbits.torch._subclass import QuantizedWeight, wrap
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -258,3 +258,4 @@ def restore_classes(model: nn.Module) -> None:
             _surgery.restore_class(module)
         _migrations.refuse_codes(module)
         _marks.forget(module)
+        vars(module).pop(ACTIVATIONS, None)

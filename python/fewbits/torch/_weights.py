@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from fewbits._formats.layout import Layout
+from fewbits._ops.products import Product
 from fewbits._tensor import QuantizedTensor
 from fewbits.torch import _holding, _parts
 from fewbits.torch._bitsandbytes import parametrization
@@ -51,11 +52,10 @@ def weight_of(module: nn.Module, name: str = "weight") -> QuantizedTensor | None
     return None if weight is None else _parts.to_tensor(weight)
 
 
-def threshold_of(layer: QuantizedLinear) -> float:
-    """The size from which an input of LLM.int8 is an outlier. 0 for none, and for other formats."""
-    threshold = layer._threshold
-    weight = parts_of(layer) if threshold else None
-    return threshold if weight is not None and Layout.from_text(weight.layout).is_llm_int8 else 0.0
+def product_of(layer: QuantizedLinear) -> Product:
+    """What the layer's forward computes: with any threshold of LLM.int8, and its activations."""
+    weight = parts_of(layer) if layer._threshold else None
+    return layer._product(weight is not None and Layout.from_text(weight.layout).is_llm_int8)
 
 
 def compute_dtype_of(layer: QuantizedLinear, dtype: torch.dtype) -> torch.dtype:

@@ -15,6 +15,7 @@ from fewbits._bench import arguments
 from fewbits._bench.harness import LOOSE_TOLERANCE, TOLERANCES, Harness
 from fewbits._bench.report import DENSE, FLOOR, OURS, PEER, Result
 from fewbits._bench.torch_int4 import TorchInt4
+from fewbits._calls.products import ACTIVATIONS
 from fewbits._dtypes import FLOAT32, Shape
 from fewbits._formats.layout import FOUR_BIT
 from fewbits._ops.products import UnsupportedError, force_kernel, kernel_names
@@ -23,12 +24,14 @@ _GPU_SHAPES = [(4096, 4096), (14336, 4096), (4096, 14336), (28672, 8192)]
 _GPU_ROWS = [1, 4, 16, 32, 64, 128, 256, 512, 2048]
 _CPU_SHAPES = [(4096, 4096)]
 _CPU_ROWS = [1, 8, 64, 512]
+_ROUNDED_TOLERANCE = 2**-4  # E4M3's
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     arguments.add_weight_options(parser, any_format=True)
     parser.add_argument("--rows", type=arguments.counts, metavar="M,...", help="of x")
     parser.add_argument("--product", choices=["linear", "matmul"], default="linear")
+    parser.add_argument("--activations", choices=ACTIVATIONS, help="also time x rounded to this")
     parser.add_argument("--no-dense", action="store_true", help="leave out the dense product")
     parser.add_argument(
         "--kernels", metavar="TEXT,...", help="also force each kernel whose name has such a text"
@@ -82,6 +85,9 @@ class _Contest:
         times: dict[str, float | None] = {}
         with force_kernel(None) as chosen:
             times[OURS] = timed(OURS, lambda q: product(x, q), self.ours, tolerance)
+        if kind := options.activations:
+            rounding = functools.partial(product, x, activations=kind)
+            times[f"{kind} x"] = timed(kind, rounding, self.ours, _ROUNDED_TOLERANCE)
         times[FLOOR] = self.floor
         tensor = harness.as_torch(x) if harness.torch else None
         for name, copies in self.dense.items():

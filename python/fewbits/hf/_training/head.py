@@ -19,7 +19,7 @@ from fewbits._arrays.torch_runner import is_observed
 from fewbits.hf._inspection import has_global_hooks, is_skippable, package_of
 from fewbits.hf._training import layers, lazy, loss
 from fewbits.torch._layers import QuantizedLinear
-from fewbits.torch._weights import threshold_of
+from fewbits.torch._weights import product_of
 
 _MARK = "_fewbits_keeps_logits"
 _thread = threading.local()
@@ -75,7 +75,7 @@ def _oddity(layer: Any) -> str | None:
     is_linear = is_quantized or type(layer).forward is nn.Linear.forward
     if has_global_hooks() or not is_skippable(layer) or not is_linear or layer._modules:
         return "has a hook, a parametrization or a forward of its own"
-    if is_quantized and threshold_of(layer):
+    if is_quantized and product_of(layer).threshold:
         return "looks for LLM.int8's outliers among all tokens"
     return None
 

@@ -8,13 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fewbits._ops.products import Product
 from fewbits.hf._inspection import Unserved, is_skippable, split_adapters
 from fewbits.hf._training import adapters
 from fewbits.hf._training.kernels import Kernels, ready
 from fewbits.torch import _functions
 from fewbits.torch._layers import QuantizedLinear
-from fewbits.torch._weights import parts_of, threshold_of
+from fewbits.torch._weights import parts_of, product_of
 
 
 class Linear:
@@ -33,11 +32,10 @@ class Linear:
         modules = (layer, base, adapter.a, adapter.b, adapter.dropout) if adapter else (layer, base)
         if not is_skippable(*modules):
             raise Unserved("a module has a hook or a patched forward")
-        self.bias, threshold = base.bias, threshold_of(base)
+        self.bias = base.bias
         self.trains_bias = self.bias is not None and self.bias.requires_grad
         self.adapter = adapters.LowRank(adapter, *weight.shape)
-        product = Product(threshold=threshold) if threshold else _functions.LINEAR
-        self._rest = weight, product, None, _functions.run
+        self._rest = weight, product_of(base), None, _functions.run
 
     def forward(self, x: Tensor) -> Tensor:
         y: Tensor = _functions.Multiply.forward(self, x, self.bias, self._rest)

@@ -10,10 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from fewbits import _checks
-from fewbits._ops.products import Product
 from fewbits.torch._bitsandbytes.modules import Facade4bit, Facade8bit
 from fewbits.torch._bitsandbytes.parameters import Int8Params, Params4bit
-from fewbits.torch._functions import autocast_dtype, is_any_autocast_enabled, multiply
+from fewbits.torch._functions import LINEAR, autocast_dtype, is_any_autocast_enabled, multiply
 from fewbits.torch._layers import QuantizedLinear, checked_compute_dtype
 from fewbits.torch._operators import trainable_int8
 from fewbits.torch._parts import WeightParts
@@ -66,9 +65,10 @@ class Linear4bit(Facade4bit, QuantizedLinear):
         codes: Any = own.get("weight")
         state = codes.quant_state if type(codes) is Params4bit else None
         weight = self._parts() if state is None else state._pair(codes)
+        product = self._product(False) if self._fewbits_activations else LINEAR
         if wanted is given:
-            return multiply(x, weight, bias)
-        return multiply(x.to(wanted), weight, bias).to(given)
+            return multiply(x, weight, bias, product)
+        return multiply(x.to(wanted), weight, bias, product).to(given)
 
 
 class _NamedLinear4bit(Linear4bit):
@@ -216,8 +216,8 @@ class Linear8bitLt(Facade8bit, QuantizedLinear):
         if self._keeps_floats and self.weight.is_floating_point():
             x = x.to(autocast_dtype(x) or x.dtype)
             return trainable_int8(x, self.weight, self.bias, self._threshold)
-        own, threshold = self._parameters, self._threshold
+        own = self._parameters
         bias = own["bias"] if "bias" in own else self.bias  # noqa: SIM401
         if is_any_autocast_enabled():
             x = x.to(autocast_dtype(x) or x.dtype)
-        return multiply(x, self._parts(), bias, Product(False, False, threshold, False))
+        return multiply(x, self._parts(), bias, self._product(True))

@@ -1,0 +1,86 @@
+"""Language models whose layers round their inputs to 8 bits. Only the CPU has kernels for that."""
+
+import copy
+import json
+
+import fewbits as fb
+import generation
+import pytest
+import training
+
+
+def kinds_in(model):
+    return {m.activations for m in model.modules() if isinstance(m, fb.torch.QuantizedLinear)}
+
+
+def logits_of(model):
+    return model(**generation.prompt("cpu", 4, 64)).logits.detach()
+
+
+def test_generation_sees_each_change(hf, error):
+    fast, plain = generation.pair("llama")
+    inputs, seen = generation.prompt("cpu", 1, 70), []
+    for kind in (None, "fp8", "int8", None):
+        hf.optimize(fast, activations=kind)
+        fb.torch.set_activations(plain, kind)
+        found, expected = (generation.run(model, inputs, 2).logits[0] for model in (fast, plain))
+        generation.assert_ran(fast, generation.RECORD)
+        assert "read the prompt" not in hf.explain(fast)
+        assert (f"to {kind}," in hf.explain(fast)) == bool(kind)
+        # A last bit that differs can round a code the other way, so they are not equal.
+        assert all(error(found, expected) < error(other, expected) for other in seen[-1:])
+        seen.append(found)
+    assert error(seen[3], seen[0]) < 2e-3 < min(error(each, seen[0]) for each in seen[1:3])
+
+
+def test_fused_layers_round_forward_and_backward(hf, peft):
+    from fewbits._ops.forcing import force_kernel
+
+    fast, batch = training.pair("cpu")[0], generation.prompt("cpu", 2, 40)
+    for kind in ("int8", "fp8"):
+        hf.optimize(hf.optimize(fast, activations=kind))  # the second call changes nothing
+        with force_kernel(None) as forcing:
+            training.step(fast, **batch, labels=batch["input_ids"])
+        assert "2 of 2 layers ran fused" in hf.explain(fast)
+        used = {(plan.kernel, plan.backward) for plan in forcing.plans if plan.struct.m > 16}
+        assert used == {(f"{kind}_many", False), (f"{kind}_many", True)}
+
+
+def test_experts_round_and_the_head_does_not(hf, error):
+    only_experts = {"skip": ["self_attn"], "embeddings": True}
+    model = generation.load("qwen3-moe", **only_experts)
+    plain = logits_of(model)
+    hf.optimize(model, activations="int8")
+    assert model.lm_head.activations is None
+    assert 1e-4 < error(logits_of(model), plain) < 0.2
+
+
+def test_the_config_is_saved_and_can_be_overridden(hf, transformers, tmp_path):
+    model = generation.load("llama", activations="fp8")
+    assert kinds_in(model) == {"fp8"}
+    model.save_pretrained(tmp_path)
+    stored = json.loads((tmp_path / "config.json").read_text())["quantization_config"]
+    assert stored["activations"] == "fp8"
+    assert "activations" not in hf.FewbitsConfig().to_dict()
+    load = transformers.AutoModelForCausalLM.from_pretrained
+    assert logits_of(load(tmp_path)).equal(logits_of(model))
+    for kind in ("int8", None):
+        config = hf.FewbitsConfig(activations=kind)
+        assert kinds_in(load(tmp_path, quantization_config=config)) == {kind}
+    assert kinds_in(copy.deepcopy(model).dequantize()) == set()
+    with pytest.raises(ValueError, match="FewbitsConfig: activations is 'int4'"):
+        hf.FewbitsConfig(activations="int4")
+
+
+def test_a_checkpoint_of_bitsandbytes_takes_the_option(hf, ft, transformers, tmp_path):
+    load = transformers.AutoModelForCausalLM.from_pretrained
+    ft.quantize_model(load(generation.folder_of("llama").name)).save_pretrained(tmp_path)
+    config = hf.FewbitsConfig(activations="int8")
+    assert kinds_in(hf.from_pretrained(tmp_path, quantization_config=config)) == {"int8"}
+
+
+def test_a_model_of_floats_is_refused_and_left_alone(hf, transformers):
+    model = transformers.AutoModelForCausalLM.from_pretrained(generation.folder_of("llama").name)
+    with pytest.raises(ValueError, match="has no quantized layer"):
+        hf.optimize(model, activations="int8")
+    assert "is not optimized" in hf.explain(model)
