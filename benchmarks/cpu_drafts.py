@@ -11,7 +11,6 @@ import textwrap
 import time
 
 import fewbits.hf
-import torch
 from transformers import AutoTokenizer
 
 MODEL, ASSISTANT = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("360M", "135M"))
@@ -23,11 +22,12 @@ def main():
     parser.add_argument("--rounds", type=int, default=2)
     parser.add_argument("--tokens", type=int, default=300)
     parser.add_argument("--no-assistant", action="store_true")
+    parser.add_argument("--embeddings", action="store_true", help="quantize the tied head too")
     options = parser.parse_args()
 
     def load(name):
-        config = fewbits.hf.FewbitsConfig("nf4", embeddings=True)
-        return fewbits.hf.from_pretrained(name, quantization_config=config, dtype=torch.float32)
+        config = fewbits.hf.FewbitsConfig("nf4", embeddings=options.embeddings)
+        return fewbits.hf.from_pretrained(name, quantization_config=config)
 
     model, tokenizer = load(MODEL), AutoTokenizer.from_pretrained(MODEL)
     chat = [{"role": "user", "content": REQUEST.format(inspect.getsource(textwrap.dedent))}]

@@ -80,6 +80,8 @@ static fb_status check_heads(const fb_attention* a) {
   if (a->head_size > FB_MOST_HEAD_SIZE || a->value_size > FB_MOST_HEAD_SIZE)
     return fb_fail(FB_UNSUPPORTED, "attend: heads have %d and %d elements, but the limit is %d",
                    a->head_size, a->value_size, FB_MOST_HEAD_SIZE);
+  FB_REQUIRE(!a->consecutive || !(a->paged || a->bias.address),
+             "attend: consecutive tokens can have neither pages nor a bias");
   FB_REQUIRE(a->rotary >= 0 && a->rotary <= a->head_size && a->rotary % 16 == 0,
              "attend: %d elements of %d cannot rotate", a->rotary, a->head_size);
   FB_REQUIRE(

@@ -37,6 +37,10 @@ typedef struct fb_layer_vectors {
    * weigh: sums[i] += weights[i][j] * row j, for every j. */
   void (*dots)(const fb_rows* rows, const float* x, int64_t m, float* dots, fb_dtype dtype);
   void (*weigh)(const fb_rows* rows, const float* weights, int64_t m, float* sums, fb_dtype dtype);
+  /* Rows of int8 codes, each with its scale behind it, as (count, size). The stride is in bytes. */
+  void (*decode)(const fb_rows* rows, float* to);
+  /* The largest of the values and `least`. */
+  float (*maximum)(const float* values, int64_t count, float least);
   /* values = exp(values - shift). Returns their sum. */
   float (*exponentials)(float* values, int64_t count, float shift);
   /* One row of an fb_norm, fb_norm_gradient, fb_gate, fb_gate and fb_rotation. */

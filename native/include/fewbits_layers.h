@@ -159,7 +159,12 @@ typedef struct fb_attention {
   uintptr_t cache;     /* an fb_kv_cache */
   uintptr_t out;       /* (batch, heads, the size of what is averaged) */
   uintptr_t workspace; /* zeroed before the first call, and kept for later ones of these sizes */
-  /* A GPU answers FB_UNSUPPORTED to these two. */
+  /* A GPU answers FB_UNSUPPORTED to each of these. */
+  /* The batch's rows are the next tokens of one sequence, at `length` and on, and each attends to
+   * those before it. This rules out pages and a bias. */
+  int32_t consecutive;
+  /* A position of a head is int8 codes, and then a float32 scale: its largest magnitude / 127. */
+  int32_t quantized;
   int32_t paged;   /* `cache` is an fb_kv_pages */
   fb_strided bias; /* (batch, heads, positions), added to the capped scores; may be null */
 } fb_attention;

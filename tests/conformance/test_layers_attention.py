@@ -176,3 +176,60 @@ def test_attend_to_pages(bench, lengths):
     bench.run("attend", **fields, out=out)
     bench.assert_close(out, np.stack(expected))
     np.testing.assert_array_equal([*map(bench.get, cache)], [keys, values])
+
+
+def _encoded(values):
+    """As an 8-bit cache holds them, and what that stands for."""
+    scales = (np.abs(values).max(-1, keepdims=True) / 127).astype(np.float32)
+    codes = np.rint(values.astype(np.float32) / np.where(scales, scales, 1)).astype(np.int8)
+    return np.concatenate([codes, scales.view(np.int8)], -1), codes * scales
+
+
+@pytest.mark.parametrize(
+    ("tokens", "length", "window", "quantized", "latent"),
+    [
+        (8, 0, 0, False, False),
+        (8, 333, 0, False, False),
+        (11, 700, 400, True, False),
+        (8, 40, 3, False, False),
+        (5, 150, 0, True, True),
+        (1, 290, 0, True, False),
+    ],
+)
+def test_consecutive_tokens_and_codes(bench, tokens, length, window, quantized, latent):
+    heads, kv_heads, size, end, random = 6, 2, 40, length + tokens, bench.random
+    fields = {"batch": tokens, "heads": heads, "kv_heads": kv_heads, "head_size": size}
+    fields |= {"value_size": size, "scale": 0.1, "window": window, "latent": latent}
+    fields |= {"consecutive": tokens > 1, "quantized": quantized}
+    if bench.place.on_gpu:
+        with pytest.raises(BackendError, match="consecutive tokens or 8 bits"):
+            layers.workspace_bytes(bench.backend, "attend", fields)
+        return
+    shapes = (heads, size + size * latent), (kv_heads, size), (kv_heads, size)
+    new = [bench.normal(tokens, *shape) for shape in shapes]
+    for key, array, (count, n) in zip("qkv", new, shapes, strict=True):
+        fields[key] = bench.at(array), count * n, n
+    cache, wanted, held = [], [], []
+    for array in new[1:]:
+        old = bench.get(bench.normal(kv_heads, length + 1, size))[:, 1:]
+        old[:, 7:8] = 0
+        whole = np.concatenate([old, bench.get(array).transpose(1, 0, 2)], 1)
+        stored, values = _encoded(whole) if quantized else (whole, whole)
+        before = stored.copy()
+        before[:, length:] = -1 if quantized else np.nan
+        cache.append(bench.put(before, np.int8) if quantized else bench.put(before))
+        wanted.append(stored), held.append(values.repeat(heads // kv_heads, 0))
+    mask = random.random(end) < (0.999 if window else 0.9)
+    hidden, positions = ~mask & (np.arange(end) < length), np.arange(end)
+    behind = positions[length:, None] - positions
+    seen = ~hidden & (behind >= 0) & (behind < (window or end))
+    keys, values = (np.concatenate(held, -1), held[0]) if latent else held
+    weights = np.exp(0.1 * np.einsum("thd,hpd->thp", bench.get(new[0]), keys)) * seen[:, None]
+    expected = np.einsum("thp,hpd->thd", weights / weights.sum(-1, keepdims=True), values)
+
+    table = [*map(bench.at, cache), end, length, bench.at(bench.put(mask, np.uint8)), 0]
+    nbytes = layers.workspace_bytes(bench.backend, "attend", fields | {"dtype": bench.code})
+    fields["cache"], out = bench.put(table, np.int64), bench.blank(*expected.shape)
+    bench.run("attend", **fields, workspace=bench.put(np.zeros(nbytes), np.uint8), out=out)
+    bench.assert_close(out, expected)
+    np.testing.assert_array_equal([*map(bench.get, cache)], wanted)

@@ -129,6 +129,28 @@ static float row_sum(const float* a, int64_t count) {
   return sum;
 }
 
+static void decode(const fb_rows* rows, float* restrict to) {
+  const int64_t size = rows->size;
+  for (int64_t j = 0; j < rows->count; j++) {
+    const int8_t* restrict codes = (const int8_t*)rows->first + j * rows->stride;
+    float scale;
+    memcpy(&scale, codes + size, sizeof scale);
+    for (int64_t d = 0; d < size; d++) to[j * size + d] = codes[d] * scale;
+  }
+}
+
+/* Integers of these keys compare as the floats do, and their maximum vectorises. */
+FB_SPECIALISED int32_t ordered(int32_t bits) { return bits ^ (bits >> 31 & INT32_MAX); }
+
+static float maximum(const float* values, int64_t count, float least) {
+  int32_t top = ordered((int32_t)fb_float_bits(least));
+  for (int64_t i = 0; i < count; i++) {
+    const int32_t key = ordered((int32_t)fb_float_bits(values[i]));
+    top = key > top ? key : top;
+  }
+  return fb_bits_float((uint32_t)ordered(top));
+}
+
 static float exponentials(float* values, int64_t count, float shift) {
   for (int64_t i = 0; i < count; i++) values[i] = quick_exp(values[i] - shift);
   return row_sum(values, count);
@@ -251,6 +273,8 @@ static void rotate(const void* request, int64_t token, float* scratch) {
 
 const fb_layer_vectors FB_NAMED(fb_layers) = {dots,
                                               weigh,
+                                              decode,
+                                              maximum,
                                               exponentials,
                                               add_norm,
                                               norm_backward,

@@ -123,8 +123,9 @@ Geometry geometry_of(const fb_context* context, const fb_attention* a) {
 }
 
 fb_status check_request(const fb_attention* a) {
-  if (a->paged || a->bias.address)
-    return fb_fail(FB_UNSUPPORTED, "attend: a GPU has no kernel for pages or for a bias");
+  if (a->paged || a->bias.address || a->consecutive || a->quantized)
+    return fb_fail(FB_UNSUPPORTED,
+                   "attend: a GPU has no kernel for pages, a bias, consecutive tokens or 8 bits");
   int64_t lengths = a->head_size | a->value_size | a->angle_stride | a->upper_angles;
   uintptr_t addresses = a->cos | a->sin | a->out;
   for (const fb_heads* heads : {&a->q, &a->k, &a->v}) {

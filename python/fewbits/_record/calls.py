@@ -118,7 +118,7 @@ def _attend(binding: Binding, node: Node) -> dict[str, Any]:
     fields = {name: named[name] for name in ("latent", "window", "scale", "softcap")} | {
         "dtype": CODES[k.x.dtype],
         "sink_dtype": CODES[(sinks or k.x).dtype],
-        "paged": named.get("paged", False),
+        **{name: named.get(name, False) for name in ("paged", "consecutive", "quantized")},
         "batch": binding.scaled(q.x.shape)[0],
         "heads": q.x.shape[1],
         "kv_heads": k.x.shape[1],

@@ -42,6 +42,7 @@ class Entry(NamedTuple):
     values: Tensor
     window: int
     is_cross: bool = False  # then it does not grow, and those are a position that it has
+    is_int8: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -398,6 +399,7 @@ class Past:
         windows = [window for window in (weights.window, entry.window) if window and window > 0]
         options = {"scale": weights.scale, "softcap": weights.softcap, "sinks": weights.sinks}
         options |= {"window": min(windows, default=0), "cache": entry.name, "bias": weights.bias}
+        options["quantized"] = entry.is_int8
 
         def attend(q: Tensor, is_latent: bool = False) -> Tensor:
             size = (entry.keys if is_latent else entry.values).shape[-1]

@@ -1,13 +1,14 @@
 """Turns a decode step for a batch into one for consecutive tokens of a single sequence.
 
 The rows of a batch meet nowhere, and only attention and recurrent layers know of the past. So those
-run for a row at a time, each on what the row before left, and all else stays one launch.
+run for a row at a time, each on what the row before left, unless their kernel takes them all. All
+else stays as it is.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Hashable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
@@ -15,13 +16,13 @@ from fewbits._record.calls import launch_of
 from fewbits._record.graph import Kind, Node, Unsupported, View
 from fewbits._record.launches import Call, Launch, Native
 from fewbits._record.past import SIZE
+from fewbits._record.replay import Binding, attention_serves
 from fewbits._record.schedule import Schedule
 
-if TYPE_CHECKING:
-    from fewbits._record.replay import Binding
 
-
-def in_turn(schedule: Schedule, rows: int, states: Collection[Hashable]) -> Schedule:
+def in_turn(
+    schedule: Schedule, rows: int, states: Collection[Hashable], device: torch.device
+) -> Schedule:
     """A row's fb_kv_cache is then the input (name, row). Only a state's first row is read, and
     each row is left as it is after that row's token."""
 
@@ -30,11 +31,16 @@ def in_turn(schedule: Schedule, rows: int, states: Collection[Hashable]) -> Sche
         return {buffer.held for buffer in buffers if buffer.kind is Kind.INPUT}
 
     launches: list[Launch] = []
+    is_native = attention_serves(device, consecutive=True)
     for launch in schedule.launches:
         names = inputs(launch)
         if SIZE in names:
             raise Unsupported("the model takes its positions from its cache's length")
-        if launch.name != "attend" and names.isdisjoint(states):
+        if launch.name == "attend" and type(launch) is Native and is_native:
+            node = launch.node
+            named = node.named | {"consecutive": True, "cache": (node.named["cache"], 0)}
+            launches.append(launch_of(Node(node.function, (), named, node.results)))
+        elif launch.name != "attend" and names.isdisjoint(states):
             launches.append(launch)
         elif type(launch) is Native and launch.name in _BY_ROW:
             for row in range(rows):
@@ -50,8 +56,6 @@ class _Fence(Launch):
     name, reads, writes = "fence", [], []
 
     def bind(self, binding: Binding) -> list[Call]:
-        if binding.device.type == "cpu":
-            return []
         spare = torch.zeros(1, device=binding.device)
 
         def call(stream: int) -> None:

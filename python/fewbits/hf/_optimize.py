@@ -20,7 +20,7 @@ from transformers.generation.utils import GenerationMixin
 
 from fewbits import _checks, _patches
 from fewbits._record.graph import Unsupported
-from fewbits.hf._generation import batching, direct, drafters, loop, report
+from fewbits.hf._generation import batching, direct, drafters, int8_cache, loop, report
 from fewbits.hf._generation.chooser import Call
 from fewbits.hf._generation.run import drawing_freely
 from fewbits.hf._generation.speculation import Speculation
@@ -186,3 +186,4 @@ _patches.wrap(ModelRunner, "compute_batch", _compute_batch)
 _patches.wrap(GenerationMixin, "generate", _generate)
 _patches.wrap(GenerationMixin, "_sample", _sample)
 _patches.wrap(GenerationMixin, "_assisted_decoding", _assisted)
+_patches.wrap(GenerationMixin, "_prepare_cache_for_generation", int8_cache.prepare_cache)

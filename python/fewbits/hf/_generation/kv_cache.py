@@ -17,6 +17,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from transformers import cache_utils
 
 from fewbits._record.graph import Unsupported
+from fewbits.hf._generation import int8_cache
 
 _CACHES = (cache_utils.DynamicCache, cache_utils.StaticCache)
 _PLAIN_LAYERS = (
@@ -34,7 +35,7 @@ def check(cache: Any) -> None:
     if type(cache) not in _CACHES or cache.offloading:
         what = "offloaded" if type(cache) in _CACHES else f"a {type(cache).__name__}"
         raise Unsupported(f"the cache is {what}")
-    for kind in set(map(type, cache.layers)):
+    for kind in set(map(type, cache.layers)).difference(int8_cache.LAYERS.values()):
         is_known = kind.__name__ in _PLAIN_LAYERS or kind.__name__.startswith("LinearAttention")
         if not is_known or kind.__module__ != cache_utils.__name__:
             raise Unsupported(f"the cache has a {kind.__name__}")

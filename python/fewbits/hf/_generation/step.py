@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers.cache_utils import DynamicLayer
 from transformers.utils.generic import ModelOutput
 
 from fewbits._calls.layers import KV_CACHE_FIELDS
@@ -20,9 +21,10 @@ from fewbits._record.graph import Kind, Unsupported, leaves
 from fewbits._record.lengths import Affine, FreeSize
 from fewbits._record.past import SIZE, Entry
 from fewbits._record.recorder import Recorder
-from fewbits._record.replay import Replay
+from fewbits._record.replay import Replay, attention_serves
 from fewbits.hf._generation import cross, kv_cache, records
 from fewbits.hf._generation.doors import Doors, plain_sizes
+from fewbits.hf._generation.int8_cache import Int8Layer
 from fewbits.hf._generation.records import Observation, Record, Shelf
 
 # What transformers' loop lengthens by one for each token.
@@ -174,9 +176,12 @@ def _watch_cache(doors: Doors, recorder: Recorder, cache: Any) -> list[int]:
         if not is_usual or index in updated or len({x.dtype for x in (k, v, keys, values)}) > 1:
             recorder.refuse(_TAKES_TOKENS)
             return keys, values
+        is_int8, window = isinstance(layer, Int8Layer), kv_cache.window_of(layer)
+        if is_int8 and not attention_serves(recorder.device, quantized=True):
+            recorder.refuse("has an 8-bit cache, for which this device has no kernel")
         updated.append(index)
-        entry = Entry(("cache", index), k.clone(), v.clone(), kv_cache.window_of(layer))
-        form = Affine(1, 0) if type(layer).__name__ == "DynamicLayer" else None
+        entry = Entry(("cache", index), k.clone(), v.clone(), window, is_int8=is_int8)
+        form = Affine(1, 0) if type(layer) in (DynamicLayer, Int8Layer) else None
         recorder.past.label_cache(keys, values, form, entry)
         return keys, values
 

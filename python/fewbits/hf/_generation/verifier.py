@@ -38,7 +38,8 @@ def record(model: Any, now: Situation, rows: int) -> Record:
             found = observe() or observe() or observe()
             if found is None or found.refusal:
                 raise Unsupported(found.refusal if found else "it runs a hook or a patch")
-            found.schedule = sequence.in_turn(found.schedule, rows, kv_cache.states_of(now.cache))
+            states = kv_cache.states_of(now.cache)
+            found.schedule = sequence.in_turn(found.schedule, rows, states, now.device)
         except torch.OutOfMemoryError:
             raise
         except records.FAILURES as error:
