@@ -12,7 +12,7 @@ from fewbits._calls import layers
 from fewbits._formats.layout import Layout
 from fewbits._record import patterns
 from fewbits._record.graph import FLOATS, Kind, Node, View, temporary
-from fewbits._record.launches import Decoding, Dense, Launch, Native, Products, Torch
+from fewbits._record.launches import Call, Decoding, Dense, Launch, Native, Products, Torch
 from fewbits._record.lengths import FreeSize
 from fewbits._record.pointwise import uncast
 
@@ -20,7 +20,9 @@ if TYPE_CHECKING:
     from fewbits._record.replay import Binding
 
 # Past these, PyTorch's matmul is faster: rows on the CPU, and multiply-adds of four rows on a GPU.
-_MOST_CPU_ROWS, _MOST_GPU_WORK = 8, 1 << 22
+_MOST_CPU_ROWS = dict.fromkeys(FLOATS, 8) | {torch.float32: 16}
+_MOST_GPU_WORK = 1 << 22
+_MATMULS = torch.ops.aten.mm.default, torch.ops.aten.addmm.default
 
 
 class Preparer:
@@ -31,7 +33,7 @@ class Preparer:
 
     def prepare(self, node: Node) -> Node:
         named = dict(node.named)
-        if node.function in (torch.ops.aten.mm.default, torch.ops.aten.addmm.default):
+        if node.function in _MATMULS:
             return self._dense(node) or node
         if _is_product(node):
             x, parts, layout, bias, offsets, *options = node.arguments
@@ -70,20 +72,46 @@ class Preparer:
         return self._copy(view)
 
     def _dense(self, node: Node) -> Node | None:
-        *bias, x, weight = node.arguments
-        (out,), rows = node.results, x.shape[0]
-        if node.named or out.dtype not in FLOATS or not out.is_contiguous or not x.numel:
+        if (named := _dense_operands(node)) is None:
             return None
-        x, weight = uncast(x), uncast(weight.permute((1, 0)), out.dtype)
+        (out,), rows = node.results, named["x"].shape[0]
+        x, weight = uncast(named["x"]), uncast(named["weight"], out.dtype)
         work = weight.numel * -(-rows // 4)
-        is_small = rows <= _MOST_CPU_ROWS if self._device.type == "cpu" else work <= _MOST_GPU_WORK
-        addend = bias[0].expand(out.shape) if bias else None
+        is_small = (
+            rows <= _MOST_CPU_ROWS[out.dtype]
+            if self._device.type == "cpu"
+            else work <= _MOST_GPU_WORK
+        )
         if not is_small or self._free.divides(rows) or not weight.is_contiguous:
             return None
-        if addend and addend.strides[1] != 1:
-            return None
-        named = {"x": x if x.is_contiguous else self._copy(x), "weight": weight, "addend": addend}
-        return Node("dense", (), named | {"scale": 1.0}, [out])
+        named |= {"x": x if x.is_contiguous else self._copy(x), "weight": weight}
+        return Node("dense", (), named, [out])
+
+
+def _dense_operands(node: Node) -> dict[str, Any] | None:
+    """Of an mm or an addmm whose result and bias the kernel takes."""
+    *bias, x, weight = node.arguments
+    (out,) = node.results
+    if node.named or out.dtype not in FLOATS or not out.is_contiguous or not x.numel:
+        return None
+    addend = bias[0].expand(out.shape) if bias else None
+    named = {"x": x, "weight": weight.permute((1, 0)), "addend": addend, "scale": 1.0}
+    return None if addend and addend.strides[1] != 1 else named
+
+
+class _ByRows(Torch):
+    """An mm or an addmm, for which the CPU's kernel is chosen once its rows are known."""
+
+    def bind(self, binding: Binding) -> list[Call]:
+        named = _dense_operands(self.node) if binding.device.type == "cpu" else None
+        if named and named["x"].is_contiguous and named["weight"].is_contiguous:
+            shape = named["weight"].shape
+            if (
+                binding.scaled(named["x"].shape)[0] <= _MOST_CPU_ROWS[named["x"].dtype]
+                and binding.scaled(shape) == shape
+            ):
+                return Dense(Node("dense", (), named, self.node.results)).bind(binding)
+        return super().bind(binding)
 
 
 def _is_in_place(parts: Sequence[View], layout: str) -> bool:
@@ -109,6 +137,8 @@ def launch_of(node: Node) -> Launch:
         return Native(node, _FIELDS[node.function])
     if node.function is torch.ops.fewbits.decode.default and _is_in_place(*node.arguments[:2]):
         return Decoding(node)
+    if node.function in _MATMULS:
+        return _ByRows(node)
     return Products(node) if _is_product(node) else Torch(node)
 
 

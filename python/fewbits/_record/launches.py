@@ -180,9 +180,8 @@ class Dense(Siblings):
             addresses = map(binding.address, (x, weight, node.results[0], addend))
             stride = addend.strides[0] if addend else 0
             products.append((*weight.shape, node.named["scale"], *addresses, stride))
-        return [
-            layers.bind(binding.backend, "multiply_dense", (*self.key, len(products), products))
-        ]
+        fields = *self.key[:-1], *binding.scaled(self.key[-1:]), len(products), products
+        return [layers.bind(binding.backend, "multiply_dense", fields)]
 
 
 class Products(Siblings):

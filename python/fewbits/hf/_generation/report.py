@@ -63,7 +63,7 @@ def predict(model: Any) -> tuple[bool, list[str]]:
         return True, [f"Decoding will run {_RECORD}, if {doubt}."]
     launches = record.schedule.launches
     lines = [f"Decoding runs {_RECORD}, in {len(launches)} launches."]
-    if left := collections.Counter(each.name for each in launches if type(each) is Torch):
+    if left := collections.Counter(each.name for each in launches if isinstance(each, Torch)):
         lines.append(f"Left to PyTorch: {', '.join(f'{n} ({c})' for n, c in left.most_common())}.")
     return True, lines
 
