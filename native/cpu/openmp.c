@@ -1,5 +1,7 @@
 #include "cpu/openmp.h"
 
+#include "fewbits.h"
+
 #ifdef __linux__
 
 #include <dlfcn.h>
@@ -22,6 +24,7 @@ static parallel_entry* _Atomic parallel; /* set last */
 static int (*max_threads)(void);
 static int (*in_parallel)(void);
 static int (*binding)(void);
+static int (*pause_all)(int kind);  /* may be null */
 static _Atomic int64_t next_lookup; /* INT64_MAX while a thread is looking */
 
 /* GNU's runtime hangs in a child whose parent had used it. */
@@ -68,6 +71,7 @@ static void look_up(void) {
   *(void**)&max_threads = dlsym(runtime, "omp_get_max_threads");
   *(void**)&in_parallel = dlsym(runtime, "omp_in_parallel");
   *(void**)&binding = dlsym(runtime, "omp_get_proc_bind");
+  *(void**)&pause_all = dlsym(runtime, "omp_pause_resource_all");
   if (!max_threads || !in_parallel || !binding) return;
   forked = pthread_atfork(NULL, NULL, note_fork) || forked_without_exec();
   parallel = (parallel_entry*)entry;
@@ -92,6 +96,11 @@ int fb_openmp_team(int processors) {
 /* Always the host's own team size: a change of size makes the runtime end or start threads. */
 void fb_openmp_run(void (*function)(void*), void* argument) { parallel(function, argument, 0, 0); }
 
+void fb_release_team(void) {
+  enum { SOFT = 1 }; /* omp_pause_soft, which keeps every setting */
+  if (fb_openmp_team(INT32_MAX) && pause_all) pause_all(SOFT);
+}
+
 #else
 
 int fb_openmp_team(int processors) {
@@ -99,5 +108,6 @@ int fb_openmp_team(int processors) {
   return 0;
 }
 void fb_openmp_run(void (*function)(void*), void* argument) { function(argument); }
+void fb_release_team(void) {}
 
 #endif

@@ -140,3 +140,4 @@ void fb_leave(const fb_context* context) {
 const char* fb_describe(void) { return FB_GPU_DESCRIPTION; }
 fb_status fb_set_num_threads(int32_t) { return FB_OK; }
 int32_t fb_get_num_threads(void) { return 1; }
+void fb_release_team(void) {}

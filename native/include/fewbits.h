@@ -53,6 +53,10 @@ const char* fb_describe(void);
 fb_status fb_set_num_threads(int32_t count);
 int32_t fb_get_num_threads(void);
 
+/* Ends the calling thread's OpenMP team, if it has one, until it next needs it. While two teams
+ * outnumber the processors, GNU's runtime sleeps between calls, which doubles a decode step. */
+void fb_release_team(void);
+
 /* ---- Memory, for callers with no framework. The CPU library answers FB_UNSUPPORTED. ---- */
 
 /* Pinned memory lives on the host; kernels on any GPU can use the same address. */

@@ -145,3 +145,4 @@ const char* fb_describe(void) {
 
 fb_status fb_set_num_threads(int32_t) { return FB_OK; }
 int32_t fb_get_num_threads(void) { return 1; }
+void fb_release_team(void) {}

@@ -119,6 +119,23 @@ def test_a_bound_team_is_used_although_it_pins_the_main_thread():
 
 
 @pytest.mark.usefixtures("_openmp")
+def test_a_team_is_released_until_it_is_needed():
+    run("""
+        import time, torch
+        from fewbits import _loader
+        release = _loader.backend_for("cpu").lib.fb_release_team
+        torch.set_num_threads(2)
+        torch.ones(1 << 20).exp()
+        expected, before = work(), len(threads())
+        assert holds_in_a_fork(lambda: release() is None)
+        release()
+        while len(threads()) == before:  # a thread is listed for a moment after it is joined
+            time.sleep(0.01)
+        assert (work(), len(threads()), torch.get_num_threads()) == (expected, before, 2)
+    """)
+
+
+@pytest.mark.usefixtures("_openmp")
 def test_pytorchs_threads_are_borrowed_but_never_after_a_fork():
     run("""
         import torch

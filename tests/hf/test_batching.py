@@ -1,5 +1,8 @@
 """transformers' continuous batching runs from a record, and gives what its own path does."""
 
+import threading
+import time
+
 import generation
 import pytest
 from generation import OWN, RECORD, assert_ran, pair
@@ -69,9 +72,9 @@ def steps(monkeypatch):
         engine.names = {launch.name for launch in record.schedule.body.launches}
         return replay(engine, record, given, recurs)
 
-    def counting(engine, model, given):
+    def counting(engine, model, given, goes_on):
         seen.append(None)
-        logits = forward(engine, model, given)
+        logits = forward(engine, model, given, goes_on)
         seen[-1] = given["input_ids"].shape[1], "attend" in engine.names
         return logits
 
@@ -108,24 +111,54 @@ def test_requests_that_outgrow_the_cache_wait_their_turn(hf, torch_device):
     _compare(*pair("llama", torch_device), _prompts(11, 12, 13), num_blocks=12)
 
 
-def test_a_change_between_two_steps_is_seen(hf, peft, torch, torch_device, monkeypatch):
-    from transformers.generation.continuous_batching import continuous_api
-
-    models, count = [], [0]
+@pytest.fixture
+def adapted(hf, peft, torch, torch_device):
+    """A pair of models, as PEFT holds them."""
+    models = []
     for model in pair("llama", torch_device):
         torch.manual_seed(0)
         config = peft.LoraConfig(r=4, target_modules="all-linear", init_lora_weights=False)
         models.append(peft.get_peft_model(model, config).base_model)
-    update = continuous_api.ContinuousBatchProcessor.update_batch
+    return models
 
-    def switching(processor):
-        count[0] += 1
-        for model in models:
-            (model.disable_adapter_layers if count[0] % 14 > 6 else model.enable_adapter_layers)()
-        update(processor)
 
-    monkeypatch.setattr(continuous_api.ContinuousBatchProcessor, "update_batch", switching)
-    _compare(*(model.model for model in models), _prompts(6))
+def _answer(manager, prompt, tokens):
+    manager.add_request(prompt, max_new_tokens=tokens)
+    return manager.get_result(timeout=60)
+
+
+def test_a_change_between_two_requests_is_seen(adapted):
+    """Even by a prompt of one token, whose first step looks like any other."""
+    results = [], []
+    for model, answers in zip(adapted, results, strict=True):
+        with model.model.continuous_batching_context_manager(**_settings()) as manager:
+            answers.append(_answer(manager, [5], 4))
+            model.disable_adapter_layers()
+            answers.append(_answer(manager, [5], 4))
+    _assert_same(*results)
+    assert results[0][0].logprobs != results[0][1].logprobs
+    assert_ran(adapted[0], RECORD, CALL)
+
+
+def test_a_change_during_a_pause_is_seen(adapted):
+    def answer(model):
+        def change():
+            with manager.pause():
+                model.disable_adapter_layers()
+
+        def step():
+            own_step()
+            if manager.current_batch == 4:
+                threading.Thread(target=change).start()
+                while not manager.background_thread_status.is_pause_requested():
+                    time.sleep(0.001)
+
+        with model.model.continuous_batching_context_manager(**_settings()) as manager:
+            own_step, manager._generation_step = manager._generation_step, step
+            return [_answer(manager, [5, 6, 7], 10)]
+
+    _assert_same(*map(answer, adapted))
+    assert_ran(adapted[0], RECORD, CALL)
 
 
 def test_a_hook_that_computes_is_recorded_and_one_with_an_effect_runs(hf, torch_device):

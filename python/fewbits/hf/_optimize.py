@@ -7,6 +7,7 @@ transformers' classes, which leave every other model alone.
 
 from __future__ import annotations
 
+import contextlib
 import os
 import weakref
 from collections.abc import Callable
@@ -15,10 +16,17 @@ from typing import Any, TypeVar
 
 import transformers
 from torch import nn
+from transformers.generation.continuous_batching.continuous_api import (
+    BackgroundThreadStatus,
+    ContinuousBatchingManager,
+)
 from transformers.generation.continuous_batching.model_runner import ModelRunner
 from transformers.generation.utils import GenerationMixin
 
 from fewbits import _checks, _patches
+from fewbits._devices import CPU
+from fewbits._errors import BackendError
+from fewbits._loader import backend_for
 from fewbits._record.graph import Unsupported
 from fewbits.hf._generation import batching, direct, drafters, int8_cache, loop, report
 from fewbits.hf._generation.chooser import Call
@@ -79,7 +87,7 @@ def optimize_by_default(model: nn.Module) -> None:
     """For a model that fewbits has just quantized or loaded."""
     setting = os.environ.get("FEWBITS_OPTIMIZE") or "1"
     if _checks.choice("FEWBITS_OPTIMIZE", setting, ("0", "1")) == "1":
-        optimize(model)
+        _leave_cores(optimize(model))
 
 
 def explain(model: nn.Module) -> str:
@@ -178,10 +186,33 @@ def _compute_batch(own: Callable[..., Any], runner: Any, model: Any, batch_data:
     served = batching.Served(model, runner)
     with drawing_freely():
         own(runner, model if served.refusal else served, batch_data)
-    _last_calls[model] = LastCall.now(report.of_forward(served.refusal, "continuous batching"))
+    text = report.of_forward(served.refusal, "continuous batching")
+    if model not in _last_calls or _last_calls[model].text != text:  # a server has no `explain`
+        transformers.logging.get_logger("transformers.fewbits").info("fewbits: %s", text)
+    _last_calls[model] = LastCall.now(text)
     return None
 
 
+def _pause(own: Callable[..., Any], status: Any) -> Any:
+    batching.note_pause()
+    return own(status)
+
+
+def _start(own: Callable[..., Any], manager: Any) -> Any:
+    if vars(manager.model).get(_MARK):
+        _leave_cores(manager.model)
+    return own(manager)
+
+
+def _leave_cores(model: Any) -> None:
+    """To another thread, as a server or a streamer has for the model."""
+    if model.device.type == "cpu":
+        with contextlib.suppress(BackendError):  # the first product will say so
+            backend_for(CPU).lib.fb_release_team()
+
+
+_patches.wrap(ContinuousBatchingManager, "start", _start)
+_patches.wrap(BackgroundThreadStatus, "pause_and_wait", _pause)
 _patches.wrap(ModelRunner, "compute_batch", _compute_batch)
 _patches.wrap(GenerationMixin, "generate", _generate)
 _patches.wrap(GenerationMixin, "_sample", _sample)

@@ -55,14 +55,17 @@ class AnyLength(abc.ABC):
         """Its record, or else on how many tokens to make one: 0 if that would not help."""
         fewest, count = _FEWEST_TOKENS, 0
         for record in shelf.current(self.key):
-            if record.free.admits(self.size) and self._passes(record):
+            if self.suits(record):
                 return shelf.put(record), 0
             count += 1 if self.size >= record.free.least else _MOST_VARIANTS
             if self.size > record.free.most:
                 fewest = max(fewest, int(record.free.most) + 1)
         return None, fewest if count < _MOST_VARIANTS else 0
 
-    def _passes(self, record: Record) -> bool:
+    def suits(self, record: Record) -> bool:
+        """If the model is still as it was."""
+        if record.key != self.key or not record.free.admits(self.size):
+            return False
         inputs = {name: self._placed(self._inputs[name]) for name in record.checks.inputs}
         return record.checks.hold(self._device, inputs, self.size)
 

@@ -6,6 +6,7 @@ where the model picks the tokens that get logits, since those are another number
 
 from __future__ import annotations
 
+import threading
 import types
 import weakref
 from collections.abc import Hashable, Sequence
@@ -28,8 +29,21 @@ _KEPT = "logits_to_keep"
 _INPUTS = ("input_ids", "position_ids")
 _MOST_KEPT_BYTES, _MOST_KEPT = 256 << 20, 128  # of the replays that wait for their size to return
 _MOST_MISSES, _PERIOD = 8, 1024  # a model that keeps changing is recorded so often in so many steps
+_MOST_UNCHECKED = 64  # steps, for a model that another thread changes without a pause
 
 _shelves: weakref.WeakKeyDictionary[Any, Shelf] = weakref.WeakKeyDictionary()  # by model
+
+
+class _Thread(threading.local):
+    was_paused = False
+
+
+_thread = _Thread()
+
+
+def note_pause() -> None:
+    """On a manager's thread. Its user may change the model meanwhile."""
+    _thread.was_paused = True
 
 
 class _Halves(NamedTuple):
@@ -115,30 +129,49 @@ class Engine:
         self._table: pages.Table | None = None
         self._has_kernel: bool | None = None
         self._steps = self._misses = 0
+        self._record: Record | None = None  # of the last step
+        self._storages: list[weakref.ref[Any]] = []  # of its weights
 
-    def forward(self, model: Any, given: dict[str, Any]) -> Tensor:
-        """The logits, until the next call. Unsupported leaves the cache as it was."""
+    def forward(self, model: Any, given: dict[str, Any], goes_on: bool) -> Tensor:
+        """The logits, until the next call. Unsupported leaves the cache as it was.
+
+        Checking the model would be a third of a small one's step. So as in `generate`, that is
+        skipped while the batch only `goes_on` with its requests and nobody has paused the loop.
+        """
         if self._has_kernel is None:
             backend_of(model.device)
             self._has_kernel = attention_serves(model.device, paged=True)
-        batch, shelf = _Batch(model, given, self._has_kernel), _shelves.setdefault(model, Shelf())
+        batch, record = _Batch(model, given, self._has_kernel), self._record
         self._steps += 1
         self._misses *= self._steps % _PERIOD > 0
-        with LOCK:
-            record, fewest = batch.find(shelf)
-            if record is None and fewest:
-                self._misses += 1
-                if self._misses > _MOST_MISSES:
-                    raise Unsupported("the model changes between one step and the next")
-                records.check_model(model)
-                try:
-                    shelf.put(batch.record(shelf, fewest))
-                except OUT_OF_MEMORY as error:
-                    raise Unsupported(NO_MEMORY) from error
-                record, _ = batch.find(shelf)
-        if record is None or record.refusal:
-            raise Unsupported(record.refusal if record else "no record holds for its length")
+        held = [each() for each in self._storages]  # so that no weight is freed under the step
+        is_due = not goes_on or _thread.was_paused or self._steps % _MOST_UNCHECKED == 0
+        if is_due or None in held or not (record and batch.suits(record)):
+            self._record, _thread.was_paused = None, False
+            with LOCK:
+                record = self._record = self._find(model, batch)
+                held = [tensor.untyped_storage() for tensor in record.snapshot.tensors()]
+            self._storages = [*map(weakref.ref, held)]
+        if record.refusal:
+            raise Unsupported(record.refusal)
         return self.replay(record, given, given["max_length_q"] == 1)
+
+    def _find(self, model: Any, batch: _Batch) -> Record:
+        shelf = _shelves.setdefault(model, Shelf())
+        record, fewest = batch.find(shelf)
+        if record is None and fewest:
+            self._misses += 1
+            if self._misses > _MOST_MISSES:
+                raise Unsupported("the model changes between one step and the next")
+            records.check_model(model)
+            try:
+                shelf.put(batch.record(shelf, fewest))
+            except OUT_OF_MEMORY as error:
+                raise Unsupported(NO_MEMORY) from error
+            record, _ = batch.find(shelf)
+        if record is None:
+            raise Unsupported("no record holds for its length")
+        return record
 
     def replay(self, record: Record, given: dict[str, Any], recurs: bool) -> Tensor:
         """Its buffers are kept if its size `recurs`."""
@@ -202,6 +235,8 @@ class Served:
     def __init__(self, model: Any, runner: Any) -> None:
         self._model, self._engine = model, _engines.setdefault(runner, Engine())
         self.refusal: str | None = None
+        requests = getattr(runner.inputs_and_outputs, "requests_in_batch", ())
+        self._goes_on = bool(requests) and all(each.state.generated_tokens for each in requests)
         runner.supports_logits_to_keep(model)  # which it remembers
         if runner.pad_inputs:  # our buffers would lie in its graphs' pool, which they overwrite
             self.refusal = "it captures CUDA graphs of its own, or compiles"
@@ -210,7 +245,8 @@ class Served:
 
     def __call__(self, **given: Any) -> Any:
         try:
-            return types.SimpleNamespace(logits=self._engine.forward(self._model, given))
+            logits = self._engine.forward(self._model, given, self._goes_on)
+            return types.SimpleNamespace(logits=logits)
         except Unsupported as reason:
             self.refusal = str(reason)
         return self._model(**given)
