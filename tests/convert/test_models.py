@@ -1,5 +1,7 @@
 """The command on architectures whose checkpoints hold more than their names show."""
 
+import json
+
 import fewbits as fb
 import pytest
 import small_models
@@ -51,3 +53,44 @@ def test_a_quantized_source_is_calibrated_as_its_floats_are(run, hf, tmp_path):
         found.append(tiny.logits(hf.from_pretrained(tmp_path / f"{name}-q")))
     assert found[0].equal(found[1])
     assert fb.load(tmp_path / "fp8-q")["model.layers.0.mlp.experts.down_proj"].format == "nf4"
+
+
+OWN_CODE = """
+import torch
+import transformers
+
+
+class Config(transformers.PreTrainedConfig):
+    model_type = "reads_its_weight"
+
+
+class Model(transformers.PreTrainedModel):
+    config_class = Config
+
+    def __init__(self, config):
+        super().__init__(config)
+        self.layers = torch.nn.ModuleList([torch.nn.Linear(64, 64, bias=False)])
+        self.post_init()
+
+    def forward(self, x):
+        weight = self.layers[0].weight
+        return self.layers[0](x.to(weight.dtype)) @ weight
+"""
+
+
+def test_a_model_with_its_own_code_is_for_fewbits_alone(torch, transformers, hf, run, tmp_path, monkeypatch):
+    """bitsandbytes would give its forward the codes."""
+    (source := tmp_path / "source").mkdir()
+    (source / "own.py").write_text(OWN_CODE)
+    classes = {"AutoConfig": "own.Config", "AutoModel": "own.Model"}
+    config = {"model_type": "reads_its_weight", "auto_map": classes}
+    (source / "config.json").write_text(json.dumps(config))
+    torch.manual_seed(0)
+    weight, x = torch.randn(2, 64, 64)
+    fb.save(source / "model.safetensors", {"layers.0.weight": weight})
+    report = run("quantize", source, tmp_path / "nf4")
+    assert "It is a bitsandbytes checkpoint, for fewbits.hf." in report
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path))
+    model = hf.from_pretrained(tmp_path / "nf4", transformers.AutoModel, trust_remote_code=True)
+    decoded = fb.dequantize(fb.quantize(weight))
+    torch.testing.assert_close(model(x), x @ decoded.T @ decoded, rtol=0, atol=0.1)

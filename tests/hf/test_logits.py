@@ -195,11 +195,20 @@ def test_the_gradient_of_the_logits(torch, tuned, error, rows, torch_device):
     assert error(*found) < 1e-5
 
 
-def test_an_edit_of_a_frozen_head_is_noticed(torch, tuned, rows, torch_device):
-    logits = (model := tuned()[0])(**batch(torch_device)).logits
-    model.lm_head.weight.mul_(2)
+@pytest.mark.parametrize(
+    "edit",
+    [
+        pytest.param(lambda head: head.weight.mul_(2), id="in place"),
+        pytest.param(lambda head: head.weight.data[7].zero_(), id="a row of its data"),
+        pytest.param(lambda head: head.weight.data[:, 7].zero_(), id="a column of its data"),
+        pytest.param(lambda head: head.merge(), id="a merge"),
+    ],
+)
+def test_an_edit_of_a_frozen_head_is_noticed(torch, tuned, rows, torch_device, edit):
+    logits = (model := tuned(**HEAD)[0])(**batch(torch_device)).logits
+    edit(model.lm_head)
     with pytest.raises(RuntimeError, match="a frozen weight of the model's head has been modified"):
-        logits.sum()
+        logits[:, 1:].sum()
 
 
 def test_all_labels_ignored(torch, tuned, rows, torch_device):

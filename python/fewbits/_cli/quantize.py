@@ -141,7 +141,9 @@ def _report(conversion: Conversion, outcome: Outcome | None, options: argparse.N
         print("The source was decoded first, so its own error comes on top of that.")
     is_diffusers = conversion.kind in _FOR_DIFFUSERS and conversion.is_for_diffusers
     readers = (_FOR_DIFFUSERS if is_diffusers else _READERS)[conversion.kind]
-    if conversion.kind == "compressed-tensors":
+    if conversion.has_own_code:
+        readers = readers.partition(", for ")[0] + ", for fewbits.hf" * (", for " in readers)
+    elif conversion.kind == "compressed-tensors":
         objections = conversion.objections()
         readers += "".join(f" and {name}" for name, why in objections.items() if not why)
         readers = readers.replace(" and ", ", ", readers.count(" and ") - 1)

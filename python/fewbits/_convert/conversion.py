@@ -161,6 +161,11 @@ class Conversion:
             return sum(array.nbytes for array in compressed.tensors(weight, blank).values())
         return sizing.nbytes(blank)
 
+    @property
+    def has_own_code(self) -> bool:
+        """That is never run here, so nobody knows what it does with another reader's raw codes."""
+        return "auto_map" in (self._source.config or {}) and self._survey.known is None
+
     def write(self, target: str, replace: bool, add_files: Callable[[Path], None]) -> Outcome:
         source, outcome = self._source, Outcome({}, 0, [])
         texts = [self._request.calibration] if self._request.calibration else []

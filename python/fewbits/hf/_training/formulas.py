@@ -53,6 +53,36 @@ def gradients(
     return [next(found) if each.requires_grad else None for each in inputs]
 
 
+class Frozen:
+    """A layer's frozen tensors, which are too large to copy, and so must stay as they are."""
+
+    def __init__(self, floats: Sequence[Tensor], parts: Sequence[Tensor]) -> None:
+        self._floats, self._all = floats, [*floats, *parts]
+        self._versions, self._edges = versions_of(self._all), [*map(_edges, floats)]
+
+    def check_versions(self) -> None:
+        self._require(versions_of(self._all) == self._versions)
+
+    def check_values(self) -> None:
+        """An edit through `.data`, as in a merge, counts no version. This waits for the device."""
+        for tensor, edges in zip(self._floats, self._edges, strict=True):
+            if not (tensor.is_cuda and torch.cuda.is_current_stream_capturing()):
+                self._require(_edges(tensor).allclose(edges, rtol=0, atol=0, equal_nan=True))
+
+    def _require(self, is_unchanged: bool) -> None:
+        if not is_unchanged:
+            raise RuntimeError(
+                "the logits are computed when they are first read, but a frozen weight of the "
+                "model's head has been modified by an inplace operation since the forward pass: "
+                "read them before that, or set FEWBITS_OPTIMIZE=0"
+            )
+
+
+def _edges(tensor: Tensor) -> Tensor:
+    """A copy of a row and a column, which an edit of any column or any row crosses."""
+    return torch.cat([tensor[0], tensor[:, 0]]) if tensor.ndim == 2 else tensor.clone()
+
+
 class Projection:
     """One call of a linear layer. `keys` name its input, and then its trained parameters.
 
@@ -64,25 +94,19 @@ class Projection:
     def __init__(self, layer: Any, x: Tensor, device: torch.device, is_plain: bool) -> None:
         own = layer._parameters
         self.trained = [name for name, p in own.items() if p is not None and p.requires_grad]
-        self.keys = [object() for _ in range(1 + len(self.trained))]
         self._device, self._autocast = device, autocast_dtype(x)
         self._layer, self._is_plain = layer, is_plain
-        self._frozen: list[Tensor] = []
+        floats: list[Tensor] = []
         if is_plain:
             kept = {n: _held(p) for n, p in own.items() if n not in self.trained}
             self._layer = with_parameters(layer, kept)
-            weight = parts_of(layer)
-            self._frozen = [p for p in kept.values() if type(p) is Tensor]
-            self._frozen += weight.parts if weight else []
-        self._versions = versions_of(self._frozen)
+            floats = [p for p in kept.values() if type(p) is Tensor]
+        weight = parts_of(layer) if is_plain else None
+        self._frozen = Frozen(floats, weight.parts if weight else [])
+        self.keys = [self._frozen, *(object() for _ in self.trained)]
 
     def compute(self, fetch: Fetch, rows: Rows) -> Tensor:
-        if versions_of(self._frozen) != self._versions:
-            raise RuntimeError(
-                "the logits are computed when they are first read, but a frozen weight of the "
-                "model's head has been modified by an inplace operation since the forward pass: "
-                "read them before that, or set FEWBITS_OPTIMIZE=0"
-            )
+        self._frozen.check_versions()
         x, layer = fetch(self.keys[0], rows), self._layer
         with autocast_as(x.device.type, self._autocast):
             if not self._is_plain:

@@ -23,6 +23,7 @@ from fewbits.hf._training import loss
 from fewbits.hf._training.formulas import (
     Broadcast,
     Formula,
+    Frozen,
     Projection,
     RowWise,
     Selection,
@@ -77,6 +78,9 @@ class _Contents:
         if self._values is None:
             with torch.inference_mode(False), torch.no_grad():
                 if self.base is None:
+                    for key in self.inputs:
+                        if isinstance(key, Frozen):
+                            key.check_values()
                     self._values = self.formula.compute(self._fetch, None).reshape(self.shape)
                 else:
                     base, view, arguments = self.base
