@@ -78,7 +78,9 @@ class Model(transformers.PreTrainedModel):
 """
 
 
-def test_a_model_with_its_own_code_is_for_fewbits_alone(torch, transformers, hf, run, tmp_path, monkeypatch):
+def test_a_model_with_its_own_code_is_for_fewbits_alone(
+    torch, transformers, hf, run, tmp_path, monkeypatch
+):
     """bitsandbytes would give its forward the codes."""
     (source := tmp_path / "source").mkdir()
     (source / "own.py").write_text(OWN_CODE)

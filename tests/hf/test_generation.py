@@ -287,16 +287,18 @@ def test_recurrent_state_is_carried_between_turns(torch, pairs, torch_device, na
     assert_same(*results)
 
 
-@pytest.mark.parametrize("name", ["llama", "qwen3.5-moe", "gemma4", "glm-flash", "gpt-oss"])
-def test_prompts_of_any_length_share_a_few_records(transformers, torch_device, name):
+@pytest.mark.parametrize("name", ["mistral", "qwen3.5-moe", "gemma4", "glm-flash", "gpt-oss"])
+def test_prompts_of_any_length_share_a_record(transformers, torch_device, name):
     from fewbits.hf import explain
     from fewbits.hf._generation import records
 
     fast, plain = generation.pair(name, torch_device, skip=["self_attn"] * (name == "gemma4"))
-    for length in (40, 17, 64, 131, 70, 33):
+    for length in (40, 5, 64, 131, 11, 12, 13, 33):
         compare(fast, plain, prompt(torch_device, 1, length), steps=3)
     assert "transformers read the prompt" not in explain(fast)
-    assert len(records.of(fast).prompts.records) <= 3
+    (record,) = records.of(fast).prompts.records
+    assert record.free.least == 2
+    assert record.free.most > 4096
 
 
 def test_beams(torch, llama, torch_device):

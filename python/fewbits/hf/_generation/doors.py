@@ -34,6 +34,8 @@ _WARNING = "warn_if_padding_and_no_attention_mask"  # it reads the tokens, and o
 _SHORT_NAMES = {"hidden_states": "x", "query": "q", "key": "k", "value": "v"}
 _PAD_BLOCKS = masking_utils.maybe_pad_block_sequence_ids
 _IN_NO_BLOCK = "_fewbits_in_no_block"
+_NEEDED_FROM = "_fewbits_needed_from"
+_SKIPS = ("allow_is_causal_skip", "allow_is_bidirectional_skip")
 _KERNEL_FUNCTIONS = ("_kernel_funcs", "_hidden_kernels")
 
 
@@ -83,9 +85,10 @@ class Doors(contextlib.ExitStack):
         interface = ALL_ATTENTION_FUNCTIONS
         self.open(vars(interface), "get_interface", interface.get_interface, _attention)
         masks = masking_utils.ALL_MASK_ATTENTION_FUNCTIONS
-        for name in () if self._recorder.free.is_prime else list(masks):
+        door = _prompt_mask if self._recorder.free.is_prime else _mask
+        for name in list(masks):
             if _stock_name(getattr(masks[name], "stands_for", masks[name])):  # see _training.masks
-                self.open(masks._local_mapping, name, masks[name], _mask)
+                self.open(masks._local_mapping, name, masks[name], door)
 
 
 def _put(table: Any, name: Any, value: Any) -> None:
@@ -197,6 +200,18 @@ def _mask(recorder: Recorder, plain: Any, **named: Any) -> Any:
     return mask
 
 
+def _prompt_mask(_: Recorder, plain: Any, *arguments: Any, **named: Any) -> Any:
+    """transformers makes none for a prompt within its window. Here attention decides that, in each
+    replay, so that one record serves both sides of the window."""
+    window = named.get("local_size")
+    mask = plain(*arguments, **named | {"local_size": None} if window else named)
+    if mask is None and window:
+        mask = plain(*arguments, **named | dict.fromkeys(named.keys() & _SKIPS, False))
+        if mask is not None:
+            setattr(mask, _NEEDED_FROM, window)
+    return mask
+
+
 def _attention(recorder: Recorder, plain: Any, *arguments: Any) -> Any:
     function = plain(*arguments)
     if recorder.free.is_prime:
@@ -208,8 +223,15 @@ def _attention(recorder: Recorder, plain: Any, *arguments: Any) -> Any:
 def _attend_to_prompt(recorder: Recorder, function: Any, *arguments: Any, **named: Any) -> Any:
     """It is called again in each replay, since its kernels are chosen by the length."""
 
+    places = [*enumerate(arguments), *named.items()]
+    masks = {at: vars(x)[_NEEDED_FROM] for at, x in places if hasattr(x, _NEEDED_FROM)}
+
     def attend(*arguments: Any, **named: Any) -> Any:
-        with without_cudnn(arguments[1].shape[2]):
+        tokens = arguments[1].shape[2]
+        if idle := [at for at, fewest in masks.items() if tokens < fewest]:
+            arguments = tuple(None if at in idle else x for at, x in enumerate(arguments))
+            named = {at: None if at in idle else x for at, x in named.items()}
+        with without_cudnn(tokens):
             return function(*arguments, **named)[0]
 
     given, options = plain_sizes((arguments, named))
