@@ -3,18 +3,22 @@
 FOLDER has the models, with the logits and gradients that one rank gets from each.
 """
 
+import contextlib
 import os
 import sys
 from unittest import mock
 
 import fewbits.hf
 import fewbits.torch as ft
+import generation
 import pytest
 import torch
 import torch.distributed as dist
 import transformers
 from fewbits._files.pinned import PinnedFile
 from fewbits._ops import codec
+from fewbits._record import launches
+from generation import OWN, RECORD
 from ranks import run_checks
 from transformers.distributed import DistributedConfig
 
@@ -103,6 +107,66 @@ def a_rank_reads_and_quantizes_its_share():
     assert {call.args[0].numel() for call in spy.call_args_list} == {128 * 256, 64 * 256}
 
 
+def _for_generation(name, settings, way="tensor"):
+    """A rank's share, and the whole model on transformers' own path."""
+    with mock.patch.dict(os.environ, FEWBITS_OPTIMIZE="0"):
+        whole = load(name, settings)
+    return load(name, settings, way), whole
+
+
+def _compare(model, whole, path=RECORD, **options):
+    """A rank with one collective too many or too few would get other logits, or wait for good."""
+    inputs = {"input_ids": IDS, "attention_mask": (IDS > 4).long()}
+    generation.compare(model, whole, inputs, path, 6, min_new_tokens=6, **options)
+
+
+def generation_is_from_a_record():
+    _compare(*_for_generation("mixtral", {}, "expert"))
+    _compare(*_for_generation("experts", None))
+    _compare(*_for_generation("llama", {"embeddings": True}), do_sample=True)
+    model, whole = _for_generation("nf4", None)
+    _compare(model, whole)
+    assert generation.launches_of(model).count("communicate") == 4  # with the two ends'
+    beams = [each.generate(IDS, num_beams=2, max_new_tokens=5) for each in (model, whole)]
+    assert beams[0].equal(beams[1])
+    assert RECORD in fewbits.hf.explain(model).splitlines()[-1]
+    options = {"prompt_lookup_num_tokens": 2, "max_new_tokens": 5}
+    assert model.generate(IDS[:1], **options).equal(whole.generate(IDS[:1], **options))
+    generation.assert_ran(model, f"{OWN}: the model is sharded")
+
+
+def ranks_stay_in_step_by_different_paths():
+    model, whole = _for_generation("nf4", None)
+    if RANK:
+        fewbits.hf.explain(model)
+    _compare(model, whole)
+
+    def unsettle(ids, scores):
+        """One rank records again, while the other replays."""
+        if ids.shape[1] == 10 + RANK:
+            model.config.note = ids.shape[1]
+        return scores
+
+    _compare(model, whole, logits_processor=[unsettle])
+    if RANK:
+        model.model.norm.register_forward_hook(lambda *_: print(end=""))
+    _compare(model, whole, OWN if RANK else RECORD)
+
+
+def a_failure_is_never_tried_again_after_a_collective():
+    """Before any, the rank takes the forward itself. Both fail here, so that neither waits."""
+    model, whole = _for_generation("nf4", None)
+    refused = mock.patch.object(launches.Native, "bind", side_effect=fewbits.BackendError("no"))
+    with refused if RANK else contextlib.nullcontext():
+        _compare(model, whole, OWN if RANK else RECORD)
+    model, whole = _for_generation("nf4", None)
+    failing = mock.patch.object(
+        launches.Native, "bind", return_value=[mock.Mock(side_effect=MemoryError)]
+    )
+    with failing, pytest.raises(RuntimeError, match="other ranks have begun"):
+        _compare(model, whole)
+
+
 os.environ.update(RANK=str(RANK), LOCAL_RANK=str(RANK), WORLD_SIZE="2")
 transformers.logging.disable_progress_bar()
 run_checks(
@@ -111,4 +175,7 @@ run_checks(
     mixtures,
     what_cannot_be_cut_is_refused,
     a_rank_reads_and_quantizes_its_share,
+    generation_is_from_a_record,
+    ranks_stay_in_step_by_different_paths,
+    a_failure_is_never_tried_again_after_a_collective,
 )

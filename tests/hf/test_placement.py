@@ -43,7 +43,7 @@ def test_two_ranks_give_what_one_does(torch, transformers, hf, tmp_path):
         tmp_path / "gptq", tensors, {"quant_method": "gptq", "bits": 4, "group_size": 32}, **config
     )
     texts = run_two(torch, Path(__file__).with_name("parallel_ranks.py"), tmp_path)
-    assert [text.count("passed ") for text in texts] == [5, 5]
+    assert [text.count("passed ") for text in texts] == [8, 8]
 
 
 def device_map(device, where):

@@ -8,6 +8,7 @@ past        follows a KV cache through attention, however that was spelt
 latent      likewise through latent attention, so that the cache is never expanded
 bias        likewise a bias by position, such as T5's
 operations  calls that are recorded whole: recurrent layers, and sorting rows by expert
+collectives those between processes, for tensor and expert parallelism
 tracer      which Python ran, and whether any of it has effects
 snapshot    all that the call could read from Python, to tell when a record is stale
 graph       the record: buffers, views of them, and nodes

@@ -51,8 +51,6 @@ def facts_of(function: Any) -> Facts:
         fault = "draws random numbers, as dropout does in training mode"
     elif torch.Tag.dynamic_output_shape in tags and name != "index":
         fault = VARYING_SHAPE
-    elif function.namespace.startswith(("c10d", "_c10d")):
-        fault = "communicates with other processes"
     elif name in ("set_", "resize_", "resize_as_"):
         fault = "gives a tensor other memory"
     if name == "copy_":

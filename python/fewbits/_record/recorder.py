@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
 
-from fewbits._record import operators
+from fewbits._record import collectives, operators
 from fewbits._record.graph import (
     UNFORESEEN,
     Buffer,
@@ -42,6 +42,12 @@ aten = torch.ops.aten
 _MOST_CONSTANT = 1 << 20  # elements; a larger one is made anew in each replay
 
 
+def _is_only_for_shapes(named: dict[str, Any]) -> bool:
+    """As DTensor runs an operation once, to learn how its result is sharded."""
+    is_fake = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
+    return is_fake or named.get("device") == torch.device("meta")
+
+
 class Recorder(TorchDispatchMode):
     def __init__(self, free: FreeSize, device: torch.device, names: dict[int, str]) -> None:
         """`names` has each module's by its id, to say where a refusal arose."""
@@ -50,7 +56,7 @@ class Recorder(TorchDispatchMode):
         self.nodes: list[Node] = []
         self.checks: list[Check] = []
         self.refusal: str | None = None
-        self.is_paused = False
+        self.is_paused = self.may_communicate = False
         self.given: dict[int, Affine | None] = {}  # the Lengths that the present call was passed
         self.ignored: set[Buffer] = set()  # counters that the caller keeps
         self.past, self._shapes = Past(self), Shapes(self)
@@ -184,7 +190,7 @@ class Recorder(TorchDispatchMode):
         self, function: Any, types: Any, arguments: Any = (), named: Any = None
     ) -> Any:
         named = named or {}
-        if self.is_paused or self.refusal:
+        if self.is_paused or self.refusal or _is_only_for_shapes(named):
             return function(*arguments, **named)
         if any(kind is not Tensor and kind is not nn.Parameter for kind in types):
             return NotImplemented  # the subclass's own operations then come here
@@ -211,6 +217,9 @@ class Recorder(TorchDispatchMode):
     ) -> None:
         if facts.fault:
             raise Unsupported(facts.fault)
+        if collectives.is_collective(function):
+            collectives.record(self, function, tensors, named, result)
+            return
         if function is aten.lift_fresh.default:
             self.new(result, Kind.CONSTANT, result.clone())
             return

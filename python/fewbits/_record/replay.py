@@ -17,6 +17,7 @@ from fewbits._calls import layers
 from fewbits._calls.products import Plan
 from fewbits._errors import BackendError
 from fewbits._loader import Backend, backend_for
+from fewbits._record import collectives
 from fewbits._record.graph import Buffer, Check, Ints, Kind, Unsupported, View
 from fewbits._record.launches import Call
 from fewbits._record.lengths import FreeSize
@@ -174,12 +175,22 @@ class Replay:
         self.graph: torch.cuda.CUDAGraph | None = None
         self._unbound = iter(schedule.launches)
         self._calls: list[Call] = []
+        self._communicates = any(each.name == collectives.NAME for each in schedule.launches)
 
     def run(self) -> None:
         """The first binds each launch as it goes, so that a GPU works meanwhile."""
         if self.graph:
             self.graph.replay()
-            return
+        elif not self._communicates:
+            self._launch()
+        else:
+            list(self._bind())  # whatever is refused must be so before the first collective
+            try:
+                self._launch()
+            except (BackendError, MemoryError, torch.OutOfMemoryError) as error:
+                raise RuntimeError(f"{error}, in a step that other ranks have begun") from error
+
+    def _launch(self) -> None:
         device, backend = self.binding.device, self.binding.backend
         stream = stream_of(backend)
         with torch.autocast(device.type, enabled=False):

@@ -98,6 +98,7 @@ class Snapshot:
         """
         self._whole: list[Any] = []  # objects, with all their attributes
         self._named: list[tuple[Any, str]] = []  # one attribute of an object or a class
+        self._slots: list[tuple[Any, str]] = []  # likewise, where a DTensor has its share
         self._counted: list[Any] = []  # those again, for attributes that are added
         self._functions: list[Any] = []
         self._tensors: list[Any] = []
@@ -129,6 +130,7 @@ class Snapshot:
         values += [
             table.get(name, _ABSENT) for table, name in zip(tables, self._names, strict=True)
         ]
+        values += [getattr(owner(), name, _ABSENT) for owner, name in self._slots]
         for function in map(_dereference, self._functions):
             values += _behaviour(function)
         return values
@@ -224,6 +226,9 @@ class _Walk:
             if kind not in (Tensor, nn.Parameter):
                 into._whole.append(value)
                 self._visit_all(vars(value).values(), False)
+                for name in vars(kind).get("__slots__", ()):
+                    into._slots.append((weakref.ref(value), name))
+                    self.visit(getattr(value, name, None), False)
         elif isinstance(value, types.FunctionType):
             self._visit_function(value)
         elif isinstance(value, type):

@@ -75,6 +75,8 @@ class AnyLength(abc.ABC):
     def record(self, shelf: Shelf, fewest: int) -> Record:
         """From runs of its own, which leave the model and the call as they were."""
         model, size = self._model, self._size_for(fewest)
+        if records.is_sharded(model):
+            return records.refusal(model, self.key, shelf.tracer, records.SHARDED)
         with records.untouched(model):
             try:
                 record = self._observe(shelf, size) or self._observe(shelf, size)

@@ -241,7 +241,7 @@ class Served:
         if runner.pad_inputs:  # our buffers would lie in its graphs' pool, which they overwrite
             self.refusal = "it captures CUDA graphs of its own, or compiles"
         if getattr(model, "_device_mesh", None) is not None:
-            self.refusal = "the model is spread over several processes"
+            self.refusal = records.SHARDED
 
     def __call__(self, **given: Any) -> Any:
         try:

@@ -194,6 +194,8 @@ def drafter_for(model: Any, session: Session, call: Call, sources: dict[str, Any
     config = call.generation_config
     if len(call.input_ids) != 1 or model.config.is_encoder_decoder:
         raise Unsupported("it has drafts for several sequences, or for an encoder-decoder")
+    if any(map(records.is_sharded, filter(None, (model, sources.get("assistant_model"))))):
+        raise Unsupported(records.SHARDED)
     if getattr(config, "assistant_ensemble_weight", None) is not None:
         raise Unsupported("assistant_ensemble_weight is set")
     generator = model._get_candidate_generator(

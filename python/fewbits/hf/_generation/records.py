@@ -28,6 +28,7 @@ from fewbits.hf._inspection import has_global_hooks
 _KNOWN = ("transformers", "peft", "kernels", "trl", "accelerate", "huggingface_hub", "bitsandbytes")
 # What a model may raise for a call that the user did not make.
 FAILURES = (Unsupported, BackendError, RuntimeError, ValueError, IndexError, TypeError)
+SHARDED = "the model is sharded over processes"
 _MOST_RECORDS = 8  # of each kind
 # For finding and making records, since doors are the whole process's. Also for capturing a graph
 # and for choosing tokens, since PyTorch lets nobody draw random numbers during a capture.
@@ -122,6 +123,12 @@ def check_model(model: Any) -> None:
         raise Unsupported(f"the model is spread over {', '.join(sorted(devices))}")
 
 
+def is_sharded(model: Any) -> bool:
+    """Over processes, each of which must then run the forward just as often as the others."""
+    has_mesh = getattr(model, "_device_mesh", None) is not None
+    return has_mesh or any(hasattr(each, "device_mesh") for each in model.parameters())
+
+
 def _has_notes(module: object) -> bool:
     """`generate` leaves things on these that their forward does not read."""
     return isinstance(module, transformers.PreTrainedModel)
@@ -140,6 +147,7 @@ class Observation:
         self._model, self._shelf, self._tracer = model, shelf, new_tracer()
         names = {id(module): name for name, module in model.named_modules()}
         self.recorder = Recorder(free, device, names)
+        self.recorder.may_communicate = device.type == "cpu" and is_sharded(model)
         self.doors = Doors(self.recorder)
         self._before: Snapshot | None = None
 
@@ -208,6 +216,8 @@ def _require_watched(nodes: list[Node], snapshot: Snapshot) -> None:
 @contextlib.contextmanager
 def untouched(model: nn.Module) -> Iterator[None]:
     """Around a call that the user did not make: attributes and random numbers are put back."""
+    if is_sharded(model):
+        raise Unsupported(SHARDED)
     tables = [table for module in model.modules() for table in (vars(module), module._buffers)]
     copies, device = [dict(table) for table in tables], next(model.parameters()).device
     try:

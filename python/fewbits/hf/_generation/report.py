@@ -58,8 +58,8 @@ def predict(model: Any) -> tuple[bool, list[str]]:
         return False, [f"Decoding takes {_OWN}: {reason}."]
     if record is None:
         doubt = "its hooks and patches only compute"
-        if model.config.is_encoder_decoder:
-            doubt = "its decoder allows one, as the first call will show"
+        if _needs_a_call(model):
+            doubt = "its forward allows one, as the first call will show"
         return True, [f"Decoding will run {_RECORD}, if {doubt}."]
     launches = record.schedule.launches
     lines = [f"Decoding runs {_RECORD}, in {len(launches)} launches."]
@@ -68,12 +68,17 @@ def predict(model: Any) -> tuple[bool, list[str]]:
     return True, lines
 
 
+def _needs_a_call(model: Any) -> bool:
+    """With an encoder's input, or on every rank."""
+    return bool(model.config.is_encoder_decoder) or records.is_sharded(model)
+
+
 def _record_of(model: Any) -> Record | None:
     """The latest that holds, or one of a few tokens. None if those take more than tokens to run."""
     for record in records.of(model).steps.records[::-1]:
         if record.snapshot.holds():
             return record
-    if model.config.is_encoder_decoder or Snapshot(model, records.new_tracer()).is_foreign:
+    if _needs_a_call(model) or Snapshot(model, records.new_tracer()).is_foreign:
         return None
     name, ids = cache_name(model), torch.ones(1, 4, dtype=torch.int64, device=model.device)
     given = first_arguments(model, ids[:, :2])
