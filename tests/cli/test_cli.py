@@ -48,6 +48,11 @@ def test_the_peer_is_measured(capsys, bnb, arguments):
     assert "vs bitsandbytes" in capsys.readouterr().out
 
 
+def test_trellis_codes_are_timed(capsys):
+    assert main(["bench", "linear", *QUICK, "--format", "trellis", "--bits", "2.5"]) == 0
+    assert "96x128 trellis" in capsys.readouterr().out
+
+
 def test_a_wrong_result_is_not_timed(capsys, monkeypatch):
     linear = fb.linear
     monkeypatch.setattr(fb, "linear", lambda x, q: linear(x, q) * 1.01)

@@ -5,7 +5,6 @@ import numpy as np
 import pytest
 import reference
 from fewbits._formats.catalog import TRELLIS
-from fewbits._formats.layout import of_trellis
 from fewbits._ops import trellis
 from reference import BFLOAT16, gaussian
 
@@ -65,10 +64,28 @@ def test_zeros():
 def test_error_feedback(cols):
     w = gaussian((32, cols))
     x = gaussian((1000, 24), seed=1) @ gaussian((24, cols), seed=2) + gaussian((1000, cols), seed=3)
-    layout = of_trellis(3, w.shape, w.dtype)
-    plain, fitted = trellis.encode(layout, w), trellis.encode(layout, w, lambda _: x.T @ x)
+    plain, fitted = trellis.encode(3, w), trellis.encode(3, w, lambda _: (x.T @ x, len(x)))
     errors = [np.linalg.norm((fb.dequantize(q) - w) @ x.T) for q in (plain, fitted)]
     assert errors[1] < 0.5 * errors[0]
+
+
+def test_rows_and_columns_that_matter_get_less_error():
+    w, costs = gaussian((128, 128)), np.where(np.arange(128) % 8, 1.0, 1000.0)
+    plain = np.square(fb.dequantize(trellis.encode(4, w)) - w)
+    by_rows = trellis.encode(4, w, harm=trellis.Harm(rows=costs))
+    by_cols = trellis.encode(4, w, lambda _: (np.diag(np.float32(costs)), 10**6))
+    for q, axis in (by_rows, 1), (by_cols, 0):
+        # Scales alone would leave 0.25 of the cost.
+        assert np.square(fb.dequantize(q) - w).sum(axis) @ costs < 0.35 * plain.sum(axis) @ costs
+
+
+@pytest.mark.parametrize("rate", [4, 6, 8])
+def test_values_beyond_the_codebook_get_its_ends(rate):
+    tiles = gaussian((4, 16, 16)) * np.float32(0.8)
+    tiles[:, 3, 5], tiles[:, 9, 2] = 5, -1e9
+    trellis._search(TRELLIS.variant(rate=rate), tiles)
+    assert (tiles[:, 3, 5] > 2.5).all()
+    assert (tiles[:, 9, 2] < -2.5).all()
 
 
 @pytest.mark.parametrize(

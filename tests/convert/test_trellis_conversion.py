@@ -10,11 +10,6 @@ from small_models import TEXT, distance, logits, model_class
 
 
 @pytest.fixture
-def hf(transformers, need):
-    return need("fewbits.hf")
-
-
-@pytest.fixture
 def text(tmp_path):
     (tmp_path / "text").write_text(TEXT[:1200])
     return tmp_path / "text"

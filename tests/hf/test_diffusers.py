@@ -34,6 +34,7 @@ def make(torch, diffusers, tmp_path):
         *((kind, {"format": "nf4", "nested": True}) for kind in MODELS),
         (FLUX, {"format": "fp8", "layers": {"to_q": "nvfp4"}}),
         (FLUX, {"format": "int8"}),
+        (FLUX, {"format": "trellis", "bits": 5}),
     ],
 )
 def test_quantizing_as_it_loads(kind, options, hf, make, error, torch_device, tmp_path):

@@ -37,14 +37,14 @@ def model_class(kind):
     return getattr(transformers, KINDS[kind][0])
 
 
-def save(kind, folder, **options):
+def save(kind, folder, changes=(), **options):
     """Returns the model. Its tokenizer has a token for each ASCII character."""
     import torch
     import transformers
 
     torch.manual_seed(0)
     ids = {"vocab_size": VOCABULARY, "bos_token_id": 1, "eos_token_id": 2}
-    config = transformers.AutoConfig.for_model(kind, **ids, **KINDS[kind][1])
+    config = transformers.AutoConfig.for_model(kind, **ids, **KINDS[kind][1] | dict(changes))
     model = model_class(kind).from_config(config).eval()
     for name, parameter in model.named_parameters():
         if name.endswith("bias"):

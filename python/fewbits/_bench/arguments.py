@@ -9,8 +9,8 @@ import fewbits as fb
 from fewbits import _tensor
 from fewbits._bench.harness import Harness
 from fewbits._dtypes import FLOAT_NAMES, Shape
-from fewbits._formats.catalog import CATALOG, NESTED_BLOCKSIZE
-from fewbits._formats.layout import FORMATS, FOUR_BIT, Layout
+from fewbits._formats.catalog import CATALOG, NESTED_BLOCKSIZE, TRELLIS
+from fewbits._formats.layout import FORMATS, FOUR_BIT, Layout, check_rate, of_trellis
 from fewbits._formats.samples import random_parts
 from fewbits._tensor import QuantizedTensor
 
@@ -36,8 +36,10 @@ def shapes(text: str) -> list[Shape]:
 
 def add_weight_options(parser: argparse.ArgumentParser, *, any_format: bool = False) -> None:
     parser.add_argument("--shapes", type=shapes, metavar="NxK,...", help="of the weight")
-    parser.add_argument("--format", choices=CATALOG if any_format else FORMATS, default="nf4")
+    formats = (*CATALOG, TRELLIS.name) if any_format else FORMATS
+    parser.add_argument("--format", choices=formats, default="nf4")
     if any_format:
+        parser.add_argument("--bits", type=float, help="for trellis (default 4)")
         parser.add_argument("--zero-points", action="store_true", help="for integer formats")
     parser.add_argument("--blocksize", type=count)
     parser.add_argument("--nested", action="store_true")
@@ -51,11 +53,18 @@ def add_weight_options(parser: argparse.ArgumentParser, *, any_format: bool = Fa
 def weight(options: argparse.Namespace, harness: Harness, shape: Shape) -> QuantizedTensor:
     """Quantized from random values if the format is bitsandbytes', else of random codes."""
     dtype, name = harness.dtype(options.dtype), options.format
+    if getattr(options, "bits", None) is not None and name != TRELLIS.name:
+        raise ValueError(f"--bits is for --format trellis; {name} has its own")
     if name in (*FOUR_BIT, "dynamic8", "int8") and not options.zero_points:
         w = harness.random(shape, dtype)
         return fb.quantize(w, name, blocksize=options.blocksize, nested=options.nested)
     nested = NESTED_BLOCKSIZE if options.nested else 0
-    layout = Layout(name, shape, dtype, options.blocksize, nested, zero_points=options.zero_points)
+    if name == TRELLIS.name:
+        layout = of_trellis(check_rate("--bits", options.bits), shape, dtype)
+    else:
+        layout = Layout(
+            name, shape, dtype, options.blocksize, nested, zero_points=options.zero_points
+        )
     parts = {part: harness.put(array) for part, array in random_parts(layout).items()}
     return _tensor.from_parts(layout, parts)
 

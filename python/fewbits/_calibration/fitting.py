@@ -10,16 +10,16 @@ import contextlib
 import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from fewbits import _arrays, _selection, _tensor
+from fewbits._arrays import HostArray
 from fewbits._arrays.torch_adapter import ADAPTER
 from fewbits._calibration import gptq, lockstep, samples
 from fewbits._errors import FewbitsError
-from fewbits._formats.layout import of_trellis
 from fewbits._ops import codec, trellis
 from fewbits._tensor import QuantizedTensor
 from fewbits.torch import _mixing
@@ -28,6 +28,8 @@ from fewbits.torch._read_only import ReadOnly
 # The parameters that are in memory only while their module runs, and how to read each.
 Absent = Mapping[nn.Module, Mapping[str, Callable[[], Tensor]]]
 Arguments = Sequence[tuple[Any, ...]]  # of one module, in each batch
+Search = Callable[[HostArray, trellis.InputsOf | None], QuantizedTensor]
+Found = TypeVar("Found")
 
 
 class Target(NamedTuple):
@@ -39,7 +41,7 @@ class Target(NamedTuple):
     dtype: torch.dtype  # that it is quantized from
     is_fitted: bool  # it has fewer than 8 bits. In 8 there is too little to gain
     encode: Callable[[Tensor, Tensor | None], QuantizedTensor]  # of values and any importance
-    rate: float = 0  # if it becomes trellis codes, which have their own error feedback
+    search: Search | None = None  # for trellis codes, which have their own error feedback
 
 
 class Site(NamedTuple):
@@ -158,13 +160,21 @@ class Inputs:
 
     def __init__(self) -> None:
         self._held: list[Tensor] = []  # so that no other tensor takes their ids
-        self._seen: list[tuple[int, int]] = []
-        self._found: tuple[gptq.Feedback, Tensor] | None = None
+        self._seen: list[object] = []
+        self._found: Any = None
 
     def measure(self, name: str, given: Arguments) -> tuple[gptq.Feedback, Tensor]:
         """Their feedback, and each column's sum of squares."""
+        return self._summed(name, given, _feedback)
+
+    def hessian(self, name: str, given: Arguments) -> tuple[HostArray, int]:
+        return self._summed(name, given, _on_host)
+
+    def _summed(
+        self, name: str, given: Arguments, prepare: Callable[[Tensor, int], Found]
+    ) -> Found:
         xs = [arguments[0] for arguments in given]
-        seen = [(id(x), x._version) for x in xs]
+        seen = [prepare, *((id(x), x._version) for x in xs)]
         if self._found is None or seen != self._seen:
             self._held, self._seen, self._found = xs, seen, None
             width = xs[0].shape[-1]
@@ -172,10 +182,19 @@ class Inputs:
             for x in xs:
                 rows = x.reshape(-1, width).float()
                 hessian.addmm_(rows.t(), rows)
-            squares = _finite(name, hessian.diagonal().clone())
-            tokens = hessian.new_full((1,), sum(x.numel() for x in xs) // width)
-            self._found = gptq.feedback(hessian[None], tokens), squares
-        return self._found
+            _finite(name, hessian.diagonal())
+            self._found = prepare(hessian, sum(x.numel() for x in xs) // width)
+        found: Found = self._found
+        return found
+
+
+def _feedback(hessian: Tensor, tokens: int) -> tuple[gptq.Feedback, Tensor]:
+    squares = hessian.diagonal().clone()
+    return gptq.feedback(hessian[None], hessian.new_full((1,), tokens)), squares
+
+
+def _on_host(hessian: Tensor, tokens: int) -> tuple[HostArray, int]:
+    return _arrays.to_numpy(hessian), tokens
 
 
 def _finite(name: str, squares: Tensor) -> Tensor:
@@ -186,27 +205,23 @@ def _finite(name: str, squares: Tensor) -> Tensor:
 
 def _of_layer(site: Site, inputs: Inputs, given: Arguments) -> QuantizedTensor:
     values = site.values.to(site.target.dtype)
-    if not site.target.is_fitted or not _selection.is_linear(site.module):
+    is_fitted = site.target.is_fitted and _selection.is_linear(site.module)
+    if search := site.target.search:
+        return _searched(
+            search, values, lambda _: inputs.hessian(site.target.name, given), is_fitted
+        )
+    if not is_fitted:
         return site.target.encode(values, None)
     feedback, _ = inputs.measure(site.target.name, given)
-    if site.target.rate:
-        return _in_trellis(site.target, values, lambda _: feedback)
     return gptq.rounded(
         site.target.encode(values, feedback.importance[0]), values, lambda _: feedback
     )
 
 
-def _in_trellis(
-    target: Target, values: Tensor, feedback_of: Callable[[slice], gptq.Feedback]
+def _searched(
+    search: Search, values: Tensor, inputs_of: trellis.InputsOf, is_fitted: bool
 ) -> QuantizedTensor:
-    if not values.isfinite().all():
-        raise ValueError(f"{target.name!r} holds NaN or infinity: repair it, or --skip it")
-    on_host = _arrays.to_numpy(values.to(target.dtype))
-    q = trellis.encode(
-        of_trellis(target.rate, on_host.shape, on_host.dtype),
-        on_host,
-        lambda index: _arrays.to_numpy(feedback_of(slice(index, index + 1)).hessian()),
-    )
+    q = search(_arrays.to_numpy(values), inputs_of if is_fitted else None)
     return _tensor.moved(q, ADAPTER.device(values), ADAPTER)
 
 
@@ -240,19 +255,18 @@ def _of_stack(site: Site, rows: Tensor, bounds: list[int]) -> QuantizedTensor:
         site.target.name, torch.linalg.vector_norm(rows, dim=0, dtype=torch.float32) ** 2
     )
 
+    def inputs_of(expert: int) -> tuple[Tensor, int]:
+        x = rows[slice(*spans[expert])].float()
+        return x.t() @ x, len(x)
+
     def feedback_of(experts: slice) -> gptq.Feedback:
-        hessians = []
-        for begin, end in spans[experts]:
-            x = rows[begin:end].float()
-            hessians.append(x.t() @ x)
-        tokens = squares.new_tensor([end - begin for begin, end in spans[experts]])
-        return gptq.feedback(torch.stack(hessians), tokens)
+        hessians, tokens = zip(*map(inputs_of, range(len(spans))[experts]), strict=True)
+        return gptq.feedback(torch.stack(hessians), squares.new_tensor(tokens))
 
     inputs_first = bool(site.module.is_transposed) and not site.target.is_flipped
-    if site.target.rate and inputs_first:
-        return site.target.encode(values.to(site.target.dtype), None)
-    if site.target.rate:
-        return _in_trellis(site.target, values, feedback_of)
+    if search := site.target.search:
+        values = values.to(site.target.dtype)
+        return _searched(search, values, lambda e: _on_host(*inputs_of(e)), not inputs_first)
     q = site.target.encode(
         values.to(site.target.dtype), None if inputs_first else gptq.floored(squares)
     )

@@ -41,11 +41,6 @@ class Feedback(NamedTuple):
         """What is left of each column's weight in the error, once the others have helped it."""
         return torch.empty_like(self.pivots).scatter_(1, self.order, self.pivots.square())
 
-    def hessian(self) -> Tensor:
-        """The first matrix's M MT, with its columns in their own order."""
-        factor = (self.carry[0] * self.pivots[0])[self.order[0].argsort()]
-        return factor @ factor.T
-
 
 def floored(squares: Tensor) -> Tensor:
     typical = squares.median(-1, keepdim=True).values

@@ -90,6 +90,7 @@ class _Meter:
         self._loaded = contextlib.ExitStack()
         self._readers: dict[int, Callable[[], Tensor]] = {}  # by the address of what is loaded
         self._last: tuple[Callable[[], Tensor], Tensor] | None = None
+        self._variances: Tensor | None = None  # of the gradient of each logit, over the draws
 
     def add(self, ids: Tensor, draws: torch.Generator) -> None:
         with contextlib.ExitStack() as stack:
@@ -105,6 +106,7 @@ class _Meter:
             gradient = torch.empty_like(y).normal_(generator=draws)
         else:
             chances = y.detach().flatten(0, -2).float().softmax(-1).nan_to_num_(1)
+            self._variances = (chances - chances.square()).view_as(y)
             labels = chances.multinomial(1, generator=draws)
             gradient = chances.scatter_add_(1, labels, torch.full_like(chances[:, :1], -1))
         try:
@@ -114,7 +116,7 @@ class _Meter:
                 f"--size could not take the gradients of {type(self._subject.model).__name__}, so "
                 f"leave it or --calibrate out: {error}"
             ) from error
-        self._last = None
+        self._last = self._variances = None
 
     def _before(self, module: nn.Module, _: object) -> None:
         self._loaded.enter_context(self._subject.present(module))
@@ -145,10 +147,15 @@ class _Meter:
         return _mixing.mix(module, x, choices, shares, project)
 
     def _watched(self, site: Site, y: Tensor, x: Tensor) -> Tensor:
-        x = x.detach()
+        x, is_head = x.detach(), site.module is self._subject.model.get_output_embeddings()
 
         def note(gradient: Tensor) -> None:
             g2, x2 = (t.reshape(-1, t.shape[-1]).float().square() for t in (gradient, x))
+            if is_head and self._variances is not None and self._variances.shape == gradient.shape:
+                # Most tokens are never drawn, but their rows matter too.
+                g2 = self._variances.view_as(g2) * (
+                    g2.sum() / self._variances.sum().clamp(min=1e-30)
+                )
             self._note(site, x2.sum(1) @ g2, g2.sum(1) @ x2)
 
         return self._with_hook(y, note)

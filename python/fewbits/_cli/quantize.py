@@ -1,7 +1,8 @@
 """Quantize a model's linear layers, or make the best model that fits a size.
 
-The result is a checkpoint of bitsandbytes, of compressed-tensors or of fewbits.hf, whichever can
-hold it, or a GGUF file if DST ends in .gguf. The last line printed says what loads it.
+The result is a checkpoint of bitsandbytes, of compressed-tensors, of EXL3 or of fewbits.hf,
+whichever can hold it, or a GGUF file if DST ends in .gguf. The last line printed says what loads
+it. A conversion to trellis codes that was stopped resumes when the command is given again.
 """
 
 from __future__ import annotations
@@ -31,6 +32,7 @@ _NAMES_SHOWN = 6
 _READERS = {
     "bitsandbytes": "a bitsandbytes checkpoint, for transformers with bitsandbytes or fewbits.hf",
     "compressed-tensors": "a compressed-tensors checkpoint, for fewbits.hf",
+    "exl3": "an EXL3 checkpoint, for fewbits.hf.from_pretrained; never tried in exllamav3",
     "fewbits": "a checkpoint that only fewbits.hf can load: import that before from_pretrained",
     "gguf": "a GGUF file, for llama.cpp, Ollama and fewbits.hf",
     "tensors": "tensors without a config, for fewbits.load",
@@ -161,12 +163,9 @@ def _convert(
     wider = None if options.format or options.size else _selection.Recipe("int8", blocksize=32)
     conversion = adapter.planned(Conversion, source, request, options.adapter, wider)
     add_files = functools.partial(_paths.add_tokenizer, source, options)
-    if seconds := conversion.search_seconds():
-        from tqdm import tqdm
-
-        length = tqdm.format_interval(seconds)
-        print(f"Searching for the trellis codes takes about {length} on this CPU.", flush=True)
     if options.dry_run:
+        if conversion.is_in_trellis:
+            print(conversion.forecast())
         return conversion, None
     return conversion, conversion.write(options.destination, options.force, add_files)
 

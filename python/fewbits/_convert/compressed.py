@@ -121,13 +121,18 @@ def nvfp4(
     return codec.quantize(longer, "nvfp4", **options)[:-1]
 
 
-def tensors(weight: Weight, q: QuantizedTensor) -> dict[str, HostArray]:
-    matrices = {} if weight.members else {weight.name: q}
+def matrices(weight: Weight, q: QuantizedTensor) -> dict[str, QuantizedTensor]:
+    """Under the names of the linear layers that the source stores it as."""
+    found = {} if weight.members else {weight.name: q}
     for expert, names in enumerate(weight.members):
         rows = q.shape[1] // len(names)
-        matrices |= {name: q[expert][i * rows : (i + 1) * rows] for i, name in enumerate(names)}
+        found |= {name: q[expert][i * rows : (i + 1) * rows] for i, name in enumerate(names)}
+    return found
+
+
+def tensors(weight: Weight, q: QuantizedTensor) -> dict[str, HostArray]:
     return {
         key: array
-        for name, matrix in matrices.items()
+        for name, matrix in matrices(weight, q).items()
         for key, array in container.encode(name, matrix._layout, matrix._parts).items()
     }

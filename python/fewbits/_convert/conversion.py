@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import dataclasses
 import functools
 import math
@@ -12,9 +13,11 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
+import fewbits
 from fewbits import _arrays, _tensor
 from fewbits._arrays import Array, HostArray
-from fewbits._convert import compressed, destination, readers, sizing
+from fewbits._convert import compressed, destination, exl3, readers, searches, sizing
+from fewbits._convert.journal import Journal
 from fewbits._convert.progress import progress_bar, share_bar
 from fewbits._convert.source import Source
 from fewbits._convert.weights import SETTINGS, Survey, Weight
@@ -22,7 +25,7 @@ from fewbits._devices import CPU
 from fewbits._dtypes import FLOAT32, FLOAT_NAMES
 from fewbits._files.text import read_text
 from fewbits._formats.catalog import TRELLIS
-from fewbits._ops import codec, trellis
+from fewbits._ops import codec
 from fewbits._selection import Recipe, saved
 from fewbits._tensor import QuantizedTensor
 
@@ -36,7 +39,8 @@ LEFT_OUT = "a GGUF file holds only the text model"  # among the reasons in `kept
 _SAMPLED_VALUES = 2**18  # of each weight, for its error
 
 # Whose keys and config the result has. Tensors without a config have the keys of `save`.
-Kind = Literal["bitsandbytes", "compressed-tensors", "fewbits", "gguf", "tensors"]
+Kind = Literal["bitsandbytes", "compressed-tensors", "exl3", "fewbits", "gguf", "tensors"]
+_SPLITTERS = {"compressed-tensors": compressed.tensors, "exl3": exl3.tensors}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,7 +69,7 @@ class Conversion:
     def __init__(self, source: Source, request: Request) -> None:
         self._source, self._request = source, request
         survey = self._survey = Survey(source, request.skip, request.embeddings, request.experts)
-        self.kind = self._kind()
+        self.kind = self._kind(request.recipe)
         recipe = request.recipe.in_a_mix() if self.kind == "fewbits" else request.recipe
         for weight in list(survey.weights):
             if self.kind == "compressed-tensors" and survey.architecture.is_in_a_tower(weight.name):
@@ -80,22 +84,44 @@ class Conversion:
         self.kept_bytes = sum(source.tensors.entries[name].nbytes for name in self.kept)
         self._by_name = {weight.name: weight for weight in self.weights}
         if recipe.rate and self.is_for_diffusers:
-            raise ValueError("diffusers cannot load trellis codes: choose another --format")
+            raise ValueError(
+                "the command writes no trellis codes for diffusers: choose another --format"
+            )
         if request.size:
             # Trellis codes are slow to make and to run, so they serve only where nothing else fits.
             if request.size < self._least_bytes() and not self.is_for_diffusers:
                 self._recipe = Recipe(TRELLIS.name, rate=TRELLIS.rate)
+                self.kind = self._kind(self._recipe)
             sizing.require_room(request.size, self._least_bytes())
 
     def _least_bytes(self) -> int:
         return self.kept_bytes + sum(min(self._choices(w).values()) for w in self.weights)
 
-    def search_seconds(self) -> float:
-        """Roughly how long the trellis codes will take on this machine, if there are any."""
-        counts: collections.Counter[float] = collections.Counter()
-        for weight in self.weights if self._recipe.rate else ():
-            counts[self.recipes[weight.name].rate] += math.prod(weight.shape)
-        return sum(count * trellis.seconds_per_element(rate) for rate, count in counts.items())
+    @property
+    def is_in_trellis(self) -> bool:
+        return bool(self._recipe.rate)
+
+    @functools.cached_property
+    def _searches(self) -> searches.Searches:
+        return searches.Searches()
+
+    @property
+    def _plan(self) -> searches.Plan:
+        return [(weight, self.recipes[weight.name].rate) for weight in self.weights]
+
+    def forecast(self) -> str:
+        """How long the trellis codes will take."""
+        tokens = sum(map(len, self._subject.samples)) if self._request.calibration else 0
+        return self._searches.forecast(self._plan, tokens, self._request.device == CPU)
+
+    def _inputs(self) -> Iterator[Any]:
+        """All that decides the codes, as buffers. A file's name and time do not."""
+        source, request = self._source, dataclasses.replace(self._request, calibration=None)
+        samples = self._subject.samples if self._request.calibration else None
+        yield ascii((fewbits.__version__, request, source.config, samples)).encode()
+        for key in sorted(source.tensors.entries):
+            dtype, shape, data = source.tensors.stored(key)
+            yield from (ascii((key, dtype, shape)).encode(), data)
 
     @property
     def source(self) -> Source:
@@ -105,10 +131,12 @@ class Conversion:
     def is_for_diffusers(self) -> bool:
         return self._request.is_for_diffusers or "diffusers" in self._survey.architecture.types
 
-    def _kind(self) -> Kind:
-        recipe, weights = self._request.recipe, self._survey.weights
+    def _kind(self, recipe: Recipe) -> Kind:
+        weights = self._survey.weights
         if self._source.config is None:
             return "tensors"
+        if recipe.rate:
+            return "exl3" if exl3.has_rate(recipe.rate) and exl3.holds(self._survey) else "fewbits"
         is_diffusers = self.is_for_diffusers
         is_uniform = not self._request.size and not self._request.is_mixed
         if is_uniform and not any(weight.is_vocabulary for weight in weights):
@@ -129,14 +157,14 @@ class Conversion:
         usual = {weight.name: self._usual(weight) for weight in self.weights}
         if not request.size:
             return usual
-        measured = {}
+        measured: searches.Measured = {}
         if request.calibration:
             subject = self._subject
             from fewbits._calibration import sensitivity
 
-            targets = self._targets(usual)
             with share_bar("Measuring") as bar:
-                measured = sensitivity.measure(subject, targets, bar.update)
+                arguments = subject, self._targets(usual), bar.update
+                measured = self._searches.measured(lambda: sensitivity.measure(*arguments))
         room = request.size - self.kept_bytes
         with share_bar("Planning") as bar:
             return sizing.plan(self.weights, room, self._choices, measured, bar.update)
@@ -145,7 +173,10 @@ class Conversion:
         return self._recipe
 
     def _choices(self, weight: Weight) -> dict[Recipe, int]:
-        return sizing.choices(weight, self._recipe)
+        if not self.is_in_trellis:
+            return sizing.choices(weight, self._recipe)
+        recipes = (r for r in sizing.TRELLISES if self.kind != "exl3" or exl3.has_rate(r.rate))
+        return {recipe: self._nbytes_in(weight, recipe) for recipe in recipes}
 
     @property
     def _skeleton(self) -> Skeleton:
@@ -156,7 +187,12 @@ class Conversion:
         return readers.objections(self._survey, self._recipe)
 
     def nbytes_of(self, weight: Weight) -> int:
-        blank = sizing.blank(weight, self.recipes[weight.name])
+        return self._nbytes_in(weight, self.recipes[weight.name])
+
+    def _nbytes_in(self, weight: Weight, recipe: Recipe) -> int:
+        if self.kind == "exl3":
+            return exl3.nbytes(weight, recipe.rate)
+        blank = sizing.blank(weight, recipe)
         if self.kind == "compressed-tensors":
             return sum(array.nbytes for array in compressed.tensors(weight, blank).values())
         return sizing.nbytes(blank)
@@ -169,23 +205,29 @@ class Conversion:
     def write(self, target: str, replace: bool, add_files: Callable[[Path], None]) -> Outcome:
         source, outcome = self._source, Outcome({}, 0, [])
         texts = [self._request.calibration] if self._request.calibration else []
-        with destination.writing(target, source, None, replace, texts) as writer:
+        with contextlib.ExitStack() as stack:
+            if self.is_in_trellis:
+                self._searches.journal = Journal(target, self._inputs())
+                stack.enter_context(self._searches.journal.until_done())
+            writer = stack.enter_context(destination.writing(target, source, None, replace, texts))
             add_files(writer.folder)
             writer.guards_codes = self.kind == "fewbits"
             if source.config is not None:
                 writer.write_config(source.config | {SETTINGS: self._settings(source.config)})
-            entries = source.tensors.entries
-            with progress_bar(source.nbytes) as progress:
-                for name, q in self._quantized(outcome):
-                    weight = self._by_name[name]
-                    is_split = self.kind == "compressed-tensors"
-                    stored: Any = compressed.tensors(weight, q) if is_split else {name: q}
-                    for key, tensor in stored.items():
-                        writer.add(key, tensor)
-                    progress.update(sum(entries[key].nbytes for key in weight.keys))
-                for name in self.kept:
-                    writer.add(name, source.tensors.stored(name))
-                    progress.update(entries[name].nbytes)
+            if self.is_in_trellis:
+                print(self.forecast(), flush=True)
+                stack.enter_context(self._searches.progress(self._plan))
+            progress = stack.enter_context(progress_bar(source.nbytes, not self.is_in_trellis))
+            entries, split = source.tensors.entries, _SPLITTERS.get(self.kind)
+            for name, q in self._quantized(outcome):
+                weight = self._by_name[name]
+                stored: Any = split(weight, q) if split else {name: q}
+                for key, tensor in stored.items():
+                    writer.add(key, tensor)
+                progress.update(sum(entries[key].nbytes for key in weight.keys))
+            for name in self.kept:
+                writer.add(name, source.tensors.stored(name))
+                progress.update(entries[name].nbytes)
         outcome.nbytes = writer.nbytes
         return outcome
 
@@ -203,7 +245,11 @@ class Conversion:
                 if self._request.calibration:
                     outcome.uncalibrated.append(weight.name)
                 values = weight.read()
-                q = self._encode(weight, self.recipes[weight.name], values, None)
+                recipe = self.recipes[weight.name]
+                if recipe.rate:
+                    q = self._searches.encode(weight, recipe.rate, values, None)
+                else:
+                    q = self._encode(weight, recipe, values, None)
                 outcome.errors[weight.name] = _error(values, q)
                 del values  # before the next is read
                 yield weight.name, q
@@ -237,7 +283,8 @@ class Conversion:
             recipe = recipes[weight.name]
             encode = functools.partial(self._encode, weight, recipe)
             target = self._skeleton.target(weight, recipe.is_fitted, encode)
-            found.append(target and target._replace(rate=recipe.rate))
+            search = functools.partial(self._searches.encode, weight, recipe.rate)
+            found.append(target and target._replace(search=search if recipe.rate else None))
         return list(filter(None, found))
 
     def _settings(self, config: dict[str, Any]) -> dict[str, Any]:
@@ -247,10 +294,8 @@ class Conversion:
         floats |= self._survey.linear_layers - {n for w in self.weights for n in aliases(w.keys[0])}
         if self.kind == "compressed-tensors":
             return compressed.settings(self.weights, floats, self._recipe, aliases)
-        if self._recipe.rate:
-            count = sum(math.prod(weight.shape) for weight in self.weights)
-            bits = round(8 * sum(map(self.nbytes_of, self.weights)) / count, 3)
-            return saved.of_packed(TRELLIS.name, bits, weights=self._by_name)
+        if self.kind == "exl3":
+            return exl3.settings(self.weights, self.recipes)
         if self.kind == "fewbits":
             usual = collections.Counter(self.recipes.values()).most_common(1)[0][0]
             layers = {n: r.to_choices() for n, r in self.recipes.items() if r != usual}

@@ -12,10 +12,9 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from fewbits import _selection
-from fewbits._convert import compressed
+from fewbits._convert import compressed, searches
 from fewbits._convert.weights import Weight
 from fewbits._dtypes import FLOAT32
-from fewbits._formats import layout as layouts
 from fewbits._formats.catalog import TRELLIS
 from fewbits._formats.format import RATES
 from fewbits._ops import codec, trellis
@@ -33,7 +32,7 @@ _CHOICES = (
     Recipe("int4", blocksize=16, symmetric=False),
     *(Recipe("int8", blocksize=size) for size in (1024, 128, 32)),
 )
-_TRELLISES = tuple(Recipe(TRELLIS.name, rate=rate) for rate in RATES if rate >= 2)
+TRELLISES = tuple(Recipe(TRELLIS.name, rate=rate) for rate in RATES if rate >= 2)
 _SAMPLED_VALUES = 2**17  # of each weight
 _LONGEST_NUMBER = -1.1754943508222875e-38  # as text, which a nested weight's offset is stored as
 
@@ -49,12 +48,7 @@ _HEAD, _TABLE = 0.5, 0.07  # where all the layers together count about 1
 
 def blank(weight: Weight, recipe: Recipe) -> QuantizedTensor:
     """As large as the result, or a few bytes more. Its zeros take no memory until they are used."""
-    if recipe.rate:
-        layout = layouts.of_trellis(recipe.rate, weight.shape, weight.dtype)
-    else:
-        options = recipe.options(weight.shape[-1])
-        shaping = (options[name] for name in ("blocksize", "nested", "symmetric"))
-        layout = layouts.choose(recipe.format, weight.shape, weight.dtype, *shaping)
+    layout = recipe.layout(weight.shape, weight.dtype)
     parts = {name: np.zeros(*spec) for name, spec in layout.parts().items()}
     if "nested_offset" in parts:
         parts["nested_offset"][0] = _LONGEST_NUMBER
@@ -78,9 +72,7 @@ def require_room(size: int, least: int) -> None:
 
 
 def choices(weight: Weight, usual: Recipe) -> dict[Recipe, int]:
-    """The recipes that can hold a weight, and its size in each."""
-    if usual.rate:
-        return {recipe: nbytes(blank(weight, recipe)) for recipe in _TRELLISES}
+    """The recipes that can hold a weight, but for trellis codes, and its size in each."""
     recipes = (dataclasses.replace(recipe, method=usual.method).in_a_mix() for recipe in _CHOICES)
     return {r: nbytes(blank(weight, r)) for r in recipes if compressed.fits(weight, r, False)}
 
@@ -126,6 +118,8 @@ def _errors(
     weight: Weight, recipes: Sequence[Recipe], uses: Sequence[Sensitivity]
 ) -> tuple[dict[Recipe, float], dict[Recipe, float]]:
     """In each recipe, the relative squared error and, if there are `uses`, the KL."""
+    if recipes[0].rate:
+        return _errors_of_trellises(weight, recipes, uses)
     values = weight.read().reshape(-1, weight.shape[-1])
     count = min(len(values), math.ceil(_SAMPLED_VALUES / weight.shape[-1]))
     factors = [np.resize(use.rows, len(values)).astype(np.float64) for use in uses]
@@ -142,16 +136,33 @@ def _errors(
         options, is_fitted = recipe.options(weight.shape[-1]), recipe.is_fitted
         if uses and is_fitted:
             options["importance"] = max(uses, key=lambda use: use.rows.sum()).fitted
-        if recipe.rate:
-            squares = trellis.expected_squares(exact, recipe.rate)
-        else:
-            q = codec.quantize(sample, recipe.format, **options)
-            squares = np.square(codec.dequantize(q, dtype=FLOAT32) - exact)
+        q = codec.quantize(sample, recipe.format, **options)
+        squares = np.square(codec.dequantize(q, dtype=FLOAT32) - exact)
         relative[recipe] = float(squares.sum() / (np.square(exact).sum() or 1))
         for use, factor in zip(uses, factors, strict=True):
             cost = (factor[rows] * stands_for) @ squares @ (use.fitted if is_fitted else use.cols)
             costs[recipe] = costs.get(recipe, 0.0) + float(cost)
     return relative, costs
+
+
+def _errors_of_trellises(
+    weight: Weight, recipes: Sequence[Recipe], uses: Sequence[Sensitivity]
+) -> tuple[dict[Recipe, float], dict[Recipe, float]]:
+    """They need no search, as the error of a rotated weight is that of any Gaussian."""
+    values, cost = weight.read(), 0.0
+    weight.require_finite(values)
+    if uses:
+        spec = recipes[0].layout(weight.shape, weight.dtype).spec
+        of_rows = searches.harm_of(uses).rows
+        of_cols = np.sum([use.fitted * use.rows.sum() for use in uses], 0)
+        for matrix in values.reshape(-1, *weight.shape[-2:]):
+            rows, cols = trellis.sizes_of(spec, matrix, of_rows, of_cols)
+            cost += sum(float((use.rows @ rows) * (use.fitted @ cols)) for use in uses)
+    is_empty = not values.any()
+    relative = {
+        recipe: 0.0 if is_empty else trellis.expected_error(recipe.rate) for recipe in recipes
+    }
+    return relative, {recipe: cost * error for recipe, error in relative.items() if uses}
 
 
 def _fill(

@@ -87,6 +87,11 @@ class Survey:
         return {each.removesuffix(".weight") for each in (key, name) if each.endswith(".weight")}
 
     @property
+    def keeps_a_table(self) -> bool:
+        entries = self._source.tensors.entries
+        return any(self.architecture.is_vocabulary(name, entries[name]) for name in self.kept)
+
+    @property
     def linear_layers(self) -> set[str]:
         """Those of transformers' model, if it is known."""
         modules = self.known.model.named_modules() if self.known else ()

@@ -129,10 +129,8 @@ def quantize(
 def _to_trellis(w: Array, rate: float, stream: object) -> QuantizedTensor:
     place = _place_of(TRELLIS.name, w, None, stream) or (CPU, _arrays.accept("quantize: w", w)[0])
     values = _arrays.to_numpy(w)
-    layout = layouts.of_trellis(rate, values.shape, _dtypes.resolve("quantize: w", values.dtype))
-    if not np.isfinite(values).all():
-        raise ValueError("quantize: w holds NaN or infinity, which trellis cannot: replace them")
-    return _tensor.moved(trellis.encode(layout, values), *place)
+    _dtypes.resolve("quantize: w", values.dtype)
+    return _tensor.moved(trellis.encode(rate, values), *place)
 
 
 def _place_of(

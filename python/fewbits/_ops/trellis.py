@@ -6,8 +6,10 @@ the Hessian of its inputs, each column of tiles aims off to cancel the errors of
 
 from __future__ import annotations
 
-import time
+import statistics
+import timeit
 from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 
@@ -18,11 +20,29 @@ from fewbits._devices import CPU
 from fewbits._dtypes import FLOAT32, INT32
 from fewbits._formats.catalog import TRELLIS
 from fewbits._formats.format import TILE, Format
-from fewbits._formats.layout import Layout
+from fewbits._formats.layout import of_trellis
 from fewbits._tensor import QuantizedTensor, from_parts
 
 _CHUNK = 2**24  # elements that are encoded together, each in several float32 copies
 _PANEL = 128  # columns that get the errors of all before them in one matrix product
+# These four gave SmolLM2-135M's layers the least error on text unlike the calibration's.
+_FAVOUR = 0.35  # the power of its share in the cost by which a squared scale is divided
+_FLOOR = 0.3  # of the typical cost, which is added to each
+_LEAST_SHRINKAGE = 0.15
+_SHRINKAGE_PER_COLUMN_PER_TOKEN = 0.75
+
+# For a stack's matrix: the sum of x xT over its inputs, and how many there were.
+InputsOf = Callable[[int], tuple[HostArray, int]]
+
+
+class Harm(NamedTuple):
+    """What is known of an error's cost, beyond what the inputs tell."""
+
+    rows: HostArray | None = None  # in any unit
+    cols: HostArray | None = None  # in a weight's other uses, if the inputs' costs add up to one
+
+
+_EVEN = Harm()
 
 
 def _spread(rate: float) -> float:
@@ -30,61 +50,129 @@ def _spread(rate: float) -> float:
     return float(np.interp(rate, (1, 2, 3, 4, 6, 8), (1.1, 0.99, 0.94, 0.91, 0.85, 0.79)))
 
 
-def expected_squares(w: HostArray, rate: float) -> HostArray:
-    """Of each element's error, without a search. No code of that rate does better than 4**-rate."""
-    rows = np.square(w).mean(1, keepdims=True)
-    cols = (np.square(w) / np.where(rows, rows, 1)).mean(0)
-    return np.asarray((1.02 + 0.038 * rate) * 4.0**-rate * rows * cols)
+def expected_error(rate: float) -> float:
+    """Squared, of a unit Gaussian. No code of that rate does better than 4**-rate."""
+    return float((1.02 + 0.038 * rate) * 4.0**-rate)
 
 
 def seconds_per_element(rate: float) -> float:
     """Of the search, as timed here and now."""
-    tiles = np.zeros((32 * _loader.backend_for(CPU).lib.fb_get_num_threads(), TILE, TILE), FLOAT32)
-    start = time.perf_counter()
-    _search(TRELLIS.variant(rate=rate), tiles)
-    return (time.perf_counter() - start) / tiles.size
+    shape = 32 * _loader.backend_for(CPU).lib.fb_get_num_threads(), TILE, TILE
+    tiles = np.random.default_rng(0).standard_normal(shape, np.float32)
+    return _seconds(lambda: _search(TRELLIS.variant(rate=rate), tiles)) / tiles.size
+
+
+def products_for(rows: int, cols: int, is_fitted: bool) -> float:
+    """How many `encode` needs beside the search, of float32 in matrix products."""
+    return 4 * 128 * rows * cols + is_fitted * (1.5 * rows + cols) * cols**2
+
+
+def seconds_per_product() -> float:
+    square = np.ones((1024, 1024), FLOAT32)
+    return _seconds(lambda: square @ square) / len(square) ** 3
+
+
+def _seconds(work: Callable[[], object]) -> float:
+    return statistics.median(timeit.repeat(work, number=1, repeat=3))
+
+
+def sizes_of(
+    spec: Format, w: HostArray, of_rows: HostArray | None, of_cols: HostArray | None
+) -> tuple[HostArray, HostArray]:
+    """The squared scales of rows and columns that leave each block with a variance of one.
+
+    A rotation spreads its error evenly, and so in proportion to these. With what an error in each
+    row or column costs, those that matter get smaller ones, at the expense of the others.
+    """
+    chunks = _chunks(spec, w)
+    variances = np.concatenate([np.square(w[at], dtype=np.float64).mean(1) for at in chunks])
+    rows = _sizes(variances, of_rows, spec.block_rows)
+    sums = np.sum([_ratios(1, rows[at]) @ np.square(w[at], dtype=np.float64) for at in chunks], 0)
+    blocks = len(np.unique(np.flatnonzero(rows) // spec.block_rows))  # that are not all zeros
+    return rows, _sizes(sums / max(blocks * spec.block_rows, 1), of_cols, spec.blocksize)
+
+
+def _sizes(variances: HostArray, costs: HostArray | None, block: int) -> HostArray:
+    sizes = variances
+    if costs is not None and costs.any():
+        shares = variances * _floored(costs / costs.max())
+        sizes = _ratios(variances, _ratios(shares, shares.max()) ** _FAVOUR)
+    starts = np.arange(0, len(sizes), block)
+    means = np.add.reduceat(_ratios(variances, sizes), starts) / block
+    return np.asarray(sizes * means.repeat(block)[: len(sizes)])
+
+
+def _floored(costs: HostArray) -> HostArray:
+    return np.asarray(costs + _FLOOR * (np.median(costs) or costs.mean() or 1))
+
+
+def _ratios(values: HostArray | float, by: HostArray) -> HostArray:
+    """What has a scale of zero decodes to zero, whatever its levels."""
+    return np.asarray(values / np.where(by == 0, np.inf, by))
+
+
+def _chunks(spec: Format, w: HostArray) -> list[slice]:
+    step = max(_CHUNK // w.shape[1] // spec.block_rows, 1) * spec.block_rows
+    return [slice(first, first + step) for first in range(0, len(w), step)]
 
 
 def encode(
-    layout: Layout, values: HostArray, hessian_of: Callable[[int], HostArray] | None = None
+    rate: float,
+    values: HostArray,
+    inputs_of: InputsOf | None = None,
+    harm: Harm = _EVEN,
+    advance: Callable[[float], object] = lambda _: None,
 ) -> QuantizedTensor:
-    """`values` are finite. `hessian_of` gives that of a stack's matrix, positive definite."""
-    found = [
-        _encode_matrix(layout.spec, matrix, hessian_of(index) if hessian_of else None)
-        for index, matrix in enumerate(values.reshape(-1, *values.shape[-2:]))
-    ]
+    """`advance` is told of each count of values that is done."""
+    if not np.isfinite(values).all():
+        raise ValueError("quantize: w holds NaN or infinity, which trellis cannot: replace them")
+    layout, found = of_trellis(rate, values.shape, values.dtype), []
+    for index, matrix in enumerate(values.reshape(-1, *values.shape[-2:])):
+        hessian = _damped(*inputs_of(index), harm.cols) if inputs_of else None
+        found.append(_encode_matrix(layout.spec, matrix, hessian, harm.rows, advance))
     return from_parts(layout, {part: np.stack([each[part] for each in found]) for part in found[0]})
 
 
-def _encode_matrix(spec: Format, w: HostArray, hessian: HostArray | None) -> dict[str, HostArray]:
-    rng = np.random.default_rng(0)
-    step = max(_CHUNK // w.shape[1] // spec.block_rows, 1) * spec.block_rows
-    chunks = [slice(first, first + step) for first in range(0, len(w), step)]
-    # Rows and columns get equal variances, and random signs, so that no pattern survives rotation.
-    scales, squares = np.empty(len(w), FLOAT32), np.zeros(w.shape[1])
-    for rows in chunks:
-        sizes = np.sqrt(np.square(w[rows], dtype=np.float64).mean(1)) / _spread(spec.rate)
-        scales[rows] = _rounded(sizes * rng.choice([-1, 1], len(sizes)))
-        squares += np.square(_divided(w[rows], scales[rows, None])).sum(0)
-    sizes = np.sqrt(squares / max(np.count_nonzero(scales), 1)) / _spread(spec.rate)
-    input_scales = _rounded(sizes * rng.choice([-1, 1], len(sizes)))
+def _damped(hessian: HostArray, tokens: int, others: HostArray | None) -> HostArray:
+    """Other text will excite other inputs, and correlations on few tokens are partly noise."""
+    hessian = hessian / (hessian.diagonal().max() or 1)
+    own = hessian.diagonal().copy()
+    shrinkage = _LEAST_SHRINKAGE + _SHRINKAGE_PER_COLUMN_PER_TOKEN * len(own) / max(tokens, 1)
+    added = 0 if others is None else others * own.sum()
+    np.fill_diagonal(hessian, _floored(own) * (1 + shrinkage) + added)
+    return hessian
 
+
+def _encode_matrix(
+    spec: Format,
+    w: HostArray,
+    hessian: HostArray | None,
+    of_rows: HostArray | None,
+    advance: Callable[[float], object],
+) -> dict[str, HostArray]:
+    rows, cols = sizes_of(spec, w, of_rows, None if hessian is None else hessian.diagonal())
+    # The signs are random, so that no pattern survives rotation.
+    rng = np.random.default_rng(0)
+    scales, input_scales = (
+        _rounded(np.sqrt(sizes) * rng.choice([-1, 1], len(sizes)))
+        for sizes in (rows, cols / _spread(spec.rate) ** 2)
+    )
     carry = None
     if hessian is not None:
-        hessian = (
-            hessian * (input_scales / np.float32(hessian.diagonal().max())) * input_scales[:, None]
-        )
+        hessian *= input_scales
+        hessian *= input_scales[:, None]
         carry = _carry(hessian, spec.blocksize)
     codes = []
-    for rows in chunks:
-        unit = _divided(_divided(w[rows], scales[rows, None]), input_scales)
-        words, levels = _round(spec, _rotated(unit, spec.block_rows, spec.blocksize), carry)
+    for at in _chunks(spec, w):
+        unit = _ratios(_ratios(w[at].astype(FLOAT32), scales[at, None]), input_scales)
+        aims = _rotated(unit, spec.block_rows, spec.blocksize)
+        words, levels = _round(spec, aims, carry, advance, unit.size)
         codes.append(words)
         # Each row's scale is fitted again, by least squares, to the levels that were found.
         found = _rotated(levels, spec.block_rows, spec.blocksize)[: len(unit), : unit.shape[1]]
         weighed = found * np.square(input_scales) if hessian is None else found @ hessian
-        gains = _divided((weighed * unit).sum(1), (weighed * found).sum(1))
-        scales[rows] = _rounded(scales[rows].astype(np.float64) * gains)
+        gains = _ratios((weighed * unit).sum(1), (weighed * found).sum(1))
+        scales[at] = _rounded(scales[at].astype(np.float64) * gains)
     stored = {"scales": scales, "input_scales": input_scales}
     return {"codes": np.concatenate(codes)} | {
         k: v.astype(_dtypes.named("bfloat16")) for k, v in stored.items()
@@ -95,11 +183,6 @@ def _rounded(scales: HostArray) -> HostArray:
     """To a finite bfloat16."""
     largest = float.fromhex("0x1.fep127")
     return np.asarray(scales.clip(-largest, largest).astype(_dtypes.named("bfloat16")), FLOAT32)
-
-
-def _divided(values: HostArray, by: HostArray) -> HostArray:
-    """What has a scale of zero decodes to zero, whatever its levels."""
-    return np.asarray(values.astype(FLOAT32) / np.where(by == 0, np.float32(np.inf), by))
 
 
 def _hadamard(size: int) -> HostArray:
@@ -129,8 +212,14 @@ def _carry(hessian: HostArray, size: int) -> HostArray:
     return carry
 
 
-def _round(spec: Format, aims: HostArray, carry: HostArray | None) -> tuple[HostArray, HostArray]:
-    """The words of each row of tiles, and the levels."""
+def _round(
+    spec: Format,
+    aims: HostArray,
+    carry: HostArray | None,
+    advance: Callable[[float], object],
+    count: int,
+) -> tuple[HostArray, HostArray]:
+    """The words of each row of tiles, and the levels. `advance` gets `count` in all."""
     rows, cols = aims.shape
     errors, words = np.zeros_like(aims), []
     width = _PANEL if carry is None else TILE
@@ -145,6 +234,7 @@ def _round(spec: Format, aims: HostArray, carry: HostArray | None) -> tuple[Host
             tiles = aim.reshape(rows // TILE, TILE, -1, TILE).swapaxes(1, 2).copy()
             words.append(_search(spec, tiles).reshape(rows // TILE, -1))
             errors[:, own] = aims[:, own] - tiles.swapaxes(1, 2).reshape(rows, -1)
+            advance(count * aim.size / aims.size)
     return np.concatenate(words, axis=1), aims - errors
 
 

@@ -7,12 +7,14 @@ import warnings
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
+from fewbits._dtypes import DType, Shape
+from fewbits._formats import layout as layouts
 from fewbits._formats.catalog import CATALOG, GGUF_BITS, TRELLIS
 from fewbits._formats.layout import BLOCK_STEP, FORMATS, FOUR_BIT, default_blocksize
 from fewbits._selection.names import matches
 
 MODEL_FORMATS = tuple(format for format in FORMATS if format != "dynamic8")  # of quantize_model
-LAYER_CHOICES = ("format", "blocksize", "nested", "symmetric")
+LAYER_CHOICES = ("format", "blocksize", "nested", "symmetric", "bits")
 
 _MIXED_INT8_BLOCK = 128
 
@@ -29,7 +31,7 @@ class Recipe:
     compute_dtype: str | None = None
     storage: str = "uint8"  # the dtype that 4-bit codes pose as
     symmetric: bool = True
-    rate: float = 0  # the bits of trellis codes, which only the command makes
+    rate: float = 0  # the bits of trellis codes
 
     @property
     def is_bitsandbytes(self) -> bool:
@@ -57,7 +59,19 @@ class Recipe:
 
     def to_choices(self) -> dict[str, Any]:
         """The arguments of FewbitsConfig that decide a weight's layout."""
-        return {name: getattr(self, name) for name in LAYER_CHOICES}
+        choices = {name: getattr(self, name) for name in LAYER_CHOICES if name != "bits"}
+        return choices | {"bits": self.rate} if self.rate else choices
+
+    def with_choices(self, choices: Mapping[str, Any]) -> Recipe:
+        """The inverse."""
+        others = {name: value for name, value in choices.items() if name != "bits"}
+        return dataclasses.replace(self, **others, rate=choices.get("bits") or 0)
+
+    def layout(self, shape: Shape, dtype: DType) -> layouts.Layout:
+        if self.rate:
+            return layouts.of_trellis(self.rate, shape, dtype)
+        size = self.options(shape[-1])["blocksize"]
+        return layouts.choose(self.format, shape, dtype, size, self.nested, self.symmetric)
 
     def options(self, cols: int) -> dict[str, Any]:
         """Those of `quantize` that follow the format, for a weight of so many columns."""
@@ -71,6 +85,8 @@ class Recipe:
 
     def announce_blocks(self, widths: Iterable[int]) -> None:
         """Warns once if the default block does not divide the rows of some weights."""
+        if self.rate:
+            return
         usual = CATALOG[self.format].blocksize
         sizes = {cols: default_blocksize(self.format, cols) for cols in sorted(set(widths))}
         changes = [f"{size} where K is {cols}" for cols, size in sizes.items() if size != usual]
@@ -88,5 +104,5 @@ def recipe_for(
     """For a weight in a mix. The last pattern of `layers` that matches any of its names decides."""
     for pattern in reversed(list(layers)):
         if any(matches(name, pattern) for name in names):
-            return dataclasses.replace(usual, **layers[pattern]).in_a_mix()
+            return usual.with_choices(layers[pattern]).in_a_mix()
     return usual.in_a_mix()

@@ -16,7 +16,8 @@ METHOD = "fewbits"
 # format, and any matrices, each in its own format.
 VERSION, PACKED_VERSION, MIXED_VERSION = 1, 2, 3
 # Each is saved only if it differs from this, as the oldest stored configs lack it.
-LATER = {"symmetric": True, "embeddings": False, "experts": True, "layers": {}, "activations": None}
+LATER = {"symmetric": True, "embeddings": False, "experts": True, "layers": {}}
+LATER |= {"activations": None, "bits": None}
 
 
 def of_fewbits(
@@ -35,7 +36,7 @@ def of_fewbits(
 
 
 def of_packed(source: str, bits: float, **lists: Iterable[str] | None) -> dict[str, Any]:
-    """For weights that FewbitsConfig cannot make: another tool's, or trellis codes."""
+    """For weights that FewbitsConfig cannot make: another tool's."""
     found = {"quant_method": METHOD, "version": PACKED_VERSION, "source": source, "bits": bits}
     return found | {key: list(names) for key, names in lists.items() if names}
 

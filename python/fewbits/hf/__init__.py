@@ -3,7 +3,7 @@
 import importlib
 
 from fewbits import _patches
-from fewbits.hf import _takeover, _version  # noqa: F401
+from fewbits.hf import _exl3, _takeover, _version  # noqa: F401
 from fewbits.hf._config import FewbitsConfig
 from fewbits.hf._loading import from_pretrained
 from fewbits.hf._optimize import explain, optimize

@@ -13,7 +13,8 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 from fewbits import _checks
 from fewbits._containers.published import own
 from fewbits._errors import FormatError
-from fewbits._formats.layout import FORMATS, check_options
+from fewbits._formats.catalog import TRELLIS
+from fewbits._formats.layout import FORMATS, check_options, check_rate
 from fewbits._ops.activations import checked
 from fewbits._selection import LAYER_CHOICES, Recipe, recipe_for, saved
 from fewbits._selection.saved import LATER, MIXED_VERSION, PACKED_VERSION, VERSION
@@ -31,6 +32,8 @@ class FewbitsConfig(QuantizationConfigMixin):
     Args:
         format: "nf4", "fp4", "int4", "mxfp4", "nvfp4", "int8", "fp8" or "dynamic8".
         blocksize: As in `fewbits.quantize`.
+        bits: With the format "trellis", as in `fewbits.quantize`. Its codes take minutes for each
+            hundred million weights, on the CPU.
         nested: As in `fewbits.quantize`.
         symmetric: As in `fewbits.quantize`.
         method: As in `fewbits.quantize`. It defaults to "search" with calibration.
@@ -41,8 +44,8 @@ class FewbitsConfig(QuantizationConfigMixin):
         embeddings: Quantize the token embeddings and the output head too.
         experts: False keeps the experts of a mixture as floats.
         layers: Other choices for some layers. A key is a pattern as in `skip`, and its value a
-            format, or a dict of "format" and any of "blocksize", "nested" and "symmetric". The
-            last pattern that matches decides.
+            format, or a dict of "format" and any of "blocksize", "nested", "symmetric" and
+            "bits". The last pattern that matches decides.
         activations: "int8" or "fp8" rounds the layers' inputs, as in `fewbits.hf.optimize`. It is
             saved with the model. It is also the one option that a quantized checkpoint takes.
     """
@@ -62,6 +65,7 @@ class FewbitsConfig(QuantizationConfigMixin):
         format: str = "nf4",
         *,
         blocksize: int | None = None,
+        bits: float | None = None,
         nested: bool = False,
         symmetric: bool = True,
         method: str | None = None,
@@ -74,9 +78,9 @@ class FewbitsConfig(QuantizationConfigMixin):
         activations: str | None = None,
     ) -> None:
         self.quant_method: Any = METHOD
-        self.format = _checks.choice("FewbitsConfig: format", format, FORMATS)
-        self.blocksize = check_options("FewbitsConfig", format, blocksize, nested, symmetric)
-        self.nested, self.symmetric = bool(nested), bool(symmetric)
+        usual = _chosen("FewbitsConfig", format, blocksize, nested, symmetric, bits)
+        self.format, self.blocksize, self.bits = usual.format, usual.blocksize, usual.rate or None
+        self.nested, self.symmetric = usual.nested, usual.symmetric
         if method is None:
             method = "absmax" if calibration is None else "search"
         self.method = _checks.choice("FewbitsConfig: method", method, ("absmax", "search"))
@@ -86,10 +90,14 @@ class FewbitsConfig(QuantizationConfigMixin):
             raise ValueError("FewbitsConfig: calibration searches, so method cannot be 'absmax'")
         self.embeddings = _checks.flag("FewbitsConfig: embeddings", embeddings)
         self.experts = _checks.flag("FewbitsConfig: experts", experts)
-        self.layers = _layers({} if layers is None else layers, format)
+        self.layers = _layers({} if layers is None else layers, usual)
         self.activations = checked("FewbitsConfig", activations)
         formats = [format, *(choices["format"] for choices in self.layers.values())]
-        if method == "search" and all(Recipe(each).bits != 4 for each in formats):
+        if (
+            method == "search"
+            and TRELLIS.name not in formats
+            and all(Recipe(each).bits != 4 for each in formats)
+        ):
             asked = "method 'search'" if calibration is None else "calibration"
             raise ValueError(f"FewbitsConfig: {asked} is for 4-bit formats, not {format}")
         self._calibration = None if calibration is None else _samples(calibration)
@@ -115,7 +123,7 @@ class FewbitsConfig(QuantizationConfigMixin):
     @property
     def _recipe(self) -> Recipe:
         options = self.format, self.nested, self.method, self.blocksize, self.threshold
-        recipe = Recipe(*options, symmetric=self.symmetric)
+        recipe = Recipe(*options, symmetric=self.symmetric, rate=self.bits or 0)
         return recipe.in_a_mix() if self._is_mixed else recipe
 
     def _recipe_for(self, names: Collection[str]) -> Recipe:
@@ -212,22 +220,36 @@ def _strings(label: str, given: Any) -> list[str]:
     return items
 
 
-def _layers(given: object, usual: str) -> dict[str, dict[str, Any]]:
+def _chosen(
+    label: str,
+    format: Any,
+    blocksize: Any = None,
+    nested: Any = False,
+    symmetric: Any = True,
+    bits: Any = None,
+) -> Recipe:
+    if _checks.choice(f"{label}: format", format, (*FORMATS, TRELLIS.name)) == TRELLIS.name:
+        if blocksize is not None or nested or not symmetric:
+            raise ValueError(f"{label}: trellis has only bits, not blocksize, nested or symmetric")
+        return Recipe(format, rate=check_rate(f"{label}: bits", bits))
+    if bits is not None:
+        raise ValueError(f"{label}: bits is for trellis; {format} has its own")
+    size = check_options(label, format, blocksize, nested, symmetric)
+    return Recipe(format, bool(nested), blocksize=size, symmetric=bool(symmetric))
+
+
+def _layers(given: object, usual: Recipe) -> dict[str, dict[str, Any]]:
     if not isinstance(given, Mapping) or not all(isinstance(key, str) for key in given):
         raise TypeError(f"FewbitsConfig: layers must map patterns to formats, not {given!r}")
     found = {}
     for pattern, value in given.items():
         label = f"FewbitsConfig: layers[{pattern!r}]"
-        choices = {"format": usual} | (
+        choices = {"format": usual.format} | (
             dict(value) if isinstance(value, Mapping) else {"format": value}
         )
         for key in choices:
             _checks.choice(f"{label}: a key", key, LAYER_CHOICES)
-        format, *rest = (Recipe().to_choices() | choices).values()
-        size = check_options(label, _checks.choice(f"{label}: format", format, FORMATS), *rest)
-        found[pattern] = Recipe(
-            format, bool(rest[1]), blocksize=size, symmetric=bool(rest[2])
-        ).to_choices()
+        found[pattern] = _chosen(label, **choices).to_choices()
     return found
 
 

@@ -21,12 +21,13 @@ from transformers.quantizers.base import HfQuantizer
 from fewbits import _patches, _selection
 from fewbits._calibration import fitting, samples
 from fewbits._containers import keys
+from fewbits._convert.progress import share_bar
 from fewbits._dtypes import FLOAT32
 from fewbits._errors import FormatError
 from fewbits._files.models import INPUT_SCALE
 from fewbits._formats import cuts
 from fewbits._formats import layout as layouts
-from fewbits._ops import codec
+from fewbits._ops import codec, trellis
 from fewbits._tensor import QuantizedTensor
 from fewbits.hf import _weights
 from fewbits.hf._config import METHOD, Calibration, FewbitsConfig, merged
@@ -103,9 +104,7 @@ class Quantizer(HfQuantizer):
 
     def layout_for(self, name: str, shape: tuple[int, ...]) -> layouts.Layout:
         """That which the config asks for."""
-        recipe = self._recipe_for(name)
-        options = recipe.options(shape[-1])["blocksize"], recipe.nested, recipe.symmetric
-        return layouts.choose(recipe.format, shape, FLOAT32, *options)
+        return self._recipe_for(name).layout(shape, FLOAT32)
 
     def get_quantize_ops(self) -> ConversionOps:
         return Quantize(self)
@@ -255,10 +254,16 @@ class Quantizer(HfQuantizer):
             parameter = getattr(slot.module, slot.attribute)
             how = self._recipe_for(name).bits == 4, partial(self.encode, name)
             target = fitting.Target(name, name, slot.is_transposed, parameter.dtype, *how)
+            if rate := self._recipe_for(name).rate:
+                target = target._replace(is_fitted=True, search=partial(trellis.encode, rate))
             targets.setdefault(parameter, target)
         # The model stays as floats until every layer has been fitted.
         subject = fitting.Subject(model, _token_ids(model, given), {})
-        results = dict(fitting.quantized(subject, list(targets.values())))
+        results = {}
+        with share_bar("Calibrating") as bar:
+            for name, fitted in fitting.quantized(subject, list(targets.values())):
+                results[name] = fitted
+                bar.update(1 / len(targets))
         uses = collections.defaultdict(list)
         for module in model.modules():
             for attribute, parameter in module.named_parameters(recurse=False):

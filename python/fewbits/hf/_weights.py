@@ -16,7 +16,6 @@ from fewbits import _selection
 from fewbits._convert.matching import origins
 from fewbits._errors import FormatError
 from fewbits._formats import cuts
-from fewbits._formats.catalog import TRELLIS
 from fewbits.hf._config import FewbitsConfig
 from fewbits.torch import _checkpoint, _holding, _migrations, _mixing, _surgery
 from fewbits.torch._subclass import as_parameter, wrap
@@ -135,8 +134,7 @@ def stored(model: Any, config: FewbitsConfig, candidates: Collection[str]) -> di
     if config._weights is not None:
         # The command lists them as the checkpoint names them.
         renamed = [_inner(model, name) for name in origins(model, config._weights)]
-        is_commands = config._is_mixed or config._source == TRELLIS.name
-        names = named_in(model, [*config._weights, *renamed * is_commands], candidates)
+        names = named_in(model, [*config._weights, *renamed * config._is_mixed], candidates)
     else:  # the layers that transformers would give to bitsandbytes
         exempt = HfQuantizer.get_modules_to_not_convert(
             model, config._exemptions, model._keep_in_fp32_modules

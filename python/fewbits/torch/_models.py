@@ -10,7 +10,6 @@ from torch import nn
 from torch.nn.utils import parametrize
 
 from fewbits import _checks, _dtypes, _selection
-from fewbits._formats import layout as layouts
 from fewbits._formats.layout import FOUR_BIT, check_options
 from fewbits._ops import codec
 from fewbits.torch import _holding, _marks, _migrations, _parts, _surgery
@@ -131,9 +130,8 @@ def _quantized(old: Any, recipe: _selection.Recipe, device: Device) -> nn.Module
     values = values.t() if _surgery.is_conv1d(old) else values
     options = recipe.options(values.shape[1])
     if values.is_meta:
-        choices = (options[name] for name in ("blocksize", "nested", "symmetric"))
         dtype = _dtypes.resolve("the weight's dtype", values.dtype)
-        weight = _parts.empty(layouts.choose(recipe.format, tuple(values.shape), dtype, *choices))
+        weight = _parts.empty(recipe.layout(tuple(values.shape), dtype))
     else:
         weight = _parts.from_tensor(codec.quantize(values, recipe.format, **options))
     new = _surgery.twin_of(old)
