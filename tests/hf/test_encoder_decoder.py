@@ -182,7 +182,7 @@ def test_whisper_on_long_audio_with_timestamps(hf, pair, torch, transformers, to
                 audio.to(torch_device),
                 attention_mask=mask.to(torch_device),
                 return_timestamps=True,
-                condition_on_prev_tokens=False,
+                condition_on_prev_tokens=True,  # which pads the decoder's prompts
                 num_beams=beams,
                 max_new_tokens=8,
             )

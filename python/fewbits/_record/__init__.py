@@ -6,6 +6,7 @@ shapes      shows Python that size as a Length, and sees what it does with it
 operators   what is known of each of PyTorch's operators
 past        follows a KV cache through attention, however that was spelt
 latent      likewise through latent attention, so that the cache is never expanded
+inputs      likewise what is computed from an input that grows, such as the mask
 bias        likewise a bias by position, such as T5's
 operations  calls that are recorded whole: recurrent layers, and sorting rows by expert
 collectives those between processes, for tensor and expert parallelism

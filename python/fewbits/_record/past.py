@@ -15,15 +15,15 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fewbits._record import bias, latent
+from fewbits._record import bias, inputs, latent
 from fewbits._record.graph import FLOATS, Buffer, Kind, Node, Unsupported, View
+from fewbits._record.inputs import MASK, SIZE
 from fewbits._record.lengths import Affine, Length
 from fewbits._record.replay import attention_serves
 
 if TYPE_CHECKING:
     from fewbits._record.recorder import Recorder
 
-SIZE, MASK = "size", "attention_mask"  # the names of two inputs
 CROSS, ENCODER_MASK = "cross", "encoder_attention_mask"
 ENCODED = -1  # in place of a window, for a mask of the encoder's positions
 
@@ -226,14 +226,12 @@ class Past:
             return bias.follow(self._recorder, node, tensors, result)
         if role in ("hidden", "peak"):
             raise Unsupported(f"applies {name} to an argument that differs from call to call")
+        if role == "input" and inputs.follow(self._recorder, node, tensors, result):
+            return None
         if name in ("clone", "_to_copy") and growing and role != "input":
             if result.dtype != first.dtype and not self._keeps_values(first.dtype, result.dtype):
                 raise Unsupported("converts its keys, values or scores")
             self.derive(result, self.factors(first), latent.resolved(first, growing))
-        elif name in ("clone", "_to_copy") and growing and first.same(first.buffer.whole):
-            with self._recorder.recording():
-                last = growing.source.to(result.dtype)
-            self.derive(result, self.factors(first), growing, source=last)
         elif name == "bmm":
             self._multiply(node, tensors[0], result)
         elif growing and role == "scores":

@@ -14,8 +14,8 @@ import torch
 
 from fewbits._record.calls import launch_of
 from fewbits._record.graph import Kind, Node, Unsupported, View
+from fewbits._record.inputs import SIZE
 from fewbits._record.launches import Call, Launch, Native
-from fewbits._record.past import SIZE
 from fewbits._record.replay import Binding, attention_serves
 from fewbits._record.schedule import Schedule
 

@@ -17,6 +17,7 @@ from torch import Tensor
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from fewbits._record.graph import Kind, Node, Unsupported, View, leaves
+from fewbits._record.inputs import MASK
 from fewbits._record.lengths import FreeSize
 from fewbits._record.replay import Replay, attention_serves, backend_of, bytes_of
 from fewbits._record.schedule import Schedule
@@ -78,7 +79,7 @@ class _Batch(AnyLength):
         self.given, device = given, given["input_ids"].device
         self.in_place = has_kernel and given["max_length_q"] == 1
         others = {name: x for name, x in given.items() if name not in pages.LAYOUT}
-        if any(leaves(Tensor, [others[n] for n in others.keys() - {*_INPUTS, _KEPT, pages.MASK}])):
+        if any(leaves(Tensor, [others[n] for n in others.keys() - {*_INPUTS, _KEPT, MASK}])):
             raise Unsupported("it is given more than tokens and their positions")
         size, allocators = given["input_ids"].shape[1], given["cache"].cache_allocators
         key = records.signature(others), *map(type, allocators.values()), self.in_place, size > 1

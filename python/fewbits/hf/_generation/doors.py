@@ -22,8 +22,9 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from fewbits._record import operations
 from fewbits._record.graph import Unsupported, leaves, mapped
+from fewbits._record.inputs import MASK
 from fewbits._record.lengths import Length
-from fewbits._record.past import ENCODED, ENCODER_MASK, MASK
+from fewbits._record.past import ENCODED, ENCODER_MASK
 from fewbits._record.recorder import Recorder
 from fewbits.torch import _mixing
 

@@ -16,13 +16,13 @@ from transformers.integrations import eager_paged, sdpa_attention
 
 from fewbits._calls.layers import KV_PAGES_FIELDS
 from fewbits._record.graph import FLOATS, Unsupported, leaves, mapped
+from fewbits._record.inputs import MASK
 from fewbits._record.launches import Given
 from fewbits._record.recorder import Recorder
 from fewbits._record.replay import attention_serves
 from fewbits.hf._generation.doors import without_cudnn
 
 BATCH = "batch"  # the name of a replay's Given, which has the model's arguments
-MASK = "attention_mask"
 # The arguments that say where the sequences lie. Only the cache and attention may read them.
 LAYOUT = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
 LAYOUT += ("read_index", "write_index", "logits_indices", "logits_processor_args")  # type: ignore[assignment]

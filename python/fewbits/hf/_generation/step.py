@@ -18,8 +18,9 @@ from transformers.utils.generic import ModelOutput
 
 from fewbits._calls.layers import KV_CACHE_FIELDS
 from fewbits._record.graph import Kind, Unsupported, leaves
+from fewbits._record.inputs import MASK, PADDING, SIZE
 from fewbits._record.lengths import Affine, FreeSize
-from fewbits._record.past import SIZE, Entry
+from fewbits._record.past import Entry
 from fewbits._record.recorder import Recorder
 from fewbits._record.replay import Replay, attention_serves
 from fewbits.hf._generation import cross, kv_cache, records
@@ -229,6 +230,9 @@ class Step:
         self.inputs[SIZE] = counters[table]
         if positions is not None:
             self.inputs[POSITIONS] = counters[table + 1 :].view(positions.shape)
+        read = (view.buffer for launch in record.schedule.launches for view in launch.reads)
+        if any(buffer.kind is Kind.INPUT and buffer.held == PADDING for buffer in read):
+            self.inputs[PADDING] = counters.new_zeros(len(last["input_ids"]), 1)
         self.cross = now.cross.buffers()
         inputs = self.inputs | self.states | self.caches_in(counters) | self.cross
         self.replay = Replay(record.schedule, device, inputs)
@@ -254,6 +258,8 @@ class Step:
         for name, last in now.last_positions().items():
             self.inputs[name].copy_(last)
         self.inputs[SIZE].fill_(now.size)
+        if PADDING in self.inputs and MASK in now.growing:
+            self.inputs[PADDING].copy_(now.size - now.growing[MASK].long().sum(1, keepdim=True))
 
     def point_at(self, caches: Sequence[Sequence[int]]) -> None:
         self._table.copy_(torch.tensor(caches, device="cpu").view(self._table.shape))

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from fewbits._record import sequence
 from fewbits._record.graph import Unsupported
-from fewbits._record.past import SIZE
+from fewbits._record.inputs import SIZE
 from fewbits._record.replay import Replay
 from fewbits.hf._generation import kv_cache, records, step
 from fewbits.hf._generation.records import Record, Shelf

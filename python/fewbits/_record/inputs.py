@@ -1,0 +1,58 @@
+"""Follows what a step computes from an input that grows, such as positions from the mask.
+
+Only its last position can be used, so only that is recorded: it is the Growing's source.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from fewbits._record.graph import Node, mapped
+from fewbits._record.lengths import Affine
+
+if TYPE_CHECKING:
+    from fewbits._record.recorder import Recorder
+
+SIZE, MASK = "size", "attention_mask"  # the names of two inputs
+PADDING = "padding"  # and of a third, (batch, 1): the size less the sum of the mask
+
+_COPIES = ("clone", "_to_copy")
+
+
+def follow(recorder: Recorder, node: Node, tensors: Sequence[Any], result: Any) -> bool:
+    """Whether the operation, whose first argument is such a tensor, is of a kind that is known."""
+    past, first = recorder.past, node.reads[0]
+    growing = past.growing[first.buffer]
+    for view in node.reads:
+        own = past.growing.get(view.buffer)
+        is_alike = own and own.role == "input" and view.shape == first.shape
+        if not (is_alike and view.same(view.buffer.whole)) and (own or view.shape):
+            return False
+    is_by_element = torch.Tag.pointwise in node.function.tags and not node.name.endswith("_")
+    with recorder.recording():
+        if node.name in _COPIES:
+            last = growing.source.to(result.dtype)
+        elif is_by_element or node.name == "masked_fill":
+            lasts = mapped(lambda x: getattr(past.of(x), "source", x), Tensor, tensors)
+            last = node.function(*lasts, **node.named)
+        elif node.name == "cumsum" and growing.name == MASK and tensors[1] in (-1, 1):
+            if growing.length.form != (1, 0) or result.dtype != torch.int64:
+                return False
+            last = _count(recorder, growing.source)
+        else:
+            return False
+    name = growing.name if node.name in _COPIES else None
+    past.derive(result, past.factors(first), growing, source=last, name=name)
+    return True
+
+
+def _count(recorder: Recorder, like: Tensor) -> Tensor:
+    with recorder.paused():
+        padding = torch.zeros(like.shape, dtype=torch.int64, device=like.device)
+    recorder.input(PADDING, padding)
+    size = recorder.length(recorder.free.value, Affine(1, 0))
+    return recorder.past.with_length(torch.add, (-padding, size), {})  # type: ignore[return-value]
