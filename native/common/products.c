@@ -39,6 +39,8 @@ static fb_status check_request(const fb_plan* plan) {
   FB_TRY(fb_check_dtype(plan->bias_dtype));
   FB_REQUIRE((unsigned)plan->product <= FB_MATMUL, "unknown product %d", (int)plan->product);
   FB_REQUIRE(plan->m >= 0 && plan->threshold >= 0, "a negative row count or threshold");
+  FB_REQUIRE(plan->input_scale >= 0 && plan->input_scale <= FLT_MAX,
+             "a negative or infinite input scale");
   FB_REQUIRE(!plan->groups || (plan->groups > 0 && plan->weight->rows % plan->groups == 0 &&
                                plan->groups < INT32_MAX && plan->m <= INT32_MAX),
              "%lld rows of x cannot meet %lld experts of %lld rows in all", (long long)plan->m,

@@ -1,7 +1,6 @@
 /* Products with FP8 activations. No CPU multiplies that type, so x is rounded to it and widened
  * again, and the product is then one of float32. */
 #include "common/activations.h"
-#include "common/encode.h"
 #include "cpu/products.h"
 
 #define ROUND_NANOSECONDS 0.6 /* per element */
@@ -11,12 +10,13 @@ typedef struct fp8_job {
   float *x, *y;
 } fp8_job;
 
-/* The least that clips nothing. It is NaN if the largest magnitude is not finite. */
-static float scale_for(float largest, bool power_of_two) {
+/* The checkpoint's, or the least that clips nothing. NaN if the largest magnitude is not finite. */
+static float scale_for(const fb_problem* p, fb_rounding rounding, float largest) {
   if (!isfinite(largest)) return NAN;
+  if (rounding.is_own && p->input_scale) return p->input_scale;
   const float scale = fb_larger(largest / fb_e4m3_grid().high, FLT_MIN);
   const uint32_t raised = (fb_float_bits(scale) + (1u << 23) - 1) & FB_INFINITY_BITS;
-  return power_of_two ? fb_bits_float(raised) : scale;
+  return rounding.powers_of_two ? fb_bits_float(raised) : scale;
 }
 
 static void round_rows(void* argument, int64_t begin, int64_t end, void* scratch) {
@@ -30,9 +30,9 @@ static void round_rows(void* argument, int64_t begin, int64_t end, void* scratch
       const int64_t at = row * p->inputs + first, count = fb_min(rounding.span, p->inputs - first);
       float* values = job->x + at;
       floats->widen(fb_at(p->x, at, p->dtype), values, count, p->dtype);
-      const float scale = scale_for(floats->largest(values, count), rounding.powers_of_two);
+      const float scale = scale_for(p, rounding, floats->largest(values, count));
       for (int64_t i = 0; i < count; i++)
-        values[i] = fb_round_to(fb_e4m3_grid(), values[i] / scale).level * scale;
+        values[i] = fb_activation_level(FB_FP8_ACTIVATIONS, values[i], scale) * scale;
     }
 }
 

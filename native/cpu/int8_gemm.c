@@ -91,6 +91,18 @@ static float round_rotated(const product* p, const span* s, float* values, int8_
   return 1 / fb_int8_factor(scale) / sqrtf(FB_HADAMARD_BLOCK);
 }
 
+static void round_by_input_scale(const fb_problem* given, const void* x, int8_t* codes) {
+  enum { PIECE = 256 };
+  const float scale = given->input_scale;
+  float values[PIECE];
+  for (int64_t first = 0; first < given->inputs; first += PIECE) {
+    const int64_t count = fb_min(PIECE, given->inputs - first);
+    fb_floats_of(given->target)->widen(fb_at(x, first, given->dtype), values, count, given->dtype);
+    for (int64_t i = 0; i < count; i++)
+      codes[first + i] = (int8_t)fb_activation_level(FB_INT8_ACTIVATIONS, values[i], scale);
+  }
+}
+
 /* Rounds a span of a row of x, and moves its outliers and its factor to a lane of its group. */
 static void round_x(const product* p, const span* s, int64_t row, int64_t group, int lane,
                     int8_t* codes) {
@@ -104,8 +116,13 @@ static void round_x(const product* p, const span* s, int64_t row, int64_t group,
     return;
   }
   const float limit = fb_int8_limit(given->threshold), scale = p->x_scales[row];
-  fb_int8_floats_of(given->target)->encode(x, s->count, limit, scale, codes, given->dtype);
-  *factor = scale * FB_INT8_STEP;
+  if (given->input_scale && isfinite(scale)) {
+    round_by_input_scale(given, x, codes);
+    *factor = given->input_scale;
+  } else {
+    fb_int8_floats_of(given->target)->encode(x, s->count, limit, scale, codes, given->dtype);
+    *factor = scale * FB_INT8_STEP;
+  }
   for (int64_t c = 0; c < p->outliers; c++) {
     codes[p->columns[c]] = 0;
     ((float*)group_row(p, s, group, p->depth + c))[lane] = fb_load(x, p->columns[c], given->dtype);

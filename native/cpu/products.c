@@ -31,7 +31,8 @@ static fb_problem problem_of(const fb_plan* plan) {
                       .dtype = plan->dtype,
                       .exact = plan->exact,
                       .activations = activations_of(plan),
-                      .threshold = plan->threshold};
+                      .threshold = plan->threshold,
+                      .input_scale = plan->input_scale};
 }
 
 static bool can_run(const fb_multiplier* multiplier, const fb_problem* p) {

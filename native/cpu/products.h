@@ -24,7 +24,7 @@ typedef struct fb_problem {
   fb_dtype dtype;
   bool exact;
   fb_activations activations;
-  float threshold;
+  float threshold, input_scale;
 } fb_problem;
 
 /* `supports`, which is null if always true, and `cost` read none of the problem's addresses. */

@@ -270,6 +270,9 @@ typedef struct fb_plan {
   int32_t exact;              /* plain float32 arithmetic */
   float threshold;            /* LLM.int8: an |x| this large marks an outlier column; 0 for none */
   fb_activations activations; /* not with `exact`. FB_UNROUNDED on return if x has few rows */
+  /* What a code of 1 stands for in all of x, which is then clipped; 0 for scales that follow x. It
+   * counts only for FB_LINEAR, and a weight whose codes are of the activations' type. */
+  float input_scale;
   int32_t has_dense; /* the caller could decode the weight and use a dense matmul of its own */
   int32_t target;
   int32_t kernel; /* a row of the kernel table or FB_ANY_KERNEL; the row chosen on return */

@@ -514,12 +514,29 @@ def test_whole_checkpoints(checkpoint, hf, torch, torch_device):
     assert made[0, 16:].tolist() == model(made).logits[0, 15:-1, :].argmax(-1).tolist()
 
 
-@pytest.mark.parametrize(("case", "kind"), [("ct-w8a8", "int8"), ("fp8-block", "fp8")])
-def test_activations_are_rounded_when_asked(case, kind, hf, torch, publish, error, tmp_path):
-    folder, ids = publish("llama", case)[0], torch.arange(5, 45)[None]
-    model = hf.from_pretrained(folder)
+@pytest.mark.parametrize(
+    ("case", "kind", "static"),
+    [("ct-w8a8", "int8", 2**-6), ("modelopt-fp8", "fp8", 0.003), ("fp8-tensor", "fp8", None)],
+)
+def test_activations_take_the_checkpoints_scheme_when_asked(
+    case, kind, static, hf, torch, publish, error, tmp_path
+):
+    def write(rng, shape):
+        tensors, values = pm.CASES[case][2](rng, shape)
+        return tensors | ({"input_scale": np.float32([static])} if static else {}), values
+
+    folder, ids = publish("llama", case, write=write)[0], torch.arange(5, 45)[None]
+    model, x = hf.from_pretrained(folder), torch.randn(40, 64)
     plain, expected = model(ids).logits, hf.optimize(model, activations=kind)(ids).logits
-    assert 1e-4 < error(expected, plain) < 0.1
+    assert error(expected, plain) > 1e-4
+    scale = static or x.abs().amax(1, keepdim=True) / 448  # a static one clips some of x
+    codes = (x / scale).round().clamp(-128, 127)
+    if kind == "fp8":
+        codes = (x / scale).clamp(-448, 448).to(torch.float8_e4m3fn).float()
+    layer = model.model.layers[0].mlp.up_proj
+    assert error(layer(x), codes * scale @ layer.weight.dequantize().T) < 2e-4
+    for _ in range(2):  # the second call replays the prompt's record
+        assert error(generation.run(model, {"input_ids": ids}, 1).logits[0], expected[:, -1]) < 0.02
     asked = hf.from_pretrained(folder, quantization_config=hf.FewbitsConfig(activations=kind))
     asked.save_pretrained(tmp_path / "again")
     for each in asked, hf.from_pretrained(tmp_path / "again"):

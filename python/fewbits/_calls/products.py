@@ -31,6 +31,7 @@ class Request(NamedTuple):
     has_dense: bool
     kernel: str | None  # a row of the kernel table to force
     activations: str | None = None
+    input_scale: float = 0.0
 
     def fields(self) -> dict[str, float]:
         """Those of fb_plan that say what to compute."""
@@ -100,6 +101,7 @@ class Plan:
             "size": backend.ffi.sizeof("fb_plan"),
             **request.fields(),
             "weight": weight.struct,
+            "input_scale": request.input_scale,
             "has_dense": request.has_dense,
             "target": backend.target,
             "kernel": kernel,

@@ -42,6 +42,7 @@ class Product(NamedTuple):
     threshold: float = 0.0
     exact: bool = False
     activations: str | None = None
+    input_scale: float = 0.0  # a checkpoint's static one, for x in the type of the weight's codes
 
     @property
     def name(self) -> str:
@@ -69,7 +70,7 @@ class Product(NamedTuple):
                 f"{name}: activations={activations!r} rules out "
                 f"{'exact' if exact else 'a threshold'}: leave one of them out"
             )
-        return Product(self.backward, self.grouped, threshold, exact, activations)
+        return Product(self.backward, self.grouped, threshold, exact, activations, self.input_scale)
 
     def result_shape(self, shape: Shape, weight: Shape) -> Shape:
         outputs, inputs = weight[-2:][:: -1 if self.backward else 1]
@@ -322,6 +323,7 @@ def compute(
             has_dense=_has_dense(context, product, inputs, added, result),
             kernel=forcing.kernel if forcing else None,
             activations=product.activations,
+            input_scale=product.input_scale,
         )
         plan = Plan(weight, request)
         if forcing:

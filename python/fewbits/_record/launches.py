@@ -222,7 +222,7 @@ class Products(Siblings):
 
 
 def _plan(binding: Binding, node: Node, siblings: Sequence[Sibling] = ()) -> Plan:
-    x, parts, text, bias, offsets, threshold, backward, exact, *activations = node.arguments
+    x, parts, text, bias, offsets, threshold, backward, exact, *rounding = node.arguments
     layout, (rows,) = Layout.from_text(text), binding.scaled((x.numel // x.shape[-1],))
     request = Request(
         backward=backward,
@@ -234,7 +234,8 @@ def _plan(binding: Binding, node: Node, siblings: Sequence[Sibling] = ()) -> Pla
         threshold=threshold,
         has_dense=rows > _MOST_DIRECT_ROWS and not siblings and binding.device.type != "cpu",
         kernel=None,
-        activations=activations[0] if activations else None,  # the dispatcher drops a default
+        # The dispatcher drops those that are defaults.
+        **dict(zip(("activations", "input_scale"), rounding, strict=False)),
     )
     return Plan(_weight(binding, parts, text), request, siblings)
 

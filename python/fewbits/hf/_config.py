@@ -57,6 +57,7 @@ class FewbitsConfig(QuantizationConfigMixin):
     _bits = 0.0  # of a weight in memory, on average
     _scaled: Sequence[str] = ()  # the weights whose inputs are scaled first
     _transposed: Sequence[str] = ()  # the stacks whose codes lie otherwise than their floats
+    _input_scales: Mapping[str, float] = {}  # static ones, for 8-bit activations, by weight
     _was_mixed = False  # when it was saved, as all that the command writes for fewbits.hf is
     _reader: Any = None  # only while it loads from that tool's checkpoint
 
@@ -150,8 +151,10 @@ class FewbitsConfig(QuantizationConfigMixin):
                 Recipe(*options), self._weights, self._is_mixed, self.skip, **later
             )
         lists = {"scaled": self._scaled, "transposed": self._transposed, "weights": self._weights}
-        rounding = {"activations": self.activations} if self.activations else {}
-        return saved.of_packed(self._source, self._bits, **lists) | rounding
+        rounding = {"activations": self.activations, "input_scales": dict(self._input_scales)}
+        return saved.of_packed(self._source, self._bits, **lists) | {
+            key: value for key, value in rounding.items() if value
+        }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(copy.deepcopy(LATER) | state)
@@ -186,6 +189,11 @@ class FewbitsConfig(QuantizationConfigMixin):
         for name in ("weights", "exemptions", "scaled", "transposed"):
             if fields.get(name) is not None:
                 setattr(config, f"_{name}", _strings(f"quantization_config: {name}", fields[name]))
+        if scales := fields.get("input_scales"):
+            label = "quantization_config: input_scales"
+            if not isinstance(scales, Mapping):
+                raise FormatError(f"{label} must map weights to numbers, not {scales!r:.40}")
+            config._input_scales = {n: _checks.real(label, s, 0, 3e38) for n, s in scales.items()}
         config._storage = str(fields.get("storage", config._storage))
         unused = {name: value for name, value in kwargs.items() if name not in _OPTIONS}
         return (config, unused) if return_unused_kwargs else config

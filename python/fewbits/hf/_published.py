@@ -12,6 +12,7 @@ from torch import Tensor
 
 from fewbits import _selection
 from fewbits._arrays.torch_adapter import ADAPTER
+from fewbits._containers.published import static_input_scale
 from fewbits._containers.published.recipe import unserved
 from fewbits._convert.matching import Matching
 from fewbits._devices import CPU, resolve
@@ -57,6 +58,15 @@ class Reader:
         layouts = [recipe.layout for recipe in self.source.recipes.values()]
         size = sum(layout.rows * layout.cols for layout in layouts)
         return round(8 * sum(layout.nbytes for layout in layouts) / size, 3)
+
+    def input_scales(self) -> dict[str, float]:
+        """Of the linear layers that have a static one. Joined weights take the largest."""
+        checkpoint, recipes, found = self.source.checkpoint, self.source.recipes, {}
+        for name, experts in self._experts.items():
+            scales = [static_input_scale(checkpoint, each, recipes[each]) for each in experts[0]]
+            if len(experts) == 1 and all(scales):
+                found[name] = max(scales)
+        return found
 
     def require(self, slot: Slot, picks: Picks) -> None:
         shares.require(self.source, self._experts[slot.name], len(slot.shape), picks)

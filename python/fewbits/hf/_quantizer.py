@@ -44,6 +44,7 @@ from fewbits.torch import (
     _surgery,
     dequantize_model,
 )
+from fewbits.torch._layers import QuantizedLinear
 from fewbits.torch._subclass import Packed, wrap
 
 
@@ -81,6 +82,8 @@ class Quantizer(HfQuantizer):
         config._weights = _weights.record(model, self.slots, candidates)
         if self.reader is not None:
             config._scaled = _weights.record(model, self.reader.scaled, candidates)
+            scales = self.reader.input_scales().items()
+            config._input_scales = {_weights.inner(model, n): scale for n, scale in scales}
             config._transposed = _weights.record(model, self.reader.transposed, candidates)
         else:
             for name in _weights.named_in(model, config._transposed, self.slots):
@@ -198,6 +201,9 @@ class Quantizer(HfQuantizer):
         slots = {name: slot for name, slot in slots.items() if _is_quantized(model, name)}
         for slot in slots.values():
             self._finish(slot)
+            scale = self.quantization_config._input_scales.get(_weights.inner(model, slot.name))
+            if scale and isinstance(slot.module, QuantizedLinear):
+                slot.module._input_scale = scale
         self._finish_ties(model, ties)
         # Saving undoes the conversions that loading made, but codes cannot be split or stacked.
         model._weight_conversions = [

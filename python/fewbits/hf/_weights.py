@@ -133,7 +133,7 @@ def stored(model: Any, config: FewbitsConfig, candidates: Collection[str]) -> di
     """Of a model that loads from a quantized checkpoint."""
     if config._weights is not None:
         # The command lists them as the checkpoint names them.
-        renamed = [_inner(model, name) for name in origins(model, config._weights)]
+        renamed = [inner(model, name) for name in origins(model, config._weights)]
         names = named_in(model, [*config._weights, *renamed * config._is_mixed], candidates)
     else:  # the layers that transformers would give to bitsandbytes
         exempt = HfQuantizer.get_modules_to_not_convert(
@@ -152,20 +152,20 @@ def record(model: Any, names: Collection[str], candidates: Collection[str]) -> l
     """The list that `stored` reads. Call it before any slot is filled."""
     kinds = collections.defaultdict(list)
     for name in candidates:
-        kinds[_general(_inner(model, name))].append(name)
+        kinds[_general(inner(model, name))].append(name)
     listed = []
     for kind, members in kinds.items():
-        chosen = [_inner(model, name) for name in members if name in names]
+        chosen = [inner(model, name) for name in members if name in names]
         listed += [kind] if len(chosen) == len(members) else chosen
     return listed
 
 
 def named_in(model: Any, recorded: Collection[str], names: Collection[str]) -> list[str]:
     listed = set(recorded)
-    return [n for n in names if listed & {_inner(model, n), _general(_inner(model, n))}]
+    return [n for n in names if listed & {inner(model, n), _general(inner(model, n))}]
 
 
-def _inner(model: Any, name: str) -> str:
+def inner(model: Any, name: str) -> str:
     """The same under every head."""
     return name.removeprefix(f"{model.base_model_prefix}.")
 

@@ -97,8 +97,9 @@ def multiply_below_autograd(x: Tensor, weight: WeightParts, product: Product) ->
 
 def operands(weight: WeightParts, bias: Any, product: Product, offsets: Any) -> tuple[Any, ...]:
     """The arguments of the two matmul operators that follow x."""
-    options = product.threshold, product.backward, product.exact, product.activations
-    return list(weight.parts), weight.layout, bias, offsets, *options
+    options = product.threshold, product.backward, product.exact
+    rounding = product.activations, product.input_scale
+    return list(weight.parts), weight.layout, bias, offsets, *options, *rounding
 
 
 def differentiable(

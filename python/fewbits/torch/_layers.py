@@ -122,6 +122,7 @@ class QuantizedLinear(QuantizedModule, nn.Linear):
     __module__ = "fewbits.torch"
 
     _threshold = 0.0  # of LLM.int8
+    _input_scale = 0.0  # of a checkpoint that was made for static 8-bit activations
     _fewbits_activations: str | None = None
     compute_dtype: torch.dtype | None = None
 
@@ -148,7 +149,9 @@ class QuantizedLinear(QuantizedModule, nn.Linear):
         """It may have loaded another format since it was given a threshold."""
         activations = self._fewbits_activations
         threshold = self._threshold if is_llm_int8 and activations != "fp8" else 0.0
-        return Product(False, False, threshold, False, activations)
+        return Product(
+            False, False, threshold, False, activations, self._input_scale if activations else 0.0
+        )
 
     def _as_bias(self, bias: Array, device: str) -> nn.Parameter:
         label = "QuantizedLinear: bias"

@@ -18,7 +18,7 @@ _WEIGHT = "Tensor[] parts, str layout"
 # With offsets it is the grouped product, and if `backward` it is x @ W.
 _PRODUCT = (
     f"Tensor x, {_WEIGHT}, Tensor? bias, Tensor? offsets, float threshold, bool backward, "
-    "bool exact, str? activations=None"
+    "bool exact, str? activations=None, float input_scale=0.0"
 )
 _library: Any = torch.library.Library("fewbits", "FRAGMENT")  # type: ignore[no-untyped-call]
 
@@ -46,9 +46,9 @@ def _arguments(
     threshold: float,
     backward: bool,
     exact: bool,
-    activations: str | None = None,
+    *rounding: Any,
 ) -> tuple[Tensor, WeightParts, Tensor | None, Product, Tensor | None]:
-    product = Product(backward, offsets is not None, threshold, exact, activations)
+    product = Product(backward, offsets is not None, threshold, exact, *rounding)
     return x, WeightParts(parts, layout), bias, product, offsets
 
 

@@ -125,7 +125,7 @@ def restore_class(layer: Any) -> None:
         layer.weight = nn.Parameter(layer.weight.t().contiguous(), layer.weight.requires_grad)
         del layer.in_features, layer.out_features
     set_class(layer, kind)
-    for name in ("_guard", "_threshold", "compute_dtype", "source_cls"):
+    for name in ("_guard", "_threshold", "_input_scale", "compute_dtype", "source_cls"):
         vars(layer).pop(name, None)
 
 

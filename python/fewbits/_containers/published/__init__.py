@@ -9,6 +9,7 @@ Each module has three functions:
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Mapping
 from types import ModuleType
@@ -27,7 +28,14 @@ from fewbits._containers.published import (
     modelopt,
     own,
 )
-from fewbits._containers.published.recipe import Layer, Recipe, Settings, Tensors, unserved
+from fewbits._containers.published.recipe import (
+    FLOAT_TYPES,
+    Layer,
+    Recipe,
+    Settings,
+    Tensors,
+    unserved,
+)
 from fewbits._containers.published.settings import OF_THE_KV_CACHE, is_set, word
 from fewbits._dtypes import DType
 from fewbits._errors import FormatError
@@ -53,7 +61,7 @@ _SPELLINGS = {
     "bits_and_bytes": "bitsandbytes",
 }
 
-# Activations and the KV cache stay in floats here, so their scales are not needed.
+# No weight's values depend on these. `static_input_scale` reads the one that a product can use.
 _OF_ACTIVATIONS = re.compile(
     r"(.*)[._](?:(?:input|output)_(?:scale|global_scale|zero_point|scale_ub)|activation_scale)"
 )
@@ -120,6 +128,19 @@ def recipes(
             "Remove its quantization_config if the model is not quantized"
         )
     return found, list(rest)
+
+
+def static_input_scale(tensors: Any, name: str, recipe: Recipe) -> float:
+    """That of a weight in 8 bits, if it is one number and has no zero point. Else 0."""
+    scale, zero = (name.removesuffix("weight") + f"input_{end}" for end in ("scale", "zero_point"))
+    entry = tensors.entries.get(scale)
+    if entry is None or recipe.layout.spec.codes not in ("int8", "e4m3"):
+        return 0.0
+    if entry.dtype not in FLOAT_TYPES or math.prod(entry.shape) != 1:
+        return 0.0
+    value = float(tensors[scale].item())
+    is_shifted = zero in tensors.entries and tensors[zero].astype("float32").any()
+    return value if 0 < value < math.inf and not is_shifted else 0.0
 
 
 def strays(entries: Mapping[str, Any]) -> list[str]:

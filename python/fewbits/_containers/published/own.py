@@ -19,7 +19,7 @@ _OF_BITSANDBYTES = """
 """
 _OF_FEWBITS = """
     version format blocksize nested symmetric threshold skip embeddings experts layers weights
-    source bits scaled transposed exemptions storage activations
+    source bits scaled transposed exemptions storage activations input_scales
 """
 
 # 4-bit codes may pose as any of these.
