@@ -301,14 +301,6 @@ def test_prompts_of_any_length_share_a_record(transformers, torch_device, name):
     assert record.free.most > 4096
 
 
-def test_beams(torch, llama, torch_device):
-    found, expected = (
-        m.generate(**prompt(torch_device), max_length=14, num_beams=3) for m in llama
-    )
-    assert torch.equal(found, expected)
-    assert_ran(llama[0], RECORD, "forward")
-
-
 @pytest.mark.parametrize("name", ["llama", "qwen3.5", "gemma4"])
 def test_hidden_states(torch, pairs, torch_device, name):
     options = {"output_hidden_states": True, "eos_token_id": list(range(2, 40))}

@@ -28,9 +28,10 @@ from fewbits._devices import CPU
 from fewbits._errors import BackendError
 from fewbits._loader import backend_for
 from fewbits._record.graph import Unsupported
-from fewbits.hf._generation import batching, direct, drafters, int8_cache, loop, report
+from fewbits.hf._generation import batching, beams, direct, drafters, int8_cache, loop, report
 from fewbits.hf._generation.chooser import Call
 from fewbits.hf._generation.run import drawing_freely
+from fewbits.hf._generation.session import Session
 from fewbits.hf._generation.speculation import Speculation
 from fewbits.hf._inspection import LastCall
 from fewbits.hf._training import attention, head, layers, recurrent
@@ -141,43 +142,55 @@ def _forward(own: Callable[..., Any], model: Any, *arguments: Any, **named: Any)
 
 def _generate(own: Callable[..., Any], model: Any, *arguments: Any, **named: Any) -> Any:
     if vars(model).get(_MARK):
-        _last_calls[model] = LastCall.now(report.stepped_aside("it is neither greedy nor sampling"))
+        _last_calls[model] = LastCall.now(report.stepped_aside("it has a loop of its own"))
     return own(model, *arguments, **named)
 
 
 def _sample(own_loop: Callable[..., Any], model: Any, *arguments: Any, **named: Any) -> Any:
-    return _decode(own_loop, model, arguments, named, None)
+    def start() -> tuple[Session, Callable[[], Any]]:
+        session = loop.prepare(model, call := Call(*arguments, **named))
+        return session, lambda: loop.generate(model, session, call)
+
+    return _decode(model, start, lambda: own_loop(model, *arguments, **named))
 
 
 def _assisted(own_loop: Callable[..., Any], model: Any, *arguments: Any, **named: Any) -> Any:
-    return _decode(own_loop, model, arguments, named, {n: named.get(n) for n in drafters.SOURCES})
+    def start() -> tuple[Session, Callable[[], Any]]:
+        rest = dict(named)
+        sources = {name: rest.pop(name, None) for name in drafters.SOURCES}
+        session = loop.prepare(model, call := Call(*arguments, **rest))
+        drafter = drafters.drafter_for(model, session, call, sources)
+        drafts = Speculation(session, drafter, call.input_ids, call.limit)
+        return session, lambda: loop.generate(model, session, call, drafts)
+
+    return _decode(model, start, lambda: own_loop(model, *arguments, **named))
+
+
+def _beam_search(own_loop: Callable[..., Any], model: Any, *arguments: Any, **named: Any) -> Any:
+    def start() -> tuple[Session, Callable[[], Any]]:
+        session = beams.prepare(model, call := Call(*arguments, **named))
+        return session, lambda: beams.search(own_loop, model, session, call)
+
+    return _decode(model, start, lambda: own_loop(model, *arguments, **named))
 
 
 def _decode(
-    own_loop: Callable[..., Any],
-    model: Any,
-    arguments: tuple[Any, ...],
-    named: dict[str, Any],
-    sources: dict[str, Any] | None,
+    model: Any, start: Callable[[], tuple[Session, Callable[[], Any]]], own_loop: Callable[[], Any]
 ) -> Any:
-    """`sources` are those of a call with drafts."""
-    if vars(model).get(_MARK):
-        call = Call(*arguments, **{n: named[n] for n in named if n not in (sources or ())})
-        try:
-            session, drafts = loop.prepare(model, call), None
-            if sources:
-                drafter = drafters.drafter_for(model, session, call, sources)
-                drafts = Speculation(session, drafter, call.input_ids, call.limit)
-        except Unsupported as reason:
-            _last_calls[model] = LastCall.now(report.stepped_aside(str(reason)))
-        else:
+    """`start` gives a call's session and its loop, unless that has to be transformers' own."""
+    with direct.bypassed():
+        if vars(model).get(_MARK):
             try:
-                with direct.bypassed():
-                    return loop.generate(model, session, call, drafts)
-            finally:
-                _last_calls[model] = LastCall.now(report.of_session(session))
-    with drawing_freely(), direct.bypassed():
-        return own_loop(model, *arguments, **named)
+                session, run = start()
+            except Unsupported as reason:
+                _last_calls[model] = LastCall.now(report.stepped_aside(str(reason)))
+            else:
+                try:
+                    return run()
+                finally:
+                    _last_calls[model] = LastCall.now(report.of_session(session))
+        with drawing_freely():
+            return own_loop()
 
 
 def _compute_batch(own: Callable[..., Any], runner: Any, model: Any, batch_data: Any) -> Any:
@@ -218,3 +231,4 @@ _patches.wrap(GenerationMixin, "generate", _generate)
 _patches.wrap(GenerationMixin, "_sample", _sample)
 _patches.wrap(GenerationMixin, "_assisted_decoding", _assisted)
 _patches.wrap(GenerationMixin, "_prepare_cache_for_generation", int8_cache.prepare_cache)
+_patches.wrap(GenerationMixin, "_beam_search", _beam_search)

@@ -6,7 +6,8 @@ session      one call's way through the records: when to replay, to record, or t
 speculation  gives the loop the logits of a draft's tokens
 drafters     where drafts come from: the text so far, an assistant, or transformers
 verifier     a step of several tokens, which checks a draft
-direct       one token through the forward, for a user's own loop and for beams
+beams        transformers' beam search, on a session
+direct       one token through the forward, for a user's own loop
 run          a step at work on one call's cache
 records      one model's records, and how one is made from a call
 any_length   finds or makes a record for any number of tokens

@@ -1,4 +1,4 @@
-"""One token through a model's forward, from a record: for a user's own loop, and for beams.
+"""One token through a model's forward, from a record, for a user's own loop.
 
 Nothing is held between calls but the room behind the cache, so the caller may do anything with it.
 """

@@ -6,6 +6,7 @@ serves any cache of any length, and each call's buffers are its own: none outliv
 
 from __future__ import annotations
 
+import collections
 import copy
 import itertools
 from collections.abc import Hashable, Sequence
@@ -134,6 +135,8 @@ class Loan:
         self._given = self._shown = length  # what the cache itself has, of keys and of states
         self._buffers: list[tuple[Tensor, Tensor, int]] = []  # and their first position
         self._end = length  # of the room
+        # For beams: the buffers that are alike as one tensor, with their first position.
+        self._slabs: list[tuple[Tensor, int]] | None = None
 
     def reserve(self, steps: int) -> list[Sequence[int]] | None:
         """Makes room for so many more. Gives each layer's fb_kv_cache, if they change."""
@@ -153,12 +156,14 @@ class Loan:
             self._mask = torch.cat([known, known.new_ones(len(known), room)], 1)
         rows: list[Sequence[int]] = []
         self._buffers.clear()
+        slots = self._slots(room)
         for layer, pair, has_room in zip(self._layers, found, left, strict=True):
             if has_room:
                 (keys, held), (values, _) = pair
             else:
                 held = min(length, layer.keys.shape[2])
-                keys, values = (_with_room(x, held, room) for x in (layer.keys, layer.values))
+                keys = _with_room(layer.keys, held, room, slots)
+                values = _with_room(layer.values, held, room, slots)
                 if isinstance(layer, cache_utils.DynamicLayer):  # frees the original
                     layer.keys, layer.values = keys[:, :, :held], values[:, :, :held]
             self._buffers.append((keys, values, length - held))
@@ -169,6 +174,30 @@ class Loan:
             rows.append((keys.data_ptr(), values.data_ptr(), keys.shape[2], held, *mask))
         self._end = length + room
         return rows
+
+    def join(self) -> None:
+        """From the next reservation on, a dynamic cache can be reordered."""
+        if self._slabs is None:
+            self._slabs, self._end = [], self.length
+
+    def _slots(self, room: int) -> dict[Hashable, list[Tensor]]:
+        """Buffers in new slabs, by the shape and dtype of what they are for."""
+        slots: dict[Hashable, list[Tensor]] = {}
+        if self._slabs is not None:
+            self._slabs.clear()
+            stored = [x for layer in self._layers for x in (layer.keys, layer.values)]
+            for kind, count in collections.Counter((x.shape, x.dtype) for x in stored).items():
+                (*outer, held, size), dtype = kind
+                slab = stored[0].new_empty(count, *outer, held + room, size, dtype=dtype)
+                self._slabs.append((slab, self.length - held))
+                slots[kind] = [*slab]
+        return slots
+
+    def reorder(self, order: Tensor, recent: int) -> None:
+        """Of the sequences that trade places, only the last `recent` positions differ."""
+        for slab, first in self._slabs or ():
+            part = slab[:, :, :, max(self.length - first - recent, 0) : self.length - first]
+            part.copy_(part.index_select(1, order))
 
     def count(self, steps: int) -> None:
         """It may go back, but only over steps of one reservation that have not been shown."""
@@ -220,9 +249,12 @@ def _room_left(keys: Any, values: Any) -> int:
     return int(keys[0].shape[2] - keys[1]) if is_writable else 0
 
 
-def _with_room(stored: Tensor, held: int, room: int) -> Tensor:
+def _with_room(stored: Tensor, held: int, room: int, slots: dict[Hashable, list[Tensor]]) -> Tensor:
     if stored.is_contiguous() and stored.shape[2] >= held + room:  # a static cache
         return stored
-    roomy = stored.new_empty(*stored.shape[:2], held + room, stored.shape[3])
+    if slots:
+        roomy = slots[stored.shape, stored.dtype].pop()
+    else:
+        roomy = stored.new_empty(*stored.shape[:2], held + room, stored.shape[3])
     roomy[:, :, :held] = stored[:, :, :held]
     return roomy

@@ -44,12 +44,8 @@ def prepare(model: Any, call: Call) -> Session:
     if is_observed() or (model.device.type == "cuda" and torch.cuda.is_current_stream_capturing()):
         raise Unsupported("it is being compiled, traced or captured")
     kv_cache.check(own := cross.decoder_cache(cache := given[cache_name(model)]))
-    callbacks = *call.logits_processor, *call.stopping_criteria, call.streamer
-    if (
-        own is not cache
-        and getattr(cache, "_is_user_defined", False)
-        and any(map(_is_users, callbacks))
-    ):
+    has_callbacks = may_change(call) or _is_users(call.streamer)
+    if own is not cache and getattr(cache, "_is_user_defined", False) and has_callbacks:
         raise Unsupported("a callback could change the cache of an encoder's positions")
     return Session(model, given, call.limit - call.input_ids.shape[1] - 1)
 
@@ -60,17 +56,21 @@ def _is_users(callback: Any) -> bool:
     return callback is not None and (not is_theirs or isinstance(callback, _CALL_OUT))
 
 
+def may_change(call: Call) -> bool:
+    """Whether choosing a token runs the user's code."""
+    return any(map(_is_users, (*call.logits_processor, *call.stopping_criteria)))
+
+
 def generate(model: Any, session: Session, call: Call, drafts: Speculation | None = None) -> Any:
     config, limit, chooser = call.generation_config, call.limit, Chooser(call)
     is_passed = getattr(session.cache, "_is_user_defined", False)
     keeps_cache = is_passed or config.return_dict_in_generate
-    may_change = any(map(_is_users, (*call.logits_processor, *call.stopping_criteria)))
-    streamer_may = _is_users(call.streamer)
-    is_watched = is_passed and (may_change or streamer_may)
+    chooser_may, streamer_may = may_change(call), _is_users(call.streamer)
+    is_watched = is_passed and (chooser_may or streamer_may)
     runs_ahead = model.device.type == "cuda"
-    choosing: Any = contextlib.nullcontext() if may_change else LOCK
+    choosing: Any = contextlib.nullcontext() if chooser_may else LOCK
     with contextlib.ExitStack() as held:
-        if may_change or streamer_may:
+        if chooser_may or streamer_may:
             held.enter_context(drawing_freely())
         held.callback(session.close, keeps_cache)
         if drafts:
@@ -81,7 +81,7 @@ def generate(model: Any, session: Session, call: Call, drafts: Speculation | Non
                 session.show_cache()
             with choosing:
                 chooser.choose(logits, drafts.proposal if drafts else None)
-            if may_change and not session.is_current():
+            if chooser_may and not session.is_current():
                 session.release()
             ahead = None
             is_plain = runs_ahead and (drafts is None or drafts.rests())

@@ -166,3 +166,10 @@ class Run:
         self._count(-steps)
         self.step.skip(-steps, mark.states)
         return steps
+
+    def reorder(self, order: Tensor, recent: int) -> None:
+        self.loan.join()
+        self._reserve(1)
+        self.loan.reorder(order, recent)
+        for state in self.step.states.values():
+            state.copy_(state.index_select(0, order))

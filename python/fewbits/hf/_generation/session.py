@@ -208,6 +208,14 @@ class Session:
         steps = self._run.rewind(mark)
         self._unapplied, self._expected = self._unapplied - steps, self._expected + steps
 
+    def reorder(self, order: Tensor, recent: int) -> None:
+        """Each sequence goes on from the one that `order` names, and differs in `recent` tokens."""
+        if self._run and type(self._run.start.cache) is transformers.DynamicCache:
+            self._run.reorder(order.to(self._device), recent)
+        else:
+            self.release()
+            self.cache.reorder_cache(order)
+
     def arguments(self) -> dict[str, Any]:
         """`given`, brought up to date."""
         while self._unapplied:
