@@ -165,6 +165,19 @@ def test_a_bias_that_is_not_by_position_alone(pair, torch_device, patch):
     compare(*models, _text(torch_device), OWN)
 
 
+def test_positions_that_are_counted_from_the_mask(pair, torch, transformers, torch_device):
+    """Whisper's own `generate` has no way to return the logits of such a batch."""
+    models, draws = pair("whisper"), torch.Generator().manual_seed(0)
+    config = models[0].config
+    audio = torch.randn(2, config.num_mel_bins, 2 * config.max_source_positions, generator=draws)
+    for model in models:
+        model.generate = functools.partial(transformers.GenerationMixin.generate, model)
+        model.generation_config.begin_suppress_tokens = None
+    for padding in (-3, -1, 0):
+        inputs = {f"decoder_{n}": x for n, x in _text(torch_device, 2, 6, padding).items()}
+        compare(*models, inputs | {"input_features": audio.to(torch_device)}, steps=5)
+
+
 @pytest.mark.parametrize("beams", [1, 2])
 def test_whisper_on_long_audio_with_timestamps(hf, pair, torch, transformers, torch_device, beams):
     fast, plain = pair("whisper")

@@ -42,7 +42,7 @@ def follow(recorder: Recorder, node: Node, tensors: Sequence[Any], result: Any) 
         elif node.name == "cumsum" and growing.name == MASK and tensors[1] in (-1, 1):
             if growing.length.form != (1, 0) or result.dtype != torch.int64:
                 return False
-            last = _count(recorder, growing.source)
+            last = _count(recorder, result)
         else:
             return False
     name = growing.name if node.name in _COPIES else None
@@ -50,9 +50,10 @@ def follow(recorder: Recorder, node: Node, tensors: Sequence[Any], result: Any) 
     return True
 
 
-def _count(recorder: Recorder, like: Tensor) -> Tensor:
+def _count(recorder: Recorder, sums: Tensor) -> Tensor:
+    """The last of the mask's running sums. The call that is being recorded goes on with it too."""
     with recorder.paused():
-        padding = torch.zeros(like.shape, dtype=torch.int64, device=like.device)
+        padding = recorder.free.value - sums[:, -1:]
     recorder.input(PADDING, padding)
     size = recorder.length(recorder.free.value, Affine(1, 0))
     return recorder.past.with_length(torch.add, (-padding, size), {})  # type: ignore[return-value]
