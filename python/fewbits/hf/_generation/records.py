@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import gc
 import threading
 import weakref
 from collections.abc import Callable, Hashable, Iterator
@@ -140,6 +141,18 @@ def refusal(model: Any, key: Hashable, tracer: Tracer, reason: str) -> Record:
     return Record(key, free, Snapshot(model, tracer, only_structure=True), Checks([], free), reason)
 
 
+@contextlib.contextmanager
+def _without_collections() -> Iterator[None]:
+    """A record is many small objects, and Python's passes over them take a quarter of its time."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
+
+
 class Observation:
     """Watches one call of a model, which it never changes. The caller holds LOCK."""
 
@@ -151,6 +164,7 @@ class Observation:
         self.doors = Doors(self.recorder)
         self._before: Snapshot | None = None
 
+    @_without_collections()
     def run(self, call: Callable[[], list[Tensor]]) -> None:
         """`call` gives the record's outputs. Doors that the caller has opened close afterwards."""
         recorder, tracer = self.recorder, self._tracer
@@ -167,6 +181,7 @@ class Observation:
             with tracer.tracing(), recorder.observing():
                 self._outputs = recorder.views(call())
 
+    @_without_collections()
     def conclude(self, key: Hashable, plan: Callable[..., Any] = Schedule.fused) -> Record | None:
         """None if it must be seen once more, since code ran whose effects were not yet watched."""
         model, shelf, tracer, recorder = self._model, self._shelf, self._tracer, self.recorder

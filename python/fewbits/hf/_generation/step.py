@@ -262,7 +262,9 @@ class Step:
             self.inputs[PADDING].copy_(now.size - now.growing[MASK].long().sum(1, keepdim=True))
 
     def point_at(self, caches: Sequence[Sequence[int]]) -> None:
-        self._table.copy_(torch.tensor(caches, device="cpu").view(self._table.shape))
+        """It does not wait for the last step. Pageable memory has been read when it returns."""
+        rows = torch.tensor(caches, device="cpu").view(self._table.shape)
+        self._table.copy_(rows, non_blocking=True)
 
     def run(self, tokens: Tensor) -> Tensor:
         """Logits of shape (batch, vocabulary), which the next run overwrites."""
