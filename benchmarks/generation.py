@@ -12,6 +12,7 @@ of a few calls. It needs transformers, peft, bitsandbytes and about 45 GB on the
 """
 
 import concurrent.futures
+import contextlib
 import time
 
 import contenders
@@ -28,6 +29,8 @@ CASES = {
     "top-p": ("llama", 1, 128, {"do_sample": True, "temperature": 0.8, "top_p": 0.9}),
     "hidden states": ("llama", 1, 128, {"output_hidden_states": True, **AS_DICT}),
     "4 beams": ("llama", 1, 128, {"num_beams": 4}),
+    "lookup": ("llama", 1, 128, {"prompt_lookup_num_tokens": 7}),
+    "lookup, all right": ("llama", 1, 128, {"prompt_lookup_num_tokens": 7}),
     "own loop": ("llama", 1, 128, {}),
     "4 threads": ("llama", 1, 128, {}),
     "adapters": ("llama", 1, 128, {}),
@@ -52,6 +55,16 @@ def own_loop(model, input_ids, tokens):
             outputs = model(input_ids, past_key_values=cache, use_cache=True)
             input_ids, cache = outputs.logits[:, -1:].argmax(-1), outputs.past_key_values
     return input_ids
+
+
+@contextlib.contextmanager
+def repeating(model):
+    """With no final norm it says one token for ever, for the same work. So the rate is a bound."""
+    weight = model.model.norm.weight.data
+    before = weight.clone()
+    weight.zero_()
+    yield
+    weight.copy_(before)
 
 
 def measure(model, case, options):
@@ -105,7 +118,8 @@ def contend(contender, options):
 
             config = peft.LoraConfig(r=16, target_modules="all-linear", task_type="CAUSAL_LM")
             model = peft.get_peft_model(model, config).eval()
-        yield case, measure(model, case, options)
+        with repeating(model) if case == "lookup, all right" else contextlib.nullcontext():
+            yield case, measure(model, case, options)
 
 
 if __name__ == "__main__":
