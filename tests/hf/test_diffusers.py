@@ -83,7 +83,7 @@ def test_group_offloading(level, hf, torch, make, error, torch_device, tmp_path)
 
 
 @pytest.mark.filterwarnings("ignore:fewbits.*does not divide")
-@pytest.mark.parametrize("format", ["fp8", "int4", "mxfp4", "nvfp4"])
+@pytest.mark.parametrize("format", ["fp8", "int4", "mxfp4", "nvfp4", "dynamic8", "q5_0"])
 def test_quantize_model(format, ft, make, error, tmp_path):
     floats = make()
     model = ft.quantize_model(copy.deepcopy(floats), format)
@@ -100,6 +100,25 @@ def test_the_command_on_a_model(flags, make, error, tmp_path, capsys):
     assert main(["dequantize", str(tmp_path / "q"), str(tmp_path / "back")]) == 0
     found, decoded = (output(type(floats).from_pretrained(tmp_path / n)) for n in ("q", "back"))
     assert error(found, decoded) < 1e-4 < error(found, output(floats)) < 0.1
+
+
+def test_a_fused_adapter_is_saved_and_loaded(hf, peft, make, error, tmp_path):
+    load = type(make()).from_pretrained
+    model = load(tmp_path / "floats", quantization_config=hf.FewbitsConfig("fp8"))
+    model.add_adapter(peft.LoraConfig(target_modules=["to_v"], init_lora_weights=False))
+    expected = output(model)
+    model.fuse_lora()
+    model.unload_lora()
+    model.save_pretrained(tmp_path / "saved")
+    assert error(output(load(tmp_path / "saved")), expected) < 2e-4
+
+
+def test_activations_are_saved_and_can_be_overridden(hf, make, tmp_path):
+    load, config = type(make()).from_pretrained, hf.FewbitsConfig("fp8", activations="fp8")
+    load(tmp_path / "floats", quantization_config=config).save_pretrained(tmp_path / "saved")
+    for config, kind in (None, "fp8"), (hf.FewbitsConfig(), None):
+        model = load(tmp_path / "saved", quantization_config=config)
+        assert model.transformer_blocks[0].attn.to_q.activations == kind
 
 
 def test_a_weight_whose_scales_are_lost_is_refused(ft, make, tmp_path):

@@ -4,6 +4,7 @@ import copy
 import json
 
 import fewbits as fb
+import generation
 import pytest
 import small_models
 from fewbits._cli import main
@@ -289,3 +290,12 @@ def test_a_mixture_of_experts_exports_and_compiles_whole(load, torch, torch_devi
     x = torch.randn(1, 5, 64, device=torch_device, requires_grad=True)
     compiled = torch.compile(block, fullgraph=True, backend="aot_eager")
     torch.testing.assert_close(*(torch.autograd.grad(f(x).sum(), x) for f in (compiled, block)))
+
+
+@pytest.mark.parametrize("format", ["dynamic8", "q8_0"])
+def test_quantize_model_saves_any_format(hf, ft, torch, transformers, format, tmp_path):
+    load = transformers.AutoModelForCausalLM.from_pretrained
+    model = ft.quantize_model(load(generation.folder_of("llama").name), format)
+    model.save_pretrained(tmp_path)
+    ids = generation.prompt("cpu")
+    assert torch.equal(load(tmp_path)(**ids).logits, model(**ids).logits)

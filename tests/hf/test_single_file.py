@@ -242,3 +242,10 @@ def test_a_damaged_header_is_read_or_refused(file, tmp_path):
         except fb.FormatError:
             refused += 1
     assert 0 < refused < 400
+
+
+def test_a_quantized_file_takes_activations(hf, diffusers, floats, tmp_path):
+    as_fp8(path := tmp_path / "a.safetensors", floats(QWEN))
+    options = {"config": str(tmp_path), "quantization_config": hf.FewbitsConfig(activations="fp8")}
+    layer = getattr(diffusers, QWEN).from_single_file(str(path), **options).transformer_blocks[0]
+    assert (layer.attn.to_q.activations, layer.attn.to_q.weight.codes.shape) == ("fp8", (64, 64))

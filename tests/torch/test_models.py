@@ -2,6 +2,7 @@
 
 import copy
 
+import fewbits as fb
 import pytest
 
 
@@ -150,3 +151,20 @@ def test_mixed_widths_are_not_saved_under_a_config_of_one(ft, transformers, tmp_
     assert not list(tmp_path.iterdir())
     ft.dequantize_model(model).save_pretrained(tmp_path)
     assert (tmp_path / "model.safetensors").exists()
+
+
+@pytest.mark.parametrize("format", ["dynamic8", "q4_k", "iq4_nl", "trellis"])
+def test_any_format_that_quantize_writes(torch, ft, format):
+    model = torch.nn.Sequential(torch.nn.Linear(256, 16))
+    model.config, model.save_pretrained = {"a": 1}, print  # of neither library
+    options = {"bits": 2} if format == "trellis" else {}
+    expected = fb.dequantize(fb.quantize(model[0].weight.detach(), format, **options))
+    assert ft.quantize_model(model, format, **options)[0].weight.dequantize().equal(expected)
+    assert model.config == {"a": 1}
+
+
+def test_rows_that_do_not_fit_the_format_change_nothing(torch, ft):
+    model = torch.nn.Sequential(torch.nn.Linear(256, 48), torch.nn.Linear(48, 16))
+    with pytest.raises(ValueError, match=r"quantize_model: 1: .*q4_k .*`skip`"):
+        ft.quantize_model(model, "q4_k")
+    assert {type(layer) for layer in model} == {torch.nn.Linear}

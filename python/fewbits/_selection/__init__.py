@@ -24,14 +24,14 @@ from fewbits._selection.names import (
     matches,
     unmatched,
 )
-from fewbits._selection.recipe import LAYER_CHOICES, MODEL_FORMATS, Recipe, recipe_for
+from fewbits._selection.recipe import LAYER_CHOICES, Recipe, checked_recipe, recipe_for
 
 __all__ = [
     "LAYER_CHOICES",
-    "MODEL_FORMATS",
     "NOT_MATRICES",
     "Architecture",
     "Recipe",
+    "checked_recipe",
     "choose_weights",
     "is_embedding",
     "is_expert",

@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import dataclasses
 import warnings
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
+from fewbits import _checks
 from fewbits._dtypes import DType, Shape
 from fewbits._formats import layout as layouts
 from fewbits._formats.catalog import CATALOG, GGUF_BITS, TRELLIS
 from fewbits._formats.layout import BLOCK_STEP, FORMATS, FOUR_BIT, default_blocksize
 from fewbits._selection.names import matches
 
-MODEL_FORMATS = tuple(format for format in FORMATS if format != "dynamic8")  # of quantize_model
 LAYER_CHOICES = ("format", "blocksize", "nested", "symmetric", "bits")
 
 _MIXED_INT8_BLOCK = 128
@@ -96,6 +96,25 @@ class Recipe:
                 f"blocksize is {', and '.join(changes)}",
                 stacklevel=3,
             )
+
+
+def checked_recipe(
+    label: str,
+    format: Any,
+    blocksize: Any = None,
+    nested: Any = False,
+    symmetric: Any = True,
+    bits: Any = None,
+    formats: Sequence[str] = FORMATS,
+) -> Recipe:
+    if _checks.choice(f"{label}: format", format, (*formats, TRELLIS.name)) == TRELLIS.name:
+        if blocksize is not None or nested or not symmetric:
+            raise ValueError(f"{label}: trellis has only bits, not blocksize, nested or symmetric")
+        return Recipe(format, rate=layouts.check_rate(f"{label}: bits", bits))
+    if bits is not None:
+        raise ValueError(f"{label}: bits is for trellis; {format} has its own")
+    size = layouts.check_options(label, format, blocksize, nested, symmetric)
+    return Recipe(format, bool(nested), blocksize=size, symmetric=bool(symmetric))
 
 
 def recipe_for(

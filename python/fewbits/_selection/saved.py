@@ -36,7 +36,7 @@ def of_fewbits(
 
 
 def of_packed(source: str, bits: float, **lists: Iterable[str] | None) -> dict[str, Any]:
-    """For weights that FewbitsConfig cannot make: another tool's."""
+    """For weights that FewbitsConfig cannot make: another tool's, or in GGUF's types."""
     found = {"quant_method": METHOD, "version": PACKED_VERSION, "source": source, "bits": bits}
     return found | {key: list(names) for key, names in lists.items() if names}
 

@@ -14,9 +14,8 @@ from fewbits import _checks
 from fewbits._containers.published import own
 from fewbits._errors import FormatError
 from fewbits._formats.catalog import TRELLIS
-from fewbits._formats.layout import FORMATS, check_options, check_rate
 from fewbits._ops.activations import checked
-from fewbits._selection import LAYER_CHOICES, Recipe, recipe_for, saved
+from fewbits._selection import LAYER_CHOICES, Recipe, checked_recipe, recipe_for, saved
 from fewbits._selection.saved import LATER, MIXED_VERSION, PACKED_VERSION, VERSION
 
 METHOD = saved.METHOD
@@ -79,7 +78,7 @@ class FewbitsConfig(QuantizationConfigMixin):
         activations: str | None = None,
     ) -> None:
         self.quant_method: Any = METHOD
-        usual = _chosen("FewbitsConfig", format, blocksize, nested, symmetric, bits)
+        usual = checked_recipe("FewbitsConfig", format, blocksize, nested, symmetric, bits)
         self.format, self.blocksize, self.bits = usual.format, usual.blocksize, usual.rate or None
         self.nested, self.symmetric = usual.nested, usual.symmetric
         if method is None:
@@ -228,24 +227,6 @@ def _strings(label: str, given: Any) -> list[str]:
     return items
 
 
-def _chosen(
-    label: str,
-    format: Any,
-    blocksize: Any = None,
-    nested: Any = False,
-    symmetric: Any = True,
-    bits: Any = None,
-) -> Recipe:
-    if _checks.choice(f"{label}: format", format, (*FORMATS, TRELLIS.name)) == TRELLIS.name:
-        if blocksize is not None or nested or not symmetric:
-            raise ValueError(f"{label}: trellis has only bits, not blocksize, nested or symmetric")
-        return Recipe(format, rate=check_rate(f"{label}: bits", bits))
-    if bits is not None:
-        raise ValueError(f"{label}: bits is for trellis; {format} has its own")
-    size = check_options(label, format, blocksize, nested, symmetric)
-    return Recipe(format, bool(nested), blocksize=size, symmetric=bool(symmetric))
-
-
 def _layers(given: object, usual: Recipe) -> dict[str, dict[str, Any]]:
     if not isinstance(given, Mapping) or not all(isinstance(key, str) for key in given):
         raise TypeError(f"FewbitsConfig: layers must map patterns to formats, not {given!r}")
@@ -257,7 +238,7 @@ def _layers(given: object, usual: Recipe) -> dict[str, dict[str, Any]]:
         )
         for key in choices:
             _checks.choice(f"{label}: a key", key, LAYER_CHOICES)
-        found[pattern] = _chosen(label, **choices).to_choices()
+        found[pattern] = checked_recipe(label, **choices).to_choices()
     return found
 
 

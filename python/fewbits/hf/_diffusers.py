@@ -15,7 +15,7 @@ from fewbits import _arrays, _patches
 from fewbits._arrays.torch_adapter import ADAPTER
 from fewbits._containers import keys
 from fewbits._containers.published import own
-from fewbits._containers.published.recipe import unserved
+from fewbits._containers.published.recipe import FLOAT_TYPES, unserved
 from fewbits._devices import CPU
 from fewbits._errors import FormatError
 from fewbits._files.reader import Checkpoint
@@ -53,6 +53,7 @@ class Quantizer(DiffusersQuantizer):
         # Only while loading. Saving may have put a weight's scales in another shard than its codes.
         self._slots: dict[str, Slot] = {}
         self._files: dict[str, str] = {}  # by key
+        self._floats: set[str] = set()  # such as a weight into which an adapter has been fused
         self._beside: dict[str, list[str]] = {}  # each stored weight's keys but that of its codes
 
     def validate_environment(self, *_: Any, device_map: Any = None, **__: Any) -> None:
@@ -66,9 +67,10 @@ class Quantizer(DiffusersQuantizer):
         stored = set(loaded_keys)
         for name in keys.quantized_names(stored):
             self._beside[name] = _checkpoint.keys_beside(name, dict.fromkeys(stored))
-        for file in checkpoint_files if self._beside else ():
+        for file in checkpoint_files if self._beside or self.quantization_config._weights else ():
             with Checkpoint(str(file)) as checkpoint:
                 self._files |= dict.fromkeys(checkpoint, str(file))
+                self._floats |= {k for k, e in checkpoint.entries.items() if e.dtype in FLOAT_TYPES}
         return list(self.maybe_update_state_dict(dict.fromkeys(loaded_keys)))
 
     def maybe_update_state_dict(self, state_dict: dict[str, Any]) -> dict[str, Any]:
@@ -86,7 +88,7 @@ class Quantizer(DiffusersQuantizer):
         known = set(_weights.matrices_in(model))
         if strays := self._beside.keys() - known:
             raise FormatError(f"{min(strays)!r} is quantized, but the model has no such matrix")
-        if lacking := set(config._weights or ()) & known - self._beside.keys():
+        if lacking := set(config._weights or ()) & known - self._beside.keys() - self._floats:
             raise FormatError(f"the config says that {min(lacking)!r} is quantized, but it is not")
         self._slots = {name: Slot(model, name) for name in self._beside}
 
@@ -134,10 +136,11 @@ class Quantizer(DiffusersQuantizer):
 
     def _process_model_after_weight_loading(self, model: Any, **_: Any) -> Any:
         slots, self._slots, self._files, self._beside = self._slots, {}, {}, {}
+        self._floats = set()
         if missing := [name for name, slot in slots.items() if not slot.filled]:
             raise FormatError(f"{missing[0]!r} is missing")
         self.quantization_config._weights = list(slots)
-        _activations.assign("FewbitsConfig", model, self.quantization_config.activations)
+        _activations.assign("FewbitsConfig", model, self.quantization_config.activations, False)
         model.register_to_config(quantization_config=self.quantization_config.to_dict())
         return model
 

@@ -179,7 +179,7 @@ class Quantizer(HfQuantizer):
 
     def _process_model_after_weight_loading(self, model: Any, **_: Any) -> Any:
         self.finish(model)
-        _activations.assign("FewbitsConfig", model, self.quantization_config.activations)
+        _activations.assign("FewbitsConfig", model, self.quantization_config.activations, False)
         optimize_by_default(model)
         return model
 

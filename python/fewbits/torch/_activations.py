@@ -45,14 +45,15 @@ def set_activations(model: Model, activations: str | None) -> Model:
     return assign("set_activations", model, activations)
 
 
-def assign(operation: str, model: Model, activations: str | None) -> Model:
+def assign(operation: str, model: Model, activations: str | None, is_asked: bool = True) -> Model:
+    """Unless `is_asked`, it comes from a stored config, whose layers may all be floats by now."""
     if checked(operation, activations) is None:
         for module in model.modules():
             vars(module).pop(ACTIVATIONS, None)
         return model
     heads = {part for module in model.modules() for part in _head_of(module)}
     layers = [module for module in model.modules() if _multiplies(module) and module not in heads]
-    if not layers:
+    if is_asked and not layers:
         raise ValueError(
             f"{operation}: activations is {activations!r}, but {type(model).__name__} has no "
             "quantized layer to round them for: quantize it first"

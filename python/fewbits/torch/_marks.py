@@ -11,7 +11,7 @@ from torch import nn
 
 from fewbits import _selection
 from fewbits._containers import keys
-from fewbits._formats.layout import Layout
+from fewbits._formats.layout import GGUF_FORMATS, Layout
 from fewbits._selection import saved
 from fewbits.torch._bitsandbytes.parameters import Params4bit
 from fewbits.torch._experts import IMPLEMENTATION
@@ -35,7 +35,10 @@ def float_dtype(model: nn.Module) -> torch.dtype | None:
 
 def record(model: Any, recipe: _selection.Recipe) -> None:
     """So that they save and adapt it rightly."""
-    if not hasattr(model, "save_pretrained") or not hasattr(model, "config"):
+    is_of_transformers = hasattr(getattr(model, "config", None), "to_dict")
+    if not (is_of_transformers or hasattr(model, "register_to_config")) or not hasattr(
+        model, "save_pretrained"
+    ):
         return
     modules = dict(model.named_modules())
     if recipe.is_bitsandbytes:
@@ -45,7 +48,10 @@ def record(model: Any, recipe: _selection.Recipe) -> None:
     else:
         prefix = f"{getattr(model, 'base_model_prefix', '')}."
         layers = (name for name, each in modules.items() if isinstance(each, QuantizedLinear))
-        settings = saved.of_fewbits(recipe, (f"{n.removeprefix(prefix)}.weight" for n in layers))
+        weights = [f"{name.removeprefix(prefix)}.weight" for name in layers]
+        settings = saved.of_fewbits(recipe, weights)
+        if recipe.format in GGUF_FORMATS:
+            settings = saved.of_packed(recipe.format, recipe.bits, weights=weights)
     if hasattr(model, "register_to_config"):  # diffusers, whose config is frozen
         model.register_to_config(quantization_config=settings)
     else:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Iterable
 from typing import Any, TypeVar
 
@@ -10,7 +11,7 @@ from torch import nn
 from torch.nn.utils import parametrize
 
 from fewbits import _checks, _dtypes, _selection
-from fewbits._formats.layout import FOUR_BIT, check_options
+from fewbits._formats.layout import FORMATS, FOUR_BIT, GGUF_FORMATS
 from fewbits._ops import codec
 from fewbits.torch import _holding, _marks, _migrations, _parts, _surgery
 from fewbits.torch._bitsandbytes.linear import Device, Linear4bit
@@ -26,6 +27,7 @@ def quantize_model(
     format: str = "nf4",
     *,
     blocksize: int | None = None,
+    bits: float | None = None,
     nested: bool = False,
     symmetric: bool = True,
     method: str = "absmax",
@@ -42,9 +44,9 @@ def quantize_model(
 
     Args:
         model: Any module with such layers in it.
-        format: "nf4", "fp4", "int4", "mxfp4", "nvfp4", "fp8" or "int8", which is LLM.int8 unless it
-            has a blocksize.
+        format: Any of `fewbits.quantize`. "int8" is LLM.int8 unless it has a blocksize.
         blocksize: As in `fewbits.quantize`.
+        bits: As in `fewbits.quantize`.
         nested: As in `fewbits.quantize`.
         symmetric: As in `fewbits.quantize`.
         method: As in `fewbits.quantize`.
@@ -61,7 +63,8 @@ def quantize_model(
         `model` itself.
 
     Raises:
-        ValueError: A pattern matches nothing, or a weight holds NaN or infinity.
+        ValueError: A pattern matches nothing, or a weight holds NaN or infinity, or has rows that
+            the format cannot cut into its blocks.
 
     Examples:
         >>> import torch
@@ -69,16 +72,21 @@ def quantize_model(
         >>> type(model[0]).__name__
         'QuantizedLinear'
     """
-    _checks.choice("quantize_model: format", format, _selection.MODEL_FORMATS)
-    check_options("quantize_model", format, blocksize, nested, symmetric)
+    options = format, blocksize, nested, symmetric, bits
+    recipe = _selection.checked_recipe("quantize_model", *options, (*FORMATS, *GGUF_FORMATS))
     if not isinstance(model, nn.Module):
         raise TypeError(f"quantize_model: model must be an nn.Module, not {type(model).__name__}")
     if _selection.is_linear(model):
         raise ValueError(
             "quantize_model: a lone layer cannot be replaced; use nn.Sequential(layer)"
         )
-    dtypes = _name("compute_dtype", compute_dtype), _name("quant_storage", quant_storage)
-    recipe = _selection.Recipe(format, nested, method, blocksize, threshold, *dtypes, symmetric)
+    recipe = dataclasses.replace(
+        recipe,
+        method=_checks.choice("quantize_model: method", method, ("absmax", "search")),
+        threshold=_checks.real("quantize_model: threshold", threshold, 0),
+        compute_dtype=_name("compute_dtype", compute_dtype),
+        storage=_name("quant_storage", quant_storage),
+    )
     if not recipe.is_bitsandbytes and (compute_dtype or quant_storage != torch.uint8):
         raise ValueError(f"quantize_model: compute_dtype and quant_storage are not for {format}")
     checked_compute_dtype(compute_dtype)
@@ -88,7 +96,9 @@ def quantize_model(
         try:
             replacements[layer] = _quantized(layer, recipe, device)
         except (TypeError, ValueError) as error:
-            raise type(error)(f"quantize_model: {name}: {error}") from None
+            raise type(error)(
+                f"quantize_model: {name}: {error} (`skip` keeps a layer as it is)"
+            ) from None
     recipe.announce_blocks(layer.in_features for layer in replacements.values())
     _surgery.replace(model, replacements)
     for layer in passed_over:
