@@ -19,14 +19,17 @@ import numpy as np
 from fewbits import _tensor
 from fewbits._bench import arguments
 from fewbits._bench.harness import LOOSE_TOLERANCE, TOLERANCES, Harness
+from fewbits._containers.published.gguf import TYPES
 from fewbits._dtypes import FLOAT32
 from fewbits._formats import samples
 from fewbits._formats.layout import Layout
 
-FORMATS = ("q4_0", "q4_k", "q5_0", "q5_k", "q6_k", "q8_0", "iq4_nl")
+FORMATS = (
+    *(name.lower() for name, kind in TYPES.items() if kind.id < 42),
+)  # which ggml-python knows
 CONTEXT_BYTES = 16 << 20
 GRAPH_NODES = 4
-SAMPLE_ROWS = 61  # that ggml quantizes, slowly. They are repeated
+SAMPLE_ROWS = 13  # that ggml quantizes, slowly. They are repeated
 ROUNDS = 3  # in turn, so that a busy neighbour slows every contender alike
 
 
@@ -60,10 +63,11 @@ class Peer:
         self.backend, self.n, self.k = backend, n, k
         values = harness.random((SAMPLE_ROWS, k), FLOAT32)
         sample = np.empty(SAMPLE_ROWS * ggml.ggml_row_size(kind, k), np.uint8)
-        source = values.ctypes.data_as(ctypes.POINTER(ctypes.c_float))
-        ggml.ggml_get_type_traits(kind).contents.from_float_ref(
-            source, sample.ctypes.data, values.size
+        source, importance = (
+            each.ctypes.data_as(ctypes.POINTER(ctypes.c_float))
+            for each in (values, np.ones(k, np.float32))
         )
+        ggml.ggml_quantize_chunk(kind, source, sample.ctypes.data, 0, SAMPLE_ROWS, k, importance)
         blocks = np.resize(sample, n * ggml.ggml_row_size(kind, k))
         self.decoded = np.empty((n, k), np.float32)
         floats = self.decoded.ctypes.data_as(ctypes.POINTER(ctypes.c_float))
@@ -97,8 +101,8 @@ def lines(
     harness: Harness, backend: Any, format: str, n: int, k: int, row_counts: list[int]
 ) -> Iterator[str]:
     ours = {}
-    for name in ("nf4", format):
-        layout = Layout(name, (n, k), FLOAT32)
+    for name, spec in ("nf4", "nf4"), (format, TYPES[format.upper()].format):
+        layout = Layout(spec, (n, k), FLOAT32)
         q = _tensor.from_parts(layout, samples.random_parts(layout))
         ours[f"fewbits {name}"] = harness.copies(q), fb.dequantize(q)
     kind = getattr(ggml, f"GGML_TYPE_{format.upper()}")
@@ -127,7 +131,7 @@ def main() -> None:
     parser.add_argument("--formats", nargs="+", choices=FORMATS, default=["q4_0", "q4_k", "q8_0"])
     parser.add_argument("--threads", type=int, default=0)
     options = parser.parse_args()
-    block = 256 if any(format.endswith("_k") for format in options.formats) else 32
+    block = max(TYPES[format.upper()].weights for format in options.formats)
     if any(k % block for _, k in options.shapes):
         parser.error(f"these formats need K to be a multiple of {block}")
     harness = Harness("cpu", peers=False, threads=options.threads)

@@ -47,6 +47,8 @@ fb_status fb_encode_gguf(const fb_context* context, const fb_weight* weight,
                          const fb_quantize_options* options, const void* values, fb_dtype dtype);
 fb_status fb_search_tiles(const fb_context* context, const fb_format* format, float* tiles,
                           int64_t count, uint32_t* codes);
+fb_status fb_widen_weight(const fb_context* context, const fb_weight* weight, uint8_t* codes,
+                          int8_t* scales);
 #endif
 fb_status fb_backend_dequantize(const fb_context* context, const fb_weight* weight, void* out,
                                 fb_dtype dtype);

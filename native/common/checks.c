@@ -1,6 +1,7 @@
 #include "common/checks.h"
 
 #include "common/error.h"
+#include "common/grids.h"
 #include "common/trellis.h"
 
 /* Leaves room to multiply any element count by an item size. */
@@ -23,9 +24,12 @@ static bool is_within(fb_number type, fb_number first, fb_number last) {
 }
 
 static fb_status check_format(const fb_format* f) {
-  FB_REQUIRE(is_within(f->codes, FB_I8, FB_E4M3) || is_within(f->codes, FB_LOOKUP, FB_TRELLIS_MUL1),
+  FB_REQUIRE(is_within(f->codes, FB_I8, FB_E4M3) ||
+                 (is_within(f->codes, FB_LOOKUP, FB_TRELLIS_MUL1) && f->codes != FB_U4),
              "unknown kind of codes %d", (int)f->codes);
-  FB_REQUIRE(is_within(f->scales, FB_F32, FB_LOOKUP), "unknown kind of scales %d", (int)f->scales);
+  FB_REQUIRE(
+      is_within(f->scales, FB_F32, FB_LOOKUP) || (f->scales == FB_U4 && f->codes == FB_PLANES),
+      "unknown kind of scales %d", (int)f->scales);
   FB_REQUIRE(is_within(f->nested, FB_ABSENT, FB_BF16), "unknown kind of nested scales %d",
              (int)f->nested);
   FB_REQUIRE(f->scales != FB_LOOKUP || (f->nested == FB_F32 && !f->nested_divides && !f->mins),
@@ -69,6 +73,27 @@ static fb_status check_trellis(const fb_weight* w) {
   return FB_OK;
 }
 
+static fb_status check_narrow(const fb_weight* w) {
+  const fb_format* f = &w->format;
+  if (!FB_READS_NARROW)
+    return fb_fail(FB_UNSUPPORTED,
+                   "a GPU reads codes of 4 or 8 bits only: move the weight there with its `to`, "
+                   "which widens them");
+  FB_REQUIRE(!f->flat && w->cols % (fb_is_grid(w) ? FB_GRID_BLOCK : 8) == 0,
+             "narrow codes cannot have flat blocks, or rows of %lld", (long long)w->cols);
+  if (fb_is_grid(w)) {
+    FB_REQUIRE(w->blocksize == FB_GRID_BLOCK && f->scales == FB_F16 && f->nested == FB_ABSENT &&
+                   !f->zero_points && !f->mins && f->block_rows == 1,
+               "a grid has a float16 scale for each block of 256, and nothing else");
+    return FB_OK;
+  }
+  FB_REQUIRE(f->bits > 0 && f->bits < 8 && f->bits != 4, "planes cannot have %d bits",
+             (int)f->bits);
+  FB_REQUIRE(f->scales != FB_U4 || (w->nested_blocksize && w->nested_blocksize % 2 == 0),
+             "scales of 4 bits lie in even runs");
+  return FB_OK;
+}
+
 fb_status fb_check_layout(const fb_weight* w) {
   FB_REQUIRE(w && w->size == sizeof *w, "the weight descriptor is missing or of another version");
   FB_TRY(check_format(&w->format));
@@ -80,7 +105,7 @@ fb_status fb_check_layout(const fb_weight* w) {
              (long long)w->blocksize, (long long)w->nested_blocksize);
   FB_REQUIRE(w->format.flat || !fb_is_4bit(w) || w->cols % 2 == 0, "a row ends inside a byte");
   FB_REQUIRE(!w->format.permuted || w->cols <= INT32_MAX, "too many columns to permute");
-  return fb_is_trellis(w) ? check_trellis(w) : FB_OK;
+  return fb_is_trellis(w) ? check_trellis(w) : fb_is_narrow(w) ? check_narrow(w) : FB_OK;
 }
 
 fb_status fb_check_weight(const fb_weight* w) {
@@ -88,6 +113,7 @@ fb_status fb_check_weight(const fb_weight* w) {
   const fb_format* f = &w->format;
   const bool elements = fb_element_count(w), blocks = fb_block_count(w);
   const bool runs = blocks && f->nested != FB_ABSENT;
+  const int bits = f->codes == FB_PLANES && elements ? f->bits : 0;
   const bool needed[FB_PARTS] = {[FB_CODES] = elements,
                                  [FB_SCALES] = blocks,
                                  [FB_TABLE] = f->codes == FB_LOOKUP,
@@ -98,7 +124,9 @@ fb_status fb_check_weight(const fb_weight* w) {
                                  [FB_MINS] = blocks && f->mins,
                                  [FB_NESTED_MINS] = runs && f->mins,
                                  [FB_POSITIONS] = elements && f->permuted,
-                                 [FB_INPUT_SCALES] = fb_is_trellis(w)};
+                                 [FB_INPUT_SCALES] = fb_is_trellis(w),
+                                 [FB_HIGH_CODES] = bits > 2,
+                                 [FB_TOP_CODES] = bits == 7};
   for (int part = 0; part < FB_PARTS; part++)
     FB_REQUIRE(w->parts[part] || !needed[part], "the weight lacks its part %d", part);
   return FB_OK;

@@ -3,6 +3,7 @@
 #ifndef FEWBITS_COMMON_DECODE_H
 #define FEWBITS_COMMON_DECODE_H
 
+#include "common/grids.h"
 #include "common/trellis.h"
 
 FB_INLINE float fb_float_at(uintptr_t part, int64_t index) {
@@ -28,9 +29,15 @@ FB_INLINE float fb_byte_value(fb_number type, uint32_t byte, uintptr_t table) {
   return byte & 128 ? -size : size;
 }
 
-/* An element of a part that does not hold nibbles. */
+/* Of a stream of fields of 1, 2 or 4 bits. */
+FB_INLINE int fb_field_at(uintptr_t part, int width, int64_t index) {
+  return ((const uint8_t*)part)[index * width >> 3] >> (index * width & 7) & ((1 << width) - 1);
+}
+
+/* An element of a part that does not hold codes of fewer than 8 bits. */
 FB_INLINE float fb_number_at(uintptr_t part, fb_number type, int64_t index, uintptr_t table) {
   if (type == FB_F32) return fb_float_at(part, index);
+  if (FB_READS_NARROW && type == FB_U4) return (float)fb_field_at(part, 4, index);
   if (fb_number_bytes(type) == 1) return fb_byte_value(type, ((const uint8_t*)part)[index], table);
   uint16_t bits;
   FB_READ(uint16_t, bits, part, index);
@@ -110,6 +117,23 @@ FB_INLINE float fb_level(const fb_weight* w, int code) {
                        : fb_byte_value(w->format.codes, (uint32_t)code, w->parts[FB_TABLE]);
 }
 
+FB_INLINE float fb_level_at(const fb_weight* w, int64_t row, int64_t col) {
+#if FB_READS_NARROW
+  const int64_t index = row * w->cols + col;
+  if (fb_is_grid(w)) return fb_grid_level(w, index);
+  if (w->format.codes == FB_PLANES) {
+    const int bits = w->format.bits;
+    int code = 0;
+    for (int width = 1; width <= 4; width *= 2)
+      if (bits & width)
+        code |= fb_field_at(w->parts[fb_plane_part(bits, width)], width, index)
+                << fb_plane_shift(bits, width);
+    return w->format.levels[0] + (float)code * (w->format.levels[1] - w->format.levels[0]);
+  }
+#endif
+  return fb_level(w, fb_code_at(w, row, col));
+}
+
 FB_INLINE float fb_apply(float level, fb_factors factors, float gain) {
   const float scaled = FB_MUL(FB_ADD(level, -factors.zero_point), factors.scale);
   return FB_MUL(FB_ADD(scaled, factors.min), gain);
@@ -129,7 +153,7 @@ FB_INLINE void fb_decode_row(const fb_weight* w, int64_t row, int64_t col, int c
     const fb_factors factors = fb_factors_at(w, span.block);
     const int run = w->format.permuted ? 1 : (int)fb_min(span.count, count - done);
     for (int i = 0; i < run; i++)
-      out[done++] = fb_apply(fb_level(w, fb_code_at(w, row, stored + i)), factors, w->format.gain);
+      out[done++] = fb_apply(fb_level_at(w, row, stored + i), factors, w->format.gain);
   }
 }
 

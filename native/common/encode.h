@@ -140,15 +140,23 @@ FB_INLINE float fb_from_16_bits(fb_number type, uint32_t bits) {
   return type == FB_F16 ? fb_from_float16((uint16_t)bits) : fb_from_bfloat16((uint16_t)bits);
 }
 
+/* How far below zero the levels of FB_INT4 reach. */
+FB_INLINE float fb_lowest_integer(const fb_block_encoding* job) {
+  return FB_READS_NARROW ? -job->weight.format.levels[0] : 8;
+}
+
 /* The extreme of a 4-bit block becomes -8, so its scale may be negative. With a zero point, the two
- * extremes are 15 levels apart. Trials stretch the levels, or narrow them and clip. */
+ * extremes are 15 levels apart. Trials stretch the levels, or narrow them and clip: fewer
+ * levels gain from clipping more. */
 FB_INLINE fb_block_fit fb_fit_integers(const fb_block_encoding* job, fb_extent extent, int trial) {
   const fb_format* f = &job->weight.format;
-  const float top = job->encoder == FB_INT4 ? 7 : 127, bottom = job->encoder == FB_INT4 ? 8 : 127;
+  const float bottom = job->encoder == FB_INT4 ? fb_lowest_integer(job) : 127;
+  const float top = job->encoder == FB_INT4 ? bottom - 1 : 127;
+  const float stride = bottom == 2 ? 0.08f : bottom == 4 ? 0.055f : 0.04f;
   const float half = FB_ADD(FB_MUL(extent.below, 0.5f), FB_MUL(extent.above, 0.5f));
   const float plain =
       f->zero_points ? FB_DIV(half, FB_MUL(top + bottom, 0.5f)) : FB_DIV(extent.largest, bottom);
-  const float stretch = FB_MUL((float)(trial <= 1 ? trial : 1 - trial), 0.04f);
+  const float stretch = FB_MUL((float)(trial <= 1 ? trial : 1 - trial), stride);
   const float wanted = FB_MUL(plain, FB_ADD(1.0f, stretch));
   fb_block_fit fit = {0, 0, 0, {-bottom, top, 1, 0, 0}};
   /* Rounded up, so that it neither clips nor vanishes. */
@@ -222,7 +230,8 @@ FB_INLINE void fb_store_codes(const fb_block_encoding* job, fb_block_fit fit, in
   const bool nibbles = fb_is_4bit(&job->weight);
   const uint32_t sign = fit.grid.relative == 0 ? 0 : nibbles ? 8 : 128; /* a float's bit */
   const uint32_t kept = sign ? (uint32_t)FB_MAGNITUDE_MASK : ~0u;
-  const uint32_t zero = (uint32_t)(fit.zero_point + (job->encoder == FB_INT4 ? 8 : 0));
+  const uint32_t zero =
+      (uint32_t)(fit.zero_point + (job->encoder == FB_INT4 ? (int)fb_lowest_integer(job) : 0));
   const float scale = fit.scale == 0 ? 1 : fit.scale;
   uint8_t* out = (uint8_t*)job->weight.parts[FB_CODES];
   for (; first < end; first += FB_ENCODED_PIECE) {

@@ -4,8 +4,13 @@
 
 #include "common/levels.h"
 
+static bool has_integers(const fb_format* f, int count) {
+  for (int code = 0; code < 16; code++)
+    if (f->levels[code] != (float)(code % count - count / 2)) return false;
+  return true;
+}
+
 static fb_encoder row_encoder_of(const fb_weight* w) {
-  static const float int4[] = {-8, -7, -6, -5, -4, -3, -2, -1, 0, 1, 2, 3, 4, 5, 6, 7};
   static const float e2m1[] = {0, .5, 1, 1.5, 2, 3, 4, 6, -0.0, -.5, -1, -1.5, -2, -3, -4, -6};
   const fb_format* f = &w->format;
   if (f->permuted || f->mins || f->block_rows != 1 || f->gain != 1) return FB_NO_ENCODER;
@@ -13,7 +18,9 @@ static fb_encoder row_encoder_of(const fb_weight* w) {
   const bool nested = f->nested != FB_ABSENT;
   if (!nested && (f->scales == FB_F16 || f->scales == FB_BF16)) {
     if (f->codes == FB_I8) return FB_BLOCK_INT8;
-    if (nibbles && !memcmp(f->levels, int4, sizeof int4)) return FB_INT4;
+    if (nibbles &&
+        (has_integers(f, 16) || (FB_READS_NARROW && (has_integers(f, 8) || has_integers(f, 4)))))
+      return FB_INT4;
   }
   if (f->zero_points) return FB_NO_ENCODER;
   if (f->codes == FB_E4M3 && f->scales == FB_F32 && !nested) return FB_FP8;

@@ -13,6 +13,41 @@ FB_INLINE bool fb_is_4bit(const fb_weight* w) {
   return w->format.codes == FB_LOW_NIBBLE_FIRST || w->format.codes == FB_HIGH_NIBBLE_FIRST;
 }
 
+/* A library that does not read narrow codes refuses them, and compiles no code for them. */
+#ifdef FB_CPU_LIBRARY
+#define FB_READS_NARROW 1
+#else
+#define FB_READS_NARROW 0
+#endif
+
+FB_INLINE bool fb_is_grid(const fb_weight* w) {
+  return w->format.codes >= FB_IQ2_XXS && w->format.codes <= FB_IQ1_M;
+}
+
+FB_INLINE bool fb_is_narrow(const fb_weight* w) {
+  return w->format.codes == FB_PLANES || fb_is_grid(w);
+}
+
+/* What fb_widen makes of the codes. Any but narrow ones stay as they are. */
+FB_INLINE fb_number fb_wide_codes(const fb_weight* w) {
+  if (!fb_is_narrow(w)) return w->format.codes;
+  if (fb_is_grid(w) || w->format.bits < 4) return FB_LOW_NIBBLE_FIRST;
+  return w->format.levels[0] < 0 ? FB_I8 : FB_U8;
+}
+
+FB_INLINE bool fb_widens_to_nibbles(const fb_weight* w) {
+  return fb_is_4bit(w) || fb_wide_codes(w) == FB_LOW_NIBBLE_FIRST;
+}
+
+/* A code of `bits` has a plane of `width` if that is one of the number's own bits. Wider planes
+ * come first, and hold lower bits. */
+FB_INLINE int fb_plane_shift(int bits, int width) { return bits & -2 * width; }
+
+FB_INLINE fb_part fb_plane_part(int bits, int width) {
+  const int before = fb_plane_shift(bits, width);
+  return !before ? FB_CODES : before == 6 ? FB_TOP_CODES : FB_HIGH_CODES;
+}
+
 FB_INLINE bool fb_is_trellis(const fb_weight* w) { return w->format.codes >= FB_TRELLIS_3INST; }
 
 /* Whether fb_block_scale reads its scales, and a block has nothing else. */
@@ -47,7 +82,7 @@ typedef enum fb_encoder {
   FB_FP4,
   FB_DYNAMIC8,
   FB_INT8,
-  FB_INT4,
+  FB_INT4, /* and integers of fewer bits, in nibbles */
   FB_BLOCK_INT8,
   FB_MXFP4,
   FB_NVFP4,

@@ -58,6 +58,12 @@ FB_REPACK_STEP void fb_add_field(const fb_repacking* r, const fb_bit_field* fiel
   }
 }
 
+FB_REPACK_STEP void fb_store_plane(const uint32_t* sums, int count, int bits, uint8_t* out) {
+  uint64_t fields = 0;
+  for (int i = 0; i < count; i++) fields |= (uint64_t)(sums[i] & ((1u << bits) - 1)) << i * bits;
+  for (int i = 0; i < count * bits / 8; i++) out[i] = (uint8_t)(fields >> 8 * i);
+}
+
 /* Writes `count` elements, the first of which is element `at` of the whole. */
 FB_REPACK_STEP void fb_repack_run(const fb_repacking* r, const int64_t* starts, int64_t first,
                                   int64_t at, int count) {
@@ -67,7 +73,11 @@ FB_REPACK_STEP void fb_repack_run(const fb_repacking* r, const int64_t* starts, 
     fb_add_field(r, &r->fields[f], starts[f], first, count, sums);
 
   uint8_t* out = (uint8_t*)r->out + (at * r->bits >> 3);
-  if (r->bits == 4)
+  if (FB_READS_NARROW && r->bits == 1)
+    fb_store_plane(sums, count, 1, out);
+  else if (FB_READS_NARROW && r->bits == 2)
+    fb_store_plane(sums, count, 2, out);
+  else if (r->bits == 4)
     for (int i = 0; i < count / 2; i++)
       out[i] = (uint8_t)((sums[2 * i] & 15) | sums[2 * i + 1] << 4);
   else if (r->bits == 8)

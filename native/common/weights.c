@@ -89,6 +89,20 @@ fb_status fb_search_trellis(const fb_format* format, uintptr_t tiles, int64_t co
 #endif
 }
 
+fb_status fb_widen(const fb_weight* weight, uintptr_t codes, uintptr_t scales, int32_t target) {
+  FB_TRY(fb_check_weight(weight));
+  FB_REQUIRE(fb_is_narrow(weight), "widen: the codes are not narrow");
+  if (!fb_element_count(weight)) return FB_OK;
+  FB_REQUIRE(codes && (scales || !fb_is_grid(weight)), "widen: no output");
+#if FB_READS_NARROW
+  FB_RETURN_ON_TARGET(target, 0,
+                      fb_widen_weight(context, weight, (uint8_t*)codes, (int8_t*)scales));
+#else
+  (void)target;
+  return FB_UNSUPPORTED; /* as the check has said */
+#endif
+}
+
 fb_status fb_dequantize(const fb_weight* weight, uintptr_t out, fb_dtype dtype, int32_t target,
                         uintptr_t stream) {
   FB_TRY(fb_check_weight(weight));

@@ -7,6 +7,7 @@
 
 /* Kernels work on units of 32 elements, or 16 bytes of codes: no unit straddles two blocks. */
 enum { FB_UNIT = 32, FB_UNIT_BYTES = 16, FB_LEVELS_4BIT = 16 };
+enum { FB_DECODED_PIECE = 2048 }; /* the most elements that decode_grains takes */
 
 typedef struct fb_code_book {
   float levels[FB_LEVELS_4BIT];     /* by code */

@@ -80,7 +80,7 @@ static fb_fixed_tile tile_at(const fixed_job* job, band at, buffers* b) {
     const int64_t first = p->first + (at.row + s * at.spacing) * p->inputs;
     float* scales = b->scales + s * at.rows * job->scales;
     if (prefetch) fb_prefetch_scales(p->weight, first + size, size);
-    w[s] = fb_fixed_rows_at(&job->format, first, at.rows, job->units, scales, scales + room);
+    w[s] = fb_fixed_rows_at(&job->format, first, at.rows, job->units, scales, scales + room, NULL);
   } while (++s < job->streams);
   return (fb_fixed_tile){
       .w = w[0],
@@ -167,7 +167,8 @@ static void multiply_items(void* argument, int64_t begin, int64_t end, void* scr
 }
 
 static bool supports(const fb_problem* p) {
-  return p->product == FB_LINEAR && !p->exact && fb_fixed_of(p->target, p->weight, FB_LINEAR);
+  return p->product == FB_LINEAR && !p->exact && !fb_is_narrow(p->weight) &&
+         fb_fixed_of(p->target, p->weight, FB_LINEAR);
 }
 
 static double cost_with(const fb_problem* p, const fb_fixed_kernels* kernels, fb_geometry g) {

@@ -11,6 +11,7 @@
 #define FEWBITS_CPU_FIXED_H
 
 #include "cpu/codec4.h"
+#include "cpu/narrow.h"
 
 enum {
   FB_FIXED_ROWS = 8,       /* the most rows of x in a tile */
@@ -110,7 +111,15 @@ typedef struct fb_fixed_kernels {
 extern const fb_fixed_kernels fb_fixed_avx2, fb_fixed_avx512, fb_fixed_vnni, fb_fixed_neon,
     fb_fixed_dotprod, fb_fixed_i8mm;
 
-/* FB_NO_GEOMETRY unless the rows are whole units, and the levels fit in fixed point. */
+/* The least power of two, up to 8, that makes all of the 16 levels whole numbers of a size up to
+ * `most`. Else 0. */
+float fb_whole_one(const fb_weight* weight, float most);
+
+/* Whether nibbles are their own levels. */
+bool fb_counts(const fb_weight* weight);
+
+/* Of the codes once widened, if they are narrow. FB_NO_GEOMETRY unless the rows are whole units,
+ * and the levels fit in fixed point. */
 fb_geometry fb_geometry_of(const fb_weight* weight);
 
 /* The target's fastest kernels for this weight and product, or null. */
@@ -120,15 +129,17 @@ void fb_describe_fixed(int32_t target, const fb_fixed_kernels* kernels, const fb
                        fb_fixed_format* format);
 
 /* `count` whole rows, or `units` units of one, from element `first` on. Unless their scales are
- * ready, those and the offsets have been loaded into the buffers. */
+ * ready, those and the offsets have been loaded into the buffers. Narrow codes are widened into
+ * `room`. */
 FB_SPECIALISED fb_fixed_rows fb_fixed_rows_with(const fb_fixed_format* f, int64_t first,
                                                 int64_t count, int64_t units, const float* scales,
-                                                const float* offsets) {
+                                                const float* offsets, uint8_t* room) {
   const uintptr_t* parts = f->weight->parts;
-  fb_fixed_rows rows = {
-      f,      (const uint8_t*)parts[FB_CODES] + (first >> !fb_has_bytes(f->geometry)),
-      scales, offsets,
-      count,  units};
+  fb_fixed_rows rows = {f, room, scales, offsets, count, units};
+  if (fb_is_narrow(f->weight))
+    FB_BEST(f->target, fb_widen_codes)(f->weight, first, count * units * FB_UNIT, room);
+  else
+    rows.codes = (const uint8_t*)parts[FB_CODES] + (first >> !fb_has_bytes(f->geometry));
   if (f->scales_are_ready)
     rows.scales = (const fb_stored_float*)parts[FB_SCALES] + (first >> fb_scale_shift(f->geometry));
   return rows;
@@ -137,13 +148,13 @@ FB_SPECIALISED fb_fixed_rows fb_fixed_rows_with(const fb_fixed_format* f, int64_
 /* The same, after it has loaded them. The buffers have room for that, and FB_SCALE_SLACK. */
 FB_SPECIALISED fb_fixed_rows fb_fixed_rows_at(const fb_fixed_format* f, int64_t first,
                                               int64_t count, int64_t units, float* scales,
-                                              float* offsets) {
+                                              float* offsets, uint8_t* room) {
   const int shift = fb_scale_shift(f->geometry);
   if (!f->scales_are_ready)
     fb_load_scales(f->target, f->weight,
                    &(fb_scale_request){first >> shift, count * units * FB_UNIT >> shift, shift,
                                        true, scales, offsets});
-  return fb_fixed_rows_with(f, first, count, units, scales, offsets);
+  return fb_fixed_rows_with(f, first, count, units, scales, offsets, room);
 }
 
 #endif

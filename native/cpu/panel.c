@@ -137,8 +137,9 @@ static void decode_output(panel_job* job, const chunk* c, int64_t output, float*
   else
     fb_prefetch_scales(p->weight, ahead, 0);
   if (k->load_w) {
+    uint8_t room[2 * FB_PANEL_DEPTH];
     const fb_fixed_rows w = fb_fixed_rows_with(&job->format, first, 1, c->count / FB_UNIT,
-                                               loaded.scales, loaded.offsets);
+                                               loaded.scales, loaded.offsets, room);
     k->load_w(&w, row);
     return;
   }

@@ -38,6 +38,7 @@ typedef struct fb_multiplier {
  * tie goes to the earlier row. */
 #define FB_MULTIPLIERS(ROW) \
   ROW(fixed, "")            \
+  ROW(planes, "")           \
   ROW(fixed_panel, "_avx2") \
   ROW(slabs, "") ROW(trellis, "") ROW(stream, "") ROW(panel, "") ROW(pairs, "_bf16") ROW(amx, "")
 
@@ -59,13 +60,26 @@ FB_INLINE fb_problem fb_rows_of(const fb_problem* p, int64_t row, int64_t count)
   return part;
 }
 
+FB_SPECIALISED void fb_prefetch_bytes(uintptr_t part, int64_t begin, int64_t end) {
+  for (int64_t at = begin; at < end; at += FB_CACHE_LINE) fb_prefetch((const void*)part, at);
+  fb_prefetch((const void*)part, end - 1);
+}
+
 /* Asks for the codes of `count` elements, which may lie past the weight's end. */
 FB_SPECIALISED void fb_prefetch_codes(const fb_weight* w, int64_t first, int64_t count) {
   if (fb_is_trellis(w)) return; /* its decoder knows where they are */
-  const int packed = fb_is_4bit(w);
-  for (int64_t at = 0; at < count >> packed; at += FB_CACHE_LINE)
-    fb_prefetch((const void*)w->parts[FB_CODES], (first >> packed) + at);
-  fb_prefetch((const void*)w->parts[FB_CODES], (first + count - 1) >> packed);
+  if (fb_is_grid(w)) {
+    const int64_t bytes = fb_grid_type_of(w->format.codes).bytes;
+    fb_prefetch_bytes(w->parts[FB_CODES], first / FB_GRID_BLOCK * bytes,
+                      fb_ceil_div(first + count, FB_GRID_BLOCK) * bytes);
+  } else if (w->format.codes == FB_PLANES) {
+    for (int width = 1; width <= 4; width *= 2)
+      if (w->format.bits & width)
+        fb_prefetch_bytes(w->parts[fb_plane_part(w->format.bits, width)], first * width >> 3,
+                          (first + count) * width >> 3);
+  } else {
+    fb_prefetch_bytes(w->parts[FB_CODES], first >> fb_is_4bit(w), (first + count) >> fb_is_4bit(w));
+  }
 }
 
 /* And for their first scale. */

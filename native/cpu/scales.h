@@ -1,7 +1,7 @@
 /* The one loader through which fast kernels get a weight's scales, however those are stored.
  *
- * A kernel asks for one float32 scale for every 16, 32 or 64 elements: a grain, whose size is given
- * as a shift. A grain lies within one block, so a larger block's scale is repeated. */
+ * A kernel asks for one float32 scale for every 16, 32 or more elements: a grain, whose size is
+ * given as a shift. A grain lies within one block, so a larger block's scale is repeated. */
 #ifndef FEWBITS_CPU_SCALES_H
 #define FEWBITS_CPU_SCALES_H
 
@@ -29,9 +29,12 @@ typedef struct fb_scale_request {
 typedef void fb_scale_loader(const fb_weight* weight, const fb_scale_request* request);
 fb_scale_loader fb_load_scales_scalar, fb_load_scales_neon, fb_load_scales_avx2,
     fb_load_scales_avx512;
+fb_scale_loader fb_load_grid_scales_scalar, fb_load_grid_scales_neon, fb_load_grid_scales_avx2,
+    fb_load_grid_scales_avx512;
 
 FB_INLINE void fb_load_scales(int32_t target, const fb_weight* w, const fb_scale_request* request) {
-  FB_BEST(target, fb_load_scales)(w, request);
+  (fb_is_grid(w) ? FB_BEST(target, fb_load_grid_scales) : FB_BEST(target, fb_load_scales))(w,
+                                                                                           request);
 }
 
 FB_INLINE bool fb_has_offsets(const fb_weight* w) {
@@ -40,6 +43,7 @@ FB_INLINE bool fb_has_offsets(const fb_weight* w) {
 
 /* Of the largest grain that the blocks allow. Below FB_SHIFT_16, the loader cannot serve them. */
 FB_INLINE int fb_grain_shift(const fb_weight* w) {
+  if (fb_is_grid(w)) return fb_grid_type_of(w->format.codes).scale_shift;
   const int64_t edges = w->format.flat ? w->blocksize : fb_min(w->blocksize, w->cols) | w->cols;
   return __builtin_ctzll((unsigned long long)edges | 1 << FB_SHIFT_64);
 }
@@ -73,7 +77,8 @@ FB_INLINE float fb_stored_scale(const fb_weight* w, int64_t block) {
  * have enough of them to matter. */
 FB_SPECIALISED void fb_prefetch_scales(const fb_weight* w, int64_t first, int64_t count) {
   if (w->blocksize & (w->blocksize - 1)) return;
-  const int shift = fb_block_shift(w), size = fb_number_bytes(w->format.scales);
+  const int shift = fb_block_shift(w) + (w->format.scales == FB_U4);
+  const int size = fb_number_bytes(w->format.scales);
   for (int64_t at = 0; at <= (count >> shift) * size; at += FB_CACHE_LINE) {
     fb_prefetch((const void*)w->parts[FB_SCALES], (first >> shift) * size + at);
     if (w->format.mins) fb_prefetch((const void*)w->parts[FB_MINS], (first >> shift) * size + at);

@@ -35,6 +35,7 @@ static int64_t scale_room(const slab_job* job) {
 static void sum_slabs(void* argument, int64_t begin, int64_t end, void* scratch) {
   const slab_job* job = argument;
   const fb_problem* p = job->problem;
+  float* scales = scratch; /* then the offsets, and any widened codes */
   for (int64_t slab = begin; slab < end; slab++) {
     float* sums = job->sums + slab * job->stride;
     const int64_t last = fb_min(p->inputs, (slab + 1) * job->slab_rows);
@@ -45,8 +46,9 @@ static void sum_slabs(void* argument, int64_t begin, int64_t end, void* scratch)
       for (int j = 0; j < rows; j++) factors[j] = fb_load(p->x, row + j, p->dtype);
       const int64_t first = p->first + row * p->outputs, size = rows * p->outputs;
       if (job->format.scales_are_ready) fb_prefetch_scales(p->weight, first + size, size);
-      const fb_fixed_rows w = fb_fixed_rows_at(&job->format, first, rows, p->outputs / FB_UNIT,
-                                               scratch, (float*)scratch + scale_room(job));
+      const fb_fixed_rows w =
+          fb_fixed_rows_at(&job->format, first, rows, p->outputs / FB_UNIT, scales,
+                           scales + scale_room(job), (uint8_t*)(scales + 2 * scale_room(job)));
       job->kernels->accumulate(&w, factors, sums, sums + job->width);
     }
   }
@@ -88,11 +90,12 @@ static double cost(const fb_problem* p) {
 }
 
 static fb_status run_row(const fb_problem* p, slab_job* job) {
-  const size_t scales = 2 * (size_t)scale_room(job) * sizeof(float);
+  const size_t scratch = 2 * (size_t)scale_room(job) * sizeof(float) +
+                         (size_t)(fb_is_narrow(p->weight) ? FB_ACCUMULATED_ROWS * p->outputs : 0);
   const double finishing = (double)job->slabs * RUN * REGISTER_NANOSECONDS / job->kernels->lanes;
   job->problem = p;
   job->overflowed = false;
-  FB_TRY(fb_parallel(job->slabs, cost(p) / (double)job->slabs, scales, sum_slabs, job));
+  FB_TRY(fb_parallel(job->slabs, cost(p) / (double)job->slabs, scratch, sum_slabs, job));
   FB_TRY(fb_parallel(job->width / RUN, finishing + RUN, 0, finish_runs, job));
   return job->overflowed ? fb_multiply_in_float32(p) : FB_OK;
 }

@@ -79,7 +79,7 @@ static void decode_range_scalar(int32_t target, const fb_weight* weight, int64_t
 
 static void decode_units(int32_t target, const fb_weight* weight, int64_t first, int64_t count,
                          void* out, fb_dtype dtype) {
-  enum { PIECE = 2048 }; /* elements whose scales are loaded at once */
+  enum { PIECE = FB_DECODED_PIECE };
   float scales[(PIECE >> FB_SHIFT_16) + FB_SCALE_SLACK], offsets[sizeof scales / sizeof *scales];
   const int shift = fb_grain_shift_at(weight, first | count);
   for (int64_t done = 0; done < count; done += PIECE) {

@@ -102,6 +102,15 @@ typedef enum fb_number {
   FB_LOOKUP,           /* a byte that indexes 256 float32 */
   FB_LOW_NIBBLE_FIRST, /* 4 bits that index `levels` */
   FB_HIGH_NIBBLE_FIRST,
+  FB_U4,      /* two to a byte, the low one first */
+  FB_PLANES,  /* `bits` bits, in planes of 4, 2 and 1 */
+  FB_IQ2_XXS, /* GGUF's blocks less their float16, whose fields name rows of a grid */
+  FB_IQ2_XS,
+  FB_IQ2_S,
+  FB_IQ3_XXS,
+  FB_IQ3_S,
+  FB_IQ1_S,
+  FB_IQ1_M,
   FB_TRELLIS_3INST, /* a 16-bit window on a ring of bits, through one of three codebooks */
   FB_TRELLIS_MCG,
   FB_TRELLIS_MUL1
@@ -110,12 +119,17 @@ typedef enum fb_number {
 /* An element is ((level - zero point) * scale + min) * gain, rounded to float32 after each step.
  * A nested scale or min is the stored number times its run's. common/decode.h spells it out.
  *
+ * Planes and grids are narrow codes, which only the CPU library reads. A code's lowest bits are in
+ * the widest plane. Each plane is a part: a plain stream of fields, the lowest first. A row is
+ * a multiple of 8 codes, and the levels are the first two continued evenly, in whole numbers.
+ * Grids have blocks of 256 and float16 scales, and common/grids.h describes them.
+ *
  * With trellis codes, a block of levels goes through a Hadamard transform on each side, and is then
  * multiplied by a scale for each row and one for each column. Its sides are powers of two from 16
  * to 128, and the codes are padded to whole blocks. Such a weight is not empty. */
 typedef struct fb_format {
-  fb_number codes;        /* nibbles, FB_I8, FB_U8, FB_E4M3, FB_LOOKUP or a trellis */
-  fb_number scales;       /* anything but nibbles; of the mins too */
+  fb_number codes;        /* nibbles, FB_I8, FB_U8, FB_E4M3, FB_LOOKUP, narrow codes or a trellis */
+  fb_number scales;       /* up to FB_LOOKUP, or for planes FB_U4 in even runs; of the mins too */
   fb_number nested;       /* FB_ABSENT or a float; FB_F32 if the scales are FB_LOOKUP */
   int32_t nested_divides; /* instead of multiplying */
   int32_t zero_points;
@@ -124,6 +138,7 @@ typedef struct fb_format {
   int32_t flat;       /* blocks run on across rows; else a row's last may be short */
   int32_t block_rows; /* rows of a matrix that share their blocks; its last ones may be fewer */
   int32_t center;     /* the middle of the levels in use, which a kernel may subtract from them */
+  int32_t bits;       /* of planes: 1, 2, 3, 5, 6 or 7 */
   int32_t tile_words; /* of a trellis: the 32-bit words that hold 16 x 16 levels, 8 to 64 */
   int32_t sections;   /* of a trellis: equal runs of a matrix's rows, each coded by itself */
   float gain;
@@ -142,6 +157,8 @@ typedef enum fb_part {
   FB_NESTED_MINS,   /* as the nested scales */
   FB_POSITIONS,     /* for each matrix, `cols` int32: where each column is stored */
   FB_INPUT_SCALES,  /* of a trellis: for each section, `cols` of them. Its scales are the rows' */
+  FB_HIGH_CODES,    /* the second plane */
+  FB_TOP_CODES,     /* the third */
   FB_PARTS
 } fb_part;
 
@@ -191,6 +208,10 @@ fb_status fb_quantize(const fb_weight* weight, const fb_quantize_options* option
 fb_status fb_search_trellis(const fb_format* format, uintptr_t tiles, int64_t count,
                             uintptr_t codes, int32_t target);
 
+/* Writes narrow codes as nibbles, the low one first, or from 5 bits up as bytes that hold their
+ * levels. A grid's own scales go to `scales`, as int8. Only the CPU library does. */
+fb_status fb_widen(const fb_weight* weight, uintptr_t codes, uintptr_t scales, int32_t target);
+
 /* `out` (16) is (rows, cols). */
 fb_status fb_dequantize(const fb_weight* weight, uintptr_t out, fb_dtype dtype, int32_t target,
                         uintptr_t stream);
@@ -220,7 +241,8 @@ typedef struct fb_bit_field {
 typedef struct fb_repacking {
   int32_t axes;
   int64_t shape[FB_REPACK_AXES];
-  int32_t bits; /* 8, 16 or 32; or 4, low nibble first, if the last axis is even */
+  int32_t bits; /* 8, 16 or 32; or 4, lowest first, if the last axis is whole bytes; or on the
+                   CPU 2 or 1 likewise */
   uint32_t addend;
   int32_t field_count;
   fb_bit_field fields[FB_REPACK_FIELDS];

@@ -13,7 +13,7 @@ from fewbits._arrays import Adapter, Array
 from fewbits._containers import keys
 from fewbits._dtypes import DType, Shape
 from fewbits._errors import OutOfRangeError
-from fewbits._formats import slicing
+from fewbits._formats import slicing, widening
 from fewbits._formats.layout import Layout
 
 
@@ -65,7 +65,7 @@ class QuantizedTensor:
 
     @property
     def codes(self) -> Array:
-        """As stored: a byte for each element, or for two. NF4 and FP4 have shape (bytes, 1)."""
+        """As stored, and of bit planes only the first. NF4 and FP4 have shape (bytes, 1)."""
         return self._adapter.alias(self._parts["codes"])
 
     @property
@@ -79,7 +79,8 @@ class QuantizedTensor:
             device: "cpu", "cuda:0" and so on.
 
         Returns:
-            The tensor there, in the same array library if that can hold it.
+            The tensor there, in the same array library if that can hold it. On a GPU, codes of
+            other widths than 4 and 8 bits are widened to those. No value changes.
 
         Raises:
             ValueError: `device` is not the name of a device.
@@ -268,7 +269,8 @@ def from_parts(layout: Layout, parts: Mapping[str, Array]) -> QuantizedTensor:
             array = adapter.view(plain, shape, dtype)
         shaped[name] = array
     check_parts(layout, shaped)
-    return assemble(layout, shaped)
+    q = assemble(layout, shaped)
+    return moved(q, q.device) if layout.spec.is_narrow else q  # which a GPU needs wide
 
 
 def check_parts(layout: Layout, parts: keys.Parts) -> None:
@@ -287,10 +289,18 @@ def check_parts(layout: Layout, parts: keys.Parts) -> None:
 
 
 def moved(q: QuantizedTensor, device: str, like: Adapter | None = None) -> QuantizedTensor:
-    if q.device == device and like in (None, q._adapter):
+    if q._layout.spec.is_narrow:
+        check_parts(q._layout, q._parts)
+    layout, parts = widening.readable_on(device, q._layout, q._parts)
+    if layout is q._layout and q.device == device and like in (None, q._adapter):
         return q
-    parts = {name: _arrays.move(array, device, like) for name, array in q._parts.items()}
-    return assemble(q._layout, parts)
+    like = like or q._adapter
+    return assemble(layout, {name: _arrays.move(parts[name], device, like) for name in parts})
+
+
+def widened(q: QuantizedTensor) -> QuantizedTensor:
+    """With codes of 4 or 8 bits."""
+    return assemble(*widening.widened(*q._stored())) if q._layout.spec.is_narrow else q
 
 
 def _unpickle(layout: str, parts: keys.Parts) -> QuantizedTensor:

@@ -1,4 +1,4 @@
-"""int4, block-wise int8, MXFP4, NVFP4 and FP8, against a NumPy model of docs/formats.md."""
+"""Integers of 2 to 4 bits, block-wise int8, MXFP4, NVFP4 and FP8, against docs/formats.md."""
 
 import fewbits as fb
 import ml_dtypes
@@ -35,7 +35,7 @@ def _model(w, format, size, symmetric):
     cols = w.shape[-1]
     x = np.pad(F(w), [(0, 0)] * (w.ndim - 1) + [(0, -cols % size)]).reshape(*w.shape[:-1], -1, size)
     below, above = ((sign * x).max(-1, keepdims=True, initial=0) for sign in (-1, 1))
-    largest = np.maximum(below, above)
+    largest, half = np.maximum(below, above), F(2 ** (int(format[-1]) - 1))
     if format == "fp8":
         scale = largest / F(448)
         levels = _rounded(x / scale, 448, ml_dtypes.float8_e4m3fn)
@@ -50,12 +50,12 @@ def _model(w, format, size, symmetric):
         scale = _rounded_up(largest / F(127), w.dtype)
         levels = np.rint(x / scale)
     elif symmetric:
-        scale = _rounded_up(largest / F(8), w.dtype) * np.where(above > below, F(-1), F(1))
-        levels = np.clip(np.rint(x / scale), -8, 7)
+        scale = _rounded_up(largest / half, w.dtype) * np.where(above > below, F(-1), F(1))
+        levels = np.clip(np.rint(x / scale), -half, half - 1)
     else:
-        step = (above + below) / F(15)
-        scale, zero = _rounded_up(step, w.dtype), np.rint(below / step - F(8))
-        levels = np.clip(np.rint(x / scale) + zero, -8, 7) - zero
+        step = (above + below) / (2 * half - 1)
+        scale, zero = _rounded_up(step, w.dtype), np.rint(below / step - half)
+        levels = np.clip(np.rint(x / scale) + zero, -half, half - 1) - zero
     return (levels * scale).reshape(*w.shape[:-1], -1)[..., :cols]
 
 
@@ -73,6 +73,19 @@ def test_values_follow_the_rule(backend, format, options):
         assert (q.format, q.shape, q.dtype) == (format, shape, w.dtype)
         expected = _model(w, format, q.blocksize, options.get("symmetric", True))
         np.testing.assert_array_equal(found, expected)
+
+
+@pytest.mark.parametrize("symmetric", [True, False])
+@pytest.mark.parametrize("bits", [2, 3])
+def test_narrow_integers_follow_it_too(backend, bits, symmetric):
+    format = f"int{bits}"
+    for shape, dtype in zip([(3, 20, 256), (33, 576), (5, 200)], DTYPES, strict=True):
+        w = reference.varied(shape, dtype)
+        q, found = _quantize(backend, w, format, symmetric=symmetric)
+        np.testing.assert_array_equal(found, _model(w, format, q.blocksize, symmetric))
+        searched = _quantize(backend, w, format, symmetric=symmetric, method="search")[1]
+        assert np.linalg.norm(searched - F(w)) < 0.95 * np.linalg.norm(found - F(w))
+        assert backend.device != "cpu" or 8 * q.nbytes / w.size <= bits + 24 / 64
 
 
 @four_bit

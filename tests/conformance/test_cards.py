@@ -16,6 +16,7 @@ import pytest
 import reference
 from fewbits._calls import products, weights
 from fewbits._formats.layout import Layout
+from fewbits._formats.widening import wide_layout
 from fewbits._loader import Backend, cuda, library
 
 NATIVE = Path(__file__).parents[2] / "native"
@@ -71,7 +72,7 @@ def plan(table, monkeypatch):
         gpu = cuda.Gpu(name, CARDS[name].capability, 0)
         monkeypatch.setattr(cuda, "driver", lambda: cuda.Driver((13, 0), [gpu]))
         dtype = next(each for each in reference.DTYPES if each.name == dtype)
-        layout = Layout(format_cases.FORMATS[format], shape, dtype)
+        layout = wide_layout(Layout(format_cases.FORMATS[format], shape, dtype))
         weight = weights.Weight(backend, layout, dict.fromkeys(weights.PARTS, 256), None)
         request = products.Request(False, m, 0, dtype, dtype, False, 0.0, dense, None)
         return products.Plan(weight, request._replace(**changed))

@@ -16,7 +16,7 @@ from fewbits._ops.products import force_kernel
 from format_cases import FORMATS, random_weight
 from reference import DTYPES, assert_same_bits
 
-NO_GEOMETRY = {"dynamic8", "int8", "int4_in_20s", "nf4_in_16s"}
+NO_GEOMETRY = {"dynamic8", "int8", "int4_in_20s", "int2_in_24s", "nf4_in_16s"}
 every_format = pytest.mark.parametrize("format", FORMATS)
 SHAPES = [
     (5, 512),

@@ -17,7 +17,7 @@ from product_cases import CASES
 # A CPU gets the smaller cases only.
 _MOST_WORK = {"cpu-scalar": 4e6, "cpu": 6e7, "SYCL CPU": 4e6}
 _INSTRUCTION_SETS = ("avx2", "avx512", "vnni", "amx", "neon", "dotprod", "i8mm")
-_VECTOR_ONLY = ("fixed", "slabs")
+_VECTOR_ONLY = ("fixed", "planes", "slabs")
 
 
 def _rows():

@@ -45,6 +45,16 @@ def test_error_feedback(torch, gptq, monkeypatch, format, options):
     assert error(fitted(gptq, w, x, format, **options)) == pytest.approx(error(q), rel=0.02)
 
 
+@pytest.mark.parametrize("format", ["int2", "int3", "q2_k", "q3_k", "q5_k", "q6_k"])
+def test_narrow_codes_are_fitted_and_stay_narrow(torch, gptq, format):
+    w = torch.from_numpy(gaussian((16, 256)))
+    x = torch.from_numpy(gaussian((2000, 20), seed=1) @ gaussian((20, 256), seed=2))
+    found, plain = fitted(gptq, w, x, format), fb.quantize(w, format, method="search")
+    errors = [((fb.dequantize(q) - w) @ x.T).norm() for q in (found, plain)]
+    assert errors[0] < 0.5 * errors[1]
+    assert found._layout == plain._layout
+
+
 @pytest.mark.parametrize("inputs_first", [False, True])
 def test_each_expert_is_fitted_to_its_own_inputs(torch, gptq, monkeypatch, inputs_first):
     monkeypatch.setattr(gptq, "_CHUNK", 2 * 96 * 96)

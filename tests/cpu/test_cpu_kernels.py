@@ -52,6 +52,12 @@ def test_extreme_magnitudes_keep_the_bound(cpu, dtype, x_size, w_size, size):
     check_products(cpu, (reference.gaussian((9, size)) * np.float32(x_size)).astype(dtype), q)
 
 
+@pytest.mark.parametrize("x_size", [1e-39, 1e-28, 1e32, 5e35])
+def test_extreme_inputs_keep_it_with_narrow_codes(cpu, x_size):
+    q = fb.quantize(reference.varied((256, 256)) * np.float32(1e20 if x_size < 1 else 1), "int3")
+    check_products(cpu, reference.gaussian((3, 256)) * np.float32(x_size), q)
+
+
 @pytest.mark.parametrize("format", ["nf4", "fp4"])
 def test_every_level_keeps_the_bound_when_errors_line_up(cpu, format):
     """Equal values of x are also the worst case for overflow in fixed point."""
@@ -60,15 +66,27 @@ def test_every_level_keeps_the_bound_when_errors_line_up(cpu, format):
     check_products(cpu, np.ones((2, 512), np.float32), fb.quantize(w, format, blocksize=512))
 
 
-IN_FIXED_POINT = ["gptq", "mxfp4", "nvfp4", "q4_0", "q4_k", "q5_1", "q6_k", "q8_0", "w8a8"]
+IN_FIXED_POINT = [
+    "gptq",
+    "mxfp4",
+    "nvfp4",
+    "q4_0",
+    "q4_k",
+    "wide_q5_k",
+    "wide_q6_k",
+    "q8_0",
+    "w8a8",
+]
+NARROW = ["q1_0", "q2_k", "q3_k", "q5_1", "q5_k", "q6_k", "int7", "iq1_s", "iq3_xxs"]
 
 
-@pytest.mark.parametrize("format", IN_FIXED_POINT)
+@pytest.mark.parametrize("format", IN_FIXED_POINT + NARROW)
 def test_one_row_takes_the_fixed_point_kernels(cpu, format):
     if cpu.name == "cpu-scalar":
         pytest.skip("they need vector instructions")
     q, x = format_cases.random_weight(format, (512, 512)), reference.gaussian((1, 512))
-    for function, kernel in (fb.linear, "fixed"), (fb.matmul, "slabs"):
+    has_planes = format in NARROW or (format == "q4_k" and cpu.name in ("cpu-avx512", "cpu-amx"))
+    for function, kernel in (fb.linear, "planes" if has_planes else "fixed"), (fb.matmul, "slabs"):
         with force_kernel(None) as forcing:
             function(x, q)
         assert forcing.plans[0].kernel == kernel
@@ -98,18 +116,19 @@ def test_every_height_of_tile_over_cuts_and_their_remainders(cpu, format):
                 assert (abs(fb.linear(x[:m], q) - expected[:m]) <= bound[:m]).all(), (cols, m)
 
 
-@pytest.mark.parametrize("format", IN_FIXED_POINT)
+@pytest.mark.parametrize("format", IN_FIXED_POINT + NARROW)
 @pytest.mark.parametrize("byte", [0x00, 0x7F, 0x80, 0xFF])
 @pytest.mark.parametrize("size", [256, 768])  # from 512 on, a lane may sum a whole unit
 def test_extreme_codes_and_inputs_do_not_overflow(cpu, format, byte, size):
     q = format_cases.random_weight(format, (size, size))
     codes = np.full(q._parts["codes"].shape, byte, np.uint8).view(q._parts["codes"].dtype)
-    q = _tensor.from_parts(q._layout, q._parts | {"codes": codes})
+    planes = {p: np.full_like(q._parts[p], byte) for p in [*q._layout.spec.packing][1:]}
+    q = _tensor.from_parts(q._layout, q._parts | planes | {"codes": codes})
     check_products(cpu, np.full((3, size), [[1], [-1], [1e3]], np.float32), q)
     check_products(cpu, np.full((1, size), 1e35, np.float32), q)
 
 
-@pytest.mark.parametrize("format", ["gptq", "nvfp4", "q4_k", "q6_k"])
+@pytest.mark.parametrize("format", ["gptq", "nvfp4", "q4_k", "q6_k", "q5_0", "iq2_s"])
 def test_long_rows_with_any_number_of_threads(cpu, format):
     """Their scales are loaded in several chunks, which start inside a run."""
     q, x = format_cases.random_weight(format, (37, 8960)), reference.gaussian((9, 8960))

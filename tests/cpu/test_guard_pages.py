@@ -12,6 +12,7 @@ import format_cases
 import numpy as np
 import pytest
 import reference
+from fewbits import _tensor
 from fewbits._calls import products, weights
 from fewbits._formats.catalog import GGUF_BITS
 
@@ -101,6 +102,7 @@ def test_ggufs_encoders(cpu, guards, format):
     values = reference.varied((3, 256 if "k" in format else 96), np.float16)
     importance = np.linspace(1, 2, values.shape[1], dtype=np.float32)
     q = fb.quantize(values, format, method="search", importance=importance, check_finite=False)
+    q = _tensor.widened(q)  # as the encoder writes it
     weight, at = guards.weight(cpu, q, np.ones_like), guards.address(importance)
     settings = weights.QuantizeOptions(cpu, "search", None, at, 0, GGUF_BITS[format])
     weights.quantize(weight, settings, guards.address(values), values.dtype, 0, 0)

@@ -9,6 +9,7 @@ import pytest
 from fewbits import _tensor
 from fewbits._formats.layout import Layout
 from fewbits._formats.levels import dynamic_map
+from fewbits._formats.widening import wide_layout
 from format_cases import FORMATS, random_weight
 from reference import assert_same_bits
 
@@ -33,7 +34,7 @@ def test_a_text_of_version_1_keeps_its_meaning():
         '{"version":1,"shape":[2,256],"dtype":"float16","name":"q6_k","codes":"int8",'
         '"scales":"int8","blocksize":16,"nested":"float16","nested_blocksize":16}'
     )
-    assert Layout.from_text(text) == Layout("q6_k", (2, 256), np.dtype(np.float16))
+    assert Layout.from_text(text) == wide_layout(Layout("q6_k", (2, 256), np.dtype(np.float16)))
 
 
 @pytest.mark.parametrize(
@@ -43,6 +44,11 @@ def test_a_text_of_version_1_keeps_its_meaning():
         ({"rotated": True}, "rotated"),
         ({"codes": "e5m2"}, "codes is 'e5m2'"),
         ({"levels": [0.0]}, "16 levels"),
+        ({"width": 3}, "other codes none"),
+        ({"codes": "planes", "width": 4, "levels": [0, 1]}, "planes have a width of"),
+        ({"codes": "planes", "width": 5, "levels": [0, 2]}, "count from zero or around it"),
+        ({"codes": "iq2_s"}, "each block of 256"),
+        ({"scales": "uint4"}, "belong to planes"),
         ({"levels": 3}, "description"),
         ({"gain": float("nan")}, "gain is nan"),
         ({"blocksize": -1}, "blocksize is -1"),

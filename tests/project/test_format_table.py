@@ -4,14 +4,15 @@ PYTHONPATH=tests/support python tests/project/test_format_table.py
 """
 
 import contextlib
-import re
 
 import fewbits as fb
 import numpy as np
 import pytest
+from fewbits._containers.published.gguf import TYPES
 from fewbits._formats.catalog import CATALOG
 from fewbits._formats.layout import FORMATS, GGUF_FORMATS, Layout
 from fewbits._formats.samples import random_parts
+from fewbits._formats.widening import wide_layout
 from fewbits._ops.forcing import force_kernel
 from fewbits._tensor import assemble
 from format_table import PAGE, TABLE, tuned_in_the_manual
@@ -19,8 +20,6 @@ from format_table import PAGE, TABLE, tuned_in_the_manual
 # The rows that share a name with another.
 OTHERS = {"block_int8": " in blocks", "block_fp8": " in tiles", "gguf_mxfp4": " of GGUF"}
 SHAPE = (4096, 4096)
-# GGUF's bytes for 256 weights, where it packs its sub-scales tighter than memory does.
-K_QUANT_BYTES = {"q2_k": 84, "q3_k": 110, "q4_k": 144, "q5_k": 176, "q6_k": 210, "iq4_xs": 136}
 
 
 def _is_written(spec):
@@ -42,10 +41,10 @@ def _tuned(spec):
 
 
 def _row(key, spec):
-    in_memory = 8 * Layout(spec, SHAPE, np.dtype(np.float32)).nbytes / np.prod(SHAPE)
-    narrow = re.fullmatch(r"u?int(\d)|q(\d)_\d", key)
-    in_file = in_memory - (spec.bits - int(narrow[1] or narrow[2]) if narrow else 0)
-    in_file = K_QUANT_BYTES[key] / 32 if key in K_QUANT_BYTES else in_file
+    layout = Layout(spec, SHAPE, np.dtype(np.float32))
+    in_memory, on_gpu = (8 * each.nbytes / np.prod(SHAPE) for each in (layout, wide_layout(layout)))
+    kind = TYPES.get(key.upper()) if key[0] in "iqt" else None
+    in_file = 8 * kind.nbytes / kind.weights if kind else in_memory
     block = f"{spec.block_rows} x " * (spec.block_rows > 1) + str(spec.blocksize or "a row")
     scale = spec.scales + " and min" * spec.mins
     if spec.nested:
@@ -58,6 +57,7 @@ def _row(key, spec):
         written,
         f"{in_file:.2f}",
         f"{in_memory:.2f}",
+        f"{on_gpu:.2f}",
         _tuned(spec),
     ]
 
@@ -70,6 +70,7 @@ def table():
         "`quantize` writes it",
         "bits in a file",
         "in memory",
+        "on a GPU",
         "tuned",
     ]
     rows = [head, ["---"] * len(head), *(_row(*item) for item in CATALOG.items())]
@@ -88,7 +89,7 @@ def test_the_cpu_has_a_tuned_kernel_just_where_the_manual_says(key):
     q = assemble(layout, random_parts(layout, np.random.default_rng(0)))
     is_tuned = "CPU" in tuned_in_the_manual()[key]
     with (
-        force_kernel("fixed"),
+        force_kernel("planes" if layout.spec.is_narrow else "fixed"),
         contextlib.nullcontext() if is_tuned else pytest.raises(fb.BackendError),
     ):
         assert fb.linear(np.ones((1, 512), np.float32), q).shape == (1, 128)

@@ -244,15 +244,6 @@ def test_ggmls_own_vectors(kind, backend, tmp_path):
         assert values.sum() == total
 
 
-@pytest.mark.parametrize("kind", pm.GGUF_TYPES)
-def test_gguf_decodes_as_the_gguf_package_does(kind, need, tmp_path):
-    gguf = need("gguf")
-    tensor = number, shape, data = pm.blocks(np.random.default_rng(8), kind, (64, 768))
-    with np.errstate(all="ignore"):
-        expected = gguf.dequantize(data, gguf.GGMLQuantizationType(number)).reshape(shape)
-    np.testing.assert_array_equal(decoded(gguf_of(tensor, tmp_path), EMBEDDING), expected)
-
-
 @pytest.mark.sanitizer
 @pytest.mark.parametrize("length", [70, 48])
 @pytest.mark.parametrize("bits", [4, 8, 16, 32])

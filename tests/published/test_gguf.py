@@ -8,6 +8,7 @@ import numpy as np
 import published_models as pm
 import pytest
 from fewbits._cli import main
+from fewbits._containers.published.gguf import TYPES
 from fewbits._files.gguf_reader import GgufCheckpoint
 from gguf_models import STORED
 
@@ -115,8 +116,8 @@ def decoded_by_the_book(kind, data):
     return scales * (codes - 1)
 
 
-@pytest.mark.parametrize("kind", pm.SMALL_GGUF_TYPES)
-def test_the_small_types_decode_exactly(kind, need, tmp_path):
+@pytest.mark.parametrize("kind", TYPES)
+def test_every_type_decodes_exactly_and_keeps_its_size(kind, need, tmp_path):
     tensor = number, shape, data = pm.blocks(np.random.default_rng(0), kind, (256, 1024))
     if number > 40:
         expected = decoded_by_the_book(kind, data)
@@ -124,8 +125,11 @@ def test_the_small_types_decode_exactly(kind, need, tmp_path):
         expected = need("gguf").dequantize(data, need("gguf").GGMLQuantizationType(number))
     path = saved(tmp_path, pm.gguf_metadata(), {"token_embd.weight": tensor})
     q = fb.load_model(path)["model.embed_tokens.weight"]
-    assert q.nbytes * 8 / (256 * 1024) < (8.1 if kind == "F8_E4M3" else 4.6)
+    assert sum(part.nbytes for part in q._parts.values()) == q.nbytes
+    assert q.nbytes <= (1.25 if kind == "TQ1_0" else 1.06) * data.nbytes
     np.testing.assert_array_equal(fb.dequantize(q), expected.reshape(shape))
+    if kind == "MXFP4":  # its random scales reach infinity
+        return
     x = np.random.default_rng(1).normal(size=(3, 1024)).astype(np.float32)
     exact = x.astype(np.float64) @ expected.reshape(shape).T
     assert np.linalg.norm(fb.linear(x, q) - exact) < 1e-2 * np.linalg.norm(exact)

@@ -64,7 +64,7 @@ def test_every_layout(case, sizes, tmp_path):
             check(model, "w.weight", {axis: np.arange(3, 50)}, sizes)
 
 
-@pytest.mark.parametrize("kind", pm.GGUF_TYPES)
+@pytest.mark.parametrize("kind", [*pm.GGUF_TYPES, "IQ1_M", "IQ2_XS", "TQ2_0", "Q1_0"])
 def test_ggufs_types(kind, sizes, tmp_path):
     rng = np.random.default_rng(0)
     metadata, tensors = pm.tiny_gguf(rng)

@@ -2,9 +2,10 @@
 
 import numpy as np
 from fewbits import _tensor
-from fewbits._formats.catalog import CATALOG, TRELLIS
+from fewbits._formats.catalog import CATALOG, TRELLIS, signed
 from fewbits._formats.layout import Layout
 from fewbits._formats.samples import random_parts
+from fewbits._formats.widening import wide_format
 
 _VARIANTS = {
     "gptq": ("int4", {"zero_points": True}),
@@ -18,14 +19,18 @@ _VARIANTS = {
     "nvfp4_divided": ("nvfp4", {"nested_divides": True}),
     "block_fp8_ue8m0": ("block_fp8", {"scales": "e8m0"}),
     "q4_k_in_halves": ("q4_k", {"nested_blocksize": 4}),
-    "ternary": ("q4_0", {"blocksize": 256, "levels": (-1, 0, 1, 2) * 4}),
-    "gguf_mixture": ("q6_k", {"nested": "float32", "mins": True}),
+    "gptq_3bit": ("int3", {"blocksize": 32, "zero_points": True, "permuted": True}),
+    "int2_in_24s": ("int2", {"blocksize": 24, "scales": "float32"}),
     "nf4_in_16s": ("nf4", {"blocksize": 16}),
     "other_levels": ("nf4", {"levels": tuple(np.linspace(-1, 1, 16) ** 3)}),
 }
 FORMATS = CATALOG | {
     name: CATALOG[row].variant(**changes) for name, (row, changes) in _VARIANTS.items()
 }
+FORMATS["int7"] = signed("int7", 7, 16)
+FORMATS["gguf_mixture"] = wide_format(CATALOG["q6_k"]).variant(nested="float32", mins=True)
+# As a GPU holds them, and as they were stored before codes were narrow.
+FORMATS |= {f"wide_{n}": wide_format(CATALOG[n]) for n in ("q2_k", "q5_k", "q6_k", "tq2_0")}
 
 # They hold only whole matrices, so they have tests of their own.
 TRELLISES = {
@@ -47,7 +52,14 @@ def fits(name, cols):
 def family_of(name):
     """Formats of one family take the same paths through a kernel."""
     spec = (FORMATS | TRELLISES)[name]
-    return (spec.bits, spec.flat, spec.gain, spec.codes == "table", spec.permuted)
+    return (
+        spec.bits,
+        spec.flat,
+        spec.gain,
+        spec.codes == "table",
+        spec.permuted,
+        spec.codes[:2] == "iq",
+    )
 
 
 def random_weight(format, shape, dtype=np.float32, seed=0):

@@ -1,7 +1,10 @@
 """The formats and products in plain NumPy, written from the manual and sharing no code with
 the package. Encoding is float32, as the formats define it; products are float64."""
 
+import functools
 import json
+import pathlib
+import re
 
 import ml_dtypes
 import numpy as np
@@ -81,6 +84,8 @@ def scales_of(tensors, name="w"):
 def _numbers(stored, kind, table):
     if kind == "table":
         return table[stored]
+    if kind == "uint4":
+        return np.float32(_fields(stored, 4))
     if kind == "e8m0_half":
         return np.float32(np.ldexp(1.0, stored.astype(int) - 128))
     names = {"bfloat16": "bfloat16", "e4m3": "float8_e4m3fn", "e8m0": "float8_e8m0fnu"}
@@ -134,6 +139,64 @@ def decode_trellis(state, codes, scales, input_scales):
     )
 
 
+def _fields(stream, bits, count=None):
+    """Along the last axis, the lowest first. With `count`, only so many of each word."""
+    each = np.unpackbits(np.ascontiguousarray(stream).view(np.uint8), axis=-1, bitorder="little")
+    if count:
+        each = each.reshape(*stream.shape, 8 * stream.itemsize)[..., : count * bits]
+    fields = each.reshape(
+        *stream.shape[:-1], int(np.prod(each.shape[stream.ndim - 1 :])) // bits, bits
+    )
+    return fields @ 2 ** np.arange(bits)
+
+
+@functools.cache
+def _grid(name):
+    """The ranks of each row. They are constants, which tests/published checks against gguf's."""
+    source = (pathlib.Path(__file__).parents[2] / "native/common/grid_rows.c").read_text()
+    rows = re.findall(r"0x(\w+)", re.search(rf"fb_rows_{name}\[.*?}}", source, re.DOTALL)[0])
+    ranks = np.array([[int(digit, 16) for digit in reversed(row)] for row in rows])
+    return ranks if name.startswith("iq3") else np.hstack([ranks % 4, ranks // 4])
+
+
+def _grid_levels(kind, blocks, levels):
+    """From blocks without their float16, a row of bytes for each."""
+
+    def words(start, stop, size):
+        return np.ascontiguousarray(blocks[:, start:stop]).view(f"<u{size}")
+
+    def even(sevens):
+        return sevens + 128 * (_fields(np.uint8(sevens), 1).reshape(*sevens.shape, 8).sum(-1) % 2)
+
+    rows = blocks[:, :32]
+    if kind == "iq2_xxs":
+        rows, rest = words(0, 64, 4)[:, ::2].copy().view(np.uint8), words(0, 64, 4)[:, 1::2]
+        signs, scales = even(_fields(rest, 7, 4)), rest >> 28
+    elif kind == "iq2_xs":
+        rows, signs = words(0, 64, 2) % 512, even(words(0, 64, 2) >> 9)
+        scales = _fields(blocks[:, 64:], 4)
+    elif kind == "iq2_s":
+        rows, signs = rows + 256 * _fields(blocks[:, 64:72], 2), blocks[:, 32:64]
+        scales = _fields(blocks[:, 72:], 4)
+    elif kind == "iq3_xxs":
+        rows, rest = blocks[:, :64], words(64, 96, 4)
+        signs, scales = even(_fields(rest, 7, 4)), rest >> 28
+    elif kind == "iq3_s":
+        rows, signs = blocks[:, :64] + 256 * _fields(blocks[:, 64:72], 1), blocks[:, 72:104]
+        scales = _fields(blocks[:, 104:], 4)
+    elif kind == "iq1_s":
+        rest = words(32, 48, 2)
+        rows, signs = rows + 256 * _fields(rest, 3, 4), 255 * (rest >> 15).repeat(4, 1)
+        scales = rest >> 12 & 7
+    else:
+        rest = _fields(blocks[:, 32:48], 4)
+        rows, signs = rows + 256 * (rest % 8), 255 * (rest >> 3)
+        scales = _fields(words(48, 56, 2), 3, 4)
+    ranks = _grid(kind.replace("1_m", "1_s"))[rows].reshape(-1, 256)
+    odd = np.float32(2 * scales + 1).repeat(256 // scales.shape[1], 1)
+    return levels[ranks + 8 * _fields(np.uint8(signs), 1)] * odd
+
+
 def _decode_described(tensors, name):
     """A tensor under fewbits' own keys."""
     state = state_of(tensors, name)
@@ -152,6 +215,16 @@ def _decode_described(tensors, name):
         order = 1 if state["codes"] == "low_nibble_first" else -1
         nibbles = np.stack([codes & 15, codes >> 4][::order], axis=-1).reshape(-1)
         w = np.float32(state["levels"])[nibbles[: int(np.prod(shape))]]
+    elif not codes.size:
+        w = np.float32(codes)
+    elif state["codes"] == "planes":
+        widths, (first, second) = [n for n in (4, 2, 1) if state["width"] & n], state["levels"]
+        planes = zip([codes, part("high_codes"), part("top_codes")], widths, strict=False)
+        w = sum(_fields(plane, n) << sum(widths[:i]) for i, (plane, n) in enumerate(planes))
+        w = np.float32(first + w * (second - first))
+    elif state["codes"].startswith("iq"):
+        blocks = codes.reshape(part("scales").size, -1)
+        w = _grid_levels(state["codes"], blocks, np.float32(state["levels"]))
     else:
         w = _numbers(codes, state["codes"], part("table"))
     if not w.size:

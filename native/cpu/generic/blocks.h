@@ -1,6 +1,7 @@
 /* The vector decoder of any format that the scale loader serves. It follows generic/codec4.h, whose
  * look-up it uses for nibbles, and rounds each step as common/decode.h does. */
 #include "cpu/generic/numbers.h"
+#include "cpu/narrow.h"
 
 typedef struct factors {
   fb_vector scale, zero_point, min, gain;
@@ -99,14 +100,15 @@ FB_SPECIALISED void decode_bytes(const fb_format* f, const fb_scale_request* r,
     decode_levels(f, r, codes, out, (variant){FB_E4M3, terms, dtype});
 }
 
-FB_SPECIALISED void decode_grains_as(const fb_weight* w, const fb_scale_request r, void* out,
-                                     fb_dtype dtype) {
-  const fb_format f = w->format; /* a copy, which the stores cannot alias */
-  const uint8_t* codes = (const uint8_t*)w->parts[FB_CODES] + (r.first << r.shift >> fb_is_4bit(w));
+FB_SPECIALISED void decode_grains_as(const fb_weight* w, const fb_scale_request r,
+                                     const uint8_t* codes, void* out, fb_dtype dtype) {
+  fb_format f = w->format; /* a copy, which the stores cannot alias */
+  f.codes = fb_wide_codes(w);
+  const bool nibbles = fb_widens_to_nibbles(w);
   const terms found = f.gain != 1 ? ANY_TERMS : f.zero_points ? ZERO_POINT : f.mins ? MIN : NO_TERM;
-  if (!fb_is_4bit(w) && found == NO_TERM)
+  if (!nibbles && found == NO_TERM)
     decode_bytes(&f, &r, codes, out, NO_TERM, dtype);
-  else if (!fb_is_4bit(w))
+  else if (!nibbles)
     decode_bytes(&f, &r, codes, out, ANY_TERMS, dtype);
   else if (found == NO_TERM)
     decode_nibbles(&f, &r, codes, out, NO_TERM, dtype);
@@ -120,5 +122,12 @@ FB_SPECIALISED void decode_grains_as(const fb_weight* w, const fb_scale_request 
 
 static void decode_grains(const fb_weight* w, const fb_scale_request* loaded, void* out,
                           fb_dtype dtype) {
-  FB_WITH_DTYPE(dtype, decode_grains_as, w, *loaded, out);
+  uint8_t room[FB_DECODED_PIECE];
+  const int64_t first = loaded->first << loaded->shift;
+  const uint8_t* codes = room;
+  if (fb_is_narrow(w))
+    FB_NAMED(fb_widen_codes)(w, first, loaded->count << loaded->shift, room);
+  else
+    codes = (const uint8_t*)w->parts[FB_CODES] + (first >> fb_is_4bit(w));
+  FB_WITH_DTYPE(dtype, decode_grains_as, w, *loaded, codes, out);
 }

@@ -1,8 +1,30 @@
 /* fb_number_at, a register at a time. It follows a words.h. */
 #include "common/decode.h"
 
-/* `type` is a constant, and neither FB_LOOKUP nor nibbles. The part may lie at any address. */
+FB_SPECIALISED fb_words load_nibbles(uintptr_t part, int64_t index) {
+  if (FB_LANES == 1) return (fb_words){(uint32_t)fb_field_at(part, 4, index)};
+  const uint8_t* at = (const uint8_t*)part + (index >> 1);
+  uint64_t fields = 0;
+  memcpy(&fields, at, (FB_LANES + 1) / 2);
+  if (index & 1) fields = fields >> 4 | (uint64_t)at[FB_LANES / 2] << (4 * FB_LANES - 4);
+  const fb_words lane = fb_vcount_from(0), zero = lane * 0, is_first = (lane / 8) - 1;
+  const fb_words words =
+      ((zero + (uint32_t)fields) & is_first) | ((zero + (uint32_t)(fields >> 32)) & ~is_first);
+  return words >> lane % 8 * 4 & 15;
+}
+
+/* One float16, in every lane. */
+FB_SPECIALISED fb_vector spread_half(uintptr_t part, int64_t index) {
+  uint16_t half, each[FB_LANES];
+  FB_READ(uint16_t, half, part, index);
+  for (int i = 0; i < FB_LANES; i++) each[i] = half;
+  return fb_vload(each, 0, FB_FLOAT16);
+}
+
+/* `type` is a constant, and neither FB_LOOKUP nor codes of fewer than 8 bits. The part may lie at
+ * any address. */
 FB_SPECIALISED fb_vector load_numbers(uintptr_t part, int64_t index, fb_number type) {
+  if (type == FB_U4) return fb_vfrom_integers(load_nibbles(part, index));
   const uint8_t* at = (const uint8_t*)part + index * fb_number_bytes(type);
   if (fb_number_bytes(type) > 1) {
     float aligned[FB_LANES];

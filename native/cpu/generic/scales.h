@@ -44,7 +44,8 @@ typedef struct factors {
 /* Kernels ask for one stretch after another, so this fetches the next while it has work to do. */
 FB_SPECIALISED fb_vector next_numbers(numbers n, int64_t i, fb_number type) {
   const int size = fb_number_bytes(type);
-  fb_prefetch((const void*)n.part, (n.first + n.count + i) * size + FB_CACHE_LINE);
+  fb_prefetch((const void*)n.part,
+              ((n.first + n.count + i) * size >> (type == FB_U4)) + FB_CACHE_LINE);
   return load_numbers(n.part, n.first + i, type);
 }
 
@@ -97,6 +98,7 @@ FB_SPECIALISED void widen(numbers n, fb_number type, factors by, float* out) {
   WIDEN_IF(FB_BF16);
   WIDEN_IF(FB_I8);
   WIDEN_IF(FB_U8);
+  WIDEN_IF(FB_U4);
   WIDEN_IF(FB_E4M3);
   WIDEN_IF(FB_E8M0);
   WIDEN_IF(FB_E8M0_HALF);

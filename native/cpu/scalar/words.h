@@ -8,7 +8,7 @@
 
 typedef uint32_t fb_words;
 typedef bool fb_mask;
-typedef const float* fb_octet; /* eight floats, ready for fb_vpick */
+typedef const fb_stored_float* fb_octet; /* eight floats, ready for fb_vpick */
 
 FB_SPECIALISED fb_words fb_vbits(fb_vector a) { return fb_float_bits(a); }
 FB_SPECIALISED fb_vector fb_vfrom_bits(fb_words a) { return fb_bits_float(a); }
@@ -34,7 +34,7 @@ FB_SPECIALISED fb_vector fb_vselect(fb_mask mask, fb_vector a, fb_vector b) { re
 FB_SPECIALISED fb_mask fb_vbelow(fb_words a, fb_words b) { return a < b; }
 FB_SPECIALISED bool fb_vany_zero(fb_words a) { return !a; }
 
-FB_SPECIALISED fb_octet fb_voctet(const float eight[8]) { return eight; }
+FB_SPECIALISED fb_octet fb_voctet(const void* eight) { return eight; }
 FB_SPECIALISED fb_vector fb_vpick(fb_octet octet, fb_words index) { return octet[index % 8]; }
 
 /* Four bytes each, from a table at any address. */

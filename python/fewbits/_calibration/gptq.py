@@ -17,7 +17,7 @@ from torch import Tensor
 
 from fewbits import _tensor
 from fewbits._formats.catalog import codes_of
-from fewbits._ops import codec
+from fewbits._ops import codec, repack
 from fewbits._tensor import QuantizedTensor
 
 _PANEL = 64  # columns whose errors reach the rest in one matrix product
@@ -72,12 +72,14 @@ def rounded(
     feedback_of: Callable[[slice], Feedback],
     inputs_first: bool = False,
 ) -> QuantizedTensor:
-    """`q`, which holds `values` in 4 bits or one of GGUF's types, with better codes.
+    """`q`, which holds `values` in up to 4 bits or one of GGUF's types, with better codes.
 
     Args:
         values: A matrix (N, K) or a stack (E, N, K). With `inputs_first`, a stack (E, K, N).
         feedback_of: For a range of a stack's matrices. A lone matrix has one for all its rows.
     """
+    if q._layout.spec.is_narrow:
+        return repack.narrowed(rounded(_tensor.widened(q), values, feedback_of, inputs_first))
     spec, is_stack = q._layout.spec, values.ndim == 3
     code_of = {level: code % 256 for level, code in sorted(codes_of(spec).items())}
     levels = torch.tensor([*code_of], dtype=torch.float32, device=values.device)

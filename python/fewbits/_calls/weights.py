@@ -13,6 +13,7 @@ ALIGNED_ADDRESS = 256  # stands for a buffer that does not exist yet
 PARTS = (  # in the order of fb_part
     *("codes", "scales", "table", "nested_scales", "nested_table", "nested_offset"),
     *("zero_points", "mins", "nested_mins", "positions", "input_scales"),
+    *("high_codes", "top_codes"),
 )
 
 
@@ -87,6 +88,11 @@ def search_trellis(
             described, tiles.ctypes.data, len(tiles), words.ctypes.data, backend.target
         )
     )
+
+
+def widen(weight: Weight, codes: int, scales: int) -> None:
+    backend = weight.backend
+    backend.check(backend.lib.fb_widen(weight.struct, codes, scales, backend.target))
 
 
 def dequantize(weight: Weight, out: int, dtype: DType, stream: int) -> None:

@@ -25,7 +25,7 @@ from fewbits._convert.pipeline import Pipeline
 from fewbits._convert.source import PIPELINE_INDEX, Source, located
 from fewbits._errors import printable
 from fewbits._formats.catalog import TRELLIS
-from fewbits._formats.layout import FORMATS, GGUF_FORMATS, check_options, check_rate
+from fewbits._formats.layout import FORMATS, GGUF_FORMATS, INTEGERS, check_options, check_rate
 
 _WORST_SHOWN = 5
 _NAMES_SHOWN = 6
@@ -59,7 +59,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--bits", type=float, help="for trellis: 1 to 8, in halves (default 4)")
     parser.add_argument("--blocksize", type=int, help="how many weights share a scale")
-    parser.add_argument("--zero-points", action="store_true", help="make int4 asymmetric")
+    parser.add_argument("--zero-points", action="store_true", help="make integers asymmetric")
     parser.add_argument("--nested", action="store_true", help="quantize the scales too")
     parser.add_argument(
         "--embeddings", action="store_true", help="quantize the token embeddings and the head too"
@@ -186,10 +186,10 @@ def _recipe(options: argparse.Namespace) -> _selection.Recipe:
         raise ValueError("--calibrate searches, so it rules out --method absmax")
     if options.nested and format not in ("nf4", "fp4", "dynamic8"):
         raise ValueError(f"--nested is for nf4, fp4 and dynamic8, not {format}")
-    if method == "search" and _selection.Recipe(format).bits != 4:
+    if method == "search" and _selection.Recipe(format).bits > 4:
         raise ValueError(f"--calibrate and --method search are for 4-bit formats, not {format}")
-    if format != "int4" and options.zero_points:
-        raise ValueError(f"--zero-points is for int4, not {format}")
+    if format not in INTEGERS and options.zero_points:
+        raise ValueError(f"--zero-points is for int4, int3 and int2, not {format}")
     blocksize = check_options("--blocksize", format, options.blocksize, options.nested, True)
     return _selection.Recipe(
         format, options.nested, method, blocksize, symmetric=not options.zero_points

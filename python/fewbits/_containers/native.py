@@ -13,7 +13,8 @@ LAYOUT_SUFFIX = f"{STATE}fewbits__layout"
 # Of every key that a weight may have beside its codes.
 SUFFIXES = (
     *(".scales", ".table", ".nested_scales", ".nested_table", ".nested_offset", ".zero_points"),
-    *(".mins", ".nested_mins", ".positions", ".input_scales", LAYOUT_SUFFIX),
+    *(".mins", ".nested_mins", ".positions", ".input_scales", ".high_codes", ".top_codes"),
+    LAYOUT_SUFFIX,
 )
 
 

@@ -25,7 +25,7 @@ from fewbits._devices import CPU
 from fewbits._dtypes import FLOAT32, FLOAT_NAMES
 from fewbits._files.text import read_text
 from fewbits._formats.catalog import TRELLIS
-from fewbits._ops import codec
+from fewbits._ops import codec, repack
 from fewbits._selection import Recipe, saved
 from fewbits._tensor import QuantizedTensor
 
@@ -237,7 +237,7 @@ class Conversion:
             from fewbits._calibration import fitting
 
             for name, q in fitting.quantized(subject, self._targets(self.recipes)):
-                on_host = _tensor.moved(q, CPU, _arrays.NUMPY)
+                on_host = repack.narrowed(_tensor.moved(q, CPU, _arrays.NUMPY))
                 outcome.errors[name] = _error(self._by_name[name].read(), on_host)
                 yield name, on_host
         for weight in self.weights:

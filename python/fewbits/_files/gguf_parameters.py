@@ -28,6 +28,7 @@ from fewbits._files.gguf_models.metadata import Config
 from fewbits._files.gguf_models.settings import at_layer
 from fewbits._files.gguf_models.tensors import Place, Run
 from fewbits._files.safetensors_file import Entry, Stored
+from fewbits._formats import widening
 from fewbits._formats.format import Format
 from fewbits._formats.layout import Layout
 from fewbits._ops import codec, repack
@@ -210,6 +211,8 @@ def parts_of(slab: Slab, read: Read) -> tuple[Layout, Parts]:
 
 def _converted(layout: Layout, parts: Parts, format: Format) -> Parts:
     """To a format of `gguf.format_of`, whose blocks and runs divide the layout's."""
+    if not format.is_narrow:
+        layout, parts = widening.widened(layout, parts)
     if format.nested == "float32" and layout.spec.nested != "float32":
         parts = _widened(layout.spec, parts)
     converted = {}

@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection, Iterable
 
 import numpy as np
 
+from fewbits import _tensor
 from fewbits._arrays import HostArray
 from fewbits._containers.published.recipe import Field, Gather
 from fewbits._dtypes import FLOAT32, UINT8
@@ -14,6 +15,7 @@ from fewbits._formats import slicing
 from fewbits._formats.catalog import CATALOG
 from fewbits._formats.format import Format
 from fewbits._formats.layout import Layout
+from fewbits._formats.widening import wide_format, wide_layout
 from fewbits._ops import codec, repack
 from fewbits._tensor import QuantizedTensor, assemble, concatenate, from_parts
 
@@ -67,7 +69,7 @@ def of_halves(halves: list[QuantizedTensor], alternate: bool) -> QuantizedTensor
 
 def _levels(spec: Format) -> HostArray:
     """Of each code, as integers: E2M1's halves are doubled."""
-    every_byte = np.arange(256, dtype=UINT8)
+    every_byte, spec = np.arange(256, dtype=UINT8), wide_format(spec)
     if spec.codes in ("int8", "uint8"):
         return every_byte.view(spec.codes).astype(np.int16)
     levels = np.array(spec.levels)
@@ -88,10 +90,11 @@ def widening(layouts: Collection[Layout]) -> Callable[[QuantizedTensor], Quantiz
     if any(layout.spec.flat or layout.spec.permuted for layout in layouts):
         raise ValueError("they differ in format, and have act-order or blocks that span rows")
     bits = 4 if all(np.ptp(_levels(layout.spec)) < 16 for layout in layouts) else 8
-    block = math.gcd(*(layout.blocksize for layout in layouts))
+    block = math.gcd(*(wide_layout(layout).blocksize for layout in layouts))
     spec = CATALOG[f"uint{bits}"].variant(blocksize=block, scales="float32")
 
     def widened(q: QuantizedTensor) -> QuantizedTensor:
+        q = _tensor.widened(q)
         levels, codes = _levels(q._layout.spec), q._parts["codes"]
         is_nibbles = len(levels) == 16
 

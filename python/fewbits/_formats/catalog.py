@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from fewbits._formats import levels
-from fewbits._formats.format import ROW, Format
+from fewbits._formats.format import GRID_BLOCK, ROW, Format
 
 NESTED_BLOCKSIZE = 256  # of bitsandbytes' 4-bit formats
 _SUPERBLOCK = 256  # elements under one float16 factor in GGUF's k-quants
@@ -15,20 +15,27 @@ def _nibbles(name: str, table: tuple[float, ...], scales: str, block: int, **mor
     return Format(name, "low_nibble_first", scales, block, table, **more)
 
 
-def _signed(name: str, bits: int, block: int) -> Format:
-    """Integers around zero. A nibble holds its level plus 2**(bits - 1), and a byte its level."""
-    if bits > 4:
-        return Format(name, "int8", "float16", block)
-    return _nibbles(name, levels.integers(bits, signed=True), "float16", block)
+def _integers(name: str, bits: int, lowest: int, block: int, **more: Any) -> Format:
+    """A code is its level less the lowest, but a byte is its level."""
+    if bits == 8:
+        return Format(name, "int8" if lowest else "uint8", "float16", block, **more)
+    if bits == 4:
+        return _nibbles(name, tuple(range(lowest, lowest + 16)), "float16", block, **more)
+    return Format(name, "planes", "float16", block, (lowest, lowest + 1), width=bits, **more)
+
+
+def signed(name: str, bits: int, block: int) -> Format:
+    """Integers around zero."""
+    return _integers(name, bits, -(2 ** (bits - 1)), block)
 
 
 def _unsigned(name: str, bits: int, block: int) -> Format:
     """Integers from zero, with a min for each block."""
-    center = 2 ** (bits - 1)
-    if bits > 4:
-        return Format(name, "uint8", "float16", block, mins=True, center=center)
-    table = levels.integers(bits, signed=False)
-    return _nibbles(name, table, "float16", block, mins=True, center=center)
+    return _integers(name, bits, 0, block, mins=True, center=2 ** (bits - 1))
+
+
+def _grid(name: str, table: tuple[float, ...]) -> Format:
+    return Format(name, name, "float16", GRID_BLOCK, table)
 
 
 def _k_quant(base: Format) -> Format:
@@ -47,7 +54,7 @@ _ROWS = (
     Format("dynamic8", "table", "float32", 256, flat=True),
     Format("int8", "int8", "float32", ROW, gain=1 / 127),
     # GPTQ, AWQ and compressed-tensors, which may add zero points and permute columns
-    *(_signed(f"int{bits}", bits, 128) for bits in (2, 3, 4)),
+    *(signed(f"int{bits}", bits, 128) for bits in (2, 3, 4)),
     # MLX
     *(_unsigned(f"uint{bits}", bits, 64) for bits in (2, 3, 4, 5, 6, 8)),
     # Floats. A scale or factor of the whole tensor is repeated for each row.
@@ -56,23 +63,30 @@ _ROWS = (
     Format("fp8", "e4m3", "float32", ROW),
     Format("mxfp8", "e4m3", "e8m0", 32),
     # GGUF
-    _signed("q4_0", 4, 32),
+    signed("q4_0", 4, 32),
     _unsigned("q4_1", 4, 32),
-    _signed("q5_0", 5, 32),
+    signed("q5_0", 5, 32),
     _unsigned("q5_1", 5, 32),
-    _signed("q8_0", 8, 32),
+    signed("q8_0", 8, 32),
     _nibbles("iq4_nl", levels.IQ4, "float16", 32),
     _k_quant(_nibbles("iq4_xs", levels.IQ4, "float16", 32)),
-    _k_quant(_unsigned("q2_k", 2, 16)),
-    _k_quant(_signed("q3_k", 3, 16)),
+    _k_quant(_unsigned("q2_k", 2, 16)).variant(scales="uint4"),
+    _k_quant(signed("q3_k", 3, 16)),
     _k_quant(_unsigned("q4_k", 4, 32)),
     _k_quant(_unsigned("q5_k", 5, 32)),
-    _k_quant(_signed("q6_k", 6, 16)),
+    _k_quant(signed("q6_k", 6, 16)),
+    _integers("q1_0", 1, -1, 128).variant(levels=(-1, 1)),
+    _integers("q2_0", 2, -1, 64),
+    _integers("tq2_0", 2, -1, 256),
+    *(_grid(name, levels.IQ1) for name in ("iq1_s", "iq1_m")),
+    *(_grid(name, levels.IQ2) for name in ("iq2_xxs", "iq2_xs", "iq2_s")),
+    _grid("iq3_xxs", levels.IQ3_XXS),
+    _grid("iq3_s", levels.IQ3_S),
 )
 
 # A row's key is its name, but for those that share a name with another.
 CATALOG: dict[str, Format] = {row.name: row for row in _ROWS} | {
-    "block_int8": _signed("int8", 8, 32),
+    "block_int8": signed("int8", 8, 32),
     "block_fp8": Format("fp8", "e4m3", "float32", 128, block_rows=128),
     "gguf_mxfp4": _nibbles("mxfp4", levels.DOUBLED_E2M1, "e8m0_half", 32),
 }
@@ -89,7 +103,7 @@ GGUF_BITS = {
 
 
 def codes_of(format: Format) -> dict[float, int]:
-    """Each level that an encoder may choose, and its code. For nibbles and GGUF's types."""
+    """Each level that an encoder may choose, and its code. For nibbles and GGUF's bytes."""
     if format.levels:
         return {level: code for code, level in reversed([*enumerate(format.levels)])}
     count = 2 ** GGUF_BITS[format.name][0]

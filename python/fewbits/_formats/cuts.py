@@ -57,17 +57,23 @@ def of_parts(layout: Layout, picks: Picks) -> dict[str, tuple[Shape, Picks]]:
                 raise ValueError(f"{layout.format} can be cut there only at multiples of {unit}")
             kept[axis] = entries
         pairs = zip(layout.shape, units, strict=True)
-        found[part] = tuple(-(-size // unit) if unit else 1 for size, unit in pairs), kept
+        sizes = [-(-size // unit) if unit else 1 for size, unit in pairs]
+        nbytes, last = layout.spec.packing.get(part, (1, 1))[1], len(sizes) - 1
+        sizes[last] *= nbytes  # of a grid's block
+        if last in kept:
+            kept[last] = (kept[last][:, None] * nbytes + np.arange(nbytes)).reshape(-1)
+        found[part] = tuple(sizes), kept
     return found
 
 
 def _units(layout: Layout, part: str) -> list[int] | None:
     """Along each axis, how many of the weight's entries share one of the part's. 0 is all."""
     spec, stack = layout.spec, [1] * (len(layout.shape) - 2)
-    if part == "codes":
-        return [*stack, 1, 8 // spec.bits]
+    if part in spec.packing:
+        return [*stack, 1, spec.packing[part][0]]
     if part in _PER_BLOCK:
-        return [*stack, spec.block_rows, spec.blocksize]
+        is_paired = spec.scales == "uint4" and part != "zero_points"
+        return [*stack, spec.block_rows, spec.blocksize << is_paired]
     if part in _PER_RUN:
         return [*stack, spec.block_rows, spec.blocksize * spec.nested_blocksize]
     return [*stack, 0, 1] if part == "positions" else None

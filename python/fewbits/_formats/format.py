@@ -7,6 +7,9 @@
 Each step rounds once, and is skipped if the format lacks its part. The code and block are those
 of column `positions[k]` if the format is permuted, else of column k.
 
+Codes of 1, 2, 3, 5, 6 or 7 bits lie in planes, and those of GGUF's IQ types name rows of a grid.
+Both kinds are narrow: `widening` turns them into nibbles or bytes.
+
 Trellis codes are another kind. With H a Hadamard transform of each block, and Q their levels:
 
     W = diag(scales) H Q H diag(input_scales)
@@ -17,7 +20,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import re
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -31,6 +34,24 @@ CODEBOOKS = ("3inst", "mcg", "mul1")  # of trellis codes
 TILE = 16  # the rows, and the columns, whose levels share a ring of bits
 ROTATIONS = (16, 32, 64, 128)
 RATES = tuple(halves / 2 for halves in range(2, 17))
+
+PLANES = ("codes", "high_codes", "top_codes")  # the parts, from a code's lowest bits up
+PLANE_STEP = 8  # divides a row of planes
+GRID_BLOCK = 256
+
+
+class Grid(NamedTuple):
+    """As native/common/grids.h has it."""
+
+    nbytes: int  # of a block
+    shares_scale: int  # elements, within the block
+
+
+GRIDS = {
+    **{"iq2_xxs": Grid(64, 32), "iq2_xs": Grid(72, 16), "iq2_s": Grid(80, 16)},
+    **{"iq3_xxs": Grid(96, 32), "iq3_s": Grid(108, 32)},
+    **{"iq1_s": Grid(48, 32), "iq1_m": Grid(56, 16)},
+}
 
 # How a number is stored, in the order of fb_number, and the dtype of a part that holds such.
 # Types that some array libraries lack are held as their bits.
@@ -46,12 +67,15 @@ NUMBERS: dict[str, DType] = {
     "table": UINT8,  # an index into 256 float32 that are a part too
     "low_nibble_first": UINT8,  # an index into the format's 16 levels
     "high_nibble_first": UINT8,
+    "uint4": UINT8,  # two to a byte, the low one first
+    "planes": UINT8,  # of 4, 2 and 1 bits, each a stream with its lowest field first
+    **dict.fromkeys(GRIDS, UINT8),
     **dict.fromkeys(CODEBOOKS, INT32),
 }
 FLOAT_NUMBERS = ("float32", "float16", "bfloat16")
 NIBBLES = ("low_nibble_first", "high_nibble_first")
-_CODES = (*NIBBLES, "int8", "uint8", "e4m3", "table", *CODEBOOKS)
-_SCALES = (*FLOAT_NUMBERS, "int8", "uint8", "e4m3", "e8m0", "e8m0_half", "table")
+_CODES = (*NIBBLES, "int8", "uint8", "e4m3", "table", "planes", *GRIDS, *CODEBOOKS)
+_SCALES = (*FLOAT_NUMBERS, "int8", "uint8", "uint4", "e4m3", "e8m0", "e8m0_half", "table")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,7 +86,7 @@ class Format:
     codes: str  # one of NUMBERS, as are `scales` and `nested`
     scales: str
     blocksize: int  # elements that share a scale, or ROW. A row's last block may be short
-    levels: tuple[float, ...] = ()  # of the 16 nibbles
+    levels: tuple[float, ...] = ()  # of the 16 nibbles; or the first two of planes, which go on
     flat: bool = False  # blocks run on across rows
     block_rows: int = 1  # rows of one matrix that share a scale; the last ones may be fewer
     nested: str | None = None  # a second factor. With "table" scales, a constant is added too
@@ -75,6 +99,7 @@ class Format:
     center: int = 0  # the middle of the levels in use. 16-bit kernels subtract it, to round less
     rate: float = 0  # of trellis codes: bits for each weight
     sections: int = 1  # of trellis codes: equal runs of a matrix's rows, each coded by itself
+    width: int = 0  # of codes in planes: their bits
 
     def __post_init__(self) -> None:
         if not isinstance(self.name, str) or not re.fullmatch(r"\w{1,32}", self.name, re.ASCII):
@@ -88,6 +113,7 @@ class Format:
             "gain": _float32("gain", self.gain),
             "rate": _checks.real("rate", self.rate, 0),
             "sections": _checks.integer("sections", self.sections, 1, 2**30),
+            "width": _checks.integer("width", self.width, 0, 7),
             "center": _checks.integer("center", self.center, 0, 128),
             "block_rows": _checks.integer("block_rows", self.block_rows, 1, 2**20),
         }
@@ -103,7 +129,15 @@ class Format:
 
     def _rules(self) -> dict[str, object]:
         if self.is_trellis:
-            extras = self.flat, self.nested, self.zero_points, self.mins, self.permuted, self.levels
+            extras = (
+                self.width,
+                self.flat,
+                self.nested,
+                self.zero_points,
+                self.mins,
+                self.permuted,
+                self.levels,
+            )
             return {
                 f"its rate is 1 to 8 bits in steps of a half, not {self.rate:g}": (
                     self.rate not in RATES
@@ -115,10 +149,27 @@ class Format:
                     self.scales not in FLOAT_NUMBERS or any(extras) or self.gain != 1
                 ),
             }
+        is_planes, is_grid = self.codes == "planes", self.codes in GRIDS
         has_rows = not self.blocksize or (self.nested and not self.nested_blocksize)
         return {
             "only trellis codes have a rate and sections": self.rate or self.sections > 1,
-            "nibbles have 16 levels, and bytes none": len(self.levels) != 16 * (self.bits == 4),
+            "planes have a width of 1, 2, 3, 5, 6 or 7 bits, and other codes none": (
+                is_planes != bool(self.width) or self.width == 4
+            ),
+            "nibbles and grids have 16 levels, planes two, and bytes none": (
+                len(self.levels) != (2 if is_planes else 16 * (is_grid or self.codes in NIBBLES))
+            ),
+            "planes count from zero or around it, or from 1 to 3 bits in any whole steps": (
+                is_planes and not self._has_even_levels()
+            ),
+            "narrow codes lie in rows": self.is_narrow and self.flat,
+            "a grid has a float16 scale for each block of 256, and nothing else": is_grid
+            and (
+                (self.scales, self.blocksize, self.block_rows) != ("float16", GRID_BLOCK, 1)
+                or any((self.nested, self.zero_points, self.mins))
+            ),
+            "scales of 4 bits belong to planes, and lie in even runs": self.scales == "uint4"
+            and (not is_planes or not self.nested_blocksize or self.nested_blocksize % 2),
             "flat blocks know nothing of rows": (
                 self.flat and (has_rows or self.block_rows > 1 or self.permuted)
             ),
@@ -133,14 +184,52 @@ class Format:
             ),
         }
 
+    def _has_even_levels(self) -> bool:
+        if self.width > 4:
+            return self.levels in ((0, 1), (-(2 ** (self.width - 1)), 1 - 2 ** (self.width - 1)))
+        return all(level % 1 == 0 and abs(level) <= 8 for level in self.levels)
+
+    @property
+    def is_narrow(self) -> bool:
+        return self.codes == "planes" or self.codes in GRIDS
+
     @property
     def is_trellis(self) -> bool:
         return self.codes in CODEBOOKS
 
     @property
     def bits(self) -> int:
-        """Of a code in memory. A trellis's are its states, which overlap: see `rate`."""
-        return 4 if self.codes in NIBBLES else 16 if self.is_trellis else 8
+        """Of a code in memory. A trellis's are its states, which overlap: see `rate`.
+        A grid's are those of an element, to the nearest."""
+        if self.codes in GRIDS:
+            return round(8 * GRIDS[self.codes].nbytes / GRID_BLOCK)
+        return self.width or (4 if self.codes in NIBBLES else 16 if self.is_trellis else 8)
+
+    @property
+    def planes(self) -> dict[str, tuple[int, int]]:
+        """For each part that holds a field of every code: its bits, and where they go in a code."""
+        widths = [width for width in (8, 4, 2, 1) if self.bits & width]
+        return {PLANES[i]: (width, sum(widths[:i])) for i, width in enumerate(widths)}
+
+    @property
+    def packing(self) -> dict[str, tuple[int, int]]:
+        """For each part that holds codes: the fewest elements in whole bytes, and those bytes."""
+        if self.codes in GRIDS:
+            return {"codes": (GRID_BLOCK, GRIDS[self.codes].nbytes)}
+        return {part: (8 // width, 1) for part, (width, _) in self.planes.items()}
+
+    @property
+    def row_step(self) -> int:
+        """The codes of a row are a multiple of it."""
+        return PLANE_STEP if self.width else self.packing["codes"][0]
+
+    @property
+    def nibbles(self) -> tuple[float, ...]:
+        """The level of each, of which planes use the low bits."""
+        if not self.width:
+            return self.levels
+        first, second = self.levels
+        return tuple(first + code % 2**self.width * (second - first) for code in range(16))
 
     @property
     def tile_words(self) -> int:
@@ -162,10 +251,9 @@ class Format:
         same = ("nested_divides", "zero_points", "mins", "permuted", "flat", "block_rows", "center")
         return {
             **{field: numbers.index(getattr(self, field)) for field in kinds},
-            **{
-                field: getattr(self, field)
-                for field in (*same, "gain", "levels", "tile_words", "sections")
-            },
+            **{field: getattr(self, field) for field in (*same, "gain", "tile_words", "sections")},
+            "levels": self.nibbles,
+            "bits": self.width,
         }
 
     def to_json(self) -> dict[str, Any]:

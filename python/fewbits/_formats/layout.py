@@ -9,15 +9,17 @@ import math
 from typing import Any
 
 from fewbits import _checks, _dtypes
-from fewbits._dtypes import FLOAT16, FLOAT32, FLOAT_NAMES, INT8, INT32, DType, Shape
+from fewbits._dtypes import FLOAT16, FLOAT32, FLOAT_NAMES, INT8, INT32, UINT8, DType, Shape
 from fewbits._errors import FormatError
 from fewbits._formats.catalog import CATALOG, GGUF_BITS, NESTED_BLOCKSIZE, TRELLIS
 from fewbits._formats.format import MAX_ELEMENTS, NUMBERS, RATES, ROTATIONS, ROW, TILE, Format
 
 __all__ = ["MAX_ELEMENTS", "NESTED_BLOCKSIZE", "Layout"]
 
-FORMATS = ("nf4", "fp4", "dynamic8", "int8", "int4", "mxfp4", "nvfp4", "fp8")  # on any device
-GGUF_FORMATS = tuple(GGUF_BITS)  # which quantize() writes too, on the CPU
+FORMATS = ("nf4", "fp4", "dynamic8", "int8", "int4", "mxfp4", "nvfp4", "fp8", "int2", "int3")
+INTEGERS = ("int2", "int3", "int4")
+GGUF_FORMATS = tuple(GGUF_BITS)  # which quantize() writes too
+ON_THE_HOST = ("int2", "int3", *GGUF_FORMATS)  # no other library encodes them
 FOUR_BIT = ("nf4", "fp4")  # of bitsandbytes
 FOUR_BIT_BLOCKSIZES = tuple(2**power for power in range(5, 13))
 BLOCK_STEP = 16  # divides the blocks that quantize() cuts along a row
@@ -72,7 +74,7 @@ class Layout:
 
     def _check_rows(self) -> None:
         spec = self.spec
-        step = 8 // spec.bits
+        step = spec.row_step
         if spec.nested_blocksize:
             step = math.lcm(step, self.blocksize * spec.nested_blocksize or 1)
         if self.cols % step:
@@ -124,7 +126,7 @@ class Layout:
     def parts(self) -> dict[str, tuple[Shape, DType]]:
         """The shape and dtype of each part, in the order of fb_part.
 
-        Unless blocks are flat, a weight (..., N, K) has codes (..., N, K or K / 2), scales, zero
+        Unless blocks are flat, a weight (..., N, K) has codes (..., N, their bytes), scales, zero
         points and mins (..., N / block_rows, K / blocksize), nested scales and mins (..., N, runs),
         and positions (..., K). Trellis codes are (..., rows of tiles, their words), padded to whole
         blocks, with scales (..., N) and input scales (..., sections, K).
@@ -137,7 +139,8 @@ class Layout:
         if spec.is_trellis:
             return self._trellis_parts()
         codes, blocks = self._flat_shapes() if spec.flat else self._row_shapes()
-        parts = {"codes": (codes, NUMBERS[spec.codes]), "scales": (blocks, NUMBERS[spec.scales])}
+        scales = (*blocks[:-1], blocks[-1] // 2) if spec.scales == "uint4" else blocks
+        parts = {"codes": (codes, NUMBERS[spec.codes]), "scales": (scales, NUMBERS[spec.scales])}
         if spec.codes == "table":
             parts["table"] = (TABLE_SIZE,), FLOAT32
         if spec.nested:
@@ -154,7 +157,11 @@ class Layout:
             parts["nested_mins"] = parts["nested_scales"]
         if spec.permuted:
             parts["positions"] = (*self.shape[:-2], self.cols), INT32
-        return parts
+        return parts | {part: (self._packed(part), UINT8) for part in [*spec.packing][1:]}
+
+    def _packed(self, part: str) -> Shape:
+        elements, nbytes = self.spec.packing[part]
+        return (*self.shape[:-1], self.cols // elements * nbytes) if self.shape else ()
 
     def _trellis_parts(self) -> dict[str, tuple[Shape, DType]]:
         spec, stack = self.spec, self.shape[:-2]
@@ -174,9 +181,8 @@ class Layout:
     def _row_shapes(self) -> tuple[Shape, Shape]:
         if self.is_llm_int8:
             return self.shape, (self.rows,)
-        codes = (*self.shape[:-1], self.cols // 2) if self.spec.bits == 4 else self.shape
         bands = tuple(-(-rows // self.spec.block_rows) for rows in self.shape[-2:-1])
-        return codes, (*self.shape[:-2], *bands, self.row_blocks)
+        return self._packed("codes"), (*self.shape[:-2], *bands, self.row_blocks)
 
     def native_fields(self) -> dict[str, Any]:
         """Those of fb_weight that are not addresses."""
@@ -249,15 +255,17 @@ def check_options(
     """Refuses options that the format lacks, and returns the block size, if one is given."""
     if _checks.flag(f"{caller}: nested", nested) and not CATALOG[format].flat:
         raise ValueError(f"{caller}: nested is for nf4, fp4 and dynamic8; {format} has no nested")
-    if not _checks.flag(f"{caller}: symmetric", symmetric) and format != "int4":
-        raise ValueError(f"{caller}: symmetric=False is for int4; {format} has no zero points")
+    if not _checks.flag(f"{caller}: symmetric", symmetric) and format not in INTEGERS:
+        raise ValueError(
+            f"{caller}: symmetric=False is for int4, int3 and int2; {format} has no zero points"
+        )
     return None if blocksize is None else check_blocksize(f"{caller}: blocksize", format, blocksize)
 
 
 def default_blocksize(format: str, cols: int) -> int:
-    """The catalog's. int4 halves it until it divides a row, as the fastest kernels need."""
+    """The catalog's. Integers halve it until it divides a row, as the fastest kernels need."""
     size = CATALOG[format].blocksize
-    return math.gcd(size, cols) if format == "int4" and cols % BLOCK_STEP == 0 else size
+    return math.gcd(size, cols) if format in INTEGERS and cols % BLOCK_STEP == 0 else size
 
 
 def check_rate(label: str, bits: Any) -> float:
@@ -296,7 +304,7 @@ def choose(
         raise ValueError(
             f"quantize: {name} needs rows of a multiple of {span} elements, but w has shape {shape}"
         )
-    if name == "int4" or (name == "int8" and size):
+    if name in INTEGERS or (name == "int8" and size):
         return Layout(
             CATALOG["block_int8" if name == "int8" else name].variant(
                 blocksize=size or default_blocksize(name, cols),

@@ -21,10 +21,11 @@ E2M1 = _mirrored(0, 0.5, 1, 1.5, 2, 3, 4, 6)
 DOUBLED_E2M1 = tuple(float(int(2 * level)) for level in E2M1)  # ggml's, with no -0
 IQ4 = (-127.0, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
 
-
-def integers(bits: int, signed: bool) -> tuple[float, ...]:
-    """Of codes that use only their low `bits`."""
-    return tuple(code % 2**bits - signed * 2 ** (bits - 1) for code in range(16))
+# Of the ranks in a grid's rows, over what its type divides a scale by. IQ1's are shifted both ways.
+IQ1 = tuple(level + shift for shift in (1 / 8, -1 / 8) for level in (-1, 0, 1, *[-shift] * 5))
+IQ2 = (1, 25 / 8, 43 / 8, *[0] * 5, -1, -25 / 8, -43 / 8, *[0] * 5)
+IQ3_XXS = _mirrored(1, 3, 5, 7, 9, 11, 13, 15.5)
+IQ3_S = _mirrored(*range(1, 16, 2))
 
 
 def four_bit_table(format: str) -> HostArray:

@@ -6,11 +6,11 @@ import numpy as np
 
 from fewbits import _dtypes
 from fewbits._arrays import HostArray
-from fewbits._formats.format import FLOAT_NUMBERS, NUMBERS, Format
+from fewbits._formats.format import FLOAT_NUMBERS, GRIDS, NUMBERS, Format
 from fewbits._formats.layout import Layout
 
 _LARGEST_WEIGHT = 0.25  # roughly
-_LARGEST_BYTE = {"int8": 127, "uint8": 63, "e4m3": 448, "table": 1}  # as a scale
+_LARGEST_BYTE = {"int8": 127, "uint8": 63, "uint4": 15, "e4m3": 448, "table": 1}  # as a scale
 
 
 def random_parts(layout: Layout, seed: int = 0) -> dict[str, HostArray]:
@@ -26,10 +26,10 @@ def random_parts(layout: Layout, seed: int = 0) -> dict[str, HostArray]:
             for part, size in (("scales", _LARGEST_WEIGHT), ("input_scales", 1))
         }
         return {"codes": rng.integers(-(2**31), 2**31, *specs["codes"])} | scales
-    parts = {"codes": _codes(rng, layout)}
+    parts = {part: _codes(rng, layout, part) for part in spec.packing}
     size = _LARGEST_WEIGHT / _largest_level(spec) / abs(spec.gain)
     stored_size = _LARGEST_BYTE.get(spec.scales, 1) if spec.nested else size
-    signs = 1 if spec.scales == "uint8" else rng.choice([-1, 1], specs["scales"][0])
+    signs = 1 if spec.scales.startswith("uint") else rng.choice([-1, 1], specs["scales"][0])
     scales = gains("scales") * signs * stored_size
     parts["scales"] = _stored(spec.scales, scales)
     if spec.mins:
@@ -50,12 +50,14 @@ def random_parts(layout: Layout, seed: int = 0) -> dict[str, HostArray]:
 
 
 def _largest_level(spec: Format) -> float:
+    if spec.is_narrow:
+        return 31 * max(spec.levels) if spec.codes in GRIDS else 2.0 ** (spec.bits - 1)
     levels = spec.levels or [{"int8": 128, "e4m3": 448, "table": 1}.get(spec.codes, 0)]
     return max(abs(level - spec.center) for level in levels) or 255
 
 
-def _codes(rng: np.random.Generator, layout: Layout) -> HostArray:
-    spec, (shape, dtype) = layout.spec, layout.parts()["codes"]
+def _codes(rng: np.random.Generator, layout: Layout, part: str) -> HostArray:
+    spec, (shape, dtype) = layout.spec, layout.parts()[part]
     end = 2 * spec.center if spec.codes == "uint8" and spec.center else 256
     codes = np.asarray(rng.integers(0, end, shape, np.uint8))
     if spec.codes == "e4m3":
@@ -69,6 +71,9 @@ def _stored(number: str, values: HostArray) -> HostArray:
         return np.asarray(np.clip(values, -448, 448) if number == "e4m3" else values, dtype).view(
             NUMBERS[number]
         )
+    if number == "uint4":
+        nibbles = np.minimum(np.ceil(values), 15)
+        return np.asarray(nibbles + 16 * nibbles[..., ::-1])
     if number.startswith("e8m0"):
         return np.asarray(np.rint(np.log2(np.abs(values))) + 127)
     return np.asarray(np.rint(values * 127 + 128) if number == "table" else np.ceil(values))

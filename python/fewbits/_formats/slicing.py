@@ -17,7 +17,8 @@ import numpy as np
 from fewbits import _arrays
 from fewbits._arrays import Array, HostArray
 from fewbits._dtypes import FLOAT32, Shape
-from fewbits._formats.format import TILE, Format
+from fewbits._formats import widening
+from fewbits._formats.format import PLANES, TILE, Format
 from fewbits._formats.layout import Layout
 
 _PER_BLOCK = ("scales", "zero_points", "mins")
@@ -200,7 +201,7 @@ def _is_shared(layout: Layout, part: str) -> bool:
     """Whether all of the first axis has the same one."""
     if part == "positions":
         return len(layout.shape) <= 2
-    return part not in ("codes", "input_scales", *_PER_BLOCK, *_PER_RUN)
+    return part not in (*PLANES, "input_scales", *_PER_BLOCK, *_PER_RUN)
 
 
 def _span(layout: Layout) -> int:
@@ -215,7 +216,7 @@ def _window(weight: Stored, skipped: Shape, shape: Shape) -> Stored:
     parts = {}
     for part, (part_shape, _) in layout.parts().items():
         start = 0 if _is_shared(weight.layout, part) else math.prod(before[part][0])
-        if part == "codes":
+        if part == "codes" and spec.flat:
             start = math.prod(skipped) * spec.bits // 8
         adapter, array = _arrays.accept(f"the weight's {part}", weight.parts[part])
         parts[part] = adapter.window(array, start, part_shape)
@@ -223,7 +224,8 @@ def _window(weight: Stored, skipped: Shape, shape: Shape) -> Stored:
 
 
 def _flattened(weight: Stored) -> Stored:
-    """Of a single row, whose blocks may as well be flat."""
+    """Of a single row, whose blocks may as well be flat. Narrow codes cannot be."""
+    weight = Stored(*widening.widened(*weight))
     layout = weight.layout
     if layout.spec.flat:
         return weight

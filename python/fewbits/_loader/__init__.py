@@ -11,7 +11,15 @@ from fewbits._loader import candidates
 from fewbits._loader.library import Backend
 from fewbits._loader.selection import MAX_THREADS, backend_for, override, state
 
-__all__ = ["Backend", "backend_for", "backends", "override", "set_num_threads", "state"]
+__all__ = [
+    "Backend",
+    "backend_for",
+    "backends",
+    "cpu_backend",
+    "override",
+    "set_num_threads",
+    "state",
+]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,6 +53,17 @@ def backends() -> list[BackendInfo]:
     ]
 
 
+def cpu_backend(caller: str) -> Backend:
+    """For work that only the CPU library does, even if FEWBITS_BACKEND names only a GPU."""
+    with contextlib.suppress(BackendError):
+        if (chosen := backend_for(_devices.CPU)).device == _devices.CPU:
+            return chosen
+    found = list(candidates.for_device(_devices.CPU))
+    if backend := next((each.backend for each in found if each.backend), None):
+        return backend
+    raise BackendError(f"{caller}: the CPU library cannot run: {found[-1].reason}")
+
+
 def set_num_threads(n: int) -> None:
     """Sets how many threads the CPU backend uses, in place of FEWBITS_NUM_THREADS.
 
@@ -60,10 +79,7 @@ def set_num_threads(n: int) -> None:
         >>> fb.set_num_threads(2)
     """
     n = _checks.integer("set_num_threads: n", n, 0, MAX_THREADS)
-    found = list(candidates.for_device(_devices.CPU))
-    backend = found[-1].backend
-    if backend is None:
-        raise BackendError(f"set_num_threads: the CPU library cannot run: {found[-1].reason}")
+    backend = cpu_backend("set_num_threads")
     backend.check(backend.lib.fb_set_num_threads(n))
     state.threads_are_set = True
     state.epoch = object()

@@ -17,7 +17,8 @@ from fewbits._errors import OutOfRangeError
 from fewbits._formats import layout as layouts
 from fewbits._formats.catalog import GGUF_BITS, TRELLIS
 from fewbits._formats.layout import Layout
-from fewbits._ops import operands, trellis
+from fewbits._formats.widening import wide_layout
+from fewbits._ops import operands, repack, trellis
 from fewbits._tensor import QuantizedTensor
 
 _INFINITY_BITS = 0x7C00  # of float16
@@ -42,18 +43,19 @@ def quantize(
     Args:
         w: The values, in an array of any supported library.
         format: "nf4", "fp4", "int4", "mxfp4" or "nvfp4" (4 bits); "dynamic8", "int8" or "fp8".
-            Or one of GGUF's, which are encoded on the CPU: "q2_k" to "q6_k" and "iq4_xs", for rows
-            of a multiple of 256, and "q4_0", "q4_1", "q5_0", "q5_1", "q8_0" and "iq4_nl", of 32.
+            Or one that is encoded on the CPU: "int2" and "int3", for rows of a multiple of 8;
+            GGUF's "q2_k" to "q6_k" and "iq4_xs", of 256; and its "q4_0", "q4_1", "q5_0", "q5_1",
+            "q8_0" and "iq4_nl", of 32.
             Or "trellis", for matrices and stacks: the least error for its size, but slow to make.
         blocksize: How many elements share a scale. For nf4 and fp4 a power of two from 32 to 4096
-            (default 64), and for dynamic8 any number (default 256). For int4, int8 and fp8 a
-            multiple of 16: int8 and fp8 default to a whole row, and int4 to the largest of 128,
-            64, 32 and 16 that divides a row. mxfp4 has 32, and nvfp4 16.
+            (default 64), and for dynamic8 any number (default 256). For integers and fp8 a
+            multiple of 16: int8 and fp8 default to a whole row, and the others to the largest of
+            128, 64, 32 and 16 that divides a row. mxfp4 has 32, and nvfp4 16.
         bits: For trellis, those of each weight: 1 to 8 in steps of a half (default 4).
         nested: For nf4, fp4 and dynamic8: quantize the scales too, from 32 bits to about 8.
-        symmetric: False gives each block of int4 a zero point.
+        symmetric: False gives each block of int4, int3 or int2 a zero point.
         method: "absmax" scales a block by its extremes, which gives bitsandbytes' bytes in its
-            formats. "search" finds scales of lower error, for 4 bits and GGUF's formats.
+            formats. "search" finds scales of lower error, for up to 4 bits and GGUF's formats.
         importance: For "search", how much each column's error counts: K non-negative numbers.
         table: For dynamic8, its 256 levels. The default is the signed dynamic map.
         check_finite: Refuse NaN and infinity. On a GPU this waits for the stream, so turn it
@@ -83,8 +85,11 @@ def quantize(
         return _to_trellis(w, layouts.check_rate("quantize: bits", bits), stream)
     if bits is not None:
         raise ValueError(f"quantize: bits is for trellis; {format} has its own")
-    is_gguf = isinstance(format, str) and format in GGUF_BITS
-    if is_gguf and (place := _place_of(format, w, importance, stream)):
+    if (
+        isinstance(format, str)
+        and format in layouts.ON_THE_HOST
+        and (place := _place_of(format, w, importance, stream))
+    ):
         on_host = quantize(
             _arrays.to_numpy(w), format, blocksize=blocksize, nested=nested, symmetric=symmetric,
             method=method, importance=importance, table=table, check_finite=check_finite,
@@ -99,7 +104,7 @@ def quantize(
         values = context.input("w", w)
         layout = layouts.choose(format, values.shape, values.dtype, blocksize, nested, symmetric)
         check_method(layout, method, importance)
-        levels = checked_table(layout, table)
+        layout, levels = wide_layout(layout), checked_table(layout, table)
         importance_at = _importance(context, layout, importance, check_finite)
         # The rows of an int8 weight with no columns have scales, but no block to set them.
         allocate = context.empty if values.size else context.zeros
@@ -109,7 +114,7 @@ def quantize(
         addresses = {name: part.address for name, part in parts.items()}
         weight = weights.Weight(context.backend, layout, addresses, parts)
         flag_at = flag.address if flag else 0
-        gguf_bits = GGUF_BITS[format] if is_gguf else (0, 0)
+        gguf_bits = GGUF_BITS.get(format, (0, 0))
         options = weights.QuantizeOptions(
             context.backend, method, levels, importance_at, flag_at, gguf_bits
         )
@@ -121,9 +126,8 @@ def quantize(
                     f"quantize: w has values too large for the float16 scales of {format}"
                 )
             raise not_finite_error()
-        return _tensor.assemble(
-            layout, {name: context.result(part) for name, part in parts.items()}
-        )
+        results = {name: context.result(part) for name, part in parts.items()}
+    return repack.narrowed(_tensor.assemble(layout, results))
 
 
 def _to_trellis(w: Array, rate: float, stream: object) -> QuantizedTensor:
@@ -158,8 +162,10 @@ def not_finite_error() -> ValueError:
 
 def check_method(layout: Layout, method: object, importance: Array | None) -> None:
     _checks.choice("quantize: method", method, weights.METHODS)
-    if method == "search" and layout.spec.bits != 4 and layout.format not in GGUF_BITS:
-        raise ValueError(f"quantize: method 'search' is for 4-bit formats, not {layout.format}")
+    if method == "search" and layout.spec.bits > 4 and layout.format not in GGUF_BITS:
+        raise ValueError(
+            f"quantize: method 'search' is for 4-bit formats or less, not {layout.format}"
+        )
     if importance is not None and method != "search":
         raise ValueError("quantize: importance is only used by method='search'")
 

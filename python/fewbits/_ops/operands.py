@@ -10,6 +10,7 @@ from fewbits._calls.weights import Weight
 from fewbits._context import CallContext
 from fewbits._devices import CPU
 from fewbits._dtypes import INT64
+from fewbits._formats import widening
 from fewbits._tensor import QuantizedTensor
 
 PYTHON_VALUES = (list, tuple, range, int, np.generic)
@@ -22,10 +23,9 @@ def weight_at(context: CallContext, q: QuantizedTensor) -> Weight:
     context.use(adapter, q._parts.values())
     if context.staged:
         _tensor.check_parts(q._layout, q._parts)
-        buffers = {name: context.input(name, part, None) for name, part in q._parts.items()}
-        return Weight(
-            context.backend, q._layout, {n: b.address for n, b in buffers.items()}, buffers
-        )
+        layout, parts = widening.readable_on(context.backend.device, q._layout, q._parts)
+        buffers = {name: context.input(name, part, None) for name, part in parts.items()}
+        return Weight(context.backend, layout, {n: b.address for n, b in buffers.items()}, buffers)
     weight: Weight | None = q._weight
     if weight is None:
         _tensor.check_parts(q._layout, q._parts)

@@ -54,7 +54,7 @@ class Recipe:
     def in_a_mix(self) -> Recipe:
         """For a model that is not bitsandbytes'. It has no LLM.int8, and searches where it can."""
         size = self.blocksize or (_MIXED_INT8_BLOCK if self.format == "int8" else None)
-        method = self.method if self.bits == 4 else "absmax"
+        method = self.method if self.bits <= 4 else "absmax"
         return dataclasses.replace(self, blocksize=size, method=method)
 
     def to_choices(self) -> dict[str, Any]:

@@ -29,14 +29,15 @@ class FewbitsConfig(QuantizationConfigMixin):
     """Pass it to `from_pretrained` to quantize a model's linear layers and experts as they load.
 
     Args:
-        format: "nf4", "fp4", "int4", "mxfp4", "nvfp4", "int8", "fp8" or "dynamic8".
+        format: "nf4", "fp4", "int4", "mxfp4", "nvfp4", "int8", "fp8", "dynamic8", "int3" or
+            "int2".
         blocksize: As in `fewbits.quantize`.
         bits: With the format "trellis", as in `fewbits.quantize`. Its codes take minutes for each
             hundred million weights, on the CPU.
         nested: As in `fewbits.quantize`.
         symmetric: As in `fewbits.quantize`.
         method: As in `fewbits.quantize`. It defaults to "search" with calibration.
-        calibration: Text to fit 4-bit weights to: a string, a list of strings, or a list of lists
+        calibration: Text to fit 2 to 4 bits to: a string, a list of strings, or a list of lists
             of token ids. The model is then loaded as floats first. The text is never saved.
         threshold: For int8, the size from which an input counts as an outlier.
         skip: Further layers to keep as floats, as parts of their names: "down_proj", "layers.0".
@@ -96,7 +97,7 @@ class FewbitsConfig(QuantizationConfigMixin):
         if (
             method == "search"
             and TRELLIS.name not in formats
-            and all(Recipe(each).bits != 4 for each in formats)
+            and all(Recipe(each).bits > 4 for each in formats)
         ):
             asked = "method 'search'" if calibration is None else "calibration"
             raise ValueError(f"FewbitsConfig: {asked} is for 4-bit formats, not {format}")

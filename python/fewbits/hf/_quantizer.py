@@ -45,6 +45,7 @@ from fewbits.torch import (
     dequantize_model,
 )
 from fewbits.torch._layers import QuantizedLinear
+from fewbits.torch._parts import planned_bytes
 from fewbits.torch._subclass import Packed, wrap
 
 
@@ -103,7 +104,7 @@ class Quantizer(HfQuantizer):
         if config._source:
             return config._bits / 8
         held = self.layout_for(param_name, self.slots[param_name].shape)
-        return held.nbytes / max(held.rows * held.cols, 1)
+        return planned_bytes(held) / max(held.rows * held.cols, 1)
 
     def layout_for(self, name: str, shape: tuple[int, ...]) -> layouts.Layout:
         """That which the config asks for."""
@@ -258,7 +259,7 @@ class Quantizer(HfQuantizer):
         targets: dict[Any, fitting.Target] = {}
         for name, slot in slots.items():
             parameter = getattr(slot.module, slot.attribute)
-            how = self._recipe_for(name).bits == 4, partial(self.encode, name)
+            how = self._recipe_for(name).bits <= 4, partial(self.encode, name)
             target = fitting.Target(name, name, slot.is_transposed, parameter.dtype, *how)
             if rate := self._recipe_for(name).rate:
                 target = target._replace(is_fitted=True, search=partial(trellis.encode, rate))

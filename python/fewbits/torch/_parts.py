@@ -15,7 +15,8 @@ from fewbits import _arrays, _tensor
 from fewbits._arrays.torch_adapter import ADAPTER, torch_dtype
 from fewbits._containers import bitsandbytes
 from fewbits._errors import FormatError
-from fewbits._formats.layout import Layout
+from fewbits._formats import widening
+from fewbits._formats.layout import INTEGERS, Layout
 from fewbits._ops import codec
 from fewbits._tensor import QuantizedTensor
 
@@ -83,13 +84,30 @@ def from_tensor(q: QuantizedTensor) -> WeightParts:
     )
 
 
+def planned_bytes(layout: Layout) -> int:
+    """For placing a weight: with a GPU in the machine, what it takes there."""
+    has_gpu = torch.cuda.is_available() or torch.xpu.is_available()
+    return (widening.wide_layout(layout) if has_gpu else layout).nbytes
+
+
+def readable_on(device: torch.device, weight: WeightParts) -> WeightParts:
+    """What to move to that GPU in its place."""
+    layout = Layout.from_text(weight.layout)
+    if weight.parts[0].is_meta:
+        return empty(widening.wide_layout(layout))
+    parts = dict(zip(layout.parts(), weight.parts, strict=True))
+    _tensor.check_parts(layout, parts)
+    wide, on_host = widening.readable_on(str(device), layout, parts)
+    return from_tensor(_tensor.assemble(wide, dict(on_host)))
+
+
 def _options_of(weight: WeightParts) -> dict[str, Any] | None:
     """Those of `quantize` that give its format. None if fewbits only reads that."""
     layout = Layout.from_text(weight.layout)
     spec = layout.spec
     if bitsandbytes.holds(layout):
         return {"blocksize": layout.blocksize, "nested": bool(layout.nested_blocksize)}
-    if spec.name in ("int4", "int8") and spec.blocksize:
+    if spec.name in (*INTEGERS, "int8") and spec.blocksize:
         return {"blocksize": spec.blocksize, "symmetric": not spec.zero_points}
     return {} if spec.name in ("mxfp4", "nvfp4", "fp8") else None
 

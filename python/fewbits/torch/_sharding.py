@@ -13,13 +13,14 @@ import torch
 from torch import Tensor, nn
 
 from fewbits._errors import FormatError
+from fewbits._formats.format import PLANES
 from fewbits._formats.layout import Layout
 from fewbits.torch._checkpoint import is_sharded
 from fewbits.torch._parts import WeightParts
 from fewbits.torch._read_only import aten
 from fewbits.torch._subclass import Packed, QuantizedWeight, wrap
 
-_LARGE_PARTS = ("codes", "scales", "zero_points", "mins")
+_LARGE_PARTS = (*PLANES, "scales", "zero_points", "mins")
 # FSDP pads, flattens and trims its shard, whose parts are padded already.
 _RESHAPES = {
     aten.view.default: lambda shard, shape: (

@@ -15,7 +15,7 @@ from fewbits._files.models import INPUT_SCALE
 from fewbits._formats.layout import Layout
 from fewbits._tensor import QuantizedTensor
 from fewbits.torch import _functions, _parts
-from fewbits.torch._parts import Pair, WeightParts, ordinary
+from fewbits.torch._parts import Conversion, Pair, WeightParts, ordinary
 from fewbits.torch._read_only import ReadOnly, View, aten
 
 _DATA: Any = torch._C.TensorBase.data
@@ -70,10 +70,11 @@ class QuantizedWeight(Packed):
 
     __module__ = "fewbits.torch"
 
-    _facts = ("_layout", "_stored", "_is_llm_int8", "_is_transposed")
+    _facts = ("_layout", "_stored", "_is_llm_int8", "_is_narrow", "_is_transposed")
     _layout: str  # as text
     _stored: tuple[str, ...]  # the names of the layout's parts
     _is_llm_int8: bool
+    _is_narrow: bool
     _is_transposed: bool  # whether its last two axes are the layout's, swapped
     codes: Tensor
     scales: Tensor
@@ -91,9 +92,21 @@ class QuantizedWeight(Packed):
     def _parts(self) -> WeightParts:
         return WeightParts(*pair_of(self))
 
-    def _holding(self, weight: WeightParts) -> QuantizedWeight:
+    def _holding(
+        self, weight: WeightParts, strides: Sequence[int] | None = None
+    ) -> QuantizedWeight:
         """One like it, with other codes and scales."""
-        return wrap(weight, self.dtype, self._is_transposed, self.pre_quant_scale)
+        return wrap(weight, self.dtype, self._is_transposed, self.pre_quant_scale, strides)
+
+    def _map(self, convert: Conversion, dtype: torch.dtype | None = None) -> QuantizedWeight:
+        """Every move comes this way, and one to a GPU widens narrow codes."""
+        weight = self
+        if self._is_narrow and (device := convert(self.codes.new_empty(0)).device).type not in (
+            "cpu",
+            "meta",
+        ):
+            weight = self._holding(_parts.readable_on(device, self._parts()), self.stride())
+        return ReadOnly._map(weight, convert, dtype)
 
     def _is_like(self, other: QuantizedWeight) -> bool:
         return (self._names, self._described()) == (other._names, other._described())
@@ -226,10 +239,10 @@ def wrap(
         if (part.shape, part.dtype) != (size, torch_dtype(kind)) and part.numel():
             part = ordinary(part.reshape(-1).view(torch_dtype(kind)).view(size).detach())
         parts[name] = part
-    facts, shape = (weight.layout, tuple(parts), layout.is_llm_int8, is_transposed), layout.shape
+    facts = weight.layout, tuple(parts), layout.is_llm_int8, layout.spec.is_narrow, is_transposed
     if input_scale is not None:
         parts[INPUT_SCALE] = ordinary(input_scale.to(parts["codes"].device, torch.float32))
-    shape = swapped(shape) if is_transposed else shape
+    shape = swapped(layout.shape) if is_transposed else layout.shape
     return QuantizedWeight._make(parts, facts, shape, dtype, strides)
 
 
@@ -248,6 +261,7 @@ def _unpickle(
 ) -> QuantizedWeight:
     stored = WeightParts([parts[name] for name in Layout.from_text(layout).parts()], layout)
     weight = wrap(stored, dtype, is_transposed, parts.get(INPUT_SCALE), strides)
+    weight = weight._alias()  # wide, if `map_location` has put it on a GPU
     return as_parameter(weight) if is_parameter else weight
 
 

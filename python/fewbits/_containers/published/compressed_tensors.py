@@ -143,10 +143,10 @@ def _packed(layer: Layer, codes: str, schemes: list[_Scheme]) -> Recipe:
         found = f"{32 * width / cols:g} bits for each weight"
         raise layer.disagreement(codes, found, (f"{scheme.bits} bits" for scheme in schemes))
     bits = fitting[0].bits
-    base = integers.signed(bits, 0, layer.number(_SCALES))
+    base = integers.signed(bits, 0, layer.number(_SCALES), cols)
     format, scales = scaled.scales(layer, _SCALES, base, shape, [s.block for s in fitting])
     order, parts = integers.act_order(layer, "weight_g_idx", cols, format.blocksize)
-    parts["codes"] = layer.part(codes, *integers.unpacked(shape, bits, format, order))
+    parts |= integers.unpacked(layer.part(codes), shape, bits, format, order)
     parts |= {"scales": scales, **_zero_points(layer, shape, bits, fitting)}
     return layer.recipe(format, shape, parts)
 

@@ -14,12 +14,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fewbits._arrays import HostArray
-from fewbits._containers.published.gguf_expansion import EXPANSIONS, TERNARY, Expansion
+from fewbits._containers.published.gguf_expansion import EXPANSIONS, Expansion
 from fewbits._containers.published.recipe import Field, Gather, Layer, Part, Recipe, Settings
 from fewbits._dtypes import FLOAT32, Shape
 from fewbits._formats.catalog import CATALOG
-from fewbits._formats.format import Format
+from fewbits._formats.format import GRID_BLOCK, GRIDS, PLANES, Format
 from fewbits._formats.layout import Layout
+from fewbits._formats.widening import wide_format
 
 
 class BlockType(NamedTuple):
@@ -56,8 +57,8 @@ def _half(byte: int, negated: bool = False) -> Gather:
     return Gather((), 16, (Field(16, (), 8 * byte),), negated << 15)
 
 
-def _bytes(byte: int, count: int, bits: int = 8, skipped: int = 0) -> Gather:
-    return Gather((count,), 8, (Field(bits, (8,), 8 * byte + skipped),))
+def _bytes(byte: int, count: int) -> Gather:
+    return Gather((count,), 8, (Field(8, (8,), 8 * byte),))
 
 
 def _six_bits(byte: int, low_step: int) -> Gather:
@@ -71,8 +72,13 @@ def _nibbles(byte: int) -> Gather:
     return _planes(32, 4, _plane(byte, 4, 16))
 
 
-def _five_bits(byte: int, addend: int = 0) -> Gather:
-    return _planes(32, 8, _plane(byte + 4, 4, 16), _plane(byte, 1, 1, 4), addend=addend)
+def _codes(count: int, *planes: tuple[int, int, int, int]) -> dict[str, Gather]:
+    """Each of the file's planes becomes one of the weight's."""
+    return {PLANES[i]: _planes(count, plane[1], plane) for i, plane in enumerate(planes)}
+
+
+def _five_bits(byte: int) -> dict[str, Gather]:
+    return _codes(32, _plane(byte + 4, 4, 16), _plane(byte, 1, 1))
 
 
 _K_SCALES = {
@@ -82,21 +88,21 @@ _K_SCALES = {
     "nested_mins": _half(2, negated=True),
 }
 _Q2_K = {
-    "codes": _planes(256, 4, _plane(16, 2, 32)),
-    "scales": _bytes(0, 16, 4),
-    "mins": _bytes(0, 16, 4, skipped=4),
+    **_codes(256, _plane(16, 2, 32)),
+    "scales": Gather((16,), 4, (Field(4, (8,)),)),
+    "mins": Gather((16,), 4, (Field(4, (8,), 4),)),
     "nested_scales": _half(80),
     "nested_mins": _half(82, negated=True),
 }
 _Q3_K = {
-    "codes": _planes(256, 4, _plane(32, 2, 32), _plane(0, 1, 32, 2)),
+    **_codes(256, _plane(32, 2, 32), _plane(0, 1, 32)),
     "scales": _planes(16, 8, _plane(96, 4, 8), _plane(104, 2, 4, 4), addend=-32),
     "nested_scales": _half(108),
 }
-_Q4_K = {"codes": _planes(256, 4, _plane(16, 4, 32)), **_K_SCALES}
-_Q5_K = {"codes": _planes(256, 8, _plane(48, 4, 32), _plane(16, 1, 32, 4)), **_K_SCALES}
+_Q4_K = _codes(256, _plane(16, 4, 32)) | _K_SCALES
+_Q5_K = _codes(256, _plane(48, 4, 32), _plane(16, 1, 32)) | _K_SCALES
 _Q6_K = {
-    "codes": _planes(256, 8, _plane(0, 4, 64), _plane(128, 2, 32, 4), addend=-32),
+    **_codes(256, _plane(0, 4, 64), _plane(128, 2, 32)),
     "scales": _bytes(192, 16),
     "nested_scales": _half(208),
 }
@@ -106,18 +112,25 @@ _IQ4_XS = {
     "nested_scales": _half(0),
 }
 
-_ONE_BIT = TERNARY.variant(name="q1_0", levels=(-1, 1) * 8, blocksize=128)
-
 
 def _simple(codes: Gather, **more: Gather) -> dict[str, Gather]:
     return {"codes": codes, "scales": _half(0), **more}
 
 
+def _grid(id: int, name: str) -> BlockType:
+    """IQ1_M opens with no float16: the top nibbles of its last four words make one."""
+    nbytes = GRIDS[name].nbytes
+    if name == "iq1_m":
+        parts = _simple(_bytes(0, nbytes), scales=Gather((4,), 4, (Field(4, (16,), 8 * 48 + 12),)))
+        return BlockType(id, GRID_BLOCK, nbytes, CATALOG[name], parts)
+    return BlockType(id, GRID_BLOCK, nbytes + 2, CATALOG[name], _simple(_bytes(2, nbytes)))
+
+
 BLOCK_TYPES = {
     "Q4_0": BlockType(2, 32, 18, CATALOG["q4_0"], _simple(_nibbles(2))),
     "Q4_1": BlockType(3, 32, 20, CATALOG["q4_1"], _simple(_nibbles(4), mins=_half(2))),
-    "Q5_0": BlockType(6, 32, 22, CATALOG["q5_0"], _simple(_five_bits(2, -16))),
-    "Q5_1": BlockType(7, 32, 24, CATALOG["q5_1"], _simple(_five_bits(4), mins=_half(2))),
+    "Q5_0": BlockType(6, 32, 22, CATALOG["q5_0"], _simple(**_five_bits(2))),
+    "Q5_1": BlockType(7, 32, 24, CATALOG["q5_1"], _simple(**_five_bits(4), mins=_half(2))),
     "Q8_0": BlockType(8, 32, 34, CATALOG["q8_0"], _simple(_bytes(2, 32))),
     "Q2_K": BlockType(10, 256, 84, CATALOG["q2_k"], _Q2_K),
     "Q3_K": BlockType(11, 256, 110, CATALOG["q3_k"], _Q3_K),
@@ -130,22 +143,29 @@ BLOCK_TYPES = {
         39, 32, 17, CATALOG["gguf_mxfp4"], _simple(_nibbles(1), scales=_bytes(0, 1))
     ),
     "TQ2_0": BlockType(
-        *(35, 256, 66, TERNARY.variant(name="tq2_0")),
-        _simple(_planes(256, 4, _plane(0, 2, 32)), scales=_half(64)),
+        35, 256, 66, CATALOG["tq2_0"], _simple(**_codes(256, _plane(0, 2, 32)), scales=_half(64))
     ),
-    "Q1_0": BlockType(41, 128, 18, _ONE_BIT, _simple(_planes(128, 4, _plane(2, 1, 1)))),
-    "Q2_0": BlockType(
-        *(42, 64, 18, TERNARY.variant(name="q2_0", blocksize=64)),
-        _simple(_planes(64, 4, _plane(2, 2, 1))),
-    ),
+    "Q1_0": BlockType(41, 128, 18, CATALOG["q1_0"], _simple(_bytes(2, 16))),
+    "Q2_0": BlockType(42, 64, 18, CATALOG["q2_0"], _simple(_bytes(2, 16))),
+    "IQ2_XXS": _grid(16, "iq2_xxs"),
+    "IQ2_XS": _grid(17, "iq2_xs"),
+    "IQ3_XXS": _grid(18, "iq3_xxs"),
+    "IQ1_S": _grid(19, "iq1_s"),
+    "IQ3_S": _grid(21, "iq3_s"),
+    "IQ2_S": _grid(22, "iq2_s"),
+    "IQ1_M": _grid(29, "iq1_m"),
 }
 TYPES: dict[str, BlockType | Expansion] = {**BLOCK_TYPES, **EXPANSIONS}
 
 
 def format_of(dtype: str) -> Format:
-    """Several types have bytes for codes, which hold the levels of any."""
+    """Several types have bytes for codes, which hold the levels of any. Narrow codes are widened
+    too if a cut would fall inside a grid's block, or a byte of any part."""
     names, _, width = dtype.partition("/")
-    format, *others = formats = [TYPES[name].format for name in names.split("+")]
+    formats = [TYPES[name].format for name in names.split("+")]
+    if len(formats) > 1 or int(width or 0) % (32 if formats[0].width else GRID_BLOCK):
+        formats = [*map(wide_format, formats)]
+    format, *others = formats
     block = math.gcd(int(width or 0), *(each.blocksize for each in formats))
     run = math.gcd(int(width or 0), *(each.span for each in formats))
     if others:
@@ -190,7 +210,7 @@ def recipe(layer: Layer, settings: Settings) -> Recipe:
 
 def packed(kind: BlockType, parts: Mapping[str, HostArray]) -> HostArray:
     """The blocks that have these parts, a row of bytes for each: the gathers, run backwards."""
-    count = parts["codes"].size * 8 // kind.format.bits // kind.weights
+    count = parts["codes"].size * 8 // kind.parts["codes"].bits // kind.weights
     blocks = np.zeros((kind.nbytes, count), np.uint8)  # so that each step is a long run of bytes
     for part, gather in kind.parts.items():
         data = np.ascontiguousarray(parts[part]).reshape(count, -1)
@@ -200,8 +220,8 @@ def packed(kind: BlockType, parts: Mapping[str, HostArray]) -> HostArray:
             blocks[byte : byte + 2] = halves.view(np.uint8).T
             continue
         values = np.ascontiguousarray(data.view(np.uint8).T)
-        if gather.bits == 4:
-            values = np.stack([values & 15, values >> 4], 1).reshape(-1, count)
+        shifts = np.arange(0, 8, gather.bits, dtype=np.uint8)  # each field masks its own bits
+        values = (values[:, None] >> shifts[:, None]).reshape(-1, count)
         values = values - np.uint8(gather.addend % 256)
         for field in gather.fields:
             starts = field.start + np.tensordot(field.strides, np.indices(gather.shape), 1)

@@ -88,8 +88,8 @@ def recipe(layer: Layer, settings: Settings) -> Recipe:
         layer.require("g_idx", (cols,))  # without it the groups are unknown
 
     order, parts = integers.act_order(layer, "g_idx", cols, blocksize)
-    unpacked = integers.unpacked((rows, cols), bits, format, order)
-    parts["codes"] = layer.part("qweight", transposed(height, rows, 32), *unpacked)
+    stream = layer.part("qweight", transposed(height, rows, 32))
+    parts |= integers.unpacked(stream, (rows, cols), bits, format, order)
     scale_bits = 32 if format.scales == "float32" else 16
     parts["scales"] = layer.part("scales", transposed(groups, rows, scale_bits))
     is_v1 = _version(settings) == "gptq"

@@ -8,33 +8,32 @@ from collections.abc import Sequence
 import numpy as np
 
 from fewbits._arrays import HostArray
-from fewbits._containers.published.recipe import Field, Gather, Layer, Part
+from fewbits._containers.published.recipe import Field, Gather, Layer, Part, in_planes
 from fewbits._dtypes import INT32, Shape
 from fewbits._errors import FormatError
-from fewbits._formats import levels
-from fewbits._formats.catalog import CATALOG
+from fewbits._formats import catalog, widening
 from fewbits._formats.format import ROW, Format
 
 
-def signed(bits: int, blocksize: int, scales: str) -> Format:
+def signed(bits: int, blocksize: int, scales: str, cols: int = 0) -> Format:
     """Of levels around zero. A zero point is then held less 2**(bits - 1) too."""
-    if bits > 4:
-        base = CATALOG["block_int8"]
-    else:
-        base = CATALOG["int4"].variant(levels=levels.integers(bits, signed=True))
-    return base.variant(name=f"int{bits}", blocksize=blocksize, scales=scales)
+    format = catalog.signed(f"int{bits}", bits, blocksize).variant(scales=scales)
+    return widening.wide_format(format) if cols % format.row_step else format
 
 
 def unpacked(
-    shape: Shape, bits: int, format: Format, order: HostArray | None = None
-) -> tuple[Gather, ...]:
+    stream: Part, shape: Shape, bits: int, format: Format, order: HostArray | None = None
+) -> dict[str, Part]:
     """From rows that are streams of unsigned codes, each in whole 32-bit words."""
     rows, cols = math.prod(shape[:-1]), shape[-1]
     row_bits = 32 * words(cols, bits)
     addend = -(2 ** (bits - 1)) if format.codes == "int8" else 0
-    if row_bits == cols * format.bits and bits == format.bits and not addend and order is None:
-        return ()
-    return (Gather((rows, cols), format.bits, (Field(bits, (row_bits, bits)),), addend, order),)
+    is_as_stored = row_bits == cols * bits and format.planes == {"codes": (bits, 0)}
+    if is_as_stored and not addend and order is None:
+        return {"codes": stream}
+    codes = Gather((rows, cols), format.bits, (Field(bits, (row_bits, bits)),), addend, order)
+    steps = in_planes(codes, format) if format.width else {"codes": codes}
+    return {part: stream._replace(steps=(*stream.steps, step)) for part, step in steps.items()}
 
 
 def words(count: int, bits: int) -> int:

@@ -64,5 +64,5 @@ def recipe(layer: Layer, settings: Settings) -> Recipe:
         format = CATALOG[f"uint{bits}"].variant(blocksize=size, scales=layer.number("scales"))
         layer.require("biases", (*rows, groups), layer.dtype("scales"))
         parts["mins"] = layer.part("biases")
-    parts["codes"] = layer.part("weight", *integers.unpacked(shape, bits, format))
+    parts |= integers.unpacked(layer.part("weight"), shape, bits, format)
     return layer.recipe(format, shape, parts)

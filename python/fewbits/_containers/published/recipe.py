@@ -66,6 +66,16 @@ def transposed(rows: int, cols: int, bits: int) -> Gather:
     return Gather((cols, rows), bits, (Field(bits, (bits, cols * bits)),))
 
 
+def in_planes(codes: Gather, format: Format, is_signed: bool = False) -> dict[str, Gather]:
+    """For each plane, its share of a gather of one field, which may be in two's complement."""
+    (field,), found = codes.fields, {}
+    for part, (bits, shift) in format.planes.items():
+        sign = 2 ** (bits - 1) * (is_signed and shift + bits == field.bits)
+        share = field._replace(bits=bits, start=field.start + shift)
+        found[part] = codes._replace(bits=bits, fields=(share,), addend=sign)
+    return found
+
+
 def flipped(recipe: Recipe) -> Recipe | None:
     """Each matrix of a stack transposed, which only bytes in blocks of several rows allow."""
     spec, (*stack, rows, cols) = recipe.layout.spec, recipe.layout.shape

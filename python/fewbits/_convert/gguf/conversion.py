@@ -29,7 +29,7 @@ from fewbits._files.gguf_writer import GgufWriter, nbytes_of
 from fewbits._files.reader import DTYPE_NAMES
 from fewbits._formats.catalog import CATALOG, GGUF_BITS
 from fewbits._formats.layout import Layout
-from fewbits._ops import codec
+from fewbits._ops import codec, repack
 from fewbits._selection import Recipe
 from fewbits._tensor import QuantizedTensor
 
@@ -256,7 +256,9 @@ class GgufConversion(Conversion):
 
 def _blocks(q: QuantizedTensor) -> HostArray:
     """The file's bytes, with a row of them for each of the weight's."""
-    return packed(BLOCK_TYPES[q.format.upper()], q._parts).reshape(*q.shape[:-1], -1)
+    return packed(BLOCK_TYPES[q.format.upper()], repack.narrowed(q)._parts).reshape(
+        *q.shape[:-1], -1
+    )
 
 
 def _plain(parameter: Parameter, tensor: Tensor, values: HostArray, dtype: str) -> HostArray:

@@ -1,0 +1,3 @@
+#include "cpu/avx2/words.h"
+
+#include "cpu/generic/narrow.h"

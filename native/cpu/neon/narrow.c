@@ -1,0 +1,3 @@
+#include "cpu/neon/words.h"
+
+#include "cpu/generic/narrow.h"

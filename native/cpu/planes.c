@@ -1,0 +1,228 @@
+/* GEMV and small GEMM for narrow codes: linear on bytes, with x in 16-bit fixed point. Planes are
+ * expanded in registers, and a grid is first widened to nibbles in cache.
+ *
+ * As in fixed.c, equal parts of the weight are read side by side. A tile is one row of each. */
+#include "cpu/planes.h"
+
+#include <stdatomic.h>
+
+#include "cpu/fixed.h"
+#include "cpu/products.h"
+
+enum {
+  BAND = 16,           /* rows of each stream that are finished at a time */
+  ITEM = 2,            /* and that a thread takes, at least */
+  LOADED_SCALES = 512, /* for each stream at a time */
+  MOST_STEP = 256,
+  RUN = 256 /* columns of a k-quant's factor */
+};
+#define PACK_NANOSECONDS 0.1   /* per element of x */
+#define OUTPUT_NANOSECONDS 1.5 /* per element of y */
+#define GRID_NANOSECONDS 10.0  /* to widen a block */
+
+typedef struct planes_job {
+  const fb_problem* problem;
+  const fb_planes_kernels* kernels;
+  fb_planes_format format;
+  int shift;
+  int64_t step_bytes, row_bytes; /* of one packed row of x */
+  int64_t loaded_rows;           /* of each stream, whose scales are held at a time */
+  int64_t scale_room, code_room; /* for each stream: floats, and bytes */
+  char* x;
+  atomic_bool unsuitable;
+} planes_job;
+
+typedef struct buffers {
+  float sums[FB_PLANES_ROWS * FB_PLANES_STREAMS * BAND];
+  float scales[]; /* and offsets, of each stream in turn. Then the room for each one's codes */
+} buffers;
+
+static const fb_planes_kernels* kernels_of(int32_t t) {
+  return FB_VNNI_OR(t, &fb_planes_vnni,
+                    FB_AVX512_OR(t, &fb_planes_avx512,
+                                 FB_AVX2_OR(t, &fb_planes_avx2,
+                                            FB_DOTPROD_OR(t, &fb_planes_dotprod,
+                                                          FB_NEON_OR(t, &fb_planes_neon, NULL)))));
+}
+
+static bool is_nested(const fb_weight* w, int bits) {
+  const fb_format* f = &w->format;
+  const fb_nesting usual = fb_planes_nesting(bits);
+  return bits > 1 && bits < 7 && f->scales == usual.type && w->blocksize == usual.blocksize &&
+         f->nested == FB_F16 && w->blocksize * w->nested_blocksize == RUN && w->cols % RUN == 0 &&
+         !f->nested_divides && !f->zero_points && !f->mins == (usual.type == FB_I8);
+}
+
+/* False unless the codes are narrow and their levels fit in 7 bits, or they are Q4_K's. */
+static bool describe(const fb_weight* w, fb_planes_format* f) {
+  const float* levels = w->format.levels;
+  if (!fb_is_grid(w)) {
+    const int bits = fb_is_4bit(w) ? 4 : w->format.bits;
+    *f = (fb_planes_format){bits, is_nested(w, bits), levels[0], levels[1] - levels[0], {0}};
+    return w->format.codes == FB_PLANES || (w->format.codes == FB_LOW_NIBBLE_FIRST &&
+                                            !w->format.flat && f->is_nested && fb_counts(w));
+  }
+  const float one = fb_whole_one(w, 63);
+  if (one == 0) return false;
+  *f = (fb_planes_format){4, false, levels[0], 1 / one, {0}};
+  for (int code = 0; code < FB_LEVELS_4BIT; code++) f->lowest = fminf(f->lowest, levels[code]);
+  for (int code = 0; code < FB_LEVELS_4BIT; code++)
+    f->bytes[code] = (uint8_t)((levels[code] - f->lowest) * one);
+  return true;
+}
+
+/* The largest grain that the blocks and a step allow. */
+static int grain_shift(const fb_weight* w, int64_t step) {
+  if (fb_is_grid(w)) return fb_grain_shift(w);
+  return __builtin_ctzll((unsigned long long)(fb_min(w->blocksize, w->cols) | w->cols | step));
+}
+
+static int tile_height(const fb_problem* p, int64_t first) {
+  return (int)fb_min(FB_PLANES_ROWS, p->m - first);
+}
+
+static void pack_rows(void* argument, int64_t begin, int64_t end, void* scratch) {
+  (void)scratch;
+  planes_job* job = argument;
+  const fb_problem* p = job->problem;
+  for (int64_t i = begin; i < end; i++) {
+    const int64_t first = i & -FB_PLANES_ROWS;
+    if (!job->kernels->pack(
+            &job->format, fb_at(p->x, i * p->inputs, p->dtype), p->inputs, tile_height(p, first),
+            job->x + first * job->row_bytes + (i - first) * job->step_bytes, p->dtype))
+      job->unsuitable = true;
+  }
+}
+
+static fb_planes_numbers stored_numbers(const planes_job* job, fb_part part, fb_part nested_part,
+                                        int64_t first) {
+  const uintptr_t* parts = job->problem->weight->parts;
+  const int shift = fb_planes_nesting(job->format.bits).byte_shift;
+  const char* factors = (const char*)parts[nested_part] + first / RUN * 2;
+  fb_prefetch(factors, 2 * FB_CACHE_LINE);
+  return (fb_planes_numbers){(const char*)parts[part] + (first >> shift), factors};
+}
+
+/* Readies `count` rows from element `first` on. A step that would read past the weight's end gets
+ * a copy of their codes. */
+static fb_planes_row rows_at(const planes_job* job, int64_t first, int64_t count, float* scales,
+                             uint8_t* room) {
+  const fb_problem* p = job->problem;
+  const fb_weight* w = p->weight;
+  const int64_t size = count * p->inputs;
+  float* offsets = scales + job->scale_room;
+  fb_planes_row row = {{room, room, room}, {scales, scales}, {offsets, offsets}};
+  if (fb_is_grid(w)) FB_BEST(p->target, fb_widen_codes)(w, first, size, room);
+  if (job->format.is_nested) {
+    row.scales = row.offsets = stored_numbers(job, FB_SCALES, FB_NESTED_SCALES, first);
+    if (w->format.mins) row.offsets = stored_numbers(job, FB_MINS, FB_NESTED_MINS, first);
+  } else {
+    fb_load_scales(p->target, w,
+                   &(fb_scale_request){first >> job->shift, size >> job->shift, job->shift, true,
+                                       scales, offsets});
+  }
+  if (fb_is_grid(w)) return row;
+  const bool is_copied = p->inputs % MOST_STEP && first + size + MOST_STEP > fb_element_count(w);
+  for (int width = 1, bits = job->format.bits; width <= 4; width *= 2) {
+    if (!(bits & width)) continue;
+    const uint8_t* plane = (const uint8_t*)w->parts[fb_plane_part(bits, width)] + first * width / 8;
+    row.planes[width / 2] =
+        is_copied ? memcpy(room + size * (width - 1) / 8, plane, (size_t)(size * width / 8))
+                  : plane;
+  }
+  return row;
+}
+
+static void next_row(const planes_job* job, fb_planes_row* row) {
+  const int64_t cols = job->problem->inputs;
+  for (int width = 1; width <= 4; width *= 2) row->planes[width / 2] += cols * width / 8;
+  row->scales.values = (const float*)row->scales.values + (cols >> job->shift);
+  row->offsets.values = (const float*)row->offsets.values + (cols >> job->shift);
+}
+
+/* `rows` rows from `row` on for the first stream. Each next stream's are `spacing` further. */
+static void multiply_band(const planes_job* job, int64_t row, int64_t rows, int64_t spacing,
+                          buffers* b) {
+  const fb_problem* p = job->problem;
+  const int streams = job->kernels->streams;
+  uint8_t* room = (uint8_t*)(b->scales + 2 * streams * job->scale_room);
+  fb_planes_tile tile = {.format = &job->format,
+                         .cols = p->inputs,
+                         .shift = job->shift,
+                         .has_offsets = fb_has_offsets(p->weight),
+                         .sum_stride = BAND};
+  for (int64_t first = 0; first < p->m; first += FB_PLANES_ROWS) {
+    tile.m = tile_height(p, first);
+    tile.x = job->x + first * job->row_bytes;
+    for (int64_t done = 0, left = 0; done < rows; done++, left--) {
+      const bool loads = !left;
+      if (loads) left = fb_min(job->loaded_rows, rows - done);
+      for (int s = 0; s < streams; s++)
+        if (loads)
+          tile.w[s] = rows_at(job, p->first + (row + s * spacing + done) * p->inputs, left,
+                              b->scales + 2 * s * job->scale_room, room + s * job->code_room);
+        else
+          next_row(job, &tile.w[s]);
+      tile.sums = b->sums + done;
+      job->kernels->multiply(&tile);
+    }
+    for (int i = 0; i < tile.m; i++)
+      for (int s = 0; s < streams; s++)
+        fb_finish(p, b->sums + (i * streams + s) * BAND, first + i, row + s * spacing, rows);
+  }
+}
+
+static void multiply_items(void* argument, int64_t begin, int64_t end, void* scratch) {
+  const planes_job* job = argument;
+  const int64_t streams = job->kernels->streams, spacing = job->problem->outputs / streams;
+  const int64_t last = fb_min(spacing, end * ITEM), rest = job->problem->outputs % streams;
+  for (int64_t row = begin * ITEM; row < last; row += BAND)
+    multiply_band(job, row, fb_min(BAND, last - row), spacing, scratch);
+  /* The rows left over go to every stream at once. */
+  if (!begin && rest) multiply_band(job, streams * spacing, rest, 0, scratch);
+}
+
+static bool supports(const fb_problem* p) {
+  const fb_weight* w = p->weight;
+  fb_planes_format unused;
+  /* On Q4_K's nibbles, fixed.c is faster with more rows or narrower registers. */
+  if (!fb_is_narrow(w) && (p->m > FB_FIXED_FEWEST || p->target < FB_AVX512)) return false;
+  return p->product == FB_LINEAR && !p->exact && kernels_of(p->target) &&
+         fb_grain_shift(w) >= FB_SHIFT_16 && w->format.gain == 1 && describe(w, &unused);
+}
+
+static double cost(const fb_problem* p) {
+  const fb_planes_kernels* k = kernels_of(p->target);
+  const double m = (double)p->m, decodes = (double)fb_ceil_div(p->m, FB_PLANES_ROWS);
+  const double each = decodes * (k->decode_nanoseconds + GRID_NANOSECONDS * fb_is_grid(p->weight)) +
+                      m * k->row_nanoseconds;
+  const double blocks = (double)fb_round_up(p->inputs, 16 * k->lanes) / MOST_STEP;
+  return (double)p->outputs * (blocks * each + m * OUTPUT_NANOSECONDS);
+}
+
+static fb_status run(const fb_problem* p) {
+  planes_job job = {.problem = p, .kernels = kernels_of(p->target)};
+  const int64_t step = 16 * job.kernels->lanes, streams = job.kernels->streams;
+  describe(p->weight, &job.format);
+  job.shift = grain_shift(p->weight, step);
+  job.step_bytes = FB_PLANES_REGISTERS * job.kernels->lanes * (int64_t)sizeof(float);
+  job.row_bytes = fb_ceil_div(p->inputs, step) * job.step_bytes;
+  const int64_t scales = p->inputs >> job.shift;
+  job.loaded_rows = job.format.is_nested ? 1 : fb_max(1, fb_min(BAND, LOADED_SCALES / scales));
+  job.scale_room = fb_round_up(job.loaded_rows * scales + FB_SCALE_SLACK, FB_SCALE_SLACK);
+  job.code_room = fb_round_up(job.loaded_rows * p->inputs + MOST_STEP, FB_CACHE_LINE);
+  const size_t scratch =
+      sizeof(buffers) +
+      (size_t)(streams * (2 * job.scale_room * (int64_t)sizeof(float) + job.code_room));
+  const int64_t items = fb_max(1, fb_ceil_div(p->outputs / streams, ITEM));
+  void* x;
+  FB_TRY(fb_allocate_aligned(&x, (size_t)(p->m * job.row_bytes)));
+  job.x = x;
+  fb_status status = fb_parallel(p->m, (double)p->inputs * PACK_NANOSECONDS, 0, pack_rows, &job);
+  if (status == FB_OK && !job.unsuitable)
+    status = fb_parallel(items, cost(p) / (double)items, scratch, multiply_items, &job);
+  fb_free_aligned(x);
+  return job.unsuitable ? fb_multiply_in_float32(p) : status;
+}
+
+const fb_multiplier fb_planes = {supports, cost, run};

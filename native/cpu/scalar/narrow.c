@@ -1,0 +1,3 @@
+#include "cpu/scalar/words.h"
+
+#include "cpu/generic/narrow.h"

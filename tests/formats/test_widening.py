@@ -1,0 +1,90 @@
+"""Narrow codes become the nibbles and bytes that a GPU's kernels read, by every route to one."""
+
+import pickle
+
+import fewbits as fb
+import numpy as np
+import pytest
+import reference
+from fewbits import _arrays, _loader, _tensor
+from fewbits._calls import weights
+from fewbits._formats import widening
+from fewbits._formats.catalog import CATALOG
+from fewbits._formats.layout import Layout
+from fewbits._ops import repack
+from format_cases import FORMATS, fits, random_weight
+from reference import assert_same_bits
+
+NARROW = [name for name, spec in FORMATS.items() if spec.is_narrow]
+
+
+@pytest.mark.parametrize("format", NARROW)
+def test_no_value_changes(backend, format):
+    for shape in (s for s in [(2, 5, 2304), (3, 200), (256,), (0, 256)] if fits(format, s[-1])):
+        q = random_weight(format, shape)
+        wide = _tensor.widened(q)
+        assert wide._layout.spec.bits == (8 if q._layout.spec.bits > 4 else 4)
+        assert_same_bits(reference.decode(wide.to_dict("w")), reference.decode(q.to_dict("w")))
+        if format in CATALOG and format[0] in "iu" and q._layout.spec.width:
+            np.testing.assert_equal(repack.narrowed(wide).to_dict("w"), q.to_dict("w"))
+
+
+@pytest.mark.parametrize("format", ["q2_k", "q6_k", "iq2_xs"])
+def test_only_the_cpu_holds_narrow_codes(place, format):
+    q = random_weight(format, (4, 512))
+    held = place.hold(q.to_dict("w"))
+    for found in held, q.to(place.device), pickle.loads(pickle.dumps(held)):
+        assert found._layout.spec.is_narrow == (found.device == "cpu")
+        assert_same_bits(_arrays.to_numpy(fb.dequantize(found)), reference.decode(q.to_dict("w")))
+
+
+def test_a_move_to_a_gpu_sends_wide_parts(monkeypatch):
+    q, sent = random_weight("q3_k", (4, 512)), []
+    expected = _tensor.widened(q)
+    monkeypatch.setattr(_arrays, "move", lambda array, device, like: sent.append(device) or array)
+    found = _tensor.moved(q, "cuda:0")
+    assert (found._layout, set(sent)) == (expected._layout, {"cuda:0"})
+    np.testing.assert_equal(found._parts, expected._parts)
+
+
+@pytest.mark.parametrize("is_empty", [False, True])
+def test_so_does_one_of_pytorchs_weights(torch, ft, is_empty):
+    """A device that only claims to be a GPU stands in for one."""
+
+    class Elsewhere(torch.Tensor):
+        device = torch.device("lazy")
+
+    q = random_weight("q5_k", (2, 4, 256))
+    weight = ft.QuantizedWeight(q).mT.to("meta" if is_empty else "cpu", torch.bfloat16)
+    found, expected = weight._map(lambda part: part.as_subclass(Elsewhere)), _tensor.widened(q)
+    assert Layout.from_text(found._layout) == expected._layout
+    assert (found.shape, found.stride(), found.dtype) == (
+        weight.shape,
+        weight.stride(),
+        weight.dtype,
+    )
+    for name, part in expected._parts.items():
+        held = getattr(found, name).as_subclass(torch.Tensor)
+        assert held.shape == part.shape
+        assert is_empty or np.array_equal(held.numpy(), part)
+    assert weight.to("meta")._layout == weight._layout
+
+
+def test_a_gpus_memory_is_planned_for_wide_codes(torch, ft, monkeypatch):
+    layout = Layout("q2_k", (4, 256), np.dtype(np.float32))
+    monkeypatch.setattr(torch.xpu, "is_available", lambda: False)
+    for has_gpu, nbytes in (False, 84), (True, 164):
+        monkeypatch.setattr(torch.cuda, "is_available", lambda has=has_gpu: has)
+        assert ft._parts.planned_bytes(layout) == 4 * nbytes
+    assert widening.wide_layout(layout).nbytes == 4 * 164
+
+
+@pytest.mark.parametrize("bits", [0, 4, 8, 9, -1])
+def test_a_width_that_a_library_does_not_know_is_refused(backend, bits):
+    layout = Layout("int3", (2, 128), np.dtype(np.float32))
+    library = _loader.backend_for(backend.device)
+    weight = weights.Weight(library, layout, dict.fromkeys(layout.parts(), 256), None)
+    weight.struct.format.bits = bits
+    message = f"cannot have {bits} bits" if backend.device == "cpu" else "4 or 8 bits only"
+    with pytest.raises((fb.FewbitsError, ValueError), match=message):
+        weights.dequantize(weight, 0, layout.dtype, 0)
