@@ -58,6 +58,7 @@ def config(folder):
         ("--format fp4 --nested", {"format": "fp4", "nested": True}),
         ("--method search", {"method": "search"}),
         ("--format int8", {"format": "int8"}),
+        ("--format int3 --zero-points", {"format": "int3", "symmetric": False}),
     ],
 )
 def test_there_and_back(run, model, tmp_path, monkeypatch, flags, options):

@@ -43,6 +43,7 @@ def test_each_family(pairs, torch_device, name):
         ("llama", "float16", {"format": "int8"}),
         ("qwen3", "bfloat16", {"skip": ["k_proj", "down_proj"]}),
         ("qwen3-moe", "bfloat16", {}),
+        ("llama", "bfloat16", {"format": "int3"}),
         ("gemma3", "bfloat16", {}),
         ("qwen3.5", "bfloat16", {}),
         ("glm-flash", "float16", {}),

@@ -52,6 +52,7 @@ def test_layers_of_a_subclass_keep_their_adapters(tuned, compare):
         {"target_modules": ["k_proj", "down_proj"]},
         {"bias": "all"},
         {"format": "mxfp4"},
+        {"format": "int3"},
     ],
     ids=lambda options: next(iter(options)),
 )

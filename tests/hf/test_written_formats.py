@@ -19,6 +19,7 @@ def check_round_trip(hf, model, folder, format):
     ("kind", "format", "options"),
     [
         ("llama", "int4", {"symmetric": False, "method": "search"}),
+        ("qwen3_moe", "int3", {"symmetric": False, "method": "search", "blocksize": 16}),
         ("llama", "int8", {"blocksize": 64}),
         ("gpt2", "fp8", {}),
         ("llama", "dynamic8", {"nested": True}),
