@@ -42,6 +42,7 @@ def backend_of(device: torch.device) -> Backend:
     return backend
 
 
+@functools.cache
 def attention_serves(device: torch.device, **fields: Any) -> bool:
     """Whether the device has a kernel for these fields of fb_attention."""
     sizes = {"batch": 1, "heads": 1, "kv_heads": 1, "head_size": 64, "value_size": 64}

@@ -73,11 +73,13 @@ def _cut(nodes: list[Node], outputs: Sequence[View], free: FreeSize, device: Any
 
 
 class _Batch(AnyLength):
-    def __init__(self, model: Any, given: dict[str, Any], has_kernel: bool) -> None:
+    def __init__(self, model: Any, given: dict[str, Any]) -> None:
         if given["block_table"] is not None:
             raise Unsupported("FlashAttention reads its pages")
+        pages.check(given["cache"])
+        backend_of(given["input_ids"].device)
         self.given, device = given, given["input_ids"].device
-        self.in_place = has_kernel and given["max_length_q"] == 1
+        self.in_place = given["max_length_q"] == 1 and attention_serves(device, paged=True)
         others = {name: x for name, x in given.items() if name not in pages.LAYOUT}
         if any(leaves(Tensor, [others[n] for n in others.keys() - {*_INPUTS, _KEPT, MASK}])):
             raise Unsupported("it is given more than tokens and their positions")
@@ -128,7 +130,6 @@ class Engine:
     def __init__(self) -> None:
         self._replays: dict[Hashable, tuple[Replay, int]] = {}  # and their bytes, oldest first
         self._table: pages.Table | None = None
-        self._has_kernel: bool | None = None
         self._steps = self._misses = 0
         self._record: Record | None = None  # of the last step
         self._storages: list[weakref.ref[Any]] = []  # of its weights
@@ -139,10 +140,7 @@ class Engine:
         Checking the model would be a third of a small one's step. So as in `generate`, that is
         skipped while the batch only `goes_on` with its requests and nobody has paused the loop.
         """
-        if self._has_kernel is None:
-            backend_of(model.device)
-            self._has_kernel = attention_serves(model.device, paged=True)
-        batch, record = _Batch(model, given, self._has_kernel), self._record
+        batch, record = _Batch(model, given), self._record
         self._steps += 1
         self._misses *= self._steps % _PERIOD > 0
         held = [each() for each in self._storages]  # so that no weight is freed under the step
@@ -186,8 +184,7 @@ class Engine:
             head = self._bound(halves.head, rows, True, {_KEPT: like})
         for name in _INPUTS:
             body.binding.inputs[name].copy_(given[name])
-        if self._has_kernel is not False:
-            self._table.point_at(given)
+        self._table.point_at(given)
         body.binding.objects[pages.BATCH] = given
         try:
             body.run()
@@ -236,6 +233,8 @@ class Served:
     def __init__(self, model: Any, runner: Any) -> None:
         self._model, self._engine = model, _engines.setdefault(runner, Engine())
         self.refusal: str | None = None
+        device = torch.device(runner.cache.device)  # the batch was made on the present stream
+        self._stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
         requests = getattr(runner.inputs_and_outputs, "requests_in_batch", ())
         self._goes_on = bool(requests) and all(each.state.generated_tokens for each in requests)
         runner.supports_logits_to_keep(model)  # which it remembers
@@ -245,6 +244,8 @@ class Served:
             self.refusal = records.SHARDED
 
     def __call__(self, **given: Any) -> Any:
+        if self._stream:
+            torch.cuda.current_stream(self._stream.device).wait_stream(self._stream)
         try:
             logits = self._engine.forward(self._model, given, self._goes_on)
             return types.SimpleNamespace(logits=logits)

@@ -57,7 +57,7 @@ class Cross:
         self._layers: dict[int, Any] = {}
         self._device, self._outputs = device, given.get(_OUTPUTS) or ()
         self._mask: Tensor | None = None  # if any position is hidden
-        self._has_mask = False
+        self._given_mask: Tensor | None = None
         self.key: Any = None
         if decoder_cache(cache) is cache:
             return
@@ -66,9 +66,11 @@ class Cross:
         shapes = {(len(x), x.shape[2]) for x in self._tensors()}
         if len(shapes) > 1 or not all(x.numel() and x.device == device for x in self._tensors()):
             raise Unsupported("its cross-attention's layers are empty, or differ in length")
-        mask = given.get(ENCODER_MASK)
-        self._has_mask = isinstance(mask, Tensor) and mask.shape in shapes
-        if self._has_mask and mask is not None and not mask.all():
+        # An encoder that shortens its input may return the mask for what is left.
+        masks = given.get(ENCODER_MASK), self._encoded().get("attention_mask")
+        fits = [isinstance(each, Tensor) and each.shape in shapes for each in masks]
+        mask = self._given_mask = masks[fits.index(True)] if any(fits) else None
+        if mask is not None and not mask.all():
             self._mask = mask.to(device, torch.bool)
             if not self._mask.any(1).all():
                 raise Unsupported("its attention_mask hides all of a sequence")
@@ -77,7 +79,7 @@ class Cross:
             *cache.is_updated.items(),
             *(length > 1 for _, length in shapes),  # an axis of one has any stride
             *((name, type(value)) for name, value in self._encoded().items()),
-            self._has_mask,
+            *fits,
             self._mask is None,
         )
 
@@ -107,13 +109,12 @@ class Cross:
                 found[CROSS, index, name] = x.new_zeros(*x.shape[:2], 1, x.shape[3])
         return found
 
-    def label(self, recorder: Recorder, given: dict[str, Any]) -> None:
+    def label(self, recorder: Recorder) -> None:
         """Before a step is recorded."""
         past, buffers = recorder.past, self.buffers()
         past.is_encoder_padded = self._mask is not None
-        if self._has_mask:
-            given[ENCODER_MASK] = given[ENCODER_MASK].to(self._device, copy=True)
-            past.hide(given[ENCODER_MASK], ENCODER_MASK)
+        if self._given_mask is not None:
+            past.hide(self._given_mask, ENCODER_MASK)
         for index, layer in self._layers.items():
             names = [(CROSS, index, name) for name in ("keys", "values")]
             for name in names:

@@ -24,11 +24,20 @@ from fewbits.hf._generation.doors import without_cudnn
 
 BATCH = "batch"  # the name of a replay's Given, which has the model's arguments
 # The arguments that say where the sequences lie. Only the cache and attention may read them.
-LAYOUT = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
-LAYOUT += ("read_index", "write_index", "logits_indices", "logits_processor_args")  # type: ignore[assignment]
+LAYOUT = (
+    *("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k"),
+    *("read_index", "write_index", "logits_indices", "logits_processor_args"),
+)
 
 _SDPA, _EAGER = sdpa_attention.sdpa_attention_forward, eager_paged.eager_paged_attention_forward
 _ALLOCATORS = ("FullAttentionCacheAllocator", "SlidingAttentionCacheAllocator")
+
+
+def check(cache: Any) -> None:
+    for allocator in cache.cache_allocators.values():
+        name = type(allocator).__name__
+        if name not in _ALLOCATORS or not hasattr(allocator, "_kv_token_views"):
+            raise Unsupported(f"its paged cache has a {name}, and not keys and values by head")
 
 
 def stand_in(batch: dict[str, Any], size: int) -> dict[str, Any]:
@@ -58,7 +67,7 @@ class Table:
     """Each layer's fb_kv_pages, as inputs of a record."""
 
     def __init__(self, cache: Any) -> None:
-        self._layers = [i for i, each in cache.layer_to_allocator.items() if _is_known(each)]
+        self._layers = list(cache.layer_to_allocator)
         shape = len(self._layers), len(KV_PAGES_FIELDS)
         self._table = torch.zeros(shape, dtype=torch.int64, device=cache.device)
         names = (("pages", index) for index in self._layers)
@@ -84,10 +93,6 @@ class Table:
             ]
             self._table.copy_(torch.tensor(rows, device="cpu").view(self._table.shape))
             self._shown = shown
-
-
-def _is_known(allocator: Any) -> bool:
-    return type(allocator).__name__ in _ALLOCATORS and hasattr(allocator, "_kv_token_views")
 
 
 class _Update(NamedTuple):
@@ -157,7 +162,7 @@ class Paging:
             isinstance(x, kinds) for x in options.values()
         ):
             recorder.refuse("passes an object or a layout of its own to its attention")
-        elif self._in_place and _kernel_serves(function, allocator, query, key, options):
+        elif self._in_place and _kernel_serves(function, query, key, options):
             sinks = getattr(module, "sinks", None) if function is _EAGER else None
             scale = options.get("scaling") or query.shape[-1] ** -0.5
             fields = {"scale": scale, "sinks": sinks, "cache": ("pages", update.layer)}
@@ -184,13 +189,11 @@ def _sees_only_its_mask(function: Any, options: dict[str, Any]) -> bool:
     return function in (_SDPA, _EAGER) and not has_more
 
 
-def _kernel_serves(
-    function: Any, allocator: Any, q: Tensor, k: Tensor, options: dict[str, Any]
-) -> bool:
+def _kernel_serves(function: Any, q: Tensor, k: Tensor, options: dict[str, Any]) -> bool:
     sizes = dict.fromkeys(("head_size", "value_size"), q.shape[-1])
     fits = q.dtype == k.dtype in FLOATS and attention_serves(q.device, paged=True, **sizes)
     has_scale = not isinstance(options.get("scaling"), Tensor) and options.get("scaling") != 0
-    return fits and has_scale and _is_known(allocator) and _sees_only_its_mask(function, options)
+    return fits and has_scale and _sees_only_its_mask(function, options)
 
 
 def attend_to_pages(

@@ -102,7 +102,7 @@ def observe(
     for tensor in leaves(Tensor, [kept, [v for k, v in given.items() if k not in now.growing]]):
         past.hide(tensor)
     del kept
-    now.cross.label(recorder, given)
+    now.cross.label(recorder)
     for name, tensor in now.growing.items():
         given[name] = tensor.to(now.device, copy=True, memory_format=torch.contiguous_format)
         form = Affine(1, 0) if tensor.shape[-1] == now.size else None
