@@ -5,6 +5,7 @@ import subprocess
 import sys
 
 _HEADS = {"num_attention_heads": 32, "num_key_value_heads": 8, "max_position_embeddings": 16384}
+_WHISPER = {"layers": 32, "attention_heads": 20, "ffn_dim": 5120}
 # Changes to the default config of each type. Mixtures have few layers, so that their floats fit.
 SHAPES = {
     "llama": _HEADS | {"hidden_size": 4096, "intermediate_size": 14336, "vocab_size": 128256},
@@ -17,8 +18,14 @@ SHAPES = {
     "glm4_moe_lite": {"num_hidden_layers": 12},  # of GLM-4.7-Flash
     "qwen3_moe": _HEADS | {"num_key_value_heads": 4, "head_dim": 128, "num_hidden_layers": 6},
     "gemma2": {},  # 2B
+    "whisper": {"d_model": 1280}  # large
+    | {
+        f"{side}_{name}": size for side in ("encoder", "decoder") for name, size in _WHISPER.items()
+    },
+    "t5": {"d_model": 1024, "d_ff": 4096, "num_layers": 24, "num_heads": 16},  # large
 }
 MULTIMODAL = ("qwen3_5", "qwen3_vl")  # whose shapes are those of their text_config
+WITH_ENCODER = {"whisper": "SpeechSeq2Seq", "t5": "Seq2SeqLM"}  # their defaults are tiny
 TINY = {"hidden_size": 256, "intermediate_size": 512, "vocab_size": 1024, "num_hidden_layers": 4}
 
 
@@ -29,7 +36,9 @@ def load(kind, contender, options, **format):
     shape = SHAPES.get(kind, {}) | (TINY if options.tiny else {}) | {"pad_token_id": 0}
     if options.tiny and kind == "gemma4_text":
         shape |= {"num_kv_shared_layers": 0, "vocab_size_per_layer_input": 1024}
-    maker = transformers.AutoModelForCausalLM
+    if kind in WITH_ENCODER:
+        shape = ({} if options.tiny else SHAPES[kind]) | {"decoder_start_token_id": 0}
+    maker = getattr(transformers, f"AutoModelFor{WITH_ENCODER.get(kind, 'CausalLM')}")
     if kind in MULTIMODAL:
         maker, shape = transformers.AutoModelForImageTextToText, {"text_config": shape}
     config = transformers.AutoConfig.for_model(kind, **shape)

@@ -5,7 +5,7 @@
     python benchmarks/cpu_serving.py whisper --audio speech.wav
 
 The two models take turns in one process, and a rate is the best of a few calls. For batching it is
-from the first token to the last; for the others, of the whole call, with the encoder. The audio is
+from the 8th token to the 72nd; for the others, of the whole call, with the encoder. The audio is
 16-bit mono at 16 kHz, of any length.
 """
 
@@ -19,8 +19,9 @@ import wave
 import fewbits.hf
 import torch
 import transformers
+from generation import LONG, SHORT, generate_batch
 
-PROMPT, TOKENS = 128, 48
+PROMPT = 128
 TEXT = (
     "translate English to German: The train left the station early in the morning, and the "
     "passengers watched the fields and the villages go by until they reached the sea at noon."
@@ -35,23 +36,11 @@ def generate(model, **inputs):
 
 def decode(model, prompt):
     seconds = []
-    for tokens in (1, TOKENS):
+    for tokens in (SHORT, LONG):
         start = time.perf_counter()
         ids = model.generate(prompt, min_new_tokens=tokens, max_new_tokens=tokens)
         seconds.append(time.perf_counter() - start)
-    return ids.tolist(), (TOKENS - 1) / (seconds[1] - seconds[0])
-
-
-def generate_batch(model, prompts):
-    results = model.generate_batch(
-        prompts,
-        transformers.GenerationConfig(max_new_tokens=TOKENS, do_sample=False, eos_token_id=-1),
-        transformers.ContinuousBatchingConfig(num_blocks=32, max_batch_tokens=2048),
-        record_timestamps=True,
-    ).values()
-    start = max(each.timestamps[0] for each in results)
-    stamps = [stamp for each in results for stamp in each.timestamps if stamp > start]
-    return [each.generated_tokens for each in results], len(stamps) / (max(stamps) - start)
+    return ids.tolist(), (LONG - SHORT) / (seconds[1] - seconds[0])
 
 
 def batching(options):

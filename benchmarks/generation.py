@@ -33,6 +33,9 @@ CASES = {
     "lookup, all right": ("llama", 1, 128, {"prompt_lookup_num_tokens": 7}),
     "own loop": ("llama", 1, 128, {}),
     "4 threads": ("llama", 1, 128, {}),
+    "generate_batch of 1": ("llama", 1, 128, {"auto_switch_to_flash": False}),
+    "generate_batch of 16": ("llama", 16, 128, {"auto_switch_to_flash": False}),
+    "generate_batch, flash": ("llama", 16, 128, {}),  # in transformers' CUDA graphs
     "adapters": ("llama", 1, 128, {}),
     "training mode": ("llama", 16, 128, {}),
     "Qwen3.5": ("qwen3_5", 1, 128, {}),
@@ -43,6 +46,9 @@ CASES = {
     "GLM-Flash": ("glm4_moe_lite", 1, 128, {}),
     "Qwen3-MoE": ("qwen3_moe", 1, 128, {}),
     "Gemma 2": ("gemma2", 1, 128, {}),
+    "Whisper": ("whisper", 1, 128, {}),
+    "Whisper, 4 beams": ("whisper", 1, 128, {"num_beams": 4}),
+    "T5": ("t5", 1, 128, {}),
 }
 
 
@@ -55,6 +61,21 @@ def own_loop(model, input_ids, tokens):
             outputs = model(input_ids, past_key_values=cache, use_cache=True)
             input_ids, cache = outputs.logits[:, -1:].argmax(-1), outputs.past_key_values
     return input_ids
+
+
+def generate_batch(model, prompts, **settings):
+    """The tokens and their rate. A manager is slow to start and to stop, so it gives the times."""
+    import transformers
+
+    results = model.generate_batch(
+        prompts,
+        transformers.GenerationConfig(max_new_tokens=LONG, do_sample=False, eos_token_id=-1),
+        transformers.ContinuousBatchingConfig(num_blocks=32, max_batch_tokens=2048, **settings),
+        record_timestamps=True,
+    ).values()
+    start = max(each.timestamps[SHORT - 1] for each in results)
+    stamps = [stamp for each in results for stamp in each.timestamps if stamp > start]
+    return [each.generated_tokens for each in results], len(stamps) / (max(stamps) - start)
 
 
 @contextlib.contextmanager
@@ -70,10 +91,15 @@ def repeating(model):
 def measure(model, case, options):
     import torch
 
-    _, batch, length, more = CASES[case]
+    kind, batch, length, more = CASES[case]
     on_gpu = model.device.type == "cuda"
     prompt = torch.randint(3, 1000, (batch, length // 8 if options.tiny else length))
+    if case.startswith("generate_batch"):
+        calls = (generate_batch(model, prompt.tolist(), **more) for _ in range(options.repeats))
+        return {"tokens/s": max(rate for _, rate in calls)}
     inputs = {"input_ids": prompt, "attention_mask": torch.ones_like(prompt)}
+    if kind == "whisper":
+        inputs = {"input_features": torch.randn(batch, 80, 3000, dtype=torch.bfloat16)}
     inputs = {name: value.to(model.device) for name, value in inputs.items()}
 
     threads = 4 if case == "4 threads" else 1
