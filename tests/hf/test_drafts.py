@@ -247,9 +247,18 @@ def test_sampling_with_drafts(hf, transformers, torch_device):
     assert accepted > 0.9 * drafted > 20
 
 
-def test_what_has_no_record_takes_transformers_path(hf, torch_device):
-    fast, plain = generation.pair("llama", torch_device)
-    options = {"prompt_lookup_num_tokens": 3, "output_attentions": True}
-    generation.compare(fast, plain, prompt(torch_device, 1), OWN, **options)
+@pytest.mark.parametrize("name", ["llama", "qwen3.5"])
+def test_what_has_no_record_takes_transformers_path(hf, transformers, torch_device, name):
+    fast, plain = generation.pair(name, torch_device)
+    expected = run(plain, inputs := prompt(torch_device, 1))
+    if name != "llama" and not hasattr(cache_of(expected), "get_recurrent_states_to_keep"):
+        pytest.skip("this transformers cannot roll a recurrent state back")
+    rows = []
+    fast.model.norm.register_forward_hook(lambda _, __, out: rows.append(out.shape[1]))
+    for _ in range(2):  # the first call learns that there is none
+        with _knowing(transformers, expected.sequences, wrong=[11]):
+            assert_same(run(fast, inputs, prompt_lookup_num_tokens=3), expected)
+        assert_ran(fast, OWN)
+    assert 4 in rows
     with pytest.raises(ValueError, match="batch_size = 1"):
         run(fast, prompt(torch_device), prompt_lookup_num_tokens=3)

@@ -198,6 +198,9 @@ def drafter_for(model: Any, session: Session, call: Call, sources: dict[str, Any
         raise Unsupported(records.SHARDED)
     if getattr(config, "assistant_ensemble_weight", None) is not None:
         raise Unsupported("assistant_ensemble_weight is set")
+    # transformers checks drafts faster than it takes single steps.
+    if (latest := records.of(model).steps.latest()) and latest.refusal:
+        raise Unsupported(latest.refusal)
     generator = model._get_candidate_generator(
         generation_config=config,
         input_ids=call.input_ids,

@@ -68,6 +68,10 @@ class Shelf:
     def current(self, key: Hashable) -> Iterator[Record]:
         return (each for each in self.records[::-1] if each.key == key and each.snapshot.holds())
 
+    def latest(self) -> Record | None:
+        """That holds, for a call of any kind."""
+        return next((each for each in self.records[::-1] if each.snapshot.holds()), None)
+
     def put(self, record: Record) -> Record:
         self.records = [each for each in self.records if each is not record][1 - _MOST_RECORDS :]
         self.records.append(record)

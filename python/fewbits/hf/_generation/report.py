@@ -75,9 +75,8 @@ def _needs_a_call(model: Any) -> bool:
 
 def _record_of(model: Any) -> Record | None:
     """The latest that holds, or one of a few tokens. None if those take more than tokens to run."""
-    for record in records.of(model).steps.records[::-1]:
-        if record.snapshot.holds():
-            return record
+    if latest := records.of(model).steps.latest():
+        return latest
     if _needs_a_call(model) or Snapshot(model, records.new_tracer()).is_foreign:
         return None
     name, ids = cache_name(model), torch.ones(1, 4, dtype=torch.int64, device=model.device)

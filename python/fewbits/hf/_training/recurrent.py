@@ -128,7 +128,11 @@ def _stand_in(names: dict[str, Any], name: str, ours: Callable[..., Any]) -> boo
     return package_of(slot.cell_contents) == "fewbits"
 
 
-def _apply_rule(_: Any, packing: Packing, query: Tensor, *arguments: Any, **named: Any) -> Any:
+def _apply_rule(
+    reference: Any, packing: Packing, query: Tensor, *arguments: Any, **named: Any
+) -> Any:
+    if not query.numel():  # as when transformers checks a draft
+        return reference(query, *arguments, **named)
     named["starts"] = packing.starts(query.shape[0], query.shape[1], query.device)
     return delta_rule.gated_delta_rule(query, *arguments, **named)
 
