@@ -44,6 +44,8 @@ instruction_set(avx512 avx2 immintrin.h "${v512} = _mm512_madd_epi16(${v512}, ${
   -mavx512f -mavx512bw -mavx512dq -mavx512vl)
 instruction_set(vnni avx512 immintrin.h "${v512} = _mm512_dpwssd_epi32(${v512}, ${v512}, ${v512})"
   -mavx512vnni)
+instruction_set(vbmi vnni immintrin.h "${v512} = _mm512_multishift_epi64_epi8(${v512}, ${v512})"
+  -mavx512vbmi)
 instruction_set(avx512bf16 avx512 immintrin.h
   "*(__m512*)p = _mm512_dpbf16_ps(*(__m512*)p, (__m512bh)${v512}, (__m512bh)${v512})" -mavx512bf16)
 instruction_set(amx vnni immintrin.h "_tile_dpbf16ps(0, 1, 2)"

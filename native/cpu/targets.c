@@ -26,6 +26,7 @@ enum {
   AVXVNNI,
   AVX512,
   VNNI,
+  VBMI,
   BF16,
   AMX,
   NEON,
@@ -36,7 +37,7 @@ enum {
 };
 
 static const char* const feature_names[FEATURE_COUNT] = {
-    "avx2",        "fma", "f16c", "avx_vnni", "avx512", "avx512_vnni",
+    "avx2",        "fma", "f16c", "avx_vnni", "avx512", "avx512_vnni", "avx512_vbmi",
     "avx512_bf16", "amx", "neon", "dotprod",  "i8mm",   "bf16"};
 static const char* const target_names[FB_TARGET_COUNT] = {"scalar", "neon", "avx2", "avx512",
                                                           "amx"};
@@ -88,6 +89,7 @@ static void find_features(void) {
   features[AVXVNNI] = later >> 4 & 1;
   if (!features[AVX512]) return;
   features[VNNI] = c >> 11 & 1;
+  features[VBMI] = features[VNNI] && c >> 1 & 1;
   features[AMX] = all_set(saved, TILE_STATE) && all_set(d, 1 << 22 | 1 << 24 | 1 << 25);
   features[BF16] = later >> 5 & 1;
 }
@@ -195,8 +197,9 @@ const char* fb_describe(void) {
 }
 
 bool fb_cpu_has(fb_extension extension) {
-  static const int of[] = {[FB_AVXVNNI] = AVXVNNI, [FB_VNNI] = VNNI, [FB_AVX512BF16] = BF16,
-                           [FB_DOTPROD] = DOTPROD, [FB_I8MM] = I8MM, [FB_BFDOT] = BFDOT};
+  static const int of[] = {[FB_AVXVNNI] = AVXVNNI, [FB_VNNI] = VNNI,       [FB_VBMI] = VBMI,
+                           [FB_AVX512BF16] = BF16, [FB_DOTPROD] = DOTPROD, [FB_I8MM] = I8MM,
+                           [FB_BFDOT] = BFDOT};
   return features[of[extension]];
 }
 

@@ -12,6 +12,7 @@ enum { FB_SCALAR, FB_NEON, FB_AVX2, FB_AVX512, FB_AMX, FB_TARGET_COUNT };
 typedef enum fb_extension {
   FB_AVXVNNI,
   FB_VNNI,
+  FB_VBMI,
   FB_AVX512BF16,
   FB_DOTPROD,
   FB_I8MM,
@@ -45,6 +46,11 @@ fb_core fb_cpu_core(void);
 #define FB_VNNI_OR(target, a, b) ((target) >= FB_AVX512 && fb_cpu_has(FB_VNNI) ? (a) : (b))
 #else
 #define FB_VNNI_OR(target, a, b) ((void)(target), (b))
+#endif
+#ifdef FB_HAVE_VBMI
+#define FB_VBMI_OR(target, a, b) ((target) >= FB_AVX512 && fb_cpu_has(FB_VBMI) ? (a) : (b))
+#else
+#define FB_VBMI_OR(target, a, b) ((void)(target), (b))
 #endif
 #ifdef FB_HAVE_AVX512BF16
 #define FB_AVX512BF16_OR(target, a, b) \

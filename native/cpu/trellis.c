@@ -3,8 +3,8 @@
 #define ROTATE_NANOSECONDS 0.3 /* per element */
 /* Per register of levels: decoding it, with and without its rounding, and each row of x, which in
  * matmul takes a store too. */
-#define EXACT_NANOSECONDS 1.3
-#define DECODE_NANOSECONDS 0.7
+#define EXACT_NANOSECONDS 1.0
+#define DECODE_NANOSECONDS 0.6
 #define ROW_NANOSECONDS 0.2
 
 void fb_decode_range_trellis(int32_t target, const fb_weight* levels, int64_t first, int64_t count,
@@ -43,7 +43,7 @@ static double cost(const fb_problem* p) {
 /* The entry points give it float32, and no bias. */
 static fb_status run(const fb_problem* p) {
   const fb_trellis_products* kernels =
-      FB_VNNI_OR(p->target, &fb_trellis_products_vnni, FB_BEST(p->target, fb_trellis_products));
+      FB_VBMI_OR(p->target, &fb_trellis_products_vbmi, FB_BEST(p->target, fb_trellis_products));
   const size_t tile_bytes = (size_t)height_of(p->m) * FB_MOST_SPREAD * sizeof(float);
   const int64_t items =
       fb_ceil_div(p->outputs / FB_TILE, p->product == FB_LINEAR ? 1 : FB_TRELLIS_STRIP);

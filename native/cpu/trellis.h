@@ -40,7 +40,7 @@ typedef struct fb_trellis_kernels {
 extern const fb_trellis_kernels fb_trellis_scalar, fb_trellis_neon, fb_trellis_avx2,
     fb_trellis_avx512;
 extern const fb_trellis_products fb_trellis_products_scalar, fb_trellis_products_neon,
-    fb_trellis_products_avx2, fb_trellis_products_avx512, fb_trellis_products_vnni;
+    fb_trellis_products_avx2, fb_trellis_products_avx512, fb_trellis_products_vbmi;
 
 fb_decoder fb_decode_range_trellis;
 

@@ -28,7 +28,7 @@ FB_SPECIALISED int fb_saturated(int value) {
 }
 
 FB_SPECIALISED int fb_branch_cost(int level, int value, int doublings) {
-  const int error = fb_saturated((level - value) * (1 << doublings));
+  const int error = fb_saturated((value - level) * (1 << doublings));
   return (error * error + (1 << 14)) >> 15;
 }
 

@@ -1,3 +1,4 @@
 #include "cpu/avx512/words.h"
 
+#include "cpu/generic/trellis_cutter.h"
 #include "cpu/generic/trellis_products.h"

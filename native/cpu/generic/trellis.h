@@ -15,7 +15,7 @@ FB_SPECIALISED void decode_row(const fb_weight* w, int64_t row, int64_t col, int
                                FB_RING_POSITION(within, 0u));
     const char* from = tile;
     for (int64_t done = first; done < count; done += FB_TILE, from += tile_bytes)
-      STORE(out, done, levels_of(codebook, read_windows(&r, from)));
+      STORE(out, done, levels_of(codebook, read_windows(&r, from) & (FB_STATES - 1)));
   }
 }
 

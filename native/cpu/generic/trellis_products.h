@@ -1,20 +1,20 @@
-/* GEMV with bare levels, decoded in registers. The including file supplies its words.h.
+/* GEMV with bare levels, decoded in registers. The including file supplies its words.h, and
+ * what trellis_cutter.h has.
  *
  * Levels are taken in the order of the ring, and never put in rows. A lane cuts `share` adjacent
- * states, 4 up to 4 bits and else 2, out of one window. They lie in one row of the tile, and their
+ * states, four or two, out of one window. They lie in one row of the tile, and their
  * columns repeat every 32 positions. So x and the sums are spread out to match:
  *   a tile's rows     one float for each window
  *   a tile's columns  for each state of a window, one float for each window of a period
  * One register of windows at a time runs along a cut of tiles, in the first-level cache. */
-#include "cpu/generic/trellis_states.h"
 
 /* In place of a codebook: mul1 without its rounding to float16. Its step then goes into x, and its
  * lowest level meets only the sum of x. */
 #define MUL1_STEPS FB_ABSENT
 
-FB_SPECIALISED fb_vector factors_of(fb_number codebook, fb_words windows) {
-  if (codebook == MUL1_STEPS) return steps_of(windows);
-  return levels_of(codebook, windows);
+FB_SPECIALISED fb_vector factors_of(fb_number codebook, fb_words states) {
+  if (codebook == MUL1_STEPS) return steps_of(states);
+  return levels_of(codebook, states);
 }
 
 FB_SPECIALISED int period_of(int share) { return (int)fb_max(FB_LANES, 32 / share); }
@@ -28,7 +28,9 @@ FB_SPECIALISED int spread_of(bool of_rows, int share) {
 #define COLUMN_AT(i, share) \
   FB_RING_COLUMN((i) * (uint32_t)(share) + (i) / (uint32_t)period_of(share))
 
-static int share_of(const fb_problem* p) { return p->weight->format.tile_words <= 4 * 8 ? 4 : 2; }
+static int share_of(const fb_problem* p) {
+  return p->weight->format.tile_words <= MOST_WORDS_FOR_FOUR ? 4 : 2;
+}
 
 static fb_number codebook_of(const fb_problem* p) {
   const fb_number codes = p->weight->format.codes;
@@ -78,32 +80,25 @@ typedef struct cut {
 FB_SPECIALISED void multiply_cut(const cut c, bool linear, int share, fb_number codebook, int m) {
   const int period = period_of(share), windows = FB_TILE_LEVELS / share;
   const int chains = linear && m < FB_TRELLIS_ROWS ? 2 : 1; /* of sums, to hide their latency */
-  const uint32_t last = (uint32_t)share - 1;
-  const fb_words starts = fb_vcount_from(0) * (last + 1);
-  fb_words shifts[4];
-  FB_UNROLL
-  for (uint32_t g = 0; g <= last; g++)
-    shifts[g] = FB_LAST_BIT(starts + last, c.words) - FB_LAST_BIT(starts + g, c.words);
   int64_t ahead = 0; /* in 64ths of a byte, as each register asks for its part of a tile */
   for (int first = 0; first < windows; first += FB_LANES) {
-    const reader r = reader_of(c.words, fb_vcount_from((uint32_t)first) * (last + 1) + last,
-                               (uint32_t)first * (last + 1) + last);
+    const cutter states = cutter_of(c.words, (uint32_t)first, (uint32_t)share);
     fb_vector held[2 * FB_TRELLIS_ROWS];
     FB_UNROLL
     for (int i = 0; i < m * chains; i++)
       held[i] = i < m ? LOAD(c.rows, i * windows + first) : fb_vset(0);
     float* columns = c.columns + first % period;
     const char* tile = c.tiles;
-    fb_words coming = read_windows(&r, tile); /* a tile ahead, which shortens the longest chain */
+    fb_words coming =
+        windows_of(&states, tile); /* a tile ahead, which shortens the longest chain */
     for (int64_t done = 0; done < c.count; done++) {
       fb_prefetch(c.next, ahead >> 6);
       const fb_words window = coming;
       tile += done + 1 < c.count ? 4 * c.words : 0;
-      coming = read_windows(&r, tile);
+      coming = windows_of(&states, tile);
       FB_UNROLL
       for (int g = 0; g < share; g++) {
-        const fb_words states = g == share - 1 ? window : window >> shifts[g];
-        const fb_vector level = factors_of(codebook, states);
+        const fb_vector level = factors_of(codebook, state_in(&states, window, g, share));
         FB_UNROLL
         for (int i = 0; i < m; i++) {
           const int at = (i * share + g) * period, chain = g % chains * m + i;
@@ -114,7 +109,7 @@ FB_SPECIALISED void multiply_cut(const cut c, bool linear, int share, fb_number 
         }
       }
       columns += m * share * period;
-      ahead += c.words * FB_LANES * (last + 1);
+      ahead += c.words * FB_LANES * (uint32_t)share;
     }
     FB_UNROLL
     for (int i = 0; i < m * linear; i++) {

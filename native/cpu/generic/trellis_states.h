@@ -46,21 +46,21 @@ FB_SPECIALISED fb_words read_windows(const reader* r, const char* tile) {
 }
 
 /* A level of mul1, but for its rounding, is FB_MUL1_STEP times this plus FB_MUL1_LOWEST. */
-FB_SPECIALISED fb_vector steps_of(fb_words windows) {
-  return fb_vfrom_integers(fb_vsum_bytes((windows & (FB_STATES - 1)) * FB_MUL1_FACTOR));
+FB_SPECIALISED fb_vector steps_of(fb_words states) {
+  return fb_vfrom_integers(fb_vsum_bytes(states * FB_MUL1_FACTOR));
 }
 
-FB_SPECIALISED fb_vector levels_of(fb_number codebook, fb_words windows) {
-  fb_vector sum;
+/* Beside 2^13 times itself, a sum is rounded to float16's 11 bits. All else is exact. */
+FB_SPECIALISED fb_vector levels_of(fb_number codebook, fb_words states) {
+  fb_vector large;
   if (codebook == FB_TRELLIS_MUL1) {
-    sum = fb_vfma(steps_of(windows), fb_vset(FB_MUL1_STEP), fb_vset(FB_MUL1_LOWEST));
+    large = fb_vfma(steps_of(states), fb_vset(0x1p13f * FB_MUL1_STEP),
+                    fb_vset(0x1p13f * FB_MUL1_LOWEST));
   } else {
-    const fb_words states = windows & (FB_STATES - 1);
     const fb_words x =
         FB_TWO_HALVES(codebook == FB_TRELLIS_MCG ? states * FB_MCG_FACTOR
                                                  : states * FB_3INST_FACTOR + FB_3INST_ADDEND);
-    sum = fb_vfrom_bits(FB_UPPER_HALF(x)) + fb_vfrom_bits(FB_UPPER_HALF(x << 16));
+    large = (fb_vfrom_bits(FB_UPPER_HALF(x)) + fb_vfrom_bits(FB_UPPER_HALF(x << 16))) * 0x1p13f;
   }
-  const fb_vector large = sum * FB_SPLITTER;
-  return large + (sum - large);
+  return fb_vfma(large, fb_vset(0x1p-13f), large) - large;
 }

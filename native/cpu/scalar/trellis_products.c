@@ -1,3 +1,4 @@
 #include "cpu/scalar/words.h"
 
+#include "cpu/generic/trellis_cutter.h"
 #include "cpu/generic/trellis_products.h"
