@@ -325,6 +325,13 @@ fb_status fb_pick(const fb_greedy* g, int32_t target, uintptr_t stream) {
   RETURN_FROM_KERNEL(pick, g);
 }
 
+fb_status fb_sample(const fb_sampling* s, int32_t target, uintptr_t stream) {
+  FB_REQUIRE(s && s->scores && s->noise && s->tokens, "sample: an array is missing");
+  FB_REQUIRE(s->rows > 0 && s->cols > 0 && s->top_k >= 0, "sample: the best %d of %d x %d scores",
+             s->top_k, s->rows, s->cols);
+  RETURN_FROM_KERNEL(sample, s);
+}
+
 static fb_status check_mixture(const fb_mixture* m, bool has_the_rest) {
   FB_REQUIRE(m->tokens_rows && m->sorted_rows && m->choices && m->places && has_the_rest,
              "routing: an array is missing");

@@ -35,6 +35,7 @@ typedef struct fb_layer_kernels {
   fb_status (*short_convolve)(const fb_context* context, const fb_short_convolution* c,
                               bool backward);
   fb_status (*delta_rule)(const fb_context* context, const fb_delta_rule* rule, bool backward);
+  fb_status (*sample)(const fb_context* context, const fb_sampling* sampling);
 } fb_layer_kernels;
 
 /* Null if the library has none. */

@@ -167,6 +167,7 @@ const fb_layer_kernels* fb_backend_layers(void) {
                                            .route = fb_cpu_route,
                                            .dispatch = fb_cpu_dispatch,
                                            .combine = fb_cpu_combine,
-                                           .pick = fb_cpu_pick};
+                                           .pick = fb_cpu_pick,
+                                           .sample = fb_cpu_sample};
   return &kernels;
 }

@@ -86,6 +86,7 @@ fb_status fb_cpu_delta_rule(const fb_context* context, const fb_delta_rule* rule
 fb_status fb_cpu_route(const fb_context* context, const fb_router* router);
 fb_status fb_cpu_dispatch(const fb_context* context, const fb_mixture* mixture);
 fb_status fb_cpu_pick(const fb_context* context, const fb_greedy* greedy);
+fb_status fb_cpu_sample(const fb_context* context, const fb_sampling* sampling);
 fb_status fb_cpu_combine(const fb_context* context, const fb_mixture* mixture);
 fb_status fb_cpu_attend_workspace(const fb_context* context, const fb_attention* a, int64_t* bytes);
 fb_status fb_cpu_attend(const fb_context* context, const fb_attention* a);

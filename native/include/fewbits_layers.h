@@ -281,7 +281,7 @@ fb_status fb_dispatch(const fb_mixture* mixture, int32_t target, uintptr_t strea
 /* Fills the tokens' rows with the weighted sums of their sorted ones, from choices and places. */
 fb_status fb_combine(const fb_mixture* mixture, int32_t target, uintptr_t stream);
 
-/* ---- Greedy search. ---- */
+/* ---- Choosing tokens. ---- */
 
 #define FB_MOST_BANNED 1024
 
@@ -298,6 +298,20 @@ typedef struct fb_greedy {
 } fb_greedy;
 
 fb_status fb_pick(const fb_greedy* greedy, int32_t target, uintptr_t stream);
+
+/* Of the tokens that each cut leaves, finds the first with the largest probability / noise. With
+ * exponential noise, that is a draw. Tokens rank by score, and of two alike the later is higher.
+ * A GPU answers FB_UNSUPPORTED. No array need be (16). */
+typedef struct fb_sampling {
+  int32_t rows, cols;
+  int32_t top_k; /* leaves the scores that are at least the k-th largest; 0 for all */
+  float top_p;   /* then the first, and each token above which is less than this probability */
+  float min_p;   /* then those that are at least this times as likely as the first */
+  uintptr_t scores, noise; /* float32 (rows, cols) */
+  uintptr_t tokens;        /* int64 (rows); -1 if a score is NaN or the largest is not finite */
+} fb_sampling;
+
+fb_status fb_sample(const fb_sampling* sampling, int32_t target, uintptr_t stream);
 
 /* ---- Training. These round to `dtype` wherever transformers' Llama does. ---- */
 

@@ -220,7 +220,7 @@ def test_other_sources_of_drafts(hf, torch, transformers, torch_device):
 
 
 def test_speculative_sampling_keeps_the_distribution(torch, hf):
-    from fewbits.hf._generation.chooser import Draft, _given
+    from fewbits.hf._generation.sampling import Draft, given
 
     torch.manual_seed(0)
     wanted, drawn = (3 * torch.randn(2, 1, 9)).softmax(-1)
@@ -228,9 +228,9 @@ def test_speculative_sampling_keeps_the_distribution(torch, hf):
     wanted, drawn = wanted / wanted.sum(), drawn / drawn.sum()
     for odds in (drawn, wanted):
         tokens = odds[0].nonzero()[:, 0].tolist()
-        given = {token: _given(wanted, Draft(token, odds)) for token in tokens}
-        torch.testing.assert_close(sum(odds[0, t] * given[t] for t in tokens), wanted)
-        kept = sum(odds[0, t] * given[t][0, t] for t in tokens)
+        after = {token: given(wanted, Draft(token, odds)) for token in tokens}
+        torch.testing.assert_close(sum(odds[0, t] * after[t] for t in tokens), wanted)
+        kept = sum(odds[0, t] * after[t][0, t] for t in tokens)
         torch.testing.assert_close(kept, torch.minimum(wanted, odds).sum())
 
 

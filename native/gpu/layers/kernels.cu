@@ -27,7 +27,8 @@ const fb_layer_kernels* fb_backend_layers(void) {
                                            adapt,
                                            adapt_backward,
                                            /*short_convolve=*/nullptr,
-                                           /*delta_rule=*/nullptr};
+                                           /*delta_rule=*/nullptr,
+                                           /*sample=*/nullptr};
   return &kernels;
 }
 

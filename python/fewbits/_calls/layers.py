@@ -53,6 +53,7 @@ _STRUCTS = {
     "dispatch": "fb_mixture*",
     "combine": "fb_mixture*",
     "pick": "fb_greedy*",
+    "sample": "fb_sampling*",
 }
 
 

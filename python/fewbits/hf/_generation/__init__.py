@@ -2,6 +2,7 @@
 
 loop         greedy search and sampling, in place of transformers' loop
 chooser      picks tokens and decides when to stop, as transformers does
+sampling     draws them
 session      one call's way through the records: when to replay, to record, or to step aside
 speculation  gives the loop the logits of a draft's tokens
 drafters     where drafts come from: the text so far, an assistant, or transformers

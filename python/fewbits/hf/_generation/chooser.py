@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import transformers
@@ -13,13 +13,8 @@ from torch import Tensor
 from fewbits._arrays.torch_adapter import CODES
 from fewbits._calls import layers
 from fewbits._record.replay import backend_of, stream_of
-
-_TINY = 1e-20  # two distributions that differ only by rounding may leave no residual
-
-
-class Draft(NamedTuple):
-    token: int
-    odds: Tensor | None = None  # (1, vocabulary): what it was drawn from, if it was drawn
+from fewbits.hf._generation import sampling
+from fewbits.hf._generation.sampling import Draft
 
 
 class Call:
@@ -49,9 +44,10 @@ class Chooser:
         keeps = config.return_dict_in_generate
         self.scores: tuple[Tensor, ...] | None = () if keeps and config.output_scores else None
         self.logits: tuple[Tensor, ...] | None = () if keeps and config.output_logits else None
-        self._processors: Any = transformers.LogitsProcessorList(
-            _Ban.of(each, self.ids.device) or each for each in call.logits_processor
-        )
+        device = self.ids.device
+        self._processors = [_Ban.of(each, device) or each for each in call.logits_processor]
+        is_cut = config.do_sample and self.scores is None and self.ids.is_cpu
+        self._cuts = sampling.Cuts(self._processors) if is_cut else None
         self._bans = [each for each in self._processors if type(each) is _Ban]
         self._banned: dict[tuple[bool, ...], Tensor] = {}
         self._takes_one_launch = (
@@ -112,17 +108,25 @@ class Chooser:
         return tokens
 
     def _process(self, logits: Tensor, draft: Draft | None) -> Tensor:
-        call = self._call
+        has_kernel = logits.is_cpu and (draft is None or draft.odds is None)
+        cuts = self._cuts if has_kernel else None
         logits = logits.to(self.ids.device, torch.float32, copy=True)
-        scores = self._processors(self.ids, logits)
-        if self.scores is not None:
-            self.scores += (scores,)
         if self.logits is not None:
             self.logits += (logits,)
-        if call.generation_config.do_sample:
-            return torch.multinomial(_given(scores.softmax(-1), draft), 1)
-        tokens: Tensor = scores.argmax(-1, keepdim=True)
-        return tokens
+        first = cuts.first if cuts else len(self._processors)
+        scores = self._apply(self._processors[:first], logits)
+        if cuts and (drawn := cuts.draw(scores)) is not None:
+            return drawn
+        scores = self._apply(self._processors[first:], scores)
+        if self.scores is not None:
+            self.scores += (scores,)
+        if self._call.generation_config.do_sample:
+            return torch.multinomial(sampling.given(scores.softmax(-1), draft), 1)
+        return scores.argmax(-1, keepdim=True)
+
+    def _apply(self, processors: list[Any], scores: Tensor) -> Tensor:
+        apply: Any = transformers.LogitsProcessorList(processors)
+        return apply(self.ids, scores)  # type: ignore[no-any-return]
 
     def last_token(self) -> int:
         """The first sequence's, after `is_finished`."""
@@ -144,17 +148,6 @@ class Chooser:
             self._pad = self._call.generation_config._pad_token_tensor.to(self.ids.device)
         self._finished = finished
         return False
-
-
-def _given(odds: Tensor, draft: Draft | None) -> Tensor:
-    """Speculative sampling: odds that favour the draft, and that average to `odds` over drafts."""
-    if draft is None or draft.odds is None:
-        return odds
-    kept = (odds[:, draft.token] / draft.odds[:, draft.token]).clamp(max=1)
-    rest = (odds - draft.odds).clamp(min=0) + odds * _TINY
-    rest *= (1 - kept) / rest.sum()
-    rest[:, draft.token] += kept
-    return rest
 
 
 class _Ban:

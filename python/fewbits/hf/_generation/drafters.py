@@ -12,9 +12,10 @@ from transformers.generation import candidate_generator as theirs
 
 from fewbits._record.graph import Unsupported, leaves
 from fewbits.hf._generation import records, step
-from fewbits.hf._generation.chooser import Call, Draft
+from fewbits.hf._generation.chooser import Call
 from fewbits.hf._generation.records import LOCK
 from fewbits.hf._generation.run import Mark, drawing_freely
+from fewbits.hf._generation.sampling import Draft
 from fewbits.hf._generation.session import Session, check_model, first_arguments
 
 # What transformers' `_assisted_decoding` takes besides the arguments of a Call.

@@ -8,8 +8,8 @@ from __future__ import annotations
 
 from torch import Tensor
 
-from fewbits.hf._generation.chooser import Draft
 from fewbits.hf._generation.drafters import Drafter
+from fewbits.hf._generation.sampling import Draft
 from fewbits.hf._generation.session import Session
 
 _WIDTHS = (4, 8, 16)  # rows of a step, besides the most that a drafter fills
