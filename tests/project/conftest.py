@@ -26,3 +26,20 @@ def expected(ft, need, request):
 @pytest.fixture
 def unpickle(torch, request):
     return lambda name: torch.load(request.module.STORED / name, weights_only=False)
+
+
+@pytest.fixture
+def check_folder(torch, hf, expected, error, need, request, tmp_path):
+    """A stored model must save its tensors as they were. It gives the error of its logits."""
+
+    def check(name):
+        folder, read = request.module.STORED / name, need("safetensors.torch").load_file
+        model = hf.from_pretrained(folder)
+        model.save_pretrained(tmp_path)
+        found, stored = (read(each / "model.safetensors") for each in (tmp_path, folder))
+        # 8-bit codes have gained a last axis of one.
+        found = {k: v[..., 0] if v.shape == (*stored[k].shape, 1) else v for k, v in found.items()}
+        torch.testing.assert_close(found, stored, rtol=0, atol=0)
+        return error(model(expected["tokens"]).logits, expected[name])
+
+    return check

@@ -25,15 +25,8 @@ def test_pickled_layers(torch, ft, unpickle, expected, error):
 
 
 @pytest.mark.parametrize("name", ["experts_as_in_memory", "experts_outputs_first", "gemma"])
-def test_folders(torch, hf, expected, error, need, tmp_path, name):
-    model = hf.from_pretrained(STORED / name)
-    assert error(model(expected["tokens"]).logits, expected[name]) < ROUNDING
-    model.save_pretrained(tmp_path)
-    read = need("safetensors.torch").load_file
-    found, stored = (read(folder / "model.safetensors") for folder in (tmp_path, STORED / name))
-    # 8-bit codes have gained a last axis of one.
-    found = {k: v[..., 0] if v.shape == (*stored[k].shape, 1) else v for k, v in found.items()}
-    torch.testing.assert_close(found, stored, rtol=0, atol=0)
+def test_folders(check_folder, name):
+    assert check_folder(name) < ROUNDING
 
 
 def test_pickled_transformers_models(torch, hf, transformers, unpickle, expected, error):

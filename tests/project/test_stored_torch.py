@@ -12,13 +12,8 @@ ROUNDING = 1e-3  # kernels differ between machines
 
 
 @pytest.mark.parametrize("name", ["experts", "converted"])
-def test_folders(torch, hf, expected, error, need, tmp_path, name):
-    model = hf.from_pretrained(STORED / name)
-    assert error(model(expected["tokens"]).logits, expected[name]) < ROUNDING
-    model.save_pretrained(tmp_path)
-    read = need("safetensors.torch").load_file
-    found, stored = (read(folder / "model.safetensors") for folder in (tmp_path, STORED / name))
-    torch.testing.assert_close(found, stored, rtol=0, atol=0)
+def test_folders(check_folder, name):
+    assert check_folder(name) < ROUNDING
 
 
 def test_a_pickled_transformers_model(hf, transformers, unpickle, expected, error):

@@ -23,7 +23,6 @@ from fewbits.hf._generation.records import LOCK, Record, Records
 from fewbits.hf._generation.run import NO_MEMORY, OUT_OF_MEMORY, Run, note_loop, record_for
 from fewbits.hf._generation.step import Situation
 
-_CACHE_NAMES = ("cache", "past_key_values", "cache_params")
 # A model that changes between calls is recorded only this often in so many.
 _MOST_MISSES, _PERIOD = 4, 512
 _EXPECTED_STEPS = 1 << 20
@@ -60,7 +59,7 @@ def decode_step_of(arguments: tuple[Any, ...], named: dict[str, Any]) -> dict[st
 
 
 def _cache_name(given: dict[str, Any]) -> str:
-    return next((name for name in _CACHE_NAMES if given.get(name) is not None), "")
+    return next((name for name in kv_cache.NAMES if given.get(name) is not None), "")
 
 
 def forward(own: Callable[..., Any], model: Any, given: dict[str, Any]) -> tuple[Any, str | None]:

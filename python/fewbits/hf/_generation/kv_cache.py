@@ -20,6 +20,7 @@ from transformers import cache_utils
 from fewbits._record.graph import Unsupported
 from fewbits.hf._generation import int8_cache
 
+NAMES = ("cache", "cache_params", "past_key_values")  # of the argument, which transformers renamed
 _CACHES = (cache_utils.DynamicCache, cache_utils.StaticCache)
 _PLAIN_LAYERS = (
     *("DynamicLayer", "DynamicSlidingWindowLayer", "StaticLayer", "StaticSlidingWindowLayer"),

@@ -29,9 +29,8 @@ _MOST_DRAFT_STATE = 512 << 20  # and that all the rows of a draft may take
 
 
 def cache_name(model: Any) -> str:
-    """transformers renamed this argument."""
     names = inspect.signature(type(model).forward).parameters
-    return next((name for name in ("cache", "cache_params") if name in names), "past_key_values")
+    return next((name for name in kv_cache.NAMES if name in names), kv_cache.NAMES[-1])
 
 
 def is_stock(model: Any, name: str) -> bool:
