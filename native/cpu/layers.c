@@ -42,21 +42,25 @@ static fb_status rotate(const fb_context* context, const fb_rotation* r) {
   return by_rows(fb_layers_of(context->target)->rotate, r, r->tokens, r->heads * r->head_size);
 }
 
-enum { PIECE = 1024 }; /* of a row that need not be taken whole, so that it stays in L1 */
+enum { PIECE = 1024 }; /* elements that stay in L1: part of a long row, or several short ones */
 
 typedef struct program_job {
   int32_t target;
   const fb_program* program;
   const fb_instruction* code;
-  int64_t piece, pieces;
+  int64_t piece, pieces; /* of a row */
+  int64_t band, bands;   /* of the rows along the axis before */
 } program_job;
 
 static void interpret_pieces(void* argument, int64_t begin, int64_t end, void* scratch) {
   const program_job* j = argument;
+  const int32_t* shape = j->program->shape;
   for (int64_t item = begin; item < end; item++) {
-    const int64_t first = item % j->pieces * j->piece;
-    fb_layers_of(j->target)->interpret(j->program, j->code, item / j->pieces, first,
-                                       fb_min(j->piece, j->program->shape[3] - first), scratch);
+    const int64_t first = item % j->pieces * j->piece, band = item / j->pieces;
+    const int64_t row = band % j->bands * j->band;
+    fb_layers_of(j->target)->interpret(j->program, j->code, band / j->bands * shape[2] + row,
+                                       fb_min(j->band, shape[2] - row), first,
+                                       fb_min(j->piece, shape[3] - first), scratch);
   }
 }
 
@@ -65,9 +69,17 @@ static fb_status interpret(const fb_context* context, const fb_programs* all) {
   for (const fb_program* p = all->programs; p < all->programs + all->count; code += p++->count) {
     const int64_t cols = p->shape[3];
     const int64_t piece = fb_takes_rows(code, p->count) ? cols : fb_min(cols, PIECE);
-    program_job j = {context->target, p, code, piece, fb_ceil_div(cols, piece)};
-    FB_TRY(fb_parallel(fb_program_rows(p) * j.pieces, p->count * (10 + 0.12 * (double)piece),
-                       (FB_MOST_SLOTS + 2) * (size_t)piece * sizeof(float), interpret_pieces, &j));
+    const int64_t band = fb_min(p->shape[2], fb_max(1, PIECE / cols)), size = band * piece;
+    program_job j = {context->target,
+                     p,
+                     code,
+                     piece,
+                     fb_ceil_div(cols, piece),
+                     band,
+                     fb_ceil_div(p->shape[2], band)};
+    FB_TRY(fb_parallel(fb_program_rows(p) / p->shape[2] * j.bands * j.pieces,
+                       p->count * (10 + 0.12 * (double)size),
+                       (FB_MOST_SLOTS + 2) * (size_t)size * sizeof(float), interpret_pieces, &j));
   }
   return FB_OK;
 }

@@ -45,10 +45,10 @@ typedef struct fb_layer_vectors {
   float (*exponentials)(float* values, int64_t count, float shift);
   /* One row of an fb_norm, fb_norm_gradient, fb_gate, fb_gate and fb_rotation. */
   fb_row_kernel *add_norm, *norm_backward, *swiglu, *swiglu_backward, *rotate;
-  /* Elements [first, first + count) of one row of a program. Scratch has room for `count` times
-   * FB_MOST_SLOTS + 2. */
+  /* Elements [first, first + cols) of rows of a program that differ only in their last index.
+   * Scratch has room for them all, FB_MOST_SLOTS + 2 times. */
   void (*interpret)(const fb_program* program, const fb_instruction* code, int64_t row,
-                    int64_t first, int64_t count, float* scratch);
+                    int64_t rows, int64_t first, int64_t cols, float* scratch);
   /* Channels [first, first + count) of one sequence. Scratch has 2 FB_MOST_TAPS + 2 such rows. */
   void (*convolve)(const fb_convolution* c, int64_t sequence, int64_t first, int64_t count,
                    float* scratch);

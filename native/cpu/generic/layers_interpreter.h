@@ -25,6 +25,8 @@ static void read_strided(const fb_strided* array, int64_t first, int64_t stride,
   if (!stride) {
     const float value = element_of(array, first);
     for (int64_t i = 0; i < count; i++) to[i] = value;
+  } else if (array->element == FB_BYTE && stride == 1) {
+    for (int64_t i = 0; i < count; i++) to[i] = ((const uint8_t*)array->address)[first + i];
   } else if (array->element > FB_BFLOAT16) {
     for (int64_t i = 0; i < count; i++) to[i] = element_of(array, first + i * stride);
   } else if (stride == 1) {
@@ -50,6 +52,16 @@ FB_SPECIALISED float whole_exp(float x) {
   return root * root;
 }
 
+/* The normal distribution's tail beyond |x|, by a Chebyshev fit of erfc that is within 2e-7 of it.
+ */
+FB_SPECIALISED float normal_tail(float x) {
+  const float z = fabsf(x) * 0.70710678f, t = 1 / (1 + 0.5f * z);
+  const float high =
+      0.27886807f + t * (-1.13520398f + t * (1.48851587f + t * (-0.82215223f + t * 0.17087277f)));
+  const float low = 0.37409196f + t * (0.09678418f + t * (-0.18628806f + t * high));
+  return 0.5f * t * whole_exp(t * (1.00002368f + t * low) - 1.26551223f - z * z);
+}
+
 static void apply_function(int function, float* x, int64_t count) {
   const float linear = fb_linear_term(function), cubic = fb_cubic_term(function);
   if (function == FB_SIGMOID)
@@ -59,6 +71,11 @@ static void apply_function(int function, float* x, int64_t count) {
   else if (function == FB_GELU_TANH)
     for (int64_t i = 0; i < count; i++)
       x[i] /= 1 + whole_exp(-x[i] * (linear + cubic * x[i] * x[i]));
+  else if (function == FB_GELU)
+    for (int64_t i = 0; i < count; i++) {
+      const float tail = normal_tail(x[i]);
+      x[i] *= x[i] > 0 ? 1 - tail : tail;
+    }
   else if (function == FB_EXP)
     for (int64_t i = 0; i < count; i++) x[i] = whole_exp(x[i]);
   else if (function == FB_TANH)
@@ -133,28 +150,56 @@ static void gather(const fb_instruction* now, int64_t first, float* a, int64_t c
   }
 }
 
+/* Between an array's rows and a run of float32. Rows may be short, so nothing is called for one. */
+FB_SPECIALISED void move_rows_as(const fb_strided* array, int64_t at, int64_t rows, int64_t cols,
+                                 float* run, bool stores, fb_dtype dtype) {
+  const int64_t stride = array->strides[3], whole = stride == 1 ? cols & -FB_LANES : 0;
+  for (int64_t row = 0; row < rows; row++, run += cols) {
+    void* first = fb_at((void*)array->address, at + row * array->strides[2], dtype);
+    if (stores) {
+      for (int64_t i = 0; i < whole; i += FB_LANES) fb_vstore(first, i, LOAD(run, i), dtype);
+      for (int64_t i = whole; i < cols; i++) fb_store(first, i * stride, run[i], dtype);
+    } else {
+      for (int64_t i = 0; i < whole; i += FB_LANES) STORE(run, i, fb_vload(first, i, dtype));
+      for (int64_t i = whole; i < cols; i++) run[i] = fb_load(first, i * stride, dtype);
+    }
+  }
+}
+
+static void move_rows(const fb_strided* array, int64_t at, int64_t rows, int64_t cols, float* run,
+                      bool stores) {
+  const int64_t stride = array->strides[3];
+  if (array->element <= FB_BFLOAT16 && stride)
+    FB_WITH_DTYPE((fb_dtype)array->element, move_rows_as, array, at, rows, cols, run, stores);
+  else
+    for (int64_t row = 0; row < rows; row++, at += array->strides[2], run += cols)
+      stores ? write_strided(array, at, stride, cols, run)
+             : read_strided(array, at, stride, cols, run);
+}
+
 static void interpret(const fb_program* program, const fb_instruction* code, int64_t row,
-                      int64_t first, int64_t count, float* scratch) {
+                      int64_t rows, int64_t first, int64_t cols, float* scratch) {
   const int64_t k = row % program->shape[2], j = row / program->shape[2] % program->shape[1],
-                i = row / program->shape[2] / program->shape[1];
+                i = row / program->shape[2] / program->shape[1], count = rows * cols;
   const size_t bytes = (size_t)count * sizeof(float);
   float *a = scratch, *b = a + count;
   for (const fb_instruction* now = code; now < code + program->count; now++) {
-    const int64_t at = fb_offset_of(&now->array, i, j, k, first), stride = now->array.strides[3];
+    const int64_t at = fb_offset_of(&now->array, i, j, k, first);
     float* held = now->place == FB_SLOT ? b + (1 + now->index) * count : a;
     if (now->opcode >= FB_OP_SUM) {
-      reduce_row(now, a, count);
+      for (int64_t r = 0; r < rows; r++) reduce_row(now, a + r * cols, cols);
     } else if (now->opcode == FB_OP_GATHER) {
-      gather(now, at, a, count);
+      for (int64_t r = 0; r < rows; r++)
+        gather(now, at + r * now->array.strides[2], a + r * cols, cols);
     } else if (now->opcode == FB_OP_STORE) {
       if (now->place == FB_SLOT)
         memcpy(held, a, bytes);
       else
-        write_strided(&now->array, at, stride, count, a);
+        move_rows(&now->array, at, rows, cols, a, true);
     } else {
       float* operand = now->opcode == FB_OP_LOAD ? a : b;
       if (now->place == FB_ARRAY)
-        read_strided(&now->array, at, stride, count, operand);
+        move_rows(&now->array, at, rows, cols, operand, false);
       else if (now->place == FB_ZERO)
         memset(operand, 0, bytes);
       else if (held != operand)
