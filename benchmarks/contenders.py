@@ -67,8 +67,8 @@ def load(kind, contender, options, **format):
     )
 
 
-def main(description, contenders, cases, contend):
-    """`contend(contender, options)` yields each case's name and figures."""
+def main(description, contenders, cases, contend, **more):
+    """`contend(contender, options)` yields each case's name and figures. `more` are options."""
     parser = argparse.ArgumentParser(description=description)
     parser.formatter_class = argparse.RawDescriptionHelpFormatter
     parser.add_argument("--contenders", nargs="+", choices=contenders, default=contenders)
@@ -78,6 +78,8 @@ def main(description, contenders, cases, contend):
     parser.add_argument("--device", default="cuda")
     parser.add_argument("--tiny", action="store_true", help="small models, to try the script")
     parser.add_argument("--be", choices=contenders, help=argparse.SUPPRESS)
+    for name, settings in more.items():
+        parser.add_argument(f"--{name}", **settings)
     options = parser.parse_args()
     if options.be:
         for case, results in contend(options.be, options):

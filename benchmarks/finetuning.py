@@ -1,6 +1,7 @@
 """The time and peak memory of a QLoRA step on a random Llama of 8B shape, through public calls.
 
     python benchmarks/finetuning.py
+    python benchmarks/finetuning.py --contenders fewbits --model qwen3_5 --layers recorded
     python benchmarks/finetuning.py --tiny --device cpu
 
 Both contenders run the same PEFT code, which asks transformers for bitsandbytes; fewbits' is
@@ -64,7 +65,7 @@ def build(variant, contender, options):
     import peft
 
     is_prepared = variant == "prepared"
-    model = contenders.load("llama", contender, options, **FORMATS.get(variant, {}))
+    model = contenders.load(options.model, contender, options, **FORMATS.get(variant, {}))
     if variant == "q4_k":
         fill_randomly(model, variant)
     checkpointing = {"gradient_checkpointing_kwargs": {"use_reentrant": False}}
@@ -113,6 +114,11 @@ def measure(model, shape, options):
 
 def contend(contender, options):
     model = built = None
+    if contender == "fewbits" and options.layers:
+        from fewbits.hf._training import layers
+
+        ways = [] if options.layers == "own" else [getattr(layers, options.layers).find]
+        layers.WAYS = dict.fromkeys(layers.WAYS, ways)
     for case in options.cases:
         shape, variant, keeps_logits = CASES[case]
         if contender != "fewbits" and not (keeps_logits and variant in ("nf4", "prepared")):
@@ -129,4 +135,11 @@ def contend(contender, options):
 
 
 if __name__ == "__main__":
-    contenders.main(__doc__, CONTENDERS, CASES, contend)
+    contenders.main(
+        __doc__,
+        CONTENDERS,
+        CASES,
+        contend,
+        model={"choices": contenders.SHAPES, "default": "llama"},
+        layers={"choices": ("own", "by_family", "recorded"), "help": "force one way to train"},
+    )

@@ -149,6 +149,19 @@ def tuned(hf, peft, torch_device):
 
 
 @pytest.fixture
+def compare(hf, error):
+    """Takes a step on both of `tuned`'s models, and says by which path the first must go."""
+    training, layers = map(importlib.import_module, ("training", "fewbits.hf._training.layers"))
+
+    def check(models, path="fused layers", **options):
+        training.assert_alike(error, *(training.step(model, **options) for model in models))
+        count = models[0].config.num_hidden_layers
+        assert f"{count} of {count} layers ran {path}" in layers.last_step(models[0]).text
+
+    return check
+
+
+@pytest.fixture
 def on_gpu(torch_device):
     if torch_device == "cpu":
         pytest.skip("needs a GPU")

@@ -8,7 +8,7 @@ import generation
 import pytest
 import training
 from every_architecture import prompt, quantized
-from generation import RECORD, compare, run
+from generation import OWN, RECORD, compare, run
 
 
 def test_every_causal_language_model(hf, torch, torch_device):
@@ -71,7 +71,9 @@ def test_every_adapters_gradient(hf, peft, torch, torch_device, monkeypatch):
     inputs["attention_mask"][0, -2:] = 0
     masks, errors, whole, in_blocks = training.use_small_blocks(monkeypatch), {}, [], []
     from fewbits.hf._families import FAMILIES
+    from fewbits.hf._training import layers
 
+    fused = []
     for kind in every_architecture.kinds():
         try:
             model = quantized(every_architecture.make(kind), torch_device)
@@ -85,12 +87,20 @@ def test_every_adapters_gradient(hf, peft, torch, torch_device, monkeypatch):
         errors[kind] = _worst(_gradients(hf.optimize(model), inputs), expected)
         if kind in FAMILIES:
             assert "2 of 2 layers ran fused layers" in hf.explain(model), kind
+        if kind in FAMILIES or torch_device != "cpu":  # a record is not their default
+            with monkeypatch.context() as patch:
+                training.use_way(patch, "recorded")
+                errors[kind] = max(_worst(_gradients(model, inputs), expected), errors[kind])
+        report = getattr(layers.last_step(model), "text", OWN)
+        assert "did not foresee" not in report, kind
+        fused += [kind] * (OWN not in report)
         if max(rows, default=0) != 5:
             whole.append(kind)
         if max(masks, default=(0,))[0] == 4:
             in_blocks.append(kind)
     assert not {kind: error for kind, error in errors.items() if not error < 2e-3}
     assert len(errors) > 0.8 * len(every_architecture.kinds())
+    assert len(fused) > 0.75 * len(errors), errors.keys() - fused
     assert len(in_blocks) > len(errors) / 2
     assert len(whole) < len(errors) / 10, whole
 
@@ -182,5 +192,6 @@ def test_text_about_a_picture(hf, peft, torch, transformers, torch_device, monke
     expected = _gradients(model, inputs)
     assert _worst(_gradients(hf.optimize(model), inputs), expected) < 2e-3
     assert max(rows) == 5
-    is_fused = "2 of 2 layers ran fused layers" in hf.explain(model)
-    assert is_fused == ("qwen3_vl" in kind or kind == "idefics3")
+    training.use_way(monkeypatch, "recorded")
+    assert _worst(_gradients(model, inputs), expected) < 2e-3
+    assert hf.explain(model).endswith("layers ran fused layers.")

@@ -15,6 +15,12 @@ from training import assert_alike, batch, step
 HEAD = {"target_modules": ["q_proj", "lm_head"]}
 
 
+@pytest.fixture(autouse=True)
+def _without_records(hf, monkeypatch):
+    """So that in a Gemma only the head differs from the plain path's, even in its rounding."""
+    training.use_way(monkeypatch, "by_family")
+
+
 @pytest.fixture
 def rows(hf, monkeypatch):
     return training.use_small_chunks(monkeypatch)

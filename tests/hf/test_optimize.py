@@ -11,6 +11,7 @@ import children
 import generation
 import numpy
 import pytest
+import training
 from fewbits._ops.forcing import force_kernel
 from generation import OWN, RECORD, assert_ran, assert_same, compare, prompt, run
 
@@ -55,7 +56,8 @@ def test_who_is_optimized(hf, transformers, torch, monkeypatch):
         )
 
 
-def test_explain_predicts(hf, torch, transformers):
+def test_explain_predicts(hf, torch, transformers, monkeypatch):
+    training.use_way(monkeypatch, "by_family")  # as on a GPU
     model, state = generation.load("qwen3.5"), torch.get_rng_state()
     text = hf.explain(model)
     assert f"Decoding runs {RECORD}" in text

@@ -3,6 +3,7 @@
 import pydoc_data.topics
 
 import pytest
+import training
 from generation import RECORD, assert_ran
 
 NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -59,9 +60,13 @@ def test_the_same_description_of_a_picture(hf, need, transformers, monkeypatch):
 
 
 @pytest.mark.slow
-def test_the_same_loss_curve_across_a_resume(transformers, peft, torch, load, tokenizer, tmp_path):
+@pytest.mark.parametrize("way", ["by_family", "recorded"])
+def test_the_same_loss_curve_across_a_resume(
+    transformers, peft, torch, load, tokenizer, tmp_path, monkeypatch, way
+):
     import fewbits.hf
 
+    training.use_way(monkeypatch, way)
     ids = tokenizer(pydoc_data.topics.topics["calls"])["input_ids"]
     rows = [{"input_ids": ids[i : i + 32], "labels": ids[i : i + 32]} for i in range(0, 320, 32)]
 

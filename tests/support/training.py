@@ -75,3 +75,10 @@ def use_small_blocks(monkeypatch):
 
         monkeypatch.setattr(masks.Parts, name, counted)
     return shapes
+
+
+def use_way(monkeypatch, name):
+    """Layers train by only this module of fewbits.hf._training, on every device."""
+    from fewbits.hf._training import layers
+
+    monkeypatch.setattr(layers, "WAYS", dict.fromkeys(layers.WAYS, (getattr(layers, name).find,)))

@@ -23,4 +23,12 @@ schedule    puts launches in order, joins siblings, and shares memory out
 sequence    makes a step for a batch serve consecutive tokens of one sequence
 launches    the kinds of launch
 replay      binds a schedule to memory and runs it, on a GPU as a CUDA graph
+
+For training:
+
+joint       records a forward and its backward, in stages between the calls that autograd keeps
+rewriting   drops repeated casts, joins LoRA's products and sums, and recomputes in place of saving
+plans       schedules each stage, once for all the layers that record alike
+relocatable runs a schedule on tensors that are new in each call
+chain       replays the stages as autograd nodes
 """

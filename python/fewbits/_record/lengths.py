@@ -6,14 +6,16 @@ Comparing one narrows the range of sizes for which the record holds, and any oth
 
 from __future__ import annotations
 
+import itertools
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import torch
 
 DEPENDS = "does arithmetic with the number of tokens, in Python"
+FEWEST_TOKENS = 37  # of a recorded run: above the small numbers that any forward is full of
 
 
 class FreeSize:
@@ -43,6 +45,23 @@ class FreeSize:
                 elif holds(size) != found:
                     self.most = min(self.most, size - 1)
         return found
+
+
+def prime_for(model: torch.nn.Module, fewest: int, others: Iterable[int]) -> int:
+    """One that divides none of the model's sizes, and none of the others."""
+    sizes = {*others, *(n for x in (*model.parameters(), *model.buffers()) for n in x.shape)}
+    sizes.update(
+        n
+        for module in model.modules()
+        for n in vars(module).values()
+        if type(n) is int and n > 1000
+    )
+    sizes.discard(0)
+    return next(
+        n
+        for n in itertools.count(fewest)
+        if all(n % k for k in range(2, math.isqrt(n) + 1)) and all(size % n for size in sizes)
+    )
 
 
 class Affine(NamedTuple):

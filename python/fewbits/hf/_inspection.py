@@ -83,6 +83,14 @@ def _is_idle(hook: Any) -> bool:
     return "key" in cells and cells["key"].cell_contents not in wanted
 
 
+def has_hooks(module: Any) -> bool:
+    own = module.__dict__
+    hooks = own["_forward_hooks"]
+    if own["_forward_pre_hooks"] or (hooks and not all(map(_is_idle, hooks.values()))):
+        return True
+    return bool(own["_backward_hooks"] or own["_backward_pre_hooks"])
+
+
 def is_skippable(*modules: Any) -> bool:
     """Whether nobody could tell if their work were done without calling them.
 
@@ -90,10 +98,7 @@ def is_skippable(*modules: Any) -> bool:
     """
     for module in modules:
         own = module.__dict__
-        hooks = own["_forward_hooks"]
-        if own["_forward_pre_hooks"] or (hooks and not all(map(_is_idle, hooks.values()))):
-            return False
-        if own["_backward_hooks"] or own["_backward_pre_hooks"]:
+        if has_hooks(module):
             return False
         is_marked = "forward" in own or "_hf_hook" in own or "_compiled_call_impl" in own
         if alteration_of(module) if is_marked else not is_stock(type(module).forward):

@@ -30,7 +30,7 @@ def dispatch(x: Tensor, choices: Tensor, count: int) -> tuple[Tensor, Tensor, Te
     experts, order = chosen.masked_fill(chosen < 0, count).sort(stable=True)
     offsets = torch.searchsorted(experts, torch.arange(count + 1, device=x.device), out_int32=True)
     rows = torch.arange(order.shape[0], dtype=torch.int32, device=x.device)
-    places = torch.empty_like(rows).index_copy(0, order, rows).view(choices.shape)
+    places = torch.empty_like(rows).index_copy_(0, order, rows).view(choices.shape)
     return x[order // choices.shape[1]], offsets, places, experts.clamp(max=count - 1).int()
 
 

@@ -7,20 +7,19 @@ from __future__ import annotations
 
 import abc
 import itertools
-import math
 from collections.abc import Hashable
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from fewbits._record.lengths import FEWEST_TOKENS, prime_for
 from fewbits.hf._generation import records, step
 from fewbits.hf._generation.records import Record, Shelf
 
 MOST_BYTES = 2 << 30  # of a replay's temporaries
 TOO_LONG = "it is so long that the host's time no longer counts"
 
-_FEWEST_TOKENS = 37  # of the recorded run: above the small numbers that any forward is full of
 _MOST_VARIANTS = 3  # records for one kind of call, each for a range of lengths
 
 
@@ -53,7 +52,7 @@ class AnyLength(abc.ABC):
 
     def find(self, shelf: Shelf) -> tuple[Record | None, int]:
         """Its record, or else on how many tokens to make one: 0 if that would not help."""
-        fewest, count = _FEWEST_TOKENS, 0
+        fewest, count = FEWEST_TOKENS, 0
         for record in shelf.current(self.key):
             if self.suits(record):
                 return shelf.put(record), 0
@@ -104,19 +103,5 @@ class AnyLength(abc.ABC):
         return given
 
     def _size_for(self, fewest: int) -> int:
-        """A prime that divides none of the model's sizes."""
-        model, inputs = self._model, self._inputs
-        sizes = {n for x in (*model.parameters(), *model.buffers()) for n in x.shape}
-        sizes.update(n for name, x in inputs.items() for n in x.select(axis_of(name), 0).shape)
-        sizes.update(
-            n
-            for module in model.modules()
-            for n in vars(module).values()
-            if type(n) is int and n > 1000
-        )
-        sizes.discard(0)
-        return next(
-            n
-            for n in itertools.count(fewest)
-            if all(n % k for k in range(2, math.isqrt(n) + 1)) and all(size % n for size in sizes)
-        )
+        others = (x.select(axis_of(name), 0).shape for name, x in self._inputs.items())
+        return prime_for(self._model, fewest, itertools.chain(*others))

@@ -1,6 +1,10 @@
 """The fast path of fine-tuning.
 
-layers       decides at each call whether a decoder layer runs fused, and checks it against its own
+layers       decides at each call how a decoder layer trains, and recomputes it in the same way
+recorded     finds or makes the record that serves a call
+recording    how a layer's record is made, and how it is called
+arguments    what of a layer's arguments a record depends on, and stand-ins for them
+by_family    whether a layer can run as the hand-written halves, checked against its own forward
 provenance   whether the code that a fused layer skips is still transformers' own
 halves       the two autograd nodes of a fused layer: before attention, and after it
 projections  quantized products of one input, forward and backward

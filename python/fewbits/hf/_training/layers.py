@@ -1,51 +1,36 @@
-"""Decides at each call whether a decoder layer runs fused, and checks it against its own forward.
-
-A layer is read afresh every time, so this suits whatever PEFT does to the model later.
-"""
+"""Decides at each call how a decoder layer trains, and recomputes it in the same way."""
 
 from __future__ import annotations
 
-import sys
+import collections
 import weakref
 from collections.abc import Callable
 from typing import Any
 
 import torch
-import transformers
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 from torch.utils.weak import WeakIdKeyDictionary
+from transformers.modeling_layers import GradientCheckpointingLayer
 
 from fewbits import _patches
-from fewbits._arrays.torch_adapter import ADAPTER, CODES
 from fewbits._arrays.torch_runner import is_observed
-from fewbits._loader import backend_for
-from fewbits.hf._families import FAMILIES, is_silu
-from fewbits.hf._inspection import (
-    LastCall,
-    Unserved,
-    has_global_hooks,
-    is_skippable,
-    reason_of,
-    split_adapters,
-    twin_of,
-)
-from fewbits.hf._training.halves import After, Before
-from fewbits.hf._training.provenance import Provenance, provenance_of
-from fewbits.torch._layers import QuantizedLinear
-from fewbits.torch._weights import compute_dtype_of
+from fewbits._record.graph import Unsupported, leaves
+from fewbits.hf._inspection import LastCall, Unserved
+from fewbits.hf._training import by_family, recorded
 
-_MARK = "_fewbits_family"
-_FUSED = "fused layers"
-_CACHE_NAMES = ("cache", "past_key_values")
+# By device, what is tried, in order. On the CPU the halves are still the faster, and training from
+# a record has not yet run on a GPU.
+WAYS = {"cpu": [by_family.find, recorded.find], "cuda": [by_family.find]}
+
+_MARK = "_fewbits_layer"
+_FUSED, _OWN = "fused layers", "transformers' own path"
 
 
-class _Record:
+class _History:
     def __init__(self) -> None:
-        self.faults: dict[tuple[object, ...], str | None] = {}  # of its checks
-        # Checkpointing must recompute a call as it ran, whatever has changed since. It gives the
-        # layer the same rotary embedding again, so that tells which call it was.
-        self.paths: Any = WeakIdKeyDictionary()
+        # For each wrapped forward, the way of each call, by a tensor that it will be given again.
+        self.ways: dict[Any, Any] = collections.defaultdict(WeakIdKeyDictionary)
         self.last_call = LastCall(0, "")
 
     def note(self, path: str) -> None:
@@ -54,19 +39,16 @@ class _Record:
 
 
 _wrapped: set[type] = set()
-_records: weakref.WeakKeyDictionary[nn.Module, _Record] = weakref.WeakKeyDictionary()
+_histories: weakref.WeakKeyDictionary[nn.Module, _History] = weakref.WeakKeyDictionary()
+
+
+def _history_of(module: nn.Module) -> _History:
+    return _histories.get(module) or _histories.setdefault(module, _History())
 
 
 def install(model: Any) -> None:
     for layer in _layers_of(model):
-        config = getattr(getattr(layer, "self_attn", None), "config", None)
-        if (family := getattr(config, "model_type", None)) not in FAMILIES:
-            continue
-        # Another model may make layers of its own kind from such a config.
-        home = f"transformers.models.{str(family).removesuffix('_text')}."
-        if not any(each.__module__.startswith(home) for each in type(layer).__mro__):
-            continue
-        vars(layer)[_MARK], kind = family, type(layer)
+        vars(layer)[_MARK], kind = True, type(layer)
         if kind not in _wrapped:
             _wrapped.add(kind)
             _patches.wrap(kind, "forward", _forward)
@@ -75,24 +57,23 @@ def install(model: Any) -> None:
 
 
 def predict(model: Any) -> tuple[bool, str]:
-    if any(_MARK in vars(layer) for layer in _layers_of(model)):
+    layers, ways = _marked(model), WAYS.get(model.device.type, [])
+    if any(recorded.find in ways or by_family.has_family(layer) for layer in layers):
         return True, f"Training will run {_FUSED} where it can."
-    return False, f"Training takes transformers' own path: there are no {_FUSED} for its family."
+    return False, f"Training takes transformers' own path: it has no {_FUSED} on this device."
 
 
 def note_step(model: Any) -> None:
-    """For a model that has no fused layers to do so."""
-    (_records.get(model) or _records.setdefault(model, _Record())).note(
-        "In the last training step, the layers took transformers' own path."
-    )
+    """For a model that has no layers to do so."""
+    _history_of(model).note("In the last training step, the layers took transformers' own path.")
 
 
 def last_step(model: Any) -> LastCall | None:
-    layers = [layer for layer in _layers_of(model) if _MARK in vars(layer)]
+    layers = _marked(model)
     if not layers:
-        call = _records[model].last_call if model in _records else None
+        call = _histories[model].last_call if model in _histories else None
         return call if call and call.text else None
-    calls = [_records[layer].last_call for layer in layers if layer in _records]
+    calls = [_histories[layer].last_call for layer in layers if layer in _histories]
     calls = [call for call in calls if call.text]
     paths = [call.text for call in calls]
     shares = [
@@ -102,149 +83,59 @@ def last_step(model: Any) -> LastCall | None:
     return LastCall(max(calls).order, text) if calls else None
 
 
+def _marked(model: Any) -> list[Any]:
+    return [each for each in model.modules() if _MARK in vars(each)]
+
+
 def _layers_of(model: Any) -> list[Any]:
-    return [each for each in model.modules() if type(each).__name__.endswith("DecoderLayer")]
+    """Those of its language model, but not of an encoder of images or audio."""
+    own = {*model.get_decoder().modules()}
+    return [
+        each
+        for each in model.modules()
+        if type(each).__name__.endswith("DecoderLayer")
+        or (each in own and isinstance(each, GradientCheckpointingLayer))
+    ]
 
 
 def _forward(own: Callable[..., Any], layer: Any, *arguments: Any, **named: Any) -> Any:
     if is_dynamo_compiling() or _MARK not in vars(layer):
         return own(layer, *arguments, **named)
-    record = _records.get(layer) or _records.setdefault(layer, _Record())
-    cos, *_ = named.get("position_embeddings") or (None,)
-    is_saved = type(cos) is Tensor and torch.is_grad_enabled()
-    if is_saved and torch._C._current_graph_task_id() != -1 and cos in record.paths:
-        halves = record.paths[cos]
-    else:
-        halves = _choose(record, own, layer, arguments, named)
-        if is_saved:
-            record.paths[cos] = halves
-    if halves is None:
-        return own(layer, *arguments, **named)
-    return _run(layer, *halves, *arguments, **named)
-
-
-def _choose(
-    record: _Record, own: Callable[..., Any], layer: Any, arguments: Any, named: dict[str, Any]
-) -> tuple[Before, After] | None:
     # Reentrant checkpointing makes its first pass with no gradient.
-    if is_observed() or not (layer.training or torch.is_grad_enabled()):
+    if torch.is_grad_enabled():
+        way = _as_before(own, layer, arguments, named)
+    else:
+        way = _choose(own, layer, arguments, named) if layer.training else None
+    return own(layer, *arguments, **named) if way is None else way(own, layer, arguments, named)
+
+
+def _as_before(own: Callable[..., Any], layer: Any, arguments: Any, named: dict[str, Any]) -> Any:
+    """Checkpointing must recompute a call as it ran, whatever has changed since.
+
+    It gives the layer the same rotary embedding again, or else the same input.
+    """
+    ways = _history_of(layer).ways[own]
+    sign = next(leaves(Tensor, (named.get("position_embeddings"), arguments[:1])), None)
+    if type(sign) is not Tensor:
+        return _choose(own, layer, arguments, named)
+    if torch._C._current_graph_task_id() == -1 or sign not in ways:
+        ways[sign] = _choose(own, layer, arguments, named)
+    return ways[sign]
+
+
+def _choose(own: Callable[..., Any], layer: Any, arguments: Any, named: dict[str, Any]) -> Any:
+    if is_observed():
         return None
-    try:
-        x, dtype = _admit(layer, arguments, named)
-        halves = _halves_of(layer, x, dtype, named["position_embeddings"])
-        key = x.device, dtype, *_code_of(own, layer, halves[1].has_mlp)
-        if key not in record.faults:
-            record.faults[key] = _check(layer, own, x, dtype)
-        if fault := record.faults[key]:
-            raise Unserved(fault)
-    except Unserved as reason:
-        record.note(f"transformers' own path: {reason}")
-        return None
-    record.note(_FUSED)
-    return halves
-
-
-def _code_of(own: Callable[..., Any], layer: Any, has_mlp: bool) -> list[Provenance]:
-    """Of all the forwards that the halves stand in for."""
-    parts = layer._modules
-    modules = [parts["self_attn"], parts["input_layernorm"], parts["post_attention_layernorm"]]
-    modules += filter(None, map(parts["self_attn"]._modules.get, ("q_norm", "k_norm")))
-    modules += (parts["mlp"], parts["mlp"].act_fn) if has_mlp else ()
-    if any(type(each).__call__ is not nn.Module.__call__ for each in modules):
-        raise Unserved("a module has a __call__ of its own")
-    found = [provenance_of(each) for each in (own, *(type(each).forward for each in modules))]
-    for each in found:
-        if each.stranger:
-            raise Unserved(f"it runs a {each.stranger} from outside transformers and PyTorch")
-    return found
-
-
-def _admit(layer: Any, arguments: Any, named: dict[str, Any]) -> tuple[Tensor, torch.dtype]:
-    """The layer's input, and the dtype to compute in."""
-    x, angles = arguments[0] if len(arguments) == 1 else None, named.get("position_embeddings")
-    if type(x) is not Tensor or x.ndim != 3 or x.dtype not in CODES or not x.numel() or not angles:
-        raise Unserved("its arguments are not the usual ones")
-    (cos, sin), device, dtype = angles, x.device, x.dtype
-    alike = (cos.shape, cos.dtype, cos.device, sin.device) == (sin.shape, sin.dtype, device, device)
-    if not alike or cos.requires_grad or cos.shape[:-1] not in (x.shape[:2], (1, x.shape[1])):
-        raise Unserved("its rotary embedding is trained, or has another shape")
-    if any(type(named.get(n)) not in (type(None), transformers.DynamicCache) for n in _CACHE_NAMES):
-        raise Unserved("its cache is not a DynamicCache")
-    place = ADAPTER.device(x) if device.type in ("cpu", "cuda") else None
-    if place is None or backend_for(place).device != place:
-        raise Unserved(f"fewbits has no kernels for layers on {device}")
-    if has_global_hooks() or not is_skippable(layer.self_attn):
-        raise Unserved("a module has a hook or a patched forward")
-    if torch.is_autocast_enabled(device.type):
-        return x, torch.get_autocast_dtype(device.type)
-    base = split_adapters(layer.self_attn.q_proj)[0] if dtype == torch.float32 else None
-    if isinstance(base, QuantizedLinear) and compute_dtype_of(base, dtype) != dtype:
-        raise Unserved("it is in float32 with a 16-bit compute_dtype, and autocast is off")
-    return x, dtype
-
-
-def _halves_of(layer: Any, x: Tensor, dtype: torch.dtype, angles: Any) -> tuple[Before, After]:
-    """An MLP that is not Llama's, such as a mixture of experts, is called as it is."""
-    family, mlp = FAMILIES[vars(layer)[_MARK]], layer.mlp
-    activation = mlp._modules.get("act_fn")
-    has_mlp = is_silu(activation) and is_skippable(mlp, activation)
-    return Before(layer, x, dtype, angles, family.head_norms), After(layer, x, dtype, has_mlp)
-
-
-def _run(
-    layer: Any, before: Before, after: After, x: Tensor, attention_mask: Any = None, **options: Any
-) -> Tensor:
-    del options["position_embeddings"]
-    x, q, k, v = before(x)
-    return after(x, _attend(layer, q, k, v, attention_mask, options))
-
-
-def _attend(
-    layer: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any, options: dict[str, Any]
-) -> Tensor:
-    module = layer.self_attn
-    for name in _CACHE_NAMES:
-        if (cache := options.pop(name, None)) is not None:
-            k, v = cache.update(k, v, module.layer_idx)
-    config, source = module.config, sys.modules[type(module).forward.__module__]
-    if FAMILIES[vars(layer)[_MARK]].window:
-        window = getattr(module, "sliding_window", getattr(config, "sliding_window", None))
-        options["sliding_window"] = window
-    interface = source.ALL_ATTENTION_FUNCTIONS.get_interface(
-        config._attn_implementation, source.eager_attention_forward
-    )
-    dropout = module.attention_dropout if module.training else 0.0
-    out: Tensor = interface(
-        module, q, k, v, mask, dropout=dropout, scaling=module.scaling, **options
-    )[0]
-    return out
-
-
-def _check(layer: Any, own: Callable[..., Any], x: Tensor, dtype: torch.dtype) -> str | None:
-    """Runs both forwards on a small input, without adapters, whose dropout would differ."""
-    try:
-        twin, draws = twin_of(layer), torch.Generator().manual_seed(0)
-        twin.training = False
-        for name in ("self_attn", "mlp"):
-            module = twin._modules[name] = twin_of(twin._modules[name])
-            module.training = False
-            module._modules.update({n: split_adapters(m)[0] for n, m in module._modules.items()})
-        twin.self_attn.config._attn_implementation_internal = "eager"
-        if not hasattr(twin.mlp, "act_fn"):  # a tie between experts could fail the check
-            twin.mlp = nn.Identity()
-        # A small x leaves the layer's own work as most of the result.
-        rows = torch.randn(1, 4, x.shape[2], generator=draws, device="cpu").to(x) / 64
-        angles = torch.rand(1, 4, twin.self_attn.head_dim, generator=draws, device="cpu") * 6
-        given = {"position_embeddings": (angles.cos().to(x), angles.sin().to(x))}
-        with torch.no_grad():
-            expected = own(twin, rows, attention_mask=None, **given).float()
-            before, after = _halves_of(twin, rows, dtype, *given.values())
-            found = _run(twin, before, after, rows, **given).float()
-        error = float((found - expected).norm() / expected.norm())
-    except (torch.OutOfMemoryError, MemoryError):
-        raise
-    except Exception as failure:  # whatever transformers has changed, it only costs speed
-        return reason_of(failure)
-    if not error <= (0.05 if dtype != torch.float32 else 0.02):
-        return "a fused layer differs from the model's own"
+    device = next((x.device.type for x in leaves(Tensor, (arguments, named))), "cpu")
+    reason = f"fewbits has no kernels for layers on {device}"
+    for find in WAYS.get(device, ()):
+        try:
+            way = find(own, layer, arguments, named)
+        except (Unserved, Unsupported) as error:
+            reason = str(error)
+        else:
+            watched = getattr(way, "reason", None)
+            _history_of(layer).note(f"{_OWN}: {watched}" if watched else _FUSED)
+            return way
+    _history_of(layer).note(f"{_OWN}: {reason}")
     return None

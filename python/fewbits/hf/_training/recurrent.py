@@ -23,12 +23,12 @@ from fewbits.hf._training import convolution, delta_rule
 from fewbits.hf._training.kernels import has_recurrent_kernels
 from fewbits.hf._training.provenance import provenance_of
 
-_RULE, _CONVOLUTION = "torch_chunk_gated_delta_rule", "causal_conv1d_fn"
+RULE, CONVOLUTION = "torch_chunk_gated_delta_rule", "causal_conv1d_fn"
 _MARK = "_fewbits_delta_rule"
 _PARAMETERS = {
-    _RULE: """query key value g beta chunk_size initial_state output_final_state
+    RULE: """query key value g beta chunk_size initial_state output_final_state
         use_qk_l2norm_in_kernel kwargs""",
-    _CONVOLUTION: "hidden_states weight bias activation dilation kwargs",
+    CONVOLUTION: "hidden_states weight bias activation dilation kwargs",
 }
 
 
@@ -84,11 +84,11 @@ def serving(packing: Packing | None) -> Iterator[None]:
 def install(model: Any) -> None:
     for module in model.modules():
         forward = inspect.unwrap((kind := type(module)).forward)
-        if _RULE not in getattr(getattr(forward, "__code__", None), "co_names", ()):
+        if RULE not in getattr(getattr(forward, "__code__", None), "co_names", ()):
             continue
         names = vars(sys.modules[forward.__module__])
-        if _stand_in(names, _RULE, _apply_rule):
-            _stand_in(names, _CONVOLUTION, _convolve)
+        if _stand_in(names, RULE, _apply_rule):
+            _stand_in(names, CONVOLUTION, _convolve)
             vars(module)[_MARK] = forward.__module__
             if package_of(kind.forward) != "fewbits":
                 _patches.wrap(kind, "forward", _forward)
@@ -148,12 +148,20 @@ def _convolve(
 
 def _are_both_ours(module: Any) -> bool:
     names = vars(sys.modules[vars(module)[_MARK]])
-    if any("forward" in vars(each) for each in names.values() if isinstance(each, nn.Module)):
+    functions = [_behind_door(names.get(name)) for name in _PARAMETERS]
+    layers = [each for each in (*functions, *names.values()) if isinstance(each, nn.Module)]
+    if any("_kernel_repo" in vars(each) or "forward" in vars(each) for each in layers):
         return False  # a kernel from the Hub
     return all(
         slot and package_of(slot.cell_contents) == "fewbits" and not provenance_of(own).stranger
-        for slot, own in (_slot_of(names.get(name)) for name in _PARAMETERS)
+        for slot, own in map(_slot_of, functions)
     )
+
+
+def _behind_door(function: Any) -> Any:
+    """While a layer is recorded, a door has the function's name."""
+    is_door = package_of(function) == "fewbits" and "plain" in _cells_of(function)
+    return _cells_of(function)["plain"].cell_contents if is_door else function
 
 
 def _forward(own: Callable[..., Any], module: Any, *arguments: Any, **named: Any) -> Any:
