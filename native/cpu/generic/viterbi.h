@@ -3,6 +3,12 @@
 
 enum { REGISTERS = FB_SURVIVOR_RUN / LANES };
 
+FB_SPECIALISED shorts load(const void* from) {
+  shorts lanes;
+  memcpy(&lanes, from, sizeof lanes);
+  return lanes;
+}
+
 FB_SPECIALISED uint16_t advance(const fb_viterbi_step step, int16_t value, uint16_t least,
                                 const uint16_t* before, uint16_t* after, int doublings) {
   const int survivors = FB_STATES >> step.lost;

@@ -9,13 +9,12 @@ enum { LANES = 8 };
 typedef uint16x8_t shorts;
 
 FB_SPECIALISED shorts splat(uint16_t value) { return vdupq_n_u16(value); }
-FB_SPECIALISED shorts load(const void* from) { return vld1q_u16(from); }
 FB_SPECIALISED shorts lesser(shorts a, shorts b) { return vminq_u16(a, b); }
 FB_SPECIALISED shorts add(shorts a, shorts b) { return vqaddq_u16(a, b); }
 
 #define PICK_INDEX(i) (uint16_t)(0x0100 + 0x0202 * (i))
 FB_SPECIALISED shorts pick(const uint16_t* from, shorts index) {
-  return (shorts)vqtbl1q_u8((uint8x16_t)load(from), (uint8x16_t)index);
+  return (shorts)vqtbl1q_u8((uint8x16_t)vld1q_u16(from), (uint8x16_t)index);
 }
 
 FB_SPECIALISED shorts branch_costs(shorts levels, shorts values, int doublings) {
