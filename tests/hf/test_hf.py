@@ -248,7 +248,7 @@ def test_a_damaged_checkpoint_is_refused(load, need, tmp_path, dropped, message)
     ("options", "error"),
     [
         ({"format": "q4_k"}, ValueError),
-        ({"layers": {"mlp": "int3"}}, ValueError),
+        ({"layers": {"mlp": "int7"}}, ValueError),
         ({"layers": {"mlp": {"bits": 8}}}, ValueError),
         ({"layers": {"mlp": {"format": "int8", "nested": True}}}, ValueError),
         ({"layers": ["mlp"]}, TypeError),
