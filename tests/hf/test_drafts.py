@@ -103,7 +103,9 @@ def test_a_draft_stops_where_python_branches_on_the_position(hf, transformers, t
         assert_same(run(fast, inputs, 24, prompt_lookup_num_tokens=3), expected)
 
 
-def test_prompt_lookup_finds_what_repeats(hf, torch, transformers, torch_device):
+@pytest.mark.parametrize("runs_ahead", [False, True])
+def test_prompt_lookup_finds_what_repeats(hf, torch_device, monkeypatch, runs_ahead):
+    monkeypatch.setattr("fewbits.hf._generation.loop._ASYNCHRONOUS", ["cpu", "cuda"] * runs_ahead)
     fast, plain = generation.pair("llama", torch_device)
     cycle = [[[n, 5 + (n - 4) % 3], 1e4] for n in (5, 6, 7)] + [[[5], 100.0]]
     inputs = prompt(torch_device, 1)

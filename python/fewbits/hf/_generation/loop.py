@@ -23,6 +23,7 @@ from fewbits.hf._generation.run import drawing_freely
 from fewbits.hf._generation.session import Session, cache_name, check_model
 from fewbits.hf._generation.speculation import Speculation
 
+_ASYNCHRONOUS = ("cuda",)  # the devices that a step is queued on ahead of time
 # These of transformers' callbacks call the user's code, or the model.
 _CALL_OUT = (
     transformers.PrefixConstrainedLogitsProcessor,
@@ -67,7 +68,7 @@ def generate(model: Any, session: Session, call: Call, drafts: Speculation | Non
     keeps_cache = is_passed or config.return_dict_in_generate
     chooser_may, streamer_may = may_change(call), _is_users(call.streamer)
     is_watched = is_passed and (chooser_may or streamer_may)
-    runs_ahead = model.device.type == "cuda"
+    runs_ahead = model.device.type in _ASYNCHRONOUS
     choosing: Any = contextlib.nullcontext() if chooser_may else LOCK
     with contextlib.ExitStack() as held:
         if chooser_may or streamer_may:
