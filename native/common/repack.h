@@ -58,10 +58,15 @@ FB_REPACK_STEP void fb_add_field(const fb_repacking* r, const fb_bit_field* fiel
   }
 }
 
+/* A product gathers the low bits of eight bytes, or of four, in its top byte. */
 FB_REPACK_STEP void fb_store_plane(const uint32_t* sums, int count, int bits, uint8_t* out) {
-  uint64_t fields = 0;
-  for (int i = 0; i < count; i++) fields |= (uint64_t)(sums[i] & ((1u << bits) - 1)) << i * bits;
-  for (int i = 0; i < count * bits / 8; i++) out[i] = (uint8_t)(fields >> 8 * i);
+  uint8_t fields[FB_REPACK_PIECE];
+  for (int i = 0; i < count; i++) fields[i] = (uint8_t)(sums[i] & ((1u << bits) - 1));
+  for (int i = 0; i < count * bits / 8; i++) {
+    uint64_t word = 0;
+    memcpy(&word, fields + i * 8 / bits, (size_t)(8 / bits));
+    out[i] = (uint8_t)(word * (bits == 1 ? 0x0102040810204080u : 0x0104104000000000u) >> 56);
+  }
 }
 
 /* Writes `count` elements, the first of which is element `at` of the whole. */

@@ -38,7 +38,7 @@ typedef struct fixed_job {
 typedef struct buffers {
   float partial[FB_FIXED_ROWS * FB_FIXED_BAND * MAX_LANES];
   float sums[FB_FIXED_ROWS * FB_FIXED_BAND];
-  float scales[]; /* and then the offsets */
+  float scales[]; /* and then the offsets, and any widened codes */
 } buffers;
 
 static int tile_height(const fb_problem* p, int64_t first) {
@@ -75,18 +75,22 @@ static fb_fixed_tile tile_at(const fixed_job* job, band at, buffers* b) {
                 room = job->streams * at.rows * job->scales + FB_SCALE_SLACK;
   /* With fewer byte codes in flight, Zen 4 is a tenth faster, and Zen 5 a quarter slower. */
   const bool is_near = fb_has_bytes(job->format.geometry) && fb_cpu_core() == FB_BEFORE_ZEN_5;
+  const bool widens = fb_is_narrow(p->weight);
+  const int64_t row_bytes = fb_code_bytes(job->format.geometry, job->units);
+  uint8_t* widened = (uint8_t*)(b->scales + 2 * room);
   int s = 0;
   do {
     const int64_t first = p->first + (at.row + s * at.spacing) * p->inputs;
     float* scales = b->scales + s * at.rows * job->scales;
     if (prefetch) fb_prefetch_scales(p->weight, first + size, size);
-    w[s] = fb_fixed_rows_at(&job->format, first, at.rows, job->units, scales, scales + room, NULL);
+    w[s] = fb_fixed_rows_at(&job->format, first, at.rows, job->units, scales, scales + room,
+                            widened + s * at.rows * row_bytes);
   } while (++s < job->streams);
   return (fb_fixed_tile){
       .w = w[0],
       .units = job->units,
       .streams = job->streams,
-      .code_spacing = at.spacing * fb_code_bytes(job->format.geometry, job->units),
+      .code_spacing = (widens ? at.rows : at.spacing) * row_bytes,
       .scale_spacing = job->streams > 1 ? w[1].scales - w[0].scales : 0,
       .x = job->x,
       .m = tile_height(p, 0),
@@ -167,15 +171,15 @@ static void multiply_items(void* argument, int64_t begin, int64_t end, void* scr
 }
 
 static bool supports(const fb_problem* p) {
-  return p->product == FB_LINEAR && !p->exact && !fb_is_narrow(p->weight) &&
-         fb_fixed_of(p->target, p->weight, FB_LINEAR);
+  return p->product == FB_LINEAR && !p->exact && fb_fixed_of(p->target, p->weight, FB_LINEAR);
 }
 
 static double cost_with(const fb_problem* p, const fb_fixed_kernels* kernels, fb_geometry g) {
   const double m = (double)p->m, units = (double)p->inputs / FB_UNIT;
-  const double memory = MEMORY_NANOSECONDS * (fb_is_4bit(p->weight) ? 1 : 2);
+  const double memory = MEMORY_NANOSECONDS * (fb_has_bytes(g) ? 2 : 1);
   const double work = kernels->nanoseconds(g, p->inputs / FB_UNIT, p->m);
-  return (double)p->outputs * (fmax(work, units * memory) + m * OUTPUT_NANOSECONDS);
+  const double widening = fb_widening_nanoseconds(p->weight) * (double)p->inputs;
+  return (double)p->outputs * (fmax(work, units * memory) + widening + m * OUTPUT_NANOSECONDS);
 }
 
 static double cost(const fb_problem* p) {
@@ -212,9 +216,12 @@ static fb_status run(const fb_problem* p) {
   const size_t scales =
       (size_t)(job.streams * fb_min(job.loaded_rows, p->outputs) * job.scales + FB_SCALE_SLACK) *
       2 * sizeof(float);
+  const size_t codes = fb_is_narrow(p->weight)
+                           ? (size_t)(FB_FIXED_BAND * fb_code_bytes(job.format.geometry, job.units))
+                           : 0;
   if (status == FB_OK && !job.unsuitable)
     status = fb_parallel(items, cost_with(p, job.kernels, job.format.geometry) / (double)items,
-                         sizeof(buffers) + scales, multiply_items, &job);
+                         sizeof(buffers) + scales + codes, multiply_items, &job);
   fb_free_aligned(x);
   return job.unsuitable ? fb_multiply_in_float32(p) : status;
 }

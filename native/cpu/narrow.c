@@ -3,8 +3,6 @@
 
 enum { RUN = 4096 }; /* elements */
 
-#define WIDEN_NANOSECONDS 0.04 /* per element */
-
 typedef struct widening {
   int32_t target;
   const fb_weight* weight;
@@ -27,6 +25,7 @@ static void widen_runs(void* argument, int64_t begin, int64_t end, void* scratch
 
 fb_status fb_widen_weight(const fb_context* context, const fb_weight* weight, uint8_t* codes,
                           int8_t* scales) {
-  return fb_parallel(fb_ceil_div(fb_element_count(weight), RUN), RUN * WIDEN_NANOSECONDS, 0,
-                     widen_runs, &(widening){context->target, weight, codes, scales});
+  return fb_parallel(fb_ceil_div(fb_element_count(weight), RUN),
+                     RUN * fb_widening_nanoseconds(weight), 0, widen_runs,
+                     &(widening){context->target, weight, codes, scales});
 }

@@ -10,4 +10,9 @@
 typedef void fb_widener(const fb_weight* weight, int64_t first, int64_t count, uint8_t* out);
 fb_widener fb_widen_codes_scalar, fb_widen_codes_neon, fb_widen_codes_avx2, fb_widen_codes_avx512;
 
+/* For each element, roughly. */
+FB_INLINE double fb_widening_nanoseconds(const fb_weight* w) {
+  return fb_is_grid(w) ? 0.04 : fb_is_narrow(w) ? 0.02 : 0;
+}
+
 #endif

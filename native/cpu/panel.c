@@ -245,8 +245,9 @@ double fb_panel_cost(const fb_problem* p, const fb_panel_kernels* k) {
   const double moved =
       tiles * k->tile_rows * (words + outputs) + (!linear + !!k->prepare) * words * outputs / 2;
   return tiles * (double)fb_ceil_div(p->outputs, k->tile_outputs) * words * k->word_nanoseconds +
-         size * FB_DECODE_NANOSECONDS / (k->load_w ? 3 : 1) + runs * RUN_NANOSECONDS +
-         moved * MOVE_NANOSECONDS / lanes;
+         size * (FB_DECODE_NANOSECONDS / (k->load_w ? 3 : 1) +
+                 2 * fb_widening_nanoseconds(p->weight)) +
+         runs * RUN_NANOSECONDS + moved * MOVE_NANOSECONDS / lanes;
 }
 
 /* As wide as a panel if that leaves each thread two items, and the same number to all. An output's

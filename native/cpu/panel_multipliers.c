@@ -20,10 +20,7 @@ static const fb_panel_kernels* fixed_kernels(const fb_problem* p) {
   return fb_panel_cost(p, both + 1) < fb_panel_cost(p, both) ? both + 1 : both;
 }
 
-static bool fixed_supports(const fb_problem* p) {
-  return p->product == FB_LINEAR && !p->exact && fb_fixed_of(p->target, p->weight, FB_LINEAR) &&
-         fixed_kernels(p);
-}
+static bool fixed_supports(const fb_problem* p) { return fb_fixed.supports(p) && fixed_kernels(p); }
 static double fixed_cost(const fb_problem* p) { return fb_panel_cost(p, fixed_kernels(p)); }
 static fb_status fixed_run(const fb_problem* p) { return fb_run_panels(p, fixed_kernels(p)); }
 

@@ -18,7 +18,6 @@ enum {
 };
 #define PACK_NANOSECONDS 0.1   /* per element of x */
 #define OUTPUT_NANOSECONDS 1.5 /* per element of y */
-#define GRID_NANOSECONDS 10.0  /* to widen a block */
 
 typedef struct planes_job {
   const fb_problem* problem;
@@ -38,11 +37,11 @@ typedef struct buffers {
 } buffers;
 
 static const fb_planes_kernels* kernels_of(int32_t t) {
-  return FB_VNNI_OR(t, &fb_planes_vnni,
-                    FB_AVX512_OR(t, &fb_planes_avx512,
-                                 FB_AVX2_OR(t, &fb_planes_avx2,
-                                            FB_DOTPROD_OR(t, &fb_planes_dotprod,
-                                                          FB_NEON_OR(t, &fb_planes_neon, NULL)))));
+  const fb_planes_kernels* arm =
+      FB_DOTPROD_OR(t, &fb_planes_dotprod, FB_NEON_OR(t, &fb_planes_neon, NULL));
+  const fb_planes_kernels* narrower =
+      FB_AVXVNNI_OR(t, &fb_planes_avxvnni, FB_AVX2_OR(t, &fb_planes_avx2, arm));
+  return FB_VNNI_OR(t, &fb_planes_vnni, FB_AVX512_OR(t, &fb_planes_avx512, narrower));
 }
 
 static bool is_nested(const fb_weight* w, int bits) {
@@ -194,8 +193,9 @@ static bool supports(const fb_problem* p) {
 static double cost(const fb_problem* p) {
   const fb_planes_kernels* k = kernels_of(p->target);
   const double m = (double)p->m, decodes = (double)fb_ceil_div(p->m, FB_PLANES_ROWS);
-  const double each = decodes * (k->decode_nanoseconds + GRID_NANOSECONDS * fb_is_grid(p->weight)) +
-                      m * k->row_nanoseconds;
+  const double widening =
+      fb_is_grid(p->weight) ? MOST_STEP * fb_widening_nanoseconds(p->weight) : 0;
+  const double each = decodes * (k->decode_nanoseconds + widening) + m * k->row_nanoseconds;
   const double blocks = (double)fb_round_up(p->inputs, 16 * k->lanes) / MOST_STEP;
   return (double)p->outputs * (blocks * each + m * OUTPUT_NANOSECONDS);
 }

@@ -68,7 +68,7 @@ typedef struct fb_planes_kernels {
   void (*multiply)(const fb_planes_tile* tile);
 } fb_planes_kernels;
 
-extern const fb_planes_kernels fb_planes_avx2, fb_planes_avx512, fb_planes_vnni, fb_planes_neon,
-    fb_planes_dotprod;
+extern const fb_planes_kernels fb_planes_avx2, fb_planes_avxvnni, fb_planes_avx512, fb_planes_vnni,
+    fb_planes_neon, fb_planes_dotprod;
 
 #endif
