@@ -4,6 +4,11 @@
 #include "cpu/generic/numbers.h"
 #include "cpu/scales.h"
 
+#ifndef PERMUTED_REGISTERS
+#define PERMUTED_REGISTERS 0
+#define permute_rows(...) (void)0
+#endif
+
 /* Each of the eight low bits of a variable goes to the bottom of a nibble. */
 #define SPREAD_BITS(v) \
   (v = (v | v << 12) & 0x000f000f, v = (v | v << 6) & 0x03030303, (v | v << 3) & 0x11111111)
@@ -57,31 +62,30 @@ FB_SPECIALISED void number_rows(const uint8_t* block, fb_words* pairs, fb_grid_t
   }
 }
 
-/* This takes longest, so later blocks are fetched meanwhile. */
+/* Volatile, or compilers put the rows together in a register. That takes longer, as gathers do. */
+FB_SPECIALISED void load_rows(const uint16_t* rows, fb_words* pairs) {
+  const volatile uint16_t* each = (uint16_t*)pairs;
+  volatile uint32_t* both = (uint32_t*)pairs;
+  FB_UNROLL
+  for (int i = 0; i < FB_LANES; i++)
+    both[i] = rows[each[2 * i]] | (uint32_t)rows[each[2 * i + 1]] << 16;
+}
+
+/* This takes longest, so later blocks are fetched meanwhile. In the largest grid, the scalar units
+ * take a share while the others permute. */
 FB_SPECIALISED void look_up_rows(fb_words* pairs, int64_t count, const uint8_t* block,
                                  fb_grid_type type) {
   enum { AHEAD = 2048 };
-  const int bytes =
-      type.bytes * 2 * FB_LANES / (FB_GRID_WORDS * type.rows_in_word); /* a register's */
-#ifdef PERMUTED_REGISTERS
-  for (int64_t i = count; i % PERMUTED_REGISTERS; i++) pairs[i] = (fb_words){0};
-  for (int64_t i = 0; i < count; i += PERMUTED_REGISTERS) {
-    for (int j = 0; j < PERMUTED_REGISTERS * bytes; j += FB_CACHE_LINE)
-      fb_prefetch(block, AHEAD + i * bytes + j);
-    permute_rows(type.rows, 1 << (type.low.bits + type.high.bits), pairs + i);
+  const int rows = 1 << (type.low.bits + type.high.bits);
+  const int step = PERMUTED_REGISTERS + (!PERMUTED_REGISTERS || rows > 1024);
+  const int bytes = type.bytes * 2 * FB_LANES / (FB_GRID_WORDS * type.rows_in_word); /* of one */
+  for (int64_t i = 0; i < count; i += step) {
+    for (int j = 0; j < step * bytes; j += FB_CACHE_LINE) fb_prefetch(block, AHEAD + i * bytes + j);
+    for (int64_t j = count; j < i + PERMUTED_REGISTERS; j++) pairs[j] = (fb_words){0};
+    permute_rows(type.rows, rows, pairs + i);
+    for (int j = PERMUTED_REGISTERS; j < step && i + j < count; j++)
+      load_rows(type.rows, pairs + i + j);
   }
-#else
-  /* Volatile, or compilers put the rows together in registers, which takes longer. So do gathers.
-   */
-  const volatile uint16_t* each = (uint16_t*)pairs;
-  volatile uint32_t* both = (uint32_t*)pairs;
-  for (int64_t i = 0; i < 2 * FB_LANES * count; i += FB_GRID_WORDS) {
-    fb_prefetch(block, AHEAD + i / (2 * FB_LANES) * bytes);
-    FB_UNROLL
-    for (int j = 0; j < FB_GRID_WORDS; j += 2)
-      both[(i + j) / 2] = type.rows[each[i + j]] | (uint32_t)type.rows[each[i + j + 1]] << 16;
-  }
-#endif
 }
 
 FB_SPECIALISED void store_words(const uint8_t* block, const fb_words* pairs, uint8_t* out,
@@ -101,7 +105,7 @@ FB_SPECIALISED void store_words(const uint8_t* block, const fb_words* pairs, uin
 /* Each pass takes several blocks, so that no load waits for the narrower stores before it. */
 FB_SPECIALISED void widen_blocks_as(const uint8_t* block, int64_t count, uint8_t* out,
                                     fb_grid_type type) {
-  enum { BLOCKS = 16 };
+  enum { BLOCKS = 24 };
   const int64_t registers = FB_GRID_WORDS * type.rows_in_word / (2 * FB_LANES);
   for (; count > 0; count -= BLOCKS) {
     const int64_t blocks = fb_min(BLOCKS, count);
