@@ -6,6 +6,7 @@ import fewbits as fb
 import numpy as np
 import pytest
 import reference
+import small_models
 from fewbits import _arrays, _loader, _tensor
 from fewbits._calls import weights
 from fewbits._formats import widening
@@ -47,27 +48,42 @@ def test_a_move_to_a_gpu_sends_wide_parts(monkeypatch):
     np.testing.assert_equal(found._parts, expected._parts)
 
 
-@pytest.mark.parametrize("is_empty", [False, True])
-def test_so_does_one_of_pytorchs_weights(torch, ft, is_empty):
-    """A device that only claims to be a GPU stands in for one."""
+@pytest.mark.parametrize("route", ["to", "module", "to_empty", "pickle", "state_dict", "assigned"])
+def test_so_does_each_of_pytorchs_routes(torch, ft, monkeypatch, route):
+    """Once the layer is made, the CPU passes for a GPU."""
+    q = random_weight("q5_k", (4, 256))
+    layer, empty = ft.QuantizedLinear(q), ft.QuantizedLinear(q).to("meta")
+    pickled, state = pickle.dumps(layer.weight), layer.state_dict()
+    monkeypatch.setattr(ft._parts, "is_gpu", lambda device: device.type == "cpu")
+    assert layer.weight.to("meta")._is_narrow
 
-    class Elsewhere(torch.Tensor):
-        device = torch.device("lazy")
+    def loaded(module, **options):
+        module.load_state_dict(state, **options)
+        return module.weight
 
-    q = random_weight("q5_k", (2, 4, 256))
-    weight = ft.QuantizedWeight(q).mT.to("meta" if is_empty else "cpu", torch.bfloat16)
-    found, expected = weight._map(lambda part: part.as_subclass(Elsewhere)), _tensor.widened(q)
+    found = {
+        "to": lambda: layer.weight.mT.to(torch.bfloat16).mT,
+        "module": lambda: layer.cpu().weight,
+        "to_empty": lambda: loaded(empty.to_empty(device="cpu")),
+        "pickle": lambda: pickle.loads(pickled),
+        "state_dict": lambda: loaded(layer),
+        "assigned": lambda: loaded(empty, assign=True),
+    }[route]()
+    expected = _tensor.widened(q)
     assert Layout.from_text(found._layout) == expected._layout
-    assert (found.shape, found.stride(), found.dtype) == (
-        weight.shape,
-        weight.stride(),
-        weight.dtype,
-    )
-    for name, part in expected._parts.items():
-        held = getattr(found, name).as_subclass(torch.Tensor)
-        assert held.shape == part.shape
-        assert is_empty or np.array_equal(held.numpy(), part)
-    assert weight.to("meta")._layout == weight._layout
+    np.testing.assert_equal({n: getattr(found, n).numpy() for n in found._names}, expected._parts)
+
+
+def test_and_a_model_that_transformers_loads(torch, ft, hf, monkeypatch, tmp_path):
+    small_models.save("llama", tmp_path / "floats")
+    model = hf.from_pretrained(tmp_path / "floats", quantization_config=hf.FewbitsConfig("int3"))
+    model.save_pretrained(tmp_path / "packed")
+    expected = small_models.logits(model)
+    monkeypatch.setattr(ft._parts, "is_gpu", lambda device: device.type == "cpu")
+    model = hf.from_pretrained(tmp_path / "packed")
+    held = [p for p in model.parameters() if isinstance(p, ft.QuantizedWeight)]
+    assert {Layout.from_text(weight._layout).spec.bits for weight in held} == {4}
+    assert small_models.distance(small_models.logits(model), expected) < 0.02
 
 
 def test_a_gpus_memory_is_planned_for_wide_codes(torch, ft, monkeypatch):

@@ -192,7 +192,9 @@ def test_experts_stored_one_by_one(model, tmp_path):
         fb.load_model(saved(tmp_path, metadata, tensors))
 
 
-@pytest.mark.parametrize("kind", ["Q4_K", "Q6_K", "Q8_0", "IQ2_XXS", "TQ2_0", "NVFP4", "F8_E4M3"])
+@pytest.mark.parametrize(
+    "kind", ["Q2_K", "Q4_K", "Q5_0", "Q6_K", "Q8_0", "IQ2_XXS", "TQ2_0", "NVFP4", "F8_E4M3"]
+)
 def test_a_delta_nets_columns_move_packed(kind, tmp_path):
     metadata, tensors = gguf_models.contents("qwen35")
     metadata |= {"qwen35.ssm.inner_size": 512}

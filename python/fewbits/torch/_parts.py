@@ -90,15 +90,14 @@ def planned_bytes(layout: Layout) -> int:
     return (widening.wide_layout(layout) if has_gpu else layout).nbytes
 
 
-def readable_on(device: torch.device, weight: WeightParts) -> WeightParts:
-    """What to move to that GPU in its place."""
-    layout = Layout.from_text(weight.layout)
+def is_gpu(device: torch.device) -> bool:
+    return device.type not in ("cpu", "meta")
+
+
+def widened(weight: WeightParts) -> WeightParts:
     if weight.parts[0].is_meta:
-        return empty(widening.wide_layout(layout))
-    parts = dict(zip(layout.parts(), weight.parts, strict=True))
-    _tensor.check_parts(layout, parts)
-    wide, on_host = widening.readable_on(str(device), layout, parts)
-    return from_tensor(_tensor.assemble(wide, dict(on_host)))
+        return empty(widening.wide_layout(Layout.from_text(weight.layout)))
+    return from_tensor(_tensor.widened(_checked(weight)))
 
 
 def _options_of(weight: WeightParts) -> dict[str, Any] | None:

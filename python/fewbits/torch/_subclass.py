@@ -98,15 +98,16 @@ class QuantizedWeight(Packed):
         """One like it, with other codes and scales."""
         return wrap(weight, self.dtype, self._is_transposed, self.pre_quant_scale, strides)
 
+    def _widened(self) -> QuantizedWeight:
+        """With codes of 4 or 8 bits, as a GPU needs."""
+        return (
+            self._holding(_parts.widened(self._parts()), self.stride()) if self._is_narrow else self
+        )
+
     def _map(self, convert: Conversion, dtype: torch.dtype | None = None) -> QuantizedWeight:
-        """Every move comes this way, and one to a GPU widens narrow codes."""
-        weight = self
-        if self._is_narrow and (device := convert(self.codes.new_empty(0)).device).type not in (
-            "cpu",
-            "meta",
-        ):
-            weight = self._holding(_parts.readable_on(device, self._parts()), self.stride())
-        return ReadOnly._map(weight, convert, dtype)
+        """Every move comes this way."""
+        to_gpu = self._is_narrow and _parts.is_gpu(convert(self.codes.new_empty(0)).device)
+        return ReadOnly._map(self._widened() if to_gpu else self, convert, dtype)
 
     def _is_like(self, other: QuantizedWeight) -> bool:
         return (self._names, self._described()) == (other._names, other._described())
@@ -232,7 +233,7 @@ def wrap(
     input_scale: Tensor | None = None,
     strides: Sequence[int] | None = None,
 ) -> QuantizedWeight:
-    """It shares the parts, whose codes may pose as any dtype and shape."""
+    """It shares the parts, whose codes may pose as any dtype and shape. A GPU's are made wide."""
     layout, parts = Layout.from_text(weight.layout), {}
     for (name, (size, kind)), part in zip(layout.parts().items(), weight.parts, strict=True):
         part = ordinary(part.detach() if type(part) is nn.Parameter else part)
@@ -243,7 +244,8 @@ def wrap(
     if input_scale is not None:
         parts[INPUT_SCALE] = ordinary(input_scale.to(parts["codes"].device, torch.float32))
     shape = swapped(layout.shape) if is_transposed else layout.shape
-    return QuantizedWeight._make(parts, facts, shape, dtype, strides)
+    made = QuantizedWeight._make(parts, facts, shape, dtype, strides)
+    return made._widened() if _parts.is_gpu(parts["codes"].device) else made
 
 
 def as_parameter(weight: QuantizedWeight) -> QuantizedWeight:
@@ -261,7 +263,6 @@ def _unpickle(
 ) -> QuantizedWeight:
     stored = WeightParts([parts[name] for name in Layout.from_text(layout).parts()], layout)
     weight = wrap(stored, dtype, is_transposed, parts.get(INPUT_SCALE), strides)
-    weight = weight._alias()  # wide, if `map_location` has put it on a GPU
     return as_parameter(weight) if is_parameter else weight
 
 
