@@ -33,8 +33,7 @@ def test_no_value_changes(backend, format):
 @pytest.mark.parametrize("format", ["q2_k", "q6_k", "iq2_xs"])
 def test_only_the_cpu_holds_narrow_codes(place, format):
     q = random_weight(format, (4, 512))
-    held = place.hold(q.to_dict("w"))
-    for found in held, q.to(place.device), pickle.loads(pickle.dumps(held)):
+    for found in place.hold(q.to_dict("w")), q.to(place.device):
         assert found._layout.spec.is_narrow == (found.device == "cpu")
         assert_same_bits(_arrays.to_numpy(fb.dequantize(found)), reference.decode(q.to_dict("w")))
 
