@@ -9,9 +9,11 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch._C import _are_functorch_transforms_active
+from torch.autograd import forward_ad
 
 from fewbits._ops.products import Product
-from fewbits.torch import _functions, _mixing
+from fewbits.torch import _functions, _grouped, _mixing
 from fewbits.torch._layers import ACTIVATIONS
 from fewbits.torch._subclass import QuantizedWeight, pair_of
 
@@ -26,6 +28,16 @@ class LowRank(NamedTuple):
     scaling: float
 
     def product(self, rows: Tensor, offsets: Tensor) -> Tensor:
+        """On the CPU, each row meets only its own expert's factors."""
+        is_plain = not torch.compiler.is_compiling() and type(rows) is Tensor and rows.is_cpu
+        if not is_plain or _are_functorch_transforms_active() or forward_ad._current_level >= 0:
+            return self._by_masking(rows, offsets)
+        dtype = _functions.autocast_dtype(rows) or self.down.dtype
+        hidden = _grouped.multiply(rows.to(dtype), self.down.to(dtype).mT, offsets) * self.scaling
+        up = self.up.to(dtype).permute(2, 1, 0)
+        return _grouped.multiply(hidden, up, offsets)  # type: ignore[no-any-return]
+
+    def _by_masking(self, rows: Tensor, offsets: Tensor) -> Tensor:
         """Each row meets every expert's `down`, and keeps its own: nothing waits for the GPU."""
         index = torch.arange(rows.shape[0], device=rows.device)[:, None]
         is_own = (offsets[:-1] <= index) & (index < offsets[1:])
