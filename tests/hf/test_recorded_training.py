@@ -94,9 +94,25 @@ def test_other_adapters(peft, torch, compare, torch_device, method, options):
     compare(models)
 
 
-def test_adapters_on_experts(tuned, compare):
+def test_adapters_on_experts(tuned, compare, torch_device):
     targets = {"target_modules": ["q_proj"], "target_parameters": ["gate_up_proj", "down_proj"]}
-    compare(tuned("qwen3-moe", **targets))
+    compare(models := tuned("qwen3-moe", **targets))
+    compare(
+        models, **tokens(torch_device, 2, 1) | {"labels": None}, loss_of=lambda y: y.logits.std()
+    )
+
+
+@pytest.mark.parametrize("checkpoints", [False, True])
+def test_the_routers_logits_are_collected(tuned, compare, checkpoints):
+    def loss_of(output):
+        assert len(output.router_logits) == 2
+        return output.loss + 9 * output.aux_loss + output.router_logits[0].sin().mean()
+
+    for model in (models := tuned("gpt-oss", **LINEAR)):
+        if checkpoints:
+            model.gradient_checkpointing_enable({"use_reentrant": False})
+    compare(models, output_router_logits=True, loss_of=loss_of)
+    compare(models)
 
 
 def test_trained_sinks_and_recurrences(tuned, compare):

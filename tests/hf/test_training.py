@@ -168,7 +168,7 @@ def test_a_layer_with_a_forward_of_its_own(hf, torch, tuned, compare):
 
 def test_outputs_that_transformers_collects(hf, tuned, compare):
     """Its hooks stay for ever, but matter only to a call that wants their outputs."""
-    compare(tuned("qwen3-moe"), "", output_router_logits=True)
+    compare(tuned("qwen3-moe"), output_router_logits=True)
     for model in (models := tuned()):
         model.set_attn_implementation("eager")
     compare(models, OWN, output_attentions=True, loss_of=lambda y: y.loss + y.attentions[1].std())

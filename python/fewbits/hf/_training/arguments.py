@@ -3,18 +3,22 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 import transformers
 from torch import Tensor, nn
+from transformers.utils import output_capturing
 
 from fewbits._record.graph import Unsupported, leaves
 from fewbits._record.joint import Passed
 from fewbits.hf._training.masks import LazyMask
 
 Path = tuple[Any, ...]
+
+ROUTERS = "router_logits"  # of what transformers collects inside a layer, a record gives only these
 
 # These change with each batch, and only the calls that a record leaves out may read them.
 _OF_THE_BATCH = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx")
@@ -50,7 +54,7 @@ class Arguments:
         self.leaves: dict[Path, Any] = {}  # all but the scalars
         self.mappings: dict[Path, Any] = {}
         self.has_cache = False
-        self.key = self._describe(self.tree, ())
+        self.key = self._describe(self.tree, ()), *collected()
 
     def _describe(self, value: Any, path: Path) -> Any:
         kind = type(value)
@@ -86,9 +90,10 @@ class Arguments:
         return {n for x in tensors for n in self._form(x.shape) if n > 0}
 
     def skeleton(self) -> Any:
-        """The tree, with a Passed for each leaf."""
+        """The tree with a Passed for each leaf, and whether routers' logits are collected."""
         places = {path: Passed(place) for place, path in enumerate(self.leaves)}
-        return _rebuilt(self.tree, (), lambda path, value: places.get(path, value))
+        tree = _rebuilt(self.tree, (), lambda path, value: places.get(path, value))
+        return *tree, ROUTERS in collected()
 
     def stand_ins(self, size: int) -> list[Any]:
         """For the leaves, with another number of tokens."""
@@ -122,12 +127,30 @@ def _rebuilt(value: Any, path: Path, change: Callable[[Path, Any], Any]) -> Any:
     return change(path, value)
 
 
+def collected() -> dict[str, Any]:
+    """The lists of outputs that transformers' hooks are filling."""
+    return output_capturing._active_collector.get() or {}  # type: ignore[no-untyped-call]
+
+
+@contextlib.contextmanager
+def collecting(lists: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    collector: Any = output_capturing._active_collector
+    token = collector.set(lists)
+    try:
+        yield lists
+    finally:
+        collector.reset(token)
+
+
 def outcome(forward: Callable[..., Any], skeleton: Any, given: Sequence[Any]) -> Any:
-    """What it returns, and by their paths, what it has put into mappings, such as shared keys."""
-    tree = _rebuilt(skeleton, (), lambda _, x: given[x.place] if type(x) is Passed else x)
+    """What it returns; by their paths, what it puts into mappings; and its routers' logits."""
+    *tree, has_routers = _rebuilt(
+        skeleton, (), lambda _, x: given[x.place] if type(x) is Passed else x
+    )
     containers = [*_containers(tree, ())]
     before = [_entries(each) for _, each in containers]
-    result, added = forward(*tree[0], **tree[1]), {}
+    with collecting({ROUTERS: []} if has_routers else {}) as routers:
+        result, added = forward(*tree[0], **tree[1]), {}
     for (path, container), old in zip(containers, before, strict=True):
         new = _entries(container)
         changes = {n: each for n, each in new.items() if n not in old or old[n] is not each}
@@ -135,7 +158,7 @@ def outcome(forward: Callable[..., Any], skeleton: Any, given: Sequence[Any]) ->
             raise Unsupported("the layer edits one of its arguments")
         if changes:
             added[path] = changes
-    return result, added
+    return result, added, routers.get(ROUTERS, [])
 
 
 def _entries(container: Any) -> dict[Any, Any]:

@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 from torch import nn
-from transformers.utils import output_capturing
 
 from fewbits._record.graph import UNFORESEEN, Unsupported
 from fewbits._record.lengths import FEWEST_TOKENS, FreeSize, prime_for
@@ -19,7 +18,7 @@ from fewbits._record.snapshot import Snapshot
 from fewbits._record.tracer import Tracer
 from fewbits.hf._generation import records
 from fewbits.hf._inspection import has_global_hooks, has_hooks
-from fewbits.hf._training.arguments import Arguments
+from fewbits.hf._training.arguments import ROUTERS, Arguments, collected, collecting
 from fewbits.hf._training.formulas import own_graph
 from fewbits.hf._training.recording import CHANGES, Observation, Record, Recorded, Untrusted
 
@@ -51,8 +50,7 @@ class _Shelf:
     def find(self, own: Callable[..., Any], layer: Any, arguments: Arguments) -> Any:
         if arguments.has_cache and not torch.is_grad_enabled():
             raise Unsupported("it is generating")
-        wanted = output_capturing._active_collector.get() or ()  # type: ignore[no-untyped-call]
-        key = own, arguments.key, records.modes_of(arguments.device), *wanted
+        key = own, arguments.key, records.modes_of(arguments.device)
         self._calls += 1
         record, tensors = self._current(key, arguments.size)
         if record is None or not (record.plan or record.refusal):
@@ -88,7 +86,8 @@ class _Shelf:
     ) -> Record:
         if self._tries >= _FIRST_TRIES + self._calls // _CALLS_A_TRY:
             raise Unsupported("it, or the size of its batch, changes too often to be recorded")
-        _check_layer(layer, arguments.device)
+        with collecting({name: [] for name in collected() if name != ROUTERS}):
+            _check_layer(layer, arguments.device)
         self._tries += 1
         self._records = [each for each in self._records if each is not pending]
         ends = [r.free.most for r in self._records if r.key == key and r.free.most < arguments.size]

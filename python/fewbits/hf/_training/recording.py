@@ -26,7 +26,7 @@ from fewbits._record.tracer import Tracer
 from fewbits.hf._generation import records
 from fewbits.hf._generation.doors import Doors
 from fewbits.hf._training import recurrent
-from fewbits.hf._training.arguments import Arguments, Opaque, Path, outcome
+from fewbits.hf._training.arguments import ROUTERS, Arguments, Opaque, Path, collected, outcome
 from fewbits.hf._training.formulas import autocast_as
 from fewbits.torch._functions import autocast_dtype
 
@@ -97,9 +97,10 @@ class Recorded:
     def __call__(self, own: Callable[..., Any], layer: Any, *tree: Any) -> Any:
         arguments = Arguments(*tree)
         given = [arguments.leaves[path] for path in self._record.paths]
-        result, added = self.run(functools.partial(own, layer), given, arguments.size)
+        result, added, routers = self.run(functools.partial(own, layer), given, arguments.size)
         for path, entries in added.items():
             arguments.mappings[path].update(entries)
+        collected().get(ROUTERS, []).extend(routers)
         return result
 
     def run(self, forward: Callable[..., Any], given: Sequence[Any], size: int) -> Any:
