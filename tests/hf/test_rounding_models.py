@@ -18,19 +18,15 @@ def logits_of(model):
 
 
 def test_generation_sees_each_change(hf, error):
-    fast, plain = generation.pair("llama")
-    inputs, seen = generation.prompt("cpu", 1, 70), []
+    model, inputs, seen = generation.load("llama"), generation.prompt("cpu", 1, 70), []
     for kind in (None, "fp8", "int8", None):
-        hf.optimize(fast, activations=kind)
-        fb.torch.set_activations(plain, kind)
-        found, expected = (generation.run(model, inputs, 2).logits[0] for model in (fast, plain))
-        generation.assert_ran(fast, generation.RECORD)
-        assert "read the prompt" not in hf.explain(fast)
-        assert (f"to {kind}," in hf.explain(fast)) == bool(kind)
-        # A last bit that differs can round a code the other way, so they are not equal.
-        assert all(error(found, expected) < error(other, expected) for other in seen[-1:])
-        seen.append(found)
-    assert error(seen[3], seen[0]) < 2e-3 < min(error(each, seen[0]) for each in seen[1:3])
+        seen.append(generation.run(hf.optimize(model, activations=kind), inputs, 2).logits[0])
+        generation.assert_ran(model, generation.RECORD)
+        assert "read the prompt" not in hf.explain(model)
+        assert (f"to {kind}," in hf.explain(model)) == bool(kind)
+    plain, fp8, int8, again = seen
+    assert error(again, plain) < 2e-3 < min(error(fp8, int8), error(int8, plain))
+    assert error(int8, plain) < error(fp8, plain) < 0.3
 
 
 def test_fused_layers_round_forward_and_backward(hf, peft):

@@ -32,8 +32,11 @@ def output(model):
         return model(**inputs, **more).sample.float().cpu()
 
 
-def latents(model):
-    """Two steps of its own pipeline, from a prompt that is already encoded."""
+def latents(model, before=lambda pipeline: None, **more):
+    """Two steps of its own pipeline, from a prompt that is already encoded.
+
+    `before` is called with the pipeline.
+    """
     import diffusers
     import torch
 
@@ -51,9 +54,10 @@ def latents(model):
     pipeline = getattr(diffusers, kind.partition("Transformer")[0] + "Pipeline")(
         scheduler=diffusers.FlowMatchEulerDiscreteScheduler(), **parts
     )
+    before(pipeline)
     options |= {name: value.to(model.device) for name, value in inputs.items()}
     options |= {"height": 32, "width": 32, "num_inference_steps": 2, "output_type": "latent"}
-    return pipeline(generator=torch.manual_seed(0), return_dict=False, **options)[0].cpu()
+    return pipeline(generator=torch.manual_seed(0), return_dict=False, **options | more)[0].cpu()
 
 
 def assert_same_state(found, expected):

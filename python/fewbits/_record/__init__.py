@@ -12,6 +12,7 @@ operations  calls that are recorded whole: recurrent layers, and sorting rows by
 collectives those between processes, for tensor and expert parallelism
 tracer      which Python ran, and whether any of it has effects
 snapshot    all that the call could read from Python, to tell when a record is stale
+likeness    a module and its arguments as a key, so that those that are alike share a record
 graph       the record: buffers, views of them, and nodes
 pointwise   elementwise operations and reductions, in a form that views can be pushed through
 lowering    turns each of PyTorch's operators into those

@@ -13,7 +13,7 @@ import torch
 from fewbits._record.graph import Buffer, Kind, Node, Unsupported, View, mapped
 from fewbits._record.joint import OUT_OF_ORDER, Stage
 from fewbits._record.lengths import FreeSize
-from fewbits._record.relocatable import Sized
+from fewbits._record.relocatable import Sized, for_pytorch
 from fewbits._record.rewriting import lists_of, rewrite
 from fewbits._record.schedule import Schedule
 
@@ -86,7 +86,7 @@ class Plan:
             kept = {b for b in (*own, *_buffers(given)) if b.kind is not Kind.WEIGHT}
             outputs = [b.whole for b in _buffers(_writes(nodes)) if b in kept or b in later]
             read = later.union(kept, _buffers(_reads(nodes)))
-            schedule = Schedule.fused([*map(_for_pytorch, nodes)], outputs, self._free, self.device)
+            schedule = Schedule.fused([*map(for_pytorch, nodes)], outputs, self._free, self.device)
             used = [view.buffer if view and view.buffer in read else None for view in taken]
             passes.append(Pass(used, schedule, given, later, kept - later))
             later = {b for b in read if b.kind is not Kind.WEIGHT and b not in outside}
@@ -107,19 +107,6 @@ def _most_tokens(free: FreeSize, counts: set[int]) -> int:
         if all(free.scaled(count, size | 1 << bit) <= _MOST_ELEMENTS for count in counts):
             size |= 1 << bit
     return size
-
-
-def _for_pytorch(node: Node) -> Node:
-    """Hides it from kernels that are meant for decoding.
-
-    The one for small products knows no free K. A router's might break a tie in another way than the
-    choice that the backward pass reads. And the interpreter is slow to sum across rows.
-    """
-    axes = node.argument(1, "dim") if node.name in ("sum", "mean") else None
-    is_across = axes and node.reads[0].shape and node.reads[0].strides[axes[0]] != 1
-    if node.changes or not (is_across or node.name in ("mm", "addmm", "topk")):
-        return node
-    return Node(functools.partial(node.function), node.arguments, node.named, node.results)
 
 
 def weights_of(stages: Sequence[Stage]) -> list[Buffer]:

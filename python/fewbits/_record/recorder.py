@@ -111,6 +111,8 @@ class Recorder(TorchDispatchMode):
     def view(self, tensor: Tensor) -> View:
         """A tensor that no recorded step made is taken for a weight."""
         with torch._C.DisableTorchFunction():
+            if tensor.is_conj() or tensor.is_neg():
+                self.refuse("computes with a view that conjugates or negates")
             storage = tensor.untyped_storage()
             known = self._buffers.get(storage._cdata)
             if known:

@@ -1,4 +1,4 @@
-"""Runs a schedule on tensors that are new in each call, as training needs.
+"""Runs a schedule on tensors that are new in each call, for training and for diffusion.
 
 A Replay has fixed memory. Here each buffer is a tensor from PyTorch's allocator, which autograd may
 keep, and which is dropped after its last use. Launches are bound once for each size, with offsets
@@ -187,6 +187,19 @@ class Sized(Binding):
                 memory[buffer] = value if whole == shape else value.as_strided(whole, steps)
 
         return step
+
+
+def for_pytorch(node: Node) -> Node:
+    """Hides it from kernels that are meant for decoding.
+
+    The one for small products knows no free K. A router's might break a tie in another way than the
+    choice that the backward pass reads. And the interpreter is slow to sum across rows.
+    """
+    axes = node.argument(1, "dim") if node.name in ("sum", "mean") else None
+    is_across = axes and node.reads[0].shape and node.reads[0].strides[axes[0]] != 1
+    if node.changes or not (is_across or node.name in ("mm", "addmm", "topk")):
+        return node
+    return Node(functools.partial(node.function), node.arguments, node.named, node.results)
 
 
 def _nodes_of(launch: Launch) -> list[Node]:

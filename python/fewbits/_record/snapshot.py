@@ -23,8 +23,8 @@ from torch import Tensor, nn
 from fewbits._record.graph import Unsupported
 from fewbits._record.tracer import Tracer, package_of
 
-_SCALARS = (bool, int, float, complex, str, bytes, type(None), range, enum.Enum, numpy.generic)
-_SCALARS += (torch.dtype, torch.device, torch.layout, torch.memory_format, type(...))  # type: ignore[assignment]
+SCALARS = (bool, int, float, complex, str, bytes, type(None), range, enum.Enum, numpy.generic)
+SCALARS += (torch.dtype, torch.device, torch.layout, torch.memory_format, type(...))  # type: ignore[assignment]
 _SIZED = (dict, list, tuple, set, frozenset, collections.deque)
 _WRAPPERS = (
     functools.partial,
@@ -163,7 +163,7 @@ class Snapshot:
 
 
 def _kind_of(value: Any, is_deep: bool = False) -> str:
-    if isinstance(value, _SCALARS):
+    if isinstance(value, SCALARS):
         return "scalar"
     if isinstance(value, _SIZED):
         return "sized" if len(value) <= _MOST_ITEMS and not is_deep else "strong"
@@ -209,7 +209,7 @@ class _Walk:
 
     def visit(self, value: Any, is_foreign: bool) -> None:
         """`is_foreign` says that code of an unknown kind can reach it."""
-        if isinstance(value, (_SCALARS, _INERT)) or not self._is_new(id(value)):
+        if isinstance(value, (SCALARS, _INERT)) or not self._is_new(id(value)):
             return
         into, kind, is_foreign = self._into, type(value), is_foreign and not self._shallow
         if isinstance(value, (*_SIZED, *_WRAPPERS)):

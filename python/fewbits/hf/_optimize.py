@@ -28,6 +28,7 @@ from fewbits._devices import CPU
 from fewbits._errors import BackendError
 from fewbits._loader import backend_for
 from fewbits._record.graph import Unsupported
+from fewbits.hf import _blocks
 from fewbits.hf._generation import batching, beams, direct, drafters, int8_cache, loop, report
 from fewbits.hf._generation.chooser import Call
 from fewbits.hf._generation.run import drawing_freely
@@ -52,8 +53,10 @@ def optimize(
     Models that fewbits quantizes or loads in `from_pretrained` get this by themselves, unless
     FEWBITS_OPTIMIZE is 0. It may be called again, on a PEFT model too.
 
+    A model of diffusers gets it only by this call, and then runs its blocks from records.
+
     Args:
-        model: A transformers model, or a wrapper around one. It is changed in place.
+        model: A model of transformers or diffusers, or a wrapper around one. It changes in place.
         keep_logits: A call with labels computes its loss in chunks, and its logits only if they are
             read. If False, it returns None for them.
         activations: "int8" or "fp8" rounds the inputs of its quantized layers, as
@@ -63,7 +66,7 @@ def optimize(
         The same model.
 
     Raises:
-        TypeError: If there is no transformers model in `model`.
+        TypeError: If there is no such model in `model`.
 
     Examples:
         >>> model = fb.hf.from_pretrained("smol-int4")
@@ -74,6 +77,9 @@ def optimize(
     if activations is not ...:
         _activations.assign("optimize", inner, activations)
     vars(inner)[_MARK] = True
+    if _blocks.is_of_diffusers(inner):
+        _blocks.install(inner)
+        return model
     layers.install(inner)
     attention.install(inner)
     recurrent.install(inner)
@@ -95,13 +101,13 @@ def explain(model: nn.Module) -> str:
     """Says what a call of a model will do, and why. It may run the model on a few tokens.
 
     Args:
-        model: A transformers model, or a wrapper around one.
+        model: A model of transformers or diffusers, or a wrapper around one.
 
     Returns:
         A few lines of text for people to read. The last says how the latest call ran.
 
     Raises:
-        TypeError: If there is no transformers model in `model`.
+        TypeError: If there is no such model in `model`.
 
     Examples:
         >>> model = fb.hf.from_pretrained("smol-int4")
@@ -111,6 +117,10 @@ def explain(model: nn.Module) -> str:
     title = type(inner).__name__
     if not vars(inner).get(_MARK):
         return f"{title} is not optimized: call fewbits.hf.optimize(model)."
+    if _blocks.is_of_diffusers(inner):
+        replays, lines = _blocks.describe(inner)
+        verdict = "is optimized" if replays else "runs no faster"
+        return "\n".join([f"{title} {verdict}.", *_activations.describe(inner), *lines])
     decodes, lines = report.predict(inner)
     trains, training = layers.predict(inner)
     verdict = "is optimized" if decodes or trains else "runs no faster: nothing of it can be fused"
@@ -121,13 +131,15 @@ def explain(model: nn.Module) -> str:
 
 
 def _inner_model(operation: str, model: object) -> Any:
-    modules = model.modules() if isinstance(model, nn.Module) else ()
-    for module in modules:
-        if isinstance(module, transformers.PreTrainedModel):
-            return module
+    """Of a wrapper that holds both kinds, such as a language model beside a VAE, transformers'."""
+    modules = [*model.modules()] if isinstance(model, nn.Module) else []
+    own = [each for each in modules if isinstance(each, transformers.PreTrainedModel)]
+    others = [*filter(_blocks.is_of_diffusers, modules)]
+    if own or others:
+        return model if model in others else (own or others)[0]
     raise TypeError(
-        f"{operation}: model is a {type(model).__name__} but must be a transformers model, or "
-        "hold one"
+        f"{operation}: model is a {type(model).__name__} but must be a model of transformers or "
+        "diffusers, or hold one. Of a pipeline, pass its `transformer`"
     )
 
 

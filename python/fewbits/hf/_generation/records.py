@@ -7,7 +7,7 @@ import dataclasses
 import gc
 import threading
 import weakref
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -27,6 +27,7 @@ from fewbits.hf._inspection import has_global_hooks
 
 # Their code has no effect outside the model, and tells a snapshot by name what it reads.
 _KNOWN = ("transformers", "peft", "kernels", "trl", "accelerate", "huggingface_hub", "bitsandbytes")
+_KNOWN += ("diffusers",)  # type: ignore[assignment]
 # What a model may raise for a call that the user did not make.
 FAILURES = (Unsupported, BackendError, RuntimeError, ValueError, IndexError, TypeError)
 SHARDED = "the model is sharded over processes"
@@ -160,9 +161,15 @@ def _without_collections() -> Iterator[None]:
 class Observation:
     """Watches one call of a model, which it never changes. The caller holds LOCK."""
 
-    def __init__(self, model: Any, shelf: Shelf, free: FreeSize, device: torch.device) -> None:
+    def __init__(
+        self, model: Any, shelf: Shelf, free: FreeSize, device: torch.device, called: Any = None
+    ) -> None:
+        """`called` is the module that runs, if `model` only holds what is to be watched."""
         self._model, self._shelf, self._tracer = model, shelf, new_tracer()
-        names = {id(module): name for name, module in model.named_modules()}
+        names = {
+            id(module): name
+            for name, module in (model if called is None else called).named_modules()
+        }
         self.recorder = Recorder(free, device, names)
         self.recorder.may_communicate = device.type == "cpu" and is_sharded(model)
         self.doors = Doors(self.recorder)
@@ -186,8 +193,13 @@ class Observation:
                 self._outputs = recorder.views(call())
 
     @_without_collections()
-    def conclude(self, key: Hashable, plan: Callable[..., Any] = Schedule.fused) -> Record | None:
-        """None if it must be seen once more, since code ran whose effects were not yet watched."""
+    def conclude(
+        self, key: Hashable, plan: Callable[..., Any] = Schedule.fused, given: Sequence[Tensor] = ()
+    ) -> Record | None:
+        """None if it must be seen once more, since code ran whose effects were not yet watched.
+
+        `given` are tensors that the caller keeps track of, in place of the snapshot.
+        """
         model, shelf, tracer, recorder = self._model, self._shelf, self._tracer, self.recorder
         is_new = not tracer.foreign <= shelf.tracer.foreign
         has_effects = self._before is not None and not self._before.holds()
@@ -210,7 +222,7 @@ class Observation:
         record = Record(key, recorder.free, snapshot, checks)
         try:
             nodes = recorder.finish(self._outputs)
-            _require_watched(nodes, snapshot)
+            _require_watched(nodes, [*snapshot.tensors(), *given])
             record.schedule = plan(nodes, self._outputs, recorder.free, recorder.device)
         except Unsupported as reason:
             record.refusal = str(reason)
@@ -224,9 +236,9 @@ def _changed_state(tracer: Tracer) -> str:
     return f"{names} changes something in Python as it runs, which a replay would leave out"
 
 
-def _require_watched(nodes: list[Node], snapshot: Snapshot) -> None:
+def _require_watched(nodes: list[Node], tensors: Sequence[Tensor]) -> None:
     with torch._C.DisableTorchFunction():
-        known = {tensor.untyped_storage().data_ptr() for tensor in snapshot.tensors()}
+        known = {tensor.untyped_storage().data_ptr() for tensor in tensors}
     views: Iterator[View] = (view for node in nodes for view in node.reads)
     if any(v.buffer.kind is Kind.WEIGHT and v.numel and v.buffer.held not in known for v in views):
         raise Unsupported("the model computes with a tensor that is not its own")
