@@ -84,6 +84,17 @@ def test_floats_keep_a_light_adapter_in_4_bits(torch, hf, run, tune, floats, tmp
     assert kept / whole == pytest.approx(1, abs=0.15)
 
 
+def test_trellis_codes_keep_it_unless_they_are_found_again(hf, run, tune, floats, tmp_path):
+    flags = "--format", "trellis", "--bits", 6
+    run("quantize", floats, tmp_path / "plain", *flags)
+    before, tuned = tune(floats, 0.05, **ATTENTION)
+    flags = *flags, "--adapter", tmp_path / "adapter"
+    assert "keep the adapter" in run("quantize", floats, tmp_path / "q", *flags)
+    assert distance(logits(hf.from_pretrained(tmp_path / "q")) - before, tuned - before) < 0.5
+    tune(floats, 1e-5, **ATTENTION)
+    run("quantize", tmp_path / "plain", tmp_path / "again", *flags, fails="too light")
+
+
 @pytest.mark.parametrize("options", [ATTENTION, {"target_modules": "all-linear"}])
 def test_a_quantized_source_gets_more_bits(hf, run, tune, floats, tmp_path, options):
     run("quantize", floats, tmp_path / "nf4")

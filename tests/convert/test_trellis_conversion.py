@@ -44,6 +44,19 @@ def test_calibration_lowers_the_error(run, hf, text, tmp_path):
     assert errors[1] < 0.9 * errors[0]
 
 
+def test_every_row_of_a_head_is_measured(run, hf, need, text, tmp_path, monkeypatch):
+    """Fewer tokens are drawn than it has rows, and a random model finds all about as likely."""
+    sensitivity, found = need("fewbits._calibration.sensitivity"), {}
+    measure = sensitivity.measure
+    monkeypatch.setattr(sensitivity, "measure", lambda *a: found.update(measure(*a)) or found)
+    small_models.save("llama", tmp_path / "in", {"tie_word_embeddings": False})
+    text.write_text(TEXT[:40])
+    flags = "--size", "50kB", "--calibrate", text, "--dry-run"
+    assert "trellis" in run("quantize", tmp_path / "in", tmp_path / "q", *flags)
+    (use,) = found["lm_head.weight"]
+    assert use.rows.max() < 4 * use.rows.min()
+
+
 @pytest.mark.parametrize(("size", "flags"), [(42_000, ()), (70_000, ("--format", "trellis"))])
 def test_a_size(run, hf, tmp_path, size, flags):
     small_models.save("llama", tmp_path / "in")

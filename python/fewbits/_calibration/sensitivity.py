@@ -90,7 +90,11 @@ class _Meter:
         self._loaded = contextlib.ExitStack()
         self._readers: dict[int, Callable[[], Tensor]] = {}  # by the address of what is loaded
         self._last: tuple[Callable[[], Tensor], Tensor] | None = None
-        self._variances: Tensor | None = None  # of the gradient of each logit, over the draws
+        # Trellis codes heed each row of a head, though most tokens are never drawn. So it gets the
+        # variance of each logit's gradient, in place of one draw's square.
+        head = sites.get(subject.model.get_output_embeddings(), [])
+        self._head = next((site for site in head if site.target.search), None)
+        self._variances: Tensor | None = None
 
     def add(self, ids: Tensor, draws: torch.Generator) -> None:
         with contextlib.ExitStack() as stack:
@@ -106,7 +110,8 @@ class _Meter:
             gradient = torch.empty_like(y).normal_(generator=draws)
         else:
             chances = y.detach().flatten(0, -2).float().softmax(-1).nan_to_num_(1)
-            self._variances = (chances - chances.square()).view_as(y)
+            if self._head:
+                self._variances = chances.addcmul(chances, chances, value=-1)
             labels = chances.multinomial(1, generator=draws)
             gradient = chances.scatter_add_(1, labels, torch.full_like(chances[:, :1], -1))
         try:
@@ -147,15 +152,13 @@ class _Meter:
         return _mixing.mix(module, x, choices, shares, project)
 
     def _watched(self, site: Site, y: Tensor, x: Tensor) -> Tensor:
-        x, is_head = x.detach(), site.module is self._subject.model.get_output_embeddings()
+        x = x.detach()
 
         def note(gradient: Tensor) -> None:
             g2, x2 = (t.reshape(-1, t.shape[-1]).float().square() for t in (gradient, x))
-            if is_head and self._variances is not None and self._variances.shape == gradient.shape:
-                # Most tokens are never drawn, but their rows matter too.
-                g2 = self._variances.view_as(g2) * (
-                    g2.sum() / self._variances.sum().clamp(min=1e-30)
-                )
+            variances = self._variances if site is self._head else None
+            if variances is not None and variances.shape == g2.shape:
+                g2 = variances.mul_(g2.sum() / variances.sum().clamp(min=1e-30))
             self._note(site, x2.sum(1) @ g2, g2.sum(1) @ x2)
 
         return self._with_hook(y, note)

@@ -27,4 +27,4 @@ def share_bar(label: str) -> tqdm[NoReturn]:
     pace: dict[str, Any] = {}
     if not (sys.stderr and sys.stderr.isatty()):
         pace = {"delay": _LOG_SECONDS, "mininterval": _LOG_SECONDS, "disable": not sys.stderr}
-    return tqdm(desc=label, total=1 + 1e-6, bar_format=shown, leave=False, **pace)
+    return tqdm(desc=label, total=1 + 1e-6, bar_format=shown, leave=False, miniters=0, **pace)

@@ -94,8 +94,8 @@ def planned(
     if (share := in_floats.share(True)) < _LEAST_SHARE:
         raise _refusal("the dtype of the layers that stay floats", in_floats, _UNMERGED)
 
-    if conversion.is_in_trellis:  # whose levels no earlier rounding lies on
-        return conversion, "Trellis codes round the adapter no more than they do the weights."
+    if conversion.is_in_trellis and not tensors.was_quantized:  # weighing takes two more searches
+        return conversion, "Trellis codes that are made from floats keep the adapter, on average."
     narrow, mixed, widened = _Sums(), _Sums(), []
     weights = [w for w in conversion.weights if not is_asked or tensors.changed.keys() & w.keys]
     recipes = conversion.recipes
