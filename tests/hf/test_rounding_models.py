@@ -7,6 +7,7 @@ import fewbits as fb
 import generation
 import pytest
 import training
+from fewbits._ops.forcing import force_kernel
 
 
 def kinds_in(model):
@@ -29,16 +30,15 @@ def test_generation_sees_each_change(hf, error):
     assert error(int8, plain) < error(fp8, plain) < 0.3
 
 
-def test_fused_layers_round_forward_and_backward(hf, peft):
-    from fewbits._ops.forcing import force_kernel
-
-    fast, batch = training.pair("cpu")[0], generation.prompt("cpu", 2, 40)
+@pytest.mark.parametrize("name", ["llama", "gemma3"])  # by its family, and from a record
+def test_fused_layers_round_forward_and_backward(name, hf, peft):
+    fast, batch = training.pair("cpu", name)[0], generation.prompt("cpu", 2, 40)
     for kind in ("int8", "fp8"):
         hf.optimize(hf.optimize(fast, activations=kind))  # the second call changes nothing
         with force_kernel(None) as forcing:
             training.step(fast, **batch, labels=batch["input_ids"])
         assert "2 of 2 layers ran fused" in hf.explain(fast)
-        used = {(plan.kernel, plan.backward) for plan in forcing.plans if plan.struct.m > 16}
+        used = {(plan.kernel, plan.backward) for plan in forcing.plans if plan.struct.m == 80}
         assert used == {(f"{kind}_many", False), (f"{kind}_many", True)}
 
 
