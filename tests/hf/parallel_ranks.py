@@ -129,7 +129,7 @@ def generation_is_from_a_record():
     assert generation.launches_of(model).count("communicate") == 4  # with the two ends'
     beams = [each.generate(IDS, num_beams=2, max_new_tokens=5) for each in (model, whole)]
     assert beams[0].equal(beams[1])
-    assert RECORD in fewbits.hf.explain(model).splitlines()[-1]
+    generation.assert_ran(model, RECORD)
     options = {"prompt_lookup_num_tokens": 2, "max_new_tokens": 5}
     assert model.generate(IDS[:1], **options).equal(whole.generate(IDS[:1], **options))
     generation.assert_ran(model, f"{OWN}: the model is sharded")

@@ -105,12 +105,12 @@ def test_options(pair, torch, torch_device, options):
 
 
 @pytest.mark.parametrize("kind", ["t5", "bart"])
-def test_beams(hf, pair, torch, torch_device, kind):
+def test_beams(pair, torch, torch_device, kind):
     (fast, plain), inputs = pair(kind), _text(torch_device, padding=3)
     found, expected = (
         generation.run(model, inputs, num_beams=3, output_scores=True) for model in (fast, plain)
     )
-    assert _path(kind, torch_device) in hf.explain(fast).splitlines()[-1]
+    assert_ran(fast, _path(kind, torch_device))
     assert found.sequences.equal(expected.sequences)
     torch.testing.assert_close(found.sequences_scores, expected.sequences_scores, atol=2e-3, rtol=0)
 
@@ -179,7 +179,7 @@ def test_positions_that_are_counted_from_the_mask(pair, torch, transformers, tor
 
 
 @pytest.mark.parametrize("beams", [1, 2])
-def test_whisper_on_long_audio_with_timestamps(hf, pair, torch, transformers, torch_device, beams):
+def test_whisper_on_long_audio_with_timestamps(pair, torch, transformers, torch_device, beams):
     fast, plain = pair("whisper")
     frames = 2 * plain.config.max_source_positions
     draws = torch.Generator().manual_seed(0)
@@ -200,6 +200,6 @@ def test_whisper_on_long_audio_with_timestamps(hf, pair, torch, transformers, to
                 max_new_tokens=8,
             )
         )
-    assert RECORD in hf.explain(fast).splitlines()[-1]
+    assert_ran(fast, RECORD)
     assert outputs[0].equal(outputs[1])
     assert outputs[0].shape[1] > 8

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from fewbits._record.graph import FLOATS, Kind, Node, Unsupported, View, leaves, mapped
+from fewbits._record.inputs import with_length
 from fewbits._record.lengths import Length
 
 if TYPE_CHECKING:
@@ -45,7 +46,7 @@ def start(recorder: Recorder, function: Any, arguments: Sequence[Any], named: An
         most = _FEWEST_POSITIONS
         while length > most:  # which narrows the record's range
             most *= 4
-        last = recorder.past.with_length(torch.add, (made.new_zeros(1), length - 1), {})
+        last = with_length(recorder, torch.add, (made.new_zeros(1), length - 1), {})
         assert last is not None
         fixed = torch.arange(most, **named).minimum(last)  # only numbers that the model has too
     _label(recorder.past, made, made.ndim - 1, length, bias=fixed)

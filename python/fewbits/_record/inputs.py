@@ -1,4 +1,4 @@
-"""Follows what a step computes from an input that grows, such as positions from the mask.
+"""Follows what a step computes from an input that grows, or from the number of tokens.
 
 Only its last position can be used, so only that is recorded: it is the Growing's source.
 """
@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from fewbits._record.graph import Node, mapped
-from fewbits._record.lengths import Affine
+from fewbits._record.lengths import Affine, Length
 
 if TYPE_CHECKING:
     from fewbits._record.recorder import Recorder
@@ -20,7 +20,41 @@ if TYPE_CHECKING:
 SIZE, MASK = "size", "attention_mask"  # the names of two inputs
 PADDING = "padding"  # and of a third, (batch, 1): the size less the sum of the mask
 
+_SUMS = (torch.add, Tensor.add, Tensor.__add__, Tensor.sub, Tensor.__sub__)
 _COPIES = ("clone", "_to_copy")
+
+
+def with_length(
+    recorder: Recorder, function: Any, arguments: Sequence[Any], named: Any
+) -> Tensor | None:
+    """The result of a call that counts positions from a Length, which is then an input."""
+    *before, last = arguments or [None]
+    sizes = last if function is torch.ones and type(last) is tuple else arguments
+    if function is torch.ones and len(sizes) == 2 and tuple(map(type, sizes)) == (int, Length):
+        if recorder.past.is_padded or sizes[1].form != (1, 0):
+            return None
+        with recorder.paused():  # the mask of a call that has none
+            mask: Tensor = torch.ones(sizes[0], sizes[1].value, **named)
+        recorder.past.label(
+            mask,
+            "input",
+            ("batch", "position"),
+            Affine(1, 0),
+            torch.ones(sizes[0], 1, **named),
+            name=MASK,
+        )
+        return mask
+    if len(before) != 1 or type(last) is not Length or last.form is None:
+        return None
+    if function is torch.arange and type(count := last - before[0]) is int:
+        return with_length(recorder, torch.add, (torch.arange(count, **named), before[0]), {})
+    if function not in _SUMS or named or not isinstance(before[0], Tensor) or not before[0].ndim:
+        return None
+    with recorder.paused():
+        size = torch.tensor(recorder.free.value, device=before[0].device)
+    recorder.input(SIZE, size)
+    scale, shift = last.form
+    return function(before[0], (size if scale == 1 else size * scale) + shift)  # type: ignore[no-any-return]
 
 
 def follow(recorder: Recorder, node: Node, tensors: Sequence[Any], result: Any) -> bool:
@@ -56,4 +90,4 @@ def _count(recorder: Recorder, sums: Tensor) -> Tensor:
         padding = recorder.free.value - sums[:, -1:]
     recorder.input(PADDING, padding)
     size = recorder.length(recorder.free.value, Affine(1, 0))
-    return recorder.past.with_length(torch.add, (-padding, size), {})  # type: ignore[return-value]
+    return with_length(recorder, torch.add, (-padding, size), {})  # type: ignore[return-value]

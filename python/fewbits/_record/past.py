@@ -17,7 +17,6 @@ from torch import Tensor
 
 from fewbits._record import bias, inputs, latent
 from fewbits._record.graph import FLOATS, Buffer, Kind, Node, Unsupported, View
-from fewbits._record.inputs import MASK, SIZE
 from fewbits._record.lengths import Affine, Length
 from fewbits._record.replay import attention_serves
 
@@ -27,7 +26,6 @@ if TYPE_CHECKING:
 CROSS, ENCODER_MASK = "cross", "encoder_attention_mask"
 ENCODED = -1  # in place of a window, for a mask of the encoder's positions
 
-_SUMS = (torch.add, Tensor.add, Tensor.__add__, Tensor.sub, Tensor.__sub__)
 _CACHE_AXES = ("batch", "head", "position", "feature")
 _HEAD_AXES = ["batch", "head", "repeat"]
 
@@ -91,43 +89,6 @@ class Past:
         self._recorder.input(name, last)
         labels = [*(f"axis {axis}" for axis in range(tensor.ndim - 1)), "position"]
         self.label(tensor, "input", labels, form, last, name=name)
-
-    def with_length(self, function: Any, arguments: Sequence[Any], named: Any) -> Tensor | None:
-        """The result of a call that counts positions from a Length, which is then an input."""
-        *before, last = arguments or [None]
-        sizes = last if function is torch.ones and type(last) is tuple else arguments
-        if function is torch.ones and len(sizes) == 2 and tuple(map(type, sizes)) == (int, Length):
-            if self.is_padded or sizes[1].form != (1, 0):
-                return None
-            with self._recorder.paused():  # the mask of a call that has none
-                mask: Tensor = torch.ones(sizes[0], sizes[1].value, **named)
-            self.label(
-                mask,
-                "input",
-                ("batch", "position"),
-                Affine(1, 0),
-                torch.ones(sizes[0], 1, **named),
-                name=MASK,
-            )
-            return mask
-        if (numbered := bias.start(self._recorder, function, arguments, named)) is not None:
-            return numbered
-        if len(before) != 1 or type(last) is not Length or last.form is None:
-            return None
-        if function is torch.arange and type(count := last - before[0]) is int:
-            return self.with_length(torch.add, (torch.arange(count, **named), before[0]), {})
-        if (
-            function not in _SUMS
-            or named
-            or not isinstance(before[0], Tensor)
-            or not before[0].ndim
-        ):
-            return None
-        with self._recorder.paused():
-            size = torch.tensor(self._recorder.free.value, device=before[0].device)
-        self._recorder.input(SIZE, size)
-        scale, shift = last.form
-        return function(before[0], (size if scale == 1 else size * scale) + shift)  # type: ignore[no-any-return]
 
     def hide(self, tensor: Tensor, name: Hashable = None) -> None:
         """For one that differs from call to call. It may only be passed on."""

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from fewbits._record import operators
+from fewbits._record import bias, inputs, operators
 from fewbits._record.graph import Node, Unsupported, View, leaves, mapped
 from fewbits._record.lengths import DEPENDS, Affine, Length
 
@@ -58,9 +58,10 @@ class Shapes(TorchFunctionMode):
         if not _has_lengths(arguments) and not (named and _has_lengths(named.values())):
             return function(*arguments, **named)
         recorder = self._recorder
-        is_step = recorder.is_recording and not recorder.free.is_prime
-        if is_step and (made := recorder.past.with_length(function, arguments, named)) is not None:
-            return made
+        if recorder.is_recording and not recorder.free.is_prime:
+            for make in (inputs.with_length, bias.start):
+                if (made := make(recorder, function, arguments, named)) is not None:
+                    return made
 
         def unwrap(leaf: Any) -> Any:
             if type(leaf) is slice:

@@ -50,7 +50,6 @@ def note_pause() -> None:
 class _Halves(NamedTuple):
     body: Schedule
     head: Schedule | None  # without one, the body gives every token's logits
-    picked: View | None  # the head's input
 
 
 def _cut(nodes: list[Node], outputs: Sequence[View], free: FreeSize, device: Any) -> _Halves:
@@ -58,30 +57,31 @@ def _cut(nodes: list[Node], outputs: Sequence[View], free: FreeSize, device: Any
         return any(v.buffer.kind is Kind.INPUT and v.buffer.held == _KEPT for v in node.reads)
 
     if not any(map(picks, nodes)):
-        return _Halves(Schedule.fused(nodes, outputs, free, device), None, None)
+        return _Halves(Schedule.fused(nodes, outputs, free, device), None)
     at = [*map(picks, nodes)].index(True)
     node, head = nodes[at], nodes[at + 1 :]
     own = {view.buffer for each in nodes[at:] for view in each.results}
     others = {v.buffer for v in [*outputs, *(v for each in head for v in each.reads)]} - own
     is_usual = node.name == "index" and [x is None for x in node.arguments[1]] == [True, False]
+    is_usual = is_usual and node.results[0].is_contiguous
     if not is_usual or any(each.kind in (Kind.TEMPORARY, Kind.INPUT) for each in others):
         raise Unsupported("the model picks the tokens for its logits in its own way")
-    picked = node.results[0]
-    picked.buffer.kind, picked.buffer.held = Kind.INPUT, _KEPT
+    picked = node.results[0].buffer
+    picked.kind, picked.held = Kind.INPUT, _KEPT
     body = Schedule.fused(nodes[:at], node.reads[:1], free, device)
-    return _Halves(body, Schedule.fused(head, outputs, free, device), picked)
+    return _Halves(body, Schedule.fused(head, outputs, free, device))
 
 
 class _Batch(AnyLength):
     def __init__(self, model: Any, given: dict[str, Any]) -> None:
         if given["block_table"] is not None:
             raise Unsupported("FlashAttention reads its pages")
-        pages.check(given["cache"])
-        backend_of(given["input_ids"].device)
         self.given, device = given, given["input_ids"].device
+        pages.check(given["cache"])
+        backend_of(device)
         self.in_place = given["max_length_q"] == 1 and attention_serves(device, paged=True)
         others = {name: x for name, x in given.items() if name not in pages.LAYOUT}
-        if any(leaves(Tensor, [others[n] for n in others.keys() - {*_INPUTS, _KEPT, MASK}])):
+        if [*leaves(Tensor, [others[n] for n in others.keys() - {*_INPUTS, _KEPT, MASK}])]:
             raise Unsupported("it is given more than tokens and their positions")
         size, allocators = given["input_ids"].shape[1], given["cache"].cache_allocators
         key = records.signature(others), *map(type, allocators.values()), self.in_place, size > 1
@@ -212,15 +212,12 @@ class Engine:
             except OUT_OF_MEMORY as error:
                 self._replays.clear()
                 raise Unsupported(NO_MEMORY) from error
-            held = nbytes + sum(each for _, each in self._replays.values())
-            while (
-                keeps
-                and self._replays
-                and (held > _MOST_KEPT_BYTES or len(self._replays) >= _MOST_KEPT)
-            ):
-                held -= self._replays.pop(next(iter(self._replays)))[1]
         if keeps:
             self._replays[schedule, size] = replay, nbytes
+            held = sum(each for _, each in self._replays.values())
+            # The last two are this step's.
+            while len(self._replays) > (2 if held > _MOST_KEPT_BYTES else _MOST_KEPT):
+                held -= self._replays.pop(next(iter(self._replays)))[1]
         return replay
 
 
