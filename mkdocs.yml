@@ -42,6 +42,7 @@ nav:
       - gguf.md
       - fine-tuning.md
       - converting.md
+      - serving.md
       - large.md
       - bitsandbytes.md
       - troubleshooting.md
