@@ -3,10 +3,10 @@
 import concurrent.futures
 import json
 import os
-import shutil
 import socket
 import subprocess
 import sys
+import sysconfig
 import time
 import urllib.request
 
@@ -33,18 +33,11 @@ def served(hf, need, transformers, tmp_path):
         each.save_pretrained(folder)
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    command = [
-        sys.executable,
-        "-m",
-        "fewbits",
-        "run",
-        shutil.which("transformers"),
-        "serve",
-        folder,
-    ]
+    command = [sys.executable, "-m", "fewbits", "run", "transformers", "serve", folder]
     command += ["--host", "127.0.0.1", "--port", str(port), "--device", "cpu"]
     command += ["--continuous-batching", "--cb-num-blocks", "8", "--cb-max-batch-tokens", "64"]
     settings = os.environ | {"TRANSFORMERS_VERBOSITY": "info", "HF_HUB_OFFLINE": "1"}
+    settings["PATH"] = os.pathsep.join((sysconfig.get_path("scripts"), settings["PATH"]))
     direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
     def post(**body):
