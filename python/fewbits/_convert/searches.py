@@ -106,7 +106,8 @@ def _key(weight: Weight, rate: float) -> str:
 def harm_of(uses: Sequence[Sensitivity]) -> trellis.Harm:
     """A tied weight is fitted as the head, which has the only use that error feedback helps."""
     fitted = min(uses, key=lambda use: use.fitted.sum() / use.cols.sum())
-    others = [use.cols * use.rows.sum() / fitted.rows.sum() for use in uses if use is not fitted]
+    total = fitted.rows.sum() or 1
+    others = [use.cols * use.rows.sum() / total for use in uses if use is not fitted]
     return trellis.Harm(
         np.sum([use.rows * use.fitted.sum() for use in uses], 0),
         np.sum(others, 0) if others else None,
