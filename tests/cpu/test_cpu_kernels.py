@@ -116,7 +116,7 @@ def test_every_height_of_tile_over_cuts_and_their_remainders(cpu, format):
                 assert (abs(fb.linear(x[:m], q) - expected[:m]) <= bound[:m]).all(), (cols, m)
 
 
-@pytest.mark.parametrize("format", IN_FIXED_POINT + NARROW)
+@pytest.mark.parametrize("format", [*IN_FIXED_POINT, "q5_k", "q6_k", "int7", "iq3_xxs"])
 @pytest.mark.parametrize("byte", [0x00, 0x7F, 0x80, 0xFF])
 @pytest.mark.parametrize("size", [256, 768])  # from 512 on, a lane may sum a whole unit
 def test_extreme_codes_and_inputs_do_not_overflow(cpu, format, byte, size):
