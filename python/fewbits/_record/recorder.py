@@ -76,8 +76,12 @@ class Recorder(TorchDispatchMode):
     @contextlib.contextmanager
     def observing(self) -> Iterator[None]:
         torch.clear_autocast_cache()  # or casts of weights that it holds would go unseen
-        with self, self._shapes:
-            yield
+        try:
+            with self, self._shapes:
+                yield
+        finally:
+            # In PyTorch 2.8, their weak references would keep dead storages' Python objects.
+            del self._buffers
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:

@@ -199,10 +199,13 @@ def locate(weight: Pair) -> tuple[Located, Storages]:
     found = _located.get(key)
     if found is not None:
         of_codes, of_scales, places = found.watched
-        first, second = storages = of_codes(), of_scales()
+        storages = of_codes(), of_scales()
         # A storage that was freed in place may be back elsewhere, with another at its address.
-        if None not in storages and (first.data_ptr(), second.data_ptr()) == places:
-            return found, storages
+        try:
+            if (storages[0].data_ptr(), storages[1].data_ptr()) == places:
+                return found, storages
+        except (AttributeError, RuntimeError):  # it has gone, or only its Python object is left
+            del storages
     return _learn(key, weight)
 
 
