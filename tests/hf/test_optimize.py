@@ -47,7 +47,7 @@ def test_who_is_optimized(hf, transformers, torch, monkeypatch):
     plain = copy.deepcopy(floats)
     assert hf.optimize(hf.optimize(floats)) is floats
     compare(floats, plain, prompt("cpu"))
-    with pytest.raises(TypeError, match="optimize: model is a Linear but must be a transformers"):
+    with pytest.raises(TypeError, match="optimize: model is a Linear but must be a model of"):
         hf.optimize(torch.nn.Linear(2, 2))
     monkeypatch.setenv("FEWBITS_OPTIMIZE", "maybe")
     with pytest.raises(ValueError, match="FEWBITS_OPTIMIZE is 'maybe'"):

@@ -87,7 +87,7 @@ def forward(module: Any, x: Tensor, choices: Tensor, shares: Tensor) -> Tensor:
         weight = module._parameters[name]
         rows = rows.to(_functions.autocast_dtype(rows) or rows.dtype)
         backward = bool(module.is_transposed) != weight._is_transposed
-        product = Product(backward, True, activations=vars(module).get(ACTIVATIONS))
+        product = Product(backward, True, activations=getattr(module, ACTIVATIONS, None))
         y = _functions.multiply(rows, pair_of(weight), None, product, offsets)
         for adapter in _pending.adapters.pop(name) if name in _pending.adapters else ():
             y = y + adapter.product(rows, offsets).to(y.dtype)
