@@ -140,6 +140,11 @@ def test_packed_recurrences(torch, tuned, error, torch_device, recordings, hf, m
         assert_alike(error, ours, step(model, **each))
 
 
+def move(projection, change):
+    weight = projection.lora_B.default.weight
+    weight.data = change(weight.data)
+
+
 def test_what_records_again(torch, tuned, compare, recordings):
     models = tuned()
     for _ in range(2):
@@ -148,13 +153,14 @@ def test_what_records_again(torch, tuned, compare, recordings):
             torch.optim.SGD(model.parameters(), 0.1).step()
             with torch.no_grad(), model.disable_adapter():
                 model(**training.batch(model.device), use_cache=False)
+            move(layers_of(model)[1].mlp.up_proj, lambda x: 2 * x)
     assert len(recordings) == 4
     assert recordings[2] is recordings[3]  # layers that record alike share their plan
     changes = [
         lambda layer: layer.mlp.up_proj.scaling.update(default=5.0),
         lambda layer: setattr(layer.input_layernorm, "variance_epsilon", 0.5),
         lambda layer: layer.mlp.up_proj.lora_A.requires_grad_(False),
-        lambda layer: setattr(p := layer.mlp.up_proj.lora_B.default.weight, "data", p.data * 3),
+        lambda layer: move(layer.mlp.up_proj, lambda x: torch.cat([x, 2 * x])[len(x) :]),
     ]
     for count, change in enumerate(changes, 5):
         for model in models:
@@ -166,7 +172,7 @@ def test_what_records_again(torch, tuned, compare, recordings):
 def test_a_layer_that_always_changes_is_left_alone(tuned, compare, recordings, monkeypatch):
     from fewbits.hf._training import recorded
 
-    monkeypatch.setattr(recorded, "_FIRST_TRIES", 2)
+    monkeypatch.setattr(recorded, "_FIRST_TRIES", 0)
     models = tuned()
     for scale in (1.0, 2.0, 3.0):
         for layer in (*layers_of(models[0]), *layers_of(models[1])):

@@ -19,6 +19,7 @@ from fewbits._record.launches import Launch, Programs
 from fewbits._record.lengths import Affine, FreeSize
 from fewbits._record.replay import Binding, stream_of
 from fewbits._record.schedule import Schedule
+from fewbits._record.snapshot import Snapshot
 from fewbits.torch import _operators
 
 
@@ -35,6 +36,33 @@ class Memory(dict[Buffer, Tensor]):
             raise KeyError(buffer)
         self[buffer] = tensor = self.sized.empty(buffer)
         return tensor
+
+
+class RelocatableSnapshot(Snapshot):
+    """It holds though weights move, as FSDP's do in each step, while they lie as they did."""
+
+    _places: Any = None
+    _pattern: Any = None
+
+    def _read_facts(self) -> list[Any]:
+        (addresses, *others), tensors = super()._read_facts(), self.tensors()
+        with torch._C.DisableTorchFunction():
+            offsets = [*map(Tensor.storage_offset, tensors)]
+            if (addresses, offsets) != self._places:
+                firsts: dict[int, int] = {}  # tensors that share a storage are one buffer
+                self._places, self._pattern = (
+                    (addresses, offsets),
+                    [
+                        (
+                            firsts.setdefault(s.data_ptr(), i),
+                            s.nbytes(),
+                            s.device,
+                            s.data_ptr() % 16,
+                        )
+                        for i, s in enumerate(map(Tensor.untyped_storage, tensors))
+                    ],
+                )
+        return [self._pattern, offsets, *others]
 
 
 Getter = Callable[[Memory], Any]

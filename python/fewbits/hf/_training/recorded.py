@@ -23,8 +23,8 @@ from fewbits.hf._training.formulas import own_graph
 from fewbits.hf._training.recording import CHANGES, Observation, Record, Recorded, Untrusted
 
 _MOST_RECORDS = 8
-# A layer that keeps changing is left alone: it has so many tries, and earns one for so many calls.
-_FIRST_TRIES, _CALLS_A_TRY = 24, 100
+# A layer that keeps changing is left alone: it has so many tries, and one as its calls double.
+_FIRST_TRIES = 8
 
 _shelves: weakref.WeakKeyDictionary[nn.Module, _Shelf] = weakref.WeakKeyDictionary()
 
@@ -84,7 +84,7 @@ class _Shelf:
     def _make(
         self, own: Any, layer: Any, arguments: Arguments, key: Hashable, pending: Record | None
     ) -> Record:
-        if self._tries >= _FIRST_TRIES + self._calls // _CALLS_A_TRY:
+        if self._tries >= _FIRST_TRIES + self._calls.bit_length():
             raise Unsupported("it, or the size of its batch, changes too often to be recorded")
         with collecting({name: [] for name in collected() if name != ROUTERS}):
             _check_layer(layer, arguments.device)

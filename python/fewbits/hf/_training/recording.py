@@ -21,6 +21,7 @@ from fewbits._record import chain, plans
 from fewbits._record.graph import Unsupported, leaves, view_of
 from fewbits._record.joint import Call, JointRecorder, Passed
 from fewbits._record.lengths import FreeSize
+from fewbits._record.relocatable import RelocatableSnapshot
 from fewbits._record.snapshot import Snapshot
 from fewbits._record.tracer import Tracer
 from fewbits.hf._generation import records
@@ -172,7 +173,9 @@ class Observation:
         arguments, generator = self._arguments, _generator_of(self._arguments.device)
         draws, recorder = generator.get_state(), self._watch(trusted)
         stages = recorder.staged()
-        record = Record(key, FreeSize(self._size, True), Snapshot(self._layer, self.tracer))
+        record = Record(
+            key, FreeSize(self._size, True), RelocatableSnapshot(self._layer, self.tracer)
+        )
         record.free.least, record.free.most = recorder.free.least, recorder.free.most
         record.calls, record.paths = recorder.calls, [*arguments.leaves]
         record.skeleton, tensors = self._skeleton, record.snapshot.tensors()
