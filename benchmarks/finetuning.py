@@ -65,7 +65,15 @@ def build(variant, contender, options):
     import peft
 
     is_prepared = variant == "prepared"
-    model = contenders.load(options.model, contender, options, **FORMATS.get(variant, {}))
+    if options.model in contenders.SHAPES:
+        model = contenders.load(options.model, contender, options, **FORMATS.get(variant, {}))
+    else:
+        import fewbits.hf
+
+        quantization = fewbits.hf.FewbitsConfig(**FORMATS.get(variant, {}))
+        model = fewbits.hf.from_pretrained(
+            options.model, quantization_config=quantization, device_map=options.device
+        )
     if variant == "q4_k":
         fill_randomly(model, variant)
     checkpointing = {"gradient_checkpointing_kwargs": {"use_reentrant": False}}
@@ -140,6 +148,9 @@ if __name__ == "__main__":
         CONTENDERS,
         CASES,
         contend,
-        model={"choices": contenders.SHAPES, "default": "llama"},
+        model={
+            "default": "llama",
+            "help": "a type in contenders.SHAPES, or a checkpoint for fewbits",
+        },
         layers={"choices": ("own", "by_family", "recorded"), "help": "force one way to train"},
     )
