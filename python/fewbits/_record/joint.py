@@ -22,6 +22,7 @@ from fewbits._record.graph import Kind, Node, Unsupported, View, leaves, mapped
 from fewbits._record.lengths import DEPENDS, FreeSize, Length
 from fewbits._record.recorder import Recorder
 from fewbits._record.shapes import Shapes
+from fewbits.torch._functions import autocast_dtype
 
 aten = torch.ops.aten
 
@@ -86,7 +87,7 @@ class JointRecorder(Recorder):
         self.stages = [Stage([self._take(each) for each in given])]
         self.calls: list[Call] = []
         self._link = torch.zeros(0, device=device, requires_grad=True)
-        self._first_link, self._autocast = self._link, _autocast_of(device)
+        self._first_link, self._autocast = self._link, autocast_dtype(self._link)
         self._lists = [self.stages[0].forward]  # of nodes, in the order in which they ran
         self._places: list[int] = []  # in `nodes`, where each of those ends
 
@@ -131,7 +132,7 @@ class JointRecorder(Recorder):
         """Makes a call that each replay makes again."""
         if self.is_backward or not torch.is_grad_enabled():
             self.refuse("attends outside of autograd")
-        elif _autocast_of(self.device) != self._autocast:
+        elif autocast_dtype(self._link) != self._autocast:
             self.refuse("attends under an autocast of its own")
         given, options = mapped(lambda length: length.value, Length, (arguments, named))
         tensors, self.is_paused = self._close(function, arguments, named), True
@@ -252,10 +253,6 @@ class JointRecorder(Recorder):
             self._mark_sizes(node, facts)
             node.results = [self.new(each) for each in leaves(Tensor, result)]
             self.nodes.append(node)
-
-
-def _autocast_of(device: torch.device) -> Any:
-    return torch.is_autocast_enabled(device.type) and torch.get_autocast_dtype(device.type)
 
 
 class _Cut(torch.autograd.Function):

@@ -1,6 +1,6 @@
-"""The norm, the rotation and the gate, and their gradients, on matrices with a row to a token.
+"""Native calls on tensors. The norm, the rotation and the gate take a row to a token.
 
-Nothing is checked here: `layers` has seen that the shapes, dtypes and devices agree.
+Nothing is checked here: the caller has seen that the shapes, dtypes and devices agree.
 """
 
 from __future__ import annotations
