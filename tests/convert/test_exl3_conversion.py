@@ -44,6 +44,9 @@ def test_it_loads_with_its_values(run, hf, tmp_path, monkeypatch, kind, changes,
     assert distance(logits(hf.from_pretrained(made)), logits(decoded)) < 1e-4
     with pytest.raises(fb.FormatError, match=r"fewbits\.hf\.from_pretrained"):
         model_class(kind).from_pretrained(made)  # which would make up the weights
+    monkeypatch.delitem(hf._exl3._known, "exl3")  # as in a program that does not import fewbits
+    with pytest.raises(ValueError, match=r"EXL3, so load it with fewbits\.hf"):
+        model_class(kind).from_pretrained(made)
 
 
 @pytest.mark.parametrize("size", [1e-6, 0.02, 1e4])

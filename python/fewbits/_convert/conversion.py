@@ -213,7 +213,8 @@ class Conversion:
             add_files(writer.folder)
             writer.guards_codes = self.kind == "fewbits"
             if source.config is not None:
-                writer.write_config(source.config | {SETTINGS: self._settings(source.config)})
+                config = source.config | {SETTINGS: self._settings(source.config)}
+                writer.write_config(config, exl3.GUARD if self.kind == "exl3" else None)
             if self.is_in_trellis:
                 print(self.forecast(), flush=True)
                 stack.enter_context(self._searches.progress(self._plan))

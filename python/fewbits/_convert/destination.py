@@ -86,8 +86,10 @@ class Writer:
             index = {"metadata": {"total_size": self.nbytes}, "weight_map": files}
             self.write_json(f"{self._stem}.safetensors.index.json", index)
 
-    def write_config(self, config: dict[str, Any]) -> None:
-        self.write_json(CONFIG, {k: v for k, v in config.items() if k != NAMED_WEIGHTS})
+    def write_config(self, config: dict[str, Any], guard: str | None = None) -> None:
+        """transformers takes a `guard` for the name of the weights' file, and raises an error."""
+        config = {key: value for key, value in config.items() if key != NAMED_WEIGHTS}
+        self.write_json(CONFIG, config | {NAMED_WEIGHTS: guard} if guard else config)
 
     def write_json(self, name: str, value: dict[str, Any]) -> None:
         (self.folder / name).write_text(json.dumps(value, indent=2) + "\n", "ascii")

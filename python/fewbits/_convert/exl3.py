@@ -13,6 +13,9 @@ from fewbits._convert import compressed
 from fewbits._convert.weights import Survey, Weight
 from fewbits._tensor import QuantizedTensor
 
+# transformers by itself would skip the quant_method, and make the weights up.
+GUARD = "this is EXL3, so load it with fewbits.hf.from_pretrained or exllamav3"
+
 has_rate = container.has_rate
 
 

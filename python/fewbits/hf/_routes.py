@@ -20,6 +20,7 @@ from fewbits._containers import keys, published
 from fewbits._containers.published.recipe import Settings, unserved
 from fewbits._errors import FormatError, UnsupportedError
 from fewbits._files import models
+from fewbits._files.folder import NAMED_WEIGHTS
 from fewbits._files.gguf_file import UnknownKindError
 from fewbits._files.gguf_reader import GgufCheckpoint
 from fewbits._files.reader import Checkpoint
@@ -285,6 +286,7 @@ def _load(
     if (options.get("dtype") or options.get("torch_dtype") or "auto") == "auto":
         options["dtype"] = config.dtype or source.dtype.name
     options.pop("adapter_kwargs", None)
+    vars(config).pop(NAMED_WEIGHTS, None)  # they have been found, and it may be only a guard
     result = original(None, *arguments, config=config, state_dict=reader.state_dict, **options)
     loaded = result[0] if isinstance(result, tuple) else result
     for module in loaded.modules():
