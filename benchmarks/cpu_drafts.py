@@ -19,15 +19,15 @@ REQUEST = "Repeat this code exactly, but rename `margin` to `shared`.\n\n```pyth
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=2)
+    parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--tokens", type=int, default=300)
     parser.add_argument("--no-assistant", action="store_true")
-    parser.add_argument("--embeddings", action="store_true", help="quantize the tied head too")
+    parser.add_argument("--dtype", default="float32")
     options = parser.parse_args()
 
     def load(name):
-        config = fewbits.hf.FewbitsConfig("nf4", embeddings=options.embeddings)
-        return fewbits.hf.from_pretrained(name, quantization_config=config)
+        config = fewbits.hf.FewbitsConfig("nf4")
+        return fewbits.hf.from_pretrained(name, quantization_config=config, dtype=options.dtype)
 
     model, tokenizer = load(MODEL), AutoTokenizer.from_pretrained(MODEL)
     chat = [{"role": "user", "content": REQUEST.format(inspect.getsource(textwrap.dedent))}]
