@@ -80,8 +80,11 @@ class FewbitsConfig(QuantizationConfigMixin):
     ) -> None:
         self.quant_method: Any = METHOD
         usual = checked_recipe("FewbitsConfig", format, blocksize, nested, symmetric, bits)
-        self.format, self.blocksize, self.bits = usual.format, usual.blocksize, usual.rate or None
-        self.nested, self.symmetric = usual.nested, usual.symmetric
+        self.format = usual.format
+        self.blocksize = usual.blocksize
+        self.bits = usual.rate or None
+        self.nested = usual.nested
+        self.symmetric = usual.symmetric
         if method is None:
             method = "absmax" if calibration is None else "search"
         self.method = _checks.choice("FewbitsConfig: method", method, ("absmax", "search"))
