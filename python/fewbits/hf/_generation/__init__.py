@@ -17,6 +17,7 @@ pages        attention on its paged cache
 prompt       the record of reading a prompt, for any number of tokens
 step         the record of one decode step, and its buffers
 doors        where fewbits' own calls enter a forward while it is recorded
+recurrent    those of them that are for recurrent layers
 report       what `explain` says of all this
 int8_cache   the cache whose keys and values are codes
 kv_cache     lends a step the contents of transformers' cache, and gives the new ones back

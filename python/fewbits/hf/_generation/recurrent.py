@@ -1,0 +1,126 @@
+"""The doors of the functions that transformers marks for kernels: convolutions and recurrences."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+
+from fewbits._record import operations
+from fewbits._record.recorder import Recorder
+
+_SHORT_NAMES = {"hidden_states": "x", "query": "q", "key": "k", "value": "v"}
+
+
+def _whole(
+    serves: Callable[..., bool], record: Callable[..., Any], names: str
+) -> Callable[..., Any]:
+    """A door for a marked function, whose arguments have these names in this order."""
+
+    def door(recorder: Recorder, plain: Any, *arguments: Any, **named: Any) -> Any:
+        given = dict.fromkeys(names.split()) | dict(zip(names.split(), arguments, strict=False))
+        given |= {_SHORT_NAMES.get(name, name): value for name, value in named.items()}
+        is_packed = any(given.get(name) is not None for name in ("cu_seqlens", "seq_idx"))
+        if is_packed or not serves(**given):
+            return plain(*arguments, **named)
+        with recorder.paused():
+            result = plain(*arguments, **named)
+        return record(recorder, result, **given)
+
+    return door
+
+
+def _convolution(names: str) -> Callable[..., Any]:
+    def operands(x: Tensor, weight: Tensor, bias: Any, activation: Any, **more: Any) -> Any:
+        return x, weight, bias, more.get("conv_state"), activation
+
+    def serves(**given: Any) -> bool:
+        return given.get("dilation") in (None, 1) and operations.convolution_serves(
+            *operands(**given)
+        )
+
+    def record(recorder: Recorder, out: Tensor, **given: Any) -> Tensor:
+        return operations.convolve(recorder, out, *operands(**given))
+
+    return _whole(serves, record, names)
+
+
+def _delta_rule(names: str) -> Callable[..., Any]:
+    def serves(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, **more: Any) -> bool:
+        is_usual = more["output_final_state"] and g.ndim == beta.ndim == 3 and "scale" not in more
+        return bool(is_usual) and operations.recurrence_serves(
+            q, k, v, g, beta, more["initial_state"]
+        )
+
+    def record(
+        recorder: Recorder, result: Any, q: Tensor, k: Tensor, v: Tensor, **more: Any
+    ) -> Any:
+        named = {"step": more["g"], "beta": more["beta"], "first_state": more["initial_state"]}
+        named |= {
+            "normalizes": bool(more["use_qk_l2norm_in_kernel"]),
+            "q_scale": q.shape[-1] ** -0.5,
+        }
+        return operations.recur(recorder, *result, q=q, k=k, v=v, **named)
+
+    return _whole(
+        serves, record, f"q k v g beta {names} output_final_state use_qk_l2norm_in_kernel"
+    )
+
+
+def _scan_serves(x: Tensor, dt: Tensor, A: Tensor, B: Tensor, C: Tensor, **more: Any) -> bool:
+    """Mamba-2's step has a value for each head, which its caller spreads over the head."""
+    by_head = [each for each in (A, more["D"], more["dt_bias"]) if each is not None]
+    is_step, state = "state" in more, more.get("state", more.get("initial_states"))
+    if is_step and (dt.ndim != 3 or dt.stride(2) or B.ndim != 3 or x.ndim != 3):
+        return False
+    if any(any(each.stride()[1:]) for each in by_head) or more.get("z") is not None:
+        return False
+    keeps_state = is_step or more["return_final_states"]
+    return bool(keeps_state) and operations.recurrence_serves(C, B, x, dt, *by_head, state)
+
+
+def _scan(
+    recorder: Recorder,
+    result: Any,
+    x: Tensor,
+    dt: Tensor,
+    A: Tensor,
+    B: Tensor,
+    C: Tensor,
+    **more: Any,
+) -> Any:
+    by_head = {"rate": A, "skip": more["D"], "step_bias": more["dt_bias"]}
+    named: dict[str, Any] = {
+        name: each if each is None else each[(slice(None), *[0] * (each.ndim - 1))]
+        for name, each in by_head.items()
+    }
+    named["step_function"] = "softplus" if more["dt_softplus"] else "identity"
+    if "state" in more:
+        state = named["first_state"] = more["state"].mT
+        named |= {"q": C[:, None], "k": B[:, None], "v": x[:, None], "step": dt[:, None, :, 0]}
+        return operations.recur(recorder, result[:, None], state, in_place=True, **named)[0][:, 0]
+    if more["initial_states"] is not None:
+        named["first_state"] = more["initial_states"].mT
+    if more["dt_limit"]:
+        named["least_step"], named["most_step"] = more["dt_limit"]
+    out, state = operations.recur(
+        recorder, result[0], result[1].mT, q=C, k=B, v=x, step=dt, **named
+    )
+    return out.to(result[0].dtype), state.mT
+
+
+DOORS: dict[str | None, Callable[..., Any]] = {
+    "causal_conv1d_update": _convolution("x conv_state weight bias activation"),
+    "causal_conv1d_fn": _convolution("x weight bias activation dilation"),
+    "fused_recurrent_gated_delta_rule": _delta_rule("initial_state"),
+    "chunk_gated_delta_rule": _delta_rule("chunk_size initial_state"),
+    "selective_state_update": _whole(
+        _scan_serves, _scan, "state x dt A B C D dt_bias dt_softplus z"
+    ),
+    "mamba_chunk_scan_combined": _whole(
+        _scan_serves,
+        _scan,
+        "x dt A B C chunk_size D dt_bias initial_states dt_softplus dt_limit return_final_states",
+    ),
+}
