@@ -122,6 +122,11 @@ def shaken(model):
 
     for parameter in model.eval().requires_grad_(False).parameters():
         parameter += torch.randn_like(parameter) / (8 if parameter.ndim == 1 else 16)
+    for module in model.modules():
+        # Gemma 4 leaves the scale of its scores to this weight. At 1, that magnifies all rounding.
+        if getattr(module, "scaling", None) == 1 and hasattr(module, "q_norm"):
+            for weight in module.q_norm.parameters():
+                weight *= len(weight) ** -0.5
     model.generation_config.eos_token_id = model.generation_config.forced_eos_token_id = None
     model.generation_config.pad_token_id = 0
     return model
