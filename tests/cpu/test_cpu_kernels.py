@@ -86,10 +86,13 @@ def test_one_row_takes_the_fixed_point_kernels(cpu, format):
         pytest.skip("they need vector instructions")
     q, x = format_cases.random_weight(format, (512, 512)), reference.gaussian((1, 512))
     has_planes = format in NARROW or (format == "q4_k" and cpu.name in ("cpu-avx512", "cpu-amx"))
-    for function, kernel in (fb.linear, "planes" if has_planes else "fixed"), (fb.matmul, "slabs"):
+    by_rows = {"planes" if has_planes else "fixed"}
+    if cpu.name == "cpu-neon" and format.startswith("iq"):
+        by_rows.add("fixed")  # the cheaper one for a grid, on processors without dotprod
+    for function, kernels in (fb.linear, by_rows), (fb.matmul, {"slabs"}):
         with force_kernel(None) as forcing:
             function(x, q)
-        assert forcing.plans[0].kernel == kernel
+        assert forcing.plans[0].kernel in kernels
 
 
 @pytest.mark.parametrize("format", ["nf4", "gptq", "nvfp4", "q4_0", "q4_k"])
