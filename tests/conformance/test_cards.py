@@ -156,7 +156,8 @@ def test_blocks_pair_up_over_several_waves_of_an_even_number_of_tiles(plan, tabl
     paired = ctypes.c_int.in_dll(ctypes.CDLL(table), "index_of_paired").value
 
     def is_paired(shape, m, **options):
-        return plan("H100", shape, m, kernel="wgmma_tiles_256", **options).struct.tuning[paired]
+        made = plan("H100", shape, m, kernel="wgmma_tiles_256", **options)
+        return made.struct.tuning[paired]  # a field of cffi's does not keep its struct alive
 
     assert is_paired(LAYERS[1], 2048)
     assert not is_paired(LAYERS[1], 256)

@@ -14,7 +14,7 @@ def run_two(torch, script, folder):
         pytest.skip("needs torch.distributed")
     loopback = "lo0" if sys.platform == "darwin" else "lo"
     environment = {**os.environ, "GLOO_SOCKET_IFNAME": loopback, "CUDA_VISIBLE_DEVICES": ""}
-    environment |= {"OMP_NUM_THREADS": "1", "FEWBITS_NUM_THREADS": "1"}
+    environment |= {"OMP_NUM_THREADS": "1", "FEWBITS_NUM_THREADS": "1", "PYTHONFAULTHANDLER": "1"}
     paths = os.path.dirname(__file__), os.environ.get("PYTHONPATH")
     environment["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
     logs, ranks = [folder / "log0", folder / "log1"], []
