@@ -132,6 +132,20 @@ def test_an_expert_of_a_stack(torch, ft, format):
         assert torch.equal(stack.mT[pick], values.mT[pick])
 
 
+@pytest.mark.parametrize("format", ["nf4", "gptq_act_order", "q4_k"])
+@pytest.mark.parametrize("is_linear", [True, False])
+def test_a_batch_of_products_decodes_no_stack(torch, ft, need, monkeypatch, format, is_linear):
+    q = random_weight(format, (3, 8, 256))
+    weights = ft.QuantizedWeight(q), torch.from_numpy(fb.dequantize(q))
+    monkeypatch.delattr(need("fewbits.torch._functions"), "dequantize")
+    x, results = torch.randn(3, 256 if is_linear else 8, 5).mT.requires_grad_(), []
+    for weight in weights:
+        y = x @ (weight.mT if is_linear else weight)
+        results.append([y, *torch.autograd.grad(y.square().sum(), x)])
+    for found, expected in zip(*results, strict=True):
+        assert (found - expected).norm() < 1e-3 * expected.norm()
+
+
 def test_a_dispatch_mode_sees_only_plain_tensors(torch, ft, q, layer, x):
     from torch.utils._python_dispatch import TorchDispatchMode
     from torch.utils._pytree import tree_leaves

@@ -90,9 +90,11 @@ def _multiply_below(x: Tensor, weight: Any, bias: Any, product: Product, offsets
     return torch.ops.fewbits.matmul_kernel(x, *operands(weight, bias, product, offsets))
 
 
-def multiply_below_autograd(x: Tensor, weight: WeightParts, product: Product) -> Any:
+def multiply_below_autograd(
+    x: Tensor, weight: WeightParts, product: Product, offsets: Tensor | None = None
+) -> Any:
     """For an x that requires no gradient."""
-    return (_multiply_below if is_traced(x) else run)(x, weight, None, product, None)
+    return (_multiply_below if is_traced(x) else run)(x, weight, None, product, offsets)
 
 
 def operands(weight: WeightParts, bias: Any, product: Product, offsets: Any) -> tuple[Any, ...]:

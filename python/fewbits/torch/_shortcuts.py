@@ -51,11 +51,15 @@ def _view(weight: QuantizedWeight, shape: Any, strides: Any = None, offset: Any 
     )
 
 
-def _mm(x: Tensor, weight: Any) -> Tensor | None:
+def _fits(x: Tensor, weight: Any) -> bool:
     if not isinstance(weight, QuantizedWeight) or isinstance(x, ReadOnly):
-        return None
-    fits = x.ndim == weight.ndim == 2 and x.shape[1] == weight.shape[0]
-    if not fits or x.dtype != weight.dtype or x.dtype not in CODES:
+        return False
+    is_alike = x.ndim == weight.ndim > 1 and x.dtype == weight.dtype in CODES
+    return is_alike and (*x.shape[:-2], x.shape[-1]) == weight.shape[:-1]
+
+
+def _mm(x: Tensor, weight: Any) -> Tensor | None:
+    if not _fits(x, weight) or x.ndim != 2:
         return None
     factors, is_linear = weight.pre_quant_scale, weight._is_transposed
     x = x.detach()  # autograd has seen the whole operation
@@ -65,6 +69,21 @@ def _mm(x: Tensor, weight: Any) -> Tensor | None:
     product = Product(not is_linear, exact=weight._is_llm_int8)
     y: Tensor = _functions.multiply_below_autograd(x, weight._parts(), product)
     return y if factors is None or is_linear else finish(weight, y)
+
+
+def _bmm(x: Tensor, weight: Any) -> Tensor | None:
+    """Each expert meets the same number of rows, as Llama 4 has it."""
+    if not _fits(x, weight) or x.ndim != 3 or weight.pre_quant_scale is not None:
+        return None
+    if not (x.numel() and weight.numel()):
+        return None
+    # Counted by tensors, so that a record serves any number of rows.
+    counts = x.new_ones((len(x) + 1, x.shape[1]), dtype=torch.int32).sum(1)
+    offsets = (counts.cumsum(0) - counts).int()
+    product = Product(not weight._is_transposed, True, exact=weight._is_llm_int8)
+    rows = x.detach().reshape(-1, x.shape[2])
+    y: Tensor = _functions.multiply_below_autograd(rows, weight._parts(), product, offsets)
+    return y.view(len(x), -1, y.shape[1])
 
 
 def _addmm(bias: Tensor, x: Tensor, weight: Any, beta: Any = 1, alpha: Any = 1) -> Tensor | None:
@@ -164,6 +183,7 @@ _OPERATORS: dict[Any, Any] = {
     aten.expand.default: lambda weight, shape, implicit=False: _view(weight, shape),
     aten.as_strided.default: _view,
     aten.mm.default: _mm,
+    aten.bmm.default: _bmm,
     aten.addmm.default: _addmm,
     aten.embedding.default: _embedding,
     aten.index.Tensor: _index,
