@@ -14,6 +14,7 @@ SHAPES = {
     "gemma4_text": {"hidden_size": 2560, "intermediate_size": 10240, "num_hidden_layers": 42}
     | {"num_key_value_heads": 2, "num_kv_shared_layers": 18},  # E4B
     "qwen3_5_moe_text": {"num_hidden_layers": 12},  # of 35B-A3B
+    "qwen4_moe_text": {"num_hidden_layers": 12, "num_experts": 256, "num_experts_per_tok": 8},
     "gpt_oss": {"num_hidden_layers": 12, "num_local_experts": 32},  # of 20b
     "glm4_moe_lite": {"num_hidden_layers": 12},  # of GLM-4.7-Flash
     "qwen3_moe": _HEADS | {"num_key_value_heads": 4, "head_dim": 128, "num_hidden_layers": 6},

@@ -1,10 +1,10 @@
 """`model.generate` on the CPU: unquantized, and in bitsandbytes' and fewbits' NF4.
 
     python benchmarks/cpu_generation.py [MODEL]
-    python benchmarks/cpu_generation.py --hybrid
+    python benchmarks/cpu_generation.py --hybrid [qwen4_text]
 
-`--hybrid` takes a random Qwen3.5 of 0.8B's shape instead, with its head quantized too, and compares
-fewbits with and without `optimize`.
+`--hybrid` takes a random Qwen3.5 or Qwen4 of 0.8B's shape instead, with its head quantized too, and
+compares fewbits with and without `optimize`.
 
 They take turns in one process, with PyTorch's threads alive. A rate is of decoding alone, after a
 prompt of 128 tokens: 64 / (the time for 72 tokens - the time for 8), each the least of a few calls.
@@ -26,7 +26,7 @@ HYBRID |= {"num_attention_heads": 8, "num_key_value_heads": 2, "linear_num_value
 
 
 def hybrids(options):
-    config = AutoConfig.for_model("qwen3_5_text", **HYBRID)
+    config = AutoConfig.for_model(options.hybrid, **HYBRID)
     plain = AutoModelForCausalLM.from_config(config, dtype=options.dtype).eval()
     fewbits.torch.quantize_model(plain, skip=[])
     return {"unoptimized": plain, "fewbits": fewbits.hf.optimize(copy.deepcopy(plain))}
@@ -49,7 +49,7 @@ def main():
     parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--no-peer", action="store_true", help="leave out bitsandbytes")
-    parser.add_argument("--hybrid", action="store_true")
+    parser.add_argument("--hybrid", nargs="?", const="qwen3_5_text", metavar="TYPE")
     parser.add_argument("--dtype", default="float32")
     options = parser.parse_args()
 

@@ -44,6 +44,7 @@ CASES = {
     "Qwen3.5-MoE": ("qwen3_5_moe_text", 1, 128, {}),
     "gpt-oss": ("gpt_oss", 1, 128, {}),
     "GLM-Flash": ("glm4_moe_lite", 1, 128, {}),
+    "Qwen4-MoE": ("qwen4_moe_text", 1, 128, {}),
     "Qwen3-MoE": ("qwen3_moe", 1, 128, {}),
     "Gemma 2": ("gemma2", 1, 128, {}),
     "Whisper": ("whisper", 1, 128, {}),

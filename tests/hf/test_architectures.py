@@ -13,6 +13,8 @@ from generation import OWN, RECORD, compare, run
 
 def test_every_causal_language_model(hf, torch, torch_device):
     """With padding, past the window, and then from a prompt that is shorter than it."""
+    from fewbits.hf._generation import records
+
     prompts = [prompt(torch_device, *each) for each in ((2, 11, 3), (2, 13, 2), (1, 5, 0))]
     recorded, wrong = {}, {}
     for kind in every_architecture.kinds():
@@ -32,6 +34,9 @@ def test_every_causal_language_model(hf, torch, torch_device):
             recorded[kind] &= RECORD in report
             if "did not foresee" in report:
                 wrong[kind] = report
+        # On a GPU, an index that is out of bounds would end the process.
+        for record in records.of(model).fixed.records:
+            assert "Error(" not in (record.refusal or ""), kind
     assert not wrong
     assert len(recorded) > 0.8 * len(every_architecture.kinds())
     left = [kind for kind, is_recorded in recorded.items() if not is_recorded]
@@ -158,6 +163,7 @@ _PICTURES = {
     "qwen3_vl": ({"out_hidden_size": 64, "deepstack_visual_indexes": [0]}, 4, (16, 1536)),
     "qwen3_vl_moe": ({"out_hidden_size": 64, "deepstack_visual_indexes": [0]}, 4, (16, 1536)),
     "qwen3_5": ({"out_hidden_size": 64}, 4, (16, 1536)),
+    "qwen4_moe": ({"out_hidden_size": 64}, 4, (16, 1536)),
     "gemma3": ({"image_size": 32}, 4, (1, 3, 32, 32)),
     "idefics3": ({"image_size": 128}, 4, (1, 1, 3, 128, 128)),
 }
@@ -165,6 +171,8 @@ _PICTURES = {
 
 @pytest.mark.parametrize("kind", _PICTURES)
 def test_text_about_a_picture(hf, peft, torch, transformers, torch_device, monkeypatch, kind):
+    if kind == "qwen4_moe" and not hasattr(transformers, "StaticCompressedLayer"):
+        pytest.skip("this transformers has no static cache for Qwen4")
     vision, count, shape = _PICTURES[kind]
     settings = every_architecture.settings_of(kind)
     settings["vision_config"] |= vision
@@ -194,4 +202,16 @@ def test_text_about_a_picture(hf, peft, torch, transformers, torch_device, monke
     assert max(rows) == 5
     training.use_way(monkeypatch, "recorded")
     assert _worst(_gradients(model, inputs), expected) < 2e-3
-    assert hf.explain(model).endswith("layers ran fused layers.")
+    ending = "in Python." if kind == "qwen4_moe" else "layers ran fused layers."  # its indexer
+    assert hf.explain(model).endswith(ending)
+
+
+def test_explain_on_a_model_that_needs_a_picture(hf, torch_device):
+    model = quantized(every_architecture.make("kosmos-2", "ImageTextToText"), torch_device)
+    assert "as the first call will show" in hf.explain(hf.optimize(model))
+
+
+def test_interleaved_rope_is_fused(hf, torch_device):
+    model = hf.optimize(quantized(every_architecture.make("glm4"), torch_device))
+    assert f"Decoding runs {RECORD}" in hf.explain(model)
+    assert "Left to PyTorch" not in hf.explain(model)

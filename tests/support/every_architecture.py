@@ -19,18 +19,19 @@ _SIZES = {
         max_position_embeddings n_positions""",
     4: """num_attention_heads num_heads n_head n_heads encoder_attention_heads attention_heads
         decoder_attention_heads num_experts num_local_experts n_routed_experts moe_num_experts
-        linear_num_value_heads zero_expert_num""",
+        linear_num_value_heads zero_expert_num linear_num_heads swa_num_attention_heads""",
     2: """num_key_value_heads num_kv_heads num_experts_per_tok moe_k moe_topk top_k_experts
-        linear_num_key_heads""",
+        linear_num_key_heads num_experts_per_token swa_num_key_value_heads index_num_heads""",
     16: """head_dim d_kv kv_channels v_head_dim qk_nope_head_dim qk_rope_head_dim state_size
         linear_key_head_dim linear_value_head_dim mamba_d_state mamba_d_head mamba_head_dim
-        ssm_state_size hidden_size_per_layer_input laurel_rank global_head_dim index_head_dim""",
+        ssm_state_size hidden_size_per_layer_input laurel_rank global_head_dim index_head_dim
+        linear_head_dim swa_head_dim""",
     WINDOW: """sliding_window attention_window_size attention_chunk_size window_size rotary_dim
         mamba_n_heads mamba_num_heads chunk_size mamba_chunk_size""",
     1: """n_group topk_group n_groups mamba_n_groups first_k_dense_replace bos_token_id
-        decoder_start_token_id""",
+        decoder_start_token_id num_expert_group""",
     0: "pad_token_id num_kv_shared_layers",
-    96: "vocab_size vocab_size_per_layer_input",
+    96: "vocab_size vocab_size_per_layer_input unpadded_vocab_size",
 }
 _SIZE_OF = {name: size for size, names in _SIZES.items() for name in names.split()}
 _DEPTHS = ("num_hidden_layers", "num_layers", "n_layer", "n_layers", "decoder_layers", "depth")
@@ -50,14 +51,18 @@ _DERIVED = (
     "time_step_rank",
 )
 # What the rule below cannot know.
+_INDEXER = {"indexer_n_heads": 4, "indexer_kv_heads": 1, "indexer_head_dim": 16}
 _MORE = {
     "bamba": {"attn_layer_indices": [1]},
     "dots1": {"n_shared_experts": 1},
+    "granitemoehybrid": {"layer_types": ["linear_attention", "full_attention"]},
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
     "mamba2": {"num_heads": 8},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"], "num_dense_layers": 1},
+    "qwen4_exp_text": _INDEXER | {"indexer_budget": 2048, "indexer_compress_ratio": 4},
     "recurrent_gemma": {"num_hidden_layers": 3},
     "whisper": {"max_source_positions": 24},
+    "zaya": {"num_experts_per_tok": 1},
     "zamba2": {"attention_head_dim": 32, "attention_hidden_size": 128, "kv_channels": 16},
 }
 
@@ -80,6 +85,7 @@ def _shrunk(settings):
             small[name] = _SIZE_OF[name] if value != 0 else 0
         elif name.endswith("_config") and type(value) is dict and name not in _DERIVED:
             small[name] = {k: v for k, v in value.items() if k not in _DERIVED[1:]} | _shrunk(value)
+            small[name] |= _MORE.get(value.get("model_type"), {})
         elif name == "eos_token_id":
             small[name] = 2
         elif name == "is_decoder":

@@ -7,6 +7,7 @@ import tempfile
 import unittest.mock
 
 RECORD, OWN = "from a record", "transformers' own path"
+FIXED = f"{RECORD} of its forward on a cache of fixed size"
 
 _SIZES = {
     "vocab_size": 256,
@@ -83,6 +84,36 @@ MODELS = {
     "lfm2": ("lfm2", {"layer_types": ["conv", "full_attention"]}, RECORD),
     "bloom": ("bloom", {}, OWN),
 }
+# Their indexers pick a few tokens, and their windows and groups are short.
+_INDEX = {"index_topk": 6, "index_head_dim": 32, "index_n_heads": 8}
+_QWEN4 = _DELTA | {
+    "layer_types": ["linear_attention", "indexed_attention"],
+    **{"indexer_budget": 8, "indexer_head_dim": 64, "indexer_n_heads": 8, "hc_lowrank": 64},
+    **{"ple_layer_ids": [1], "ple_embed_dim": 64, "ngram_vocab_size_base": 100},
+    "eos_token_id": 5,
+}
+_COMPRESSED = {"compressed_sparse_attention": 4, "heavily_compressed_attention": 6}
+_DEEPSEEK4 = _WINDOW | {
+    **{"layer_types": [*_COMPRESSED], "compress_rates": _COMPRESSED, "o_groups": 2},
+    **{"mlp_layer_types": ["hash_moe", "moe"], "n_routed_experts": 8, "moe_intermediate_size": 64},
+    **{"num_key_value_heads": 1, "head_dim": 64, "q_lora_rank": 64, "o_lora_rank": 64},
+}
+_CHUNKS = {"attention_chunk_size": 12, "no_rope_layers": [1, 0], "floor_scale": 4}
+ON_A_FIXED_CACHE = {
+    "qwen4": ("qwen4_moe_text", _QWEN4 | _EXPERTS | _SHARED, FIXED),
+    "deepseek-3.2": (
+        "deepseek_v32",
+        _LATENT | _GROUPS | _INDEX | {"n_group": 2, "topk_group": 1},
+        FIXED,
+    ),
+    "deepseek-4": ("deepseek_v4", _DEEPSEEK4 | _INDEX | {"index_topk": 3}, FIXED),
+    "llama4": (
+        "llama4_text",
+        _CHUNKS | {"num_local_experts": 4, "intermediate_size_mlp": 128},
+        FIXED,
+    ),
+    "diffllama": ("diffllama", {}, FIXED),
+}
 
 
 @functools.cache
@@ -90,15 +121,16 @@ def folder_of(name):
     import torch
     import transformers
 
-    kind, options, _ = MODELS[name]
+    kind, options, _ = (MODELS | ON_A_FIXED_CACHE)[name]
     tokens = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": None}
-    config = transformers.AutoConfig.for_model(kind, **copy.deepcopy(_SIZES | options | tokens))
+    config = transformers.AutoConfig.for_model(kind, **copy.deepcopy(_SIZES | tokens | options))
     torch.manual_seed(0)
     model = transformers.AutoModelForCausalLM.from_config(config)
     for parameter in model.parameters():
         if parameter.ndim == 1:  # biases and norms, which start as zeros and ones
             parameter.data += 0.3 * torch.randn_like(parameter)
     folder = tempfile.TemporaryDirectory()
+    model.generation_config.eos_token_id = None
     model.save_pretrained(folder.name)
     return folder
 
@@ -137,7 +169,7 @@ def assert_ran(model, path, call="generate"):
 
     text = fewbits.hf.explain(model)
     last = text.splitlines()[-1]
-    verb = "ran" if path == RECORD else "took"
+    verb = "ran" if path.startswith(RECORD) else "took"
     assert last.startswith(f"The last call of {call} {verb} {path}"), text
 
 

@@ -211,6 +211,14 @@ class _Lowering:
         else:
             self.made.append(Pointwise("cat", pieces, self.out, axis % len(self.out.shape)))
 
+    def of_stack(self, pieces: list[View]) -> None:
+        axis = self.node.argument(1, "dim", 0) % len(self.out.shape)
+
+        def widened(numbers: tuple[int, ...], new: int) -> tuple[int, ...]:
+            return *numbers[:axis], new, *numbers[axis:]
+
+        self.of_cat([p.laid(widened(p.shape, 1), widened(p.strides, 0)) for p in pieces])
+
     def of_embedding(self, table: View) -> None:
         self.gather(table, self.node.arguments[1])
 

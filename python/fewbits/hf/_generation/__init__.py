@@ -16,6 +16,9 @@ batching     that of transformers' continuous batching
 pages        attention on its paged cache
 prompt       the record of reading a prompt, for any number of tokens
 step         the record of one decode step, and its buffers
+fixed        the record of a step on a cache of fixed size, where `step` has none
+fixed_run    that step at work on one call's cache
+fixed_cache  the static cache that it runs on
 doors        where fewbits' own calls enter a forward while it is recorded
 recurrent    those of them that are for recurrent layers
 report       what `explain` says of all this

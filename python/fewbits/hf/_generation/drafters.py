@@ -11,7 +11,7 @@ from torch import Tensor
 from transformers.generation import candidate_generator as theirs
 
 from fewbits._record.graph import Unsupported, leaves
-from fewbits.hf._generation import records, step
+from fewbits.hf._generation import fixed, records, step
 from fewbits.hf._generation.chooser import Call
 from fewbits.hf._generation.records import LOCK
 from fewbits.hf._generation.run import Mark, drawing_freely
@@ -200,7 +200,8 @@ def drafter_for(model: Any, session: Session, call: Call, sources: dict[str, Any
     if getattr(config, "assistant_ensemble_weight", None) is not None:
         raise Unsupported("assistant_ensemble_weight is set")
     # transformers checks drafts faster than it takes single steps.
-    if (latest := records.of(model).steps.latest()) and latest.refusal:
+    latest = records.of(model).steps.latest()
+    if latest and latest.refusal and not fixed.latest(model):
         raise Unsupported(latest.refusal)
     generator = model._get_candidate_generator(
         generation_config=config,

@@ -26,6 +26,8 @@ _PLAIN_LAYERS = (
     *("DynamicLayer", "DynamicSlidingWindowLayer", "StaticLayer", "StaticSlidingWindowLayer"),
     "DummyLayer",
 )
+# These keep more than keys and values, so only a step of fixed size serves them.
+COMPRESSED = ("DynamicCompressedLayer", "DynamicSlidingWindowCompressedLayer")
 _STATES = ("conv_states", "recurrent_states")
 COUNTER = "cumulative_length_linear"
 _LEAST_ROOM = 256  # positions. Growing costs a copy, so there is also an eighth of what is held
@@ -38,11 +40,16 @@ def check(cache: Any) -> None:
         what = "offloaded" if type(cache) in _CACHES else f"a {type(cache).__name__}"
         raise Unsupported(f"the cache is {what}")
     for kind in set(map(type, cache.layers)).difference(int8_cache.LAYERS.values()):
-        is_known = kind.__name__ in _PLAIN_LAYERS or kind.__name__.startswith("LinearAttention")
+        name = kind.__name__
+        is_known = name in _PLAIN_LAYERS + COMPRESSED or name.startswith("LinearAttention")
         if not is_known or kind.__module__ != cache_utils.__name__:
-            raise Unsupported(f"the cache has a {kind.__name__}")
+            raise Unsupported(f"the cache has a {name}")
     if any(getattr(layer, "record_past", False) for layer in cache.layers):
         raise Unsupported("the cache keeps its past for a rollback")
+
+
+def is_compressed(cache: Any) -> bool:
+    return any(type(layer).__name__ in COMPRESSED for layer in cache.layers)
 
 
 def kv_layers(cache: Any) -> dict[int, Any]:

@@ -50,6 +50,8 @@ class Prompt(AnyLength):
             or kv_cache.length_of(self._cache)
         ):
             raise Unsupported("it continues a cache, or has more than text")
+        if kv_cache.is_compressed(self._cache):
+            raise Unsupported("it keeps compressed keys beside its cache")
         kind = records.signature(self._others | {cache_name: None})
         super().__init__(model, inputs, sizes.pop(), kind, device)
 

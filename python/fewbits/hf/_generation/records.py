@@ -46,6 +46,7 @@ class Record:
     snapshot: Snapshot
     checks: Checks
     refusal: str | None = None  # then it says only that such calls cannot be replayed
+    is_stock: bool = False  # whether only the code of known packages ran
     schedule: Any = None
     returns: Any = None  # the class of the forward's result, and its field for the cache
     idle: list[Any] = dataclasses.field(default_factory=list)  # buffers that no call is using
@@ -84,6 +85,7 @@ class Records:
 
     def __init__(self) -> None:
         self.prompts, self.steps, self.forwards = Shelf(), Shelf(), Shelf()
+        self.fixed = Shelf()  # steps on a cache of fixed size
         self.misses = 0  # calls of forward in a row that found no record
 
 
@@ -143,7 +145,8 @@ def _has_notes(module: object) -> bool:
 def refusal(model: Any, key: Hashable, tracer: Tracer, reason: str) -> Record:
     """For as long as the same code would run, whatever the values that it reads."""
     free = FreeSize(1, False)
-    return Record(key, free, Snapshot(model, tracer, only_structure=True), Checks([], free), reason)
+    snapshot = Snapshot(model, tracer, only_structure=True)
+    return Record(key, free, snapshot, Checks([], free), reason)
 
 
 @contextlib.contextmanager
@@ -219,7 +222,7 @@ class Observation:
             record = refusal(model, key, tracer, str(reason))
             record.free, record.checks = recorder.free, checks
             return record
-        record = Record(key, recorder.free, snapshot, checks)
+        record = Record(key, recorder.free, snapshot, checks, is_stock=not tracer.foreign)
         try:
             nodes = recorder.finish(self._outputs)
             _require_watched(nodes, [*snapshot.tensors(), *given])

@@ -57,6 +57,24 @@ def record_for(shelf: Shelf, now: Situation) -> Record | None:
     return None
 
 
+def held_by(record: Record) -> list[Any]:
+    """While these live, nothing that its step reads can be freed."""
+    return [tensor.untyped_storage() for tensor in record.snapshot.tensors()]
+
+
+def capture_if_due(runner: Any) -> None:
+    """Of a step of any kind, once it has run."""
+    if runner.has_run and runner.replay.binding.device.type == "cuda" and not runner.tried_capture:
+        with LOCK:
+            if _may_capture():
+                runner.tried_capture = True
+                runner.replay.capture()
+
+
+def copies_of(tensors: list[Tensor]) -> tuple[Tensor, ...] | None:
+    return tuple(torch._foreach_mul(tensors, 1)) if tensors else None
+
+
 class Mark(NamedTuple):
     """A place that a run can go back to."""
 
@@ -68,9 +86,7 @@ class Run:
     """A step, for as long as it has the cache on loan."""
 
     def __init__(self, record: Record, now: Situation, expected: int) -> None:
-        self.record, self.start = record, now
-        # While these live, nothing that the step reads can be freed.
-        self._held = [tensor.untyped_storage() for tensor in record.snapshot.tensors()]
+        self.record, self.start, self._held = record, now, held_by(record)
         with torch.inference_mode(False):  # or a later call outside it could not write the buffers
             self.step: Step = record.take() or Step(record, now)
         if self.step.stream:
@@ -84,12 +100,13 @@ class Run:
         self.verifier: Verifier | None = None
         self._rows = self._lag = 0
 
-    def replay(self, tokens: Tensor) -> Tensor | None:
+    def replay(self, ids: Tensor) -> Tensor | None:
         """None if the record does not hold for this step."""
         if not self.record.free.admits(self.loan.length + 1) or not self._passes():
             return None
-        self._prepare(self.step, 1)
-        return self.step.run(tokens)
+        self._reserve(1)
+        capture_if_due(self.step)
+        return self.step.run(ids[:, -1:])
 
     def verify(self, tokens: Sequence[int], record: Record, rows: int) -> Tensor | None:
         """The logits after each token, of which each awaits `confirm`. `record` is for `rows`."""
@@ -100,7 +117,8 @@ class Run:
         if rows not in self.step.verifiers:
             with torch.inference_mode(False):
                 self.step.verifiers[rows] = Verifier(record, self.step, rows, self.start.device)
-        self._prepare(verifier := self.step.verifiers[rows], rows)
+        self._reserve(rows)
+        capture_if_due(verifier := self.step.verifiers[rows])
         logits: Tensor = verifier.run(tokens)
         self.verifier, self._rows = verifier, 0
         return logits
@@ -116,16 +134,8 @@ class Run:
             passed.append(self._passes())
         return all(passed) and record.checks.hold(every.device, {step.POSITIONS: every})
 
-    def _prepare(self, runner: Step | Verifier, steps: int) -> None:
-        self._reserve(steps)
-        if runner.has_run and self.start.device.type == "cuda" and not runner.tried_capture:
-            with LOCK:
-                if _may_capture():
-                    runner.tried_capture = True
-                    runner.replay.capture()
-
     def _reserve(self, steps: int) -> None:
-        self.catch_up()
+        self._catch_up()
         self.verifier = None
         if (caches := self.loan.reserve(steps)) is not None:
             self.step.point_at(caches)
@@ -141,24 +151,32 @@ class Run:
         if self._positions is not None:
             self._positions += steps
 
-    def catch_up(self) -> None:
+    def _catch_up(self) -> None:
         """Moves the step past the verifier's confirmed rows. The loan shows the step's states."""
         if self.verifier and self._lag:
             self.step.skip(self._lag, self.verifier.states_at(self._rows - 1))
             self._lag = 0
+
+    def show(self) -> None:
+        """Brings the call's cache up to date."""
+        self._catch_up()
+        self.loan.show()
+
+    def give_back(self) -> None:
+        self._catch_up()
+        self.loan.give_back()
 
     def hidden_states(self) -> tuple[Tensor, ...] | None:
         """Copies of the last confirmed token's, if they were asked for."""
         found = (self.verifier or self.step).replay.outputs[1:]
         if self.verifier:
             found = [each[self._rows - 1, None] for each in found]
-        return tuple(torch._foreach_mul(found, 1)) if found else None
+        return copies_of(found)
 
     def mark(self, steps: int) -> Mark:
         """It holds for so many more steps, if the cache is not shown meanwhile."""
         self._reserve(steps)
-        states = [*self.step.states.values()]
-        return Mark(self.loan.length, torch._foreach_mul(states, 1) if states else [])
+        return Mark(self.loan.length, copies_of([*self.step.states.values()]) or ())
 
     def rewind(self, mark: Mark) -> int:
         """Gives the number of steps that it has undone."""

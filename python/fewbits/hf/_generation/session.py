@@ -17,7 +17,8 @@ from transformers.generation.utils import GenerationMixin
 from fewbits._errors import BackendError
 from fewbits._record.graph import Unsupported
 from fewbits._record.replay import backend_of
-from fewbits.hf._generation import cross, kv_cache, records, step, verifier
+from fewbits.hf._generation import cross, fixed, kv_cache, records, step, verifier
+from fewbits.hf._generation.fixed_run import FixedRun
 from fewbits.hf._generation.prompt import Prompt
 from fewbits.hf._generation.records import LOCK, Record
 from fewbits.hf._generation.run import NO_MEMORY, OUT_OF_MEMORY, Mark, Run, record_for
@@ -63,7 +64,7 @@ class Session:
         self._model, self.given, self._expected = model, given, expected
         self._kept = records.of(model)
         self._name, self._device = cache_name(model), model.device
-        self._run: Run | None = None
+        self._run: Run | FixedRun | None = None
         self._prompt: Prompt | None = None
         self._refused: Record | None = None  # for as long as that is known to hold
         self._unapplied = 0  # replayed steps that `given` does not have yet
@@ -144,7 +145,7 @@ class Session:
         if self._run is None:
             return None
         try:
-            return self._run.replay(ids[:, -1:])
+            return self._run.replay(ids)
         except (Unsupported, BackendError, *OUT_OF_MEMORY) as error:
             if isinstance(error, BackendError) and self._run.step.has_run:
                 raise
@@ -152,8 +153,8 @@ class Session:
                 self._run.record,
                 NO_MEMORY if isinstance(error, OUT_OF_MEMORY) else str(error),
             )
-            if not self._run.step.has_run:
-                record.refusal = reason if type(error) is BackendError else None
+            if type(error) is BackendError:
+                record.refusal = reason
             self.refusal, self._observations = self.refusal or reason, -1
             return None
 
@@ -166,13 +167,15 @@ class Session:
 
     def most_rows(self) -> int:
         """Of a step that checks a draft. 0 while no such step can run."""
+        if isinstance(self._run, FixedRun):
+            self.draft_refusal = "its attention needs a cache of fixed size"
         if self._run is None or not self._run.step.has_run or self.draft_refusal:
             return 0
         return _MOST_DRAFT_STATE // max(self._run.step.state_bytes, 1)
 
     def verify(self, tokens: list[int], rows: int) -> Tensor | None:
         """The logits after each token, if a step of `rows` can give them. The first one counts."""
-        assert self._run is not None
+        assert isinstance(self._run, Run)
         run, known = self._run, self._run.record.verifiers
         try:
             if run.step.changes_model:
@@ -193,17 +196,17 @@ class Session:
 
     def accept(self) -> bool:
         """Counts the next token of the draft, unless a callback has made its logits stale."""
-        is_current = bool(self._run and self._run.verifier)
+        is_current = isinstance(self._run, Run) and bool(self._run.verifier)
         if is_current:
             self.confirm()
         return is_current
 
     def mark(self, steps: int) -> Mark | None:
         """Where it can go back to from the next steps, if they are replayed."""
-        return self._run.mark(steps) if self._run else None
+        return self._run.mark(steps) if isinstance(self._run, Run) else None
 
     def rewind(self, mark: Mark) -> None:
-        assert self._run is not None
+        assert isinstance(self._run, Run)
         steps = self._run.rewind(mark)
         self._unapplied, self._expected = self._unapplied - steps, self._expected + steps
 
@@ -265,6 +268,13 @@ class Session:
                 self.doubt = "the call ended before its hooks and patches were seen to only compute"
                 return outputs
             record = shelf.put(found)
+        if record.refusal and fixed.may_serve(self._model, record, now):
+            if outputs:
+                self.doubt = "the call ended before a step on a cache of fixed size was recorded"
+                return outputs
+            if other := fixed.record_for(self._model, now):
+                self.record, self._run = other, FixedRun(self._model, other, now, self.arguments)
+                return None
         if record.refusal:
             self.refusal, self._refused = self.refusal or record.refusal, record
         else:
@@ -275,8 +285,7 @@ class Session:
     def show_cache(self) -> None:
         """For a callback that may look at it."""
         if self._run:
-            self._run.catch_up()
-            self._run.loan.show()
+            self._run.show()
             self._run.shown = kv_cache.contents(self.cache)
 
     def is_current(self) -> bool:
@@ -293,8 +302,7 @@ class Session:
         if run is None:
             return
         if keeps_cache:
-            run.catch_up()
-            run.loan.give_back()
+            run.give_back()
             self.arguments()
         self._unapplied, self.was_captured = 0, run.step.replay.graph is not None
         self._synchronize()

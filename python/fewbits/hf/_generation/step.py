@@ -114,6 +114,8 @@ def observe(
         recorder.input(key, state)
     updated = _watch_cache(observation.doors, recorder, now.cache)
     attributes = set(vars(now.cache))
+    if kv_cache.is_compressed(now.cache):
+        recorder.refuse("keeps compressed keys beside its cache")
 
     def call() -> list[Tensor]:
         named = now.renaming.for_model(given)
@@ -207,6 +209,11 @@ def _watch_cache(doors: Doors, recorder: Recorder, cache: Any) -> list[int]:
     return updated
 
 
+def changes_model(record: Record) -> bool:
+    written = (view.buffer for launch in record.schedule.launches for view in launch.writes)
+    return any(buffer.kind is Kind.WEIGHT for buffer in written)
+
+
 class Step:
     """A record on fixed buffers: one token for each sequence in, and the next one's logits out."""
 
@@ -238,8 +245,7 @@ class Step:
         self.replay = Replay(record.schedule, device, inputs)
         self.replay.last = functools.partial(counters.add_, self.increments)
         self.verifiers: dict[int, Any] = {}  # by their rows
-        written = (view.buffer for launch in record.schedule.launches for view in launch.writes)
-        self.changes_model = any(buffer.kind is Kind.WEIGHT for buffer in written)
+        self.changes_model = changes_model(record)
         self.has_run = self.tried_capture = False
         self.stream: torch.cuda.Stream | None = None  # on which it may still be running
 

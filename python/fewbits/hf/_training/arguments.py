@@ -51,6 +51,7 @@ class Arguments:
         if type(x) is not Tensor or x.ndim != 3 or x.shape[1] < 2 or not x.numel():
             raise Unsupported("its input is not a batch of several tokens")
         self.tree, self.size, self.device = (arguments, named), x.shape[1], x.device
+        self._batch = len(x)
         self.leaves: dict[Path, Any] = {}  # all but the scalars
         self.mappings: dict[Path, Any] = {}
         self.has_cache = False
@@ -64,6 +65,9 @@ class Arguments:
         if kind in _SCALARS:
             return kind, value
         if kind in (Tensor, nn.Parameter, LazyMask):
+            is_by_pair = value.shape[-2:] == (self.size, self.size) and self.size != self._batch
+            if is_by_pair and value.dtype in (torch.int32, torch.int64):
+                raise Unsupported("it is given a distance for each pair of tokens")
             self.leaves[path] = value
             return value.dtype, value.device, value.requires_grad, self._form(value.shape)
         if kind in (tuple, list):
