@@ -5,6 +5,8 @@ from unittest import mock
 
 import generation
 import pytest
+from fewbits import FormatError
+from fewbits._cli import main
 from generation import OWN, RECORD, assert_ran, assert_same, cache_of, prompt, run
 
 STEPS = 40
@@ -219,6 +221,54 @@ def test_other_sources_of_drafts(hf, torch, transformers, torch_device):
     assert _counts(fast)[0] > 10
     for position, hidden in seen[0].items():
         assert (hidden - seen[1][position]).norm() < 2e-3 * hidden.norm()
+
+
+@pytest.fixture
+def with_a_draft_layer(transformers, torch, need, tmp_path, monkeypatch):
+    """A checkpoint of two layers, which has a third as GLM-4.5 has its draft layer."""
+    ignored = "_keys_to_ignore_on_load_unexpected", [r"model\.layers\.2.*"]
+    monkeypatch.setattr(transformers.Glm4MoeForCausalLM, *ignored)
+    sizes = {"vocab_size": 256, "hidden_size": 128, "intermediate_size": 128, "head_dim": 32}
+    sizes |= {"num_attention_heads": 4, "num_key_value_heads": 2, "moe_intermediate_size": 128}
+    config = transformers.Glm4MoeConfig(
+        **sizes, num_hidden_layers=3, n_routed_experts=8, num_mtp_layers=1
+    )
+    torch.manual_seed(0)
+    transformers.Glm4MoeForCausalLM(config).save_pretrained(folder := tmp_path / "floats")
+    files = need("safetensors.torch")
+    more = {name: torch.ones(128) for name in ("enorm", "hnorm", "shared_head.norm")}
+    more["eh_proj"] = torch.randn(128, 256) / 16
+    tensors = files.load_file(folder / "model.safetensors")
+    tensors |= {f"model.layers.2.{name}.weight": value for name, value in more.items()}
+    files.save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    config.num_hidden_layers = 2
+    config.save_pretrained(folder)
+    return folder
+
+
+@pytest.mark.parametrize("flags", [None, "--experts", "--format int4 --experts", "--format fp8"])
+def test_draft_layers_from_a_checkpoint(hf, transformers, with_a_draft_layer, torch_device, flags):
+    folder, options = with_a_draft_layer, {"quantization_config": hf.FewbitsConfig()}
+    load = transformers.modeling_layers.MtpModel.from_pretrained
+    expected = load(transformers.AutoModelForCausalLM.from_pretrained(folder), {"": torch_device})
+    if flags:
+        source, folder = folder, folder.parent / "quantized"
+        assert main(["quantize", str(source), str(folder), *flags.split()]) == 0
+    model = hf.from_pretrained(folder, device_map=torch_device, **({} if flags else options))
+    inputs = prompt(torch_device, 1)
+    assert_same(run(model, inputs, use_mtp=True), run(model, inputs))
+    found = load(model, {"": model.device})
+    assert load(model, {"": model.device}) is found
+    for name, theirs in expected.layers.named_parameters():
+        error = (found.layers.get_parameter(name) - theirs).norm()
+        assert error <= (0.15 if flags else 0) * theirs.norm(), name
+
+
+def test_a_checkpoint_without_its_draft_layers(hf, with_a_draft_layer):
+    model = hf.from_pretrained(with_a_draft_layer, quantization_config=hf.FewbitsConfig())
+    model.save_pretrained(saved := with_a_draft_layer.parent / "saved")
+    with pytest.raises(FormatError, match="lacks the weights of its draft layers"):
+        run(hf.from_pretrained(saved), prompt("cpu", 1), use_mtp=True)
 
 
 def test_speculative_sampling_keeps_the_distribution(torch, hf):

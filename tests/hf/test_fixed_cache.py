@@ -94,6 +94,16 @@ def test_sampling_hidden_states_and_drafts(hf, qwen4, torch, torch_device):
     assert_ran(qwen4[0], f"{FIXED}{', as a CUDA graph' * (torch_device != 'cpu')}. It checked no")
 
 
+def test_draft_layers_are_left_out(qwen4, transformers, torch_device, monkeypatch):
+    fast, plain = qwen4
+    kind, inputs = transformers.modeling_layers.MtpModel, prompt(torch_device, 1)
+    monkeypatch.setattr(fast.config, "num_mtp_layers", 1, raising=False)
+    monkeypatch.setattr(fast.config, "mtp_layer_types", ["indexed_attention"], raising=False)
+    monkeypatch.setattr(kind, "from_pretrained", lambda model, **_: kind(model, 1))
+    assert_same(run(fast, inputs, use_mtp=True), run(plain, inputs))
+    assert_ran(fast, FIXED)
+
+
 def test_a_callback_sees_the_cache(qwen4, transformers, torch, torch_device):
     seen = []
     for model in qwen4:

@@ -10,7 +10,7 @@ import transformers
 from fewbits._files import gguf_reader
 from fewbits._files.folder import CONFIG
 from fewbits._files.gguf_file import is_gguf
-from fewbits.hf import _quantizer, _routes, _takeover  # noqa: F401 (registers the quantizer)
+from fewbits.hf import _draft_layers, _quantizer, _routes, _takeover  # noqa: F401 (they register)
 
 
 def from_pretrained(

@@ -27,7 +27,7 @@ from fewbits.torch._parts import planned_bytes
 
 
 @dataclasses.dataclass(frozen=True)
-class _Lazy:
+class Lazy:
     """transformers reads a value of its state_dict by indexing it, when its turn comes."""
 
     read: Callable[[], Tensor]
@@ -115,14 +115,14 @@ class Reader:
             )
         return slots
 
-    def floats(self, name: str) -> _Lazy:
+    def floats(self, name: str) -> Lazy:
         def read() -> Tensor:
             value: Any = self.source.read(name, CPU, ADAPTER)
             is_packed = isinstance(value, QuantizedTensor)
             floats: Tensor = codec.dequantize(value, dtype="float32") if is_packed else value
             return floats
 
-        return _Lazy(read, self.source.shape_of(name))
+        return Lazy(read, self.source.shape_of(name))
 
     def _grouped(self, slot: Slot, converter: Any, by_pattern: Any) -> list[list[str]]:
         """Checks the shapes before any codes are read."""
