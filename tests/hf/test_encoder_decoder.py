@@ -165,6 +165,21 @@ def test_a_bias_that_is_not_by_position_alone(pair, torch_device, patch):
     compare(*models, _text(torch_device), OWN)
 
 
+@pytest.mark.parametrize("kind", ["bart", "whisper"])
+@pytest.mark.parametrize("path", [OWN, RECORD])
+def test_a_gpu_leaves_an_assistant_out(hf, pair, torch, torch_device, monkeypatch, kind, path):
+    from fewbits.hf._generation import drafters
+
+    monkeypatch.setattr(drafters, "_WAITS_FOR_THE_HOST", ("cpu", "cuda") * (path == RECORD))
+    (fast, plain), inputs = pair(kind), _text(torch_device, 1)
+    if kind == "whisper":
+        inputs = {"input_features": torch.randn(1, 80, 48, device=torch_device)}
+    found = fast.generate(**inputs, max_new_tokens=6, assistant_model=copy.deepcopy(plain))
+    assert found.equal(plain.generate(**inputs, max_new_tokens=6))
+    assert_ran(fast, path)
+    assert hf.explain(fast).count("it has drafts for an encoder-decoder") == 1
+
+
 def test_positions_that_are_counted_from_the_mask(pair, torch, transformers, torch_device):
     """Whisper's own `generate` has no way to return the logits of such a batch."""
     models, draws = pair("whisper"), torch.Generator().manual_seed(0)

@@ -21,6 +21,8 @@ from fewbits.hf._generation.session import Session, check_model, first_arguments
 # What transformers' `_assisted_decoding` takes besides the arguments of a Call.
 SOURCES = ("inputs_tensor", "assistant_model", "assistant_tokenizer", "tokenizer")
 
+# There, one of transformers' steps takes as long as ten of a record's, which no draft repays.
+_WAITS_FOR_THE_HOST = ("cuda",)
 _MOST_TOKENS = 31  # in a draft
 _LONGEST_MATCH, _MOST_NEEDED = 32, 8  # tokens
 # An assistant applies these to its own logits. Others may have a state, which a draft would spoil.
@@ -39,7 +41,7 @@ class Drafter:
 
     def draft(self, ids: Tensor, tokens: list[int], most: int) -> list[Draft]:
         """`tokens` are `ids` on the host. It may give fewer than `most`, or none."""
-        raise NotImplementedError
+        return []
 
     def learn(self, ids: Tensor, logits: Tensor, accepted: int) -> None:
         """After a draft was checked. `logits` has a row for each of its tokens, and one more."""
@@ -193,8 +195,8 @@ class Assistant(Candidates):
 def drafter_for(model: Any, session: Session, call: Call, sources: dict[str, Any]) -> Drafter:
     """`sources` has each of SOURCES. It may add to the session's arguments."""
     config = call.generation_config
-    if len(call.input_ids) != 1 or model.config.is_encoder_decoder:
-        raise Unsupported("it has drafts for several sequences, or for an encoder-decoder")
+    if len(call.input_ids) != 1:
+        raise Unsupported("it has drafts for several sequences")
     if any(map(records.is_sharded, filter(None, (model, sources.get("assistant_model"))))):
         raise Unsupported(records.SHARDED)
     if getattr(config, "assistant_ensemble_weight", None) is not None:
@@ -203,6 +205,8 @@ def drafter_for(model: Any, session: Session, call: Call, sources: dict[str, Any
     latest = records.of(model).steps.latest()
     if latest and latest.refusal and not fixed.latest(model):
         raise Unsupported(latest.refusal)
+    if model.config.is_encoder_decoder:
+        return _without_drafts(model, "it has drafts for an encoder-decoder")
     generator = model._get_candidate_generator(
         generation_config=config,
         input_ids=call.input_ids,
@@ -217,9 +221,18 @@ def drafter_for(model: Any, session: Session, call: Call, sources: dict[str, Any
     if not getattr(generator, "requires_model_outputs", False):
         return Candidates(generator, call)
     if type(generator) is not theirs.MTPCandidateGenerator or config.output_hidden_states:
-        raise Unsupported(f"its drafts are from a {type(generator).__name__}")
+        return _without_drafts(model, f"its drafts are from a {type(generator).__name__}")
     session.given = session.given | generator.model_kwargs_overrides
     return MultiTokenPrediction(generator, call, session)
+
+
+def _without_drafts(model: Any, reason: str) -> Drafter:
+    """For drafts that only transformers can check."""
+    if model.device.type not in _WAITS_FOR_THE_HOST:
+        raise Unsupported(reason)
+    drafter = Drafter()
+    drafter.refusal = reason
+    return drafter
 
 
 def _is_stock(generator: Any, kind: type) -> bool:
