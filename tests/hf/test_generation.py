@@ -35,6 +35,18 @@ def test_each_family(pairs, torch_device, name):
     compare(fast, plain, prompt(torch_device, 1, 3), path, steps=4)
 
 
+def _errors_on_the_same_tokens(torch, fast, plain, inputs):
+    """Rounding may change a token, so transformers is made to follow the same ones."""
+    found = run(fast, inputs, 6)
+
+    def follow(ids, scores):
+        return scores.scatter(1, found.sequences[:, ids.shape[1], None], 1e9)
+
+    expected = run(plain, inputs, 6, logits_processor=[follow])
+    ours, theirs = torch.stack(found.logits), torch.stack(expected.logits)
+    return (ours - theirs).norm(dim=-1) / theirs.norm(dim=-1)
+
+
 @pytest.mark.parametrize(
     ("name", "dtype", "options"),
     [
@@ -52,21 +64,24 @@ def test_each_family(pairs, torch_device, name):
 )
 @pytest.mark.parametrize("batch", [1, 16, 33])
 def test_16_bits(transformers, torch, pairs, torch_device, name, dtype, options, batch):
-    """Rounding may change a token, so transformers is made to follow the same ones."""
     fast, plain = generation.pair(name, torch_device, dtype, **options)
-    inputs = prompt(torch_device, batch)
-    found = run(fast, inputs, 6)
+    errors = _errors_on_the_same_tokens(torch, fast, plain, prompt(torch_device, batch))
     assert_ran(fast, MODELS[name][2])
-
-    def follow(ids, scores):
-        return scores.scatter(1, found.sequences[:, ids.shape[1], None], 1e9)
-
-    expected = run(plain, inputs, 6, logits_processor=[follow])
-    ours, theirs = torch.stack(found.logits), torch.stack(expected.logits)
-    errors = (ours - theirs).norm(dim=-1) / theirs.norm(dim=-1)
     # A token near a tie may go to another expert, and a head near zero is normalized.
     is_touchy = MODELS[name][1].keys() & {"num_experts", "linear_key_head_dim"}
     assert (errors.median() if is_touchy else errors.max()) < 0.05
+
+
+@pytest.mark.parametrize("name", ["llama", "gemma2", "qwen3.5", "glm-flash", "diffllama"])
+def test_float32_norms_under_autocast(hf, torch, pairs, torch_device, name):
+    """As after `prepare_model_for_kbit_training`: the keys are float32, and the values are not."""
+    (fast, plain), inputs = pairs(name, torch_device), prompt(torch_device, padding=2)
+    with torch.autocast(torch.device(torch_device).type, torch.bfloat16):
+        errors = _errors_on_the_same_tokens(torch, fast, plain, inputs)
+    assert errors.median() < 0.05
+    assert_ran(fast, RECORD)
+    assert ("fixed size" in hf.explain(fast).splitlines()[-1]) == (name == "diffllama")
+    assert name != "llama" or "transformers read the prompt" not in hf.explain(fast)
 
 
 def test_the_cache_grows(sliding, torch_device):

@@ -391,6 +391,23 @@ def test_adapters(hf, peft, torch, warm, torch_device, options):
         assert_ran(fast, RECORD)
 
 
+@pytest.mark.parametrize("name", ["qwen3-moe", "glm-flash"])
+def test_adapters_on_routers_and_latents(hf, peft, torch, torch_device, name):
+    """The plain model's routers go through PEFT's own parametrization."""
+    models = generation.pair(name, torch_device)
+    targets = {"target_parameters": ["mlp.gate.weight"], "lora_alpha": 6}
+    fast, plain = (_adapted(peft, torch, model, **targets) for model in models)
+    assert sum(vars(each).pop("_fewbits_beside_codes", 0) for each in plain.modules())
+    inputs = prompt(torch_device, padding=2)
+    compare(fast, plain, inputs)
+    assert "on a cache of fixed size" not in hf.explain(fast)
+    for model in (fast, plain):
+        model(**inputs, labels=inputs["input_ids"]).loss.backward()
+    for (key, ours), theirs in zip(fast.named_parameters(), plain.parameters(), strict=True):
+        if ours.requires_grad:
+            assert (ours.grad - theirs.grad).norm() < 2e-3 * theirs.grad.norm(), key
+
+
 @pytest.mark.parametrize("name", ["llama", "gemma2"])
 def test_switching_and_training_adapters(hf, peft, torch, torch_device, name):
     models = [_adapted(peft, torch, model) for model in generation.pair(name, torch_device)]

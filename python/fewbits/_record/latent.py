@@ -25,9 +25,17 @@ JOINED = "joined"  # (batch, head, position, feature), where a list of pieces ma
 _UNKNOWN = "expands its cache in an unknown way"
 
 
+class Term(NamedTuple):
+    """scale * weight @ down. An adapter's factors stay apart, as their sum would be rounded."""
+
+    weight: Callable[[], Tensor]  # its values, (heads x columns, rank)
+    down: Callable[[], Tensor] | None = None
+    scale: float = 1.0
+
+
 class Expansion(NamedTuple):
     entry: Entry
-    weight: Callable[[], Tensor]  # its values, (heads x columns, rank)
+    terms: list[Term]  # whose sum is the weight
 
 
 class Piece(NamedTuple):
@@ -108,11 +116,41 @@ def _expand(past: Past, node: Node, keys: Growing, tensors: Sequence[Any], resul
         return False  # a bias, experts or LLM.int8's outliers
     else:
         weight = lambda: torch.ops.fewbits.decode(*tensors[1:3], result.dtype)  # noqa: E731
-    sizes = len(keys.source.keys), keys.length.value, result.shape[-1]
+    _label(past, result, keys, Expansion(keys.source, [Term(weight)]))
+    return True
+
+
+def _label(past: Past, result: Tensor, like: Growing, expansion: Expansion) -> None:
+    sizes = len(expansion.entry.keys), like.length.value, result.shape[-1]
     axes = [[each] for each in zip(("batch", "position", "feature"), sizes, strict=True)]
-    past.derive(
-        result.view(sizes), axes, keys, role=EXPANDED, source=Expansion(keys.source, weight)
-    )
+    past.derive(result.view(sizes), axes, like, role=EXPANDED, source=expansion)
+
+
+def follow_adapter(past: Past, node: Node, tensors: Sequence[Any], result: Any) -> bool:
+    """Whether the operation is one by which LoRA adds to a whole expansion."""
+
+    def whole(view: Any) -> Growing | None:
+        growing = past.growing.get(view.buffer) if type(view) is View else None
+        is_whole = growing and view.covers and view.is_contiguous
+        is_whole = is_whole and view.shape[-1] == view.buffer.whole.shape[-1]
+        return growing if growing and is_whole and growing.role == EXPANDED else None
+
+    if (growing := whole(node.arguments[0])) is None or type(result) is not Tensor:
+        return False
+    (entry, terms), other = growing.source, node.argument(1, "other")
+    if node.name == "mm" and other.buffer not in past.growing:
+        if len(terms) != 1 or terms[0].down is not None:
+            return False
+        terms = [Term(tensors[1].t, terms[0].weight, terms[0].scale)]
+    elif node.name == "mul" and type(other) in (int, float):
+        terms = [term._replace(scale=term.scale * other) for term in terms]
+    elif node.name == "add" and not node.named and (second := whole(other)):
+        if second.source.entry is not entry or other.shape != node.arguments[0].shape:
+            return False
+        terms = terms + second.source.terms
+    elif node.name != "_to_copy" or result.dtype not in (torch.float32, entry.keys.dtype):
+        return False
+    _label(past, result, growing, Expansion(entry, terms))
     return True
 
 
@@ -141,8 +179,32 @@ def attend(q: Tensor, keys: Growing, values: Growing, call: Callable[..., Tensor
     is_usual = plain.expansion is value.expansion is not None and rotated.expansion is None
     if not is_usual or plain.width + rotated.width != q.shape[2]:
         raise Unsupported(_UNKNOWN)
-    weight = plain.expansion.weight().to(q.dtype).unflatten(0, (q.shape[1], -1))
-    of_keys, of_values = (weight.narrow(1, each.start, each.width) for each in (plain, value))
-    absorbed = torch.bmm(q[..., : plain.width].transpose(0, 1), of_keys).transpose(0, 1)
+    by_head = q[..., : plain.width].transpose(0, 1)
+    terms = [_ByHead(term, q) for term in plain.expansion.terms]
+    absorbed = _sum([term.absorb(by_head, plain) for term in terms])
     out = call(torch.cat([absorbed, q[..., plain.width :]], 2), is_latent=True)
-    return torch.bmm(out.to(q.dtype).transpose(0, 1), of_values.mT).transpose(0, 1)
+    return _sum([term.expand(out.to(q.dtype).transpose(0, 1), value) for term in terms])
+
+
+class _ByHead:
+    """A term, for operands of shape (heads, batch, size)."""
+
+    def __init__(self, term: Term, q: Tensor) -> None:
+        self._weight = torch.unflatten(term.weight().to(q.dtype), 0, (q.shape[1], -1))
+        self._down = term.down().to(q.dtype) if term.down else None
+        self._scale = term.scale
+
+    def absorb(self, q: Tensor, piece: Piece) -> Tensor:
+        y = torch.bmm(q, self._weight.narrow(1, piece.start, piece.width))
+        return self._scaled(y if self._down is None else y @ self._down)
+
+    def expand(self, out: Tensor, piece: Piece) -> Tensor:
+        out = out if self._down is None else out @ self._down.T
+        return self._scaled(torch.bmm(out, self._weight.narrow(1, piece.start, piece.width).mT))
+
+    def _scaled(self, y: Tensor) -> Tensor:
+        return y if self._scale == 1 else y * self._scale
+
+
+def _sum(terms: list[Tensor]) -> Tensor:
+    return sum(terms[1:], terms[0]).transpose(0, 1)

@@ -64,6 +64,8 @@ class Past:
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
         self.growing: dict[Buffer, Growing] = {}
+        kind = recorder.device.type  # attention may be more exact than autocast would have it
+        self._autocast = torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind)
         self.attended: set[Any] = set()
         self.is_padded = self.is_encoder_padded = False  # so attention must take the mask
 
@@ -189,6 +191,8 @@ class Past:
             raise Unsupported(f"applies {name} to an argument that differs from call to call")
         if role == "input" and inputs.follow(self._recorder, node, tensors, result):
             return None
+        if role == latent.EXPANDED and latent.follow_adapter(self, node, tensors, result):
+            return None
         if name in ("clone", "_to_copy") and growing and role != "input":
             if result.dtype != first.dtype and not self._keeps_values(first.dtype, result.dtype):
                 raise Unsupported("converts its keys, values or scores")
@@ -202,7 +206,8 @@ class Past:
 
     def _keeps_values(self, before: torch.dtype, after: torch.dtype) -> bool:
         entries = (each.source for each in self.growing.values() if each.role == "keys")
-        return before in FLOATS and after in (torch.float32, *(e.keys.dtype for e in entries))
+        allowed = torch.float32, self._autocast, *(entry.keys.dtype for entry in entries)
+        return before in FLOATS and after in allowed
 
     def _score(self, node: Node, scores: Growing, tensors: Sequence[Any], result: Any) -> None:
         name, view = node.name, node.reads[0]
@@ -311,7 +316,7 @@ class Past:
         if dropout_p:
             recorder.refuse("has dropout in its attention, and is in training mode")
         elif self.of(key) is None:
-            recorder.add(function, arguments, named, [result])
+            recorder.add(recorder.with_autocast(function), arguments, named, [result])
         elif (
             is_causal
             or query.ndim != 4

@@ -7,10 +7,11 @@ on to its own result. So hooks and patches run just as often as they would have.
 from __future__ import annotations
 
 import contextlib
+import functools
 import sys
 import threading
 import weakref
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -175,6 +176,20 @@ class Recorder(TorchDispatchMode):
         if any(view.buffer in self.past.growing for view in node.reads):
             self.refuse(f"passes what grows with the context to {node.name}")
         self.nodes.append(node)
+
+    def with_autocast(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """For a function that is recorded whole, since a replay has autocast off."""
+        kind = self.device.type
+        if not torch.is_autocast_enabled(kind):
+            return function
+        dtype = torch.get_autocast_dtype(kind)
+
+        @functools.wraps(function)
+        def call(*arguments: Any, **named: Any) -> Any:
+            with torch.autocast(kind, dtype, cache_enabled=False):
+                return function(*arguments, **named)
+
+        return call
 
     def finish(self, outputs: Sequence[View]) -> list[Node]:
         """The nodes that count."""

@@ -29,7 +29,6 @@ from fewbits._record.replay import backend_of
 from fewbits.hf._generation import records
 from fewbits.hf._generation.records import Observation, Record, Shelf
 from fewbits.hf._inspection import has_global_hooks
-from fewbits.hf._training.formulas import autocast_as
 
 _MARK = "_fewbits_block"
 # What wraps a block's forward, and so runs as it did.
@@ -222,18 +221,15 @@ def _sources_in(shared: Any) -> list[dict[str, Any]]:
 
 def _attend(recorder: Recorder, plain: Any, *arguments: Any, **named: Any) -> Any:
     """It is called again in each replay, so the backend that the user has chosen runs."""
-    kind = recorder.device.type
-    dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
 
     def attend(*arguments: Any, **named: Any) -> Any:
-        with autocast_as(kind, dtype):
-            out = plain(*arguments, **named)
+        out = plain(*arguments, **named)
         return out.contiguous() if isinstance(out, Tensor) else out
 
     with recorder.paused():
         out = attend(*arguments, **named)
     if all(isinstance(each, (Tensor, *_SCALARS)) for each in (out, *arguments, *named.values())):
-        recorder.add(attend, arguments, named, [out])
+        recorder.add(recorder.with_autocast(attend), arguments, named, [out])
     else:
         recorder.refuse("passes an object to its attention, as context parallelism does")
     return out

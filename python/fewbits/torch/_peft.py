@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import inspect
+import threading
 import warnings
 from collections.abc import Iterator
 from types import ModuleType
@@ -17,6 +18,7 @@ import torch
 from torch import nn
 
 from fewbits import _patches
+from fewbits._arrays.torch_adapter import CODES
 from fewbits._containers import keys
 from fewbits._errors import FormatError
 from fewbits._ops import codec
@@ -37,6 +39,8 @@ from fewbits.torch._layers import QuantizedModule
 from fewbits.torch._subclass import QuantizedWeight, wrap
 
 _FALLBACK_BLOCKSIZE = 32  # of the int8 that holds what a format cannot be quantized to
+_BESIDE_CODES = "_fewbits_beside_codes"  # on the wrapper of a parameter, in a quantized model
+_shadowing = threading.RLock()
 
 
 def extend() -> None:
@@ -86,6 +90,10 @@ def _inject(
     _wrap_raw_codes(model, tuner.peft_config[adapter_name])
     result = inject(tuner, model, adapter_name, *rest, **named)
     _merging.extend(model)
+    if any(map(_weights.has_codes, model.modules())):
+        for module in model.modules():
+            if hasattr(module, "_activate_lora"):
+                setattr(module, _BESIDE_CODES, True)
     return result
 
 
@@ -161,9 +169,11 @@ def _requantize(layer: Any, values: torch.Tensor) -> None:
 def _activate(activate: Any, wrapper: Any, active_adapters: list[str]) -> Iterator[None]:
     """Leaves an adapter on experts as two factors, so that they still run from their codes."""
     module, count = wrapper.get_base_layer(), wrapper.num_experts
-    is_stack = type(module._parameters.get(wrapper.parameter_name)) is QuantizedWeight
-    if not is_stack or count == 1 or not _experts.runs_packed(module):
-        with activate(wrapper, active_adapters):
+    weight = module._parameters.get(wrapper.parameter_name)
+    if type(weight) is not QuantizedWeight or count == 1 or not _experts.runs_packed(module):
+        is_plain = type(weight) is nn.Parameter and weight.dtype in CODES and count == 1
+        is_ours = _BESIDE_CODES in vars(wrapper) and not torch.compiler.is_compiling()
+        with (_shadowed if is_plain and is_ours else activate)(wrapper, active_adapters):
             yield
         return
     adapters = [
@@ -177,6 +187,20 @@ def _activate(activate: Any, wrapper: Any, active_adapters: list[str]) -> Iterat
     ]
     with _experts.adapted(wrapper.parameter_name, adapters):
         yield
+
+
+@contextlib.contextmanager
+def _shadowed(wrapper: Any, active_adapters: list[str]) -> Iterator[None]:
+    """For a router's weight. PEFT makes a new class in each call, which no record could follow."""
+    module, name = wrapper.get_base_layer(), wrapper.parameter_name
+    with _shadowing:
+        deltas = [wrapper.get_delta_weight(n) for n in active_adapters if n in wrapper.lora_A]
+        weight = module._parameters[name]
+        vars(module)[name] = weight + sum(deltas[1:], deltas[0]) if deltas else weight
+        try:
+            yield
+        finally:
+            del vars(module)[name]
 
 
 def _saved(collect: Any, model: nn.Module, *arguments: Any, **options: Any) -> Any:

@@ -241,7 +241,7 @@ def _attend_to_prompt(recorder: Recorder, function: Any, *arguments: Any, **name
     kinds = (Tensor, nn.Module, Length, bool, int, float, str, type(None))
     if not all(isinstance(each, kinds) for each in (*arguments, *named.values())):
         recorder.refuse("passes an object to its attention")
-    recorder.add(attend, arguments, named, [out])
+    recorder.add(recorder.with_autocast(attend), arguments, named, [out])
     return out, None
 
 

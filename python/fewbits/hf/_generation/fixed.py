@@ -20,6 +20,7 @@ from torch.utils import _pytree
 
 from fewbits._record.graph import Unsupported, leaves
 from fewbits._record.lengths import FreeSize
+from fewbits._record.replay import Replay
 from fewbits.hf._generation import fixed_cache, kv_cache, records
 from fewbits.hf._generation.fixed_cache import Twin
 from fewbits.hf._generation.records import Observation, Record, Shelf
@@ -163,6 +164,9 @@ def _observe(model: Any, shelf: Shelf, now: Situation, key: Hashable, twin: Twin
             observation.doors.open(vars(layer), "get_mask_sizes", layer.get_mask_sizes, mask_sizes)
     observation.run(call)
     found = observation.conclude(key)
+    if found and not found.refusal:  # so that it cannot fail first on the user's cache
+        twin.load(now.cache, now.size - 1)
+        Replay(found.schedule, now.device, arguments.tensors | twin.tensors()).run()
     return found and FixedRecord(
         **vars(found), capacity=twin.capacity, groups=twin.groups, arguments=arguments.signature
     )

@@ -18,7 +18,15 @@ _STREAMS = ("compressed_states", "compression_tails")
 _WITHOUT_KEYS = ("LinearAttentionLayer", "DummyLayer")
 
 
-class _Window:
+class _Promoting:
+    """It takes keys and values of a narrower dtype, as a dynamic layer does."""
+
+    def update(self: Any, k: Tensor, v: Tensor, *more: Any, **named: Any) -> Any:
+        k, v = k.to(self.keys.dtype), v.to(self.values.dtype)
+        return super().update(k, v, *more, **named)  # type: ignore[misc]
+
+
+class _Window(_Promoting):
     """Unlike transformers' static window, it gives a forward its length as a tensor."""
 
     is_sliding = True
@@ -31,7 +39,7 @@ class _Window:
 
     def update(self: Any, k: Tensor, v: Tensor, *more: Any, **named: Any) -> Any:
         if not self.is_full:
-            return super().update(k, v, *more, **named)  # type: ignore[misc]
+            return super().update(k, v, *more, **named)
         self.cumulative_length.add_(1)
         for held, new in ((self.keys, k), (self.values, v)):
             held.copy_(torch.cat([held[:, :, 1:], new], 2))
@@ -48,7 +56,7 @@ def _static_class(dynamic: str) -> Any:
         raise Unsupported(f"the cache has a {dynamic}")
     is_compressed = dynamic in kv_cache.COMPRESSED
     static = getattr(cache_utils, "StaticCompressedLayer" if is_compressed else "StaticLayer")
-    return type("StaticWindow", (_Window, static), {}) if "Window" in dynamic else static
+    return type("TwinLayer", (_Window if "Window" in dynamic else _Promoting, static), {})
 
 
 def full_windows(cache: Any, length: int) -> tuple[bool, ...]:

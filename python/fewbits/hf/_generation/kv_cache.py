@@ -57,6 +57,14 @@ def kv_layers(cache: Any) -> dict[int, Any]:
     return {i: layer for i, layer in enumerate(cache.layers) if vars(layer).get("keys") is not None}
 
 
+def match_dtypes(cache: Any) -> None:
+    """For autocast, under which float32 norms make only the keys wide. No value changes."""
+    for layer in kv_layers(cache).values():
+        is_plain = type(layer).__name__ in ("DynamicLayer", "DynamicSlidingWindowLayer")
+        if is_plain and layer.keys.dtype != layer.values.dtype:
+            layer.keys, layer.values = layer.keys.float(), layer.values.float()
+
+
 def states_of(cache: Any) -> dict[Any, Tensor]:
     """Those of recurrent layers, which a step changes in place."""
     return {

@@ -174,7 +174,7 @@ class Paging:
             return out[None], None
         else:
             operands = Given(BATCH), function, module, update.layer, query, *update.new
-            recorder.add(attend_to_pages, operands, options, [out])
+            recorder.add(recorder.with_autocast(attend_to_pages), operands, options, [out])
         return out, None
 
 

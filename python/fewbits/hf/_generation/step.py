@@ -55,6 +55,8 @@ class Situation:
         self.cache = cross.decoder_cache(self.whole_cache)
         self.cache_name = cache_name
         kv_cache.check(self.cache)
+        if torch.is_autocast_enabled(device.type):
+            kv_cache.match_dtypes(self.cache)
         self.cross = cross.Cross(given, self.whole_cache, device)
         self.growing = {name: given[name] for name in GROWING if given.get(name) is not None}
         length = kv_cache.length_of(self.cache)
@@ -176,14 +178,16 @@ def _watch_cache(doors: Doors, recorder: Recorder, cache: Any) -> list[int]:
         with recorder.paused():
             keys, values = plain(k, v, *more, **named)
             is_usual = k.ndim == 4 and k.shape[:3] == v.shape[:3] == (*keys.shape[:2], 1)
-        if not is_usual or index in updated or len({x.dtype for x in (k, v, keys, values)}) > 1:
+        is_alike = keys.dtype == values.dtype and keys.dtype in (torch.float32, k.dtype, v.dtype)
+        if not is_usual or index in updated or not is_alike:
             recorder.refuse(_TAKES_TOKENS)
             return keys, values
         is_int8, window = isinstance(layer, Int8Layer), kv_cache.window_of(layer)
         if is_int8 and not attention_serves(recorder.device, quantized=True):
             recorder.refuse("has an 8-bit cache, for which this device has no kernel")
         updated.append(index)
-        entry = Entry(("cache", index), k.clone(), v.clone(), window, is_int8=is_int8)
+        k, v = (x.to(keys.dtype).clone() for x in (k, v))
+        entry = Entry(("cache", index), k, v, window, is_int8=is_int8)
         form = Affine(1, 0) if type(layer) in (DynamicLayer, Int8Layer) else None
         recorder.past.label_cache(keys, values, form, entry)
         return keys, values
