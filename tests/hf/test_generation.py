@@ -84,6 +84,15 @@ def test_float32_norms_under_autocast(hf, torch, pairs, torch_device, name):
     assert name != "llama" or "transformers read the prompt" not in hf.explain(fast)
 
 
+@pytest.mark.parametrize("name", ["glm-flash", "diffllama"])
+def test_inside_inference_mode_and_then_outside(hf, torch, torch_device, name):
+    """These leave operations to PyTorch, whose tensors are made by the first replay."""
+    models = generation.pair(name, torch_device)
+    for is_inside in (True, False, True):
+        with torch.inference_mode(is_inside):
+            compare(*models, prompt(torch_device), steps=4)
+
+
 def test_the_cache_grows(sliding, torch_device):
     fast, plain, path = sliding
     found, expected = compare(fast, plain, prompt(torch_device, padding=2), path, steps=270)

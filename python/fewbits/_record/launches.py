@@ -59,9 +59,10 @@ class Torch(Launch):
         def bound(leaf: View | Affine) -> Any:
             return binding.tensor(leaf) if isinstance(leaf, View) else leaf.at(binding.size)
 
-        arguments, named, results = mapped(
-            bound, (View, Affine), (node.arguments, node.named, node.results)
-        )
+        with torch.inference_mode(False):  # or a later run outside it could not write them
+            arguments, named, results = mapped(
+                bound, (View, Affine), (node.arguments, node.named, node.results)
+            )
         function = node.function
         if self.name in _WITH_OUT and not node.named:
             function, named, results = getattr(torch, self.name), {"out": results[0]}, []
