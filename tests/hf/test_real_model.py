@@ -1,5 +1,6 @@
 """On real weights, which are downloaded, the fused paths give what the ordinary ones do."""
 
+import copy
 import pydoc_data.topics
 
 import pytest
@@ -35,28 +36,67 @@ def test_the_same_greedy_text(load, tokenizer):
     assert "Paris" in tokenizer.decode(found[0])
 
 
-@pytest.mark.slow
-def test_the_same_description_of_a_picture(hf, need, transformers, monkeypatch):
+@pytest.fixture
+def describer(hf, need, transformers, monkeypatch):
+    """SmolVLM, not yet optimized; its processor; and inputs that ask it about a red disc."""
     name, picture = "HuggingFaceTB/SmolVLM-256M-Instruct", need("PIL.Image").new("RGB", (96, 96))
     picture.paste("white", (0, 0, 96, 96))
     need("PIL.ImageDraw").Draw(picture).ellipse((16, 16, 80, 80), "red")
     processor = transformers.AutoProcessor.from_pretrained(name, do_image_splitting=False)
-    chat = [
-        {"role": "user", "content": [{"type": "image"}, {"type": "text", "text": "Describe it."}]}
-    ]
+    question = {"type": "text", "text": "Describe the image in detail."}
+    chat = [{"role": "user", "content": [{"type": "image"}, question]}]
     text = processor.apply_chat_template(chat, add_generation_prompt=True)
-    inputs = processor(text=text, images=[picture], return_tensors="pt")
     monkeypatch.setenv("FEWBITS_OPTIMIZE", "0")
     model = transformers.AutoModelForImageTextToText.from_pretrained(
         name, quantization_config=hf.FewbitsConfig(), dtype="float32"
     )
-    expected = processor.decode(model.generate(**inputs, max_new_tokens=30)[0, -30:])
-    assert (
-        processor.decode(hf.optimize(model).generate(**inputs, max_new_tokens=30)[0, -30:])
-        == expected
-    )
+    return model, processor, processor(text=text, images=[picture], return_tensors="pt")
+
+
+@pytest.mark.slow
+def test_the_same_description_of_a_picture(hf, describer):
+    model, processor, inputs = describer
+
+    def answer():
+        ids = model.generate(**inputs, max_new_tokens=30)
+        return processor.decode(ids[0, inputs["input_ids"].shape[1] :])
+
+    expected = answer()
+    hf.optimize(model)
+    assert answer() == expected
     assert_ran(model, RECORD)
     assert "red" in expected
+
+
+@pytest.mark.slow
+def test_the_same_loss_curve_about_a_picture(hf, peft, torch, describer, monkeypatch):
+    base, processor, inputs = describer
+    answer = processor.tokenizer(pydoc_data.topics.topics["calls"], return_tensors="pt").input_ids
+    asked = inputs.pop("input_ids")
+    del inputs["attention_mask"]
+
+    def train(way):
+        torch.manual_seed(0)
+        config = peft.LoraConfig(r=8, target_modules=r".*text_model.*_proj")
+        model = peft.get_peft_model(copy.deepcopy(base), config).train()
+        if way:
+            training.use_way(monkeypatch, way)
+            hf.optimize(model)
+        optimizer, losses = torch.optim.AdamW(model.parameters(), 3e-4), []
+        for step in range(50):
+            labels = answer[:, step % 10 * 16 :][:, :16]
+            ids, labels = (torch.cat([x, labels], 1) for x in (asked, torch.full_like(asked, -100)))
+            (loss := model(input_ids=ids, labels=labels, **inputs).loss).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            losses.append(loss.item())
+        assert ("30 of 30 layers ran fused layers" in hf.explain(model)) == bool(way)
+        return losses
+
+    expected = train(None)
+    assert sum(expected[-10:]) < 0.8 * sum(expected[:10])
+    for way in ("by_family", "recorded"):
+        assert train(way) == pytest.approx(expected, rel=2e-3)
 
 
 @pytest.mark.slow
