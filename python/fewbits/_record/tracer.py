@@ -12,7 +12,7 @@ from typing import Any
 
 # Their code reads no state that a user changes, or is ours.
 _NEUTRAL: tuple[str, ...] = ("fewbits", "torch", "numpy", "ml_dtypes", "cffi", "pycparser", "wrapt")
-_NEUTRAL += ("typing_extensions", "einops", "triton")
+_NEUTRAL += ("typing_extensions", "packaging", "einops", "triton")
 # These hold kernels for the functions that transformers lets a kernel replace.
 _NEUTRAL += (
     "flash_attn",
