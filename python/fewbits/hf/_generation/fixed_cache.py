@@ -15,6 +15,7 @@ from fewbits._record.graph import Unsupported
 from fewbits.hf._generation import kv_cache
 
 _STREAMS = ("compressed_states", "compression_tails")
+_NOT_THE_TOKENS = "its cache holds something other than the tokens so far"
 _WITHOUT_KEYS = ("LinearAttentionLayer", "DummyLayer")
 
 
@@ -93,7 +94,7 @@ class Twin:
         if own.keys is None:
             return layer
         if own.keys.ndim != 4 or own.keys.shape[2] != min(length, (window or length + 1) - 1):
-            raise Unsupported("its cache holds something other than the tokens so far")
+            raise Unsupported(_NOT_THE_TOKENS)
         layer.lazy_initialization(own.keys, own.values)
         for name, x in vars(own).get("compression_tails", {}).items():
             layer.compression_tails[name] = x.new_zeros(x.shape)
@@ -129,10 +130,11 @@ class Twin:
         for name, own in self.tensors().items():
             if name not in given:
                 own.fill_(length)
-            elif span := self.span(name, length):
-                own.zero_()[span] = given[name]  # what is masked must still be finite
-            else:
-                own.copy_(given[name])
+                continue
+            span = self.span(name, length)
+            if own[span].shape != given[name].shape:
+                raise Unsupported(_NOT_THE_TOKENS)
+            (own.zero_()[span] if span else own).copy_(given[name])  # masked, it must be finite
 
     def store(self, cache: Any, length: int) -> None:
         """Gives the dynamic cache copies of all that it has."""
