@@ -231,11 +231,14 @@ def test_a_buffer_that_counts_is_not_touched_by_stand_ins(torch, tuned, compare)
     assert layers_of(models[0])[0].mlp.act_fn[0].num_batches_tracked == 1
 
 
-def test_a_parametrized_weight_steps_aside(tuned, compare):
-    """PEFT changes the router's class for the time of a call."""
+@pytest.mark.parametrize("is_parametrized", [False, True])
+def test_an_adapter_on_a_router(tuned, compare, is_parametrized):
+    """Left to itself, PEFT changes the router's class for the time of a call."""
     models = tuned("qwen3-moe", target_modules=["q_proj"], target_parameters=["gate.weight"])
+    for module in models[0].modules() if is_parametrized else ():
+        vars(module).pop("_fewbits_beside_codes", None)
     for _ in range(2):
-        compare(models, OWN)
+        compare(models, OWN if is_parametrized else "fused layers")
 
 
 def test_a_backward_of_its_own(torch, tuned, compare):
