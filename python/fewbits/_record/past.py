@@ -18,7 +18,7 @@ from torch import Tensor
 from fewbits._record import bias, inputs, latent
 from fewbits._record.graph import FLOATS, Buffer, Kind, Node, Unsupported, View
 from fewbits._record.lengths import Affine, Length
-from fewbits._record.replay import attention_serves
+from fewbits._record.replay import attention_serves, autocast_of
 
 if TYPE_CHECKING:
     from fewbits._record.recorder import Recorder
@@ -64,8 +64,7 @@ class Past:
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
         self.growing: dict[Buffer, Growing] = {}
-        kind = recorder.device.type  # attention may be more exact than autocast would have it
-        self._autocast = torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind)
+        self._autocast = autocast_of(recorder.device)  # attention may be more exact than that
         self.attended: set[Any] = set()
         self.is_padded = self.is_encoder_padded = False  # so attention must take the mask
 

@@ -36,6 +36,7 @@ from fewbits._record.graph import (
 )
 from fewbits._record.lengths import DEPENDS, Affine, FreeSize, Length
 from fewbits._record.past import Past
+from fewbits._record.replay import autocast_of
 from fewbits._record.shapes import Shapes
 
 aten = torch.ops.aten
@@ -179,10 +180,9 @@ class Recorder(TorchDispatchMode):
 
     def with_autocast(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """For a function that is recorded whole, since a replay has autocast off."""
-        kind = self.device.type
-        if not torch.is_autocast_enabled(kind):
+        kind, dtype = self.device.type, autocast_of(self.device)
+        if dtype is None:
             return function
-        dtype = torch.get_autocast_dtype(kind)
 
         @functools.wraps(function)
         def call(*arguments: Any, **named: Any) -> Any:

@@ -53,6 +53,11 @@ def attention_serves(device: torch.device, **fields: Any) -> bool:
     return True
 
 
+def autocast_of(device: torch.device) -> torch.dtype | None:
+    kind = device.type
+    return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
+
+
 def stream_of(backend: Backend) -> int:
     return 0 if backend.device == "cpu" else ADAPTER.stream(backend.device)
 

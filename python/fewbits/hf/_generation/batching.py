@@ -24,7 +24,7 @@ from fewbits._record.schedule import Schedule
 from fewbits.hf._generation import pages, records
 from fewbits.hf._generation.any_length import MOST_BYTES, TOO_LONG, AnyLength
 from fewbits.hf._generation.records import LOCK, Observation, Record, Shelf
-from fewbits.hf._generation.run import NO_MEMORY, OUT_OF_MEMORY
+from fewbits.hf._generation.run import NO_MEMORY, OUT_OF_MEMORY, held_by
 
 _KEPT = "logits_to_keep"
 _INPUTS = ("input_ids", "position_ids")
@@ -149,7 +149,7 @@ class Engine:
             self._record, _thread.was_paused = None, False
             with LOCK:
                 record = self._record = self._find(model, batch)
-                held = [tensor.untyped_storage() for tensor in record.snapshot.tensors()]
+                held = held_by(record)
             self._storages = [*map(weakref.ref, held)]
         if record.refusal:
             raise Unsupported(record.refusal)

@@ -18,7 +18,7 @@ from fewbits._errors import BackendError
 from fewbits._record.graph import UNFORESEEN, Kind, Node, Unsupported, View
 from fewbits._record.lengths import FreeSize
 from fewbits._record.recorder import Recorder
-from fewbits._record.replay import Checks
+from fewbits._record.replay import Checks, autocast_of
 from fewbits._record.schedule import Schedule
 from fewbits._record.snapshot import Snapshot
 from fewbits._record.tracer import Tracer
@@ -110,8 +110,7 @@ def signature(value: Any) -> Any:
 
 
 def modes_of(device: torch.device) -> Hashable:
-    kind = device.type
-    return device, torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind)
+    return device, autocast_of(device)
 
 
 def check_model(model: Any) -> None:
