@@ -4,7 +4,7 @@ import argparse
 import subprocess
 import sys
 
-_HEADS = {"num_attention_heads": 32, "num_key_value_heads": 8, "max_position_embeddings": 16384}
+_HEADS = {"num_attention_heads": 32, "num_key_value_heads": 8, "max_position_embeddings": 65536}
 _WHISPER = {"layers": 32, "attention_heads": 20, "ffn_dim": 5120}
 # Changes to the default config of each type. Mixtures have few layers, so that their floats fit.
 SHAPES = {

@@ -20,13 +20,19 @@ import contenders
 CONTENDERS = ("fewbits", "bitsandbytes", "bfloat16")
 LONG, SHORT = 72, 8
 AS_DICT = {"return_dict_in_generate": True}
+TOP_P = {"do_sample": True, "temperature": 0.8, "top_p": 0.9}
+INT8_CACHE = {"cache_implementation": "quantized", "cache_config": {"backend": "fewbits"}}
 # name: (model, batch, tokens of prompt, options of generate). Adapters come last, and stay.
 CASES = {
     "batch 1": ("llama", 1, 128, {}),
     "static cache": ("llama", 1, 128, {"cache_implementation": "static", "disable_compile": True}),
     "batch 16": ("llama", 16, 128, {}),
     "8192 of context": ("llama", 1, 8192, {}),
-    "top-p": ("llama", 1, 128, {"do_sample": True, "temperature": 0.8, "top_p": 0.9}),
+    "top-p": ("llama", 1, 128, TOP_P),
+    "top-k, top-p, penalty": ("llama", 1, 128, TOP_P | {"top_k": 50, "repetition_penalty": 1.1}),
+    "batch 64, top-p": ("llama", 64, 128, TOP_P),
+    "32,768 of context": ("llama", 1, 32768, {}),
+    "32,768, 8-bit cache": ("llama", 1, 32768, INT8_CACHE),
     "hidden states": ("llama", 1, 128, {"output_hidden_states": True, **AS_DICT}),
     "4 beams": ("llama", 1, 128, {"num_beams": 4}),
     "lookup": ("llama", 1, 128, {"prompt_lookup_num_tokens": 7}),

@@ -159,7 +159,6 @@ typedef struct fb_attention {
   uintptr_t cache;     /* an fb_kv_cache */
   uintptr_t out;       /* (batch, heads, the size of what is averaged) */
   uintptr_t workspace; /* zeroed before the first call, and kept for later ones of these sizes */
-  /* A GPU answers FB_UNSUPPORTED to each of these. */
   /* The batch's rows are the next tokens of one sequence, at `length` and on, and each attends to
    * those before it. This rules out pages and a bias. */
   int32_t consecutive;
@@ -301,7 +300,7 @@ fb_status fb_pick(const fb_greedy* greedy, int32_t target, uintptr_t stream);
 
 /* Of the tokens that each cut leaves, finds the first with the largest probability / noise. With
  * exponential noise, that is a draw. Tokens rank by score, and of two alike the later is higher.
- * A GPU answers FB_UNSUPPORTED. No array need be (16). */
+ * No array need be (16). */
 typedef struct fb_sampling {
   int32_t rows, cols;
   int32_t top_k; /* leaves the scores that are at least the k-th largest; 0 for all */

@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 from fewbits import _dtypes
 from fewbits._calls import layers
-from fewbits._errors import BackendError
 from layer_bench import rms_norm
 
 pytestmark = pytest.mark.sanitizer
@@ -35,6 +34,7 @@ ATTENTION = {
     "wide and short": {"size": 512, "length": 0, "rotary": 0, "heads": 6, "sinks": True},
     "wide window": {"size": 40, "length": 300, "rotary": 0, "window": 70, "softcap": 3.0},
     "bias": {"length": 330, "batch": 2, "masked": True, "window": 300, "bias": True},
+    "wide bias": {"size": 40, "length": 100, "rotary": 0, "heads": 6, "bias": True},
     "smaller values": {"size": 192, "values": 128, "length": 130, "rotary": 0},
     "latent": {"size": 512, "values": 64, "length": 210, "rotary": 0, "latent": True, "heads": 10},
 }
@@ -46,8 +46,6 @@ def test_attend(bench, name, exact):
     if exact and not bench.place.on_gpu:
         pytest.skip("the CPU has one kernel")
     case = {"batch": 1, "heads": 8, "size": 64, "window": 0, "softcap": 0.0} | ATTENTION[name]
-    if case.get("bias") and bench.place.on_gpu:
-        pytest.skip("a GPU has no kernel for it")
     batch, heads, size, length = (case[key] for key in ("batch", "heads", "size", "length"))
     kv_heads, capacity, random = 2, length + 3, bench.random
     latent, sizes = case.get("latent", False), (size, case.get("values", size))
@@ -136,14 +134,11 @@ def test_attend(bench, name, exact):
 
 
 @pytest.mark.parametrize("lengths", [[0], [5, 410, 0, 16, 131]])
-def test_attend_to_pages(bench, lengths):
-    batch, heads, kv_heads, size, page = len(lengths), 6, 2, 32, 16
+@pytest.mark.parametrize("size", [32, 40])
+def test_attend_to_pages(bench, lengths, size):
+    batch, heads, kv_heads, page = len(lengths), 6, 2, 16
     fields = {"batch": batch, "heads": heads, "kv_heads": kv_heads, "head_size": size}
     fields |= {"value_size": size, "scale": size**-0.5, "paged": True}
-    if bench.place.on_gpu:
-        with pytest.raises(BackendError, match="no kernel for pages"):
-            layers.workspace_bytes(bench.backend, "attend", fields)
-        return
     pages = iter(bench.random.permutation(48))
     rows = [
         np.concatenate([next(pages) * page + np.arange(page) for _ in range(n // page + 1)])[
@@ -194,17 +189,17 @@ def _encoded(values):
         (8, 40, 3, False, False),
         (5, 150, 0, True, True),
         (1, 290, 0, True, False),
+        (1, 1900, 0, True, False),
     ],
 )
-def test_consecutive_tokens_and_codes(bench, tokens, length, window, quantized, latent):
-    heads, kv_heads, size, end, random = 6, 2, 40, length + tokens, bench.random
+@pytest.mark.parametrize(("heads", "size"), [(6, 40), (6, 80), (20, 256)])
+def test_consecutive_tokens_and_codes(
+    bench, tokens, length, window, quantized, latent, heads, size
+):
+    kv_heads, end, random = 2, length + tokens, bench.random
     fields = {"batch": tokens, "heads": heads, "kv_heads": kv_heads, "head_size": size}
     fields |= {"value_size": size, "scale": 0.1, "window": window, "latent": latent}
     fields |= {"consecutive": tokens > 1, "quantized": quantized}
-    if bench.place.on_gpu:
-        with pytest.raises(BackendError, match="consecutive tokens or 8 bits"):
-            layers.workspace_bytes(bench.backend, "attend", fields)
-        return
     shapes = (heads, size + size * latent), (kv_heads, size), (kv_heads, size)
     new = [bench.normal(tokens, *shape) for shape in shapes]
     for key, array, (count, n) in zip("qkv", new, shapes, strict=True):

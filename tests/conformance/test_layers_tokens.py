@@ -27,15 +27,22 @@ def test_pick(backend, dtype, cols, bans):
     np.testing.assert_array_equal(bench.get(logits), values)
 
 
-@pytest.mark.parametrize("cols", [1, 19, 3001])
+@pytest.mark.parametrize("cols", [1, 19, 3001, 9100])
 @pytest.mark.parametrize(
     ("top_k", "top_p", "min_p"),
-    [(0, 1, 0), (7, 1, 0), (0, 0.613, 0), (0, 0, 0), (0, 1, 0.3), (0, 1, 1), (50, 0.871, 0.05)],
+    [
+        (0, 1, 0),
+        (7, 1, 0),
+        (1500, 0.5, 0),
+        (0, 0.613, 0),
+        (0, 0, 0),
+        (0, 1, 0.3),
+        (0, 1, 1),
+        (50, 0.871, 0.05),
+    ],
 )
 def test_sample(backend, cols, top_k, top_p, min_p):
     bench, rows = Bench(backend, "float32"), 60
-    if bench.place.on_gpu:
-        pytest.skip("a GPU has no kernel for it")
     scores = np.round(bench.random.standard_normal((rows, cols)) * 8) / 4  # so that there are ties
     scores[3, 1:], scores[4, 1::2] = -np.inf, -np.inf
     noise, expected = bench.random.exponential(size=scores.shape), [-1] * 3

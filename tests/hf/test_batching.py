@@ -87,9 +87,8 @@ def steps(monkeypatch):
 def test_every_step_is_from_a_record(hf, torch_device, steps, name):
     """Prompts come in chunks, beside tokens that are being decoded, and outgrow any window."""
     _compare(*pair(name, torch_device), _prompts(1, 30, 5, 17))
-    in_place = torch_device == "cpu"
     assert None not in steps
-    assert {(24, False), (4, in_place), (2, in_place), (1, in_place)} <= set(steps)
+    assert {(24, False), (4, True), (2, True), (1, True)} <= set(steps)
 
 
 def test_generate_batch_gives_the_tokens_of_generate(hf, torch, torch_device):
@@ -199,10 +198,7 @@ def test_a_runner_that_captures_or_compiles_gets_the_model_itself(hf, torch_devi
     _compare(*pair("llama", torch_device), _prompts(9, 4), f"{OWN}: it captures")
 
 
-def test_without_a_kernel_for_pages(hf, torch_device, steps, monkeypatch):
-    """As on a GPU, where one product takes all the sequences."""
-    monkeypatch.setattr("fewbits.hf._generation.batching.attention_serves", lambda *_, **__: False)
+def test_attention_that_the_kernel_does_not_know(hf, torch_device, steps, monkeypatch):
     monkeypatch.setattr("fewbits.hf._generation.pages._sees_only_its_mask", lambda *_: False)
     _compare(*pair("gemma3", torch_device), _prompts(1, 30, 5))
-    assert {(3, False), (1, False)} <= set(steps)
     assert None not in steps

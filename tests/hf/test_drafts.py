@@ -76,19 +76,6 @@ def test_rejected_tokens_are_rolled_back(hf, torch, transformers, torch_device, 
     assert 20 <= accepted < drafted
 
 
-@pytest.mark.parametrize("name", ["gemma2", "glm-flash"])
-def test_without_a_kernel_for_several_tokens(hf, torch, transformers, torch_device, name):
-    fast, plain = generation.pair(name, torch_device)
-    expected = run(plain, inputs := prompt(torch_device, 1, padding=2), STEPS, **_forcing(torch))
-    with (
-        mock.patch("fewbits._record.sequence.attention_serves", return_value=False),
-        _knowing(transformers, expected.sequences, wrong=(12, 25)),
-    ):
-        found = run(fast, inputs, STEPS, prompt_lookup_num_tokens=7, **_forcing(torch))
-    assert_same(found, expected)
-    assert _counts(fast)[1] > 20
-
-
 def test_the_cache_grows_under_a_draft(hf, torch, transformers, torch_device):
     fast, plain = generation.pair("qwen2", torch_device)
     expected = run(plain, inputs := prompt(torch_device, 1), 300, **_forcing(torch))

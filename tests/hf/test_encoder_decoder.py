@@ -36,11 +36,6 @@ def _text(device, batch=2, length=9, padding=0):
     return {name: x.flip(1) if padding > 0 else x for name, x in inputs.items()}
 
 
-def _path(kind, device):
-    """A GPU has no kernel for attention with a bias."""
-    return OWN if device != "cpu" and kind in ("t5", "umt5", "switch_transformers") else RECORD
-
-
 def _records(model):
     from fewbits.hf._generation import records
 
@@ -52,16 +47,16 @@ def _records(model):
 )
 def test_a_sample_of_architectures(pair, torch_device, kind):
     warnings.simplefilter("ignore")
-    path = OWN if kind == "prophetnet" else _path(kind, torch_device)
+    path = OWN if kind == "prophetnet" else RECORD
     compare(*pair(kind), _text(torch_device, padding=3), path, steps=6)
 
 
 @pytest.mark.parametrize("attention", ["sdpa", "eager"])
 @pytest.mark.parametrize("kind", ["t5", "bart"])
 def test_one_record_serves_every_length_of_the_source(pair, torch_device, kind, attention):
-    (fast, plain), path = pair(kind, attention), _path(kind, torch_device)
+    fast, plain = pair(kind, attention)
     for length, padding in ((2, 0), (70, 0), (9, 4), (3, 1), (80, -33)):
-        found, expected = compare(fast, plain, _text(torch_device, 2, length, padding), path, 6)
+        found, expected = compare(fast, plain, _text(torch_device, 2, length, padding), RECORD, 6)
         for ours, theirs in zip(cache_of(found), cache_of(expected), strict=True):
             assert ours[3].equal(theirs[3])  # the encoder's keys and values
             assert ours[4].equal(theirs[4])
@@ -76,15 +71,15 @@ def test_a_source_of_one_token_leaves_no_record_for_others(pair, torch_device):
 
 def test_a_bias_past_the_positions_that_were_recorded(pair, torch_device, monkeypatch):
     monkeypatch.setattr("fewbits._record.bias._FEWEST_POSITIONS", 6)
-    (fast, plain), path = pair("t5"), _path("t5", torch_device)
-    compare(fast, plain, _text(torch_device), path, steps=30)
-    assert [record.free.most for record in _records(fast)] == [6, 24, 96] or path == OWN
+    fast, plain = pair("t5")
+    compare(fast, plain, _text(torch_device), RECORD, steps=30)
+    assert [record.free.most for record in _records(fast)] == [6, 24, 96]
 
 
 def test_a_padded_prompt_for_the_decoder(pair, torch_device):
     prompt = {f"decoder_{name}": x for name, x in _text(torch_device, 2, 5, -2).items()}
     for kind in ("t5", "bart"):
-        compare(*pair(kind), _text(torch_device, padding=2) | prompt, _path(kind, torch_device))
+        compare(*pair(kind), _text(torch_device, padding=2) | prompt, RECORD)
 
 
 @pytest.mark.parametrize(
@@ -110,7 +105,7 @@ def test_beams(pair, torch, torch_device, kind):
     found, expected = (
         generation.run(model, inputs, num_beams=3, output_scores=True) for model in (fast, plain)
     )
-    assert_ran(fast, _path(kind, torch_device))
+    assert_ran(fast, RECORD)
     assert found.sequences.equal(expected.sequences)
     torch.testing.assert_close(found.sequences_scores, expected.sequences_scores, atol=2e-3, rtol=0)
 

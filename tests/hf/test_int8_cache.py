@@ -2,7 +2,7 @@
 
 import generation
 import pytest
-from generation import OWN, RECORD, assert_ran, cache_of, prompt, run
+from generation import RECORD, assert_ran, cache_of, prompt, run
 
 INT8 = {"cache_implementation": "quantized", "cache_config": {"backend": "fewbits", "nbits": 8}}
 
@@ -29,7 +29,7 @@ def test_attention_reads_the_codes(hf, torch, torch_device, name):
     exact = run(plain, inputs := prompt(torch_device, padding=2), 20)
     options = INT8 | _along(torch, exact.sequences)
     found, expected = (run(model, inputs, 20, **options) for model in (fast, plain))
-    assert_ran(fast, RECORD if torch_device == "cpu" else OWN)
+    assert_ran(fast, RECORD)
     assert 2 * _distance(torch, found, expected) < _distance(torch, expected, exact) < 0.05
     layers = (cache_of(each).layers[-1] for each in (found, expected, exact))
     ours, theirs, floats = (layer.keys for layer in layers)
@@ -45,7 +45,7 @@ def test_turns_drafts_and_beams(hf, torch, torch_device):
     first = run(fast, inputs, 20, prompt_lookup_num_tokens=3, **INT8, **options)
     more = {"input_ids": first.sequences, "past_key_values": cache_of(first)}
     first.logits += run(fast, more, 10, **options).logits
-    assert_ran(fast, RECORD if torch_device == "cpu" else OWN)
+    assert_ran(fast, RECORD)
     assert _distance(torch, first, expected) < 0.01
     scores = [
         run(model, inputs, 6, num_beams=3, output_scores=True, **INT8).sequences_scores

@@ -25,11 +25,12 @@ class MultiplyAdds {
     float q[kHeads][kVector];
 #pragma unroll
     for (int h = 0; h < kHeads; h++)
-      (h < heads && piece_ < span.pieces ? Stored<T>(fresh[h][piece_]) : Stored<T>{}).widen(q[h]);
+      (h < heads && piece_ < span.pieces[kKeys] ? Stored<T>(fresh[h][piece_]) : Stored<T>{})
+          .widen(q[h]);
     for (int first = span.begin; first < span.end; first += kCount * teams_) {
       const Step now = next_;
       fetch(span, first + kCount * teams_);
-      add(a, q, now);
+      add(a, span, q, heads, first, now);
     }
     for (int mask = team_; mask < kLanes; mask *= 2)
 #pragma unroll
@@ -42,7 +43,7 @@ class MultiplyAdds {
       }
 #pragma unroll
     for (int h = 0; h < kHeads; h++)
-      if (h < heads && int(threadIdx.x % kLanes) < span.pieces)
+      if (h < heads && int(threadIdx.x % kLanes) < span.pieces[kKeys])
         parts_[h].store(parts + h * part_floats(a.head_size), a.head_size, piece_);
   }
 
@@ -55,16 +56,24 @@ class MultiplyAdds {
   };
 
   FB_DEVICE void fetch(const Span<T>& span, int first) {
+    span.is_plain() ? fetch<true>(span, first) : fetch<false>(span, first);
+  }
+
+  template <bool kPlain>
+  FB_DEVICE void fetch(const Span<T>& span, int first) {
 #pragma unroll
     for (int u = 0; u < kCount; u++) {
       const int position = first + u * teams_ + slot_;
-      next_.keys[u] = span.load(span.keys, position, piece_);
-      next_.values[u] = span.load(span.values, position, piece_);
-      next_.seen[u] = span.load_mask(position);
+      const bool exists = position < span.end && piece_ < span.pieces[kKeys];
+      next_.keys[u] = exists ? span.template load<kPlain>(kKeys, position, piece_) : Stored<T>{};
+      next_.values[u] =
+          exists ? span.template load<kPlain>(kValues, position, piece_) : Stored<T>{};
+      next_.seen[u] = span.sees(position);
     }
   }
 
-  FB_DEVICE void add(const fb_attention& a, const float (&q)[kHeads][kVector], const Step& step) {
+  FB_DEVICE void add(const fb_attention& a, const Span<T>& span, const float (&q)[kHeads][kVector],
+                     int heads, int first, const Step& step) {
     float scores[kHeads][kCount] = {}, wide[kVector];
 #pragma unroll
     for (int u = 0; u < kCount; u++) {
@@ -84,6 +93,8 @@ class MultiplyAdds {
 #pragma unroll
       for (int u = 0; u < kCount; u++) {
         scores[h][u] = step.seen[u] ? score_of(a, scores[h][u]) : -INFINITY;
+        if (a.bias.address && step.seen[u] && h < heads)
+          scores[h][u] += bias_of(a, span.first_head + h, first + u * teams_ + slot_);
         top = fmaxf(top, scores[h][u]);
       }
       const float kept = quick_exp2(part.largest - top);
@@ -123,9 +134,6 @@ Geometry geometry_of(const fb_context* context, const fb_attention* a) {
 }
 
 fb_status check_request(const fb_attention* a) {
-  if (a->paged || a->bias.address || a->consecutive || a->quantized)
-    return fb_fail(FB_UNSUPPORTED,
-                   "attend: a GPU has no kernel for pages, a bias, consecutive tokens or 8 bits");
   int64_t lengths = a->head_size | a->value_size | a->angle_stride | a->upper_angles;
   uintptr_t addresses = a->cos | a->sin | a->out;
   for (const fb_heads* heads : {&a->q, &a->k, &a->v}) {

@@ -5,7 +5,8 @@
 // old positions, each with an online softmax of its own, and the new position joins as they are
 // merged. Long contexts are split over blocks, as in FlashDecoding, and the last block to finish
 // merges their parts. Only the device knows the length, so the grid has room for the most splits,
-// and the blocks that are not needed leave at once.
+// and the blocks that are not needed leave at once. Consecutive tokens take two launches, of which
+// the first only appends them.
 //
 // How a warp goes through its positions is up to an engine: multiply-adds in attention.cu, or
 // tensor cores in nvidia/attention_mma.cu. All else is done by teams of lanes, a team to a head and
@@ -13,7 +14,7 @@
 // layer.
 #pragma once
 
-#include "gpu/layers/layers.cuh"
+#include "gpu/layers/kv_cache.cuh"
 
 namespace fb::layers::attention {
 
@@ -36,6 +37,7 @@ struct Geometry {
   int splits;      // the most
   int team_shift;  // log2 of a team's lanes
   int64_t units;   // blocks to a split
+  bool only_appends = false;
 
   Geometry(const fb_attention& a, int most_heads, int processors) {
     const int group = a.heads / a.kv_heads;
@@ -52,47 +54,27 @@ struct Geometry {
   __host__ __device__ int64_t counter_bytes() const { return fb_round_up(units * 4, 16); }
 };
 
-// Eight elements as they are stored.
-template <class T>
-struct Stored {
-  uint4 words[sizeof(T) / 2];
-
-  FB_DEVICE void widen(float (&values)[kVector]) const {
-    load_vector(reinterpret_cast<const T*>(words), values);
-  }
-};
-
 // Each query head of a block, and after them its k and v.
 template <class T>
 using Fresh = Stored<T>[kMostHeads + 2][FB_MOST_PREPARED_SIZE / kVector];
 
 // A block's run of the old positions.
 template <class T>
-struct Span {
-  const Stored<T>*keys, *values;  // of position 0
-  const uint8_t* mask;            // may be null
+struct Span : Line<T> {
   int begin, end, splits;
-  int pieces;  // of eight elements, in a position
+  int first_head;  // of the block's queries
 
-  FB_DEVICE Span(const fb_attention& a, const fb_kv_cache& cache, int64_t line)
-      : pieces(a.head_size / kVector) {
-    const int length = int(cache.length), first = int(fb_window_start(&a, length));
-    const unsigned count = length - first;
+  FB_DEVICE Span(const fb_attention& a, const Geometry& geometry, int kv_head, int first_head)
+      : Line<T>(a, kv_head), first_head(first_head) {
+    const int first = int(fb_window_start(&a, this->length));
+    const unsigned count = geometry.only_appends ? 0 : this->length - first;
     splits = count <= kUnsplitPositions ? 1 : min(unsigned(gridDim.x), count / kSplitPositions);
     const int share = (count + splits - 1) / splits;
-    begin = first + blockIdx.x * share, end = min(begin + share, length);
-    const int64_t offset = line * cache.capacity * pieces, mask_address = cache.mask;
-    keys = at<Stored<T>>(cache.keys, offset), values = at<Stored<T>>(cache.values, offset);
-    mask = mask_address ? at<uint8_t>(mask_address, blockIdx.z * cache.mask_stride) : nullptr;
+    begin = first + blockIdx.x * share, end = min(begin + share, this->length);
   }
 
-  FB_DEVICE Stored<T> load(const Stored<T>* array, int position, int piece) const {
-    return position < end && piece < pieces ? array[int64_t(position) * pieces + piece]
-                                            : Stored<T>{};
-  }
-
-  FB_DEVICE uint8_t load_mask(int position) const {
-    return position < end && mask ? mask[position] : position < end;
+  FB_DEVICE uint8_t sees(int position) const {
+    return position < end ? this->load_mask(position) : 0;
   }
 };
 
@@ -149,9 +131,7 @@ struct Incoming {
 #pragma unroll
       for (int i = 0; i < kVector; i++) own[i] = own[i] * first[i] + sign * other[i] * second[i];
     }
-    Stored<T> result;
-    store_vector(reinterpret_cast<T*>(result.words), own);
-    return result;
+    return Stored<T>::of(own);
   }
 };
 
@@ -238,7 +218,6 @@ __global__ __launch_bounds__(kThreads, 1) void attend_kernel(const FB_IN_PLACE f
   const int kv_head = blockIdx.y / geometry.chunks, group = a.heads / a.kv_heads;
   const int skipped = blockIdx.y % geometry.chunks * geometry.heads;
   const int heads = min(geometry.heads, group - skipped), head = kv_head * group + skipped + slot;
-  const int64_t line = int64_t(blockIdx.z) * a.kv_heads + kv_head;
   const bool is_q = slot < heads, is_k = slot == heads, is_v = slot == heads + 1;
   const fb_heads from = is_q ? a.q : is_k ? a.k : a.v;
   const bool has_piece = piece < pieces && slot < heads + 2;
@@ -247,24 +226,21 @@ __global__ __launch_bounds__(kThreads, 1) void attend_kernel(const FB_IN_PLACE f
   if (from.weight && has_piece) prefetch_l2(at<Stored<T>>(from.weight, piece));
   if (a.sinks && is_q) prefetch_l2(at<char>(a.sinks, head * fb_dtype_bytes(a.sink_dtype)));
   // The table and the old positions are settled, so their loads need not wait.
-  const fb_kv_cache cache = *at<fb_kv_cache>(a.cache);
-  const Span<T> span(a, cache, line);
+  const Span<T> span(a, geometry, kv_head, head - slot);
   if (int(blockIdx.x) >= span.splits) return;
+  if (a.consecutive) await_inputs();
   Engine engine(span, team);
-  const int count = min(span.end - span.begin, kUnsplitPositions) * pieces;
-#pragma unroll 1
-  for (int i = threadIdx.x * 4; i < count; i += kThreads * 4) {
-    prefetch_l2(span.keys + int64_t(span.begin) * pieces + i);
-    prefetch_l2(span.values + int64_t(span.begin) * pieces + i);
-  }
+  span.prefetch(span.begin, min(span.end - span.begin, kUnsplitPositions), threadIdx.x, kThreads);
   await_inputs();
 
   Incoming<T> incoming;
   if (has_piece) incoming.fetch(a, from, is_q ? head : kv_head, half, piece);
-  const Stored<T> mine = incoming.prepare(a, from, half, piece, team);
+  Stored<T> mine = incoming.prepare(a, from, half, piece, team);
+  const float scale = a.quantized ? scale_for(lanes_max(mine.magnitude(), team)) : 0;
+  if (has_piece && !is_q && !blockIdx.x && (!skipped || a.quantized))
+    mine = span.store(is_v, piece, mine, scale);
+  if (geometry.only_appends) return;
   if (has_piece) fresh[slot][piece] = mine;
-  if (has_piece && !is_q && !blockIdx.x && !skipped)
-    const_cast<Stored<T>*>(is_k ? span.keys : span.values)[cache.length * pieces + piece] = mine;
   __syncthreads();
 
   engine.run(a, span, fresh, heads,
@@ -279,6 +255,7 @@ __global__ __launch_bounds__(kThreads, 1) void attend_kernel(const FB_IN_PLACE f
 #pragma unroll
     for (int i = 0; i < kVector; i++) dot += q[i] * k[i];
     part.largest = score_of(a, lanes_sum(has_piece ? dot : 0, team)), part.total = 1;
+    if (a.bias.address && is_q) part.largest += bias_of(a, head, span.length);
   }
   __syncthreads();
 
@@ -289,6 +266,12 @@ template <class T, class Engine>
 fb_status start_with(const fb_context* context, const fb_attention& a, const Geometry& g) {
   const dim3 grid(g.splits, a.kv_heads * g.chunks, a.batch);
   const int shared_bytes = kWarps * g.heads * part_floats(a.head_size) * sizeof(float);
+  if (a.consecutive) {
+    Geometry first = g;
+    first.only_appends = true;
+    FB_TRY((start_early<attend_kernel<T, Engine>>(context, {1, grid.y, grid.z}, kThreads,
+                                                  shared_bytes, a, first)));
+  }
   return start_early<attend_kernel<T, Engine>>(context, grid, kThreads, shared_bytes, a, g);
 }
 

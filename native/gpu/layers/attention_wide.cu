@@ -12,6 +12,33 @@ namespace {
 constexpr int kEach = FB_MOST_HEAD_SIZE / kVector / kLanes;  // vectors of a row to a lane
 constexpr int kFewestPositions = 32;                         // in a split
 
+// Otherwise attend_wide reads the new position where it is given, and stores it last.
+__host__ __device__ bool appends_first(const fb_attention& a) {
+  return a.consecutive || a.quantized || a.paged;
+}
+
+// Two warps call this, of which one takes the keys and one the values.
+template <class T>
+FB_DEVICE void append(const fb_attention& a, const Line<T>& line, int kv_head) {
+  const int lane = threadIdx.x % kLanes, side = threadIdx.x / kLanes % 2;
+  const Stored<T>* fresh = head_of<T>(side ? a.v : a.k, kv_head);
+  const int pieces = side ? line.pieces[kValues] : line.pieces[kKeys];
+  uint32_t largest = 0;
+  for (int piece = lane; a.quantized && piece < pieces; piece += kLanes)
+    largest = max(largest, Stored<T>(fresh[piece]).magnitude());
+  const float scale = a.quantized ? scale_for(lanes_max(largest)) : 0;
+  for (int piece = lane; piece < pieces; piece += kLanes)
+    line.store(side, piece, Stored<T>(fresh[piece]), scale);
+}
+
+template <class T>
+__global__ void append_wide(const FB_IN_PLACE fb_attention a) {
+  let_next_kernel_start();
+  const Line<T> line(a, blockIdx.y);
+  await_inputs();
+  append(a, line, blockIdx.y);
+}
+
 template <class T, bool kLatent>
 __global__ __launch_bounds__(kThreads, 1) void attend_wide(const FB_IN_PLACE fb_attention a,
                                                            const Geometry geometry) {
@@ -21,25 +48,16 @@ __global__ __launch_bounds__(kThreads, 1) void attend_wide(const FB_IN_PLACE fb_
   const int kv_head = blockIdx.y / geometry.chunks, group = a.heads / a.kv_heads;
   const int skipped = blockIdx.y % geometry.chunks * kWideHeads;
   const int heads = min(kWideHeads, group - skipped), first_head = kv_head * group + skipped;
-  const int pieces[] = {a.head_size / kVector, a.value_size / kVector};
-  const int64_t line = int64_t(blockIdx.z) * a.kv_heads + kv_head;
   const Stored<T>* fresh[] = {head_of<T>(a.k, kv_head), head_of<T>(a.v, kv_head)};
   let_next_kernel_start();
-  const fb_kv_cache cache = *at<fb_kv_cache>(a.cache);
-  Stored<T>* stored[] = {at<Stored<T>>(cache.keys, line * cache.capacity * pieces[0]),
-                         at<Stored<T>>(cache.values, line * cache.capacity * pieces[1])};
-  const uint8_t* mask = at<uint8_t>(cache.mask, blockIdx.z * cache.mask_stride);
-  const int length = int(cache.length), start = int(fb_window_start(&a, length));
+  const Line<T> line(a, kv_head);
+  const int (&pieces)[2] = line.pieces;
+  const int length = line.length, start = int(fb_window_start(&a, length));
   const int splits = max(1, min(int(gridDim.x), (length + 1 - start) / kFewestPositions));
   const int share = (length - start + splits) / splits;
   const int begin = start + blockIdx.x * share, end = min(begin + share, length + 1);
   if (int(blockIdx.x) >= splits) return;
-#pragma unroll
-  for (int side = 0; side < 2; side++) {
-    const int count = min(end - begin, 2 * kFewestPositions) * pieces[side];
-    for (int i = threadIdx.x * 4; i < count; i += kThreads * 4)
-      prefetch_l2(stored[side] + int64_t(begin) * pieces[side] + i);
-  }
+  line.prefetch(begin, min(end - begin, 2 * kFewestPositions), threadIdx.x, kThreads);
   await_inputs();
 
   float q[kWideHeads][2][kEach][kVector];  // for the keys, and for the values
@@ -55,18 +73,25 @@ __global__ __launch_bounds__(kThreads, 1) void attend_wide(const FB_IN_PLACE fb_
   for (int first = begin + warp * kCount; first < end; first += kWarps * kCount) {
     Stored<T> rows[kCount][2][kEach];
     bool seen[kCount];
+    auto fetch = [&](auto is_plain) {
 #pragma unroll
-    for (int u = 0; u < kCount; u++) {
-      const int position = min(first + u, end - 1);
+      for (int u = 0; u < kCount; u++) {
+        const int position = min(first + u, end - 1);
 #pragma unroll
-      for (int i = 0; i < 2 * kEach; i++) {
-        const int side = i / kEach, piece = i % kEach * kLanes + lane;
-        const Stored<T>* row =
-            position == length ? fresh[side] : stored[side] + int64_t(position) * pieces[side];
-        rows[u][side][i % kEach] = piece < pieces[side] ? row[piece] : Stored<T>{};
+        for (int i = 0; i < 2 * kEach; i++) {
+          const int side = i / kEach, piece = i % kEach * kLanes + lane;
+          Stored<T>& loaded = rows[u][side][i % kEach] = {};
+          if (piece >= pieces[side]) continue;
+          if constexpr (decltype(is_plain)::value)
+            loaded =
+                (position == length ? fresh[side] : at<Stored<T>>(line.row(side, position)))[piece];
+          else
+            loaded = line.template load<false>(side, position, piece);
+        }
+        seen[u] = first + u < end && line.load_mask(position);
       }
-      seen[u] = first + u < end && (!cache.mask || position == length || mask[position]);
-    }
+    };
+    line.is_plain() ? fetch(std::true_type{}) : fetch(std::false_type{});
     float scores[kCount][kWideHeads] = {}, wide[kVector];
 #pragma unroll
     for (int u = 0; u < kCount; u++)
@@ -84,7 +109,10 @@ __global__ __launch_bounds__(kThreads, 1) void attend_wide(const FB_IN_PLACE fb_
 #pragma unroll
       for (int u = 0; u < kCount; u++) {
         const float dot = lanes_sum(scores[u][h]);
-        top = fmaxf(top, scores[u][h] = seen[u] ? score_of(a, dot) : -INFINITY);
+        scores[u][h] = seen[u] ? score_of(a, dot) : -INFINITY;
+        if (a.bias.address && seen[u] && h < heads)
+          scores[u][h] += bias_of(a, first_head + h, first + u);
+        top = fmaxf(top, scores[u][h]);
       }
       const float kept = quick_exp2(sums[h][0].largest - top);
 #pragma unroll
@@ -114,10 +142,7 @@ __global__ __launch_bounds__(kThreads, 1) void attend_wide(const FB_IN_PLACE fb_
       sums[i / kEach][i % kEach].store(parts + (warp * kWideHeads + i / kEach) * floats, size,
                                        piece);
   const int slot = threadIdx.x / (kEach * kLanes), piece = threadIdx.x % (kEach * kLanes);
-#pragma unroll
-  for (int side = 0; side < 2; side++)
-    if (!blockIdx.x && !skipped && slot == 2 + side && piece < pieces[side])
-      stored[side][int64_t(length) * pieces[side] + piece] = fresh[side][piece];
+  if (!appends_first(a) && !blockIdx.x && !skipped && slot == kWideHeads) append(a, line, kv_head);
   __syncthreads();
   finish<T>(a, geometry, {}, parts, splits, slot < heads && piece * kVector < size, slot,
             first_head + slot, piece);
@@ -129,6 +154,8 @@ fb_status start_wide(const fb_context* context, const fb_attention& a, const Geo
   const dim3 grid(g.splits, a.kv_heads * g.chunks, a.batch);
   return with_dtype(a.dtype, [&](auto element) {
     using T = decltype(element);
+    if (appends_first(a))
+      FB_TRY(start_early<append_wide<T>>(context, dim3(1, a.kv_heads, a.batch), 2 * kLanes, 0, a));
     return a.latent ? start_early<attend_wide<T, true>>(context, grid, kThreads, 0, a, g)
                     : start_early<attend_wide<T, false>>(context, grid, kThreads, 0, a, g);
   });

@@ -28,7 +28,7 @@ const fb_layer_kernels* fb_backend_layers(void) {
                                            adapt_backward,
                                            /*short_convolve=*/nullptr,
                                            /*delta_rule=*/nullptr,
-                                           /*sample=*/nullptr};
+                                           sample};
   return &kernels;
 }
 

@@ -27,6 +27,7 @@ fb_status route(const fb_context* context, const fb_router* router);
 fb_status dispatch(const fb_context* context, const fb_mixture* mixture);
 fb_status combine(const fb_context* context, const fb_mixture* mixture);
 fb_status pick(const fb_context* context, const fb_greedy* greedy);
+fb_status sample(const fb_context* context, const fb_sampling* sampling);
 fb_status adapt_workspace(const fb_context* context, const fb_adapters* group, int64_t* bytes);
 fb_status adapt(const fb_context* context, const fb_adapters* group);
 fb_status adapt_backward(const fb_context* context, const fb_adapters* group);

@@ -18,7 +18,7 @@ from torch import Tensor
 from fewbits._record import bias, inputs, latent
 from fewbits._record.graph import FLOATS, Buffer, Kind, Node, Unsupported, View
 from fewbits._record.lengths import Affine, Length
-from fewbits._record.replay import attention_serves, autocast_of
+from fewbits._record.replay import autocast_of
 
 if TYPE_CHECKING:
     from fewbits._record.recorder import Recorder
@@ -357,8 +357,6 @@ class Past:
         is_padded = self.is_encoder_padded if entry.is_cross else self.is_padded
         if is_padded if weights.window is None else (weights.window == ENCODED) != entry.is_cross:
             raise Unsupported("attends without the mask")
-        if weights.bias is not None and not attention_serves(recorder.device, bias=(1,)):
-            raise Unsupported("adds a bias to its attention, for which this device has no kernel")
         windows = [window for window in (weights.window, entry.window) if window and window > 0]
         options = {"scale": weights.scale, "softcap": weights.softcap, "sinks": weights.sinks}
         options |= {"window": min(windows, default=0), "cache": entry.name, "bias": weights.bias}

@@ -19,7 +19,7 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from fewbits._record.graph import Kind, Node, Unsupported, View, leaves
 from fewbits._record.inputs import MASK
 from fewbits._record.lengths import FreeSize
-from fewbits._record.replay import Replay, attention_serves, backend_of, bytes_of
+from fewbits._record.replay import Replay, backend_of, bytes_of
 from fewbits._record.schedule import Schedule
 from fewbits.hf._generation import pages, records
 from fewbits.hf._generation.any_length import MOST_BYTES, TOO_LONG, AnyLength
@@ -79,7 +79,7 @@ class _Batch(AnyLength):
         self.given, device = given, given["input_ids"].device
         pages.check(given["cache"])
         backend_of(device)
-        self.in_place = given["max_length_q"] == 1 and attention_serves(device, paged=True)
+        self.in_place = given["max_length_q"] == 1
         others = {name: x for name, x in given.items() if name not in pages.LAYOUT}
         if [*leaves(Tensor, [others[n] for n in others.keys() - {*_INPUTS, _KEPT, MASK}])]:
             raise Unsupported("it is given more than tokens and their positions")

@@ -46,7 +46,7 @@ class Chooser:
         self.logits: tuple[Tensor, ...] | None = () if keeps and config.output_logits else None
         device = self.ids.device
         self._processors = [_Ban.of(each, device) or each for each in call.logits_processor]
-        is_cut = config.do_sample and self.scores is None and self.ids.is_cpu
+        is_cut = config.do_sample and self.scores is None
         self._cuts = sampling.Cuts(self._processors) if is_cut else None
         self._bans = [each for each in self._processors if type(each) is _Ban]
         self._banned: dict[tuple[bool, ...], Tensor] = {}
@@ -108,16 +108,14 @@ class Chooser:
         return tokens
 
     def _process(self, logits: Tensor, draft: Draft | None) -> Tensor:
-        has_kernel = logits.is_cpu and (draft is None or draft.odds is None)
-        cuts = self._cuts if has_kernel else None
+        cuts = self._cuts if draft is None or draft.odds is None else None
         logits = logits.to(self.ids.device, torch.float32, copy=True)
         if self.logits is not None:
             self.logits += (logits,)
         first = cuts.first if cuts else len(self._processors)
         scores = self._apply(self._processors[:first], logits)
-        if cuts and (drawn := cuts.draw(scores)) is not None:
-            return drawn
-        scores = self._apply(self._processors[first:], scores)
+        if cuts:
+            return cuts.draw(scores)
         if self.scores is not None:
             self.scores += (scores,)
         if self._call.generation_config.do_sample:
@@ -136,9 +134,12 @@ class Chooser:
         """Waits for the last choice, though not for the step that was queued after it."""
         if self._reported:
             self._reported.synchronize()
+        tokens, stops = self._report.tolist()
+        if min(tokens) < 0:
+            raise RuntimeError("probability tensor contains either `inf`, `nan` or element < 0")
         if self._call.streamer is not None:
             self._call.streamer.put(self._report[0].clone())
-        rows = zip(self._finished, *self._report.tolist(), strict=True)
+        rows = zip(self._finished, tokens, stops, strict=True)
         finished = [was or bool(stopped) or token in self._ends for was, token, stopped in rows]
         if all(finished) or any(self.ids.shape[1] >= limit for limit in self._limits):
             return True

@@ -1,6 +1,6 @@
 """Attention on transformers' paged cache, as one call of a record.
 
-When each sequence has one new token, a kernel reads the pages in place, on devices that have one.
+When each sequence has one new token, a kernel reads the pages in place.
 Otherwise the cache's `update` and the model's attention function are called again in each replay.
 """
 
@@ -191,7 +191,7 @@ def _sees_only_its_mask(function: Any, options: dict[str, Any]) -> bool:
 
 def _kernel_serves(function: Any, q: Tensor, k: Tensor, options: dict[str, Any]) -> bool:
     sizes = dict.fromkeys(("head_size", "value_size"), q.shape[-1])
-    fits = q.dtype == k.dtype in FLOATS and attention_serves(q.device, paged=True, **sizes)
+    fits = q.dtype == k.dtype in FLOATS and attention_serves(q.device, **sizes)
     has_scale = not isinstance(options.get("scaling"), Tensor) and options.get("scaling") != 0
     return fits and has_scale and _sees_only_its_mask(function, options)
 

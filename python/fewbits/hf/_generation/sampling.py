@@ -11,7 +11,7 @@ import transformers
 from torch import Tensor
 
 from fewbits._calls import layers
-from fewbits._record.replay import backend_of
+from fewbits._record.replay import backend_of, stream_of
 
 _TINY = 1e-20  # two distributions that differ only by rounding may leave no residual
 # In transformers' order, with each one's field of fb_sampling.
@@ -39,16 +39,16 @@ class Cuts:
                 self._fields[field] = getattr(last, field)
                 self.first -= 1
 
-    def draw(self, scores: Tensor) -> Tensor | None:
-        """None if they are no distribution. The noise is what torch.multinomial draws."""
+    def draw(self, scores: Tensor) -> Tensor:
+        """-1 for a row that is no distribution. The noise is what torch.multinomial draws."""
         scores, backend = scores.float().contiguous(), backend_of(scores.device)
         tokens = scores.new_empty(len(scores), 1, dtype=torch.int64)
         noise, (rows, cols) = torch.empty_like(scores).exponential_(), scores.shape
         fields = self._fields | {"rows": rows, "cols": cols, "tokens": tokens.data_ptr()}
         fields |= {"scores": scores.data_ptr(), "noise": noise.data_ptr()}
         fields["top_k"] = min(fields.get("top_k", 0), cols)
-        backend.check(layers.bind(backend, "sample", fields)(0))
-        return tokens if tokens.min() >= 0 else None
+        backend.check(layers.bind(backend, "sample", fields)(stream_of(backend)))
+        return tokens
 
 
 def _is_usual(cut: Any) -> bool:

@@ -22,7 +22,7 @@ from fewbits._record.inputs import MASK, PADDING, SIZE
 from fewbits._record.lengths import Affine, FreeSize
 from fewbits._record.past import Entry
 from fewbits._record.recorder import Recorder
-from fewbits._record.replay import Replay, attention_serves
+from fewbits._record.replay import Replay
 from fewbits.hf._generation import cross, kv_cache, records
 from fewbits.hf._generation.doors import Doors, plain_sizes
 from fewbits.hf._generation.int8_cache import Int8Layer
@@ -183,8 +183,6 @@ def _watch_cache(doors: Doors, recorder: Recorder, cache: Any) -> list[int]:
             recorder.refuse(_TAKES_TOKENS)
             return keys, values
         is_int8, window = isinstance(layer, Int8Layer), kv_cache.window_of(layer)
-        if is_int8 and not attention_serves(recorder.device, quantized=True):
-            recorder.refuse("has an 8-bit cache, for which this device has no kernel")
         updated.append(index)
         k, v = (x.to(keys.dtype).clone() for x in (k, v))
         entry = Entry(("cache", index), k, v, window, is_int8=is_int8)
@@ -235,9 +233,10 @@ class Step:
         table, positions = len(layers) * len(KV_CACHE_FIELDS), last.get(POSITIONS)
         size = table + 1 + (0 if positions is None else positions.numel())
         increments = [int(i >= table or i % len(KV_CACHE_FIELDS) == _LENGTH) for i in range(size)]
-        self.counters = counters = torch.zeros(size, dtype=torch.int64, device=device)
-        self.increments, self._layers = counters.new_tensor(increments), layers
+        self._counters = counters = torch.zeros(size, dtype=torch.int64, device=device)
+        self._increments = counters.new_tensor(increments)
         self._table = counters[:table].view(len(layers), len(KV_CACHE_FIELDS))
+        self.caches = {("cache", i): row for i, row in zip(layers, self._table, strict=True)}
         self.inputs[SIZE] = counters[table]
         if positions is not None:
             self.inputs[POSITIONS] = counters[table + 1 :].view(positions.shape)
@@ -245,22 +244,17 @@ class Step:
         if any(buffer.kind is Kind.INPUT and buffer.held == PADDING for buffer in read):
             self.inputs[PADDING] = counters.new_zeros(len(last["input_ids"]), 1)
         self.cross = now.cross.buffers()
-        inputs = self.inputs | self.states | self.caches_in(counters) | self.cross
+        inputs = self.inputs | self.states | self.caches | self.cross
         self.replay = Replay(record.schedule, device, inputs)
-        self.replay.last = functools.partial(counters.add_, self.increments)
+        self.replay.last = functools.partial(counters.add_, self._increments)
         self.verifiers: dict[int, Any] = {}  # by their rows
         self.changes_model = changes_model(record)
         self.has_run = self.tried_capture = False
         self.stream: torch.cuda.Stream | None = None  # on which it may still be running
 
-    def caches_in(self, counters: Tensor) -> dict[Hashable, Tensor]:
-        """Each layer's fb_kv_cache."""
-        table = counters[: self._table.numel()].view(self._table.shape)
-        return {("cache", index): row for index, row in zip(self._layers, table, strict=True)}
-
     def skip(self, steps: int, states: Sequence[Tensor]) -> None:
         """Goes on, or back, by so many steps, to where the recurrent layers have these states."""
-        self.counters.add_(self.increments, alpha=steps)
+        self._counters.add_(self._increments, alpha=steps)
         if states:
             torch._foreach_copy_([*self.states.values()], [*states])
 

@@ -7,7 +7,7 @@ row has its own copy of any recurrent state.
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -39,7 +39,7 @@ def record(model: Any, now: Situation, rows: int) -> Record:
             if found is None or found.refusal:
                 raise Unsupported(found.refusal if found else "it runs a hook or a patch")
             states = kv_cache.states_of(now.cache)
-            found.schedule = sequence.in_turn(found.schedule, rows, states, now.device)
+            found.schedule = sequence.in_turn(found.schedule, rows, states)
         except torch.OutOfMemoryError:
             raise
         except records.FAILURES as error:
@@ -60,14 +60,7 @@ class Verifier:
         self.states = {name: x.new_empty(rows, *x.shape[1:]) for name, x in base.states.items()}
         self._inputs = {name: _spread(x, rows) for name, x in base.inputs.items() if name != SIZE}
         self._rows = torch.arange(rows, device=device)[:, None]
-        self._counters = base.counters.repeat(rows, 1)
-        self._ahead = self._rows * base.increments
-        caches: dict[Hashable, Tensor] = {
-            (name, row): fields
-            for row, counters in enumerate(self._counters)
-            for name, fields in base.caches_in(counters).items()
-        }
-        self.replay = Replay(record.schedule, device, self._inputs | self.states | caches)
+        self.replay = Replay(record.schedule, device, self._inputs | self.states | base.caches)
         self.has_run = self.tried_capture = False
 
     def run(self, tokens: Sequence[int]) -> Tensor:
@@ -83,7 +76,6 @@ class Verifier:
                 spread.copy_(base.inputs[name])
         if self.states:
             torch._foreach_copy_(self.states_at(0), [*base.states.values()])
-        torch.add(base.counters, self._ahead, out=self._counters)
         self.replay.run()
         self.has_run = True
         return self.replay.outputs[0]

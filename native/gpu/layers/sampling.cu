@@ -1,0 +1,140 @@
+// Sampling without a sort, a block to a row. The draw is a race, which the largest weight / noise
+// wins. If top-p cuts the winner, it also cuts all that rank below it, so the race is run again
+// among those above. One pass both judges a winner and runs that next race.
+#include <float.h>
+
+#include "gpu/layers/layers.cuh"
+
+namespace fb::layers {
+namespace {
+
+constexpr int kThreads = 1024, kInFlight = 8;
+constexpr int kDigitBits = 11, kBins = 1 << kDigitBits;  // two to a thread
+
+// Integers that order as the floats do, with both zeros alike.
+FB_DEVICE uint32_t key_of(float value) {
+  const uint32_t bits = __float_as_uint(value + 0.0f);
+  return bits >> 31 ? ~bits : bits | 1u << 31;
+}
+FB_DEVICE float value_of(uint32_t key) { return __uint_as_float(key >> 31 ? key << 1 >> 1 : ~key); }
+
+using Pair = unsigned long long;
+FB_DEVICE Pair pair_of(uint32_t high, uint32_t low) { return Pair(high) << 32 | low; }
+
+FB_DEVICE Pair block_max(Pair value) {
+  __shared__ Pair largest[kLanes];
+  auto over_lanes = [](Pair own) {
+    for (int mask = kLanes / 2; mask; mask /= 2)
+      if (const Pair other = shuffle_xor(own, mask); other > own) own = other;
+    return own;
+  };
+  value = over_lanes(value);
+  __syncthreads();
+  largest[threadIdx.x / kLanes] = value;
+  __syncthreads();
+  return over_lanes(largest[threadIdx.x % kLanes]);
+}
+
+// Calls visit(token, score, noise) for this thread's share of the block's row.
+template <bool kWithNoise, class Visit>
+FB_DEVICE void for_each(const fb_sampling& s, Visit visit) {
+  const int64_t row = int64_t(blockIdx.x) * s.cols;
+#pragma unroll 1
+  for (int first = threadIdx.x; first < s.cols; first += kInFlight * kThreads) {
+    float scores[kInFlight], noise[kInFlight];
+#pragma unroll
+    for (int i = 0; i < kInFlight; i++) {
+      const int token = min(first + i * kThreads, s.cols - 1);
+      scores[i] = at<float>(s.scores, row)[token];
+      noise[i] = kWithNoise ? at<float>(s.noise, row)[token] : 0;
+    }
+#pragma unroll
+    for (int i = 0; i < kInFlight; i++)
+      if (first + i * kThreads < s.cols) visit(first + i * kThreads, scores[i], noise[i]);
+  }
+}
+
+// The k-th largest of the keys that the block's threads give to `see`, digit by digit.
+template <class Keys>
+FB_DEVICE uint32_t kth_largest(int k, Keys keys) {
+  __shared__ int bins[kBins], totals[kLanes], found[2];
+  const int lane = threadIdx.x % kLanes, warp = threadIdx.x / kLanes;
+  int* own = bins + kBins - 2 - 2 * threadIdx.x;
+  uint32_t prefix = 0;
+#pragma unroll 1
+  for (int shift = 2 * kDigitBits; shift >= 0; shift -= kDigitBits) {
+    own[0] = own[1] = 0;
+    __syncthreads();
+    keys([&](uint32_t key) {
+      if (key >> shift >> kDigitBits == prefix) atomicAdd(&bins[(key >> shift) % kBins], 1);
+    });
+    __syncthreads();
+    int through = own[0] + own[1];
+    for (int step = 1; step < kLanes; step *= 2)
+      through += shuffle(through, lane - step) * (lane >= step);
+    if (lane == kLanes - 1) totals[warp] = through;
+    __syncthreads();
+    through += lanes_sum(lane < warp ? totals[lane] : 0);
+    const int above = through - own[0] - own[1], is_upper = above + own[1] >= k;
+    if (above < k && k <= through)
+      found[0] = int(own - bins) + is_upper, found[1] = k - above - (is_upper ? 0 : own[1]);
+    __syncthreads();
+    prefix = prefix << kDigitBits | found[0], k = found[1];
+  }
+  return prefix;
+}
+
+// -1 if the scores are no distribution.
+FB_DEVICE int draw(const fb_sampling& s) {
+  uint32_t own = 0;
+  for_each<false>(
+      s, [&](int, float score, float) { own = max(own, score == score ? key_of(score) : ~0u); });
+  const float top = value_of(uint32_t(block_max(own)));
+  if (magnitude_bits(top) >= kInfinityBits) return -1;
+  uint32_t least = key_of(-FLT_MAX);
+  if (s.top_k && s.top_k < s.cols) {
+    // The threads' largest rule out nearly all the others, which then need no atomics.
+    const uint32_t bound =
+        s.top_k <= kThreads ? kth_largest(s.top_k, [&](auto see) { see(own); }) : 0;
+    least = max(least, kth_largest(s.top_k, [&](auto see) {
+                  for_each<false>(s, [&](int, float score, float) {
+                    if (key_of(score) >= bound) see(key_of(score));
+                  });
+                }));
+  }
+  double allowed = 0;
+  int winner = -1;
+  for (Pair lowest = pair_of(least, 0);;) {
+    float mass = 0;
+    Pair lead = 0;
+    for_each<true>(s, [&](int token, float score, float noise) {
+      if (pair_of(key_of(score), token) < lowest) return;
+      const float weight = expf(score - top);
+      const Pair pace = pair_of(key_of(weight / noise), ~token);
+      mass += weight;
+      if (pace > lead && (weight >= s.min_p || score == top)) lead = pace;
+    });
+    lead = block_max(lead);
+    const double total = block_sum(double(mass));
+    if (winner < 0)
+      allowed = s.top_p * total;
+    else if (!lead || total < allowed)
+      return winner;
+    winner = ~int(lead);
+    if (s.top_p >= 1 || winner < 0) return winner;
+    lowest = pair_of(key_of(at<float>(s.scores, int64_t(blockIdx.x) * s.cols)[winner]), winner + 1);
+  }
+}
+
+__global__ __launch_bounds__(kThreads) void sample_row(const fb_sampling s) {
+  const int token = draw(s);
+  if (!threadIdx.x) at<int64_t>(s.tokens)[blockIdx.x] = token;
+}
+
+}  // namespace
+
+fb_status sample(const fb_context* context, const fb_sampling* s) {
+  return launch<sample_row>(context, s->rows, kThreads, 0, *s);
+}
+
+}  // namespace fb::layers
