@@ -39,9 +39,9 @@ CASES = {
     "lookup, all right": ("llama", 1, 128, {"prompt_lookup_num_tokens": 7}),
     "own loop": ("llama", 1, 128, {}),
     "4 threads": ("llama", 1, 128, {}),
-    "generate_batch of 1": ("llama", 1, 128, {"auto_switch_to_flash": False}),
-    "generate_batch of 16": ("llama", 16, 128, {"auto_switch_to_flash": False}),
-    "generate_batch, flash": ("llama", 16, 128, {}),  # in transformers' CUDA graphs
+    "generate_batch of 1": ("llama", 1, 128, {}),
+    "generate_batch of 16": ("llama", 16, 128, {}),
+    "generate_batch, long": ("llama", 16, 2048, {}),
     "adapters": ("llama", 1, 128, {}),
     "training mode": ("llama", 16, 128, {}),
     "Qwen3.5": ("qwen3_5", 1, 128, {}),
@@ -70,14 +70,14 @@ def own_loop(model, input_ids, tokens):
     return input_ids
 
 
-def generate_batch(model, prompts, **settings):
+def generate_batch(model, prompts):
     """The tokens and their rate. A manager is slow to start and to stop, so it gives the times."""
     import transformers
 
     results = model.generate_batch(
         prompts,
         transformers.GenerationConfig(max_new_tokens=LONG, do_sample=False, eos_token_id=-1),
-        transformers.ContinuousBatchingConfig(num_blocks=32, max_batch_tokens=2048, **settings),
+        transformers.ContinuousBatchingConfig(num_blocks=160),
         record_timestamps=True,
     ).values()
     start = max(each.timestamps[SHORT - 1] for each in results)
@@ -102,7 +102,7 @@ def measure(model, case, options):
     on_gpu = model.device.type == "cuda"
     prompt = torch.randint(3, 1000, (batch, length // 8 if options.tiny else length))
     if case.startswith("generate_batch"):
-        calls = (generate_batch(model, prompt.tolist(), **more) for _ in range(options.repeats))
+        calls = (generate_batch(model, prompt.tolist()) for _ in range(options.repeats))
         return {"tokens/s": max(rate for _, rate in calls)}
     inputs = {"input_ids": prompt, "attention_mask": torch.ones_like(prompt)}
     if kind == "whisper":

@@ -2,6 +2,7 @@
 
 import threading
 import time
+from unittest import mock
 
 import generation
 import pytest
@@ -32,7 +33,7 @@ def _settings(sampling=None, **options):
             **{"do_sample": False, "eos_token_id": -1} | (sampling or {})
         ),
         "continuous_batching_config": transformers.ContinuousBatchingConfig(
-            **cache | {"return_logprobs": True, "auto_switch_to_flash": False} | options
+            **cache | {"return_logprobs": True, "use_async_batching": False} | options
         ),
     }
 
@@ -89,6 +90,43 @@ def test_every_step_is_from_a_record(hf, torch_device, steps, name):
     _compare(*pair(name, torch_device), _prompts(1, 30, 5, 17))
     assert None not in steps
     assert {(24, False), (4, True), (2, True), (1, True)} <= set(steps)
+
+
+@pytest.mark.parametrize("name", ["llama", "mistral", "gpt-oss"])
+def test_16_bits_with_the_default_settings(hf, torch, torch_device, steps, name):
+    """On a GPU, the host is a step ahead, and neither a prompt nor a step has a mask."""
+    from fewbits.hf._generation import pages
+
+    fast, plain = pair(name, torch_device, "bfloat16")
+    prompts, on_gpu = _prompts(1, 30, 5, 17), torch_device != "cpu"
+    with (
+        mock.patch.object(pages, "_attend_packed", wraps=pages._attend_packed) as packed,
+        mock.patch.object(torch.cuda.CUDAGraph, "replay", autospec=True) as replayed,
+    ):
+        replayed.side_effect = torch._C._CUDAGraph.replay if on_gpu else None
+        results = _run(fast, prompts, use_async_batching=None)
+    assert None not in steps
+    assert (packed.called, replayed.called) == (on_gpu and name != "gpt-oss", on_gpu)
+    errors = []
+    for prompt, result in zip(prompts, results, strict=True):
+        ids = torch.tensor([prompt + result.generated_tokens], device=torch_device)
+        odds = plain(ids).logits[0, len(prompt) - 1 : -1].float().log_softmax(-1)
+        expected = odds.gather(1, ids[0, len(prompt) :, None])[:, 0].cpu()
+        errors.append((expected - torch.tensor(result.logprobs)).abs().median())
+    assert max(errors) < 0.1
+
+
+def test_a_manager_has_no_masks_unless_its_user_asks_for_graphs(hf, torch_device):
+    from fewbits.hf._generation import managers
+
+    model = generation.load("llama", torch_device)
+    with model.continuous_batching_context_manager(**_settings()) as manager:
+        _answer(manager, [5, 6], 2)
+        assert manager.batch_processor.inputs_and_outputs.attention_mask is None
+        assert not manager.continuous_batching_config.auto_switch_to_flash
+    assert model.config._attn_implementation == "sdpa"
+    settings = _settings(use_cuda_graph=True)["continuous_batching_config"]
+    assert managers.settings_for(model, settings) is settings
 
 
 def test_generate_batch_gives_the_tokens_of_generate(hf, torch, torch_device):

@@ -8,6 +8,7 @@ transformers' classes, which leave every other model alone.
 from __future__ import annotations
 
 import contextlib
+import inspect
 import os
 import weakref
 from collections.abc import Callable
@@ -20,6 +21,7 @@ from transformers.generation.continuous_batching.continuous_api import (
     BackgroundThreadStatus,
     ContinuousBatchingManager,
 )
+from transformers.generation.continuous_batching.input_outputs import ContinuousBatchingIOs
 from transformers.generation.continuous_batching.model_runner import ModelRunner
 from transformers.generation.utils import GenerationMixin
 
@@ -29,7 +31,16 @@ from fewbits._errors import BackendError
 from fewbits._loader import backend_for
 from fewbits._record.graph import Unsupported
 from fewbits.hf import _blocks
-from fewbits.hf._generation import batching, beams, direct, drafters, int8_cache, loop, report
+from fewbits.hf._generation import (
+    batching,
+    beams,
+    direct,
+    drafters,
+    int8_cache,
+    loop,
+    managers,
+    report,
+)
 from fewbits.hf._generation.chooser import Call
 from fewbits.hf._generation.run import drawing_freely
 from fewbits.hf._generation.session import Session
@@ -218,6 +229,20 @@ def _compute_batch(own: Callable[..., Any], runner: Any, model: Any, batch_data:
     return None
 
 
+def _forward_batch(own: Callable[..., Any], runner: Any, model: Any, batch: Any, *more: Any) -> Any:
+    """transformers also calls this by itself, to measure a step's memory."""
+    needs_masks = getattr(model, _MARK, False)
+    return own(runner, model, managers.with_masks(batch) if needs_masks else batch, *more)
+
+
+def _make_manager(own: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
+    given = inspect.signature(own).bind(*arguments, **named).arguments
+    if vars(model := given["model"]).get(_MARK):
+        name = "continuous_batching_config"
+        given[name] = managers.settings_for(model, given[name])
+    return own(**given)
+
+
 def _pause(own: Callable[..., Any], status: Any) -> Any:
     batching.note_pause()
     return own(status)
@@ -236,6 +261,9 @@ def _leave_cores(model: Any) -> None:
             backend_for(CPU).lib.fb_release_team()
 
 
+_patches.wrap(ContinuousBatchingManager, "__init__", _make_manager)
+_patches.wrap(ContinuousBatchingIOs, "__init__", managers.make_buffers)
+_patches.wrap(ModelRunner, "_forward_process_and_sample", _forward_batch)
 _patches.wrap(ContinuousBatchingManager, "start", _start)
 _patches.wrap(BackgroundThreadStatus, "pause_and_wait", _pause)
 _patches.wrap(ModelRunner, "compute_batch", _compute_batch)

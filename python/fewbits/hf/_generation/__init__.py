@@ -13,6 +13,7 @@ run          a step at work on one call's cache
 records      one model's records, and how one is made from a call
 any_length   finds or makes a record for any number of tokens
 batching     that of transformers' continuous batching
+managers     how that is set up
 pages        attention on its paged cache
 prompt       the record of reading a prompt, for any number of tokens
 step         the record of one decode step, and its buffers

@@ -6,6 +6,7 @@ where the model picks the tokens that get logits, since those are another number
 
 from __future__ import annotations
 
+import dataclasses
 import threading
 import types
 import weakref
@@ -21,10 +22,10 @@ from fewbits._record.inputs import MASK
 from fewbits._record.lengths import FreeSize
 from fewbits._record.replay import Replay, backend_of, bytes_of
 from fewbits._record.schedule import Schedule
-from fewbits.hf._generation import pages, records
+from fewbits.hf._generation import managers, pages, records
 from fewbits.hf._generation.any_length import MOST_BYTES, TOO_LONG, AnyLength
 from fewbits.hf._generation.records import LOCK, Observation, Record, Shelf
-from fewbits.hf._generation.run import NO_MEMORY, OUT_OF_MEMORY, held_by
+from fewbits.hf._generation.run import NO_MEMORY, OUT_OF_MEMORY, capture_if_due, held_by
 
 _KEPT = "logits_to_keep"
 _INPUTS = ("input_ids", "position_ids")
@@ -91,7 +92,7 @@ class _Batch(AnyLength):
         return super()._size_for(fewest) if self.size > 1 else 1
 
     def _stand_in(self, size: int) -> dict[str, Any]:
-        given = self.given | pages.stand_in(self.given, size) | self._stretched(size)
+        given = pages.stand_in(self.given, size) | self._stretched(size)
         return given | ({_KEPT: given["logits_indices"].clone()} if _KEPT in given else {})
 
     def _observe(self, shelf: Shelf, size: int) -> Record | None:
@@ -124,11 +125,19 @@ class _Batch(AnyLength):
         Engine().replay(record, self._stand_in(size), False)
 
 
+@dataclasses.dataclass
+class _Bound:
+    replay: Replay
+    nbytes: int
+    tried_capture: bool  # or cannot be captured
+    has_run = True  # by the time that it is met again
+
+
 class Engine:
     """What one manager's thread keeps from step to step."""
 
     def __init__(self) -> None:
-        self._replays: dict[Hashable, tuple[Replay, int]] = {}  # and their bytes, oldest first
+        self._replays: dict[Hashable, _Bound] = {}  # oldest first
         self._table: pages.Table | None = None
         self._steps = self._misses = 0
         self._record: Record | None = None  # of the last step
@@ -200,8 +209,7 @@ class Engine:
         self, schedule: Schedule, size: int, keeps: bool, like: dict[Hashable, Tensor]
     ) -> Replay:
         assert self._table is not None
-        replay, nbytes = self._replays.pop((schedule, size), (None, 0))
-        if replay is None:
+        if (bound := self._replays.pop((schedule, size), None)) is None:
             if (nbytes := bytes_of(schedule, size)[-1]) > MOST_BYTES:
                 raise Unsupported(TOO_LONG)
             try:
@@ -209,16 +217,20 @@ class Engine:
                     inputs = {name: x.new_zeros(x.shape) for name, x in like.items()}
                     device = next(iter(inputs.values())).device
                     replay = Replay(schedule, device, inputs | self._table.inputs, size)
+                    names = {launch.name for launch in schedule.launches}
+                    bound = _Bound(replay, nbytes, pages.attend_to_pages.__name__ in names)
             except OUT_OF_MEMORY as error:
                 self._replays.clear()
                 raise Unsupported(NO_MEMORY) from error
+        else:
+            capture_if_due(bound)
         if keeps:
-            self._replays[schedule, size] = replay, nbytes
-            held = sum(each for _, each in self._replays.values())
+            self._replays[schedule, size] = bound
+            held = sum(each.nbytes for each in self._replays.values())
             # The last two are this step's.
             while len(self._replays) > (2 if held > _MOST_KEPT_BYTES else _MOST_KEPT):
-                held -= self._replays.pop(next(iter(self._replays)))[1]
-        return replay
+                held -= self._replays.pop(next(iter(self._replays))).nbytes
+        return bound.replay
 
 
 _engines: weakref.WeakKeyDictionary[Any, Engine] = weakref.WeakKeyDictionary()
@@ -232,7 +244,10 @@ class Served:
         self.refusal: str | None = None
         device = torch.device(runner.cache.device)  # the batch was made on the present stream
         self._stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
-        requests = getattr(runner.inputs_and_outputs, "requests_in_batch", ())
+        buffers = runner.inputs_and_outputs
+        if hasattr(buffers, "io_pairs"):
+            buffers = buffers.io_pairs[buffers.current_pair].host_io
+        requests = getattr(buffers, "requests_in_batch", ())
         self._goes_on = bool(requests) and all(each.state.generated_tokens for each in requests)
         runner.supports_logits_to_keep(model)  # which it remembers
         if runner.pad_inputs:  # our buffers would lie in its graphs' pool, which they overwrite
@@ -248,4 +263,4 @@ class Served:
             return types.SimpleNamespace(logits=logits)
         except Unsupported as reason:
             self.refusal = str(reason)
-        return self._model(**given)
+        return self._model(**managers.with_masks(given))

@@ -1,7 +1,8 @@
 """Attention on transformers' paged cache, as one call of a record.
 
 When each sequence has one new token, a kernel reads the pages in place.
-Otherwise the cache's `update` and the model's attention function are called again in each replay.
+Otherwise each replay calls the cache's `update` again, and then PyTorch's attention for packed
+sequences, or the model's own function.
 """
 
 from __future__ import annotations
@@ -21,6 +22,7 @@ from fewbits._record.launches import Given
 from fewbits._record.recorder import Recorder
 from fewbits._record.replay import attention_serves
 from fewbits.hf._generation.doors import without_cudnn
+from fewbits.hf._generation.managers import window_of, with_masks
 
 BATCH = "batch"  # the name of a replay's Given, which has the model's arguments
 # The arguments that say where the sequences lie. Only the cache and attention may read them.
@@ -41,17 +43,13 @@ def check(cache: Any) -> None:
 
 
 def stand_in(batch: dict[str, Any], size: int) -> dict[str, Any]:
-    """The layout of so many sequences of one token, whose keys go to the cache's spare page."""
+    """A batch of so many sequences of one token, whose keys go to the cache's spare page."""
     cache, starts = batch["cache"], batch["cu_seq_lens_q"]
     starts = torch.arange(size + 1, dtype=starts.dtype, device=starts.device)
     spare = (allocator.write_trash_index for allocator in cache.cache_allocators.values())
 
-    def diagonal(mask: Tensor) -> Tensor:
-        hiding = mask.new_full((size, size), torch.finfo(mask.dtype).min)
-        return hiding.fill_diagonal_(0)[None, None]
-
-    return {
-        MASK: mapped(diagonal, Tensor, batch[MASK]),
+    layout = {
+        MASK: None,
         "cu_seq_lens_q": starts,
         "cu_seq_lens_k": dict.fromkeys(cache.cache_allocators, starts),
         "max_length_q": 1,
@@ -61,6 +59,7 @@ def stand_in(batch: dict[str, Any], size: int) -> dict[str, Any]:
         "logits_indices": starts[:-1].clone(),
         "logits_processor_args": batch["logits_processor_args"].clone(),
     }
+    return with_masks(batch | layout)
 
 
 class Table:
@@ -72,17 +71,18 @@ class Table:
         self._table = torch.zeros(shape, dtype=torch.int64, device=cache.device)
         names = (("pages", index) for index in self._layers)
         self.inputs: dict[Hashable, Tensor] = dict(zip(names, self._table, strict=True))
-        self._shown: Any = None
+        self._known: dict[Hashable, Tensor] = {}  # a manager takes turns with two sets of buffers
+        self._shown: Hashable = None
 
     def point_at(self, batch: dict[str, Any]) -> None:
         cache, starts = batch["cache"], batch["cu_seq_lens_k"]
         lists = {
-            kind: [x.data_ptr() for x in (rows, starts[kind], new_rows)]
+            kind: tuple(x.data_ptr() for x in (rows, starts[kind], new_rows))
             for kind, rows, new_rows in zip(
                 cache.cache_allocators, batch["read_index"], batch["write_index"], strict=True
             )
         }
-        if self._shown != (shown := (cache.cache_tensor.data_ptr(), lists)):
+        if (shown := (cache.cache_tensor.data_ptr(), *lists.values())) not in self._known:
             allocators = ((index, cache.layer_to_allocator[index]) for index in self._layers)
             rows = [
                 [
@@ -91,7 +91,9 @@ class Table:
                 ]
                 for index, allocator in allocators
             ]
-            self._table.copy_(torch.tensor(rows, device="cpu").view(self._table.shape))
+            self._known[shown] = self._table.new_tensor(rows).view(self._table.shape)
+        if self._shown != shown:
+            self._table.copy_(self._known[shown])
             self._shown = shown
 
 
@@ -208,7 +210,11 @@ def attend_to_pages(
 ) -> Any:
     cache, layout = batch["cache"], {name: batch[name] for name in LAYOUT}
     k, v = cache.update(k, v, layer, layout)
-    mask = _mask_of(batch, cache.layer_to_allocator[layer])
+    allocator = cache.layer_to_allocator[layer]
+    if function is _SDPA and _sees_only_its_mask(function, options) and _has_flash(q, k, v):
+        return _attend_packed(q, k, v, layout, window_of(allocator), options.get("scaling"))
+    batch.update(with_masks(batch))
+    mask = _mask_of(batch, allocator)
     if not (q.is_cpu and _sees_only_its_mask(function, options)):
         with without_cudnn(q.shape[2]):
             return function(module, q, k, v, mask, **options, **layout)[0]
@@ -222,3 +228,21 @@ def attend_to_pages(
         for i, j in zip(queries, keys, strict=True)
     )
     return torch.cat([*parts], 1)
+
+
+def _has_flash(q: Tensor, k: Tensor, v: Tensor) -> bool:
+    flags: Any = torch.backends.cuda
+    return q.is_cuda and flags.can_use_flash_attention(
+        flags.SDPAParams(q, k, v, None, 0, False, True)
+    )
+
+
+def _attend_packed(
+    q: Tensor, k: Tensor, v: Tensor, layout: dict[str, Any], window: int, scale: float | None
+) -> Any:
+    """Its causal mask ends at each sequence's last query and last key."""
+    rows = (x[0].transpose(0, 1) for x in (q, k, v))
+    sizes = (layout[name] for name in LAYOUT[:4])
+    sides = {"window_size_left": window - 1, "window_size_right": 0} if window else {}
+    flash = torch.ops.aten._flash_attention_forward
+    return flash(*rows, *sizes, 0.0, True, False, scale=scale, **sides)[0][None]
