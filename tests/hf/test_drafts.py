@@ -196,11 +196,10 @@ def test_other_sources_of_drafts(hf, torch, transformers, torch_device):
         layers.tie_with_main_model(model)
         seen.append(calls := {})
 
-        def note(_, __, named):
-            positions = named["position_ids"][0].tolist()
-            calls.update(zip(positions, named["last_hidden_states"][0], strict=True))
+        def note(_, arguments, named):
+            calls.update(zip(named["position_ids"][0].tolist(), arguments[1][0], strict=True))
 
-        layers.register_forward_pre_hook(note, with_kwargs=True)
+        layers.layers[0].register_forward_pre_hook(note, with_kwargs=True)
         return layers
 
     with mock.patch.object(kind, "from_pretrained", draft_layers):
@@ -235,6 +234,8 @@ def with_a_draft_layer(transformers, torch, need, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("flags", [None, "--experts", "--format int4 --experts", "--format fp8"])
 def test_draft_layers_from_a_checkpoint(hf, transformers, with_a_draft_layer, torch_device, flags):
+    from fewbits.hf._generation import records
+
     folder, options = with_a_draft_layer, {"quantization_config": hf.FewbitsConfig()}
     load = transformers.modeling_layers.MtpModel.from_pretrained
     expected = load(transformers.AutoModelForCausalLM.from_pretrained(folder), {"": torch_device})
@@ -246,9 +247,29 @@ def test_draft_layers_from_a_checkpoint(hf, transformers, with_a_draft_layer, to
     assert_same(run(model, inputs, use_mtp=True), run(model, inputs))
     found = load(model, {"": model.device})
     assert load(model, {"": model.device}) is found
+    assert [each.refusal for each in records.of(found).forwards.records] == [None]
     for name, theirs in expected.layers.named_parameters():
         error = (found.layers.get_parameter(name) - theirs).norm()
         assert error <= (0.15 if flags else 0) * theirs.norm(), name
+
+
+def test_a_draft_layer_drafts_what_transformers_would(hf, with_a_draft_layer, torch_device):
+    from fewbits.hf._generation.drafters import Draft, DraftLayer, MultiTokenPrediction
+
+    options = {"quantization_config": hf.FewbitsConfig(), "device_map": torch_device}
+    model, drafts = hf.from_pretrained(with_a_draft_layer, **options), ([], [])
+    text = run(model, inputs := prompt(torch_device, 1), 20, use_mtp=True).sequences[0].tolist()
+    for own, seen in zip((DraftLayer.draft, MultiTokenPrediction.draft), drafts, strict=True):
+
+        def draft(drafter, ids, tokens, most, own=own, seen=seen):
+            seen.extend(own(drafter, ids, tokens, most))
+            return [Draft(text[len(tokens)] if len(seen) % 3 else 0)]
+
+        with mock.patch.object(DraftLayer, "draft", draft):
+            run(model, inputs, 20, use_mtp=True)
+    assert 0 < _counts(model)[1] < _counts(model)[0]
+    assert drafts[0] == drafts[1]
+    assert len(set(drafts[0])) > 3
 
 
 def test_a_checkpoint_without_its_draft_layers(hf, with_a_draft_layer):

@@ -10,6 +10,7 @@ import collections
 import enum
 import functools
 import gc
+import itertools
 import operator
 import types
 import weakref
@@ -127,12 +128,9 @@ class Snapshot:
     def _first_level(self) -> list[Any]:
         values = gc.get_referents(*map(vars, map(_dereference, self._whole)))
         tables = map(vars, map(_dereference, self._owners))
-        values += [
-            table.get(name, _ABSENT) for table, name in zip(tables, self._names, strict=True)
-        ]
+        values += map(operator.getitem, tables, self._names)
         values += [getattr(owner(), name, _ABSENT) for owner, name in self._slots]
-        for function in map(_dereference, self._functions):
-            values += _behaviour(function)
+        values += itertools.chain(*map(_behaviour, map(_dereference, self._functions)))
         return values
 
     def _read_facts(self) -> list[Any]:
@@ -158,8 +156,8 @@ class Snapshot:
                 values = gc.get_referents(*level.containers(values))
             is_same = all(bytes(memoryview(array)) == was for array, was in self._arrays)
             return is_same and self._read_facts() == self._facts
-        except (TypeError, ValueError, AttributeError, RuntimeError):  # gone, or of another kind
-            return False
+        except (TypeError, ValueError, AttributeError, RuntimeError, KeyError):
+            return False  # something has gone, or is of another kind
 
 
 def _kind_of(value: Any, is_deep: bool = False) -> str:

@@ -9,9 +9,10 @@ import torch
 import transformers
 from torch import Tensor
 from transformers.generation import candidate_generator as theirs
+from transformers.utils.generic import ModelOutput
 
 from fewbits._record.graph import Unsupported, leaves
-from fewbits.hf._generation import fixed, records, step
+from fewbits.hf._generation import direct, fixed, kv_cache, records, step
 from fewbits.hf._generation.chooser import Call
 from fewbits.hf._generation.records import LOCK
 from fewbits.hf._generation.run import Mark, drawing_freely
@@ -90,6 +91,8 @@ class Candidates(Drafter):
     def __init__(self, generator: Any, call: Call) -> None:
         self._generator, self._samples = generator, bool(call.generation_config.do_sample)
         self._prompt: Tensor | None = call.input_ids
+        processors = (each for each in call.logits_processor if type(each) in _STATELESS)
+        self._processors: Any = transformers.LogitsProcessorList(processors)
 
     def draft(self, ids: Tensor, tokens: list[int], most: int) -> list[Draft]:
         with drawing_freely():
@@ -104,6 +107,12 @@ class Candidates(Drafter):
         if prompt is not None:  # its mask and its positions are the prompt's until it has seen that
             self._generator.get_candidates(prompt)
         return self._generator.get_candidates(ids)
+
+    def _choose(self, ids: Tensor, logits: Tensor) -> tuple[Tensor, Tensor]:
+        """A token, and the odds of them all."""
+        odds = self._processors(ids, logits.float()).softmax(-1)
+        with LOCK:
+            return torch.multinomial(odds, 1) if self._samples else odds.argmax(-1, True), odds
 
     def learn(self, ids: Tensor, logits: Tensor, accepted: int) -> None:
         self._generator.update_candidate_strategy(ids, logits[None], accepted)
@@ -122,17 +131,50 @@ class MultiTokenPrediction(Candidates):
         super().__init__(generator, call)
         self._session, self.most = session, generator.num_mtp_layers
 
+    def _unread(self) -> Tensor:
+        hidden = torch.cat([each[-1] for each in self._session.hidden_states], 1)
+        self._session.hidden_states.clear()
+        return hidden
+
     def _candidates(self, ids: Tensor) -> Any:
-        session = self._session
-        hidden = torch.cat([each[-1] for each in session.hidden_states], 1)
-        session.hidden_states.clear()
+        hidden = self._unread()
         return self._generator.get_candidates(
             ids,
-            model_kwargs=session.arguments(),
+            model_kwargs=self._session.arguments(),
             model_outputs=types.SimpleNamespace(hidden_states=[hidden]),
             is_first_iteration=False,
             n_last_matches=hidden.shape[1] - 1,
         )
+
+
+class DraftLayer(MultiTokenPrediction):
+    """A single one reads only tokens that are right, so it decodes as a model of its own does."""
+
+    def __init__(self, generator: Any, call: Call, session: Session) -> None:
+        super().__init__(generator, call, session)
+        self._layer = generator.mtp_model
+        self._cache = transformers.DynamicCache(config=self._layer.config)
+
+    def draft(self, ids: Tensor, tokens: list[int], most: int) -> list[Draft]:
+        states = self._unread().mT
+        count, positions = states.shape[-1], self._session.arguments()[step.POSITIONS]
+        unread = {"input_ids": ids, step.POSITIONS: positions, step.DRAFT_STATES: states}
+        has_prompt = bool(kv_cache.length_of(self._cache))
+        size = 1 if has_prompt else count
+        for parts in zip(*(x[..., -count:].split(size, -1) for x in unread.values()), strict=True):
+            given = dict(zip(unread, parts, strict=True), cache=self._cache)
+            if has_prompt:
+                outputs, _ = direct.forward(_draft, self._layer, given)
+            else:
+                outputs = _draft(self._layer, **given)
+        chosen, odds = self._choose(ids, outputs.logits[:, -1])
+        return [Draft(int(chosen), odds if self._samples else None)]
+
+
+def _draft(layer: Any, input_ids: Any, position_ids: Any, draft_states: Any, cache: Any) -> Any:
+    hidden = layer.forward_layer(0, draft_states.mT, position_ids, cache, input_ids=input_ids)
+    kind: Any = ModelOutput
+    return kind(logits=layer._project_to_logits(hidden[:, -1:]), cache=cache)
 
 
 class Assistant(Candidates):
@@ -141,8 +183,6 @@ class Assistant(Candidates):
     def __init__(self, generator: Any, call: Call) -> None:
         super().__init__(generator, call)
         self._model, self._limit = generator.assistant_model, call.limit
-        processors = (each for each in call.logits_processor if type(each) in _STATELESS)
-        self._processors: Any = transformers.LogitsProcessorList(processors)
         self._session: Session | None = None
         self._length = 0  # tokens that it has read, and that are known to be right
         self._guesses: list[tuple[int, Mark]] = []  # those after them, with how to undo each
@@ -157,9 +197,7 @@ class Assistant(Candidates):
         least = generator.generation_config.assistant_confidence_threshold or 0
         drafts: list[Draft] = []
         while True:
-            odds = self._processors(ids, logits.float()).softmax(-1)
-            with LOCK:
-                chosen = torch.multinomial(odds, 1) if self._samples else odds.argmax(-1, True)
+            chosen, odds = self._choose(ids, logits)
             token, confidence = torch.cat([chosen, odds.gather(1, chosen).double()])[:, 0].tolist()
             drafts.append(Draft(int(token), odds.to(device) if self._samples else None))
             if len(drafts) == most or confidence < least:
@@ -223,7 +261,10 @@ def drafter_for(model: Any, session: Session, call: Call, sources: dict[str, Any
     if type(generator) is not theirs.MTPCandidateGenerator or config.output_hidden_states:
         return _without_drafts(model, f"its drafts are from a {type(generator).__name__}")
     session.given = session.given | generator.model_kwargs_overrides
-    return MultiTokenPrediction(generator, call, session)
+    layers = generator.mtp_model
+    is_single = generator.num_mtp_layers == 1 and hasattr(layers, "forward_layer")
+    is_single = is_single and layers.device == model.device
+    return (DraftLayer if is_single else MultiTokenPrediction)(generator, call, session)
 
 
 def _without_drafts(model: Any, reason: str) -> Drafter:

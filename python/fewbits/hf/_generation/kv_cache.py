@@ -8,13 +8,14 @@ from __future__ import annotations
 
 import collections
 import copy
+import functools
 import itertools
+import weakref
 from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.weak import WeakIdKeyDictionary
 from transformers import cache_utils
 
 from fewbits._record.graph import Unsupported
@@ -31,8 +32,9 @@ COMPRESSED = ("DynamicCompressedLayer", "DynamicSlidingWindowCompressedLayer")
 _STATES = ("conv_states", "recurrent_states")
 COUNTER = "cumulative_length_linear"
 _LEAST_ROOM = 256  # positions. Growing costs a copy, so there is also an eighth of what is held
-# For keys and values that were left in a buffer with room: that buffer, and where they end in it.
-_roomy: Any = WeakIdKeyDictionary()
+# By their ids, for keys and values that were left in a buffer with room: that buffer, where they end
+# in it, and a reference that drops the entry with them. A WeakIdKeyDictionary is five times as slow.
+_roomy: dict[int, tuple[Tensor, int, Any]] = {}
 
 
 def check(cache: Any) -> None:
@@ -94,15 +96,17 @@ def length_of(cache: Any) -> int | None:
 
 def signature(cache: Any) -> Hashable:
     layers = [
-        (
-            index,
-            window_of(layer),
-            *((x.shape[:2], x.shape[3:], x.dtype) for x in (layer.keys, layer.values)),
-        )
+        (index, window_of(layer), _outline(layer.keys), _outline(layer.values))
         for index, layer in kv_layers(cache).items()
     ]
     states = [(name, x.shape, x.dtype, x.stride()) for name, x in states_of(cache).items()]
     return type(cache), *map(type, cache.layers), *layers, *states
+
+
+def _outline(stored: Tensor) -> Hashable:
+    shape = [*stored.shape]
+    del shape[2:3]
+    return stored.dtype, *shape
 
 
 def contents(cache: Any) -> list[Any]:
@@ -144,7 +148,8 @@ class Loan:
     ) -> None:
         self._cache, self._mask, self._expected = cache, mask, expected
         self._layers = list(kv_layers(cache).values())
-        self._states = [*states_of(cache).values()], [states[name] for name in states_of(cache)]
+        own = states_of(cache)
+        self._states = [*own.values()], [states[name] for name in own]
         if states:
             torch._foreach_copy_(*self._states[::-1])
         self.length = length  # with the confirmed steps
@@ -164,7 +169,10 @@ class Loan:
         limits = [x.max_cache_len for x in self._layers if type(x) is cache_utils.StaticLayer]
         if (room := min([room, *(limit - length for limit in limits)])) < steps:
             raise Unsupported("the static cache is full")
-        found = [[_roomy.pop(x, None) for x in (each.keys, each.values)] for each in self._layers]
+        found: list[Any] = [
+            [_roomy.pop(id(each.keys), None), _roomy.pop(id(each.values), None)]
+            for each in self._layers
+        ]
         left = [n * (n >= steps) for n in itertools.starmap(_room_left, found)]
         room = min([room, *filter(None, left)])
         if self._mask is not None:
@@ -175,7 +183,7 @@ class Loan:
         slots = self._slots(room)
         for layer, pair, has_room in zip(self._layers, found, left, strict=True):
             if has_room:
-                (keys, held), (values, _) = pair
+                (keys, held, _), (values, _, _) = pair
             else:
                 held = min(length, layer.keys.shape[2])
                 keys = _with_room(layer.keys, held, room, slots)
@@ -229,7 +237,7 @@ class Loan:
                 layer.update(*(x[:, :, end - steps : end].clone() for x in (keys, values)))
                 continue
             start = max(0, end - window + 1) if window else 0
-            layer.keys, layer.values = keys[:, :, start:end], values[:, :, start:end]
+            layer.keys, layer.values = (x.narrow(2, start, end - start) for x in (keys, values))
             if window:
                 layer.cumulative_length = self.length
         for layer in self._cache.layers if steps else ():
@@ -249,8 +257,9 @@ class Loan:
         self.show()
         for layer, (keys, values, first) in zip(self._layers, self._buffers, strict=True):
             if isinstance(layer, cache_utils.DynamicLayer):
-                _roomy[layer.keys] = keys, self.length - first
-                _roomy[layer.values] = values, self.length - first
+                for shown, buffer in ((layer.keys, keys), (layer.values, values)):
+                    watch = weakref.ref(shown, functools.partial(_roomy.pop, id(shown)))
+                    _roomy[id(shown)] = buffer, self.length - first, watch
 
     def give_back(self) -> None:
         self.show()

@@ -59,7 +59,7 @@ def record_for(shelf: Shelf, now: Situation) -> Record | None:
 
 def held_by(record: Record) -> list[Any]:
     """While these live, nothing that its step reads can be freed."""
-    return [tensor.untyped_storage() for tensor in record.snapshot.tensors()]
+    return [*map(Tensor.untyped_storage, record.snapshot.tensors())]
 
 
 def capture_if_due(runner: Any) -> None:

@@ -31,6 +31,8 @@ from fewbits.hf._generation.records import Observation, Record, Shelf
 # What transformers' loop lengthens by one for each token.
 GROWING = ("input_ids", "attention_mask", "position_ids", "token_type_ids", "mm_token_type_ids")
 POSITIONS = "position_ids"
+DRAFT_STATES = "draft_states"  # (batch, features, positions), for a draft layer
+GROWING += (DRAFT_STATES,)  # type: ignore[assignment]
 
 _LENGTH = KV_CACHE_FIELDS.index("length")
 _TAKES_TOKENS = "takes several tokens in a step, or changes its cache in its own way"
