@@ -32,8 +32,8 @@ COMPRESSED = ("DynamicCompressedLayer", "DynamicSlidingWindowCompressedLayer")
 _STATES = ("conv_states", "recurrent_states")
 COUNTER = "cumulative_length_linear"
 _LEAST_ROOM = 256  # positions. Growing costs a copy, so there is also an eighth of what is held
-# By their ids, for keys and values that were left in a buffer with room: that buffer, where they end
-# in it, and a reference that drops the entry with them. A WeakIdKeyDictionary is five times as slow.
+# By their ids, for keys and values that were left in a buffer with room: that buffer, where they
+# end in it, and a reference that drops the entry with them. A WeakIdKeyDictionary is far slower.
 _roomy: dict[int, tuple[Tensor, int, Any]] = {}
 
 
