@@ -77,7 +77,7 @@ def generate_batch(model, prompts):
     results = model.generate_batch(
         prompts,
         transformers.GenerationConfig(max_new_tokens=LONG, do_sample=False, eos_token_id=-1),
-        transformers.ContinuousBatchingConfig(num_blocks=160),
+        transformers.ContinuousBatchingConfig(num_blocks=256),
         record_timestamps=True,
     ).values()
     start = max(each.timestamps[SHORT - 1] for each in results)

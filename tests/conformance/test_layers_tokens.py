@@ -44,7 +44,7 @@ def test_pick(backend, dtype, cols, bans):
 def test_sample(backend, cols, top_k, top_p, min_p):
     bench, rows = Bench(backend, "float32"), 60
     scores = np.round(bench.random.standard_normal((rows, cols)) * 8) / 4  # so that there are ties
-    scores[3, 1:], scores[4, 1::2] = -np.inf, -np.inf
+    scores[3, 1:], scores[4, 1::2], scores[5] = -np.inf, -np.inf, 0
     noise, expected = bench.random.exponential(size=scores.shape), [-1] * 3
     for row, each in zip(scores[3:], noise[3:], strict=True):
         weights = np.exp(row - row.max()) * (row >= np.sort(row)[-min(top_k, cols)])

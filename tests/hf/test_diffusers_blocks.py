@@ -179,7 +179,8 @@ def test_it_steps_aside_for_gradients_and_for_offloaded_leaves(pair, compare, to
     assert f"3 of 3 blocks took {OWN}: gradients are enabled" in last_of(fast)
     fast.enable_group_offload(torch.device(torch_device), offload_type="leaf_level")
     compare(fast, plain)
-    assert re.search(f"3 of 3 blocks took {OWN}: .* has the hook group_offloading", last_of(fast))
+    why = ".* has the hook group_offloading" if torch_device == "cpu" else "the model is spread"
+    assert re.search(f"3 of 3 blocks took {OWN}: {why}", last_of(fast))
 
 
 def test_offloading_may_come_first(hf, ft, torch, need, compare, torch_device):

@@ -11,6 +11,7 @@ template <class T>
 class MultiplyAdds {
  public:
   static constexpr int kHeads = 4;
+  static constexpr bool kIsUsual = false;
 
   FB_DEVICE MultiplyAdds(const Span<T>& span, int team)
       : team_(team),
@@ -52,6 +53,7 @@ class MultiplyAdds {
 
   struct Step {
     Stored<T> keys[kCount], values[kCount];
+    float scales[kCount][2];
     uint8_t seen[kCount];
   };
 
@@ -65,9 +67,11 @@ class MultiplyAdds {
     for (int u = 0; u < kCount; u++) {
       const int position = first + u * teams_ + slot_;
       const bool exists = position < span.end && piece_ < span.pieces[kKeys];
-      next_.keys[u] = exists ? span.template load<kPlain>(kKeys, position, piece_) : Stored<T>{};
-      next_.values[u] =
-          exists ? span.template load<kPlain>(kValues, position, piece_) : Stored<T>{};
+      auto load = [&](int side) {
+        float& scale = next_.scales[u][side] = 1;
+        return exists ? span.template load<kPlain>(side, position, piece_, scale) : Stored<T>{};
+      };
+      next_.keys[u] = load(kKeys), next_.values[u] = load(kValues);
       next_.seen[u] = span.sees(position);
     }
   }
@@ -92,8 +96,8 @@ class MultiplyAdds {
       float top = part.largest;
 #pragma unroll
       for (int u = 0; u < kCount; u++) {
-        scores[h][u] = step.seen[u] ? score_of(a, scores[h][u]) : -INFINITY;
-        if (a.bias.address && step.seen[u] && h < heads)
+        scores[h][u] = step.seen[u] ? score_of(a, scores[h][u] * step.scales[u][kKeys]) : -INFINITY;
+        if (span.has_bias && step.seen[u] && h < heads)
           scores[h][u] += bias_of(a, span.first_head + h, first + u * teams_ + slot_);
         top = fmaxf(top, scores[h][u]);
       }
@@ -107,7 +111,7 @@ class MultiplyAdds {
 #pragma unroll
     for (int u = 0; u < kCount; u++) {
       if (!step.seen[u]) continue;  // a hidden position may hold anything
-      step.values[u].widen(wide);
+      step.values[u].widen(wide, step.scales[u][kValues]);
 #pragma unroll
       for (int i = 0; i < kHeads * kVector; i++)
         parts_[i / kVector].sums[i % kVector] += scores[i / kVector][u] * wide[i % kVector];

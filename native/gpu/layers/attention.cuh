@@ -64,8 +64,9 @@ struct Span : Line<T> {
   int begin, end, splits;
   int first_head;  // of the block's queries
 
-  FB_DEVICE Span(const fb_attention& a, const Geometry& geometry, int kv_head, int first_head)
-      : Line<T>(a, kv_head), first_head(first_head) {
+  FB_DEVICE Span(const fb_attention& a, const Geometry& geometry, int kv_head, int first_head,
+                 bool is_usual)
+      : Line<T>(a, kv_head, is_usual), first_head(first_head) {
     const int first = int(fb_window_start(&a, this->length));
     const unsigned count = geometry.only_appends ? 0 : this->length - first;
     splits = count <= kUnsplitPositions ? 1 : min(unsigned(gridDim.x), count / kSplitPositions);
@@ -226,9 +227,9 @@ __global__ __launch_bounds__(kThreads, 1) void attend_kernel(const FB_IN_PLACE f
   if (from.weight && has_piece) prefetch_l2(at<Stored<T>>(from.weight, piece));
   if (a.sinks && is_q) prefetch_l2(at<char>(a.sinks, head * fb_dtype_bytes(a.sink_dtype)));
   // The table and the old positions are settled, so their loads need not wait.
-  const Span<T> span(a, geometry, kv_head, head - slot);
+  const Span<T> span(a, geometry, kv_head, head - slot, Engine::kIsUsual);
   if (int(blockIdx.x) >= span.splits) return;
-  if (a.consecutive) await_inputs();
+  if (span.is_consecutive) await_inputs();
   Engine engine(span, team);
   span.prefetch(span.begin, min(span.end - span.begin, kUnsplitPositions), threadIdx.x, kThreads);
   await_inputs();
@@ -236,10 +237,10 @@ __global__ __launch_bounds__(kThreads, 1) void attend_kernel(const FB_IN_PLACE f
   Incoming<T> incoming;
   if (has_piece) incoming.fetch(a, from, is_q ? head : kv_head, half, piece);
   Stored<T> mine = incoming.prepare(a, from, half, piece, team);
-  const float scale = a.quantized ? scale_for(lanes_max(mine.magnitude(), team)) : 0;
-  if (has_piece && !is_q && !blockIdx.x && (!skipped || a.quantized))
+  const float scale = span.is_quantized ? scale_for(lanes_max(mine.magnitude(), team)) : 0;
+  if (has_piece && !is_q && !blockIdx.x && (!skipped || span.is_quantized))
     mine = span.store(is_v, piece, mine, scale);
-  if (geometry.only_appends) return;
+  if (span.is_consecutive && geometry.only_appends) return;
   if (has_piece) fresh[slot][piece] = mine;
   __syncthreads();
 
@@ -255,7 +256,7 @@ __global__ __launch_bounds__(kThreads, 1) void attend_kernel(const FB_IN_PLACE f
 #pragma unroll
     for (int i = 0; i < kVector; i++) dot += q[i] * k[i];
     part.largest = score_of(a, lanes_sum(has_piece ? dot : 0, team)), part.total = 1;
-    if (a.bias.address && is_q) part.largest += bias_of(a, head, span.length);
+    if (span.has_bias && is_q) part.largest += bias_of(a, head, span.length);
   }
   __syncthreads();
 

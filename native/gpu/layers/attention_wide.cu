@@ -72,11 +72,13 @@ __global__ __launch_bounds__(kThreads, 1) void attend_wide(const FB_IN_PLACE fb_
 #pragma unroll 1
   for (int first = begin + warp * kCount; first < end; first += kWarps * kCount) {
     Stored<T> rows[kCount][2][kEach];
+    float scales[kCount][2];
     bool seen[kCount];
     auto fetch = [&](auto is_plain) {
 #pragma unroll
       for (int u = 0; u < kCount; u++) {
         const int position = min(first + u, end - 1);
+        scales[u][kKeys] = scales[u][kValues] = 1;
 #pragma unroll
         for (int i = 0; i < 2 * kEach; i++) {
           const int side = i / kEach, piece = i % kEach * kLanes + lane;
@@ -86,9 +88,9 @@ __global__ __launch_bounds__(kThreads, 1) void attend_wide(const FB_IN_PLACE fb_
             loaded =
                 (position == length ? fresh[side] : at<Stored<T>>(line.row(side, position)))[piece];
           else
-            loaded = line.template load<false>(side, position, piece);
+            loaded = line.template load<false>(side, position, piece, scales[u][side]);
         }
-        seen[u] = first + u < end && line.load_mask(position);
+        seen[u] = first + u < end && (position == length || line.load_mask(position));
       }
     };
     line.is_plain() ? fetch(std::true_type{}) : fetch(std::false_type{});
@@ -97,7 +99,7 @@ __global__ __launch_bounds__(kThreads, 1) void attend_wide(const FB_IN_PLACE fb_
     for (int u = 0; u < kCount; u++)
 #pragma unroll
       for (int i = 0; i < (1 + kLatent) * kEach; i++) {
-        rows[u][i / kEach][i % kEach].widen(wide);
+        rows[u][i / kEach][i % kEach].widen(wide, scales[u][i / kEach]);
 #pragma unroll
         for (int e = 0; e < kWideHeads * kVector; e++)
           scores[u][e / kVector] +=
@@ -110,7 +112,7 @@ __global__ __launch_bounds__(kThreads, 1) void attend_wide(const FB_IN_PLACE fb_
       for (int u = 0; u < kCount; u++) {
         const float dot = lanes_sum(scores[u][h]);
         scores[u][h] = seen[u] ? score_of(a, dot) : -INFINITY;
-        if (a.bias.address && seen[u] && h < heads)
+        if (line.has_bias && seen[u] && h < heads)
           scores[u][h] += bias_of(a, first_head + h, first + u);
         top = fmaxf(top, scores[u][h]);
       }
@@ -127,7 +129,7 @@ __global__ __launch_bounds__(kThreads, 1) void attend_wide(const FB_IN_PLACE fb_
 #pragma unroll
     for (int i = 0; i < kCount * kEach; i++) {
       if (!seen[i / kEach]) continue;  // a hidden position may hold anything
-      rows[i / kEach][!kLatent][i % kEach].widen(wide);
+      rows[i / kEach][!kLatent][i % kEach].widen(wide, scales[i / kEach][!kLatent]);
 #pragma unroll
       for (int e = 0; e < kWideHeads * kVector; e++)
         sums[e / kVector][i % kEach].sums[e % kVector] +=

@@ -18,8 +18,10 @@ struct Stored {
     return result;
   }
 
-  FB_DEVICE void widen(float (&values)[kVector]) const {
+  FB_DEVICE void widen(float (&values)[kVector], float scale = 1) const {
     load_vector(reinterpret_cast<const T*>(words), values);
+#pragma unroll
+    for (float& value : values) value *= scale;
   }
 
   FB_DEVICE uint32_t magnitude() const {
@@ -70,15 +72,21 @@ struct Line {
   int strides[2];  // in bytes
   int length;      // the new token's position
   int masked;      // positions that the mask has
-  bool is_quantized;
+  bool is_quantized, is_consecutive, has_bias;
   const uint8_t* mask = nullptr;
   const int64_t* pages = nullptr;  // each old position's row
   int new_row;
 
-  FB_DEVICE Line(const fb_attention& a, int kv_head)
-      : pieces{a.head_size / kVector, a.value_size / kVector}, is_quantized(a.quantized) {
+  // `is_usual` is a constant, and leaves out the code for what `fb_attention` has after
+  // `workspace`.
+  FB_DEVICE Line(const fb_attention& a, int kv_head, bool is_usual = false)
+      : pieces{a.head_size / kVector, is_usual ? a.head_size / kVector : a.value_size / kVector},
+        is_quantized(!is_usual && a.quantized),
+        is_consecutive(!is_usual && a.consecutive),
+        has_bias(!is_usual && a.bias.address) {
+    const bool is_paged = !is_usual && a.paged;
     int64_t addresses[2], first = kv_head;
-    if (a.paged) {
+    if (is_paged) {
       const fb_kv_pages table = *at<fb_kv_pages>(a.cache);
       const int32_t* starts = at<int32_t>(table.starts, blockIdx.z);
       addresses[kKeys] = table.keys, addresses[kValues] = table.values;
@@ -87,7 +95,7 @@ struct Line {
       new_row = int(*at<int64_t>(table.new_rows, blockIdx.z));
     } else {
       const fb_kv_cache table = *at<fb_kv_cache>(a.cache);
-      const int token = a.consecutive ? blockIdx.z : 0, sequence = blockIdx.z - token;
+      const int token = is_consecutive ? blockIdx.z : 0, sequence = blockIdx.z - token;
       addresses[kKeys] = table.keys, addresses[kValues] = table.values;
       masked = int(table.length), length = new_row = masked + token;
       if (table.mask) mask = at<uint8_t>(table.mask, sequence * table.mask_stride);
@@ -98,7 +106,7 @@ struct Line {
       const int bytes = pieces[side] * (is_quantized ? sizeof(Codes) : sizeof(Stored<T>)) +
                         (is_quantized ? sizeof(float) : 0);
       bases[side] = at<char>(addresses[side], first * bytes);
-      strides[side] = a.paged ? bytes * a.kv_heads : bytes;
+      strides[side] = is_paged ? bytes * a.kv_heads : bytes;
     }
   }
 
@@ -111,19 +119,21 @@ struct Line {
   }
 
   FB_DEVICE uint8_t load_mask(int position) const {
-    return mask && position < masked ? mask[position] : 1;
+    return mask && (!is_consecutive || position < masked) ? mask[position] : 1;
   }
 
-  // kPlain leaves out the branches, which keep a run of loads from being in flight together.
+  // Codes come as the integers that they are, and set `scale`. kPlain leaves out the branches,
+  // which keep a run of loads from being in flight together.
   template <bool kPlain>
-  FB_DEVICE Stored<T> load(int side, int position, int piece) const {
+  FB_DEVICE Stored<T> load(int side, int position, int piece, float& scale) const {
     if (kPlain) return *at<Stored<T>>(row(side, position), piece);
     char* from = row(side, !pages ? position : position < length ? int(pages[position]) : new_row);
-    return is_quantized ? at<Codes>(from, piece)->template times<T>(scale_of(side, from))
-                        : *at<Stored<T>>(from, piece);
+    if (!is_quantized) return *at<Stored<T>>(from, piece);
+    scale = scale_of(side, from);
+    return at<Codes>(from, piece)->template times<T>(1);
   }
 
-  // A piece of the new position. Gives what a load of it would.
+  // A piece of the new position. Gives the values that it then stands for.
   FB_DEVICE Stored<T> store(int side, int piece, const Stored<T>& values, float scale) const {
     char* to = side ? row(kValues, new_row) : row(kKeys, new_row);
     if (!is_quantized) return *at<Stored<T>>(to, piece) = values;

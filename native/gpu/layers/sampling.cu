@@ -8,7 +8,7 @@
 namespace fb::layers {
 namespace {
 
-constexpr int kThreads = 1024, kInFlight = 8;
+constexpr int kThreads = 1024, kInFlight = 8, kMostListed = 8192;
 constexpr int kDigitBits = 11, kBins = 1 << kDigitBits;  // two to a thread
 
 // Integers that order as the floats do, with both zeros alike.
@@ -35,24 +35,46 @@ FB_DEVICE Pair block_max(Pair value) {
   return over_lanes(largest[threadIdx.x % kLanes]);
 }
 
-// Calls visit(token, score, noise) for this thread's share of the block's row.
-template <bool kWithNoise, class Visit>
-FB_DEVICE void for_each(const fb_sampling& s, Visit visit) {
-  const int64_t row = int64_t(blockIdx.x) * s.cols;
+// The tokens of the block's row that may yet be drawn: all, or those of a short list.
+struct Runners {
+  const float *scores, *noise;
+  int count;
+  const int* list = nullptr;
+
+  // Calls visit(token, score, noise) for this thread's share.
+  template <bool kWithNoise, class Visit>
+  FB_DEVICE void each(Visit visit) const {
+    int first = threadIdx.x;
 #pragma unroll 1
-  for (int first = threadIdx.x; first < s.cols; first += kInFlight * kThreads) {
-    float scores[kInFlight], noise[kInFlight];
+    for (; !list && first + (kInFlight - 1) * kThreads < count; first += kInFlight * kThreads) {
+      float own[kInFlight][2];
 #pragma unroll
-    for (int i = 0; i < kInFlight; i++) {
-      const int token = min(first + i * kThreads, s.cols - 1);
-      scores[i] = at<float>(s.scores, row)[token];
-      noise[i] = kWithNoise ? at<float>(s.noise, row)[token] : 0;
+      for (int i = 0; i < kInFlight; i++)
+        own[i][0] = (scores + first)[i * kThreads],
+        own[i][1] = kWithNoise ? (noise + first)[i * kThreads] : 0;
+#pragma unroll
+      for (int i = 0; i < kInFlight; i++) visit(first + i * kThreads, own[i][0], own[i][1]);
     }
-#pragma unroll
-    for (int i = 0; i < kInFlight; i++)
-      if (first + i * kThreads < s.cols) visit(first + i * kThreads, scores[i], noise[i]);
+#pragma unroll 4
+    for (; first < count; first += kThreads) {
+      const int token = list ? list[first] : first;
+      visit(token, scores[token], kWithNoise ? noise[token] : 0);
+    }
   }
-}
+
+  // It may keep the lower ones too.
+  FB_DEVICE void keep_from(float least) {
+    __shared__ int kept[kMostListed], size;
+    if (!threadIdx.x) size = 0;
+    __syncthreads();
+    each<false>([&](int token, float score, float) {
+      if (score < least) return;
+      if (const int place = atomicAdd(&size, 1); place < kMostListed) kept[place] = token;
+    });
+    __syncthreads();
+    if (size <= kMostListed) list = kept, count = size;
+  }
+};
 
 // The k-th largest of the keys that the block's threads give to `see`, digit by digit.
 template <class Keys>
@@ -86,28 +108,31 @@ FB_DEVICE uint32_t kth_largest(int k, Keys keys) {
 
 // -1 if the scores are no distribution.
 FB_DEVICE int draw(const fb_sampling& s) {
-  uint32_t own = 0;
-  for_each<false>(
-      s, [&](int, float score, float) { own = max(own, score == score ? key_of(score) : ~0u); });
-  const float top = value_of(uint32_t(block_max(own)));
+  const int64_t row = int64_t(blockIdx.x) * s.cols;
+  Runners runners = {at<float>(s.scores, row), at<float>(s.noise, row), s.cols};
+  float largest = -INFINITY;
+  bool has_nan = false;
+  runners.each<false>(
+      [&](int, float score, float) { largest = fmaxf(largest, score), has_nan |= score != score; });
+  const float top = value_of(uint32_t(block_max(has_nan ? ~0u : key_of(largest))));
   if (magnitude_bits(top) >= kInfinityBits) return -1;
   uint32_t least = key_of(-FLT_MAX);
   if (s.top_k && s.top_k < s.cols) {
-    // The threads' largest rule out nearly all the others, which then need no atomics.
-    const uint32_t bound =
-        s.top_k <= kThreads ? kth_largest(s.top_k, [&](auto see) { see(own); }) : 0;
-    least = max(least, kth_largest(s.top_k, [&](auto see) {
-                  for_each<false>(s, [&](int, float score, float) {
-                    if (key_of(score) >= bound) see(key_of(score));
-                  });
-                }));
+    if (s.top_k <= kThreads) {  // the threads' largest rule out nearly all the others
+      least = max(least, kth_largest(s.top_k, [&](auto see) { see(key_of(largest)); }));
+      runners.keep_from(value_of(least));
+    }
+    if (runners.count > s.top_k)
+      least = max(least, kth_largest(s.top_k, [&](auto see) {
+                    runners.each<false>([&](int, float score, float) { see(key_of(score)); });
+                  }));
   }
   double allowed = 0;
   int winner = -1;
   for (Pair lowest = pair_of(least, 0);;) {
-    float mass = 0;
+    double mass = 0;  // or the list's order, which varies, could tip a draw
     Pair lead = 0;
-    for_each<true>(s, [&](int token, float score, float noise) {
+    runners.each<true>([&](int token, float score, float noise) {
       if (pair_of(key_of(score), token) < lowest) return;
       const float weight = expf(score - top);
       const Pair pace = pair_of(key_of(weight / noise), ~token);
@@ -115,14 +140,14 @@ FB_DEVICE int draw(const fb_sampling& s) {
       if (pace > lead && (weight >= s.min_p || score == top)) lead = pace;
     });
     lead = block_max(lead);
-    const double total = block_sum(double(mass));
+    const double total = block_sum(mass);
     if (winner < 0)
       allowed = s.top_p * total;
     else if (!lead || total < allowed)
       return winner;
     winner = ~int(lead);
     if (s.top_p >= 1 || winner < 0) return winner;
-    lowest = pair_of(key_of(at<float>(s.scores, int64_t(blockIdx.x) * s.cols)[winner]), winner + 1);
+    lowest = pair_of(key_of(runners.scores[winner]), winner + 1);
   }
 }
 

@@ -21,9 +21,13 @@ FB_DEVICE uint32_t pair_of_codes(uint32_t bytes) {
   return fma_pairs<T>((bytes & 0x00800080) | kBase, kMinusOne, (bytes & 0x007f007f) | kBase);
 }
 
-template <class T, int kSize, bool kCodes>  // kSize is the largest head size
+enum Cache { kUsual, kOfCodes, kAnyOther };
+
+template <class T, int kSize, Cache kCache>  // kSize is the largest head size
 class TensorCores {
  public:
+  static constexpr bool kIsUsual = kCache == kUsual, kCodes = kCache == kOfCodes;
+
   FB_DEVICE TensorCores(const Span<T>& span, int) {
 #pragma unroll
     for (int i = 0; i < kTiles; i++) fetch(span, start_of(span) + i * kStride, tiles_[i]);
@@ -148,7 +152,7 @@ class TensorCores {
       const float dot = dots[n / 2][n % 2] * (kCodes ? tile.scales[n][kKeys] : 1);
       weights[n] = tile.seen[n] ? score_of(a, dot) : -INFINITY;
     }
-    if (a.bias.address)
+    if (span.has_bias)
 #pragma unroll
       for (int n = 0; n < 4; n++)
         if (tile.seen[n])
@@ -193,10 +197,10 @@ class TensorCores {
   float sums_[kChunks][4][4] = {};       // [chunk][pair of elements][element, head 2t or 2t + 1]
 };
 
-template <class T, bool kCodes>
+template <class T, Cache kCache>
 fb_status start(const fb_context* context, const fb_attention& a, const Geometry& geometry) {
-  return a.head_size <= 128 ? start_with<T, TensorCores<T, 128, kCodes>>(context, a, geometry)
-                            : start_with<T, TensorCores<T, 256, kCodes>>(context, a, geometry);
+  return a.head_size <= 128 ? start_with<T, TensorCores<T, 128, kCache>>(context, a, geometry)
+                            : start_with<T, TensorCores<T, 256, kCache>>(context, a, geometry);
 }
 
 }  // namespace
@@ -205,7 +209,9 @@ fb_status start_on_tensor_cores(const fb_context* context, const fb_attention& a
                                 const Geometry& geometry) {
   return with_16bit_dtype(a.dtype, [&](auto element) {
     using T = decltype(element);
-    return (a.quantized ? start<T, true> : start<T, false>)(context, a, geometry);
+    if (a.quantized) return start<T, kOfCodes>(context, a, geometry);
+    const bool is_usual = !a.paged && !a.bias.address && !a.consecutive;
+    return (is_usual ? start<T, kUsual> : start<T, kAnyOther>)(context, a, geometry);
   });
 }
 

@@ -14,7 +14,7 @@ from fewbits._arrays.torch_adapter import CODES
 from fewbits._calls import layers
 from fewbits._record.replay import backend_of, stream_of
 from fewbits.hf._generation import sampling
-from fewbits.hf._generation.sampling import Draft
+from fewbits.hf._generation.sampling import Check, Draft
 
 
 class Call:
@@ -69,18 +69,28 @@ class Chooser:
         self._pads = any(hasattr(each, "eos_token_id") for each in call.stopping_criteria)
         self._finished = [False] * len(self.ids)
         self._padded: Tensor | None = None  # the same on the device, once any is
+        self._picked: tuple[Tensor, list[int]] | None = None  # `_pick_all`'s, for the last draft
         on_gpu = self.ids.is_cuda
         self._report = torch.zeros(
             2, len(self.ids), dtype=torch.int64, device="cpu", pin_memory=on_gpu
         )
         self._reported = torch.cuda.Event() if on_gpu else None  # type: ignore[no-untyped-call]
 
-    def choose(self, logits: Tensor, draft: Draft | None = None) -> None:
+    def choose(self, logits: Tensor, check: Check | None = None) -> None:
         """Queues the choice of the next tokens, and their report to the host."""
         ids = self.ids
         is_plain = logits.dtype in CODES and logits.stride(1) == 1 and logits.device == ids.device
         is_picked = self._takes_one_launch and is_plain
-        tokens = self._pick(logits) if is_picked else self._process(logits, draft)
+        if check and not check.row:
+            last = ids.shape[1] + len(check.logits) - 1
+            is_alike = is_picked and not self._others and self._holds(last) == self._holds()
+            self._picked = self._pick_all(check.logits) if is_alike else None
+        if check and self._picked:
+            longer, picks = self._picked
+            self.ids, self._report.numpy()[0] = longer[:, : ids.shape[1] + 1], picks[check.row]
+            return
+        draft = check.draft if check else None
+        tokens = self._pick(logits, self._report) if is_picked else self._process(logits, draft)
         if self._padded is not None:
             tokens = torch.where(self._padded, self._pad, tokens)
         if self._padded is not None or not is_picked:
@@ -93,16 +103,25 @@ class Chooser:
         if self._reported:
             self._reported.record(torch.cuda.current_stream(ids.device))
 
-    def _pick(self, logits: Tensor) -> Tensor:
-        """Greedy search, with the report."""
-        holds = tuple(self.ids.shape[1] < ban.length for ban in self._bans)
+    def _holds(self, length: int = 0) -> tuple[bool, ...]:
+        """For each ban, whether it holds after so many tokens, or else now."""
+        return tuple((length or self.ids.shape[1]) < ban.length for ban in self._bans)
+
+    def _pick_all(self, logits: Tensor) -> tuple[Tensor, list[int]]:
+        """For all of a draft's rows, so that each costs no launch and no wait of its own."""
+        tokens = self._pick(logits, None).T
+        return torch.cat([self.ids, tokens], 1), tokens[0].tolist()
+
+    def _pick(self, logits: Tensor, report: Tensor | None) -> Tensor:
+        """Greedy search."""
+        holds = self._holds()
         tokens = logits.new_empty(len(logits), 1, dtype=torch.int64)
         if holds not in self._banned:
             lists = [ban.tokens for ban in itertools.compress(self._bans, holds)]
             self._banned[holds] = torch.cat([tokens[:0, 0], *lists])
         banned, backend = self._banned[holds], backend_of(logits.device)
         sizes = *logits.shape, len(banned), max(logits.stride(0), logits.shape[1])
-        addresses = (each.data_ptr() for each in (logits, banned, tokens, self._report))
+        addresses = (0 if x is None else x.data_ptr() for x in (logits, banned, tokens, report))
         call = layers.bind(backend, "pick", (CODES[logits.dtype], *sizes, *addresses))
         backend.check(call(stream_of(backend)))
         return tokens

@@ -81,7 +81,7 @@ def generate(model: Any, session: Session, call: Call, drafts: Speculation | Non
             if is_watched:
                 session.show_cache()
             with choosing:
-                chooser.choose(logits, drafts.proposal if drafts else None)
+                chooser.choose(logits, drafts.check if drafts else None)
             if chooser_may and not session.is_current():
                 session.release()
             ahead = None

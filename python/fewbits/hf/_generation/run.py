@@ -189,5 +189,4 @@ class Run:
         self.loan.join()
         self._reserve(1)
         self.loan.reorder(order, recent)
-        for state in self.step.states.values():
-            state.copy_(state.index_select(0, order))
+        self.step.reorder(order)

@@ -27,6 +27,14 @@ class Draft(NamedTuple):
     odds: Tensor | None = None  # (1, vocabulary): what it was drawn from, if it was drawn
 
 
+class Check(NamedTuple):
+    """How far the loop is in the logits of a step that checks a draft."""
+
+    logits: Tensor
+    row: int
+    draft: Draft | None  # for the token that this row chooses
+
+
 class Cuts:
     """The last of some processors, as far as one kernel can apply them while it draws."""
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 from torch import Tensor
 
 from fewbits.hf._generation.drafters import Drafter
-from fewbits.hf._generation.sampling import Draft
+from fewbits.hf._generation.sampling import Check, Draft
 from fewbits.hf._generation.session import Session
 
 _WIDTHS = (4, 8, 16)  # rows of a step, besides the most that a drafter fills
@@ -28,6 +28,10 @@ class Speculation:
     def proposal(self) -> Draft | None:
         """For the token that is being chosen."""
         return self._drafts[self._accepted] if self._accepted < len(self._drafts) else None
+
+    @property
+    def check(self) -> Check | None:
+        return None if self._logits is None else Check(self._logits, self._accepted, self.proposal)
 
     def rests(self) -> bool:
         """Whether the next step will be an ordinary one, whichever token is chosen."""

@@ -6,6 +6,7 @@ model's forward. Its inputs are the last position of each argument that grows.
 
 from __future__ import annotations
 
+import collections
 import functools
 import operator
 from collections.abc import Callable, Hashable, Sequence
@@ -34,6 +35,7 @@ POSITIONS = "position_ids"
 DRAFT_STATES = "draft_states"  # (batch, features, positions), for a draft layer
 GROWING += (DRAFT_STATES,)  # type: ignore[assignment]
 
+_ALIGNMENT = 64  # elements
 _LENGTH = KV_CACHE_FIELDS.index("length")
 _TAKES_TOKENS = "takes several tokens in a step, or changes its cache in its own way"
 
@@ -218,15 +220,26 @@ def changes_model(record: Record) -> bool:
     return any(buffer.kind is Kind.WEIGHT for buffer in written)
 
 
+def _in_slabs(like: dict[Hashable, Tensor]) -> tuple[dict[Hashable, Tensor], list[Tensor]]:
+    """Empty twins of some tensors. Those of one layout are the rows of one slab."""
+    groups = collections.defaultdict(list)
+    for name, x in like.items():
+        groups[x.shape, torch.empty_like(x, device="meta").stride(), x.dtype].append(name)
+    twins, slabs = {}, []
+    for (shape, strides, _), names in groups.items():
+        apart = -(-shape.numel() // _ALIGNMENT) * _ALIGNMENT
+        slabs.append(like[names[0]].new_empty_strided((len(names), *shape), (apart, *strides)))
+        twins.update(zip(names, slabs[-1], strict=True))
+    return {name: twins[name] for name in like}, slabs
+
+
 class Step:
     """A record on fixed buffers: one token for each sequence in, and the next one's logits out."""
 
     def __init__(self, record: Record, now: Situation) -> None:
         last, device = now.last_positions(), now.device
         layers = list(kv_cache.kv_layers(now.cache))
-        self.states = {
-            name: torch.empty_like(x) for name, x in kv_cache.states_of(now.cache).items()
-        }
+        self.states, self._slabs = _in_slabs(kv_cache.states_of(now.cache))
         self.state_bytes = sum(x.nbytes for x in self.states.values())
         self.inputs = {
             name: torch.empty(x.shape, dtype=x.dtype, device=device) for name, x in last.items()
@@ -259,6 +272,11 @@ class Step:
         self._counters.add_(self._increments, alpha=steps)
         if states:
             torch._foreach_copy_([*self.states.values()], [*states])
+
+    def reorder(self, order: Tensor) -> None:
+        """Each sequence takes the recurrent states of the one that `order` names."""
+        for slab in self._slabs:
+            slab.copy_(slab[:, order])
 
     def start(self, now: Situation) -> None:
         for name, last in now.last_positions().items():
