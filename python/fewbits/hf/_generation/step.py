@@ -225,7 +225,8 @@ def _in_slabs(like: dict[Hashable, Tensor]) -> tuple[dict[Hashable, Tensor], lis
     groups = collections.defaultdict(list)
     for name, x in like.items():
         groups[x.shape, torch.empty_like(x, device="meta").stride(), x.dtype].append(name)
-    twins, slabs = {}, []
+    twins: dict[Hashable, Tensor] = {}
+    slabs = []
     for (shape, strides, _), names in groups.items():
         apart = -(-shape.numel() // _ALIGNMENT) * _ALIGNMENT
         slabs.append(like[names[0]].new_empty_strided((len(names), *shape), (apart, *strides)))
