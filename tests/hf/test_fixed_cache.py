@@ -3,6 +3,7 @@
 import copy
 import functools
 import sys
+from unittest import mock
 
 import generation
 import pytest
@@ -54,6 +55,29 @@ def test_past_its_capacity_its_window_and_its_index(pairs, torch, torch_device, 
     before = copy.deepcopy(_contents(ours))
     compare(fast, plain, prompt(torch_device, length=9, padding=1), FIXED, steps=20)
     assert all(map(torch.equal, _contents(ours), before))
+
+
+@pytest.mark.parametrize("name", ["qwen4", "llama4"])
+def test_attention_runs_on_the_kernel(hf, torch, torch_device, name):
+    from fewbits._record import launches, masked
+
+    fast, plain = generation.pair(name, torch_device)
+    with mock.patch.object(
+        launches.Torch, "bind", autospec=True, side_effect=launches.Torch.bind
+    ) as left:
+        compare(fast, plain, prompt(torch_device, padding=3), FIXED, steps=5)
+    names = {call.args[0].name for call in left.call_args_list}
+    assert "index_copy_" in names
+    assert masked.NAME not in names
+
+
+def test_layers_share_their_index_arithmetic(hf, pairs, torch_device):
+    from fewbits.hf._generation import records
+
+    fast, plain = pairs("deepseek-3.2", torch_device)
+    compare(fast, plain, prompt(torch_device), FIXED, steps=3)
+    names = [each.name for each in records.of(fast).fixed.records[-1].schedule.launches]
+    assert names.count("cummax") == 1 < names.count("searchsorted")
 
 
 @pytest.mark.parametrize("name", ["qwen4", "deepseek-4", "llama4"])

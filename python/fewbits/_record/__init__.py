@@ -16,9 +16,11 @@ likeness    a module and its arguments as a key, so that those that are alike sh
 graph       the record: buffers, views of them, and nodes
 pointwise   elementwise operations and reductions, in a form that views can be pushed through
 lowering    turns each of PyTorch's operators into those
+repeats     drops index arithmetic that each layer does again
 patterns    runs of those that have a kernel: norms, RoPE, gates of a recurrence, LoRA
 routing     likewise, the router of a mixture of experts
 calls       gives each other node its launch, or leaves it to PyTorch
+masked      attention to a cache of fixed size, under any mask
 fuse        what remains between two calls, as programs for the interpreter
 schedule    puts launches in order, joins siblings, and shares memory out
 sequence    makes a step for a batch serve consecutive tokens of one sequence

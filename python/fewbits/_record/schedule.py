@@ -15,6 +15,7 @@ from fewbits._record.launches import Launch, Torch
 from fewbits._record.lengths import FreeSize
 from fewbits._record.lowering import lower
 from fewbits._record.pointwise import Pointwise
+from fewbits._record.repeats import without_repeats
 
 _LOOK_BACK = 12  # launches, for a sibling
 
@@ -36,7 +37,7 @@ class Schedule:
     def fused(
         cls, nodes: list[Node], outputs: Sequence[View], free: FreeSize, device: torch.device
     ) -> Schedule:
-        nodes = _live(_without_copies(nodes, outputs), outputs)
+        nodes = _live(without_repeats(_without_copies(nodes, outputs), outputs), outputs)
         nodes = _live(routing.fold_routers(nodes), outputs)
         steps = _live(_match(nodes, free, device), outputs)
         steps = _live(_fold_addends(steps), outputs)

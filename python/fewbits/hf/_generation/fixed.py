@@ -18,6 +18,7 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree
 
+from fewbits._record import masked
 from fewbits._record.graph import Unsupported, leaves
 from fewbits._record.lengths import FreeSize
 from fewbits._record.replay import Replay
@@ -165,6 +166,7 @@ def _observe(model: Any, shelf: Shelf, now: Situation, key: Hashable, twin: Twin
     observation.run(call)
     found = observation.conclude(key)
     if found and not found.refusal:  # so that it cannot fail first on the user's cache
+        found.schedule.launches = masked.on_the_kernel(found.schedule.launches)
         twin.load(now.cache, now.size - 1)
         Replay(found.schedule, now.device, arguments.tensors | twin.tensors()).run()
     return found and FixedRecord(
