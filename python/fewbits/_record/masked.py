@@ -75,7 +75,8 @@ class _Attention(Torch):
 
 def _operands(node: Node) -> tuple[View, ...] | None:
     """q, the mask and the result as (batch, heads, the rest), with k and v after q."""
-    (q, k, v, mask, _, is_causal), (out,) = node.arguments, node.results
+    q, k, v, mask, _, is_causal = node.arguments
+    out: Any = node.results[0]
     if mask is None or is_causal or node.named.get("scale") == 0:
         return None
     if {len(x.shape) for x in (q, k, v)} != {4} or not q.dtype == k.dtype == v.dtype in FLOATS:

@@ -48,7 +48,7 @@ def _is_index_arithmetic(node: Node) -> bool:
     )
 
 
-def _frozen(value: Any) -> Hashable:
+def _frozen(value: Any) -> Any:
     """Equal constants are alike, and 1, 1.0 and True are not."""
     if type(value) is View:
         if value.buffer.kind is Kind.CONSTANT and not value.dtype.is_floating_point:
