@@ -87,8 +87,8 @@ def generate_batch(model, prompts):
 
 @contextlib.contextmanager
 def repeating(model):
-    """With no final norm it says one token for ever, for the same work. So the rate is a bound."""
-    weight = model.model.norm.weight.data
+    """With a head of zeros it repeats one token, for the same work. So the rate is a bound."""
+    weight = model.get_output_embeddings().weight.data
     before = weight.clone()
     weight.zero_()
     yield

@@ -207,6 +207,7 @@ static fb_status check_convolution(const fb_convolution* c) {
   const int32_t element = c->x.element;
   FB_TRY(check_matrix((fb_dtype)element, c->batch, c->channels));
   FB_REQUIRE(c->tokens > 0 && c->taps > 0, "convolve: no tokens or no taps");
+  FB_REQUIRE(!c->consecutive || c->kept, "convolve: consecutive rows need a state");
   if (c->taps > FB_MOST_TAPS || c->kept > FB_MOST_TAPS || c->tokens > 8 * MOST_SEQUENCES ||
       (c->kept && (c->tokens > 1 || c->kept < c->taps - 1)) || c->out.element != element ||
       c->weight.element != element || (c->bias.address && c->bias.element != element) ||
@@ -248,6 +249,8 @@ static fb_status check_recurrence(const fb_recurrence* r) {
   FB_REQUIRE((!r->step_function || r->step_function == FB_SOFTPLUS) &&
                  (!r->beta_function || r->beta_function == FB_SIGMOID),
              "recur: the step takes only softplus, and beta only the sigmoid");
+  FB_REQUIRE(!r->consecutive || (r->tokens == 1 && r->first_state.address == r->last_state.address),
+             "recur: consecutive rows have one token each, and one state in place");
   const int32_t element = r->v.element;
   FB_TRY(check_matrix((fb_dtype)element, r->batch, r->key_size));
   FB_TRY(check_matrix((fb_dtype)element, r->heads, r->value_size));

@@ -89,9 +89,9 @@ static void convolve_pieces(void* argument, int64_t begin, int64_t end, void* sc
   const fb_convolution* c = j->request;
   const int64_t pieces = fb_ceil_div(c->channels, PIECE);
   for (int64_t item = begin; item < end; item++) {
-    const int64_t first = item % pieces * PIECE;
-    fb_layers_of(j->target)->convolve(c, item / pieces, first, fb_min(PIECE, c->channels - first),
-                                      scratch);
+    const int64_t first = item % pieces * PIECE, count = fb_min(PIECE, c->channels - first);
+    for (int row = 0; row < (c->consecutive ? c->batch : 1); row++)
+      fb_layers_of(j->target)->convolve(c, item / pieces + row, first, count, scratch);
   }
 }
 
@@ -99,7 +99,8 @@ static fb_status convolve(const fb_context* context, const fb_convolution* c) {
   if (!c->kept)
     return fb_cpu_short_convolve(context, &(fb_short_convolution){.convolution = *c}, false);
   fb_layer_job j = {context->target, c};
-  return fb_parallel(c->batch * fb_ceil_div(c->channels, PIECE), PIECE * 7.0,
+  const int rows = c->consecutive ? c->batch : 1; /* to an item */
+  return fb_parallel(c->batch / rows * fb_ceil_div(c->channels, PIECE), PIECE * 7.0 * rows,
                      (2 * FB_MOST_TAPS + 2) * PIECE * sizeof(float), convolve_pieces, &j);
 }
 
@@ -107,15 +108,17 @@ static void recur_heads(void* argument, int64_t begin, int64_t end, void* scratc
   const fb_layer_job* j = argument;
   const fb_recurrence* r = j->request;
   for (int64_t item = begin; item < end; item++)
-    fb_layers_of(j->target)->recur(r, item / r->heads, item % r->heads, scratch);
+    for (int row = 0; row < (r->consecutive ? r->batch : 1); row++)
+      fb_layers_of(j->target)->recur(r, item / r->heads + row, item % r->heads, scratch);
 }
 
 static fb_status recur(const fb_context* context, const fb_recurrence* r) {
   if (r->beta.address && !r->skip.address && r->tokens >= FB_RULE_CHUNK)
     return fb_cpu_delta_rule(context, &(fb_delta_rule){.recurrence = *r}, false);
   fb_layer_job j = {context->target, r};
-  return fb_parallel((int64_t)r->batch * r->heads,
-                     0.15 * r->key_size * r->value_size * (2.0 + r->tokens),
+  const int rows = r->consecutive ? r->batch : 1; /* to an item */
+  return fb_parallel((int64_t)r->batch / rows * r->heads,
+                     0.15 * rows * r->key_size * r->value_size * (2.0 + r->tokens),
                      fb_recurrence_scratch(r) * sizeof(float), recur_heads, &j);
 }
 

@@ -181,10 +181,11 @@ typedef struct fb_convolution {
   int32_t batch, tokens, channels, taps;
   int32_t kept; /* inputs in the state: 0, or for one token, taps - 1 to FB_MOST_TAPS */
   fb_function function;
-  fb_strided x, out; /* (batch, channels, tokens) */
-  fb_strided weight; /* (channels, taps) */
-  fb_strided bias;   /* (channels); may be null */
-  fb_strided state;  /* (batch, channels, kept): the inputs before x, which then joins them */
+  fb_strided x, out;   /* (batch, channels, tokens) */
+  fb_strided weight;   /* (channels, taps) */
+  fb_strided bias;     /* (channels); may be null */
+  fb_strided state;    /* (batch, channels, kept): the inputs before x, which then joins them */
+  int32_t consecutive; /* with a state: each row but the first starts from the row before's */
 } fb_convolution;
 
 fb_status fb_convolve(const fb_convolution* convolution, int32_t target, uintptr_t stream);
@@ -210,6 +211,8 @@ typedef struct fb_recurrence {
   fb_strided step_bias, rate, skip; /* (heads); null stands for 0, 1 and 0 */
   fb_strided first_state; /* (batch, heads, key_size, value_size); may be null, for zeros */
   fb_strided last_state;  /* may be the first */
+  /* For one token, and one state in place: each row but the first starts from the row before's. */
+  int32_t consecutive;
 } fb_recurrence;
 
 fb_status fb_recur(const fb_recurrence* recurrence, int32_t target, uintptr_t stream);

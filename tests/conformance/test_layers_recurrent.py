@@ -92,3 +92,52 @@ def test_recur(bench, tokens, heads, key_heads, key_size, value_size, rule):
         arrays["out"], np.stack(outs, 1).reshape(2, tokens, -1), lambda x: x.reshape(2, tokens, -1)
     )
     bench.assert_close(stored, state.reshape(2, heads, -1), lambda x: view(x).reshape(2, heads, -1))
+
+
+def _in_turn(bench, name, rows, state, fields_of):
+    """The state after each row, from a call for each."""
+    alone, expected = bench.put(bench.get(state)[:1], bench.place.get(state).dtype), []
+    for row in range(rows):
+        bench.run(name, batch=1, **fields_of(lambda x, row=row: x[row : row + 1], alone))
+        expected.append(bench.get(alone)[0])
+    return np.stack(expected)
+
+
+@pytest.mark.parametrize(("taps", "kept"), [(4, 4), (4, 3), (2, 4), (3, 2)])
+def test_consecutive_rows_of_a_convolution(bench, taps, kept):
+    x, weight, state = (
+        bench.normal(*shape) for shape in ((7, 300, 1), (300, taps), (7, 300, kept))
+    )
+    ours, theirs = bench.blank(7, 300, 1), bench.blank(7, 300, 1)
+
+    def fields(part, state, out=theirs):
+        arrays = {"x": bench.strided(x, part), "out": bench.strided(out, part)}
+        arrays |= {"weight": bench.strided(weight), "state": bench.strided(state)}
+        return arrays | {"tokens": 1, "channels": 300, "taps": taps, "kept": kept}
+
+    expected = _in_turn(bench, "convolve", 7, state, fields)
+    bench.run("convolve", batch=7, consecutive=True, **fields(lambda x: x, state, ours))
+    np.testing.assert_array_equal(bench.get(state), expected)
+    np.testing.assert_array_equal(bench.get(ours), bench.get(theirs))
+
+
+@pytest.mark.parametrize("rows", [2, 19])
+@pytest.mark.parametrize("is_transposed", [False, True])
+def test_consecutive_rows_of_a_recurrence(bench, rows, is_transposed):
+    given = {name: bench.normal(rows, 1, 2, 48) for name in "qk"}
+    given |= {"v": bench.normal(rows, 1, 4, 48), "beta": bench.normal(rows, 1, 4, scale=0.3)}
+    given["step"] = bench.put(-bench.random.random((rows, 1, 4)))
+    state = bench.normal(rows, 4, 48, 48, dtype=FLOAT32)
+    ours, theirs = bench.blank(rows, 1, 4, 48), bench.blank(rows, 1, 4, 48)
+
+    def fields(part, state, out=theirs):
+        found = {name: bench.strided(x, part) for name, x in (given | {"out": out}).items()}
+        laid = bench.strided(state, lambda x: x.swapaxes(2, 3) if is_transposed else x)
+        found |= {"first_state": laid, "last_state": laid, "tokens": 1, "heads": 4, "key_heads": 2}
+        found |= {"key_size": 48, "value_size": 48, "normalizes": 1, "q_scale": 1}
+        return found | {"least_step": -9, "most_step": 9}
+
+    expected = _in_turn(bench, "recur", rows, state, fields)
+    bench.run("recur", batch=rows, consecutive=True, **fields(lambda x: x, state, ours))
+    np.testing.assert_array_equal(bench.get(state), expected)
+    np.testing.assert_array_equal(bench.get(ours), bench.get(theirs))

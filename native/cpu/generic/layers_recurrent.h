@@ -7,6 +7,11 @@ static bool is_in_fours(const fb_strided* array) {
   return array->strides[2] == TAPS && array->strides[3] == 1;
 }
 
+/* The sequence whose state this one starts from. */
+static int64_t source_of(int64_t sequence, bool consecutive) {
+  return consecutive && sequence ? sequence - 1 : sequence;
+}
+
 /* The usual decode step, in which the weights and the state are each one run. */
 static void convolve_fours(const fb_convolution* c, int64_t sequence, int64_t first, int64_t count,
                            float* scratch) {
@@ -14,7 +19,8 @@ static void convolve_fours(const fb_convolution* c, int64_t sequence, int64_t fi
   float* restrict x = window + TAPS * count, * restrict out = x + count;
   const int64_t state = fb_offset_of(&c->state, 0, sequence, first, 0);
   read_strided(&c->weight, first * TAPS, 1, TAPS * count, weights);
-  read_strided(&c->state, state + 1, 1, TAPS * count - 1, window);
+  const int64_t before = fb_offset_of(&c->state, 0, source_of(sequence, c->consecutive), first, 0);
+  read_strided(&c->state, before + 1, 1, TAPS * count - 1, window);
   read_strided(&c->x, fb_offset_of(&c->x, 0, sequence, first, 0), c->x.strides[2], count, x);
   memset(out, 0, (size_t)count * sizeof(float));
   if (c->bias.address)
@@ -46,7 +52,8 @@ static void convolve(const fb_convolution* c, int64_t sequence, int64_t first, i
       read_strided(&c->weight, fb_offset_of(&c->weight, 0, 0, first, given), c->weight.strides[2],
                    count, weights + tap * count);
     if (kept >= 0 && kept < c->kept)
-      read_strided(&c->state, fb_offset_of(&c->state, 0, sequence, first, kept),
+      read_strided(&c->state,
+                   fb_offset_of(&c->state, 0, source_of(sequence, c->consecutive), first, kept),
                    c->state.strides[2], count, inputs[tap]);
   }
   if (c->bias.address)
@@ -78,7 +85,7 @@ static void recur(const fb_recurrence* r, int64_t sequence, int64_t head, float*
   const int64_t rows = r->key_size, cols = r->value_size;
   const int64_t key_head = head / (r->heads / r->key_heads);
   const fb_strided *first = &r->first_state, *last = &r->last_state;
-  const int64_t from = fb_offset_of(first, sequence, head, 0, 0);
+  const int64_t from = fb_offset_of(first, source_of(sequence, r->consecutive), head, 0, 0);
   const int64_t to = fb_offset_of(last, sequence, head, 0, 0);
   float *k = scratch, *q = k + rows, *delta = q + rows, *out = delta + cols, *v = out + cols;
   float* state = is_float_matrix(r, last) ? (float*)last->address + to : v + cols;

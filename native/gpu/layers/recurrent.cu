@@ -40,20 +40,29 @@ __global__ __launch_bounds__(kConvolutionThreads) void convolve_runs(const fb_co
   for (int tap = 0; tap < kTaps; tap++)
     weights[tap] = taps[max(0, tap - kTaps + c.taps) * c.weight.strides[3]];
   const float added = to_float(*bias);
+#pragma unroll 1
+  for (int rows = kRun == 1 && c.consecutive ? c.batch : 1;;) {
+    if (--rows) x += c.x.strides[1];
+    const T next = rows ? *x : T{};
 #pragma unroll
-  for (int i = 0; i < kRun; i++) {
-    float sum = c.bias.address ? added : 0;
+    for (int i = 0; i < kRun; i++) {
+      float sum = c.bias.address ? added : 0;
 #pragma unroll
-    for (int tap = 0; tap < kTaps; tap++) {
-      const float term = to_float(weights[tap]) * to_float(stored[i + tap]);
-      sum += tap >= kTaps - c.taps && first + i + tap - (kTaps - 1) >= -c.kept ? term : 0;
+      for (int tap = 0; tap < kTaps; tap++) {
+        const float term = to_float(weights[tap]) * to_float(stored[i + tap]);
+        sum += tap >= kTaps - c.taps && first + i + tap - (kTaps - 1) >= -c.kept ? term : 0;
+      }
+      if (c.function == FB_SILU) sum = __fdividef(sum, 1 + __expf(-sum));
+      if (first + i < c.tokens) out[int64_t(first + i) * c.out.strides[3]] = from_float<T>(sum);
     }
-    if (c.function == FB_SILU) sum = __fdividef(sum, 1 + __expf(-sum));
-    if (first + i < c.tokens) out[int64_t(first + i) * c.out.strides[3]] = from_float<T>(sum);
-  }
 #pragma unroll
-  for (int i = 0; kRun == 1 && i < kTaps; i++)
-    if (i >= kTaps - c.kept) state[(i - kTaps + c.kept) * c.state.strides[3]] = stored[i];
+    for (int i = 0; kRun == 1 && i < kTaps; i++) {
+      if (i >= kTaps - c.kept) state[(i - kTaps + c.kept) * c.state.strides[3]] = stored[i];
+      stored[i] = i + 1 < kTaps ? stored[i + 1] : next;
+    }
+    if (!rows) return;
+    out += c.out.strides[1], state += c.state.strides[1];
+  }
 }
 
 constexpr int kThreads = 128;
@@ -105,9 +114,9 @@ class GateInput {
 
 // A lane's rows of its two columns, in the ways that the two usual layouts are fastest.
 template <bool kStore, int kRows>
-FB_DEVICE void move_state(const fb_recurrence& r, const fb_strided& array, int row, int column,
-                          float (&state)[kRows][2]) {
-  const int64_t first = fb_offset_of(&array, blockIdx.z, blockIdx.y, row, column);
+FB_DEVICE void move_state(const fb_recurrence& r, const fb_strided& array, int sequence, int row,
+                          int column, float (&state)[kRows][2]) {
+  const int64_t first = fb_offset_of(&array, sequence, blockIdx.y, row, column);
   const fb_dtype dtype = fb_dtype(array.element);
   const int down = array.strides[2], across = array.strides[3];
   const int rows = column < r.value_size ? r.key_size - row : 0;
@@ -217,16 +226,19 @@ __global__ __launch_bounds__(kThreads) void recur_columns(const FB_IN_PLACE fb_r
   await_inputs();
 
   float state[kRows][2] = {};
-  if (before.address) move_state<false>(r, before, row, column, state);
+  if (before.address) move_state<false>(r, before, blockIdx.z, row, column, state);
+  const int run = r.consecutive ? 1 : kChunk;  // tokens between two chances to store the state
 #pragma unroll 1
-  for (int first = 0; first < r.tokens; first += kChunk) {
-    const int count = min(kChunk, r.tokens - first), slot = threadIdx.x / kSlices;
-    if (first) __syncthreads();
-    if (slot / 4 * 4 < count) stage<T>(r, first + min(slot, count - 1), input, tokens[slot]);
-    __syncthreads();
+  for (int first = 0; first < r.tokens; first += run) {
+    if (first % kChunk == 0) {
+      const int count = min(kChunk, r.tokens - first), slot = threadIdx.x / kSlices;
+      if (first) __syncthreads();
+      if (slot / 4 * 4 < count) stage<T>(r, first + min(slot, count - 1), input, tokens[slot]);
+      __syncthreads();
+    }
 #pragma unroll 2
-    for (int t = 0; t < count; t++) {
-      const Token<kRows>& token = tokens[t];
+    for (int t = 0; t < min(run, r.tokens - first); t++) {
+      const Token<kRows>& token = tokens[first % kChunk + t];
       float k[kRows], q[kRows], to_k[2] = {}, to_q[2] = {};
       load_vector(token.k + row, k), load_vector(token.q + row, q);
 #pragma unroll
@@ -253,8 +265,17 @@ __global__ __launch_bounds__(kThreads) void recur_columns(const FB_IN_PLACE fb_r
               from_float<T>(gates.decay * to_q[side] + token.overlap * delta + token.skip * v);
       }
     }
+    if (r.consecutive || first + run >= r.tokens)
+      move_state<true>(r, r.last_state, r.consecutive ? first : blockIdx.z, row, column, state);
   }
-  move_state<true>(r, r.last_state, row, column, state);
+}
+
+// Consecutive rows as the tokens of one sequence. Only the states keep their axis of rows.
+fb_recurrence as_tokens(fb_recurrence r) {
+  r.tokens = r.batch, r.batch = 1;
+  for (fb_strided* array : {&r.q, &r.k, &r.v, &r.out}) array->strides[1] = array->strides[0];
+  for (fb_strided* array : {&r.step, &r.beta}) array->strides[2] = array->strides[1];
+  return r;
 }
 
 }  // namespace
@@ -262,7 +283,7 @@ __global__ __launch_bounds__(kThreads) void recur_columns(const FB_IN_PLACE fb_r
 fb_status convolve(const fb_context* context, const fb_convolution* c) {
   constexpr int kRun = 8;
   const dim3 grid(unsigned(fb_ceil_div(c->channels, kConvolutionThreads)),
-                  unsigned(fb_ceil_div(c->tokens, kRun)), c->batch);
+                  unsigned(fb_ceil_div(c->tokens, kRun)), c->consecutive ? 1 : c->batch);
   return with_dtype(fb_dtype(c->x.element), [&](auto element) {
     using T = decltype(element);
     return c->tokens == 1
@@ -271,7 +292,8 @@ fb_status convolve(const fb_context* context, const fb_convolution* c) {
   });
 }
 
-fb_status recur(const fb_context* context, const fb_recurrence* r) {
+fb_status recur(const fb_context* context, const fb_recurrence* given) {
+  const fb_recurrence own = given->consecutive ? as_tokens(*given) : *given, *r = &own;
   int64_t lengths = r->key_size;
   for (const fb_strided* array : {&r->q, &r->k})
     lengths |= array->strides[0] | array->strides[1] | array->strides[2] | (array->strides[3] != 1);

@@ -183,6 +183,7 @@ def _convolve(binding: Binding, node: Node) -> dict[str, Any]:
         named["weight"].shape[1],
         layers.FUNCTIONS.index(named["function"]),
     )
+    fields["consecutive"] = named.get("consecutive", False)
     fields["kept"] = named["state"].shape[2] if named["state"] else 0
     arrays = {name: binding.strided(named[name]) for name in ("x", "weight", "bias", "state")}
     return fields | arrays | {"out": binding.strided(out)}

@@ -39,7 +39,7 @@ def record(model: Any, now: Situation, rows: int) -> Record:
             if found is None or found.refusal:
                 raise Unsupported(found.refusal if found else "it runs a hook or a patch")
             states = kv_cache.states_of(now.cache)
-            found.schedule = sequence.in_turn(found.schedule, rows, states)
+            found.schedule = sequence.in_turn(found.schedule, states)
         except torch.OutOfMemoryError:
             raise
         except records.FAILURES as error:
