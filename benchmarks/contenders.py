@@ -30,7 +30,7 @@ WITH_ENCODER = {"whisper": "SpeechSeq2Seq", "t5": "Seq2SeqLM"}  # their defaults
 TINY = {"hidden_size": 256, "intermediate_size": 512, "vocab_size": 1024, "num_hidden_layers": 4}
 
 
-def load(kind, contender, options, **format):
+def load(kind, contender, options, placing=None, **format):
     import torch
     import transformers
 
@@ -64,7 +64,7 @@ def load(kind, contender, options, **format):
         state_dict=model.state_dict(),
         quantization_config=quantization,
         dtype=torch.bfloat16,
-        device_map=options.device,
+        **(placing or {"device_map": options.device}),
     )
 
 

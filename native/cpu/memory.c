@@ -1,6 +1,7 @@
 /* The ABI's memory calls. Host memory is the caller's business, so only reading it is offered. */
 #include "cpu/floats.h"
 #include "cpu/pool.h"
+#include "fewbits_fetch.h"
 
 #pragma GCC diagnostic ignored "-Wunused-parameter"
 
@@ -28,6 +29,7 @@ fb_status fb_synchronize(int32_t target, uintptr_t stream) { return refuse(); }
 fb_status fb_stream_wait(uintptr_t earlier, int32_t target, uintptr_t stream) { return refuse(); }
 fb_status fb_record_event(uintptr_t* event, int32_t target, uintptr_t stream) { return refuse(); }
 fb_status fb_retire_event(uintptr_t* event, int32_t target, uintptr_t stream) { return refuse(); }
+fb_status fb_fetch(const fb_fetching* f, int32_t target, uintptr_t stream) { return refuse(); }
 
 typedef struct reading {
   const fb_float_kernels* kernels;

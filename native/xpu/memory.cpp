@@ -1,4 +1,5 @@
 // Memory and queue calls for callers that have no framework, and the benchmarks' floor.
+#include "fewbits_fetch.h"
 #include "xpu/launch.hpp"
 
 namespace fb {
@@ -75,6 +76,10 @@ fb_status fb_record_event(uintptr_t*, int32_t, uintptr_t) {
 
 fb_status fb_retire_event(uintptr_t* event, int32_t target, uintptr_t stream) {
   return fb_record_event(event, target, stream);
+}
+
+fb_status fb_fetch(const fb_fetching*, int32_t, uintptr_t) {
+  return fb_fail(FB_UNSUPPORTED, "the SYCL library fetches no experts");
 }
 
 fb_status fb_stream_wait(uintptr_t earlier, int32_t target, uintptr_t stream) {

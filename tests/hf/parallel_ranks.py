@@ -11,6 +11,7 @@ from unittest import mock
 import fewbits.hf
 import fewbits.torch as ft
 import generation
+import peft
 import pytest
 import torch
 import torch.distributed as dist
@@ -24,7 +25,11 @@ from transformers.distributed import DistributedConfig
 
 RANK, FOLDER = int(sys.argv[1]), sys.argv[2]
 IDS = torch.arange(3, 19).view(2, 8)
-WAYS = {"tensor": {"tp_size": 2}, "fsdp": {"fsdp_size": 2}, "expert": {"tp_size": 2, "ep_size": 2}}
+WAYS = {
+    "tensor": {"tp_plan": "auto"},
+    "fsdp": {"fsdp_size": 2},
+    "expert": {"tp_size": 2, "ep_size": 2},
+}
 
 
 def load(name, settings=None, way=None):
@@ -78,10 +83,39 @@ def tied_ends_are_sharded_and_saved():
 def mixtures():
     for way in WAYS:
         check("mixtral", {"format": "nf4"}, way)
+        for name in ("gptq experts", "fp8 experts", "experts.gguf"):
+            check(name, None, way)
     for way in ("tensor", "expert"):
-        for name in ("experts", "experts.gguf", "gpt_oss.gguf"):
+        for name in ("experts", "gpt_oss.gguf"):
             check(name, None, way)
     check("gpt_oss", {"format": "mxfp4"}, "expert")
+
+
+def trainer_tunes_a_sharded_model():
+    """Every example is the same, so that one process can take the same steps."""
+
+    def adapted(way):
+        base = load("nf4", None, way)
+        model = peft.get_peft_model(base, peft.LoraConfig(target_modules=["q_proj", "down_proj"]))
+        for name, parameter in model.named_parameters():
+            if "lora_" in name:
+                torch.nn.init.constant_(parameter, 0.01)
+        return model
+
+    ids, whole = IDS[:1], adapted(None)
+    optimizer = torch.optim.SGD([p for p in whole.parameters() if p.requires_grad], 0.5)
+    before = whole(ids).logits
+    for _ in range(2):
+        whole(ids, labels=ids).loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    options = {"max_steps": 2, "learning_rate": 0.5, "optim": "sgd", "max_grad_norm": 0}
+    options |= {"lr_scheduler_type": "constant", "save_strategy": "no", "disable_tqdm": True}
+    arguments = transformers.TrainingArguments(f"{FOLDER}/run", use_cpu=True, **options)
+    examples = [{"input_ids": ids[0], "labels": ids[0]}] * 32
+    transformers.Trainer(model := adapted("fsdp"), arguments, train_dataset=examples).train()
+    found, expected = model(ids).logits, whole(ids).logits
+    assert (found - expected).norm() < 0.02 * (before - expected).norm()
 
 
 def what_cannot_be_cut_is_refused():
@@ -167,7 +201,6 @@ def a_failure_is_never_tried_again_after_a_collective():
         _compare(model, whole)
 
 
-os.environ.update(RANK=str(RANK), LOCAL_RANK=str(RANK), WORLD_SIZE="2")
 transformers.logging.disable_progress_bar()
 run_checks(
     dense_models,
@@ -178,4 +211,5 @@ run_checks(
     generation_is_from_a_record,
     ranks_stay_in_step_by_different_paths,
     a_failure_is_never_tried_again_after_a_collective,
+    trainer_tunes_a_sharded_model,
 )

@@ -1,5 +1,6 @@
 """Models that are offloaded by a device_map, or sharded over two ranks as they load."""
 
+import re
 from pathlib import Path
 
 import fewbits as fb
@@ -16,7 +17,7 @@ SIZES |= {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 64}
 EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
 
 
-def test_two_ranks_give_what_one_does(torch, transformers, hf, tmp_path):
+def test_two_ranks_give_what_one_does(torch, transformers, hf, peft, tmp_path):
     if not hasattr(transformers.distributed.DistributedConfig, "ep_size"):
         pytest.skip("this transformers has no DistributedConfig for experts")
     torch.manual_seed(0)
@@ -31,19 +32,21 @@ def test_two_ranks_give_what_one_does(torch, transformers, hf, tmp_path):
         "model.gguf": ("llama", "--format q4_0"),
         "q4_k.gguf": ("llama", "--format q4_k"),
         "experts": ("mixtral", "--format int4 --experts"),
+        "fp8 experts": ("mixtral", "--format fp8 --experts"),
         "experts.gguf": ("mixtral", "--format q5_0"),
         "gpt_oss.gguf": ("gpt_oss", "--format q8_0"),
     }.items():
         assert main(["quantize", str(tmp_path / kind), str(tmp_path / name), *flags.split()]) == 0
-    rng, tensors = np.random.default_rng(0), fb.load(tmp_path / "llama")
-    for name in [name for name in tensors if name.endswith("_proj.weight")]:
-        tensors |= pm.under(name.removesuffix("weight"), pm.gptq(rng, tensors.pop(name).shape)[0])
-    config = transformers.AutoConfig.from_pretrained(tmp_path / "llama").to_dict()
-    pm.save(
-        tmp_path / "gptq", tensors, {"quant_method": "gptq", "bits": 4, "group_size": 32}, **config
-    )
+    rng, settings = np.random.default_rng(0), {"quant_method": "gptq", "bits": 4, "group_size": 32}
+    for kind, folder in (("llama", "gptq"), ("mixtral", "gptq experts")):
+        tensors = fb.load(tmp_path / kind)
+        for name in [name for name in tensors if re.search(r"(_proj|w\d)\.weight$", name)]:
+            stored = pm.gptq(rng, tensors.pop(name).shape)[0]
+            tensors |= pm.under(name.removesuffix("weight"), stored)
+        config = transformers.AutoConfig.from_pretrained(tmp_path / kind).to_dict()
+        pm.save(tmp_path / folder, tensors, settings, **config)
     texts = run_two(torch, Path(__file__).with_name("parallel_ranks.py"), tmp_path)
-    assert [text.count("passed ") for text in texts] == [8, 8]
+    assert [text.count("passed ") for text in texts] == [9, 9]
 
 
 def device_map(device, where):

@@ -1,7 +1,8 @@
-"""Runs a script as two gloo ranks, over the loopback interface."""
+"""Runs a script as two gloo ranks under torchrun, over the loopback interface."""
 
 import datetime
 import os
+import socket
 import subprocess
 import sys
 
@@ -15,22 +16,24 @@ def run_two(torch, script, folder):
     loopback = "lo0" if sys.platform == "darwin" else "lo"
     environment = {**os.environ, "GLOO_SOCKET_IFNAME": loopback, "CUDA_VISIBLE_DEVICES": ""}
     environment |= {"OMP_NUM_THREADS": "1", "FEWBITS_NUM_THREADS": "1", "PYTHONFAULTHANDLER": "1"}
+    environment["HF_HUB_OFFLINE"] = "1"
     paths = os.path.dirname(__file__), os.environ.get("PYTHONPATH")
     environment["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
-    logs, ranks = [folder / "log0", folder / "log1"], []
-    try:
-        for number, log in enumerate(logs):
-            with log.open("w") as output:
-                command = [sys.executable, script, str(number), folder]
-                ranks.append(
-                    subprocess.Popen(command, env=environment, stdout=output, stderr=output)
-                )
-        codes = [rank.wait(timeout=600) for rank in ranks]
-    finally:
-        for rank in ranks:
-            rank.kill()
-    texts = [log.read_text() for log in logs]
-    assert codes == [0, 0], "\n".join(texts)
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    options = f"--nproc-per-node 2 --master-addr 127.0.0.1 --master-port {port} --redirects 3"
+    command = [sys.executable, "-m", "torch.distributed.run", *options.split()]
+    command += ["--log-dir", folder / "logs", script, "${local_rank}", folder]
+    with subprocess.Popen(command, env=environment) as launcher:
+        try:
+            code = launcher.wait(timeout=600)
+        finally:
+            launcher.terminate()  # which it passes on to the ranks
+    texts = [
+        "".join(log.read_text() for log in folder.glob(f"logs/*/attempt_0/{rank}/*.log"))
+        for rank in range(2)
+    ]
+    assert code == 0, "\n".join(texts)
     return texts
 
 

@@ -4,8 +4,11 @@ from __future__ import annotations
 
 import os
 import weakref
+from collections.abc import Sequence
 
 from fewbits._loader import Backend
+
+MOST_FETCHED = 1024  # experts of a stack
 
 
 class Allocation:
@@ -55,6 +58,14 @@ def retire_event(backend: Backend, event: int, stream: int) -> bool:
     handle = backend.ffi.new("uintptr_t*", event)
     backend.check(backend.lib.fb_retire_event(handle, backend.target, stream))
     return not handle[0]
+
+
+def fetch(
+    backend: Backend, parts: Sequence[tuple[int, int, int, int]], stream: int, **fields: int
+) -> None:
+    """`parts` are fb_fetched_parts, and `fields` the rest of an fb_fetching."""
+    struct = backend.ffi.new("fb_fetching*", {"part_count": len(parts), "parts": parts, **fields})
+    backend.check(backend.lib.fb_fetch(struct, backend.target, stream))
 
 
 def read(backend: Backend, address: int, nbytes: int, sink: int, stream: int) -> None:

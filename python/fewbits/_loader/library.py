@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from fewbits._errors import BackendError, OutOfMemoryError
 from fewbits._loader import elf
 
-_HEADERS = ("fewbits.h", "fewbits_layers.h", "fewbits_training.h")
+_HEADERS = ("fewbits.h", "fewbits_layers.h", "fewbits_training.h", "fewbits_fetch.h")
 _FILE_NAME = re.compile(r"libfewbits_([a-z]+)(?:([0-9]+)\.([0-9]+))?\.(?:so|dylib|dll)")
 _CONDITIONAL = re.compile(r"^#ifdef .*?^#endif", re.MULTILINE | re.DOTALL)
 _OTHER_DIRECTIVE = re.compile(r"^#(?!define \w+ +-?\d).*$", re.MULTILINE)

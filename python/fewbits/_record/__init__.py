@@ -26,6 +26,7 @@ schedule    puts launches in order, joins siblings, and shares memory out
 sequence    makes a step for a batch serve consecutive tokens of one sequence
 launches    the kinds of launch
 replay      binds a schedule to memory and runs it, on a GPU as a CUDA graph
+pieces      likewise one that crosses devices or processes
 
 For training:
 

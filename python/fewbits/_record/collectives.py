@@ -49,6 +49,7 @@ def _waiting(function: Any, is_functional: bool) -> Any:
         result = function(*arguments, **named)
         if is_functional:
             return torch.ops._c10d_functional.wait_tensor(result)
-        return torch.distributed.Work.unbox(result[1]).wait()
+        work = torch.distributed.Work.unbox(result[1])
+        return work and work.wait()  # NCCL gives none if it has used the current stream
 
     return communicate

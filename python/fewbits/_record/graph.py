@@ -33,13 +33,14 @@ class Kind(enum.Enum):
 class Buffer:
     """One storage. `whole` is the view that it was made as."""
 
-    __slots__ = ("held", "kind", "producer", "readers", "skew", "whole")
+    __slots__ = ("device", "held", "kind", "producer", "readers", "skew", "whole")
 
     def __init__(
         self, kind: Kind, dtype: torch.dtype, shape: Ints, strides: Ints, held: Any = None
     ) -> None:
         self.kind, self.held = kind, held  # an address, a tensor or a name
         self.whole = View(self, dtype, shape, strides, 0)
+        self.device: torch.device | None = None  # where it lay, if it was recorded
         self.producer: Any = None  # if it is written once, and from what never changes
         self.readers: list[Any] = []
         self.skew = 0  # of a weight's address from a multiple of 16, where kernels mind that
@@ -132,6 +133,11 @@ def _reshaped(shape: Ints, strides: Ints, wanted: Ints) -> Ints | None:
 
 def temporary(dtype: torch.dtype, shape: Ints) -> View:
     return Buffer(Kind.TEMPORARY, dtype, shape, dense_strides(shape)).whole
+
+
+def transfer(tensor: Tensor) -> Tensor:
+    """The function of a copy to another device, which no fusion looks through."""
+    return tensor
 
 
 def mapped(change: Callable[[Any], Any], kind: Any, tree: Any) -> Any:

@@ -69,7 +69,7 @@ def follow(recorder: Recorder, node: Node, tensors: Sequence[Any], result: Any) 
     is_by_element = torch.Tag.pointwise in node.function.tags and not node.name.endswith("_")
     with recorder.recording():
         if node.name in _COPIES:
-            last = growing.source.to(result.dtype)
+            last = growing.source.to(result.device, result.dtype)
         elif is_by_element or node.name == "masked_fill":
             lasts = mapped(lambda x: getattr(past.of(x), "source", x), Tensor, tensors)
             last = node.function(*lasts, **node.named)

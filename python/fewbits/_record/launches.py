@@ -18,6 +18,7 @@ from fewbits._dtypes import named as dtype_named
 from fewbits._formats.layout import Layout
 from fewbits._record.graph import Node, View, leaves, mapped
 from fewbits._record.lengths import Affine
+from fewbits.torch._fetching import stack_at
 
 if TYPE_CHECKING:
     from fewbits._record.replay import Binding
@@ -210,7 +211,7 @@ class Products(Siblings):
         calls: list[Call] = []
         for plan, node in zip(plans, nodes, strict=False):
             x, _, _, bias, offsets = node.arguments[:5]
-            if plan.use_dense:
+            if plan.use_dense or stack_at((*plan.weight.addresses.values(),), node.arguments[2]):
                 calls += Torch(node).bind(binding)
                 continue
             addresses = (

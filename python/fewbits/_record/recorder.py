@@ -32,6 +32,7 @@ from fewbits._record.graph import (
     leaves,
     mapped,
     needed,
+    transfer,
     view_of,
 )
 from fewbits._record.lengths import DEPENDS, Affine, FreeSize, Length
@@ -55,6 +56,7 @@ class Recorder(TorchDispatchMode):
         """`names` has each module's by its id, to say where a refusal arose."""
         super().__init__()  # type: ignore[no-untyped-call]
         self.free, self.device, self._names = free, device, names
+        self.devices = {device}  # more, for a model that is split over several
         self.nodes: list[Node] = []
         self.checks: list[Check] = []
         self.refusal: str | None = None
@@ -64,6 +66,7 @@ class Recorder(TorchDispatchMode):
         self.past, self._shapes = Past(self), Shapes(self)
         # A weak reference keeps a storage's identity from being reused, but not its memory.
         self._buffers: dict[int, tuple[Buffer, StorageWeakRef]] = {}
+        self._transfers: dict[Any, View] = {}  # by their source, device and dtype
         self._thread = threading.get_ident()
 
     @classmethod
@@ -123,7 +126,7 @@ class Recorder(TorchDispatchMode):
             known = self._buffers.get(storage._cdata)
             if known:
                 return view_of(known[0], tensor)
-            if tensor.device != self.device and tensor.numel():
+            if tensor.device not in self.devices and tensor.numel():
                 self.refuse(f"computes with a tensor on {tensor.device}")
             if any(map(self.free.divides, tensor.shape)):
                 self.refuse("has a size that cannot be told from the number of tokens")
@@ -134,7 +137,7 @@ class Recorder(TorchDispatchMode):
 
     def assign(self, tensor: Tensor, buffer: Buffer) -> View:
         with torch._C.DisableTorchFunction():
-            storage = tensor.untyped_storage()
+            storage, buffer.device = tensor.untyped_storage(), tensor.device
             self._buffers[storage._cdata] = buffer, StorageWeakRef(storage)  # type: ignore[no-untyped-call]
             return view_of(buffer, tensor)
 
@@ -144,7 +147,7 @@ class Recorder(TorchDispatchMode):
             shape, strides = tuple(tensor.shape), tensor.stride()
             if tensor.numel() and (tensor.storage_offset() or not is_dense(shape, strides)):
                 self.refuse("makes a tensor with gaps")
-            if kind is not Kind.CONSTANT and tensor.device != self.device:
+            if kind is not Kind.CONSTANT and tensor.device not in self.devices:
                 self.refuse(f"computes on {tensor.device}")
             return self.assign(tensor, Buffer(kind, tensor.dtype, shape, strides, held))
 
@@ -269,7 +272,19 @@ class Recorder(TorchDispatchMode):
         elif not self._is_alias(results, node):
             node.results = [self.new(each) for each in results]
             self._shapes.check_sizes(node, facts)
-            self.nodes.append(node)
+            is_moved = facts.name == "_to_copy" and tensors[0].device != result.device
+            self.nodes.append(self._transfer(node) if is_moved else node)
+
+    def _transfer(self, node: Node) -> Node:
+        """Each layer on a device is sent the same rotary embedding, which comes only once."""
+        (source,), (result,) = node.reads, node.results
+        if source.buffer.device not in self.devices:
+            return node
+        first = self._transfers.setdefault((source, result.buffer.device, result.dtype), result)
+        changed = (view.buffer for each in self.nodes for view in each.changes)
+        if first is result or not {source.buffer, first.buffer}.isdisjoint(changed):
+            return Node(transfer, [source], {}, [result])
+        return Node(aten.clone.default, [first], {}, [result])
 
     def _is_alias(self, results: list[Tensor], node: Node) -> bool:
         """Some operators give back an argument without saying so."""

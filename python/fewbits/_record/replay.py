@@ -17,7 +17,6 @@ from fewbits._calls import layers
 from fewbits._calls.products import Plan
 from fewbits._errors import BackendError
 from fewbits._loader import Backend, backend_for
-from fewbits._record import collectives
 from fewbits._record.graph import Buffer, Check, Ints, Kind, Unsupported, View
 from fewbits._record.launches import Call
 from fewbits._record.lengths import FreeSize
@@ -174,27 +173,25 @@ class Replay:
         device: torch.device,
         inputs: Mapping[Hashable, Tensor],
         size: int = 0,
+        binding: Binding | None = None,
     ) -> None:
-        self.binding = Binding(schedule, device, inputs, size)
+        """A `binding` is that of a schedule of which this one is a piece."""
+        self.binding = binding or Binding(schedule, device, inputs, size)
         self.outputs = [self.binding.tensor(view) for view in schedule.outputs]
         self.last: Callable[[], object] | None = None  # more work for the end of each run
         self.graph: torch.cuda.CUDAGraph | None = None
         self._unbound = iter(schedule.launches)
         self._calls: list[Call] = []
-        self._communicates = any(each.name == collectives.NAME for each in schedule.launches)
 
     def run(self) -> None:
         """The first binds each launch as it goes, so that a GPU works meanwhile."""
         if self.graph:
             self.graph.replay()
-        elif not self._communicates:
-            self._launch()
         else:
-            list(self._bind())  # whatever is refused must be so before the first collective
-            try:
-                self._launch()
-            except (BackendError, MemoryError, torch.OutOfMemoryError) as error:
-                raise RuntimeError(f"{error}, in a step that other ranks have begun") from error
+            self._launch()
+
+    def bind_all(self) -> None:
+        list(self._bind())
 
     def _launch(self) -> None:
         device, backend = self.binding.device, self.binding.backend

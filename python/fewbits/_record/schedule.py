@@ -186,11 +186,16 @@ def _join(launches: list[Launch]) -> list[Launch]:
     return [launch for launch, _, _ in joined]
 
 
+def _on_one_device(*groups: set[Buffer]) -> bool:
+    devices = {each.device for group in groups for each in group if each.kind is not Kind.CONSTANT}
+    return len(devices - {None}) < 2
+
+
 def _hoist(launch: Launch, reads: set[Buffer], writes: set[Buffer], before: list[Any]) -> bool:
     for earlier, its_reads, its_writes in before:
         if not (its_writes.isdisjoint(reads | writes) and its_reads.isdisjoint(writes)):
             break
-        if earlier.absorb(launch):
+        if _on_one_device(reads, writes, its_reads, its_writes) and earlier.absorb(launch):
             its_reads.update(reads)
             its_writes.update(writes)
             return True

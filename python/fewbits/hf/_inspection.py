@@ -58,6 +58,11 @@ def has_global_hooks() -> bool:
     return bool(forward or hooks._global_backward_hooks or hooks._global_backward_pre_hooks)
 
 
+def only_moves_tensors(hook: Any) -> bool:
+    """Of accelerate's hooks, the kind on a model that is split over devices."""
+    return type(hook).__name__ == "AlignDevicesHook" and not hook.offload
+
+
 def alteration_of(module: Any) -> str | None:
     """How its forward differs from the one that its library gave it, if it does."""
     own, forward = vars(module), type(module).forward

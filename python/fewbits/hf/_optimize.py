@@ -30,7 +30,7 @@ from fewbits._devices import CPU
 from fewbits._errors import BackendError
 from fewbits._loader import backend_for
 from fewbits._record.graph import Unsupported
-from fewbits.hf import _blocks
+from fewbits.hf import _blocks, _hosting, _splitting
 from fewbits.hf._generation import (
     batching,
     beams,
@@ -98,6 +98,7 @@ def optimize(
     if inner.can_generate() and type(inner) not in _wrapped:
         _wrapped.add(type(inner))
         _patches.wrap(type(inner), "forward", _forward)
+    _splitting.tidy_hooks(inner)
     return model
 
 
@@ -137,7 +138,7 @@ def explain(model: nn.Module) -> str:
     verdict = "is optimized" if decodes or trains else "runs no faster: nothing of it can be fused"
     calls = sorted(filter(None, (_last_calls.get(inner), layers.last_step(inner))))
     ends = [call.text for call in calls] or ["It has not generated or trained yet."]
-    lines = [*_activations.describe(inner), *lines]
+    lines = [*_hosting.describe(inner), *_activations.describe(inner), *lines]
     return "\n".join([f"{title} {verdict}.", *lines, training, *head.describe(inner), *ends])
 
 

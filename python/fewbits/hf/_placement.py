@@ -30,7 +30,10 @@ from fewbits.torch._subclass import Packed, QuantizedWeight
 class Placement:
     """`load_config` is what transformers is to load with."""
 
-    def __init__(self, model: Any, slots: Mapping[str, Slot], load_config: Any, index: Any) -> None:
+    def __init__(
+        self, model: Any, slots: Mapping[str, Slot], load_config: Any, index: Any, staged: list[str]
+    ) -> None:
+        """`staged` are further weights that must come on the host."""
         self._model, self._slots, self._index = model, slots, index
         self._device_map, self._folder = load_config.device_map, load_config.disk_offload_folder
         self._is_fsdp = any(type(each).__name__.startswith("FSDP") for each in model.modules())
@@ -43,6 +46,7 @@ class Placement:
                 "write its codes to"
             )
         self._require_one_kind()
+        on_host += staged
         for name, slot in slots.items():
             if is_sharded(empty := slot.module._parameters[slot.attribute]):
                 self.sharded[name] = empty.requires_grad_(False)

@@ -31,6 +31,7 @@ from fewbits._ops import codec, trellis
 from fewbits._tensor import QuantizedTensor
 from fewbits.hf import _weights
 from fewbits.hf._config import METHOD, Calibration, FewbitsConfig, merged
+from fewbits.hf._hosting import Hosting
 from fewbits.hf._optimize import optimize_by_default
 from fewbits.hf._placement import Placement, stored_layouts, with_offloaded
 from fewbits.hf._steps import Gather, Quantize, ending_of
@@ -63,6 +64,7 @@ class Quantizer(HfQuantizer):
         self.twins: dict[str, set[str]] = {}
         self.faults: list[str] = []
         self.placement: Placement | None = None
+        self.hosting = Hosting()
 
     def _process_model_before_weight_loading(self, model: Any, **_: Any) -> None:
         config = self.quantization_config
@@ -98,6 +100,9 @@ class Quantizer(HfQuantizer):
         return param_name in self.slots and self.calibration is None
 
     def param_element_size(self, model: Any, param_name: str, param: Tensor) -> float:
+        """On a GPU."""
+        if param_name in self.hosting.devices:
+            return 0
         if not self.param_needs_quantization(model, param_name):
             return param.element_size()
         config = self.quantization_config
@@ -132,7 +137,8 @@ class Quantizer(HfQuantizer):
 
     def place(self, model: Any, stored: Any, load_config: Any, disk_index: Any) -> Any:
         """Just before the weights load. Returns the load_config to use."""
-        self.placement = Placement(model, self.slots, load_config, disk_index)
+        staged = self.hosting.staged(self.pre_quantized)
+        self.placement = Placement(model, self.slots, load_config, disk_index, staged)
         config, is_sharded = self.quantization_config, bool(self.placement.sharded)
         if is_sharded and config._scaled:
             raise ValueError(f"fewbits cannot shard weights that have a {INPUT_SCALE} as they load")
@@ -166,6 +172,8 @@ class Quantizer(HfQuantizer):
         placement, name = self.placement, slot.name
         if placement is not None and name in placement.sharded:
             return placement.share_of(name, whole, picks)
+        if name in self.hosting.devices:
+            return self.hosting.take(name, whole)
         ties = model.all_tied_weights_keys
         is_final = name not in (*ties, *ties.values()) and INPUT_SCALE not in slot.module._buffers
         if (
@@ -206,6 +214,7 @@ class Quantizer(HfQuantizer):
             if scale and isinstance(slot.module, QuantizedLinear):
                 slot.module._input_scale = scale
         self._finish_ties(model, ties)
+        self.hosting.finish(model)
         # Saving undoes the conversions that loading made, but codes cannot be split or stacked.
         model._weight_conversions = [
             step
@@ -313,11 +322,22 @@ def _in_order(module: Any, arguments: tuple[Any, ...], named: dict[str, Any]) ->
 def _load(
     load: Any, model: Any, state_dict: Any, load_config: Any, *rest: Any, **named: Any
 ) -> Any:
-    if isinstance(quantizer := load_config.hf_quantizer, Quantizer) and quantizer.slots:
-        load_config = quantizer.place(
-            model, state_dict, load_config, named.get("disk_offload_index")
-        )
-    return load(model, state_dict, load_config, *rest, **named)
+    if not (isinstance(quantizer := load_config.hf_quantizer, Quantizer) and quantizer.slots):
+        return load(model, state_dict, load_config, *rest, **named)
+    own_config = quantizer.place(model, state_dict, load_config, named.get("disk_offload_index"))
+    result = load(model, state_dict, own_config, *rest, **named)
+    quantizer.hosting.take_the_rest(model, load_config.device_map)
+    return result
+
+
+def _plan(plan: Any, model: Any, device_map: Any, max_memory: Any, hf_quantizer: Any) -> Any:
+    def usual(memory: Any) -> Any:
+        return plan(model, device_map, memory and dict(memory), hf_quantizer)
+
+    is_ours = isinstance(hf_quantizer, Quantizer) and hf_quantizer.calibration is None
+    if is_ours and isinstance(device_map, str):
+        return hf_quantizer.hosting.plan(model, hf_quantizer, max_memory, usual)
+    return usual(max_memory)
 
 
 def _dispatch(dispatch: Any, model: Any, hf_quantizer: Any, *rest: Any, **named: Any) -> Any:
@@ -328,6 +348,7 @@ def _dispatch(dispatch: Any, model: Any, hf_quantizer: Any, *rest: Any, **named:
 
 # A quantizer is called neither once a model is sharded, nor before it is offloaded.
 _patches.patch("transformers.modeling_utils", "convert_and_load_state_dict_in_model", _load)
+_patches.patch("transformers.modeling_utils", "_get_device_map", _plan)
 _patches.patch("transformers.modeling_utils", "accelerate_dispatch", _dispatch)
 _patches.patch("transformers.quantizers.auto", "AutoHfQuantizer.merge_quantization_configs", merged)
 register_quantizer(METHOD)(Quantizer)

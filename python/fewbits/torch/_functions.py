@@ -22,6 +22,7 @@ from fewbits._ops import codec, products
 from fewbits._ops.plan_cache import MISSES
 from fewbits._ops.products import Product
 from fewbits._tensor import QuantizedTensor
+from fewbits.torch import _fetching
 from fewbits.torch._parts import Pair, WeightParts, locate
 
 LINEAR = Product()
@@ -74,6 +75,8 @@ def run(
             y = None
         if y is not None:
             return y
+    elif stack := _fetching.stack_at(found.addresses, weight[1]):
+        q, offsets = stack.fetched(q, x, offsets)
     return products.compute(product.checked(q), x, q, bias, offsets, key=key, is_watched=True)
 
 

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from fewbits._arrays.torch_adapter import CODES
 from fewbits._formats.layout import Layout
 from fewbits._ops.products import Product
-from fewbits.torch import _functions
+from fewbits.torch import _fetching, _functions
 from fewbits.torch._parts import WeightParts
 from fewbits.torch._read_only import ReadOnly, View, aten
 from fewbits.torch._subclass import (
@@ -160,6 +160,7 @@ def _copy(weight: Any, source: Tensor, non_blocking: bool = False) -> Tensor | N
     for name in weight._names:
         part = getattr(weight, name).copy_(getattr(source, name), non_blocking)
         torch.autograd.graph.increment_version(part)  # which the dispatcher has left out here
+    _fetching.refresh(weight._parts())
     return weight
 
 

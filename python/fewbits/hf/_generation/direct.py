@@ -99,7 +99,7 @@ def _observe(
     kept.misses += 1
     if (kept.misses - 1) % _PERIOD >= _MOST_MISSES:
         raise Unsupported("the model changes between one call and the next, or cannot be recorded")
-    records.check_model(model)
+    records.check_model(model, may_be_split=True)
     outputs, record = step.observe(model, kept.forwards, now, own)
     if record is None:
         return outputs, "its hooks and patches have not yet been seen to only compute"

@@ -45,6 +45,7 @@ def may_serve(model: Any, refused: Record, now: Situation) -> bool:
     config = model.config.get_text_config(decoder=True)
     is_masked = config._attn_implementation in ("eager", "sdpa")
     is_declared = model._can_compile_fullgraph and not model.config.is_encoder_decoder
+    is_declared &= len(records.devices_of(model)) == 1
     return is_masked and is_declared and refused.is_stock and now.size <= _MOST_POSITIONS
 
 

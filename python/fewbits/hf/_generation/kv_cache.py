@@ -178,6 +178,7 @@ class Loan:
         if self._mask is not None:
             known = self._mask[:, :length].bool()
             self._mask = torch.cat([known, known.new_ones(len(known), room)], 1)
+            self._masks = {at: self._mask.to(at) for at in {x.keys.device for x in self._layers}}
         rows: list[Sequence[int]] = []
         self._buffers.clear()
         slots = self._slots(room)
@@ -194,7 +195,7 @@ class Loan:
             pair.clear()
             mask = (0, 0)
             if self._mask is not None:
-                mask = (self._mask.data_ptr() + length - held, length + room)
+                mask = (self._masks[keys.device].data_ptr() + length - held, length + room)
             rows.append((keys.data_ptr(), values.data_ptr(), keys.shape[2], held, *mask))
         self._end = length + room
         return rows
@@ -205,14 +206,15 @@ class Loan:
             self._slabs, self._end = [], self.length
 
     def _slots(self, room: int) -> dict[Hashable, list[Tensor]]:
-        """Buffers in new slabs, by the shape and dtype of what they are for."""
+        """Buffers in new slabs, by the shape, dtype and device of what they are for."""
         slots: dict[Hashable, list[Tensor]] = {}
         if self._slabs is not None:
             self._slabs.clear()
             stored = [x for layer in self._layers for x in (layer.keys, layer.values)]
-            for kind, count in collections.Counter((x.shape, x.dtype) for x in stored).items():
-                (*outer, held, size), dtype = kind
-                slab = stored[0].new_empty(count, *outer, held + room, size, dtype=dtype)
+            kinds = collections.Counter((x.shape, x.dtype, x.device) for x in stored)
+            for kind, count in kinds.items():
+                (*outer, held, size), dtype, device = kind
+                slab = torch.empty(count, *outer, held + room, size, dtype=dtype, device=device)
                 self._slabs.append((slab, self.length - held))
                 slots[kind] = [*slab]
         return slots
@@ -221,7 +223,7 @@ class Loan:
         """Of the sequences that trade places, only the last `recent` positions differ."""
         for slab, first in self._slabs or ():
             part = slab[:, :, :, max(self.length - first - recent, 0) : self.length - first]
-            part.copy_(part.index_select(1, order))
+            part.copy_(part.index_select(1, order.to(part.device)))
 
     def count(self, steps: int) -> None:
         """It may go back, but only over steps of one reservation that have not been shown."""
@@ -278,7 +280,7 @@ def _with_room(stored: Tensor, held: int, room: int, slots: dict[Hashable, list[
     if stored.is_contiguous() and stored.shape[2] >= held + room:  # a static cache
         return stored
     if slots:
-        roomy = slots[stored.shape, stored.dtype].pop()
+        roomy = slots[stored.shape, stored.dtype, stored.device].pop()
     else:
         roomy = stored.new_empty(*stored.shape[:2], held + room, stored.shape[3])
     roomy[:, :, :held] = stored[:, :, :held]

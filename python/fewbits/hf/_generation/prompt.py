@@ -16,6 +16,7 @@ from torch import Tensor
 from fewbits._record.graph import Unsupported, leaves
 from fewbits._record.launches import Given
 from fewbits._record.lengths import FreeSize
+from fewbits._record.pieces import replay_of
 from fewbits._record.recorder import Recorder
 from fewbits._record.replay import Replay, bytes_of
 from fewbits.hf._generation import kv_cache, records, step
@@ -68,7 +69,7 @@ class Prompt(AnyLength):
                     name: torch.empty(x.shape, dtype=x.dtype, device=self._device)
                     for name, x in self._inputs.items()
                 }
-                replay = Replay(record.schedule, self._device, inputs, self.size)
+                replay = replay_of(record.schedule, self._device, inputs, self.size)
         for name, tensor in self._inputs.items():
             replay.binding.inputs[name].copy_(tensor)
         replay.binding.objects["cache"] = self._cache
@@ -96,6 +97,7 @@ class Prompt(AnyLength):
     def _observe(self, shelf: Shelf, size: int) -> Record | None:
         model, given = self._model, self._stand_in(size)
         observation = Observation(model, shelf, FreeSize(size, True), self._device)
+        observation.recorder.devices |= records.devices_of(model)
         for name in self._inputs:
             observation.recorder.input(name, given[str(name)])
         cache = given[self._cache_name]

@@ -23,7 +23,7 @@ from fewbits._record.schedule import Schedule
 from fewbits._record.snapshot import Snapshot
 from fewbits._record.tracer import Tracer
 from fewbits.hf._generation.doors import Doors
-from fewbits.hf._inspection import has_global_hooks
+from fewbits.hf._inspection import has_global_hooks, only_moves_tensors
 
 # Their code has no effect outside the model, and tells a snapshot by name what it reads.
 _KNOWN = ("transformers", "peft", "kernels", "trl", "accelerate", "huggingface_hub", "bitsandbytes")
@@ -113,21 +113,25 @@ def modes_of(device: torch.device) -> Hashable:
     return device, autocast_of(device)
 
 
-def check_model(model: Any) -> None:
+def check_model(model: Any, may_be_split: bool = False) -> None:
     """What is known to be out of reach, and so is not even observed."""
     if has_global_hooks():
         raise Unsupported("a hook is registered on all modules")
     for name, module in model.named_modules():
         own, label = vars(module), name or "the model"
-        if "_hf_hook" in own:
-            raise Unsupported(f"{label} is dispatched by accelerate")
+        if "_hf_hook" in own and not only_moves_tensors(own["_hf_hook"]):
+            raise Unsupported(f"{label} is offloaded by accelerate")
         if own.get("_compiled_call_impl") or hasattr(module.forward, "_torchdynamo_orig_callable"):
             raise Unsupported(f"{label} is compiled")
         if getattr(own.get("config"), "_attn_implementation", None) == "flex_attention":
             raise Unsupported(f"{label} has flex attention, which is compiled")
-    devices = {str(tensor.device) for tensor in (*model.parameters(), *model.buffers())}
-    if len(devices) > 1:
-        raise Unsupported(f"the model is spread over {', '.join(sorted(devices))}")
+    devices = devices_of(model)
+    if len(devices) > 1 and not (may_be_split and not model.config.is_encoder_decoder):
+        raise Unsupported(f"the model is spread over {', '.join(sorted(map(str, devices)))}")
+
+
+def devices_of(model: nn.Module) -> set[torch.device]:
+    return {tensor.device for tensor in (*model.parameters(), *model.buffers())}
 
 
 def is_sharded(model: Any) -> bool:
@@ -149,7 +153,7 @@ def refusal(model: Any, key: Hashable, tracer: Tracer, reason: str) -> Record:
 
 
 @contextlib.contextmanager
-def _without_collections() -> Iterator[None]:
+def without_collections() -> Iterator[None]:
     """A record is many small objects, and Python's passes over them take a quarter of its time."""
     was_on = gc.isenabled()
     gc.disable()
@@ -173,11 +177,11 @@ class Observation:
             for name, module in (model if called is None else called).named_modules()
         }
         self.recorder = Recorder(free, device, names)
-        self.recorder.may_communicate = device.type == "cpu" and is_sharded(model)
+        self.recorder.may_communicate = is_sharded(model)
         self.doors = Doors(self.recorder)
         self._before: Snapshot | None = None
 
-    @_without_collections()
+    @without_collections()
     def run(self, call: Callable[[], list[Tensor]]) -> None:
         """`call` gives the record's outputs. Doors that the caller has opened close afterwards."""
         recorder, tracer = self.recorder, self._tracer
@@ -194,7 +198,7 @@ class Observation:
             with tracer.tracing(), recorder.observing():
                 self._outputs = recorder.views(call())
 
-    @_without_collections()
+    @without_collections()
     def conclude(
         self, key: Hashable, plan: Callable[..., Any] = Schedule.fused, given: Sequence[Tensor] = ()
     ) -> Record | None:

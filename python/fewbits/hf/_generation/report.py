@@ -54,7 +54,7 @@ def predict(model: Any) -> tuple[bool, list[str]]:
         if not model.can_generate():
             raise Unsupported("it does not generate")
         check_model(model)
-        records.check_model(model)
+        records.check_model(model, may_be_split=True)
         with records.LOCK, direct.bypassed():
             record = _record_of(model)
         if record and record.refusal:

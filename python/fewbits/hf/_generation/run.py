@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from fewbits.hf._generation import kv_cache, step
-from fewbits.hf._generation.records import LOCK, Record, Shelf
+from fewbits.hf._generation.records import LOCK, Record, Shelf, without_collections
 from fewbits.hf._generation.step import Situation, Step
 from fewbits.hf._generation.verifier import Verifier
 
@@ -65,7 +65,7 @@ def held_by(record: Record) -> list[Any]:
 def capture_if_due(runner: Any) -> None:
     """Of a step of any kind, once it has run."""
     if runner.has_run and runner.replay.binding.device.type == "cuda" and not runner.tried_capture:
-        with LOCK:
+        with LOCK, without_collections():  # freeing pinned memory would spoil the capture
             if _may_capture():
                 runner.tried_capture = True
                 runner.replay.capture()

@@ -95,7 +95,7 @@ class Session:
             with LOCK:
                 self._prompt, (record, fewest) = prompt, prompt.find(shelf)
             if record is None and fewest:
-                records.check_model(model)
+                records.check_model(model, may_be_split=True)
             elif record is None or record.refusal:
                 raise Unsupported(record.refusal if record else "no record holds for its length")
             else:
@@ -259,7 +259,7 @@ class Session:
                 raise Unsupported("the model changes between one token and the next")
             self._observations += 1
             try:
-                records.check_model(self._model)
+                records.check_model(self._model, may_be_split=True)
             except Unsupported:
                 self._observations = -1
                 raise

@@ -22,8 +22,8 @@ from fewbits._record.graph import Kind, Unsupported, leaves
 from fewbits._record.inputs import MASK, PADDING, SIZE
 from fewbits._record.lengths import Affine, FreeSize
 from fewbits._record.past import Entry
+from fewbits._record.pieces import replay_of
 from fewbits._record.recorder import Recorder
-from fewbits._record.replay import Replay
 from fewbits.hf._generation import cross, kv_cache, records
 from fewbits.hf._generation.doors import Doors, plain_sizes
 from fewbits.hf._generation.int8_cache import Int8Layer
@@ -101,6 +101,7 @@ def observe(
     observation = Observation(model, shelf, FreeSize(now.size, False), now.device)
     recorder, given, outputs = observation.recorder, dict(now.given), []
     past, states = recorder.past, kv_cache.states_of(now.cache)
+    recorder.devices |= records.devices_of(model)
     past.is_padded = now.mask is not None
     kept = [
         x for layer in kv_cache.kv_layers(now.cache).values() for x in (layer.keys, layer.values)
@@ -224,10 +225,10 @@ def _in_slabs(like: dict[Hashable, Tensor]) -> tuple[dict[Hashable, Tensor], lis
     """Empty twins of some tensors. Those of one layout are the rows of one slab."""
     groups = collections.defaultdict(list)
     for name, x in like.items():
-        groups[x.shape, torch.empty_like(x, device="meta").stride(), x.dtype].append(name)
+        groups[x.shape, torch.empty_like(x, device="meta").stride(), x.dtype, x.device].append(name)
     twins: dict[Hashable, Tensor] = {}
     slabs = []
-    for (shape, strides, _), names in groups.items():
+    for (shape, strides, *_), names in groups.items():
         apart = -(-shape.numel() // _ALIGNMENT) * _ALIGNMENT
         slabs.append(like[names[0]].new_empty_strided((len(names), *shape), (apart, *strides)))
         twins.update(zip(names, slabs[-1], strict=True))
@@ -261,7 +262,7 @@ class Step:
             self.inputs[PADDING] = counters.new_zeros(len(last["input_ids"]), 1)
         self.cross = now.cross.buffers()
         inputs = self.inputs | self.states | self.caches | self.cross
-        self.replay = Replay(record.schedule, device, inputs)
+        self.replay = replay_of(record.schedule, device, inputs)
         self.replay.last = functools.partial(counters.add_, self._increments)
         self.verifiers: dict[int, Any] = {}  # by their rows
         self.changes_model = changes_model(record)
@@ -277,7 +278,7 @@ class Step:
     def reorder(self, order: Tensor) -> None:
         """Each sequence takes the recurrent states of the one that `order` names."""
         for slab in self._slabs:
-            slab.copy_(slab[:, order])
+            slab.copy_(slab[:, order.to(slab.device)])
 
     def start(self, now: Situation) -> None:
         for name, last in now.last_positions().items():

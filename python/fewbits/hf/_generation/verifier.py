@@ -35,6 +35,7 @@ def record(model: Any, now: Situation, rows: int) -> Record:
 
     with records.untouched(model):
         try:
+            records.check_model(model)
             found = observe() or observe() or observe()
             if found is None or found.refusal:
                 raise Unsupported(found.refusal if found else "it runs a hook or a patch")

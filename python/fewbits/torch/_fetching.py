@@ -1,0 +1,247 @@
+"""Brings a stack of experts from pinned host memory to its GPU, for each grouped product.
+
+With few rows, only the active experts come, by kernels that a CUDA graph can hold. A cache on the
+GPU spares the most used ones the bus. With many rows, whole layers come, one ahead of their use.
+Products find a stack by its addresses, so autograd and records need not know of any of this.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+import threading
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fewbits import _devices, _tensor
+from fewbits._arrays.torch_adapter import ADAPTER, torch_dtype
+from fewbits._calls import memory
+from fewbits._formats.layout import Layout
+from fewbits._loader import backend_for
+from fewbits._tensor import QuantizedTensor
+from fewbits.torch._parts import WeightParts
+
+LAYERS_AHEAD = 2  # on the GPU at once: the one in use, and the next
+_ROWS_TO_STREAM = 16  # of each expert, on average. Then nearly all are active
+BLOCKS = 0
+
+Parts = dict[str, Tensor]
+
+_stacks: dict[tuple[tuple[int, ...], str], Stack] = {}
+
+
+def stack_at(addresses: tuple[int, ...], layout: str) -> Stack | None:
+    return _stacks.get((addresses, layout))
+
+
+def stack_of(weight: WeightParts) -> Stack | None:
+    return stack_at(tuple(part.data_ptr() for part in weight.parts), weight.layout)
+
+
+def refresh(weight: WeightParts) -> None:
+    """After its parts were overwritten."""
+    if _stacks and type(weight.parts[0]) is Tensor and (stack := stack_of(weight)):
+        stack.fill_cache(weight)
+
+
+def register(layers: Sequence[Sequence[WeightParts]], spare: int) -> None:
+    """The stacks of one GPU, by layer, in order. They may use `spare` bytes of its memory."""
+    sizes = [sum(part.nbytes for weight in layer for part in weight.parts) for layer in layers]
+    room = min(spare, LAYERS_AHEAD * max(sizes))
+    share = min((spare - room) / sum(sizes), 1.0)
+    pipeline = Pipeline(layers[0][0].parts[0].device) if room == LAYERS_AHEAD * max(sizes) else None
+    for index, layer in enumerate(layers):
+        stacks = [Stack(weight, index, share, room, pipeline) for weight in layer]
+        if pipeline:
+            pipeline.layers.append(weakref.WeakSet(stacks))
+
+
+@functools.cache
+def _with_experts(layout: Layout, count: int) -> Layout:
+    return Layout(layout.spec, (count, *layout.shape[1:]), layout.dtype)
+
+
+def _is_separable(layout: Layout) -> bool:
+    """Whether each expert has bytes of its own. Flat blocks may run on into the next one."""
+    step = (
+        math.lcm(2, layout.blocksize * max(layout.nested_blocksize, 1)) if layout.spec.flat else 1
+    )
+    return math.prod(layout.shape[1:]) % step == 0 and layout.shape[0] <= memory.MOST_FETCHED
+
+
+class Stack:
+    """It lives for as long as the weight's parts do, and does not keep them alive."""
+
+    def __init__(
+        self, weight: WeightParts, layer: int, share: float, room: int, pipeline: Pipeline | None
+    ) -> None:
+        """The cache gets that `share` of the experts, and a product `room` bytes."""
+        self.layout = layout = Layout.from_text(weight.layout)
+        self.layer, self.pipeline, self._room = layer, pipeline, room
+        self.device, parts = weight.parts[0].device, self._named(weight)
+        self._is_separable = _is_separable(layout)
+        self._count = layout.shape[0] if self._is_separable else 1  # else it all comes as one
+        one, two = (_with_experts(layout, count).parts() for count in (1, 2))
+        # Of each part that is not shared: its address, and an expert's bytes.
+        self._places = {
+            name: (part.data_ptr(), part.nbytes // self._count)
+            for name, part in parts.items()
+            if one[name] != two[name] or not self._is_separable
+        }
+        self._expert_bytes = sum(nbytes for _, nbytes in self._places.values())
+        self.slots = int(share * self._count)
+        self._cache = {
+            name: self._empty((self.slots * nbytes,), torch.uint8)
+            for name, (_, nbytes) in self._places.items()
+        }
+        self._state = self._empty((1 + 2 * self._count,), torch.int32)
+        self.fill_cache(weight)
+
+        key = tuple(part.data_ptr() for part in weight.parts), weight.layout
+        self._storages = [weakref.ref(part.untyped_storage()) for part in weight.parts]
+        _stacks[key] = self
+        for part in weight.parts:
+            weakref.finalize(part.untyped_storage(), _forget, key, weakref.ref(self)).atexit = False
+
+    @property
+    def cached_bytes(self) -> int:
+        return self.slots * self._expert_bytes
+
+    def _named(self, weight: WeightParts) -> Parts:
+        return dict(zip(self.layout.parts(), weight.parts, strict=True))
+
+    def _empty(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        return torch.empty(shape, dtype=dtype, device=self.device)
+
+    def fill_cache(self, weight: WeightParts) -> None:
+        """With the first experts, whose places are then free for the taking."""
+        module = torch.get_device_module(self.device)
+        module.synchronize(self.device)
+        if self.pipeline:
+            self.pipeline.clear()
+        for name, part in self._named(weight).items():
+            if (cache := self._cache.get(name)) is not None:
+                cache.copy_(part.view(-1).view(torch.uint8)[: len(cache)])
+        slots = [*range(self.slots), *[-1] * (self._count - self.slots)]
+        self._state.copy_(torch.tensor([0, *slots, *[0] * self._count], device="cpu"))
+        module.synchronize(self.device)
+
+    def fetched(self, q: QuantizedTensor, x: Any, offsets: Any) -> tuple[QuantizedTensor, Any]:
+        """The weight and the offsets to multiply by. With no room, `q` is read where it lies."""
+        experts = self.layout.shape[0]
+        if not all(type(each) is Tensor and each.device == self.device for each in (x, offsets)):
+            return q, offsets
+        if x.ndim != 2 or not len(x) or offsets.shape != (experts + 1,):
+            return q, offsets
+        if self.pipeline and not (x.is_cuda and torch.cuda.is_current_stream_capturing()):
+            if len(x) >= _ROWS_TO_STREAM * experts:
+                return _tensor.assemble(self.layout, q._parts | self.pipeline.take(self)), offsets
+            self.pipeline.clear()
+        count = min(len(x), experts)
+        is_usual = offsets.dtype is torch.int32 and offsets.is_contiguous() and self._is_separable
+        if not is_usual or count * self._expert_bytes > self._room:
+            return q, offsets
+        layout, fewer = _with_experts(self.layout, count), self._empty((count + 1,), torch.int32)
+        parts, addresses = self.allocate(layout), (offsets.data_ptr(), fewer.data_ptr())
+        self.copy_to(parts, count, *addresses)
+        return _tensor.assemble(layout, q._parts | parts), fewer
+
+    def allocate(self, layout: Layout) -> Parts:
+        forms = layout.parts().items()
+        return {n: self._empty(s, torch_dtype(d)) for n, (s, d) in forms if n in self._places}
+
+    def copy_to(self, parts: Parts, count: int = 0, offsets: int = 0, fewer: int = 0) -> None:
+        """On the current stream. Without `offsets`, every expert."""
+        held = [storage() for storage in self._storages]
+        if any(storage is None for storage in held):  # another thread has just freed it
+            return
+        place, count = _devices.resolve("device", self.device), count or self._count
+        workspace = self._empty((4 + 3 * count,), torch.int32)
+        memory.fetch(
+            backend_for(place),
+            [
+                (address, self._cache[name].data_ptr(), parts[name].data_ptr(), nbytes)
+                for name, (address, nbytes) in self._places.items()
+            ],
+            0 if place == _devices.CPU else ADAPTER.stream(place),
+            experts=self._count,
+            slots=self.slots,
+            room=count,
+            offsets=offsets,
+            out_offsets=fewer,
+            state=self._state.data_ptr(),
+            workspace=workspace.data_ptr(),
+            blocks=BLOCKS,
+        )
+
+
+def _forget(key: Any, stack: weakref.ref[Stack], stacks: dict[Any, Stack] = _stacks) -> None:
+    if stacks.get(key) is stack():
+        stacks.pop(key, None)
+
+
+class Pipeline:
+    """Copies the next layer on a stream of its own, while this one is computed.
+
+    The copies' memory belongs to the stream that computes, which always waits for a copy before it
+    frees it. So the host may run any way ahead, and only two layers are ever held.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        self.layers: list[weakref.WeakSet[Stack]] = []
+        self._device, self._module = device, torch.get_device_module(device)
+        self._copier = self._module.Stream(device)
+        self._lock = threading.Lock()
+        self._user: Any = None  # the stream that computes
+        self._layer, self._step = -1, 1
+        self._copies: dict[tuple[int, int], tuple[Parts, Any]] = {}  # with their events
+
+    def take(self, stack: Stack) -> Parts:
+        """For work that is queued next on the current stream."""
+        with self._lock:
+            user, layer = self._module.current_stream(self._device), stack.layer
+            if self._user is None or user != self._user:  # no stream is unequal to None
+                self._keep_only(())
+                self._user = user
+            if layer != self._layer:  # a backward pass goes down
+                self._layer, self._step = layer, -1 if layer == self._layer - 1 else 1
+            ahead = layer + self._step
+            wanted = [layer, ahead] if 0 <= ahead < len(self.layers) else [layer]
+            # At either end, training turns round.
+            self._keep_only(wanted if ahead in wanted else [layer, layer - self._step])
+            for each in (stack, *(each for at in wanted for each in self._stacks_of(at))):
+                self._start(each)
+            parts, event = self._copies[_key_of(stack)]
+            user.wait_event(event)
+            return parts
+
+    def clear(self) -> None:
+        with self._lock:
+            self._keep_only(())
+
+    def _stacks_of(self, layer: int) -> list[Stack]:
+        return sorted(self.layers[layer], key=lambda stack: -stack.layout.nbytes)
+
+    def _start(self, stack: Stack) -> None:
+        if _key_of(stack) not in self._copies:
+            parts = stack.allocate(stack.layout)
+            self._copier.wait_stream(self._user)  # for whatever had this memory before
+            with self._module.stream(self._copier):
+                stack.copy_to(parts)
+            self._copies[_key_of(stack)] = parts, self._copier.record_event()
+
+    def _keep_only(self, layers: Sequence[int]) -> None:
+        for key in [key for key in self._copies if key[0] not in layers]:
+            self._user.wait_event(self._copies[key][1])
+            del self._copies[key]
+
+    def __del__(self) -> None:
+        self._keep_only(())
+
+
+def _key_of(stack: Stack) -> tuple[int, int]:
+    return stack.layer, id(stack)

@@ -1,0 +1,229 @@
+"""Models with experts and embedding tables in pinned host memory. The CPU stands in for a GPU."""
+
+import gc
+from unittest import mock
+
+import fetch_model
+import fewbits as fb
+import generation
+import pytest
+import small_models
+from fewbits._calls import memory
+from fewbits._cli import main
+from small_models import distance, logits
+
+LAYERS = 4
+SHAPE = {"num_hidden_layers": LAYERS, "hidden_size": 128, "head_dim": 64}
+
+
+@pytest.fixture
+def fetches(torch, hf, torch_device, monkeypatch):
+    """The calls of fb_fetch."""
+    from fewbits._record import tracer
+    from fewbits.hf import _hosting
+    from fewbits.torch import _pinned
+
+    spy = mock.Mock(side_effect=fetch_model.fetch if torch_device == "cpu" else memory.fetch)
+    monkeypatch.setattr(memory, "fetch", spy)
+    if torch_device == "cpu":
+        monkeypatch.setattr(tracer, "_NEUTRAL", (*tracer._NEUTRAL, "fetch_model"))
+        card = torch.device("cpu")
+        for name, stand_in in {
+            "get_max_memory": lambda given: {card: given["cpu"], "cpu": 2**30},
+            "_is_gpu": lambda place: place is card,
+            "_device_of": lambda gpu: gpu,
+            "_free_bytes": lambda gpu: 2**30,
+        }.items():
+            monkeypatch.setattr(_hosting, name, stand_in)
+        monkeypatch.setattr(_pinned, "_allocate", lambda n, _: (torch.empty(n).byte(),) * 2)
+    return spy
+
+
+@pytest.fixture
+def pair(torch, hf, torch_device, fetches, tmp_path):
+    """Loads a model with room on the card for so many layers' experts, and a whole one."""
+
+    def load(room, kind="qwen3_moe", flags=None, name="packed", dtype="float32", **settings):
+        small_models.save(kind, source := tmp_path / "floats", SHAPE)
+        for file in source.glob("tokenizer*"):  # which GGUF has no form for
+            file.unlink()
+        options = {"dtype": dtype}
+        if flags is None:
+            options["quantization_config"] = hf.FewbitsConfig(**settings)
+        else:
+            assert main(["quantize", str(source), str(tmp_path / name), *flags]) == 0
+            source = tmp_path / name
+        whole = hf.from_pretrained(source, device_map=torch_device, **options)
+        experts = sum(p.nbytes for p in whole.parameters() if p.ndim == 3)
+        rest = whole.get_memory_footprint() - experts - whole.get_input_embeddings().weight.nbytes
+        limit = int(rest + room * experts / LAYERS)
+        options["max_memory"] = {"cpu": limit} if torch_device == "cpu" else {0: limit}
+        return hf.from_pretrained(source, device_map="auto", **options), whole
+
+    return load
+
+
+def long_ids(torch, device):
+    return torch.randint(3, 128, (2, 96), generator=torch.manual_seed(0)).to(device)
+
+
+def streamed(fetches):
+    return sum(not call.kwargs["offsets"] for call in fetches.call_args_list)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"dtype": "bfloat16", "nested": True, "embeddings": True},
+        {"kind": "gpt_oss", "format": "mxfp4"},
+        {"kind": "gpt_oss", "dtype": "bfloat16"},
+        {"kind": "qwen2_moe", "nested": True},  # whose runs of scales cross experts
+        {"flags": ["--format", "fp8", "--experts"]},
+        {"flags": ["--format", "int3", "--experts"], "kind": "mixtral"},
+        {
+            "flags": ["--format", "q4_0"],
+            "name": "model.gguf",
+            "kind": "mixtral",
+            "dtype": "bfloat16",
+        },
+    ],
+    ids=str,
+)
+def test_it_computes_what_the_whole_model_does(torch, hf, pair, fetches, torch_device, options):
+    model, whole = pair(3.3, **options)
+    text = hf.explain(model)
+    assert f"Pinned: the experts of {LAYERS} layers, model.embed_tokens." in text
+    assert "of those experts are cached" in text
+    assert {str(p.device) for p in model.parameters()} == {torch_device}
+    for ids in (long_ids(torch, torch_device), long_ids(torch, torch_device)[:1, :3]):
+        fetches.reset_mock()
+        with torch.no_grad():
+            assert distance(model(ids).logits.float(), whole(ids).logits.float()) < 1e-5
+        assert streamed(fetches) == 2 * LAYERS * (ids.numel() > 3)
+        assert fetches.called
+
+
+@pytest.mark.parametrize("room", [0.02, 0.5, 3.3])
+def test_it_generates_from_a_record(torch, hf, pair, fetches, torch_device, room):
+    model, whole = pair(room)
+    for length in (5, 96, 90, 7):
+        inputs = {"input_ids": long_ids(torch, torch_device)[:, :length]}
+        generation.compare(model, whole, inputs, min_new_tokens=12)
+    text = hf.explain(model)
+    assert ("CUDA graph" in text) == (torch_device != "cpu")
+    assert ("no room to copy a layer ahead" in text) == (room < 2) == (not streamed(fetches))
+    assert fetches.called == (room > 0.1)
+
+
+@pytest.mark.parametrize("checkpointing", [False, True])
+def test_lora_trains(torch, peft, pair, fetches, torch_device, error, checkpointing):
+    gradients, ids = [], long_ids(torch, torch_device)
+    for base in pair(3.3):
+        torch.manual_seed(0)
+        config = peft.LoraConfig(
+            target_modules=["q_proj"], target_parameters=["down_proj"], init_lora_weights=False
+        )
+        if checkpointing:
+            base.gradient_checkpointing_enable()
+        model = peft.get_peft_model(base, config).train()
+        for _ in range(3):
+            fetches.reset_mock()
+            model(ids, labels=ids, use_cache=False).loss.backward()
+        if not gradients:  # each way, but for the two layers at which it turns
+            assert streamed(fetches) == 2 * 2 * (LAYERS - 2)
+        gradients.append(
+            torch.cat([p.grad.flatten() for p in model.parameters() if p.requires_grad])
+        )
+    assert error(*gradients) < 1e-4
+
+
+def test_streams_share_the_cache(torch, pair, on_gpu, torch_device):
+    experts, whole = (each.model.layers[0].mlp.experts for each in pair(3.3))
+    streams, results = [torch.cuda.Stream() for _ in range(3)], []
+    calls = [
+        (torch.randn(rows, 128), torch.randint(16, (rows, 2)), torch.rand(rows, 2))
+        for rows in (1, 2, 200, 3, 1) * 12
+    ]
+    calls = [[each.to(torch_device) for each in call] for call in calls]
+    expected = [whole(*call) for call in calls]
+    torch.cuda.synchronize()
+    for stream in streams:  # so that their queues start together
+        with torch.cuda.stream(stream):
+            torch.cuda._sleep(200_000_000)
+    for index, call in enumerate(calls):
+        with torch.cuda.stream(streams[index % 3]):
+            results.append(experts(*call))
+    torch.cuda.synchronize()
+    torch.testing.assert_close(results, expected)
+
+
+def test_new_weights_reach_the_cache(torch, pair, tmp_path, hf, torch_device):
+    model, whole = pair(3.3)
+    ids = long_ids(torch, torch_device)
+    model.save_pretrained(tmp_path / "saved")
+    assert distance(logits(hf.from_pretrained(tmp_path / "saved")), logits(whole)) < 1e-3
+    state = {k: v * 3 if k.endswith("proj.absmax") else v for k, v in whole.state_dict().items()}
+    with torch.no_grad():
+        before = model(ids).logits
+        for each in (model, whole):
+            each.load_state_dict(state)
+        assert distance(model(ids).logits, whole(ids).logits) < 1e-5
+        assert distance(before, whole(ids).logits) > 0.01
+    assert distance(logits(model), logits(whole)) < 1e-5
+    assert "Pinned" in hf.explain(model)
+
+
+def test_its_memory_goes_with_it(torch, pair, torch_device):
+    from fewbits.torch import _fetching, _pinned
+
+    gc.collect()
+    before = len(_fetching._stacks), len(_pinned._storages)
+    model, _ = pair(3.3)
+    model.generate(long_ids(torch, torch_device), max_new_tokens=4)
+    assert len(_fetching._stacks) == before[0] + 2 * LAYERS
+    del model
+    gc.collect()
+    assert (len(_fetching._stacks), len(_pinned._storages)) == before
+
+
+def test_only_the_table_goes_if_that_is_enough(hf, pair):
+    model, whole = pair(LAYERS + 0.01)
+    assert "Pinned: model.embed_tokens." in hf.explain(model)
+    assert "weights" not in hf.explain(whole)
+    assert distance(logits(model), logits(whole)) == 0
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_dense_layers_that_do_not_fit_are_offloaded(torch, hf, on_gpu, torch_device, tmp_path):
+    small_models.save("qwen3_moe", tmp_path, SHAPE | {"hidden_size": 256, "num_hidden_layers": 8})
+    options = {"quantization_config": hf.FewbitsConfig()}
+    whole = hf.from_pretrained(tmp_path, device_map=torch_device, **options)
+    rest = sum(p.nbytes for p in whole.parameters() if p.ndim < 3)
+    limits = {0: rest * 6 // 10, "cpu": 2**30}
+    model = hf.from_pretrained(tmp_path, device_map="auto", max_memory=limits, **options)
+    text = hf.explain(model)
+    assert "Pinned: the experts of" in text
+    assert "offloaded by accelerate" in text
+    assert distance(logits(model), logits(whole)) < 1e-5
+
+
+@pytest.mark.parametrize("granted", [0, 6])
+def test_accelerate_takes_what_cannot_be_pinned(hf, pair, monkeypatch, granted):
+    from fewbits.torch import _pinned
+
+    allocate = _pinned._allocate
+
+    def grudgingly(*arguments):
+        if spy.call_count > granted:
+            raise fb.BackendError("no more")
+        return allocate(*arguments)
+
+    monkeypatch.setattr(_pinned, "_allocate", spy := mock.Mock(side_effect=grudgingly))
+    with pytest.warns(RuntimeWarning, match=r"pinned host memory was refused \(no more\)"):
+        model, whole = pair(3.3)
+    text = hf.explain(model)
+    assert "offloaded by accelerate" in text
+    assert "was refused" in text
+    assert ("the experts of 1 layer" in text) == bool(granted)
+    assert distance(logits(model), logits(whole)) < 1e-5
