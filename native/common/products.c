@@ -22,13 +22,13 @@ const char* fb_kernel_name(int32_t kernel) {
 
 static bool is_empty(const fb_plan* plan) { return !plan->m || !fb_plan_outputs(plan); }
 
-static fb_status check_activations(const fb_plan* plan) {
-  if (!plan->activations) return FB_OK;
-  FB_REQUIRE((unsigned)plan->activations <= FB_FP8_ACTIVATIONS && !plan->exact,
-             "activations %d are unknown, or the product is exact", (int)plan->activations);
+/* Even for few rows, so that a device which lacks the type says so at once. */
+static fb_status check_activations(const fb_context* context, const fb_plan* plan) {
+  (void)context;
   const fb_kernel* row;
   for (int32_t index = 0; (row = kernel_at(index)); index++)
-    if (row->activations == plan->activations) return FB_OK;
+    if (row->activations == plan->activations && (is_empty(plan) || row->supports(plan)))
+      return FB_OK;
   return fb_fail(FB_UNSUPPORTED, "no kernel takes 8-bit activations of this type");
 }
 
@@ -61,7 +61,15 @@ static fb_status check_request(const fb_plan* plan) {
     if (fb_is_trellis(plan->weight) || fb_is_trellis(sibling->weight))
       return fb_fail(FB_UNSUPPORTED, "a rotated weight cannot share its x with siblings");
   }
-  return check_activations(plan);
+  if (!plan->activations) return FB_OK;
+  FB_REQUIRE((unsigned)plan->activations <= FB_FP8_ACTIVATIONS && !plan->exact,
+             "activations %d are unknown, or the product is exact", (int)plan->activations);
+  FB_RETURN_ON_TARGET(plan->target, 0, check_activations(context, plan));
+}
+
+static bool may_stay_unrounded(const fb_plan* plan) {
+  const fb_rounding rounding = fb_rounding_of(plan->weight, plan->product, plan->activations);
+  return plan->m < rounding.sure_rows * fb_max(plan->groups, 1);
 }
 
 static bool supports(const fb_kernel* row, const fb_plan* plan) {
@@ -80,8 +88,9 @@ static fb_status choose(const fb_context* context, fb_plan* plan) {
   const fb_kernel* row;
   for (int32_t index = 0; (row = kernel_at(index)); index++) {
     if (request.kernel != FB_ANY_KERNEL && request.kernel != index) continue;
-    if ((!row->launch && !request.has_dense) || !supports(row, &request)) continue;
     fb_plan candidate = request;
+    if (!row->activations && may_stay_unrounded(&request)) candidate.activations = FB_UNROUNDED;
+    if ((!row->launch && !request.has_dense) || !supports(row, &candidate)) continue;
     const double cost = row->cost(&candidate);
     if (found && cost >= plan->microseconds) continue;
     found = true;

@@ -14,9 +14,7 @@ typedef struct fp8_job {
 static float scale_for(const fb_problem* p, fb_rounding rounding, float largest) {
   if (!isfinite(largest)) return NAN;
   if (rounding.is_own && p->input_scale) return p->input_scale;
-  const float scale = fb_larger(largest / fb_e4m3_grid().high, FLT_MIN);
-  const uint32_t raised = (fb_float_bits(scale) + (1u << 23) - 1) & FB_INFINITY_BITS;
-  return rounding.powers_of_two ? fb_bits_float(raised) : scale;
+  return fb_e4m3_scale(largest, rounding.powers_of_two);
 }
 
 static void round_rows(void* argument, int64_t begin, int64_t end, void* scratch) {

@@ -106,6 +106,11 @@ if(NOT code)
 endif()
 file(GLOB tensor_core_sources nvidia/*.cu)
 set_source_files_properties(${tensor_core_sources} PROPERTIES COMPILE_OPTIONS "${code}")
+# sm_89 runs the code of sm_80, but for FP8 tensor cores it needs its own.
+if(80 IN_LIST machine_code AND NOT 89 IN_LIST machine_code AND toolkit VERSION_GREATER_EQUAL 12.4)
+  set_property(SOURCE nvidia/gemm8_mma.cu APPEND PROPERTY
+    COMPILE_OPTIONS -gencode=arch=compute_89,code=sm_89)
+endif()
 if(90a IN_LIST machine_code)
   file(GLOB hopper_sources nvidia/*wgmma*.cu) # their kernels are empty on any other GPU
   set_source_files_properties(${hopper_sources} PROPERTIES

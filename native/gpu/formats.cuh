@@ -38,5 +38,5 @@ fb_status dequantize_blocks(const fb_context* context, const fb_weight* weight, 
 
 }  // namespace fb
 
-// The int8 section of the kernel table.
-extern "C" const fb_kernel fb_int8_kernels[];
+// Sections of the kernel table: LLM.int8's few rows, and the products that round x to 8 bits.
+extern "C" const fb_kernel fb_int8_kernels[], fb_rounding_kernels[];

@@ -456,7 +456,12 @@ const fb_kernel kernels[] = {
 }  // namespace
 }  // namespace fb
 
+#ifdef FB_HIP
 const fb_kernel* const fb_kernel_sections[] = {fb::kernels, fb_int8_kernels, nullptr};
+#else
+const fb_kernel* const fb_kernel_sections[] = {fb::kernels, fb_int8_kernels, fb_rounding_kernels,
+                                               nullptr};
+#endif
 
 bool fb_backend_joins([[maybe_unused]] const fb_kernel* row, [[maybe_unused]] const fb_plan* plan) {
 #ifdef FB_HIP

@@ -37,7 +37,7 @@ def _cases_for(place, most_work=None):
         most_work = _MOST_WORK.get(place.backend, most_work or _MOST_WORK["cpu"])
     elif place.backend.startswith("xpu"):
         most_work = _MOST_WORK.get(xpu.driver().gpus[0].architecture, most_work)
-    cases = (case for case in CASES if not (case.activations and place.on_gpu))
+    cases = (case for case in CASES if not case.activations or place.rounds_to(case.activations))
     return [case for case in cases if case.work <= (most_work or np.inf)]
 
 
@@ -67,6 +67,8 @@ def _gpu_has(kernel):
     capability = cuda.driver().gpus[0].capability
     if "wgmma" in kernel:
         return capability == 90
+    if "fp8" in kernel:
+        return capability >= 89
     since_ampere = kernel.startswith(("mma_rows", "mma_columns", "fma_columns", "mma_ring"))
     return capability >= (80 if since_ampere else 75 if "mma" in kernel else 0)
 

@@ -8,6 +8,7 @@ import weakref
 
 import pytest
 from fewbits._ops.forcing import force_kernel
+from places import GPU_PLACES
 from tiny_diffusers import FLUX, MODELS, QWEN, WAN, latents, output
 
 OWN = "diffusers' own path"
@@ -197,14 +198,15 @@ def test_offloading_may_come_first(hf, ft, torch, need, compare, torch_device):
 
 
 def test_activations(pair, hf, error, torch_device):
-    if torch_device != "cpu":
-        pytest.skip("only the CPU rounds activations")
-    fast, size = pair()[0], {"height": 128, "width": 128}  # which is 64 tokens
+    side, rows = (128, 64) if torch_device == "cpu" else (384, 576)  # from which it surely rounds
+    if torch_device != "cpu" and not GPU_PLACES[0].rounds_to("int8"):
+        pytest.skip("this GPU lacks int8")
+    fast, size = pair()[0], {"height": side, "width": side}
     before = latents(fast, **size)
     latents(hf.optimize(fast, activations="int8"), **size)
     with force_kernel(None) as forcing:
         assert error(latents(fast, **size), before) < 0.02
-    assert {plan.kernel for plan in forcing.plans if plan.struct.m >= 64} == {"int8_many"}
+    assert {plan.kernel[:9] for plan in forcing.plans if plan.struct.m >= rows} == {"int8_many"}
     assert_replayed(fast)
 
 

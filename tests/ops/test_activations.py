@@ -4,7 +4,6 @@ import itertools
 
 import fewbits as fb
 import format_cases
-import ml_dtypes
 import numpy as np
 import pytest
 import reference
@@ -17,14 +16,6 @@ either = pytest.mark.parametrize("kind", KINDS)
 
 def decoded(q):
     return reference.decode(q.to_dict("w"))
-
-
-def in_fp8(x, span=None, powers_of_two=False):
-    spans = x.reshape(-1, span or x.shape[-1])
-    scales = abs(spans).max(axis=1, keepdims=True) / np.float32(448)
-    scales = np.exp2(np.ceil(np.log2(scales))) if powers_of_two else scales
-    codes = (spans / scales).astype(ml_dtypes.float8_e4m3fn)
-    return (codes.astype(np.float32) * scales).reshape(x.shape)
 
 
 @either
@@ -64,7 +55,7 @@ def test_fp8_is_the_product_of_the_rounded_x(format, scheme):
     x[:, 3] *= 1e5  # so that the rest are subnormal
     x[:, 3] *= np.arange(520) % 2
     found = fb.linear(x, q, activations="fp8")
-    expected = reference.product(in_fp8(x, *scheme), decoded(q))
+    expected = reference.product(reference.in_fp8(x, *scheme), decoded(q))
     assert max(map(reference.relative_error, found, expected)) < 2 * reference.TOLERANCE["float32"]
 
 
@@ -141,14 +132,6 @@ def test_bad_options():
         fb.linear(x, q, activations="int8", exact=True)
     with pytest.raises(ValueError, match="rules out a threshold"):
         fb.linear(x, q, activations="fp8", threshold=6)
-
-
-@either
-def test_a_gpu_says_that_it_has_no_kernel(kind, gpu_place):
-    q = gpu_place.hold(fb.quantize(reference.varied((64, 64))).to_dict("w"))
-    for rows in (1, 64):
-        with pytest.raises(fb.BackendError, match="has no kernel for that type"):
-            fb.linear(gpu_place.put(reference.gaussian((rows, 64))), q, activations=kind)
 
 
 @either

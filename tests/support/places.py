@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from fewbits import _arrays
 from fewbits._arrays import device_array
-from fewbits._loader import selection
+from fewbits._loader import cuda, selection
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,6 +36,12 @@ class Place:
         if self.library in ("numpy", "fewbits"):
             return _arrays.default_adapter(self.device)
         return importlib.import_module(f"fewbits._arrays.{self.library}_adapter").ADAPTER
+
+    def rounds_to(self, activations):
+        """Whether it should have kernels for that type."""
+        if not self.backend.startswith("cuda"):
+            return not self.on_gpu
+        return cuda.driver().gpus[0].capability >= {"int8": 75, "fp8": 89}[activations]
 
     def require(self, need):
         need("dpctl.tensor" if self.library == "dpctl" else self.library)

@@ -121,6 +121,17 @@ def _cases():
     for shape, backward, kind in itertools.product(shapes, (False, True), ("int8", "fp8")):
         dtype, format = pick(*reference.TOLERANCE), pick("nf4", "nf4", "int8")
         yield varied(shape, dtype, format, backward=backward, activations=kind)
+    # On a GPU: several waves of either height, rows longer than a block's registers, and experts.
+    shapes = [(1200, 7160, 576), (600, 2312, 384), (130, 17100, 256), (40, 136, 16640)]
+    shapes += [(1100, 264, 512, 3), (700, 48, 128, 300)]
+    formats = ("nf4", "q4_k", "gptq", "mxfp4", "nvfp4", "fp8", "block_fp8", "mxfp8", "w8a8")
+    for shape, kind in itertools.product(shapes, ("int8", "fp8")):
+        m, n, k, *experts = shape
+        for format in (each for each in formats if format_cases.fits(each, k)):
+            backward, dtype = pick(False, False, True), pick("bfloat16", *reference.TOLERANCE)
+            bias = None if experts or backward else pick(None, dtype)
+            options = {"backward": backward, "experts": sum(experts), "activations": kind}
+            yield Case(m, n, k, dtype, format, bias=bias, **options)
 
 
 CASES = list(_cases())

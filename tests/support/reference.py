@@ -117,6 +117,15 @@ def tile_levels(words, name):
     return levels
 
 
+def in_fp8(x, span=None, powers_of_two=False):
+    """Rounded to E4M3, with a scale for each span of a row."""
+    spans = np.float32(x).reshape(-1, span or x.shape[-1])
+    scales = abs(spans).max(axis=1, keepdims=True) / np.float32(448)
+    scales = np.exp2(np.ceil(np.log2(scales))) if powers_of_two else scales
+    codes = (spans / scales).astype(ml_dtypes.float8_e4m3fn)
+    return (codes.astype(np.float32) * scales).reshape(x.shape)
+
+
 def hadamard(size):
     return np.array([[(-1.0) ** (i & j).bit_count() for j in range(size)] for i in range(size)])
 

@@ -5,6 +5,7 @@ import pickle
 
 import fewbits as fb
 import pytest
+from places import GPU_PLACES
 
 
 @pytest.mark.parametrize("activations", ["int8", "fp8"])
@@ -58,7 +59,10 @@ def test_a_refusal_changes_nothing(torch, ft, model, torch_device):
         model[0].activations = "bf16"
     with pytest.raises(ValueError, match="has no quantized layer"):
         ft.set_activations(torch.nn.Linear(4, 4), "int8")
-    if torch_device != "cpu":
+    if torch_device != "cpu" and not GPU_PLACES[0].rounds_to("fp8"):
+        ft.set_activations(model, None)
         with pytest.raises(fb.BackendError, match="has no kernel for that type"):
-            ft.set_activations(model.to(torch_device), "int8")
+            ft.set_activations(model.to(torch_device), "fp8")
+        assert model[0].activations is None
+        return
     assert model[0].activations == "fp8"

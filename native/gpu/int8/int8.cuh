@@ -71,8 +71,6 @@ struct FloatProduct {
 
 FB_INT8_ROW(few_fma);
 FB_INT8_ROW(few_mma);
-FB_INT8_ROW(many_mma);
-FB_INT8_ROW(many_wgmma);
 
 // The exact product on tensor cores, or FB_UNSUPPORTED with no message if they cannot do it.
 fb_status tensor_matmul(const fb_context* context, const int8_t* a, const int8_t* b, int32_t* sums,

@@ -12,10 +12,6 @@ using namespace fb::int8;
 const fb_kernel fb_int8_kernels[] = {ROW(few_fma),
 #ifndef FB_HIP
                                      ROW(few_mma),
-                                     ROW(many_mma),
-#endif
-#if FB_WITH_WGMMA
-                                     ROW(many_wgmma),
 #endif
                                      {}};
 

@@ -113,7 +113,8 @@ class Plan:
         if status == lib.FB_UNSUPPORTED and request.activations and request.kernel is None:
             raise UnsupportedError(
                 f"activations is {request.activations!r}, but {backend.device} has no kernel for "
-                "that type: only the CPU has. Use activations=None there"
+                "that type. int8 needs a CPU or an NVIDIA GPU of compute capability 7.5, and FP8 "
+                "a CPU or 8.9. Use activations=None there"
             )
         if status == lib.FB_UNSUPPORTED:
             raise UnsupportedError(f"{backend.name}: {backend.last_error()}")

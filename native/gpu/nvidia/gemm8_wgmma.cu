@@ -1,0 +1,456 @@
+// The GEMM of gemm8.cuh on Hopper.
+//
+// It computes the transposed product, so that a weight of nibbles can be decoded straight into
+// wgmma's register operand. One block stays on each SM and takes tiles of 128 outputs by 128 or 256
+// rows in turn. Its first warpgroup keeps a ring of stages full through TMA, running on into the next
+// tile, while the other two multiply 64 outputs each. Results are turned round in shared memory,
+// and TMA takes them to y during the next tile.
+#include <cstdlib>
+
+#include "gpu/kernels.cuh"
+#include "gpu/nvidia/factors.cuh"
+#include "gpu/nvidia/gemm8_wgmma_ring.cuh"
+#include "gpu/nvidia/rounding.cuh"
+
+namespace fb::gemm8 {
+namespace {
+
+constexpr int kThreads = kWarpgroupThreads + kConsumerThreads;
+
+#if FB_HOPPER
+
+constexpr int kSlices = kStepBytes / 32;  // of a step, one for each wgmma
+
+// d (64 x 2 kCount) += a @ b over 32 bytes of each row, or = unless kAdds. T says what they hold.
+// clang-format off
+template <class T, int kAdds = 1, int kCount>
+FB_DEVICE void multiply_slice(uint32_t (&d)[kCount], uint64_t a, uint64_t b) {
+#define FB_SLICE_AS(n, count, inputs, types, options)                                  \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n" #n types " {" FB_SLOTS_##count "}, " \
+               inputs options : FB_BIND_##count("+r", d, 0) : "l"(a), "l"(b), "n"(kAdds))
+#define FB_SLICE(n, count, inputs)                                       \
+  if constexpr (kCount == count && std::is_same_v<T, int8_t>)            \
+    FB_SLICE_AS(n, count, inputs, "k32.s32.s8.s8", ";");                 \
+  else if constexpr (kCount == count && std::is_same_v<T, E4m3>)         \
+    FB_SLICE_AS(n, count, inputs, "k32.f32.e4m3.e4m3", ", 1, 1;");       \
+  else if constexpr (kCount == count && std::is_same_v<T, Half>)         \
+    FB_SLICE_AS(n, count, inputs, "k16.f32.f16.f16", ", 1, 1, 0, 0;");   \
+  else if constexpr (kCount == count)                                    \
+    FB_SLICE_AS(n, count, inputs, "k16.f32.bf16.bf16", ", 1, 1, 0, 0;")
+  FB_SLICE(128, 64, "%64, %65, %66");
+  FB_SLICE(256, 128, "%128, %129, %130");
+#undef FB_SLICE
+#undef FB_SLICE_AS
+}
+
+// The same for E4M3, with a in registers as for mma.
+template <int kCount>
+FB_DEVICE void multiply_slice(uint32_t (&d)[kCount], const uint32_t (&a)[4], uint64_t b) {
+#define FB_SLICE(n, count, inputs)                                                          \
+  if constexpr (kCount == count)                                                            \
+    asm volatile("wgmma.mma_async.sync.aligned.m64n" #n "k32.f32.e4m3.e4m3 {"                \
+                 FB_SLOTS_##count "}, " inputs ", 1, 1, 1;" : FB_BIND_##count("+r", d, 0)    \
+                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b))
+  FB_SLICE(128, 64, "{%64,%65,%66,%67}, %68");
+  FB_SLICE(256, 128, "{%128,%129,%130,%131}, %132");
+#undef FB_SLICE
+}
+// clang-format on
+
+// One of the threads that multiply. Lane 4g + t has outputs g and g + 8 of its warp's 16, and in
+// each block of 8 rows it has rows 2t and 2t + 1 of the first, then those of the second.
+template <Operand kOperand, int kRows>
+class Consumer {
+ public:
+  using Memory = Shared<kOperand, kRows>;
+  using Code = std::conditional_t<kOperand == kInt8, int8_t, E4m3>;
+  using Sums = uint32_t[kRows / 2];
+
+  FB_DEVICE Consumer(const Arguments& a, Memory& shared)
+      : a_(a),
+        g_(a.g),
+        shared_(shared),
+        ring_{shared},
+        group_(shuffle(threadIdx.x / kWarpgroupThreads, 0) - 1) {}
+
+  FB_DEVICE void run() {
+    const int outlier_steps = kOperand == kInt8 ? g_.outlier_steps(g_.outlier_count()) : 0;
+    Tile<kRows> next(a_);
+    fetch_first_cells(next);
+    while (next.exists()) {
+      const Tile<kRows> tile = next;
+      const int steps = tile.template steps<kOperand>(g_), output = tile.output + my_output();
+      float x_factors[kRows / kWarpgroupThreads];
+#pragma unroll
+      for (int i = 0; i < kRows / kWarpgroupThreads; i++)
+        x_factors[i] = g_.x_factor(tile.slot, i * kWarpgroupThreads + thread());
+      Sums sums = {};
+      float2 terms[2] = {};
+      auto fetch_terms = [&] {
+        terms[0] = g_.output_terms(tile.slot, output);
+        terms[1] = g_.output_terms(tile.slot, output + 8);
+      };
+      if (steps) {
+        if constexpr (kOperand == kNibbles)
+          multiply_nibbles(sums, steps, fetch_terms);
+        else if constexpr (kOperand == kFp8InSpans)
+          multiply_spans(sums, tile, steps), fetch_terms();
+        else
+          multiply_steps<Code>(sums, steps, fetch_terms);
+      }
+      next.advance(a_);
+      fetch_first_cells(next);
+      if (kOperand != kFp8InSpans && g_.x_factors) scale_rows(sums, x_factors);
+      if constexpr (kOperand == kInt8) {
+        if (outlier_steps && g_.p.dtype == FB_FLOAT16)
+          multiply_steps<Half>(sums, outlier_steps, [] {});
+        else if (outlier_steps)
+          multiply_steps<BFloat>(sums, outlier_steps, [] {});
+      }
+      if (kOperand != kInt8 || g_.x_factors) {
+#pragma unroll
+        for (int i = 0; i < kRows / 2; i++)
+          sums[i] = __float_as_uint(
+              fmaf(__uint_as_float(sums[i]), terms[i % 4 / 2].x, terms[i % 4 / 2].y));
+      }
+      if (kOperand != kNibbles && g_.p.dtype == FB_FLOAT32)
+        store_words(sums, tile);
+      else
+        store_halves(sums, tile);
+    }
+    if (!thread()) await_stores();
+  }
+
+ private:
+  static FB_DEVICE int thread() { return threadIdx.x % kWarpgroupThreads; }
+  static FB_DEVICE int lane() { return threadIdx.x % kLanes; }
+  FB_DEVICE int my_output() const {
+    return group_ * kGroupOutputs + thread() / kLanes * 16 + lane() / 4;
+  }
+  FB_DEVICE void sync_group() const {
+ __syncwarp();
+ sync_threads(kFirstGroupBarrier + group_, kWarpgroupThreads); }
+
+  // In both blocks of a pair, since each copies x for the other.
+  FB_DEVICE void release(uint32_t empty) const {
+    if (lane() <= int(a_.paired)) barrier_arrive_in_cluster(in_block(empty, lane()));
+  }
+
+  template <class T, int kAdds = 1>
+  FB_DEVICE void start_step(Sums& sums) {
+    const uint64_t x = operand_descriptor(ring_.stage());
+    const uint64_t w = moved_by(x, Memory::kInputBytes + group_ * kGroupOutputs * kStepBytes);
+    barrier_wait(ring_.full(), ring_.parity);
+    wgmma_fence();
+    multiply_slice<T, kAdds>(sums, w, x);
+#pragma unroll
+    for (int slice = 1; slice < kSlices; slice++)
+      multiply_slice<T>(sums, moved_by(w, 32 * slice), moved_by(x, 32 * slice));
+    wgmma_commit();
+  }
+
+  // Adds the next `steps` stages, at least one, to the sums. `meanwhile` runs under the first.
+  template <class T, class Work>
+  FB_DEVICE void multiply_steps(Sums& sums, int steps, Work meanwhile) {
+    uint32_t previous = 0;
+    int step = 0;
+    pin(sums);
+#pragma unroll 1
+    do {
+      start_step<T>(sums);
+      if (!step) meanwhile();
+      wgmma_wait<1>();
+      if (step) release(previous);
+      previous = ring_.empty();
+      ring_.advance();
+    } while (++step < steps);
+    wgmma_wait<0>();
+    pin(sums);
+    release(previous);
+  }
+
+  // One warpgroup scales its step's sums while the other multiplies.
+  FB_DEVICE void multiply_spans(Sums& totals, const Tile<kRows>& tile, int steps) {
+    const int output = tile.output + my_output();
+    const int64_t firsts[] = {g_.factors_of(tile.slot, output),
+                              g_.factors_of(tile.slot, output + 8)};
+    Sums sums = {};
+    float x_factor = g_.x_factor(tile.slot, thread());
+#pragma unroll 1
+    for (int step = 0; step < steps; step++, ring_.advance()) {
+      float* x_factors = shared_.x_factors[group_] + step % 2 * kBoxRows;
+      pin(sums);
+      start_step<E4m3, 0>(sums);
+      x_factors[thread()] = x_factor;
+      x_factor = g_.x_factor(tile.slot, thread(), min(step + 1, steps - 1) >> g_.span_shift);
+      const float w_factors[] = {g_.w_factor(firsts[0] + (step >> g_.span_shift)),
+                                 g_.w_factor(firsts[1] + (step >> g_.span_shift))};
+      sync_group();
+      wgmma_wait<0>();
+      pin(sums);
+      release(ring_.empty());
+#pragma unroll
+      for (int i = 0; i < kRows / 2; i += 4) {
+        const float2 two = reinterpret_cast<const float2*>(x_factors)[i + lane() % 4];
+#pragma unroll
+        for (int j = 0; j < 4; j++)
+          totals[i + j] =
+              __float_as_uint(fmaf(__uint_as_float(sums[i + j]) * (j % 2 ? two.y : two.x),
+                                   w_factors[j / 2], __uint_as_float(totals[i + j])));
+      }
+    }
+    sync_group();
+  }
+
+  // Before the epilogue of the tile ahead, which hides the wait for them.
+  FB_DEVICE void fetch_first_cells(const Tile<kRows>& tile) {
+    if constexpr (kOperand == kNibbles) {
+      if (!tile.exists()) return;
+#pragma unroll
+      for (int half = 0; half < 2; half++) {
+        const int64_t row = g_.factors_of(tile.slot, tile.output + my_output() + 8 * half);
+        cell_rows_[half] = g_.cells.words + row * g_.cells.pitch + (lane() % 4 >> g_.cells.shift);
+        row_scales_[half] = static_cast<const float*>(g_.w.scales)[row];
+      }
+      fetch_cells(0, 0), fetch_cells(1, 1);
+    }
+  }
+
+  FB_DEVICE void fetch_cells(int set, int step) {
+#pragma unroll
+    for (int half = 0; half < 2; half++)
+      cells_[set][half] = load_word(cell_rows_[half] + (4 * step >> g_.cells.shift));
+  }
+
+  // A lane has all of 32 columns, so one table serves them, and x is in the order that results.
+  template <class Work>
+  FB_DEVICE void multiply_nibbles(Sums& sums, int steps, Work meanwhile) {
+    auto inverse = [](float power) { return __uint_as_float(0x7f000000 - __float_as_uint(power)); };
+    const float inverses[] = {inverse(row_scales_[0]), inverse(row_scales_[1])};
+    const int row = my_output(), access = lane() % 4 ^ row / 2 % 4;  // the 64-byte swizzle
+    const int mine = Memory::kInputBytes + row * Memory::kWeightRowBytes + access * kAccess;
+    uint32_t w[2][kSlices][4];  // one set is decoded while the other is being multiplied
+    uint32_t previous = 0;
+    pin(sums);
+    int first = 0;
+#pragma unroll 1
+    do {
+#pragma unroll
+      for (int set = 0; set < 2; set++, ring_.advance()) {
+        NibbleTable tables[2];
+#pragma unroll
+        for (int half = 0; half < 2; half++)
+          tables[half].fill(a_.levels, cells_[set][half], inverses[half]);
+        fetch_cells(set, min(first + 2, steps - 2) + set);
+        barrier_wait(ring_.full(), ring_.parity);
+#pragma unroll
+        for (int half = 0; half < 2; half++) {
+          const uint4 codes = *reinterpret_cast<const uint4*>(shared_.stages[ring_.index] + mine +
+                                                              half * 8 * Memory::kWeightRowBytes);
+          const uint32_t words[] = {codes.x, codes.y, codes.z, codes.w};
+#pragma unroll
+          for (int slice = 0; slice < kSlices; slice++)
+            tables[half].look_up(words[slice], w[set][slice][half], w[set][slice][2 + half]);
+        }
+        const uint64_t x = operand_descriptor(ring_.stage());
+        pin(w[set]);
+        wgmma_fence();
+#pragma unroll
+        for (int slice = 0; slice < kSlices; slice++)
+          multiply_slice(sums, w[set][slice], moved_by(x, 32 * slice));
+        wgmma_commit();
+        if (!first && !set) meanwhile();
+        wgmma_wait<1>();
+        if (first || set) release(previous);
+        previous = ring_.empty();
+      }
+    } while ((first += 2) < steps);
+    wgmma_wait<0>();
+    pin(sums);
+    release(previous);
+  }
+
+  // A barrier follows in either way of storing, so the factors are free by the next tile.
+  FB_DEVICE void scale_rows(Sums& sums, const float (&mine)[kRows / kWarpgroupThreads]) {
+    float* factors = shared_.x_factors[group_];
+#pragma unroll
+    for (int i = 0; i < kRows / kWarpgroupThreads; i++)
+      factors[i * kWarpgroupThreads + thread()] = mine[i];
+    sync_group();
+#pragma unroll
+    for (int i = 0; i < kRows / 2; i += 4) {
+      const float2 two = reinterpret_cast<const float2*>(factors)[i + lane() % 4];
+#pragma unroll
+      for (int j = 0; j < 4; j++)
+        sums[i + j] = __float_as_uint(sum_as_float<Code>(sums[i + j]) * (j % 2 ? two.y : two.x));
+    }
+  }
+
+  // Eight lanes fill a sector.
+  FB_DEVICE void store_words(const Sums& sums, const Tile<kRows>& tile) {
+    const int top = lane() % 4 * 2, output = tile.output + my_output();
+    const int64_t pitch = g_.p.outputs;
+    const int rows[] = {output < pitch ? tile.slot.count - top : 0,
+                        output + 8 < pitch ? tile.slot.count - top : 0};
+    uint32_t* out = static_cast<uint32_t*>(g_.p.y) + (tile.slot.first + top) * pitch + output;
+#pragma unroll
+    for (int i = 0; i < kRows / 2; i += 4, out += 8 * pitch) {
+#pragma unroll
+      for (int j = 0; j < 4; j++)
+        if (2 * i + j % 2 < rows[j / 2]) out[j % 2 * pitch + j / 2 * 8] = sums[i + j];
+    }
+    sync_group();
+  }
+
+  template <class T>
+  FB_DEVICE void turn_round(const uint32_t* sums) const {
+    const uint32_t first = shared_address(shared_.results[group_]) +
+                           swizzled(lane() / 16 * 8 + lane() % 8, thread() / kLanes * 2 + lane() / 8 % 2);
+#pragma unroll
+    for (int i = 0; i < Memory::kResultRows / 2; i += 8) {
+      auto pair = [&](int at) {
+        return pack_pair<T>(__uint_as_float(sums[i + at]), __uint_as_float(sums[i + at + 1]));
+      };
+      asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1,%2,%3,%4};" ::"r"(
+                       first + 2 * i * kStepBytes),
+                   "r"(pair(0)), "r"(pair(2)), "r"(pair(4)), "r"(pair(6))
+                   : "memory");
+    }
+  }
+
+  static FB_DEVICE void await_stores() {
+    asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
+  }
+
+  FB_DEVICE void store_halves(const Sums& sums, const Tile<kRows>& tile) {
+    const Product& p = g_.p;
+    const int left = tile.output + group_ * kGroupOutputs;
+    const uint8_t* results = shared_.results[group_];
+#pragma unroll
+    for (int top = 0; top < kRows; top += Memory::kResultRows) {
+      if (!thread()) await_stores();
+      sync_group();
+      if (p.dtype == FB_FLOAT16)
+        turn_round<Half>(sums + top / 2);
+      else
+        turn_round<BFloat>(sums + top / 2);
+      asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+      sync_group();
+      const int rows = left < p.outputs ? min(tile.slot.count - top, Memory::kResultRows) : 0;
+      // TMA stops at y's edges, but not at the end of an expert's rows.
+      if (a_.maps_y && (!p.groups || rows % kBoxRows == 0)) {
+        if (thread()) continue;
+#pragma unroll 1
+        for (int row = 0; row < rows; row += kBoxRows)
+          asm volatile(
+              "cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%1, %2}], [%3];" ::"l"(
+                  &a_.y),
+              "r"(2 * left), "r"(int(tile.slot.first) + top + row),
+              "r"(shared_address(results + row * kStepBytes))
+              : "memory");
+        asm volatile("cp.async.bulk.commit_group;" ::: "memory");
+        continue;
+      }
+      const int access = thread() % kStepAccesses, col = left + access * kPiece;
+#pragma unroll 1
+      for (int row = thread() / kStepAccesses; row < rows && col < p.outputs;
+           row += kWarpgroupThreads / kStepAccesses) {
+        const uint16_t* from = reinterpret_cast<const uint16_t*>(results + swizzled(row, access));
+        uint16_t* to = static_cast<uint16_t*>(p.y) + (tile.slot.first + top + row) * p.outputs + col;
+        if (a_.maps_y)
+          *reinterpret_cast<uint4*>(to) = *reinterpret_cast<const uint4*>(from);
+        else
+#pragma unroll 1
+          for (int i = 0; i < kPiece && col + i < p.outputs; i++) to[i] = from[i];
+      }
+    }
+    __syncwarp();
+  }
+
+  const Arguments& a_;
+  const Gemm& g_;
+  Memory& shared_;
+  Ring<Memory> ring_;
+  const int group_;
+  const uint32_t* cell_rows_[2];
+  uint32_t cells_[2][2];
+  float row_scales_[2];
+};
+
+#endif
+
+template <Operand kOperand, int kRows>
+__global__ __launch_bounds__(kThreads, 1) void multiply(
+    [[maybe_unused]] const __grid_constant__ Arguments a) {
+#if FB_HOPPER
+  using Memory = Shared<kOperand, kRows>;
+  extern __shared__ __align__(kSwizzleAlignment) uint8_t memory[];
+  Memory& shared = *reinterpret_cast<Memory*>(memory);
+  if (threadIdx.x < Memory::kStages) {
+    barrier_init(shared_address(&shared.full[threadIdx.x]), 1);
+    barrier_init(shared_address(&shared.empty[threadIdx.x]), kConsumerThreads / kLanes << a.paired);
+    fence_barrier_init();
+  } else if (threadIdx.x == kLanes) {
+    prefetch_tensor_map(&a.x);
+    prefetch_tensor_map(&a.w);
+  }
+  __syncthreads();
+  if (a.paired) meet_cluster();
+  wait_for_previous_kernel();
+  let_next_kernel_start();
+  if (threadIdx.x < kWarpgroupThreads) {
+    release_registers<72>();
+    produce(a, shared);
+  } else {
+    claim_registers<216>();
+    Consumer<kOperand, kRows>(a, shared).run();
+  }
+  if (a.paired) meet_cluster();  // a block may not leave while the other arrives at its barriers
+#endif
+}
+
+template <Operand kOperand, int kRows>
+fb_status start(const fb_context* context, const fb_plan* plan, const Gemm& g) {
+  using Memory = Shared<kOperand, kRows>;
+  const Product& p = g.p;
+  Arguments a = {{}, {}, {}, {}, {}, g, Tiling(plan, kOutputs, kRows, 1), 0, false, {}};
+  const int64_t w_rows = p.outputs * fb_max(p.groups, 1);
+  FB_TRY(make_tensor_map(&a.x, g.x_codes, p.m, g.depth, kBoxRows, kStepBytes));
+  FB_TRY(make_tensor_map(&a.w, g.w_codes, w_rows, kOperand == kNibbles ? p.inputs / 2 : g.depth,
+                         kOutputs, Memory::kWeightRowBytes));
+  if (g.panel_steps) {
+    const int row_bytes = g.panel_steps * kStepBytes;
+    FB_TRY(make_tensor_map(&a.x_panel, g.x_panel, p.m, row_bytes, kBoxRows, kStepBytes));
+    FB_TRY(make_tensor_map(&a.w_panel, g.w_panel, w_rows, row_bytes, kOutputs, kStepBytes));
+  }
+  a.maps_y = p.dtype != FB_FLOAT32 && p.outputs % kPiece == 0;
+  if (a.maps_y) FB_TRY(make_tensor_map(&a.y, p.y, p.m, 2 * p.outputs, kBoxRows, kStepBytes));
+  if (kOperand == kNibbles) memcpy(a.levels, kernel_levels(plan).by_code, sizeof a.levels);
+  // Alone, a block of 256 rows would take more from L2 than that can give to every SM.
+  int resident = wgmma_tiles::resident_blocks(plan->target, 2);
+  a.paired = kRows > kBoxRows && resident && (a.tiling.tiles % 2 == 0 || a.tiling.tiles > 16);
+  if (getenv("FB_X_UNPAIRED")) a.paired = 0;
+  if (!a.paired) resident = device_of(plan->target).processors;
+  a.tiling.tiles = (a.tiling.tiles + a.paired) >> a.paired;
+  const unsigned grid = unsigned(fb_min(a.tiling.blocks(), resident >> a.paired)) << a.paired;
+  return launch_overlapped<multiply<kOperand, kRows>>(context, grid, kThreads, sizeof(Memory),
+                                                      1 << a.paired, a);
+}
+
+template <Operand kOperand>
+constexpr auto start_for(int tile_rows) {
+  return tile_rows > kBoxRows ? start<kOperand, 2 * kBoxRows> : start<kOperand, kBoxRows>;
+}
+
+}  // namespace
+
+fb_status multiply_by_wgmma(const fb_context* context, const fb_plan* plan, const Gemm& g,
+                            int tile_rows) {
+  const auto run = g.type == FB_INT8_ACTIVATIONS ? start_for<kInt8>(tile_rows)
+                   : g.cells.words               ? start_for<kNibbles>(tile_rows)
+                   : g.spans > 1                 ? start<kFp8InSpans, kBoxRows>
+                                                 : start_for<kFp8>(tile_rows);
+  return run(context, plan, g);
+}
+
+}  // namespace fb::gemm8

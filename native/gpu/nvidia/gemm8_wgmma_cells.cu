@@ -1,0 +1,102 @@
+// The scales of a weight of nibbles, in the one form that the Hopper GEMM of FP8 decodes by.
+#include <cstdlib>
+
+#include "gpu/nvidia/factors.cuh"
+#include "gpu/nvidia/rounding.cuh"
+
+namespace fb::gemm8 {
+namespace {
+
+constexpr int kThreads = 256;
+constexpr int kRowLanes = 16;  // which share a row
+constexpr int kInFlight = 4;   // units, for each of them
+
+struct Job {
+  BlockFormat format;
+  BlockParts parts;
+  Scales scales;
+  int unit_shift;  // kFlat4's, from a unit to its block; else -1
+  int rows, matrix_rows, units;
+  float largest_level;
+  const uint8_t* codes;
+  int prefetched;  // bytes of each row's codes
+  Cells cells;
+  float* row_scales;
+};
+
+__global__ __launch_bounds__(kThreads) void write(const FB_IN_PLACE Job job) {
+  const int lane = threadIdx.x % kRowLanes;
+  const int row = min(blockIdx.x * (kThreads / kRowLanes) + threadIdx.x / kRowLanes, job.rows - 1);
+  const int expert = row / job.matrix_rows, padded = job.cells.pitch << job.cells.shift >> 1;
+  uint32_t* out = job.cells.words + int64_t(row) * job.cells.pitch;
+  // The GEMM cannot start beside this kernel, so memory would be idle.
+  if (lane * kStepBytes < job.prefetched)
+    prefetch_l2(job.codes + int64_t(row) * job.units * (kUnit / 2) + lane * kStepBytes);
+  wait_for_previous_kernel();
+  let_next_kernel_start();
+  auto places_from = [&](int first) {
+    return [&, first](int i) {
+      return UnitPlace(job.format, job.parts, expert, row - expert * job.matrix_rows,
+                       first + i * kRowLanes);
+    };
+  };
+  FactorLoader<kBlock4, kInFlight> loader;
+  if (job.unit_shift < 0) loader.start(job.format, job.parts, places_from(lane));
+  uint32_t largest = 0;
+#pragma unroll 1
+  for (int first = lane; first < padded; first += kInFlight * kRowLanes) {
+    uint32_t cells[kInFlight][kCells];
+    if (job.unit_shift < 0) {
+      loader.advance<BFloat>(job.format, job.parts, places_from(first + kInFlight * kRowLanes), cells);
+    } else {
+#pragma unroll
+      for (int i = 0; i < kInFlight; i++) {
+        const uint32_t unit = min(first + i * kRowLanes, job.units - 1);
+        const uint32_t block = (row * uint32_t(job.units) + unit) >> job.unit_shift;
+        cells[i][0] = cells[i][2] =
+            pack_pair<BFloat>(job.scales.at(block, block / FB_NESTED_BLOCKSIZE), 0);
+      }
+    }
+#pragma unroll
+    for (int i = 0; i < kInFlight; i++) {
+      const int unit = first + i * kRowLanes;
+      const uint2 two = unit < job.units ? uint2{cells[i][0], cells[i][2]} : uint2{};
+      for (const float2 terms : {unpack_pair<BFloat>(two.x), unpack_pair<BFloat>(two.y)})
+        largest = max(largest, magnitude_bits(fmaf(fabsf(terms.x), job.largest_level, fabsf(terms.y))));
+      if (unit >= padded) continue;
+      if (job.cells.shift)
+        out[unit] = two.x;
+      else
+        reinterpret_cast<uint2*>(out)[unit] = two;
+    }
+  }
+  largest = lanes_max(largest, kRowLanes);
+  if (!lane) job.row_scales[row] = e4m3_scale(largest, true);
+}
+
+}  // namespace
+
+fb_status write_cells(const fb_context* context, const fb_plan* plan, const Cells& cells,
+                      float* row_scales) {
+  const fb_weight& w = *plan->weight;
+  float largest_level = 0;
+  for (const float level : kernel_levels(plan).by_code)
+    largest_level = fmaxf(largest_level, fabsf(level));
+  const char* x = getenv("FB_X_PREFETCH");
+  const Job job = {block_format(plan),
+                   block_parts(plan),
+                   Scales(w),
+                   geometry_of(&w) == kFlat4 ? shift_of(w.blocksize) - kUnitShift : -1,
+                   int(w.rows),
+                   int(w.matrix_rows),
+                   int(w.cols / kUnit),
+                   largest_level,
+                   reinterpret_cast<const uint8_t*>(w.parts[FB_CODES]),
+                   plan->groups ? 0 : int(fb_min(w.cols / 2, x ? atoi(x) : 512)),
+                   cells,
+                   row_scales};
+  const unsigned grid = unsigned(fb_ceil_div(w.rows, kThreads / kRowLanes));
+  return launch_overlapped<write>(context, grid, kThreads, 0, 1, job);
+}
+
+}  // namespace fb::gemm8
