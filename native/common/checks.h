@@ -14,4 +14,8 @@ fb_status fb_check_layout(const fb_weight* weight);
 /* The layout, and that every part it needs has an address. */
 fb_status fb_check_weight(const fb_weight* weight);
 
+/* A plan that has been made, and what fb_multiply is given for it. */
+struct fb_operands;
+fb_status fb_check_operands(const fb_plan* plan, const struct fb_operands* operands);
+
 #endif

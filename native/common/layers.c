@@ -178,7 +178,7 @@ static fb_status check_instruction(const fb_instruction* i) {
   return FB_OK;
 }
 
-fb_status fb_interpret(const fb_programs* all, int32_t target, uintptr_t stream) {
+static fb_status check_programs(const fb_programs* all) {
   FB_REQUIRE(all && all->count > 0 && all->count <= FB_MOST_PROGRAMS,
              "interpret: there must be 1 to %d programs", FB_MOST_PROGRAMS);
   for (int p = 0, first = 0; p < all->count; first += all->programs[p++].count) {
@@ -186,7 +186,11 @@ fb_status fb_interpret(const fb_programs* all, int32_t target, uintptr_t stream)
     const fb_instruction* code = all->instructions + first;
     FB_REQUIRE(program->count > 0 && program->count <= FB_MOST_INSTRUCTIONS - first,
                "interpret: there must be 1 to %d instructions", FB_MOST_INSTRUCTIONS);
-    for (int i = 0; i < program->count; i++) FB_TRY(check_instruction(code + i));
+    for (int i = 0; i < program->count; i++) {
+      FB_TRY(check_instruction(code + i));
+      FB_REQUIRE(code[i].opcode != FB_OP_TURN || program->shape[3] % 2 == 0,
+                 "interpret: a row of odd length has no pairs");
+    }
     double elements = 1;
     for (int axis = 0; axis < FB_AXES; axis++) {
       FB_REQUIRE(program->shape[axis] > 0, "interpret: an empty shape");
@@ -196,7 +200,29 @@ fb_status fb_interpret(const fb_programs* all, int32_t target, uintptr_t stream)
         (program->shape[3] > FB_MOST_ROW && fb_takes_rows(code, program->count)))
       return fb_fail(FB_UNSUPPORTED, "interpret: the shape is too large");
   }
+  return FB_OK;
+}
+
+fb_status fb_interpret(const fb_programs* all, int32_t target, uintptr_t stream) {
+  FB_TRY(check_programs(all));
   RETURN_FROM_KERNEL(interpret, all);
+}
+
+fb_status fb_multiply_result(const fb_plan* plan, const fb_programs* programs, int32_t keeps_x,
+                             uintptr_t x, uintptr_t bias, uintptr_t offsets, uintptr_t y,
+                             uintptr_t workspace, uintptr_t stream) {
+  const fb_operands operands = {(const void*)x, (const void*)bias, (const int32_t*)offsets,
+                                (void*)y, (void*)workspace};
+  FB_TRY(fb_check_operands(plan, &operands));
+  FB_TRY(check_programs(programs));
+#ifdef FB_FUSES_ROUNDING
+  if (fb_backend_takes_result(plan, programs, &operands))
+    FB_RETURN_ON_TARGET(plan->target, stream,
+                        fb_backend_multiply_result(context, plan, programs, keeps_x, &operands));
+#endif
+  (void)keeps_x;
+  FB_TRY(fb_interpret(programs, plan->target, stream));
+  return fb_multiply(plan, x, bias, offsets, y, workspace, stream);
 }
 
 static fb_status check_convolution(const fb_convolution* c) {

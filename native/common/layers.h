@@ -41,6 +41,14 @@ typedef struct fb_layer_kernels {
 /* Null if the library has none. */
 const fb_layer_kernels* fb_backend_layers(void);
 
+/* Only a library built with FB_FUSES_ROUNDING has these: whether the product's prologue can run
+ * the programs, and the product that does so. */
+bool fb_backend_takes_result(const fb_plan* plan, const fb_programs* programs,
+                             const fb_operands* operands);
+fb_status fb_backend_multiply_result(const fb_context* context, const fb_plan* plan,
+                                     const fb_programs* programs, bool keeps_x,
+                                     const fb_operands* operands);
+
 /* The first position that a new token at `length` attends to. */
 FB_INLINE int64_t fb_window_start(const fb_attention* a, int64_t length) {
   return a->window ? fb_max(0, length + 1 - a->window) : 0;

@@ -197,18 +197,26 @@ fb_status fb_make_plan(fb_plan* plan) {
                       (plan->weight->format.permuted ? choose_permuted : choose)(context, plan));
 }
 
-fb_status fb_multiply(const fb_plan* plan, uintptr_t x, uintptr_t bias, uintptr_t offsets,
-                      uintptr_t y, uintptr_t workspace, uintptr_t stream) {
+fb_status fb_check_operands(const fb_plan* plan, const fb_operands* given) {
   FB_REQUIRE(plan && plan->size == sizeof *plan, "the plan is missing or of another version");
   if (is_empty(plan)) return FB_OK;
   const fb_kernel* row = kernel_at(plan->kernel);
   FB_REQUIRE(row && row->launch, "the plan names no kernel of this library");
-  FB_REQUIRE((x || !fb_plan_inputs(plan)) && y, "multiply: no input or no output");
-  FB_REQUIRE(workspace || !plan->workspace_bytes, "multiply: no workspace");
-  FB_REQUIRE(!offsets == !plan->groups, "multiply: offsets and groups go together");
-  FB_REQUIRE(!bias || (plan->product == FB_LINEAR && !plan->groups), "multiply: a stray bias");
+  FB_REQUIRE((given->x || !fb_plan_inputs(plan)) && given->y, "multiply: no input or no output");
+  FB_REQUIRE(given->workspace || !plan->workspace_bytes, "multiply: no workspace");
+  FB_REQUIRE(!given->offsets == !plan->groups, "multiply: offsets and groups go together");
+  FB_REQUIRE(!given->bias || (plan->product == FB_LINEAR && !plan->groups),
+             "multiply: a stray bias");
+  return FB_OK;
+}
+
+fb_status fb_multiply(const fb_plan* plan, uintptr_t x, uintptr_t bias, uintptr_t offsets,
+                      uintptr_t y, uintptr_t workspace, uintptr_t stream) {
   const fb_operands operands = {(const void*)x, (const void*)bias, (const int32_t*)offsets,
                                 (void*)y, (void*)workspace};
+  FB_TRY(fb_check_operands(plan, &operands));
+  if (is_empty(plan)) return FB_OK;
+  const fb_kernel* row = kernel_at(plan->kernel);
   if (fb_is_trellis(plan->weight))
     FB_RETURN_ON_TARGET(plan->target, stream, fb_launch_rotated(context, row, plan, &operands));
   FB_RETURN_ON_TARGET(plan->target, stream,

@@ -122,6 +122,9 @@ set_target_properties(fewbits_cuda PROPERTIES
   CUDA_STANDARD 17 CUDA_STANDARD_REQUIRED ON CUDA_VISIBILITY_PRESET hidden
   CUDA_RUNTIME_LIBRARY Static MSVC_RUNTIME_LIBRARY MultiThreaded)
 fewbits_describe_gpu(fewbits_cuda cuda ${toolkit} "${machine_code}" "${ptx}")
+if(NOT FEWBITS_CUDA_THROUGH_HIP)
+  set_property(SOURCE ../common/layers.c APPEND PROPERTY COMPILE_DEFINITIONS FB_FUSES_ROUNDING)
+endif()
 target_compile_options(fewbits_cuda PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:${flags}>")
 if(CMAKE_SYSTEM_NAME STREQUAL Linux)
   target_link_options(fewbits_cuda PRIVATE -static-libstdc++ -static-libgcc)

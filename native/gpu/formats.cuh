@@ -36,6 +36,9 @@ fb_status dequantize_int8(const fb_context* context, const fb_weight* weight, vo
 fb_status dequantize_blocks(const fb_context* context, const fb_weight* weight, void* out,
                             fb_dtype dtype);
 
+// Whether a weight and its siblings all take the same rounded x.
+bool share_rounding(const fb_plan* plan);
+
 }  // namespace fb
 
 // Sections of the kernel table: LLM.int8's few rows, and the products that round x to 8 bits.

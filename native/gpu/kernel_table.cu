@@ -467,6 +467,7 @@ bool fb_backend_joins([[maybe_unused]] const fb_kernel* row, [[maybe_unused]] co
 #ifdef FB_HIP
   return false;
 #else
+  if (row->activations) return fb::share_rounding(plan);
   return row->launch == fb::mma_rows::run && fb::mma_rows::joins(plan);
 #endif
 }

@@ -71,6 +71,7 @@ typedef enum fb_opcode {
   FB_OP_AMAX,   /* a = the row's largest */
   FB_OP_CENTER, /* a -= the row's mean */
   FB_OP_NORM,   /* a /= sqrt(the row's mean square + constant) */
+  FB_OP_TURN,   /* each pair (x, y) of an even row becomes (-y, x), as RoPE has it */
   FB_OPCODES
 } fb_opcode;
 
@@ -104,6 +105,12 @@ typedef struct fb_programs {
 } fb_programs;
 
 fb_status fb_interpret(const fb_programs* programs, int32_t target, uintptr_t stream);
+
+/* fb_interpret, and then fb_multiply of an x that the programs store. A product that rounds x may
+ * run them in its prologue. Unless `keeps_x`, x is then left unwritten. */
+fb_status fb_multiply_result(const fb_plan* plan, const fb_programs* programs, int32_t keeps_x,
+                             uintptr_t x, uintptr_t bias, uintptr_t offsets, uintptr_t y,
+                             uintptr_t workspace, uintptr_t stream);
 
 /* ---- Attention, for one new token in each sequence. ---- */
 

@@ -6,27 +6,14 @@ import numpy as np
 import pytest
 from fewbits import BackendError, _dtypes
 from fewbits._calls import layers
-from layer_bench import Bench, rms_norm, sigmoid
+from layer_bench import Bench, op, programs_of, rms_norm, sigmoid
 
 pytestmark = pytest.mark.sanitizer
 FLOAT32 = _dtypes.FLOAT32
 
 
-def op(operation, operand=None, function="identity", rounding=0, constant=0, index=0, step=0):
-    """`operand` is a place, or an fb_strided."""
-    place, array = (operand or "zero", ()) if type(operand) is not tuple else ("array", operand)
-    codes = (
-        layers.OPCODES.index(operation),
-        layers.PLACES.index(place),
-        layers.FUNCTIONS.index(function),
-    )
-    return *codes, rounding, constant, index, step, array
-
-
 def run(bench, *programs):
-    shapes = [(((1,) * layers.AXES + shape)[-layers.AXES :], len(code)) for shape, code in programs]
-    code = [each for _, own in programs for each in own]
-    bench.run("interpret", count=len(programs), programs=shapes, instructions=code)
+    bench.run("interpret", **programs_of(*programs))
 
 
 def test_python_repeats_the_header(backend):
@@ -88,6 +75,7 @@ def test_arithmetic_keeps_what_is_not_finite(bench):
 
 
 ROWS = [(1, 8), (3, 5), (70, 24), (9, 128), (2, 260), (1, 2560), (5, 4096), (2, 8192), (300, 256)]
+ROWS += [(700, 3000), (22000, 96)]  # which a GPU takes in strips
 
 
 @pytest.mark.parametrize("shape", ROWS, ids=str)
@@ -150,6 +138,39 @@ def test_a_gate_on_views(bench, cols):
     run(bench, ((2, 3, 2, cols), [op("load", up), op("mul", gate, "silu"), op("store", target)]))
     gate, up = (half(bench.get(both)) for half in halves)
     bench.assert_close(out, (up * gate * sigmoid(gate)).swapaxes(0, 1))
+
+
+@pytest.mark.parametrize("shape", [(3, 2, 6), (40, 3, 128), (700, 24, 128), (3, 300, 2600)], ids=str)
+def test_rope_of_adjacent_pairs(bench, shape):
+    x, out = bench.normal(*shape), bench.blank(*shape)
+    angles = [bench.normal(shape[0], 1, shape[2], dtype=FLOAT32) for _ in range(2)]
+    cos, sin = (bench.strided(each, lambda v: np.broadcast_to(v, shape)) for each in angles)
+    code = [op("load", bench.strided(x)), op("norm", constant=0.1), op("store", "slot", index=7)]
+    code += [op("turn"), op("mul", sin), op("store", "slot", index=6), op("load", "slot", index=7)]
+    code += [op("mul", cos), op("add", "slot", index=6), op("store", bench.strided(out))]
+    run(bench, (shape, code))
+    normed, (cos, sin) = rms_norm(bench.get(x), 1, 0.1), map(bench.get, angles)
+    turned = np.stack([-normed[..., 1::2], normed[..., ::2]], -1).reshape(shape)
+    bench.assert_close(out, normed * cos + turned * sin)
+    with pytest.raises(ValueError, match="odd length"):
+        run(bench, ((5,), [op("turn")]))
+
+
+@pytest.mark.parametrize("shape", [(1 << 21,), (2100, 1000)], ids=str)
+def test_a_large_program_of_differences_and_sums(bench, shape):
+    x, y, out = bench.normal(*shape), bench.normal(*shape), bench.blank(*shape)
+    code = [op("load", bench.strided(x)), op("load", "accumulator", "gelu_tanh")]
+    code += [op("sub", bench.strided(y), "silu"), op("sub_from", constant=2)]
+    code += [op("store", bench.strided(out))]
+    sums = bench.blank(shape[0], 1, dtype=FLOAT32) if shape[1:] else None
+    if shape[1:]:
+        total = bench.strided(sums, lambda v: np.broadcast_to(v, shape))
+        code += [op("sum", constant=0.5), op("store", total)]
+    run(bench, (shape, code))
+    expected = 2 - FUNCTIONS["gelu_tanh"](bench.get(x)) + FUNCTIONS["silu"](bench.get(y))
+    bench.assert_close(out, expected)
+    if shape[1:]:
+        bench.assert_close(sums, 0.5 * expected.sum(-1, keepdims=True))
 
 
 @pytest.mark.parametrize("dtype", ["int64", "int32", "uint8"])

@@ -197,16 +197,19 @@ def test_offloading_may_come_first(hf, ft, torch, need, compare, torch_device):
     assert_replayed(fast)
 
 
-def test_activations(pair, hf, error, torch_device):
+@pytest.mark.parametrize("kind", ["int8", "fp8"])
+def test_activations(kind, pair, hf, ft, error, torch_device):
     side, rows = (128, 64) if torch_device == "cpu" else (384, 576)  # from which it surely rounds
-    if torch_device != "cpu" and not GPU_PLACES[0].rounds_to("int8"):
-        pytest.skip("this GPU lacks int8")
-    fast, size = pair()[0], {"height": side, "width": side}
+    if torch_device != "cpu" and not GPU_PLACES[0].rounds_to(kind):
+        pytest.skip(f"this GPU lacks {kind}")
+    (fast, plain), size = pair(), {"height": side, "width": side}
     before = latents(fast, **size)
-    latents(hf.optimize(fast, activations="int8"), **size)
     with force_kernel(None) as forcing:
-        assert error(latents(fast, **size), before) < 0.02
-    assert {plan.kernel[:9] for plan in forcing.plans if plan.struct.m >= rows} == {"int8_many"}
+        latents(hf.optimize(fast, activations=kind), **size)
+    found = latents(fast, **size)
+    assert {plan.kernel[:3] for plan in forcing.plans if plan.struct.m >= rows} == {kind[:3]}
+    assert 1e-5 < error(found, before) < (0.02 if kind == "int8" else 0.06)
+    assert error(found, latents(ft.set_activations(plain, kind), **size)) < error(found, before)
     assert_replayed(fast)
 
 

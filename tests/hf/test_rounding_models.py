@@ -1,4 +1,4 @@
-"""Language models whose layers round their inputs to 8 bits. Only the CPU has kernels for that."""
+"""Language models whose layers round their inputs to 8 bits."""
 
 import copy
 import json

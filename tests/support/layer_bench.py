@@ -58,12 +58,33 @@ class Bench:
         self.backend.check(layers.bind(self.backend, name, plain)(0))
         if self.place.on_gpu:
             memory.synchronize(self.backend, 0)
+        self.check_fences()
+
+    def check_fences(self):
         for _, check in self._fences:
             check()
 
     def assert_close(self, array, expected, view=lambda values: values):
         errors = np.linalg.norm(view(self.get(array)) - expected, axis=-1)
         assert (errors <= self.rounding * np.linalg.norm(expected, axis=-1)).all()
+
+
+def op(operation, operand=None, function="identity", rounding=0, constant=0, index=0, step=0):
+    """An fb_instruction. `operand` is a place, or an fb_strided."""
+    place, array = (operand or "zero", ()) if type(operand) is not tuple else ("array", operand)
+    codes = (
+        layers.OPCODES.index(operation),
+        layers.PLACES.index(place),
+        layers.FUNCTIONS.index(function),
+    )
+    return *codes, rounding, constant, index, step, array
+
+
+def programs_of(*programs):
+    """The fields of an fb_programs, from each one's shape and instructions."""
+    shapes = [(((1,) * layers.AXES + shape)[-layers.AXES :], len(code)) for shape, code in programs]
+    code = [each for _, own in programs for each in own]
+    return {"count": len(programs), "programs": shapes, "instructions": code}
 
 
 def rms_norm(x, weight, eps):

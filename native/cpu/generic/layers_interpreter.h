@@ -105,6 +105,9 @@ static void reduce_row(const fb_instruction* now, float* a, int64_t count) {
     case FB_OP_NORM:
       found = 1 / sqrtf(mean_product(a, a, count) + now->constant);
       EACH(a[i] * found);
+    case FB_OP_TURN:
+      for (int64_t i = 0; i < count; i += 2) found = a[i], a[i] = -a[i + 1], a[i + 1] = found;
+      break;
     default:
       for (int64_t i = 1; i < count; i++) found = a[i] > found || a[i] != a[i] ? a[i] : found;
       EACH(found);

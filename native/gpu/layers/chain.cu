@@ -102,13 +102,8 @@ bool fits(const fb_program& program, const fb_instruction& now, int step, int dt
   if (now.function && !(has_function(step) && fb_is_sigmoidal(now.function))) return false;
   if (now.place != FB_ARRAY) return now.place == FB_ZERO;
   const fb_strided& array = now.array;
-  double last = 0;
-  for (int axis = 0; axis < FB_AXES; axis++)
-    last += 1.0 * array.strides[axis] * program.shape[axis];
-  if (array.element != dtype || last > INT32_MAX) return false;
-  if (!array.strides[3]) return !is_store;
-  return array.strides[3] == 1 && array.address % 16 == 0 &&
-         (array.strides[0] | array.strides[1] | array.strides[2]) % kVector == 0;
+  if (array.element != dtype || !has_short_offsets(program, array)) return false;
+  return array.strides[3] ? is_in_vectors(array) : !is_store;
 }
 
 }  // namespace

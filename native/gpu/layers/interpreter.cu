@@ -2,7 +2,7 @@
 //
 // The programs are the kernel's argument, so a launch needs no memory and a graph holds them. An
 // instruction would wait for its own load, so all operands are first asked into L1 together.
-#include "gpu/layers/interpreter.cuh"
+#include "gpu/layers/strips.cuh"
 
 namespace fb::layers {
 namespace {
@@ -184,7 +184,9 @@ __global__ __launch_bounds__(kMostThreads) void run_programs(const FB_IN_PLACE L
 #pragma unroll 1
   for (int i = program.begin; i < program.end; i++) {
     const fb_instruction& now = launch.instructions[i];
-    if (now.opcode >= FB_OP_SUM) {
+    if (now.opcode == FB_OP_TURN) {
+      turn_pairs(a);
+    } else if (now.opcode >= FB_OP_SUM) {
       reduce(now, program.deal, seat.count, a, partial[reductions++ % 2]);
     } else if (now.opcode == FB_OP_STORE) {
       if (now.place == FB_SLOT)
@@ -215,6 +217,8 @@ fb_status interpret(const fb_context* context, const fb_programs* all) {
   // Below this, a launch is all latency: one of its own costs a chain more than interpreting does,
   // and a thread is done sooner with one element than with eight.
   constexpr int64_t kLarge = 1 << 16;
+  // From here on, strips fill the GPU.
+  constexpr int64_t kHuge = 1 << 21;
   Launch launch = {};
   const fb_program* left[FB_MOST_PROGRAMS];
   bool takes_rows[FB_MOST_PROGRAMS];
@@ -222,9 +226,14 @@ fb_status interpret(const fb_context* context, const fb_programs* all) {
   for (int p = 0, first = 0; p < all->count; first += all->programs[p++].count) {
     const fb_program& program = all->programs[p];
     const fb_instruction* code = all->instructions + first;
-    const bool is_large = fb_program_rows(&program) * program.shape[3] >= kLarge;
+    const int64_t elements = fb_program_rows(&program) * program.shape[3];
+    const bool is_large = elements >= kLarge;
     fb_status status = FB_OK;
-    if ((all->count == 1 || is_large) && start_chain(context, program, code, &status)) {
+    const char* x = getenv("FB_X_STRIPS");
+    const int mode = x ? atoi(x) : 1;
+    if ((mode == 2 && elements >= kHuge && start_strips(context, program, code, &status)) ||
+        ((all->count == 1 || is_large) && start_chain(context, program, code, &status)) ||
+        (mode && elements >= kHuge && start_strips(context, program, code, &status))) {
       FB_TRY(status);
       continue;
     }

@@ -96,6 +96,32 @@ FB_DEVICE void apply_sigmoidal(int function, float (&values)[kWidth]) {
   }
 }
 
+// With one element, a thread's partner is the next lane.
+template <int kWidth>
+FB_DEVICE void turn_pairs(float (&values)[kWidth]) {
+  if constexpr (kWidth == 1) {
+    values[0] = shuffle_xor(values[0], 1) * (threadIdx.x % 2 ? 1 : -1);
+  } else {
+#pragma unroll
+    for (int i = 0; i < kWidth; i += 2) {
+      const float first = values[i];
+      values[i] = -values[i + 1], values[i + 1] = first;
+    }
+  }
+}
+
+inline bool has_short_offsets(const fb_program& program, const fb_strided& array) {
+  double last = 0;
+  for (int axis = 0; axis < FB_AXES; axis++)
+    last += fabs(1.0 * array.strides[axis]) * program.shape[axis];
+  return last <= INT32_MAX;
+}
+
+inline bool is_in_vectors(const fb_strided& array) {
+  return array.strides[3] == 1 && array.address % 16 == 0 &&
+         (array.strides[0] | array.strides[1] | array.strides[2]) % kVector == 0;
+}
+
 // Launches it if it is a chain, which is faster than interpreting it.
 bool start_chain(const fb_context* context, const fb_program& program, const fb_instruction* code,
                  fb_status* status);

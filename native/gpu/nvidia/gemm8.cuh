@@ -30,6 +30,22 @@ FB_DEVICE int swizzled(int row, int access) {
   return row * kStepBytes + (access ^ row % kStepAccesses) * kAccess;
 }
 
+// A kernel `follows` if the launch before is of the same call, and writes nothing that it reads. That
+// one has waited for all earlier work, so the two run side by side.
+struct Turn {
+  bool follows;
+
+  FB_DEVICE explicit Turn(bool follows) : follows(follows) {
+    if (!follows) wait_for_previous_kernel();
+    let_next_kernel_start();
+  }
+
+  // The next kernel waits only for this one.
+  FB_DEVICE void end() const {
+    if (follows && blockIdx.x == gridDim.x - 1) wait_for_previous_kernel();
+  }
+};
+
 // What a code of the weight stands for: (experts, bands, spans), times a gain.
 struct WeightFactors {
   const void* scales;
@@ -160,6 +176,6 @@ bool has_fp8_mma();
 fb_status multiply_by_mma(const fb_context* context, const fb_plan* plan, const Gemm& g);
 // Tiles have 128 or 256 rows, and only 128 with several spans.
 fb_status multiply_by_wgmma(const fb_context* context, const fb_plan* plan, const Gemm& g,
-                            int tile_rows);
+                            int tile_rows, bool follows);
 
 }  // namespace fb::gemm8

@@ -396,8 +396,7 @@ __global__ __launch_bounds__(kThreads, 1) void multiply(
   }
   __syncthreads();
   if (a.paired) meet_cluster();
-  wait_for_previous_kernel();
-  let_next_kernel_start();
+  const Turn turn(a.follows);
   if (threadIdx.x < kWarpgroupThreads) {
     release_registers<72>();
     produce(a, shared);
@@ -405,15 +404,16 @@ __global__ __launch_bounds__(kThreads, 1) void multiply(
     claim_registers<216>();
     Consumer<kOperand, kRows>(a, shared).run();
   }
+  turn.end();
   if (a.paired) meet_cluster();  // a block may not leave while the other arrives at its barriers
 #endif
 }
 
 template <Operand kOperand, int kRows>
-fb_status start(const fb_context* context, const fb_plan* plan, const Gemm& g) {
+fb_status start(const fb_context* context, const fb_plan* plan, const Gemm& g, bool follows) {
   using Memory = Shared<kOperand, kRows>;
   const Product& p = g.p;
-  Arguments a = {{}, {}, {}, {}, {}, g, Tiling(plan, kOutputs, kRows, 1), 0, false, {}};
+  Arguments a = {{}, {}, {}, {}, {}, g, Tiling(plan, kOutputs, kRows, 1), 0, false, follows, {}};
   const int64_t w_rows = p.outputs * fb_max(p.groups, 1);
   FB_TRY(make_tensor_map(&a.x, g.x_codes, p.m, g.depth, kBoxRows, kStepBytes));
   FB_TRY(make_tensor_map(&a.w, g.w_codes, w_rows, kOperand == kNibbles ? p.inputs / 2 : g.depth,
@@ -445,12 +445,12 @@ constexpr auto start_for(int tile_rows) {
 }  // namespace
 
 fb_status multiply_by_wgmma(const fb_context* context, const fb_plan* plan, const Gemm& g,
-                            int tile_rows) {
+                            int tile_rows, bool follows) {
   const auto run = g.type == FB_INT8_ACTIVATIONS ? start_for<kInt8>(tile_rows)
                    : g.cells.words               ? start_for<kNibbles>(tile_rows)
                    : g.spans > 1                 ? start<kFp8InSpans, kBoxRows>
                                                  : start_for<kFp8>(tile_rows);
-  return run(context, plan, g);
+  return run(context, plan, g, follows);
 }
 
 }  // namespace fb::gemm8

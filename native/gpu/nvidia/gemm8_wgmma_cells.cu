@@ -22,6 +22,7 @@ struct Job {
   int prefetched;  // bytes of each row's codes
   Cells cells;
   float* row_scales;
+  bool follows;
 };
 
 __global__ __launch_bounds__(kThreads) void write(const FB_IN_PLACE Job job) {
@@ -32,8 +33,7 @@ __global__ __launch_bounds__(kThreads) void write(const FB_IN_PLACE Job job) {
   // The GEMM cannot start beside this kernel, so memory would be idle.
   if (lane * kStepBytes < job.prefetched)
     prefetch_l2(job.codes + int64_t(row) * job.units * (kUnit / 2) + lane * kStepBytes);
-  wait_for_previous_kernel();
-  let_next_kernel_start();
+  const Turn turn(job.follows);
   auto places_from = [&](int first) {
     return [&, first](int i) {
       return UnitPlace(job.format, job.parts, expert, row - expert * job.matrix_rows,
@@ -72,12 +72,13 @@ __global__ __launch_bounds__(kThreads) void write(const FB_IN_PLACE Job job) {
   }
   largest = lanes_max(largest, kRowLanes);
   if (!lane) job.row_scales[row] = e4m3_scale(largest, true);
+  turn.end();
 }
 
 }  // namespace
 
 fb_status write_cells(const fb_context* context, const fb_plan* plan, const Cells& cells,
-                      float* row_scales) {
+                      float* row_scales, bool follows) {
   const fb_weight& w = *plan->weight;
   float largest_level = 0;
   for (const float level : kernel_levels(plan).by_code)
@@ -94,7 +95,7 @@ fb_status write_cells(const fb_context* context, const fb_plan* plan, const Cell
                    reinterpret_cast<const uint8_t*>(w.parts[FB_CODES]),
                    plan->groups ? 0 : int(fb_min(w.cols / 2, x ? atoi(x) : 512)),
                    cells,
-                   row_scales};
+                   row_scales, follows};
   const unsigned grid = unsigned(fb_ceil_div(w.rows, kThreads / kRowLanes));
   return launch_overlapped<write>(context, grid, kThreads, 0, 1, job);
 }

@@ -18,7 +18,7 @@ struct alignas(kMapAlignment) Arguments {
   Gemm g;
   Tiling tiling;    // of pairs, if blocks are paired
   uint32_t paired;  // two blocks take adjacent outputs, and share each copy of x
-  bool maps_y;
+  bool maps_y, follows;
   float levels[16];
 };
 

@@ -2,6 +2,7 @@
 // steps: the weight is made ready, x is rounded, and a GEMM multiplies their codes.
 #include <cmath>
 
+#include "common/layers.h"
 #include "gpu/formats.cuh"
 #include "gpu/int8/int8.cuh"
 #include "gpu/kernels.cuh"
@@ -11,6 +12,12 @@ namespace fb::gemm8 {
 namespace {
 
 enum Kernel { kMma, kWgmma, kWgmmaOfNibbles };
+constexpr int kKernelTuning = kWarps;  // where a plan holds that
+
+// The weight's own plan, and then those of its siblings.
+fb_plan member_of(const fb_plan* plan, int member) {
+  return member ? fb_sibling_plan(plan, member - 1) : *plan;
+}
 
 // How the GEMM gets the weight.
 enum Source {
@@ -28,7 +35,8 @@ struct Scheme {
   int cell_shift = 0, panel_steps = 0;
   int64_t x_codes, x_factors, w_codes, w_factors, maxima, marks, list, x_panel, w_panel, bytes = 0;
 
-  Scheme(const fb_plan* plan, fb_activations type, Kernel kernel)
+  // A sibling's parts come after all that is `taken`, and x's are the first weight's.
+  Scheme(const fb_plan* plan, fb_activations type, Kernel kernel, int64_t taken = 0)
       : rounding(fb_rounding_of(plan->weight, plan->product, type)),
         w_rows(fb_plan_outputs(plan) * fb_max(plan->groups, 1)) {
     const fb_weight* w = plan->weight;
@@ -54,6 +62,7 @@ struct Scheme {
     }
     x_codes = take(m * depth);
     x_factors = take(m * spans * sizeof(float));
+    bytes = fb_max(bytes, taken);
     w_codes = take(w_rows * (source == kStored ? 0 : source == kNibbles ? 4 * cell_pitch : depth));
     w_factors = take(rounding.keeps_codes ? 0 : w_rows * sizeof(float));
     maxima = take(plan->product == FB_MATMUL ? w_rows * sizeof(uint32_t) : 0);
@@ -99,11 +108,12 @@ bool supports(const fb_plan* plan) {
   return device.code >= (plan->threshold > 0 && plan->dtype != FB_FLOAT16 ? 80 : 75);
 }
 
-// Microseconds, fitted on an H100.
+// Microseconds, fitted on an H100. The GEMM of a sibling fills the last wave of the one before.
 double gemm_time(const fb_plan* plan, Kernel kernel, int tile_rows, bool has_spans) {
   const Device& device = device_of(plan->target);
-  const int64_t m = plan->m, k = fb_plan_inputs(plan), outputs = fb_plan_outputs(plan);
-  const int64_t experts = fb_max(1, fb_min(plan->groups, m));
+  int64_t outputs = fb_plan_outputs(plan);
+  for (int i = 0; i < plan->sibling_count; i++) outputs += plan->siblings[i].weight->rows;
+  const int64_t m = plan->m, k = fb_plan_inputs(plan), experts = fb_max(1, fb_min(plan->groups, m));
   const int64_t slots = fb_max(experts, fb_ceil_div(m, tile_rows) + plan->groups / 2);
   const int64_t waves = fb_ceil_div(fb_ceil_div(outputs, kOutputs) * slots, device.processors);
   const double step = kernel == kMma ? 0.6 : tile_rows > 128 ? 0.66 : has_spans ? 0.5 : 0.39;
@@ -123,14 +133,19 @@ template <fb_activations kType, Kernel kKernel>
 double cost(fb_plan* plan) {
   const Scheme s(plan, kType, kKernel);
   const int tile_rows = plan->tuning[kTileRows] = best_tile_rows(plan, kKernel, s.spans > 1);
-  plan->workspace_bytes = s.bytes;
+  plan->tuning[kKernelTuning] = kKernel;
   // As if so many bytes were moved for each weight.
   const double weight_bytes = s.source == kStored          ? 0
                               : s.source == kNibbles       ? 0.15
                               : plan->product == FB_LINEAR ? 2.3
                                                            : 4;
-  const double bytes = 1.3 * plan->m * s.depth * (1 + fb_dtype_bytes(plan->dtype)) +
-                       weight_bytes * s.w_rows * s.depth;
+  double bytes = 1.3 * plan->m * s.depth * (1 + fb_dtype_bytes(plan->dtype));
+  for (int i = 0; i <= plan->sibling_count; i++) {
+    const fb_plan member = member_of(plan, i);
+    const Scheme own(&member, kType, kKernel, i ? plan->workspace_bytes : 0);
+    plan->workspace_bytes = own.bytes;
+    bytes += weight_bytes * own.w_rows * own.depth;
+  }
   return (s.panel_steps ? 12 : 2.5) + bytes / device_of(plan->target).bytes_per_microsecond +
          gemm_time(plan, kKernel, tile_rows, s.spans > 1);
 }
@@ -149,68 +164,115 @@ fb_status pad_codes(const fb_context* context, const fb_weight* w, int8_t* to, i
                "copying a weight's codes");
 }
 
-fb_status multiply(const fb_context* context, const fb_plan* plan, const fb_operands* operands,
-                   fb_activations type, Kernel kernel) {
-  const Scheme s(plan, type, kernel);
-  const fb_weight* w = plan->weight;
-  int8_t* workspace = static_cast<int8_t*>(operands->workspace);
-  auto floats_at = [&](int64_t offset) { return reinterpret_cast<float*>(workspace + offset); };
-  auto words_at = [&](int64_t offset) { return reinterpret_cast<uint32_t*>(workspace + offset); };
-
-  Rounding of_x = {};
-  of_x.type = type, of_x.rotated = s.rounding.rotated, of_x.reach = 1, of_x.depth = int(s.depth);
-  Rounding of_w = of_x;
-  of_x.powers_of_two = s.rounding.powers_of_two;
-  of_x.input_scale = s.rounding.is_own ? plan->input_scale : 0;
-  of_x.span_lanes = s.spans > 1 ? int(s.rounding.span / kStrip) : 0;
-  of_x.rows = plan->m, of_x.codes = workspace + s.x_codes, of_x.factors = floats_at(s.x_factors);
-
-  Gemm g = {Product(plan, operands), type, of_x.codes, workspace + s.w_codes, of_x.depth};
-  g.spans = int(s.spans), g.span_shift = s.spans > 1 ? shift_of(s.rounding.span / kStepBytes) : 0;
-  g.x_factors = of_x.factors;
-  g.w = s.rounding.keeps_codes
-            ? stored_factors(w)
-            : WeightFactors{floats_at(s.w_factors), FB_FLOAT32, 1, int(g.p.outputs), 1};
-  if (s.source == kStored || s.source == kNibbles)
-    g.w_codes = reinterpret_cast<const int8_t*>(w->parts[FB_CODES]);
-
-  if (s.source == kPadded) {
-    FB_TRY(pad_codes(context, w, workspace + s.w_codes, s.depth));
-  } else if (s.source == kNibbles) {
-    of_x.order = w->format.codes == FB_HIGH_NIBBLE_FIRST ? kAsHighNibbleFirst : kAsLowNibbleFirst;
-    g.cells = {words_at(s.w_codes), int(s.cell_pitch), s.cell_shift};
-#if FB_WITH_WGMMA
-    FB_TRY(write_cells(context, plan, g.cells, floats_at(s.w_factors)));
-#endif
-  } else if (s.source == kRounded) {
-    of_w.powers_of_two = true;  // which leaves MXFP4 and MXFP8 as they are
-    while (ceil(127 * of_w.reach) * 127 * s.depth > INT32_MAX) of_w.reach /= 2;
-    of_w.rows = s.w_rows, of_w.codes = workspace + s.w_codes, of_w.factors = floats_at(s.w_factors);
-    FB_TRY(round_weight(context, plan, of_w, words_at(s.maxima)));
-  }
-  if (s.panel_steps) {
-    of_x.limit = fb_int8_limit(plan->threshold);
-    of_x.marks = reinterpret_cast<uint8_t*>(workspace + s.marks);
-    g.outliers = reinterpret_cast<int*>(workspace + s.list), g.panel_steps = s.panel_steps;
-    g.x_panel = workspace + s.x_panel, g.w_panel = workspace + s.w_panel;
-    FB_TRY(fb_backend_int8_clear(context, of_x.marks, s.depth));
-  }
-  FB_TRY(round_x(context, g.p, of_x, !s.rounding.keeps_codes));
-  if (s.panel_steps) FB_TRY(set_outliers_apart(context, g, of_x.marks));
-#if FB_WITH_WGMMA
-  if (kernel != kMma) return multiply_by_wgmma(context, plan, g, plan->tuning[kTileRows]);
-#endif
-  return multiply_by_mma(context, plan, g);
+template <class T>
+T* in_workspace(const fb_operands* operands, int64_t offset) {
+  return reinterpret_cast<T*>(static_cast<char*>(operands->workspace) + offset);
 }
 
-template <fb_activations kType, Kernel kKernel>
+Rounding rounding_of_x(const fb_plan* plan, const fb_operands* operands, const Scheme& s,
+                       fb_activations type) {
+  Rounding r = {};
+  r.type = type, r.rotated = s.rounding.rotated, r.powers_of_two = s.rounding.powers_of_two;
+  if (s.source == kNibbles)
+    r.order = plan->weight->format.codes == FB_HIGH_NIBBLE_FIRST ? kAsHighNibbleFirst
+                                                                 : kAsLowNibbleFirst;
+  r.span_lanes = s.spans > 1 ? int(s.rounding.span / kStrip) : 0;
+  r.input_scale = s.rounding.is_own ? plan->input_scale : 0;
+  r.reach = 1, r.limit = fb_int8_limit(plan->threshold);
+  if (s.panel_steps) r.marks = in_workspace<uint8_t>(operands, s.marks);
+  r.rows = plan->m, r.depth = int(s.depth);
+  r.codes = in_workspace<int8_t>(operands, s.x_codes);
+  r.factors = in_workspace<float>(operands, s.x_factors);
+  return r;
+}
+
+Gemm gemm_of(const fb_plan* plan, const fb_operands* operands, const Scheme& s, const Rounding& x) {
+  const bool is_in_place = s.source == kStored || s.source == kNibbles;
+  Gemm g = {Product(plan, operands), x.type, x.codes,
+            is_in_place ? reinterpret_cast<const int8_t*>(plan->weight->parts[FB_CODES])
+                        : in_workspace<int8_t>(operands, s.w_codes),
+            x.depth};
+  g.spans = int(s.spans), g.span_shift = s.spans > 1 ? shift_of(s.rounding.span / kStepBytes) : 0;
+  g.x_factors = x.factors;
+  g.w = s.rounding.keeps_codes ? stored_factors(plan->weight)
+                               : WeightFactors{in_workspace<float>(operands, s.w_factors),
+                                               FB_FLOAT32, 1, int(g.p.outputs), 1};
+  if (s.source == kNibbles)
+    g.cells = {in_workspace<uint32_t>(operands, s.w_codes), int(s.cell_pitch), s.cell_shift};
+  if (s.panel_steps) {
+    g.outliers = in_workspace<int>(operands, s.list), g.panel_steps = s.panel_steps;
+    g.x_panel = in_workspace<int8_t>(operands, s.x_panel);
+    g.w_panel = in_workspace<int8_t>(operands, s.w_panel);
+  }
+  return g;
+}
+
+fb_status prepare_weight(const fb_context* context, const fb_plan* plan, const fb_operands* operands,
+                         const Scheme& s, const Gemm& g, [[maybe_unused]] bool follows) {
+  int8_t* codes = in_workspace<int8_t>(operands, s.w_codes);
+  float* factors = in_workspace<float>(operands, s.w_factors);
+  if (s.source == kStored) return FB_OK;
+  if (s.source == kPadded) return pad_codes(context, plan->weight, codes, s.depth);
+#if FB_WITH_WGMMA
+  if (s.source == kNibbles) return write_cells(context, plan, g.cells, factors, follows);
+#endif
+  Rounding r = {};
+  r.type = g.type, r.rotated = s.rounding.rotated;
+  r.powers_of_two = true;  // which leaves MXFP4 and MXFP8 as they are
+  for (r.reach = 1; ceil(127 * r.reach) * 127 * s.depth > INT32_MAX;) r.reach /= 2;
+  r.rows = s.w_rows, r.depth = g.depth, r.codes = codes, r.factors = factors;
+  return round_weight(context, plan, r, in_workspace<uint32_t>(operands, s.maxima));
+}
+
+// Calls visit(index, plan, operands, scheme) for the weight and for each sibling.
+template <class Visit>
+fb_status for_members(const fb_plan* plan, fb_operands operands, fb_activations type, Visit visit) {
+  for (int64_t i = 0, taken = 0; i <= plan->sibling_count; i++) {
+    const fb_plan member = member_of(plan, int(i));
+    const Scheme s(&member, type, Kernel(plan->tuning[kKernelTuning]), taken);
+    if (i) {
+      operands.bias = reinterpret_cast<const void*>(plan->siblings[i - 1].bias);
+      operands.y = reinterpret_cast<void*>(plan->siblings[i - 1].y);
+    }
+    FB_TRY(visit(int(i), &member, &operands, s));
+    taken = s.bytes;
+  }
+  return FB_OK;
+}
+
+fb_status multiply(const fb_context* context, const fb_plan* plan, const fb_operands* operands,
+                   fb_activations type, const Result* result) {
+  const Kernel kernel = Kernel(plan->tuning[kKernelTuning]);
+  const Scheme first(plan, type, kernel);
+  const Rounding x = rounding_of_x(plan, operands, first, type);
+  const Product p(plan, operands);
+  auto prepare = [&](int i, const fb_plan* own, const fb_operands* given, const Scheme& s) {
+    return prepare_weight(context, own, given, s, gemm_of(own, given, s, x), i > 0);
+  };
+  FB_TRY(for_members(plan, *operands, type, prepare));
+  if (x.marks) FB_TRY(fb_backend_int8_clear(context, x.marks, x.depth));
+  const bool follows = !first.rounding.keeps_codes;
+  FB_TRY(result ? round_result(context, p, *result, x, follows) : round_x(context, p, x, follows));
+  auto finish = [&]([[maybe_unused]] int i, const fb_plan* own, const fb_operands* given,
+                    const Scheme& s) {
+    const Gemm g = gemm_of(own, given, s, x);
+    if (x.marks) FB_TRY(set_outliers_apart(context, g, x.marks));
+#if FB_WITH_WGMMA
+    if (kernel != kMma) return multiply_by_wgmma(context, own, g, plan->tuning[kTileRows], i > 0);
+#endif
+    return multiply_by_mma(context, own, g);
+  };
+  return for_members(plan, *operands, type, finish);
+}
+
+template <fb_activations kType>
 fb_status run(const fb_context* context, const fb_plan* plan, const fb_operands* operands) {
-  return multiply(context, plan, operands, kType, kKernel);
+  return multiply(context, plan, operands, kType, nullptr);
 }
 
 template <fb_activations kType, Kernel kKernel>
 constexpr fb_kernel row(const char* name) {
-  return {name, supports<kType, kKernel>, cost<kType, kKernel>, run<kType, kKernel>, kType};
+  return {name, supports<kType, kKernel>, cost<kType, kKernel>, run<kType>, kType};
 }
 
 }  // namespace
@@ -228,6 +290,32 @@ const fb_kernel fb_rounding_kernels[] = {
 #endif
     {}};
 
+bool fb::share_rounding(const fb_plan* plan) {
+  const fb_weight* w = plan->weight;
+  for (int i = 0; i < plan->sibling_count; i++) {
+    const fb_weight* other = plan->siblings[i].weight;
+    if (memcmp(&other->format, &w->format, sizeof w->format) || other->blocksize != w->blocksize ||
+        (other->parts[FB_CODES] | w->parts[FB_CODES]) % kAccess)
+      return false;
+  }
+  return plan->activations && !plan->threshold;
+}
+
+bool fb_backend_takes_result(const fb_plan* plan, const fb_programs* programs,
+                             const fb_operands* operands) {
+  if (getenv("FB_X_UNFUSED")) return false;
+  return plan->activations && fb_plan_outputs(plan) && !plan->threshold &&
+         !plan->weight->format.permuted && !fb_is_trellis(plan->weight) &&
+         can_round_result(fb::Product(plan, operands), {programs, true});
+}
+
+fb_status fb_backend_multiply_result(const fb_context* context, const fb_plan* plan,
+                                     const fb_programs* programs, bool keeps_x,
+                                     const fb_operands* operands) {
+  const Result result = {programs, keeps_x};
+  return multiply(context, plan, operands, plan->activations, &result);
+}
+
 fb_status fb::int8::tensor_matmul(const fb_context* context, const int8_t* a, const int8_t* b,
                                   int32_t* sums, int64_t m, int64_t n, int64_t k) {
   fb_weight weight = {};
@@ -240,7 +328,7 @@ fb_status fb::int8::tensor_matmul(const fb_context* context, const int8_t* a, co
   const Gemm g = {Product(&plan, &operands), FB_INT8_ACTIVATIONS, a, b, int(k)};
 #if FB_WITH_WGMMA
   if (device.has_wgmma)
-    return multiply_by_wgmma(context, &plan, g, best_tile_rows(&plan, kWgmma, false));
+    return multiply_by_wgmma(context, &plan, g, best_tile_rows(&plan, kWgmma, false), false);
 #endif
   return multiply_by_mma(context, &plan, g);
 }

@@ -3,14 +3,15 @@
 #pragma once
 
 #include "common/activations.h"
+#include "gpu/layers/strips.cuh"
 #include "gpu/nvidia/gemm8.cuh"
 
 namespace fb::gemm8 {
 
-constexpr int kStrip = 32;
+using layers::interpreter::Strip;
+constexpr int kStrip = layers::interpreter::kStripElements;
 constexpr int kStripPieces = kStrip / kPiece;
 constexpr int kMostRowThreads = 512;
-using Strip = float[kStrip];
 
 // Of the codes in each step. The kernel that decodes nibbles has lane t of four take 32 adjacent
 // columns, so its word w of them meets word 4w + t of x, and in the order of their nibbles.
@@ -31,15 +32,22 @@ struct Rounding {
   float* factors;  // (spans, rows): what a code of 1 stands for
 };
 
-// `follows` says that the launch before is of the same product. It has waited for all earlier
-// work, so this one need not wait to start.
 fb_status round_x(const fb_context* context, const Product& p, const Rounding& r, bool follows);
+// An x that is still to be computed.
+struct Result {
+  const fb_programs* programs;
+  bool keeps_x;
+};
+bool can_round_result(const Product& p, const Result& result);
+fb_status round_result(const fb_context* context, const Product& p, const Result& result,
+                       const Rounding& r, bool follows);
+
 // A row of codes for each output. `maxima` has room for a word for each, for `matmul`.
 fb_status round_weight(const fb_context* context, const fb_plan* plan, const Rounding& r,
                        uint32_t* maxima);
 // For a weight of nibbles: its cells, and for each row the scale under which it fits E4M3.
 fb_status write_cells(const fb_context* context, const fb_plan* plan, const Cells& cells,
-                      float* row_scales);
+                      float* row_scales, bool follows);
 
 // Four floats as E4M3, clipped to its range, the first in the low byte.
 FB_DEVICE uint32_t e4m3_word(float a, float b, float c, float d) {
@@ -141,12 +149,13 @@ struct Scale {
   }
 };
 
-// Writes the strip's codes at `col` of a row of them. It overwrites the values.
-FB_DEVICE void store_codes(const Rounding& r, Strip& values, float multiplier, int64_t row,
+// Writes the strip's codes at `col` of a row of them.
+FB_DEVICE void store_codes(const Rounding& r, const Strip& given, float multiplier, int64_t row,
                            int col) {
   uint32_t words[kStrip / 4];
+  Strip values;
 #pragma unroll
-  for (float& value : values) value = FB_MUL(value, multiplier);
+  for (int i = 0; i < kStrip; i++) values[i] = FB_MUL(given[i], multiplier);
   if (r.type == FB_FP8_ACTIVATIONS) {
 #pragma unroll
     for (int i = 0; i < kStrip; i += 4)
@@ -182,13 +191,37 @@ FB_DEVICE int piece_column(const Rounding& r, int col, int piece) {
   return col / kStepBytes * kStepBytes + piece * kStrip + col / kStrip % kStripPieces * kPiece;
 }
 
+// Zeroes those past the row's end.
+FB_DEVICE void keep_pieces(Strip& values, int count) {
+  if (count == kStripPieces) return;
+#pragma unroll
+  for (int i = 0; i < kStrip; i++)
+    if (i / kPiece >= count) values[i] = 0;
+}
+
+// The scale of a strip, from the largest magnitudes of all that share it. It also stores the factor.
+// The whole block calls this together, and with the other `set` for its next row.
+FB_DEVICE Scale agree_on_scale(const Rounding& r, int64_t row, int col, uint32_t largest, int set) {
+  __shared__ uint32_t maxima[2][kMostRowThreads / kLanes];
+  const unsigned lane = threadIdx.x % kLanes;
+  largest = lanes_max(largest, r.span_lanes ? r.span_lanes : kLanes);
+  if (!r.span_lanes) {
+    if (!lane) maxima[set][threadIdx.x / kLanes] = largest;
+    __syncthreads();
+    largest = lanes_max(lane < blockDim.x / kLanes ? maxima[set][lane] : 0);
+  }
+  const Scale scale(r, largest);
+  const int span = r.span_lanes * kStrip;
+  if (span ? col % span == 0 && col < r.depth : !col)
+    r.factors[(span ? col / span : 0) * r.rows + row] = scale.factor;
+  return scale;
+}
+
 // A block rounds a row at a time. `load(row, col, values)` gives the strip whose codes will lie at
 // `col`, with zeros past the row's end. Strips beyond one for each thread are loaded twice.
 template <class Load>
 FB_DEVICE void round_rows(const Rounding& r, Load load) {
-  __shared__ uint32_t maxima[2][kMostRowThreads / kLanes];
   const int stride = blockDim.x * kStrip, passes = (r.depth + stride - 1) / stride;
-  const unsigned lane = threadIdx.x % kLanes;
   int set = 0;
   for (int64_t row = blockIdx.x; row < r.rows; row += gridDim.x, set ^= 1) {
     uint32_t largest = 0;
@@ -201,18 +234,7 @@ FB_DEVICE void round_rows(const Rounding& r, Load load) {
       if (r.rotated) rotate(values);
       largest = max(r.span_lanes ? 0 : largest, largest_of(values));
       if (pass < 0) continue;
-      if (r.span_lanes || !pass) {
-        largest = lanes_max(largest, r.span_lanes ? r.span_lanes : kLanes);
-        if (!r.span_lanes) {
-          if (!lane) maxima[set][threadIdx.x / kLanes] = largest;
-          __syncthreads();
-          largest = lanes_max(lane < blockDim.x / kLanes ? maxima[set][lane] : 0);
-        }
-        scale = Scale(r, largest);
-        const int span = r.span_lanes * kStrip;
-        if (span ? col % span == 0 && col < r.depth : !col)
-          r.factors[(span ? col / span : 0) * r.rows + row] = scale.factor;
-      }
+      if (r.span_lanes || !pass) scale = agree_on_scale(r, row, col, largest, set);
       store_codes(r, values, scale.multiplier, row, col);
     }
   }

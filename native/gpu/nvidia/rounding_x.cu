@@ -7,16 +7,11 @@ namespace {
 template <class T>
 FB_DEVICE void load_pieces(const Product& p, const Rounding& r, int64_t row, int col,
                            Strip& values) {
-  const T* x = static_cast<const T*>(p.x) + row * p.inputs;
-  float pieces[kStripPieces][kPiece];
-#pragma unroll
-  for (int piece = 0; piece < kStripPieces; piece++) {
-    const int first = piece_column(r, col, piece);
-    load_vector(x + (first < p.inputs ? first : 0), pieces[piece]);
-  }
-#pragma unroll
-  for (int i = 0; i < kStrip; i++)
-    values[i] = piece_column(r, col, i / kPiece) < p.inputs ? pieces[i / kPiece][i % kPiece] : 0;
+  const int first = piece_column(r, col, 0), step = piece_column(r, col, 1) - first;
+  const uint32_t shape[] = {1, 1, 1, uint32_t(p.inputs)};
+  const int count = layers::interpreter::StripPlace(shape, 0, first, step).count;
+  layers::interpreter::load_strip<T>(static_cast<const T*>(p.x) + row * p.inputs + (count ? first : 0), step, count, values);
+  keep_pieces(values, count);
 }
 
 __device__ __noinline__ float load_element(const Product& p, int64_t row, int col) {
@@ -25,8 +20,7 @@ __device__ __noinline__ float load_element(const Product& p, int64_t row, int co
 
 __global__ __launch_bounds__(kMostRowThreads, 2) void round_input(const FB_IN_PLACE Product p,
                                                                const Rounding r, bool follows) {
-  if (!follows) wait_for_previous_kernel();
-  let_next_kernel_start();
+  const Turn turn(follows);
   round_rows(r, [&](int64_t row, int col, Strip& values) {
     if (p.inputs % kPiece || !p.inputs) {  // and so in the order of the columns
 #pragma unroll
@@ -47,8 +41,7 @@ __global__ __launch_bounds__(kMostRowThreads, 2) void round_input(const FB_IN_PL
     for (; marked; marked &= marked - 1)
       if (uint8_t& mark = r.marks[col + __ffs(marked) - 1]; !mark) mark = 1;
   });
-  // The next kernel waits only for this one.
-  if (follows && blockIdx.x == gridDim.x - 1) wait_for_previous_kernel();
+  turn.end();
 }
 
 }  // namespace

@@ -27,7 +27,7 @@ FUNCTIONS = (
 )
 OPCODES = (
     *("load", "add", "sub", "sub_from", "mul", "div", "div_into", "max", "min", "store"),
-    *("gather", "sum", "amax", "center", "norm"),
+    *("gather", "sum", "amax", "center", "norm", "turn"),
 )
 PLACES = ("zero", "array", "slot", "accumulator")
 SCORINGS = ("as_given", "by_sigmoid", "by_softmax", "by_sum")

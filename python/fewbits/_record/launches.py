@@ -195,7 +195,8 @@ class Products(Siblings):
         key = x.buffer, x.offset, x.numel, spec, bias and bias.dtype, options
         super().__init__(node, key if is_linear else None)
 
-    def bind(self, binding: Binding) -> list[Call]:
+    def plans(self, binding: Binding) -> list[Plan]:
+        """One for each node, or one for all."""
         nodes, plans = self.nodes, [_plan(binding, node) for node in self.nodes]
         if len(nodes) > 1:
             siblings = [
@@ -208,8 +209,11 @@ class Products(Siblings):
                     plans = [joint]
             except UnsupportedError:
                 pass
+        return plans
+
+    def bind(self, binding: Binding) -> list[Call]:
         calls: list[Call] = []
-        for plan, node in zip(plans, nodes, strict=False):
+        for plan, node in zip(self.plans(binding), self.nodes, strict=False):
             x, _, _, bias, offsets = node.arguments[:5]
             if plan.use_dense or stack_at((*plan.weight.addresses.values(),), node.arguments[2]):
                 calls += Torch(node).bind(binding)

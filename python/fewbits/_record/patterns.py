@@ -13,6 +13,7 @@ import torch
 
 from fewbits._calls import layers
 from fewbits._record.graph import Node, View
+from fewbits._record.lengths import FreeSize
 from fewbits._record.pointwise import Pointwise, look, uncast
 
 
@@ -47,6 +48,22 @@ def fold_norm(made: Pointwise) -> None:
             if square and len(square.reads) == 2 and all(uncast(v).same(x) for v in square.reads):
                 made.operation, made.operands, made.constant = "norm", [x], eps
                 return
+
+
+def fold_turn(made: Pointwise, free: FreeSize) -> None:
+    """stack([-x[..., 1::2], x[..., ::2]], -1), as RoPE of adjacent pairs has, is one operation."""
+    out, pieces = made.out, made.reads
+    if made.operation != "cat" or out.shape[made.constant :] != (2,) or len(out.shape) < 2:
+        return
+    negated, even, size = look(pieces[0].drop(-1), "mul"), pieces[1].drop(-1), 2 * out.shape[-2]
+    if not negated or negated.operands[1] != -1 or size > layers.MOST_ROW or free.divides(size):
+        return
+    odd, shape = even.laid(even.shape, even.strides, 1), (*out.shape[:-2], size)
+    is_alike = even.dtype == pieces[0].dtype == out.dtype and out.is_contiguous
+    if is_alike and even.strides[-1] == 2 and any(view.same(odd) for view in negated.reads):
+        made.operation, made.constant = "turn", 0.0
+        made.operands = [even.laid(shape, (*even.strides[:-1], 1))]
+        made.out = out.laid(shape, (*out.strides[:-2], 1))
 
 
 def is_in_vectors(view: View) -> bool:

@@ -14,7 +14,7 @@ import torch
 
 from fewbits._record.graph import FLOATS, Ints, View
 
-ROW_OPERATIONS = ("sum", "amax", "center", "norm")  # over the last axis
+ROW_OPERATIONS = ("sum", "amax", "center", "norm", "turn")  # over the last axis
 
 Operand = View | float
 

@@ -18,6 +18,7 @@ from fewbits._record.graph import Buffer, Ints, Kind, Node, View, leaves, mapped
 from fewbits._record.launches import Launch, Programs
 from fewbits._record.lengths import Affine, FreeSize
 from fewbits._record.replay import Binding, stream_of
+from fewbits._record.rounding import Rounded
 from fewbits._record.schedule import Schedule
 from fewbits._record.snapshot import Snapshot
 from fewbits.torch import _operators
@@ -151,17 +152,19 @@ class Sized(Binding):
         parts: list[Any] = [
             part
             for each in launches
-            for part in ([each] if type(each) is Programs else _nodes_of(each))
+            for part in ([each] if type(each) in (Programs, Rounded) else _nodes_of(each))
         ]
         last = {view.buffer: part for part in parts for view in part.reads + part.writes}
         dead: dict[Any, list[Buffer]] = {part: [] for part in parts}
         for buffer, part in last.items():
             if buffer not in kept and buffer.kind in (Kind.TEMPORARY, Kind.INPUT):
                 dead[part].append(buffer)
-        return [
-            (self._programs(part) if type(part) is Programs else self._node(part), dead[part])
-            for part in parts
-        ]
+        makers: Any = {Programs: self._programs, Rounded: self._rounded, Node: self._node}
+        return [(makers[type(part)](part), dead[part]) for part in parts]
+
+    def _rounded(self, launch: Rounded) -> Step:
+        apart = [self._programs(launch.source)] if launch.source else []
+        return launch.step(self, [*apart, *map(self._node, launch.products.nodes)])
 
     def _programs(self, launch: Programs) -> Step:
         call: Any = launch.bind(self)[0]

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from fewbits._record import calls, patterns, routing
+from fewbits._record import calls, patterns, rounding, routing
 from fewbits._record.fuse import Fuser
 from fewbits._record.graph import Buffer, Kind, Node, View, mapped, needed
 from fewbits._record.launches import Launch, Torch
@@ -55,7 +55,7 @@ class Schedule:
         for step in steps:  # the graph is no longer needed
             for view in step.writes + step.reads:
                 view.buffer.producer, view.buffer.readers = None, []
-        return cls(_join(needed(launches, outputs)), outputs, free)
+        return cls(rounding.fold_sources(_join(needed(launches, outputs)), outputs), outputs, free)
 
     def _share_memory(self) -> None:
         """Layers are alike, so a place that is free is soon wanted again at just its size."""
@@ -142,6 +142,7 @@ def _match(nodes: list[Node], free: FreeSize, device: torch.device) -> list[Any]
         for step in lower(node, free):
             if type(step) is Pointwise:
                 patterns.fold_norm(step)
+                patterns.fold_turn(step, free)
                 is_fixed = not any(changes[view.buffer] for view in step.reads)
                 if (
                     is_fixed
