@@ -1,7 +1,8 @@
-"""One step of a random denoiser of full width in NF4: as it is, from records, and with int8 x.
+"""One step of a random denoiser of full width in NF4: as it is, from records, and with 8-bit x.
 
     python benchmarks/diffusion.py
-    python benchmarks/diffusion.py --device cuda --blocks 19 --image-tokens 4096 --text-tokens 512
+    python benchmarks/diffusion.py --device cuda --blocks 19 --image-tokens 4096 --text-tokens 512 \\
+        --activations fp8 int8
 
 Flux gets twice as many single blocks as double ones. Times are the best of the steps after the
 first, which makes the records.
@@ -56,6 +57,7 @@ def main():
     parser.add_argument("--image-tokens", type=int, default=1024)
     parser.add_argument("--text-tokens", type=int, default=128)
     parser.add_argument("--steps", type=int, default=3)
+    parser.add_argument("--activations", nargs="*", choices=["int8", "fp8"], default=["int8"])
     options = parser.parse_args()
     sizes = options.blocks, options.image_tokens, options.text_tokens
     torch.set_default_dtype(getattr(torch, options.dtype))
@@ -64,8 +66,8 @@ def main():
         inputs |= {name: torch.rand(shape) for name, shape in (shapes | {"timestep": 1}).items()}
     plain = fewbits.torch.quantize_model(model.eval())
     contenders = {"as it is": plain, "from records": fewbits.hf.optimize(copy.deepcopy(plain))}
-    if options.device == "cpu":
-        contenders["and int8"] = fewbits.hf.optimize(copy.deepcopy(plain), activations="int8")
+    for kind in options.activations:
+        contenders[f"and {kind}"] = fewbits.hf.optimize(copy.deepcopy(plain), activations=kind)
     rounds = [[seconds(m, inputs) for m in contenders.values()] for _ in range(options.steps)]
     for name, (first, *later) in zip(contenders, zip(*rounds, strict=True), strict=True):
         print(f"{name:<13} {min(later) * 1e3:8.0f} ms   first step {first * 1e3:8.0f} ms")
