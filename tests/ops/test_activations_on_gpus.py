@@ -98,7 +98,7 @@ def test_llm_int8_scales_its_exact_sums_in_a_fixed_order(backend):
     codes, scales, _ = int8_model.quantize(x)
     step = np.float32(1) / np.float32(127)
     sums = np.float32(np.int64(codes) @ np.int64(q.codes).T)
-    expected = sums * (scales * step)[:, None] * (q.scales * step)
+    expected = sums * (scales * step)[:, None] * (q._parts["scales"] * step)
     for y in results(backend, "int8", fb.linear, x, q).values():
         np.testing.assert_array_equal(y, expected)
 

@@ -229,11 +229,8 @@ fb_status interpret(const fb_context* context, const fb_programs* all) {
     const int64_t elements = fb_program_rows(&program) * program.shape[3];
     const bool is_large = elements >= kLarge;
     fb_status status = FB_OK;
-    const char* x = getenv("FB_X_STRIPS");
-    const int mode = x ? atoi(x) : 1;
-    if ((mode == 2 && elements >= kHuge && start_strips(context, program, code, &status)) ||
-        ((all->count == 1 || is_large) && start_chain(context, program, code, &status)) ||
-        (mode && elements >= kHuge && start_strips(context, program, code, &status))) {
+    if ((elements >= kHuge && start_strips(context, program, code, &status)) ||
+        ((all->count == 1 || is_large) && start_chain(context, program, code, &status))) {
       FB_TRY(status);
       continue;
     }

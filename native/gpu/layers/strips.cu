@@ -10,7 +10,6 @@ constexpr int kTeam = 4, kTeamColumns = kTeam * kStripElements;
 struct Launch {
   Deal deal;
   int count;
-  uint32_t wave_rows;
   fb_instruction instructions[kMostStripInstructions];
 };
 
@@ -19,14 +18,11 @@ __global__ __launch_bounds__(kMostStripThreads, kResidentStrips / kMostStripThre
   let_next_kernel_start();
   const uint32_t thread = blockIdx.x * blockDim.x + threadIdx.x, row = thread / deal.row_threads;
   const int mine = thread - row * deal.row_threads;
-  auto place_in = [&](uint32_t row) {
-    return StripPlace(deal.shape, row, mine / kTeam * kTeamColumns + mine % kTeam * kVector,
-                      kTeam * kVector, row < deal.rows);
-  };
+  const StripPlace place(deal.shape, row, mine / kTeam * kTeamColumns + mine % kTeam * kVector,
+                         kTeam * kVector, row < deal.rows);
   await_inputs();
-  prefetch_strip(launch.instructions, launch.count, place_in(row + launch.wave_rows));
   Strip values;
-  run_strip(launch.instructions, launch.count, place_in(row), deal.row_threads, deal.shape[3], values);
+  run_strip(launch.instructions, launch.count, place, deal.row_threads, deal.shape[3], values);
 }
 
 bool fits(const fb_program& program, const fb_instruction& now) {
@@ -69,8 +65,6 @@ bool start_strips(const fb_context* context, const fb_program& program, const fb
   const unsigned block = block_for(laid, takes_rows, kStripElements);
   launch.deal = Deal(laid, takes_rows, kStripElements, block);
   launch.deal.shape[3] = cols;
-  launch.wave_rows = device_of(context->target).processors * kResidentStrips / launch.deal.row_threads;
-  if (getenv("FB_X_NOPF")) launch.wave_rows = 0;
   *status = start_early<run_strips>(context, launch.deal.blocks(block), block, 0, launch);
   return true;
 }

@@ -172,19 +172,33 @@ class Consumer {
   // One warpgroup scales its step's sums while the other multiplies.
   FB_DEVICE void multiply_spans(Sums& totals, const Tile<kRows>& tile, int steps) {
     const int output = tile.output + my_output();
-    const int64_t firsts[] = {g_.factors_of(tile.slot, output),
-                              g_.factors_of(tile.slot, output + 8)};
+    const fb_dtype dtype = g_.w.dtype;
+    const char* scales = static_cast<const char*>(g_.w.scales);
+    const char* firsts[] = {scales + g_.factors_of(tile.slot, output) * fb_dtype_bytes(dtype),
+                            scales + g_.factors_of(tile.slot, output + 8) * fb_dtype_bytes(dtype)};
+    // Nothing touches these until the step after their loads.
+    float x_factor;
+    uint32_t w_bits[2];
+    auto fetch = [&](int span) {
+      x_factor = g_.x_factor(tile.slot, thread(), span);
+#pragma unroll
+      for (int half = 0; half < 2; half++)
+        w_bits[half] = dtype == FB_FLOAT32 ? reinterpret_cast<const uint32_t*>(firsts[half])[span]
+                                           : reinterpret_cast<const uint16_t*>(firsts[half])[span];
+    };
+    auto w_factor = [&](uint32_t bits) {
+      return g_.w.gain * (dtype == FB_FLOAT16 ? half_to_float(bits) : __uint_as_float(dtype == FB_FLOAT32 ? bits : bits << 16));
+    };
     Sums sums = {};
-    float x_factor = g_.x_factor(tile.slot, thread());
+    fetch(0);
 #pragma unroll 1
     for (int step = 0; step < steps; step++, ring_.advance()) {
       float* x_factors = shared_.x_factors[group_] + step % 2 * kBoxRows;
       pin(sums);
       start_step<E4m3, 0>(sums);
       x_factors[thread()] = x_factor;
-      x_factor = g_.x_factor(tile.slot, thread(), min(step + 1, steps - 1) >> g_.span_shift);
-      const float w_factors[] = {g_.w_factor(firsts[0] + (step >> g_.span_shift)),
-                                 g_.w_factor(firsts[1] + (step >> g_.span_shift))};
+      const float w_factors[] = {w_factor(w_bits[0]), w_factor(w_bits[1])};
+      fetch(min(step + 1, steps - 1) >> g_.span_shift);
       sync_group();
       wgmma_wait<0>();
       pin(sums);
@@ -222,47 +236,62 @@ class Consumer {
       cells_[set][half] = load_word(cell_rows_[half] + (4 * step >> g_.cells.shift));
   }
 
-  // A lane has all of 32 columns, so one table serves them, and x is in the order that results.
+  // A lane has all of 32 columns, so one table serves them, and x is in the order that results. A
+  // warp waits at each wgmma until that starts, so the decoding is spread evenly between them.
   template <class Work>
   FB_DEVICE void multiply_nibbles(Sums& sums, int steps, Work meanwhile) {
     auto inverse = [](float power) { return __uint_as_float(0x7f000000 - __float_as_uint(power)); };
     const float inverses[] = {inverse(row_scales_[0]), inverse(row_scales_[1])};
     const int row = my_output(), access = lane() % 4 ^ row / 2 % 4;  // the 64-byte swizzle
     const int mine = Memory::kInputBytes + row * Memory::kWeightRowBytes + access * kAccess;
-    uint32_t w[2][kSlices][4];  // one set is decoded while the other is being multiplied
-    uint32_t previous = 0;
-    pin(sums);
+    // One set serves this step, while the other is made ready for the next.
+    NibbleTable tables[2][2];
+    uint4 codes[2][2];
+    auto read_codes = [&](int set) {
+      barrier_wait(ring_.full(), ring_.parity);
+#pragma unroll
+      for (int half = 0; half < 2; half++)
+        codes[set][half] = *reinterpret_cast<const uint4*>(shared_.stages[ring_.index] + mine +
+                                                           half * 8 * Memory::kWeightRowBytes);
+    };
+    auto fill_tables = [&](int set, int word) {
+#pragma unroll
+      for (int half = 0; half < 2; half++)
+        tables[set][half].fill(word, a_.levels, cells_[set][half], inverses[half]);
+    };
+#pragma unroll
+    for (int word = 0; word < kSlices; word++) fill_tables(0, word);
+    read_codes(0);
+    uint32_t w[kSlices][4], previous = 0;
     int first = 0;
+    pin(sums);
 #pragma unroll 1
     do {
 #pragma unroll
-      for (int set = 0; set < 2; set++, ring_.advance()) {
-        NibbleTable tables[2];
-#pragma unroll
-        for (int half = 0; half < 2; half++)
-          tables[half].fill(a_.levels, cells_[set][half], inverses[half]);
-        fetch_cells(set, min(first + 2, steps - 2) + set);
-        barrier_wait(ring_.full(), ring_.parity);
-#pragma unroll
-        for (int half = 0; half < 2; half++) {
-          const uint4 codes = *reinterpret_cast<const uint4*>(shared_.stages[ring_.index] + mine +
-                                                              half * 8 * Memory::kWeightRowBytes);
-          const uint32_t words[] = {codes.x, codes.y, codes.z, codes.w};
-#pragma unroll
-          for (int slice = 0; slice < kSlices; slice++)
-            tables[half].look_up(words[slice], w[set][slice][half], w[set][slice][2 + half]);
-        }
+      for (int set = 0; set < 2; set++) {
         const uint64_t x = operand_descriptor(ring_.stage());
-        pin(w[set]);
-        wgmma_fence();
+        const uint32_t empty = ring_.empty();
+        ring_.advance();
+        fetch_cells(set, min(first + 2, steps - 2) + set);
 #pragma unroll
-        for (int slice = 0; slice < kSlices; slice++)
-          multiply_slice(sums, w[set][slice], moved_by(x, 32 * slice));
-        wgmma_commit();
+        for (int slice = 0; slice < kSlices; slice++) {
+#pragma unroll
+          for (int half = 0; half < 2; half++) {
+            const uint4& four = codes[set][half];
+            const uint32_t words[] = {four.x, four.y, four.z, four.w};
+            tables[set][half].look_up(words[slice], w[slice][half], w[slice][2 + half]);
+          }
+          pin(w[slice]);
+          wgmma_fence();
+          multiply_slice(sums, w[slice], moved_by(x, 32 * slice));
+          wgmma_commit();
+          if (slice == 2 && (!set || first + 2 < steps)) read_codes(!set);
+          fill_tables(!set, slice);
+          wgmma_wait<1>();  // with more in flight, ptxas would serialize them
+          if (!slice && (first || set)) release(previous);
+        }
         if (!first && !set) meanwhile();
-        wgmma_wait<1>();
-        if (first || set) release(previous);
-        previous = ring_.empty();
+        previous = empty;
       }
     } while ((first += 2) < steps);
     wgmma_wait<0>();

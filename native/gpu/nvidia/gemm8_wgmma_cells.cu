@@ -1,6 +1,4 @@
 // The scales of a weight of nibbles, in the one form that the Hopper GEMM of FP8 decodes by.
-#include <cstdlib>
-
 #include "gpu/nvidia/factors.cuh"
 #include "gpu/nvidia/rounding.cuh"
 
@@ -8,7 +6,7 @@ namespace fb::gemm8 {
 namespace {
 
 constexpr int kThreads = 256;
-constexpr int kRowLanes = 16;  // which share a row
+constexpr int kRowLanes = 8;  // which share a row
 constexpr int kInFlight = 4;   // units, for each of them
 
 struct Job {
@@ -18,8 +16,6 @@ struct Job {
   int unit_shift;  // kFlat4's, from a unit to its block; else -1
   int rows, matrix_rows, units;
   float largest_level;
-  const uint8_t* codes;
-  int prefetched;  // bytes of each row's codes
   Cells cells;
   float* row_scales;
   bool follows;
@@ -30,9 +26,14 @@ __global__ __launch_bounds__(kThreads) void write(const FB_IN_PLACE Job job) {
   const int row = min(blockIdx.x * (kThreads / kRowLanes) + threadIdx.x / kRowLanes, job.rows - 1);
   const int expert = row / job.matrix_rows, padded = job.cells.pitch << job.cells.shift >> 1;
   uint32_t* out = job.cells.words + int64_t(row) * job.cells.pitch;
-  // The GEMM cannot start beside this kernel, so memory would be idle.
-  if (lane * kStepBytes < job.prefetched)
-    prefetch_l2(job.codes + int64_t(row) * job.units * (kUnit / 2) + lane * kStepBytes);
+  // The wait for the kernel ahead, or for the first loads, hides that for the others.
+  for (int unit = lane * kRowLanes; unit < job.units; unit += kRowLanes * kRowLanes) {
+    const uint32_t block = (row * uint32_t(job.units) + unit) >> max(job.unit_shift, 0);
+    if (job.unit_shift < 0)
+      prefetch_factors(job.format, job.parts, {job.format, job.parts, expert, row - expert * job.matrix_rows, unit});
+    else
+      prefetch_l2(job.scales.nested_scales ? static_cast<const void*>(job.scales.codes() + block) : job.scales.plain() + block);
+  }
   const Turn turn(job.follows);
   auto places_from = [&](int first) {
     return [&, first](int i) {
@@ -83,7 +84,6 @@ fb_status write_cells(const fb_context* context, const fb_plan* plan, const Cell
   float largest_level = 0;
   for (const float level : kernel_levels(plan).by_code)
     largest_level = fmaxf(largest_level, fabsf(level));
-  const char* x = getenv("FB_X_PREFETCH");
   const Job job = {block_format(plan),
                    block_parts(plan),
                    Scales(w),
@@ -92,8 +92,6 @@ fb_status write_cells(const fb_context* context, const fb_plan* plan, const Cell
                    int(w.matrix_rows),
                    int(w.cols / kUnit),
                    largest_level,
-                   reinterpret_cast<const uint8_t*>(w.parts[FB_CODES]),
-                   plan->groups ? 0 : int(fb_min(w.cols / 2, x ? atoi(x) : 512)),
                    cells,
                    row_scales, follows};
   const unsigned grid = unsigned(fb_ceil_div(w.rows, kThreads / kRowLanes));

@@ -80,12 +80,10 @@ FB_DEVICE float e4m3_scale(uint32_t largest, bool powers_of_two) {
 struct NibbleTable {
   uint32_t words[4];
 
-  FB_DEVICE void fill(const float (&levels)[16], uint32_t cell, float inverse) {
+  FB_DEVICE void fill(int word, const float (&levels)[16], uint32_t cell, float inverse) {
     const float2 terms = unpack_pair<BFloat>(cell);
-    auto at = [&](int code) { return fmaf(levels[code], terms.x * inverse, terms.y * inverse); };
-#pragma unroll
-    for (int i = 0; i < 4; i++)
-      words[i] = e4m3_word(at(4 * i), at(4 * i + 1), at(4 * i + 2), at(4 * i + 3));
+    auto at = [&](int i) { return fmaf(levels[4 * word + i], terms.x * inverse, terms.y * inverse); };
+    words[word] = e4m3_word(at(0), at(1), at(2), at(3));
   }
 
   // Three bits of a code choose in both halves of the table, and the fourth between those.
@@ -113,18 +111,18 @@ FB_DEVICE void rotate(Strip& values) {
     }
   const float sign = threadIdx.x % 2 ? -1 : 1;
 #pragma unroll
-  for (float& value : values) value = fmaf(value, sign, shuffle_xor(value, 1));
+  for (int i = 0; i < kStrip; i++) values[i] = fmaf(values[i], sign, shuffle_xor(values[i], 1));
 }
 
 // As magnitude_bits, so with any NaN.
 FB_DEVICE uint32_t largest_of(const Strip& values) {
   float largest = 0;
 #pragma unroll
-  for (const float value : values) {
+  for (int i = 0; i < kStrip; i++) {
 #if __CUDA_ARCH__ >= 800
-    asm("max.NaN.f32 %0, %0, %1;" : "+f"(largest) : "f"(fabsf(value)));
+    asm("max.NaN.f32 %0, %0, %1;" : "+f"(largest) : "f"(fabsf(values[i])));
 #else
-    largest = __uint_as_float(max(__float_as_uint(largest), magnitude_bits(value)));
+    largest = __uint_as_float(max(__float_as_uint(largest), magnitude_bits(values[i])));
 #endif
   }
   return magnitude_bits(largest);
@@ -163,7 +161,7 @@ FB_DEVICE void store_codes(const Rounding& r, const Strip& given, float multipli
   } else {
     if (r.input_scale) {
 #pragma unroll
-      for (float& value : values) value = fminf(fmaxf(value, -128), 127);
+      for (int i = 0; i < kStrip; i++) values[i] = fminf(fmaxf(values[i], -128), 127);
     }
     // The sum's last place is 1, so it rounds, at four times the rate of a conversion.
     auto code = [&](int i) { return __float_as_uint(FB_ADD(values[i], 0x1.8p23f)); };

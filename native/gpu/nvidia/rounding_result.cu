@@ -14,7 +14,7 @@ struct Sources {
     uint32_t shape[FB_AXES];
     int left, begin, count;  // its first column, and its instructions
   } programs[kMost];
-  int count, wave_rows;
+  int count;
   fb_instruction instructions[kMostStripInstructions];
 };
 
@@ -25,13 +25,8 @@ __global__ __launch_bounds__(kMostRowThreads, kResidentStrips / kMostRowThreads)
   int which = 0;
   while (which + 1 < sources.count && col >= sources.programs[which + 1].left) which++;
   const auto& program = sources.programs[shuffle(which, 0)];  // shows that all lanes agree
-  auto place_in = [&](uint32_t row) {
-    return StripPlace(program.shape, row, first - program.left, piece_column(r, col, 1) - first,
-                      row < r.rows);
-  };
+  const StripPlace place(program.shape, blockIdx.x, first - program.left, piece_column(r, col, 1) - first);
   const fb_instruction* code = sources.instructions + program.begin;
-  prefetch_strip(code, program.count, place_in(blockIdx.x + sources.wave_rows));
-  const StripPlace place = place_in(blockIdx.x);
   Strip values;
   run_strip(code, program.count, place, blockDim.x, program.shape[3], values);
   keep_pieces(values, place.count);
@@ -88,8 +83,6 @@ fb_status round_result(const fb_context* context, const Product& p, const Result
                        const Rounding& r, bool follows) {
   Sources sources;
   find_sources(p, result, sources);
-  sources.wave_rows = device_of(context->target).processors * (kResidentStrips / row_threads(r));
-  if (getenv("FB_X_NOPF")) sources.wave_rows = 0;
   return launch_overlapped<run_and_round>(context, unsigned(r.rows), row_threads(r), 0, 1, sources, r, follows);
 }
 

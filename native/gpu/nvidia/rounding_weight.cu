@@ -6,77 +6,129 @@ namespace {
 
 constexpr int kCell = kStrip / 2;
 
-// Of whole cells, it finds each block's factors once. Any other weight goes piece by piece.
-struct StripReader {
+// Any weight, piece by piece.
+struct AnyStrips {
   Reader reader;
-  bool has_cells, has_strips;
 
-  explicit StripReader(const fb_weight& w)
-      : reader(w),
-        has_cells(reader.aligned && w.blocksize % kCell == 0 && w.cols % kStrip == 0),
-        has_strips(w.blocksize % kStrip == 0) {}
+  FB_DEVICE void prefetch(int64_t, int) const {}
+
+  FB_DEVICE void load(const Tables& tables, int64_t row, int col, bool exists,
+                      Strip& values) const {
+    Strip apart;  // in memory, which `values` must not be
+#pragma unroll 1
+    for (int first = 0; first < kStrip; first += kPiece) {
+      float piece[kPiece];
+      reader.decode(tables, reader.fetch(row, col + first, exists), piece);
+#pragma unroll
+      for (int i = 0; i < kPiece; i++)
+        apart[first + i] = exists && col + first + i < reader.w.cols ? piece[i] : 0;
+    }
+#pragma unroll
+    for (int i = 0; i < kStrip; i++) values[i] = apart[i];
+  }
+};
+
+// Nibbles or bytes in whole strips, whose blocks are whole cells and are found by shifts.
+struct WholeStrips {
+  Reader reader;
+  int block_shift, band_shift;
+  uint32_t row_blocks, bands;  // of an expert
+
+  static bool takes(const Reader& reader) {
+    const fb_weight& w = reader.w;
+    const bool is_by_row = !w.format.flat && w.blocksize >= w.cols;
+    return reader.aligned && !fb_is_narrow(&w) && w.cols && w.cols % kStrip == 0 &&
+           w.parts[FB_CODES] % kAccess == 0 && fb_element_count(&w) < int64_t(kCell) << 31 &&
+           (is_by_row || (reader.block_shift >= 0 && w.blocksize >= kCell)) &&
+           shift_of(w.format.block_rows) >= 0;
+  }
+
+  explicit WholeStrips(const Reader& reader)
+      : reader(reader),
+        block_shift(reader.block_shift < 0 ? 62 : reader.block_shift),
+        band_shift(shift_of(reader.w.format.block_rows)),
+        row_blocks(uint32_t(fb_ceil_div(reader.w.cols, reader.w.blocksize))),
+        bands(uint32_t(fb_ceil_div(reader.w.matrix_rows, reader.w.format.block_rows))) {}
+
+  FB_DEVICE void prefetch(int64_t row, int col) const {
+    const fb_weight& w = reader.w;
+    if (row >= w.rows || col >= w.cols) return;
+    prefetch_l2(codes_at(row, col));
+    prefetch_l2(reader.scales.codes() + uint64_t(block_at(row, col)) * fb_number_bytes(w.format.scales));
+  }
 
   FB_DEVICE void load(const Tables& tables, int64_t row, int col, bool exists,
                       Strip& values) const {
     const fb_weight& w = reader.w;
-    auto& pieces = reinterpret_cast<float (&)[kStripPieces][kPiece]>(values);
-    if (!exists || col >= w.cols) {
-#pragma unroll
-      for (float& value : values) value = 0;
-    } else if (has_cells) {
-      uint2 codes[kStripPieces];
-#pragma unroll
-      for (int i = 0; i < kStripPieces; i++)
-        codes[i] = reader.codes_at(row * w.cols + col + i * kPiece);
-      const float2 first = terms_at(row, col), second = has_strips ? first : terms_at(row, col + kCell);
-#pragma unroll
-      for (int i = 0; i < kStripPieces; i++) reader.look_up(tables, codes[i], pieces[i]);
-#pragma unroll
-      for (int i = 0; i < kStrip; i++)
-        values[i] = i < kCell ? fmaf(values[i], first.x, first.y) : fmaf(values[i], second.x, second.y);
-    } else {
-      Strip apart;  // in memory, which `values` must not be
-      load_by_pieces(tables, row, col, apart);
-#pragma unroll
-      for (int i = 0; i < kStrip; i++) values[i] = apart[i];
+    exists &= col < w.cols;
+    row *= exists, col *= exists;
+    const bool is_4bit = fb_is_4bit(&w);
+    const uint4 low = codes_at(row, col)[0], high = is_4bit ? uint4{} : codes_at(row, col)[1];
+    float2 terms[2];
+#pragma unroll 1
+    for (int cell = 0; cell <= (block_shift < 5); cell++) {
+      terms[1] = exists ? terms_of(block_at(row, col + cell * kCell)) : float2{};
+      if (!cell) terms[0] = terms[1];
     }
+    const uint32_t words[] = {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
+    auto level = [&](uint32_t offset) {
+      return *reinterpret_cast<const float*>(reinterpret_cast<const char*>(tables.levels) + offset);
+    };
+    if (is_4bit) {
+      const int first = w.format.codes == FB_HIGH_NIBBLE_FIRST ? 4 : 0;
+#pragma unroll
+      for (int i = 0; i < kStrip; i++) {
+        const uint32_t offsets = words[i / 8] >> (first ^ i % 2 * 4) << 2 & 0x3c3c3c3c;
+        values[i] = level(__byte_perm(offsets, 0, 0x4440 + i % 8 / 2));
+      }
+    } else {
+#pragma unroll
+      for (int i = 0; i < kStrip; i++) values[i] = level(4 * __byte_perm(words[i / 4], 0, 0x4440 + i % 4));
+      if (!exists) {  // the level may be NaN
+#pragma unroll
+        for (int i = 0; i < kStrip; i++) values[i] = 0;
+      }
+    }
+#pragma unroll
+    for (int i = 0; i < kStrip; i++) values[i] = fmaf(values[i], terms[i / kCell].x, terms[i / kCell].y);
   }
 
  private:
-  // What a level is multiplied by, and what is then added.
-  FB_DEVICE float2 terms_at(int64_t row, int col) const {
-    if (!reader.simple) return any_terms_at(row, col);
+  FB_DEVICE const uint4* codes_at(int64_t row, int col) const {
     const fb_weight& w = reader.w;
-    const uint64_t block = w.format.flat ? uint64_t(row * w.cols + col) >> reader.block_shift : row;
-    return {reader.scales.at(block, block >> reader.nested_shift) * w.format.gain, 0};
+    return reinterpret_cast<const uint4*>(w.parts[FB_CODES] + (uint64_t(row * w.cols + col) >> fb_is_4bit(&w)));
   }
 
-  FB_DEVICE float2 any_terms_at(int64_t row, int col) const {
-    const fb_weight* w = &reader.w;
-    const fb_factors factors = fb_factors_at(w, fb_span_at(w, row, col).block);
-    return {factors.scale * w->format.gain, fb_apply(0, factors, w->format.gain)};
-  }
-
-  __device__ __noinline__ void load_by_pieces(const Tables& tables, int64_t row, int col, Strip& values) const {
-#pragma unroll 1
-    for (int first = 0; first < kStrip; first += kPiece) {
-      float piece[kPiece];
-      reader.decode(tables, reader.fetch(row, col + first, true), piece);
-#pragma unroll
-      for (int i = 0; i < kPiece; i++)
-        values[first + i] = col + first + i < reader.w.cols ? piece[i] : 0;
+  FB_DEVICE uint32_t block_at(int64_t row, int col) const {
+    const fb_weight& w = reader.w;
+    if (w.format.flat) return uint32_t(uint64_t(row * w.cols + col) >> block_shift);
+    uint32_t band = uint32_t(row);
+    if (band_shift) {
+      const uint32_t expert = band / uint32_t(w.matrix_rows);
+      band = expert * bands + ((band - expert * uint32_t(w.matrix_rows)) >> band_shift);
     }
+    return band * row_blocks + uint32_t(uint64_t(col) >> block_shift);
+  }
+
+  // What a level is multiplied by, and what is then added.
+  FB_DEVICE float2 terms_of(uint32_t block) const {
+    const fb_weight* w = &reader.w;
+    if (reader.simple)
+      return {reader.scales.at(block, uint64_t(block) >> reader.nested_shift) * w->format.gain, 0};
+    const fb_factors factors = fb_factors_at(w, block);
+    return {factors.scale * w->format.gain, fb_apply(0, factors, w->format.gain)};
   }
 };
 
-__global__ __launch_bounds__(kMostRowThreads, 2) void round_by_rows(
-    const FB_IN_PLACE StripReader weight, const Rounding r) {
+template <class Strips>
+__global__ __launch_bounds__(kMostRowThreads, 2) void round_by_rows(const FB_IN_PLACE Strips weight, const Rounding r) {
   __shared__ Tables tables;
   wait_for_previous_kernel();
   let_next_kernel_start();
   weight.reader.fill(tables);
   __syncthreads();
   round_rows(r, [&](int64_t row, int col, Strip& values) {
+    weight.prefetch(row + gridDim.x, col);
     weight.load(tables, row, col, true, values);
   });
 }
@@ -86,8 +138,9 @@ constexpr int kTileThreads = kTileRows * kTileColumns / kStrip;
 
 // For `matmul`, whose sums run down the weight's columns. A block turns tiles round in shared
 // memory. A first launch finds each column's largest magnitude, and a second writes the codes.
+template <class Strips>
 __global__ __launch_bounds__(kTileThreads, 4) void round_by_columns(
-    const FB_IN_PLACE StripReader weight, const Rounding r, uint32_t* maxima, bool measures) {
+    const FB_IN_PLACE Strips weight, const Rounding r, uint32_t* maxima, bool measures) {
   // Padded so that neither the rows' stores nor the columns' loads meet in a bank.
   constexpr int kStripPitch = kStrip + 4, kPitch = 4 * kStripPitch, kHalf = kStrip * kPitch + 16;
   __shared__ Tables tables;
@@ -110,10 +163,13 @@ __global__ __launch_bounds__(kTileThreads, 4) void round_by_columns(
   for (int top = first; top < min(r.depth, first + kTilesPerBlock * kTileRows); top += kTileRows) {
     Strip values;
     __syncthreads();
+    weight.prefetch(expert * w.matrix_rows + top + kTileRows + my_row, left + my_strip * kStrip);
     weight.load(tables, expert * w.matrix_rows + top + my_row, left + my_strip * kStrip,
                 top + my_row < w.matrix_rows, values);
-    store_vector(tile + my_row / kStrip * kHalf + my_row % kStrip * kPitch + my_strip * kStripPitch,
-                 values);
+    float* mine = tile + my_row / kStrip * kHalf + my_row % kStrip * kPitch + my_strip * kStripPitch;
+#pragma unroll
+    for (int i = 0; i < kStrip; i += 4)
+      *reinterpret_cast<float4*>(mine + i) = {values[i], values[i + 1], values[i + 2], values[i + 3]};
     __syncthreads();
 #pragma unroll
     for (int i = 0; i < kStrip; i++)
@@ -132,23 +188,29 @@ __global__ __launch_bounds__(kTileThreads, 4) void round_by_columns(
     r.factors[output] = scale.factor;
 }
 
-}  // namespace
-
-fb_status round_weight(const fb_context* context, const fb_plan* plan, const Rounding& r,
-                       uint32_t* maxima) {
-  const StripReader weight(*plan->weight);
+template <class Strips>
+fb_status start(const fb_context* context, const fb_plan* plan, const Strips& weight, const Rounding& r, uint32_t* maxima) {
   if (plan->product == FB_LINEAR) {
     const unsigned threads = row_threads(r);
     const unsigned grid = striding_grid(context, r.rows, 2 * kMostRowThreads / threads);
-    return launch_overlapped<round_by_rows>(context, grid, threads, 0, 1, weight, r);
+    return launch_overlapped<round_by_rows<Strips>>(context, grid, threads, 0, 1, weight, r);
   }
   const unsigned grid = unsigned(fb_max(plan->groups, 1) * fb_ceil_div(plan->weight->cols, kTileColumns) *
                                  fb_ceil_div(r.depth, kTilesPerBlock * kTileRows));
   FB_TRY(fb_backend_int8_clear(context, maxima, r.rows * sizeof *maxima));
   for (const bool measures : {true, false})
-    FB_TRY(launch_overlapped<round_by_columns>(context, grid, kTileThreads, 0, 1, weight, r, maxima,
+    FB_TRY(launch_overlapped<round_by_columns<Strips>>(context, grid, kTileThreads, 0, 1, weight, r, maxima,
                                                measures));
   return FB_OK;
+}
+
+}  // namespace
+
+fb_status round_weight(const fb_context* context, const fb_plan* plan, const Rounding& r,
+                       uint32_t* maxima) {
+  const Reader reader(*plan->weight);
+  return WholeStrips::takes(reader) ? start(context, plan, WholeStrips(reader), r, maxima)
+                                    : start(context, plan, AnyStrips{reader}, r, maxima);
 }
 
 }  // namespace fb::gemm8
