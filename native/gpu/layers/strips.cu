@@ -9,7 +9,7 @@ constexpr int kTeam = 4, kTeamColumns = kTeam * kStripElements;
 
 struct Launch {
   Deal deal;
-  int count;
+  int count, x;
   fb_instruction instructions[kMostStripInstructions];
 };
 
@@ -20,6 +20,7 @@ __global__ __launch_bounds__(kMostStripThreads, kResidentStrips / kMostStripThre
   const int mine = thread - row * deal.row_threads;
   const StripPlace place(deal.shape, row, mine / kTeam * kTeamColumns + mine % kTeam * kVector,
                          kTeam * kVector, row < deal.rows);
+  if (launch.x) prefetch_strip(launch.instructions + 1, launch.count - 1, place);
   await_inputs();
   Strip values;
   run_strip(launch.instructions, launch.count, place, deal.row_threads, deal.shape[3], values);
@@ -65,6 +66,7 @@ bool start_strips(const fb_context* context, const fb_program& program, const fb
   const unsigned block = block_for(laid, takes_rows, kStripElements);
   launch.deal = Deal(laid, takes_rows, kStripElements, block);
   launch.deal.shape[3] = cols;
+  launch.x = !getenv("FB_X_NOPF");
   *status = start_early<run_strips>(context, launch.deal.blocks(block), block, 0, launch);
   return true;
 }

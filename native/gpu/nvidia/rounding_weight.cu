@@ -93,6 +93,17 @@ struct WholeStrips {
     for (int i = 0; i < kStrip; i++) values[i] = fmaf(values[i], terms[i / kCell].x, terms[i / kCell].y);
   }
 
+  // No magnitude in the strip is larger.
+  FB_DEVICE uint32_t bound(int64_t row, int col, float largest_level) const {
+    uint32_t largest = 0;
+#pragma unroll 1
+    for (int cell = 0; cell <= (block_shift < 5); cell++) {
+      const float2 terms = terms_of(block_at(row, col + cell * kCell));
+      largest = max(largest, magnitude_bits(fmaf(fabsf(terms.x), largest_level, fabsf(terms.y))));
+    }
+    return largest;
+  }
+
  private:
   FB_DEVICE const uint4* codes_at(int64_t row, int col) const {
     const fb_weight& w = reader.w;
@@ -136,11 +147,14 @@ __global__ __launch_bounds__(kMostRowThreads, 2) void round_by_rows(const FB_IN_
 constexpr int kTileRows = 2 * kStrip, kTileColumns = 4 * kStrip, kTilesPerBlock = 4;
 constexpr int kTileThreads = kTileRows * kTileColumns / kStrip;
 
+enum Pass { kMeasure, kWrite, kWriteUnderBounds };
+
 // For `matmul`, whose sums run down the weight's columns. A block turns tiles round in shared
 // memory. A first launch finds each column's largest magnitude, and a second writes the codes.
 template <class Strips>
 __global__ __launch_bounds__(kTileThreads, 4) void round_by_columns(
-    const FB_IN_PLACE Strips weight, const Rounding r, uint32_t* maxima, bool measures) {
+    const FB_IN_PLACE Strips weight, const Rounding r, uint32_t* maxima, Pass pass) {
+  const bool measures = pass == kMeasure;
   // Padded so that neither the rows' stores nor the columns' loads meet in a bank.
   constexpr int kStripPitch = kStrip + 4, kPitch = 4 * kStripPitch, kHalf = kStrip * kPitch + 16;
   __shared__ Tables tables;
@@ -157,7 +171,7 @@ __global__ __launch_bounds__(kTileThreads, 4) void round_by_columns(
   wait_for_previous_kernel();
   let_next_kernel_start();
   weight.reader.fill(tables);
-  uint32_t largest = measures || !has_output ? 0 : maxima[output];
+  uint32_t largest = measures || !has_output ? 0 : maxima[pass == kWriteUnderBounds ? output / kStrip * kStrip : output];
   const Scale scale(r, largest);
 #pragma unroll 1
   for (int top = first; top < min(r.depth, first + kTilesPerBlock * kTileRows); top += kTileRows) {
@@ -188,6 +202,35 @@ __global__ __launch_bounds__(kTileThreads, 4) void round_by_columns(
     r.factors[output] = scale.factor;
 }
 
+constexpr int kBoundWarps = 8, kBoundRows = 4 * kBoundWarps;
+
+// E4M3 has range to spare, so a bound from the scales alone can stand in for that first launch. A
+// lane takes a strip of a few rows, and leaves the result at the strip's first column.
+__global__ __launch_bounds__(kBoundWarps* kLanes) void bound_columns(const FB_IN_PLACE WholeStrips weight, uint32_t* maxima) {
+  __shared__ uint32_t found[kBoundWarps][kLanes];
+  const fb_weight& w = weight.reader.w;
+  const uint32_t across = uint32_t(fb_ceil_div(w.cols, kLanes * kStrip));
+  const uint32_t down = uint32_t(fb_ceil_div(w.matrix_rows, kBoundRows));
+  const uint32_t band = blockIdx.x / across, expert = band / down;
+  const int lane = threadIdx.x % kLanes, warp = threadIdx.x / kLanes;
+  const int col = (blockIdx.x % across * kLanes + lane) * kStrip, top = band % down * kBoundRows;
+  wait_for_previous_kernel();
+  let_next_kernel_start();
+  float level = 0;
+  for (int code = lane; code < fb_level_count(&w); code += kLanes)
+    level = fmaxf(level, fabsf(fb_level(&w, code)));
+  level = __uint_as_float(lanes_max(__float_as_uint(level)));
+  uint32_t largest = 0;
+#pragma unroll 1
+  for (int row = top + warp; col < w.cols && row < fb_min(top + kBoundRows, w.matrix_rows); row += kBoundWarps)
+    largest = max(largest, weight.bound(expert * w.matrix_rows + row, col, level));
+  found[warp][lane] = largest;
+  __syncthreads();
+  if (warp || col >= w.cols) return;
+  for (int other = 1; other < kBoundWarps; other++) largest = max(largest, found[other][lane]);
+  atomicMax(maxima + expert * w.cols + col, largest);
+}
+
 template <class Strips>
 fb_status start(const fb_context* context, const fb_plan* plan, const Strips& weight, const Rounding& r, uint32_t* maxima) {
   if (plan->product == FB_LINEAR) {
@@ -198,10 +241,18 @@ fb_status start(const fb_context* context, const fb_plan* plan, const Strips& we
   const unsigned grid = unsigned(fb_max(plan->groups, 1) * fb_ceil_div(plan->weight->cols, kTileColumns) *
                                  fb_ceil_div(r.depth, kTilesPerBlock * kTileRows));
   FB_TRY(fb_backend_int8_clear(context, maxima, r.rows * sizeof *maxima));
-  for (const bool measures : {true, false})
-    FB_TRY(launch_overlapped<round_by_columns<Strips>>(context, grid, kTileThreads, 0, 1, weight, r, maxima,
-                                               measures));
-  return FB_OK;
+  auto run = [&](Pass pass) {
+    return launch_overlapped<round_by_columns<Strips>>(context, grid, kTileThreads, 0, 1, weight, r, maxima, pass);
+  };
+  if constexpr (std::is_same_v<Strips, WholeStrips>) {
+    if (r.type == FB_FP8_ACTIVATIONS && fb_plan_inputs(plan)) {
+      const int64_t blocks = fb_max(plan->groups, 1) * fb_ceil_div(plan->weight->cols, kLanes * kStrip) * fb_ceil_div(fb_plan_inputs(plan), kBoundRows);
+      FB_TRY(launch_overlapped<bound_columns>(context, unsigned(blocks), kBoundWarps * kLanes, 0, 1, weight, maxima));
+      return run(kWriteUnderBounds);
+    }
+  }
+  FB_TRY(run(kMeasure));
+  return run(kWrite);
 }
 
 }  // namespace
