@@ -23,8 +23,8 @@ typedef struct fb_rounding {
   bool powers_of_two; /* the scales are */
 } fb_rounding;
 
-/* Tensor cores meet scales only between steps of 128 codes, and at a cost. So a GPU has one for each
- * row, unless the weight was made for blocks of whole steps. */
+/* Tensor cores meet scales only between steps of 128 codes, and at a cost. So a GPU has one for
+ * each row, unless the weight was made for blocks of whole steps. */
 FB_INLINE void fb_fit_to_tensor_cores(fb_rounding* rounding, const fb_weight* w, int64_t inputs) {
   const fb_format* f = &w->format;
   const int64_t span = rounding->span;

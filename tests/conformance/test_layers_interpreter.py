@@ -140,7 +140,9 @@ def test_a_gate_on_views(bench, cols):
     bench.assert_close(out, (up * gate * sigmoid(gate)).swapaxes(0, 1))
 
 
-@pytest.mark.parametrize("shape", [(3, 2, 6), (40, 3, 128), (700, 24, 128), (3, 300, 2600)], ids=str)
+@pytest.mark.parametrize(
+    "shape", [(3, 2, 6), (40, 3, 128), (700, 24, 128), (3, 300, 2600)], ids=str
+)
 def test_rope_of_adjacent_pairs(bench, shape):
     x, out = bench.normal(*shape), bench.blank(*shape)
     angles = [bench.normal(shape[0], 1, shape[2], dtype=FLOAT32) for _ in range(2)]

@@ -23,7 +23,9 @@ class Layer:
         self.bench, self.q = bench, bench.place.hold(stored)
         addresses = {name: bench.at(part) for name, part in self.q._parts.items()}
         self.weight = Weight(bench.backend, self.q._layout, addresses, self.q)
-        self.request = Request(False, ROWS, 0, bench.dtype, bench.dtype, False, 0, False, None, kind)
+        self.request = Request(
+            False, ROWS, 0, bench.dtype, bench.dtype, False, 0, False, None, kind
+        )
         self.bias, self.y = bench.normal(shape[0]), bench.blank(ROWS, shape[0])
 
     def run(self, x, siblings=(), programs=None, keeps_x=True):
@@ -46,7 +48,9 @@ class Layer:
 def norm(bench, x, cols):
     shape = 2, ROWS // 2, cols
     arrays = [bench.normal(*each) for each in (shape, shape, (2, 1, cols))]
-    delta, residual, weight = (bench.strided(a, lambda v: np.broadcast_to(v, shape)) for a in arrays)
+    delta, residual, weight = (
+        bench.strided(a, lambda v: np.broadcast_to(v, shape)) for a in arrays
+    )
     code = [op("load", delta), op("add", residual, rounding=bench.code), op("center")]
     code += [op("norm", constant=0.1), op("mul", weight, constant=1)]
     return [(shape, [*code, op("store", bench.strided(x, lambda v: v.reshape(shape)))])]

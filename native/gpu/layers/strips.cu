@@ -13,7 +13,9 @@ struct Launch {
   fb_instruction instructions[kMostStripInstructions];
 };
 
-__global__ __launch_bounds__(kMostStripThreads, kResidentStrips / kMostStripThreads) void run_strips(const FB_IN_PLACE Launch launch) {
+__global__ __launch_bounds__(
+    kMostStripThreads,
+    kResidentStrips / kMostStripThreads) void run_strips(const FB_IN_PLACE Launch launch) {
   const Deal& deal = launch.deal;
   let_next_kernel_start();
   const uint32_t thread = blockIdx.x * blockDim.x + threadIdx.x, row = thread / deal.row_threads;
@@ -30,7 +32,8 @@ bool fits(const fb_program& program, const fb_instruction& now) {
   if (now.opcode >= FB_OP_SUM) return now.opcode != FB_OP_AMAX;
   if (now.opcode > FB_OP_MUL && now.opcode != FB_OP_STORE) return false;
   if (now.function && !fb_is_sigmoidal(now.function)) return false;
-  if (now.place != FB_ARRAY) return now.place != FB_SLOT || now.index >= FB_MOST_SLOTS - kStripSlots;
+  if (now.place != FB_ARRAY)
+    return now.place != FB_SLOT || now.index >= FB_MOST_SLOTS - kStripSlots;
   const fb_strided& array = now.array;
   return array.element <= FB_BFLOAT16 && has_short_offsets(program, array) &&
          (!array.strides[3] || is_in_vectors(array));
@@ -45,10 +48,12 @@ bool fits_strips(const fb_program& program, const fb_instruction* code) {
 }
 
 void fold_into_rows(fb_program& program, fb_instruction* code, int cols) {
-  if (fb_program_rows(&program) > 1 || program.shape[3] % cols || fb_takes_rows(code, program.count))
+  if (fb_program_rows(&program) > 1 || program.shape[3] % cols ||
+      fb_takes_rows(code, program.count))
     return;
   program.shape[2] = program.shape[3] / cols, program.shape[3] = cols;
-  for (int i = 0; i < program.count; i++) code[i].array.strides[2] = code[i].array.strides[3] * cols;
+  for (int i = 0; i < program.count; i++)
+    code[i].array.strides[2] = code[i].array.strides[3] * cols;
 }
 
 bool start_strips(const fb_context* context, const fb_program& program, const fb_instruction* code,

@@ -11,7 +11,7 @@ constexpr int kStripVectors = 4;
 constexpr int kStripElements = kStripVectors * kVector;
 constexpr int kMostStripInstructions = 32;
 constexpr int kResidentStrips = 512;  // on an SM
-constexpr int kStripSlots = 4;  // the last ones, which records take first
+constexpr int kStripSlots = 4;        // the last ones, which records take first
 
 // Whether run_strip can run it.
 bool fits_strips(const fb_program& program, const fb_instruction* code);
@@ -119,7 +119,8 @@ FB_DEVICE void reduce_strip(const fb_instruction& now, const StripPlace& place, 
   float sums[kStripVectors] = {}, total = 0;
   if (opcode == FB_OP_NORM) {
 #pragma unroll
-    for (int i = 0; i < kStripElements; i++) sums[i / kVector] = fmaf(a[i], a[i], sums[i / kVector]);
+    for (int i = 0; i < kStripElements; i++)
+      sums[i / kVector] = fmaf(a[i], a[i], sums[i / kVector]);
   } else {
 #pragma unroll
     for (int i = 0; i < kStripElements; i++) sums[i / kVector] += a[i];

@@ -30,8 +30,8 @@ FB_DEVICE int swizzled(int row, int access) {
   return row * kStepBytes + (access ^ row % kStepAccesses) * kAccess;
 }
 
-// A kernel `follows` if the launch before is of the same call, and writes nothing that it reads. That
-// one has waited for all earlier work, so the two run side by side.
+// A kernel `follows` if the launch before is of the same call, and writes nothing that it reads.
+// That one has waited for all earlier work, so the two run side by side.
 struct Turn {
   bool follows;
 
@@ -109,8 +109,8 @@ struct Gemm {
 
   // Word `word`, two 16-bit places, of kGatherRows rows of an outlier operand: the weight's if
   // `of_weight`, else x's. Rows past the end repeat the last. All the loads are in flight together.
-  FB_DEVICE void outlier_words(uint32_t (&words)[kGatherRows], bool of_weight, int first_row, int word,
-                               int count) const {
+  FB_DEVICE void outlier_words(uint32_t (&words)[kGatherRows], bool of_weight, int first_row,
+                               int word, int count) const {
     const bool split = p.dtype == FB_FLOAT32;
     const int first = split ? word : 2 * word, second = split ? word : first + 1;
     for (uint32_t& each : words) each = 0;
@@ -127,7 +127,7 @@ struct Gemm {
 #pragma unroll
       for (int i = 0; i < kGatherRows; i++)
         words[i] = present & (p.dtype == FB_FLOAT16 ? floats_to_halves(lows[i], highs[i])
-                                                  : floats_to_bfloats(lows[i], highs[i]));
+                                                    : floats_to_bfloats(lows[i], highs[i]));
       return;
     }
 #pragma unroll

@@ -2,7 +2,8 @@
 //
 // A block makes one 128 x 128 tile from a ring of stages, and each of its eight warps 64 x 32 of
 // it. A row's 32 bytes hold 32 codes or 16 outliers, and mma wants either in the same registers.
-// In each block of 8 columns a lane has two neighbours of row lane / 4, then two of the row 8 below.
+// In each block of 8 columns a lane has two neighbours of row lane / 4, then two of the row 8
+// below.
 #include "gpu/nvidia/gemm8.cuh"
 
 namespace fb::gemm8 {
@@ -112,8 +113,8 @@ FB_DEVICE void multiply_stage(Sums& sums, const uint8_t* stage, int warp_top, in
   }
 }
 
-// Sixteen columns of one row, of which a lane has sums[0], [1], [4] and [5]. In 16 bits, neighbouring
-// lanes trade halves, so that the row is written in whole 32-byte sectors.
+// Sixteen columns of one row, of which a lane has sums[0], [1], [4] and [5]. In 16 bits,
+// neighbouring lanes trade halves, so that the row is written in whole 32-byte sectors.
 __device__ __noinline__ void store_row(const Product& p, int64_t row, int left, bool exists,
                                        float4 sums) {
   const int quad = threadIdx.x % 4, col = left + 2 * quad;
@@ -124,8 +125,10 @@ __device__ __noinline__ void store_row(const Product& p, int64_t row, int left, 
     if (exists && col + 8 < p.outputs) *reinterpret_cast<float2*>(out + 8) = {sums.z, sums.w};
   } else if (p.outputs % 4 == 0) {
     const bool odd = quad % 2, is_half = p.dtype == FB_FLOAT16;
-    const uint32_t near = is_half ? pack_pair<Half>(sums.x, sums.y) : pack_pair<BFloat>(sums.x, sums.y);
-    const uint32_t far = is_half ? pack_pair<Half>(sums.z, sums.w) : pack_pair<BFloat>(sums.z, sums.w);
+    const uint32_t near =
+        is_half ? pack_pair<Half>(sums.x, sums.y) : pack_pair<BFloat>(sums.x, sums.y);
+    const uint32_t far =
+        is_half ? pack_pair<Half>(sums.z, sums.w) : pack_pair<BFloat>(sums.z, sums.w);
     const uint32_t traded = shuffle_xor(odd ? near : far, 1);
     const int first = left + quad / 2 * 4 + odd * 8;
     if (exists && first < p.outputs)
@@ -229,7 +232,8 @@ FB_DEVICE void multiply_tile(const Gemm& g, const Tiling& tiling) {
     for (int run = 0; run < 2 * kBlocks / 2; run++) {
       const int across = run / 2 * 16, below = 16 * band + run % 2 * 8;
       auto at = [&](int i) {
-        const float sum = __uint_as_float(sums[band][run / 2 * 8 + run % 2 * 2 + i / 2 * 4 + i % 2]);
+        const float sum =
+            __uint_as_float(sums[band][run / 2 * 8 + run % 2 * 2 + i / 2 * 4 + i % 2]);
         const float2 term = terms[my_left + across + i / 2 * 8 + i % 2];
         return g.x_factors ? fmaf(sum, term.x, term.y) : sum;
       };

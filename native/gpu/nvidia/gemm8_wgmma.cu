@@ -2,9 +2,9 @@
 //
 // It computes the transposed product, so that a weight of nibbles can be decoded straight into
 // wgmma's register operand. One block stays on each SM and takes tiles of 128 outputs by 128 or 256
-// rows in turn. Its first warpgroup keeps a ring of stages full through TMA, running on into the next
-// tile, while the other two multiply 64 outputs each. Results are turned round in shared memory,
-// and TMA takes them to y during the next tile.
+// rows in turn. Its first warpgroup keeps a ring of stages full through TMA, running on into the
+// next tile, while the other two multiply 64 outputs each. Results are turned round in shared
+// memory, and TMA takes them to y during the next tile.
 #include <cstdlib>
 
 #include "gpu/kernels.cuh"
@@ -128,8 +128,9 @@ class Consumer {
     return group_ * kGroupOutputs + thread() / kLanes * 16 + lane() / 4;
   }
   FB_DEVICE void sync_group() const {
- __syncwarp();
- sync_threads(kFirstGroupBarrier + group_, kWarpgroupThreads); }
+    __syncwarp();
+    sync_threads(kFirstGroupBarrier + group_, kWarpgroupThreads);
+  }
 
   // In both blocks of a pair, since each copies x for the other.
   FB_DEVICE void release(uint32_t empty) const {
@@ -187,7 +188,9 @@ class Consumer {
                                            : reinterpret_cast<const uint16_t*>(firsts[half])[span];
     };
     auto w_factor = [&](uint32_t bits) {
-      return g_.w.gain * (dtype == FB_FLOAT16 ? half_to_float(bits) : __uint_as_float(dtype == FB_FLOAT32 ? bits : bits << 16));
+      return g_.w.gain * (dtype == FB_FLOAT16
+                              ? half_to_float(bits)
+                              : __uint_as_float(dtype == FB_FLOAT32 ? bits : bits << 16));
     };
     Sums sums = {};
     fetch(0);
@@ -333,8 +336,9 @@ class Consumer {
 
   template <class T>
   FB_DEVICE void turn_round(const uint32_t* sums) const {
-    const uint32_t first = shared_address(shared_.results[group_]) +
-                           swizzled(lane() / 16 * 8 + lane() % 8, thread() / kLanes * 2 + lane() / 8 % 2);
+    const uint32_t first =
+        shared_address(shared_.results[group_]) +
+        swizzled(lane() / 16 * 8 + lane() % 8, thread() / kLanes * 2 + lane() / 8 % 2);
 #pragma unroll
     for (int i = 0; i < Memory::kResultRows / 2; i += 8) {
       auto pair = [&](int at) {
@@ -385,7 +389,8 @@ class Consumer {
       for (int row = thread() / kStepAccesses; row < rows && col < p.outputs;
            row += kWarpgroupThreads / kStepAccesses) {
         const uint16_t* from = reinterpret_cast<const uint16_t*>(results + swizzled(row, access));
-        uint16_t* to = static_cast<uint16_t*>(p.y) + (tile.slot.first + top + row) * p.outputs + col;
+        uint16_t* to =
+            static_cast<uint16_t*>(p.y) + (tile.slot.first + top + row) * p.outputs + col;
         if (a_.maps_y)
           *reinterpret_cast<uint4*>(to) = *reinterpret_cast<const uint4*>(from);
         else

@@ -7,7 +7,7 @@ namespace {
 
 constexpr int kThreads = 256;
 constexpr int kRowLanes = 8;  // which share a row
-constexpr int kInFlight = 4;   // units, for each of them
+constexpr int kInFlight = 4;  // units, for each of them
 
 struct Job {
   BlockFormat format;
@@ -30,9 +30,11 @@ __global__ __launch_bounds__(kThreads) void write(const FB_IN_PLACE Job job) {
   for (int unit = lane * kRowLanes; unit < job.units; unit += kRowLanes * kRowLanes) {
     const uint32_t block = (row * uint32_t(job.units) + unit) >> max(job.unit_shift, 0);
     if (job.unit_shift < 0)
-      prefetch_factors(job.format, job.parts, {job.format, job.parts, expert, row - expert * job.matrix_rows, unit});
+      prefetch_factors(job.format, job.parts,
+                       {job.format, job.parts, expert, row - expert * job.matrix_rows, unit});
     else
-      prefetch_l2(job.scales.nested_scales ? static_cast<const void*>(job.scales.codes() + block) : job.scales.plain() + block);
+      prefetch_l2(job.scales.nested_scales ? static_cast<const void*>(job.scales.codes() + block)
+                                           : job.scales.plain() + block);
   }
   const Turn turn(job.follows);
   auto places_from = [&](int first) {
@@ -48,7 +50,8 @@ __global__ __launch_bounds__(kThreads) void write(const FB_IN_PLACE Job job) {
   for (int first = lane; first < padded; first += kInFlight * kRowLanes) {
     uint32_t cells[kInFlight][kCells];
     if (job.unit_shift < 0) {
-      loader.advance<BFloat>(job.format, job.parts, places_from(first + kInFlight * kRowLanes), cells);
+      loader.advance<BFloat>(job.format, job.parts, places_from(first + kInFlight * kRowLanes),
+                             cells);
     } else {
 #pragma unroll
       for (int i = 0; i < kInFlight; i++) {
@@ -63,7 +66,8 @@ __global__ __launch_bounds__(kThreads) void write(const FB_IN_PLACE Job job) {
       const int unit = first + i * kRowLanes;
       const uint2 two = unit < job.units ? uint2{cells[i][0], cells[i][2]} : uint2{};
       for (const float2 terms : {unpack_pair<BFloat>(two.x), unpack_pair<BFloat>(two.y)})
-        largest = max(largest, magnitude_bits(fmaf(fabsf(terms.x), job.largest_level, fabsf(terms.y))));
+        largest =
+            max(largest, magnitude_bits(fmaf(fabsf(terms.x), job.largest_level, fabsf(terms.y))));
       if (unit >= padded) continue;
       if (job.cells.shift)
         out[unit] = two.x;
@@ -93,7 +97,8 @@ fb_status write_cells(const fb_context* context, const fb_plan* plan, const Cell
                    int(w.cols / kUnit),
                    largest_level,
                    cells,
-                   row_scales, follows};
+                   row_scales,
+                   follows};
   const unsigned grid = unsigned(fb_ceil_div(w.rows, kThreads / kRowLanes));
   return launch_overlapped<write>(context, grid, kThreads, 0, 1, job);
 }

@@ -53,7 +53,8 @@ __global__ __launch_bounds__(kGatherThreads) void gather_outliers(const Gemm g, 
   const int top = (of_weight ? band - gather_bands(m) : band) * kGatherRows;
   const int rows = min(kGatherRows, (of_weight ? n : m) - top), pitch = g.panel_steps * kStepWords;
   if (rows <= 0) return;
-  uint32_t* out = reinterpret_cast<uint32_t*>(of_weight ? g.w_panel : g.x_panel) + int64_t(top) * pitch;
+  uint32_t* out =
+      reinterpret_cast<uint32_t*>(of_weight ? g.w_panel : g.x_panel) + int64_t(top) * pitch;
   for (int word = lane; word < min(g.outlier_steps(count) * kStepWords, pitch); word += kLanes) {
     uint32_t words[kGatherRows];
     g.outlier_words(words, of_weight, top, word, count);

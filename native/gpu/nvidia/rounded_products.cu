@@ -153,7 +153,9 @@ double cost(fb_plan* plan) {
 WeightFactors stored_factors(const fb_weight* w) {
   const fb_format& f = w->format;
   return {reinterpret_cast<const void*>(w->parts[FB_SCALES]),
-          f.scales == FB_F32 ? FB_FLOAT32 : f.scales == FB_F16 ? FB_FLOAT16 : FB_BFLOAT16,
+          f.scales == FB_F32   ? FB_FLOAT32
+          : f.scales == FB_F16 ? FB_FLOAT16
+                               : FB_BFLOAT16,
           f.block_rows, int(fb_ceil_div(w->matrix_rows, f.block_rows)), f.gain};
 }
 
@@ -174,8 +176,8 @@ Rounding rounding_of_x(const fb_plan* plan, const fb_operands* operands, const S
   Rounding r = {};
   r.type = type, r.rotated = s.rounding.rotated, r.powers_of_two = s.rounding.powers_of_two;
   if (s.source == kNibbles)
-    r.order = plan->weight->format.codes == FB_HIGH_NIBBLE_FIRST ? kAsHighNibbleFirst
-                                                                 : kAsLowNibbleFirst;
+    r.order =
+        plan->weight->format.codes == FB_HIGH_NIBBLE_FIRST ? kAsHighNibbleFirst : kAsLowNibbleFirst;
   r.span_lanes = s.spans > 1 ? int(s.rounding.span / kStrip) : 0;
   r.input_scale = s.rounding.is_own ? plan->input_scale : 0;
   r.reach = 1, r.limit = fb_int8_limit(plan->threshold);
@@ -207,8 +209,9 @@ Gemm gemm_of(const fb_plan* plan, const fb_operands* operands, const Scheme& s, 
   return g;
 }
 
-fb_status prepare_weight(const fb_context* context, const fb_plan* plan, const fb_operands* operands,
-                         const Scheme& s, const Gemm& g, [[maybe_unused]] bool follows) {
+fb_status prepare_weight(const fb_context* context, const fb_plan* plan,
+                         const fb_operands* operands, const Scheme& s, const Gemm& g,
+                         [[maybe_unused]] bool follows) {
   int8_t* codes = in_workspace<int8_t>(operands, s.w_codes);
   float* factors = in_workspace<float>(operands, s.w_factors);
   if (s.source == kStored) return FB_OK;

@@ -82,7 +82,9 @@ struct NibbleTable {
 
   FB_DEVICE void fill(int word, const float (&levels)[16], uint32_t cell, float inverse) {
     const float2 terms = unpack_pair<BFloat>(cell);
-    auto at = [&](int i) { return fmaf(levels[4 * word + i], terms.x * inverse, terms.y * inverse); };
+    auto at = [&](int i) {
+      return fmaf(levels[4 * word + i], terms.x * inverse, terms.y * inverse);
+    };
     words[word] = e4m3_word(at(0), at(1), at(2), at(3));
   }
 
@@ -197,8 +199,8 @@ FB_DEVICE void keep_pieces(Strip& values, int count) {
     if (i / kPiece >= count) values[i] = 0;
 }
 
-// The scale of a strip, from the largest magnitudes of all that share it. It also stores the factor.
-// The whole block calls this together, and with the other `set` for its next row.
+// The scale of a strip, from the largest magnitudes of all that share it. It also stores the
+// factor. The whole block calls this together, and with the other `set` for its next row.
 FB_DEVICE Scale agree_on_scale(const Rounding& r, int64_t row, int col, uint32_t largest, int set) {
   __shared__ uint32_t maxima[2][kMostRowThreads / kLanes];
   const unsigned lane = threadIdx.x % kLanes;
@@ -239,7 +241,8 @@ FB_DEVICE void round_rows(const Rounding& r, Load load) {
 }
 
 inline unsigned row_threads(const Rounding& r) {
-  const int64_t strips = fb_ceil_div(r.depth, kStrip), passes = fb_ceil_div(strips, kMostRowThreads);
+  const int64_t strips = fb_ceil_div(r.depth, kStrip),
+                passes = fb_ceil_div(strips, kMostRowThreads);
   return unsigned(fb_round_up(fb_ceil_div(strips, passes), kLanes));
 }
 

@@ -18,14 +18,15 @@ struct Sources {
   fb_instruction instructions[kMostStripInstructions];
 };
 
-__global__ __launch_bounds__(kMostRowThreads, kResidentStrips / kMostRowThreads) void run_and_round(const FB_IN_PLACE Sources sources,
-                                                                   const Rounding r, bool follows) {
+__global__ __launch_bounds__(kMostRowThreads, kResidentStrips / kMostRowThreads) void run_and_round(
+    const FB_IN_PLACE Sources sources, const Rounding r, bool follows) {
   const Turn turn(follows);
   const int col = threadIdx.x * kStrip, first = piece_column(r, col, 0);
   int which = 0;
   while (which + 1 < sources.count && col >= sources.programs[which + 1].left) which++;
   const auto& program = sources.programs[shuffle(which, 0)];  // shows that all lanes agree
-  const StripPlace place(program.shape, blockIdx.x, first - program.left, piece_column(r, col, 1) - first);
+  const StripPlace place(program.shape, blockIdx.x, first - program.left,
+                         piece_column(r, col, 1) - first);
   const fb_instruction* code = sources.instructions + program.begin;
   if (sources.x) prefetch_strip(code + 1, program.count - 1, place);
   Strip values;
@@ -85,7 +86,8 @@ fb_status round_result(const fb_context* context, const Product& p, const Result
   Sources sources;
   find_sources(p, result, sources);
   sources.x = !getenv("FB_X_NOPF");
-  return launch_overlapped<run_and_round>(context, unsigned(r.rows), row_threads(r), 0, 1, sources, r, follows);
+  return launch_overlapped<run_and_round>(context, unsigned(r.rows), row_threads(r), 0, 1, sources,
+                                          r, follows);
 }
 
 }  // namespace fb::gemm8

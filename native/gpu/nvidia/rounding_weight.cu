@@ -1,4 +1,5 @@
-// A weight of any format as 8-bit codes with one factor for each output, made anew for each product.
+// A weight of any format as 8-bit codes with one factor for each output, made anew for each
+// product.
 #include "gpu/nvidia/rounding.cuh"
 
 namespace fb::gemm8 {
@@ -54,7 +55,8 @@ struct WholeStrips {
     const fb_weight& w = reader.w;
     if (row >= w.rows || col >= w.cols) return;
     prefetch_l2(codes_at(row, col));
-    prefetch_l2(reader.scales.codes() + uint64_t(block_at(row, col)) * fb_number_bytes(w.format.scales));
+    prefetch_l2(reader.scales.codes() +
+                uint64_t(block_at(row, col)) * fb_number_bytes(w.format.scales));
   }
 
   FB_DEVICE void load(const Tables& tables, int64_t row, int col, bool exists,
@@ -83,14 +85,16 @@ struct WholeStrips {
       }
     } else {
 #pragma unroll
-      for (int i = 0; i < kStrip; i++) values[i] = level(4 * __byte_perm(words[i / 4], 0, 0x4440 + i % 4));
+      for (int i = 0; i < kStrip; i++)
+        values[i] = level(4 * __byte_perm(words[i / 4], 0, 0x4440 + i % 4));
       if (!exists) {  // the level may be NaN
 #pragma unroll
         for (int i = 0; i < kStrip; i++) values[i] = 0;
       }
     }
 #pragma unroll
-    for (int i = 0; i < kStrip; i++) values[i] = fmaf(values[i], terms[i / kCell].x, terms[i / kCell].y);
+    for (int i = 0; i < kStrip; i++)
+      values[i] = fmaf(values[i], terms[i / kCell].x, terms[i / kCell].y);
   }
 
   // No magnitude in the strip is larger.
@@ -107,7 +111,8 @@ struct WholeStrips {
  private:
   FB_DEVICE const uint4* codes_at(int64_t row, int col) const {
     const fb_weight& w = reader.w;
-    return reinterpret_cast<const uint4*>(w.parts[FB_CODES] + (uint64_t(row * w.cols + col) >> fb_is_4bit(&w)));
+    return reinterpret_cast<const uint4*>(w.parts[FB_CODES] +
+                                          (uint64_t(row * w.cols + col) >> fb_is_4bit(&w)));
   }
 
   FB_DEVICE uint32_t block_at(int64_t row, int col) const {
@@ -132,7 +137,8 @@ struct WholeStrips {
 };
 
 template <class Strips>
-__global__ __launch_bounds__(kMostRowThreads, 2) void round_by_rows(const FB_IN_PLACE Strips weight, const Rounding r) {
+__global__ __launch_bounds__(kMostRowThreads, 2) void round_by_rows(const FB_IN_PLACE Strips weight,
+                                                                    const Rounding r) {
   __shared__ Tables tables;
   wait_for_previous_kernel();
   let_next_kernel_start();
@@ -152,8 +158,9 @@ enum Pass { kMeasure, kWrite, kWriteUnderBounds };
 // For `matmul`, whose sums run down the weight's columns. A block turns tiles round in shared
 // memory. A first launch finds each column's largest magnitude, and a second writes the codes.
 template <class Strips>
-__global__ __launch_bounds__(kTileThreads, 4) void round_by_columns(
-    const FB_IN_PLACE Strips weight, const Rounding r, uint32_t* maxima, Pass pass) {
+__global__ __launch_bounds__(kTileThreads, 4) void round_by_columns(const FB_IN_PLACE Strips weight,
+                                                                    const Rounding r,
+                                                                    uint32_t* maxima, Pass pass) {
   const bool measures = pass == kMeasure;
   // Padded so that neither the rows' stores nor the columns' loads meet in a bank.
   constexpr int kStripPitch = kStrip + 4, kPitch = 4 * kStripPitch, kHalf = kStrip * kPitch + 16;
@@ -163,7 +170,8 @@ __global__ __launch_bounds__(kTileThreads, 4) void round_by_columns(
   const uint32_t across = uint32_t(fb_ceil_div(w.cols, kTileColumns));
   const uint32_t down = uint32_t(fb_ceil_div(r.depth, kTilesPerBlock * kTileRows));
   const uint32_t band = blockIdx.x / across, expert = band / down;
-  const int left = blockIdx.x % across * kTileColumns, first = band % down * kTilesPerBlock * kTileRows;
+  const int left = blockIdx.x % across * kTileColumns,
+            first = band % down * kTilesPerBlock * kTileRows;
   const int my_row = threadIdx.x / 4, my_strip = threadIdx.x % 4;
   const int my_col = threadIdx.x / 2, my_half = threadIdx.x % 2;
   const int64_t output = expert * w.cols + left + my_col;
@@ -171,7 +179,9 @@ __global__ __launch_bounds__(kTileThreads, 4) void round_by_columns(
   wait_for_previous_kernel();
   let_next_kernel_start();
   weight.reader.fill(tables);
-  uint32_t largest = measures || !has_output ? 0 : maxima[pass == kWriteUnderBounds ? output / kStrip * kStrip : output];
+  uint32_t largest = measures || !has_output
+                         ? 0
+                         : maxima[pass == kWriteUnderBounds ? output / kStrip * kStrip : output];
   const Scale scale(r, largest);
 #pragma unroll 1
   for (int top = first; top < min(r.depth, first + kTilesPerBlock * kTileRows); top += kTileRows) {
@@ -180,14 +190,17 @@ __global__ __launch_bounds__(kTileThreads, 4) void round_by_columns(
     weight.prefetch(expert * w.matrix_rows + top + kTileRows + my_row, left + my_strip * kStrip);
     weight.load(tables, expert * w.matrix_rows + top + my_row, left + my_strip * kStrip,
                 top + my_row < w.matrix_rows, values);
-    float* mine = tile + my_row / kStrip * kHalf + my_row % kStrip * kPitch + my_strip * kStripPitch;
+    float* mine =
+        tile + my_row / kStrip * kHalf + my_row % kStrip * kPitch + my_strip * kStripPitch;
 #pragma unroll
     for (int i = 0; i < kStrip; i += 4)
-      *reinterpret_cast<float4*>(mine + i) = {values[i], values[i + 1], values[i + 2], values[i + 3]};
+      *reinterpret_cast<float4*>(mine + i) = {values[i], values[i + 1], values[i + 2],
+                                              values[i + 3]};
     __syncthreads();
 #pragma unroll
     for (int i = 0; i < kStrip; i++)
-      values[i] = tile[my_half * kHalf + i * kPitch + my_col / kStrip * kStripPitch + my_col % kStrip];
+      values[i] =
+          tile[my_half * kHalf + i * kPitch + my_col / kStrip * kStripPitch + my_col % kStrip];
     if (r.rotated) rotate(values);
     if (measures)
       largest = max(largest, largest_of(values));
@@ -206,7 +219,8 @@ constexpr int kBoundWarps = 8, kBoundRows = 4 * kBoundWarps;
 
 // E4M3 has range to spare, so a bound from the scales alone can stand in for that first launch. A
 // lane takes a strip of a few rows, and leaves the result at the strip's first column.
-__global__ __launch_bounds__(kBoundWarps* kLanes) void bound_columns(const FB_IN_PLACE WholeStrips weight, uint32_t* maxima) {
+__global__ __launch_bounds__(kBoundWarps* kLanes) void bound_columns(
+    const FB_IN_PLACE WholeStrips weight, uint32_t* maxima) {
   __shared__ uint32_t found[kBoundWarps][kLanes];
   const fb_weight& w = weight.reader.w;
   const uint32_t across = uint32_t(fb_ceil_div(w.cols, kLanes * kStrip));
@@ -222,7 +236,8 @@ __global__ __launch_bounds__(kBoundWarps* kLanes) void bound_columns(const FB_IN
   level = __uint_as_float(lanes_max(__float_as_uint(level)));
   uint32_t largest = 0;
 #pragma unroll 1
-  for (int row = top + warp; col < w.cols && row < fb_min(top + kBoundRows, w.matrix_rows); row += kBoundWarps)
+  for (int row = top + warp; col < w.cols && row < fb_min(top + kBoundRows, w.matrix_rows);
+       row += kBoundWarps)
     largest = max(largest, weight.bound(expert * w.matrix_rows + row, col, level));
   found[warp][lane] = largest;
   __syncthreads();
@@ -232,22 +247,28 @@ __global__ __launch_bounds__(kBoundWarps* kLanes) void bound_columns(const FB_IN
 }
 
 template <class Strips>
-fb_status start(const fb_context* context, const fb_plan* plan, const Strips& weight, const Rounding& r, uint32_t* maxima) {
+fb_status start(const fb_context* context, const fb_plan* plan, const Strips& weight,
+                const Rounding& r, uint32_t* maxima) {
   if (plan->product == FB_LINEAR) {
     const unsigned threads = row_threads(r);
     const unsigned grid = striding_grid(context, r.rows, 2 * kMostRowThreads / threads);
     return launch_overlapped<round_by_rows<Strips>>(context, grid, threads, 0, 1, weight, r);
   }
-  const unsigned grid = unsigned(fb_max(plan->groups, 1) * fb_ceil_div(plan->weight->cols, kTileColumns) *
-                                 fb_ceil_div(r.depth, kTilesPerBlock * kTileRows));
+  const unsigned grid =
+      unsigned(fb_max(plan->groups, 1) * fb_ceil_div(plan->weight->cols, kTileColumns) *
+               fb_ceil_div(r.depth, kTilesPerBlock * kTileRows));
   FB_TRY(fb_backend_int8_clear(context, maxima, r.rows * sizeof *maxima));
   auto run = [&](Pass pass) {
-    return launch_overlapped<round_by_columns<Strips>>(context, grid, kTileThreads, 0, 1, weight, r, maxima, pass);
+    return launch_overlapped<round_by_columns<Strips>>(context, grid, kTileThreads, 0, 1, weight, r,
+                                                       maxima, pass);
   };
   if constexpr (std::is_same_v<Strips, WholeStrips>) {
     if (r.type == FB_FP8_ACTIVATIONS && fb_plan_inputs(plan)) {
-      const int64_t blocks = fb_max(plan->groups, 1) * fb_ceil_div(plan->weight->cols, kLanes * kStrip) * fb_ceil_div(fb_plan_inputs(plan), kBoundRows);
-      FB_TRY(launch_overlapped<bound_columns>(context, unsigned(blocks), kBoundWarps * kLanes, 0, 1, weight, maxima));
+      const int64_t blocks = fb_max(plan->groups, 1) *
+                             fb_ceil_div(plan->weight->cols, kLanes * kStrip) *
+                             fb_ceil_div(fb_plan_inputs(plan), kBoundRows);
+      FB_TRY(launch_overlapped<bound_columns>(context, unsigned(blocks), kBoundWarps * kLanes, 0, 1,
+                                              weight, maxima));
       return run(kWriteUnderBounds);
     }
   }

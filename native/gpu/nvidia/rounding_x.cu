@@ -10,7 +10,8 @@ FB_DEVICE void load_pieces(const Product& p, const Rounding& r, int64_t row, int
   const int first = piece_column(r, col, 0), step = piece_column(r, col, 1) - first;
   const uint32_t shape[] = {1, 1, 1, uint32_t(p.inputs)};
   const int count = layers::interpreter::StripPlace(shape, 0, first, step).count;
-  layers::interpreter::load_strip<T>(static_cast<const T*>(p.x) + row * p.inputs + (count ? first : 0), step, count, values);
+  layers::interpreter::load_strip<T>(
+      static_cast<const T*>(p.x) + row * p.inputs + (count ? first : 0), step, count, values);
   keep_pieces(values, count);
 }
 
@@ -19,7 +20,7 @@ __device__ __noinline__ float load_element(const Product& p, int64_t row, int co
 }
 
 __global__ __launch_bounds__(kMostRowThreads, 2) void round_input(const FB_IN_PLACE Product p,
-                                                               const Rounding r, bool follows) {
+                                                                  const Rounding r, bool follows) {
   const Turn turn(follows);
   round_rows(r, [&](int64_t row, int col, Strip& values) {
     if (p.inputs % kPiece || !p.inputs) {  // and so in the order of the columns

@@ -50,6 +50,19 @@ def fold_norm(made: Pointwise) -> None:
                 return
 
 
+def fold_cat(made: Pointwise) -> None:
+    """Pieces that lie side by side already, as those of a split do, are one view."""
+    if made.operation != "cat":
+        return
+    axis, (first, *_), start = made.constant, made.reads, 0
+    whole = first.laid(made.out.shape, first.strides)
+    for piece in made.reads:
+        if not piece.same(whole.narrow(axis, start, piece.shape[axis])):
+            return
+        start += piece.shape[axis]
+    made.operation, made.operands, made.constant = "copy", [whole], 0.0
+
+
 def fold_turn(made: Pointwise, free: FreeSize) -> None:
     """stack([-x[..., 1::2], x[..., ::2]], -1), as RoPE of adjacent pairs has, is one operation."""
     out, pieces = made.out, made.reads

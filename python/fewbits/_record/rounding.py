@@ -36,12 +36,17 @@ class Rounded(Launch):
     def bind(self, binding: Binding) -> list[Call]:
         plans = self.products.plans(binding)
         if self.source is None or not all(plan.rounds for plan in plans):
-            return [*(self.source.bind(binding) if self.source else ()), *self.products.bind(binding)]
+            return [
+                *(self.source.bind(binding) if self.source else ()),
+                *self.products.bind(binding),
+            ]
         binding.plans += plans
         calls = self._calls(plans, binding)
         return [
             functools.partial(
-                call, *map(binding.address, _operands(node)), binding.workspace(plan.workspace_bytes)
+                call,
+                *map(binding.address, _operands(node)),
+                binding.workspace(plan.workspace_bytes),
             )
             for call, plan, node in zip(calls, plans, self.products.nodes, strict=False)
         ]

@@ -142,6 +142,7 @@ def _match(nodes: list[Node], free: FreeSize, device: torch.device) -> list[Any]
         for step in lower(node, free):
             if type(step) is Pointwise:
                 patterns.fold_norm(step)
+                patterns.fold_cat(step)
                 patterns.fold_turn(step, free)
                 is_fixed = not any(changes[view.buffer] for view in step.reads)
                 if (
