@@ -45,11 +45,12 @@ fb_status fb_backend_quantize(const fb_context* context, const fb_weight* weight
 /* Serves the calls that have `code_bits`, and refuses a description that is none of GGUF's. */
 fb_status fb_encode_gguf(const fb_context* context, const fb_weight* weight,
                          const fb_quantize_options* options, const void* values, fb_dtype dtype);
-fb_status fb_search_tiles(const fb_context* context, const fb_format* format, float* tiles,
-                          int64_t count, uint32_t* codes);
 fb_status fb_widen_weight(const fb_context* context, const fb_weight* weight, uint8_t* codes,
                           int8_t* scales);
 #endif
+fb_status fb_backend_search_trellis(const fb_context* context, const fb_format* format,
+                                    float* tiles, int64_t count, uint32_t* codes, void* workspace,
+                                    int64_t workspace_bytes);
 fb_status fb_backend_dequantize(const fb_context* context, const fb_weight* weight, void* out,
                                 fb_dtype dtype);
 fb_status fb_backend_embedding(const fb_context* context, const fb_weight* weight,
@@ -84,6 +85,9 @@ typedef struct fb_kernel {
 
 /* Whether a row that supports a plan's weight and each sibling's runs them all in one launch. */
 bool fb_backend_joins(const fb_kernel* row, const fb_plan* plan);
+
+/* Whether a row is offered a weight in trellis codes whole, and does the rotations itself. */
+bool fb_backend_rotates(const fb_kernel* row);
 
 /* The table, in sections: each is an array ending in a row with no name. A null ends the list. */
 extern const fb_kernel* const fb_kernel_sections[];

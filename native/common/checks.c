@@ -75,10 +75,6 @@ static fb_status check_trellis(const fb_weight* w) {
 
 static fb_status check_narrow(const fb_weight* w) {
   const fb_format* f = &w->format;
-  if (!FB_READS_NARROW)
-    return fb_fail(FB_UNSUPPORTED,
-                   "a GPU reads codes of 4 or 8 bits only: move the weight there with its `to`, "
-                   "which widens them");
   FB_REQUIRE(!f->flat && w->cols % (fb_is_grid(w) ? FB_GRID_BLOCK : 8) == 0,
              "narrow codes cannot have flat blocks, or rows of %lld", (long long)w->cols);
   if (fb_is_grid(w)) {

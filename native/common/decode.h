@@ -37,7 +37,7 @@ FB_INLINE int fb_field_at(uintptr_t part, int width, int64_t index) {
 /* An element of a part that does not hold codes of fewer than 8 bits. */
 FB_INLINE float fb_number_at(uintptr_t part, fb_number type, int64_t index, uintptr_t table) {
   if (type == FB_F32) return fb_float_at(part, index);
-  if (FB_READS_NARROW && type == FB_U4) return (float)fb_field_at(part, 4, index);
+  if (type == FB_U4) return (float)fb_field_at(part, 4, index);
   if (fb_number_bytes(type) == 1) return fb_byte_value(type, ((const uint8_t*)part)[index], table);
   uint16_t bits;
   FB_READ(uint16_t, bits, part, index);
@@ -110,15 +110,19 @@ FB_INLINE int fb_code_at(const fb_weight* w, int64_t row, int64_t col) {
   return fb_code_4bit(codes, index ^ (w->format.codes == FB_LOW_NIBBLE_FIRST));
 }
 
-FB_INLINE int fb_level_count(const fb_weight* w) { return fb_is_4bit(w) ? 16 : FB_TABLE_LEVELS; }
+FB_INLINE int fb_level_count(const fb_weight* w) {
+  return fb_is_4bit(w) || fb_is_grid(w) ? 16 : FB_TABLE_LEVELS;
+}
 
 FB_INLINE float fb_level(const fb_weight* w, int code) {
-  return fb_is_4bit(w) ? w->format.levels[code]
-                       : fb_byte_value(w->format.codes, (uint32_t)code, w->parts[FB_TABLE]);
+  const float* levels = w->format.levels;
+  if (w->format.codes == FB_PLANES) return levels[0] + (float)code * (levels[1] - levels[0]);
+  return fb_level_count(w) == 16
+             ? levels[code]
+             : fb_byte_value(w->format.codes, (uint32_t)code, w->parts[FB_TABLE]);
 }
 
 FB_INLINE float fb_level_at(const fb_weight* w, int64_t row, int64_t col) {
-#if FB_READS_NARROW
   const int64_t index = row * w->cols + col;
   if (fb_is_grid(w)) return fb_grid_level(w, index);
   if (w->format.codes == FB_PLANES) {
@@ -128,9 +132,8 @@ FB_INLINE float fb_level_at(const fb_weight* w, int64_t row, int64_t col) {
       if (bits & width)
         code |= fb_field_at(w->parts[fb_plane_part(bits, width)], width, index)
                 << fb_plane_shift(bits, width);
-    return w->format.levels[0] + (float)code * (w->format.levels[1] - w->format.levels[0]);
+    return fb_level(w, code);
   }
-#endif
   return fb_level(w, fb_code_at(w, row, col));
 }
 

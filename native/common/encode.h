@@ -142,7 +142,7 @@ FB_INLINE float fb_from_16_bits(fb_number type, uint32_t bits) {
 
 /* How far below zero the levels of FB_INT4 reach. */
 FB_INLINE float fb_lowest_integer(const fb_block_encoding* job) {
-  return FB_READS_NARROW ? -job->weight.format.levels[0] : 8;
+  return -job->weight.format.levels[0];
 }
 
 /* The extreme of a 4-bit block becomes -8, so its scale may be negative. With a zero point, the two

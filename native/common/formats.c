@@ -18,8 +18,7 @@ static fb_encoder row_encoder_of(const fb_weight* w) {
   const bool nested = f->nested != FB_ABSENT;
   if (!nested && (f->scales == FB_F16 || f->scales == FB_BF16)) {
     if (f->codes == FB_I8) return FB_BLOCK_INT8;
-    if (nibbles &&
-        (has_integers(f, 16) || (FB_READS_NARROW && (has_integers(f, 8) || has_integers(f, 4)))))
+    if (nibbles && (has_integers(f, 16) || has_integers(f, 8) || has_integers(f, 4)))
       return FB_INT4;
   }
   if (f->zero_points) return FB_NO_ENCODER;

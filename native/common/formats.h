@@ -13,13 +13,6 @@ FB_INLINE bool fb_is_4bit(const fb_weight* w) {
   return w->format.codes == FB_LOW_NIBBLE_FIRST || w->format.codes == FB_HIGH_NIBBLE_FIRST;
 }
 
-/* A library that does not read narrow codes refuses them, and compiles no code for them. */
-#ifdef FB_CPU_LIBRARY
-#define FB_READS_NARROW 1
-#else
-#define FB_READS_NARROW 0
-#endif
-
 FB_INLINE bool fb_is_grid(const fb_weight* w) {
   return w->format.codes >= FB_IQ2_XXS && w->format.codes <= FB_IQ1_M;
 }
@@ -49,6 +42,11 @@ FB_INLINE fb_part fb_plane_part(int bits, int width) {
 }
 
 FB_INLINE bool fb_is_trellis(const fb_weight* w) { return w->format.codes >= FB_TRELLIS_3INST; }
+
+/* As opposed to its bare levels, which fb_levels_of gives. */
+FB_INLINE bool fb_is_rotated(const fb_weight* w) {
+  return fb_is_trellis(w) && w->format.block_rows > 1;
+}
 
 /* Whether fb_block_scale reads its scales, and a block has nothing else. */
 FB_INLINE bool fb_has_simple_scales(const fb_weight* w) {

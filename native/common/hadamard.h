@@ -80,8 +80,6 @@ FB_INLINE int64_t fb_strip_tasks(const fb_rotated_rows* job, int room) {
 /* Every level is a multiple of the inverse of this, so 128 of them add up exactly in 32 bits. */
 #define FB_LEVEL_UNITS 0x1p17f
 
-FB_INLINE bool fb_has_odd_bits(int byte) { return 0x6996 >> ((byte ^ byte >> 4) & 15) & 1; }
-
 /* Makes both transforms orthonormal. */
 FB_INLINE float fb_rotation_gain(const fb_weight* w) {
   float gain = 1;

@@ -15,6 +15,14 @@
 #define FB_INLINE static inline
 #endif
 
+#ifdef __GNUC__
+#define FB_ALWAYS_INLINE FB_INLINE __attribute__((always_inline))
+#define FB_UNREACHABLE() __builtin_unreachable()
+#else
+#define FB_ALWAYS_INLINE FB_INLINE
+#define FB_UNREACHABLE() __assume(0)
+#endif
+
 /* Operations that round once and never fuse. Host code is built with -ffp-contract=off. */
 #if defined(__CUDA_ARCH__) || defined(__HIP_DEVICE_COMPILE__)
 #define FB_MUL(a, b) __fmul_rn(a, b)
@@ -53,6 +61,7 @@ FB_INLINE int64_t fb_ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 FB_INLINE int64_t fb_round_up(int64_t a, int64_t b) { return fb_ceil_div(a, b) * b; }
 FB_INLINE int64_t fb_min(int64_t a, int64_t b) { return a < b ? a : b; }
 FB_INLINE int64_t fb_max(int64_t a, int64_t b) { return a > b ? a : b; }
+FB_INLINE bool fb_has_odd_bits(int byte) { return 0x6996 >> ((byte ^ byte >> 4) & 15) & 1; }
 
 enum { FB_MAGNITUDE_MASK = 0x7fffffff, FB_INFINITY_BITS = 0x7f800000 };
 

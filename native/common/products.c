@@ -58,8 +58,6 @@ static fb_status check_request(const fb_plan* plan) {
                "siblings need a plain linear product, outputs, and the same number of columns");
     if (plan->weight->format.permuted || sibling->weight->format.permuted)
       return fb_fail(FB_UNSUPPORTED, "a permuted weight cannot share its x with siblings");
-    if (fb_is_trellis(plan->weight) || fb_is_trellis(sibling->weight))
-      return fb_fail(FB_UNSUPPORTED, "a rotated weight cannot share its x with siblings");
   }
   if (!plan->activations) return FB_OK;
   FB_REQUIRE((unsigned)plan->activations <= FB_FP8_ACTIVATIONS && !plan->exact,
@@ -76,8 +74,9 @@ static bool supports(const fb_kernel* row, const fb_plan* plan) {
   if (plan->activations && row->activations != plan->activations) return false;
   for (int i = 0; i < plan->sibling_count; i++) {
     const fb_plan alone = fb_sibling_plan(plan, i);
-    if (!row->supports(&alone)) return false;
+    if (!supports(row, &alone)) return false;
   }
+  if (fb_is_rotated(plan->weight) && row->launch && !fb_backend_rotates(row)) return false;
   return row->supports(plan) && (!plan->sibling_count || fb_backend_joins(row, plan));
 }
 
@@ -160,21 +159,17 @@ static fb_status launch_permuted(const fb_context* context, const fb_kernel* row
   return fb_backend_permute(context, &job);
 }
 
-/* A kernel multiplies the levels between two rotations, or the caller the decoded weight. */
+/* A kernel multiplies the levels between two rotations, or takes the weight whole. */
 static fb_status choose_rotated(const fb_context* context, fb_plan* plan) {
   fb_weight levels;
   fb_plan best = fb_plan_of_levels(plan, 0, &levels);
   fb_status status = choose(context, &best);
   best.microseconds *= plan->weight->format.sections;
   best.workspace_bytes += fb_rotated_bytes(plan);
-  const fb_kernel* row;
-  for (int32_t index = 0; (row = kernel_at(index)); index++) {
-    if (row->launch || (plan->kernel != FB_ANY_KERNEL && plan->kernel != index)) continue;
-    fb_plan dense = *plan;
-    dense.kernel = index;
-    if (choose(context, &dense) != FB_OK) continue;
-    if (status != FB_OK || dense.microseconds < best.microseconds) best = dense, status = FB_OK;
-  }
+  fb_plan whole = *plan;
+  if (choose(context, &whole) == FB_OK &&
+      (status != FB_OK || whole.microseconds < best.microseconds))
+    best = whole, status = FB_OK;
   FB_TRY(status);
   best.weight = plan->weight, best.has_dense = plan->has_dense, best.exact = plan->exact;
   best.dtype = plan->dtype, best.bias_dtype = plan->bias_dtype;
@@ -191,7 +186,7 @@ fb_status fb_make_plan(fb_plan* plan) {
   plan->microseconds = 0;
   memset(plan->tuning, 0, sizeof plan->tuning);
   if (is_empty(plan)) return FB_OK;
-  if (fb_is_trellis(plan->weight))
+  if (fb_is_trellis(plan->weight) && !plan->sibling_count)
     FB_RETURN_ON_TARGET(plan->target, 0, choose_rotated(context, plan));
   FB_RETURN_ON_TARGET(plan->target, 0,
                       (plan->weight->format.permuted ? choose_permuted : choose)(context, plan));
@@ -217,7 +212,7 @@ fb_status fb_multiply(const fb_plan* plan, uintptr_t x, uintptr_t bias, uintptr_
   FB_TRY(fb_check_operands(plan, &operands));
   if (is_empty(plan)) return FB_OK;
   const fb_kernel* row = kernel_at(plan->kernel);
-  if (fb_is_trellis(plan->weight))
+  if (fb_is_trellis(plan->weight) && !fb_backend_rotates(row))
     FB_RETURN_ON_TARGET(plan->target, stream, fb_launch_rotated(context, row, plan, &operands));
   FB_RETURN_ON_TARGET(plan->target, stream,
                       plan->weight->format.permuted ? launch_permuted(context, row, plan, operands)

@@ -29,10 +29,9 @@ fb_status fb_repack(const fb_repacking* r, int32_t target, uintptr_t stream) {
     count *= r->shape[axis];
   }
   const int64_t length = r->shape[r->axes - 1];
-  FB_REQUIRE(r->bits >= (FB_READS_NARROW ? 1 : 4) && r->bits <= 32 && !(r->bits & (r->bits - 1)) &&
-                 length * r->bits % 8 == 0,
-             "repack: %lld elements of %d bits make no line of whole bytes", (long long)length,
-             r->bits);
+  FB_REQUIRE(
+      r->bits >= 1 && r->bits <= 32 && !(r->bits & (r->bits - 1)) && length * r->bits % 8 == 0,
+      "repack: %lld elements of %d bits make no line of whole bytes", (long long)length, r->bits);
   FB_REQUIRE(r->source && r->out && r->source_bytes >= 0 && r->source_bytes <= MOST,
              "repack: an array is missing");
   for (int f = 0; f < r->field_count; f++) FB_TRY(check_field(r, &r->fields[f]));

@@ -11,12 +11,6 @@ extern "C" {
 
 enum { FB_REPACK_PIECE = 32 };
 
-#ifdef __GNUC__
-#define FB_REPACK_STEP FB_INLINE __attribute__((always_inline))
-#else
-#define FB_REPACK_STEP FB_INLINE
-#endif
-
 fb_status fb_backend_repack(const fb_context* context, const fb_repacking* r, int64_t pieces);
 
 /* Touches no byte that the field has no bit in. */
@@ -31,8 +25,8 @@ FB_INLINE uint32_t fb_bits_at(const uint8_t* source, int64_t at, int bits) {
 }
 
 /* Adds a field to elements `first` onward of the last axis. Element 0 has it at bit `start`. */
-FB_REPACK_STEP void fb_add_field(const fb_repacking* r, const fb_bit_field* field, int64_t start,
-                                 int64_t first, int count, uint32_t* sums) {
+FB_ALWAYS_INLINE void fb_add_field(const fb_repacking* r, const fb_bit_field* field, int64_t start,
+                                   int64_t first, int count, uint32_t* sums) {
   const uint8_t* source = (const uint8_t*)r->source;
   const uint32_t* order = (const uint32_t*)r->order;
   const int64_t stride = field->strides[r->axes - 1], last = r->shape[r->axes - 1] - 1;
@@ -59,7 +53,7 @@ FB_REPACK_STEP void fb_add_field(const fb_repacking* r, const fb_bit_field* fiel
 }
 
 /* A product gathers the low bits of eight bytes, or of four, in its top byte. */
-FB_REPACK_STEP void fb_store_plane(const uint32_t* sums, int count, int bits, uint8_t* out) {
+FB_ALWAYS_INLINE void fb_store_plane(const uint32_t* sums, int count, int bits, uint8_t* out) {
   uint8_t fields[FB_REPACK_PIECE];
   for (int i = 0; i < count; i++) fields[i] = (uint8_t)(sums[i] & ((1u << bits) - 1));
   for (int i = 0; i < count * bits / 8; i++) {
@@ -70,17 +64,17 @@ FB_REPACK_STEP void fb_store_plane(const uint32_t* sums, int count, int bits, ui
 }
 
 /* Writes `count` elements, the first of which is element `at` of the whole. */
-FB_REPACK_STEP void fb_repack_run(const fb_repacking* r, const int64_t* starts, int64_t first,
-                                  int64_t at, int count) {
+FB_ALWAYS_INLINE void fb_repack_run(const fb_repacking* r, const int64_t* starts, int64_t first,
+                                    int64_t at, int count) {
   uint32_t sums[FB_REPACK_PIECE];
   for (int i = 0; i < count; i++) sums[i] = r->addend;
   for (int f = 0; f < r->field_count; f++)
     fb_add_field(r, &r->fields[f], starts[f], first, count, sums);
 
   uint8_t* out = (uint8_t*)r->out + (at * r->bits >> 3);
-  if (FB_READS_NARROW && r->bits == 1)
+  if (r->bits == 1)
     fb_store_plane(sums, count, 1, out);
-  else if (FB_READS_NARROW && r->bits == 2)
+  else if (r->bits == 2)
     fb_store_plane(sums, count, 2, out);
   else if (r->bits == 4)
     for (int i = 0; i < count / 2; i++)

@@ -77,16 +77,14 @@ fb_status fb_quantize(const fb_weight* weight, const fb_quantize_options* option
 }
 
 fb_status fb_search_trellis(const fb_format* format, uintptr_t tiles, int64_t count,
-                            uintptr_t codes, int32_t target) {
+                            uintptr_t codes, uintptr_t workspace, int64_t workspace_bytes,
+                            int32_t target, uintptr_t stream) {
   FB_REQUIRE(format && tiles && codes && count > 0, "search: no format, tiles or codes");
   FB_TRY(fb_check_tiles(format));
-#ifdef FB_CPU_LIBRARY
-  FB_RETURN_ON_TARGET(target, 0,
-                      fb_search_tiles(context, format, (float*)tiles, count, (uint32_t*)codes));
-#else
-  (void)target;
-  return fb_fail(FB_UNSUPPORTED, "only the CPU library writes trellis codes");
-#endif
+  FB_RETURN_ON_TARGET(
+      target, stream,
+      fb_backend_search_trellis(context, format, (float*)tiles, count, (uint32_t*)codes,
+                                (void*)workspace, workspace ? workspace_bytes : 0));
 }
 
 fb_status fb_widen(const fb_weight* weight, uintptr_t codes, uintptr_t scales, int32_t target) {
@@ -94,12 +92,12 @@ fb_status fb_widen(const fb_weight* weight, uintptr_t codes, uintptr_t scales, i
   FB_REQUIRE(fb_is_narrow(weight), "widen: the codes are not narrow");
   if (!fb_element_count(weight)) return FB_OK;
   FB_REQUIRE(codes && (scales || !fb_is_grid(weight)), "widen: no output");
-#if FB_READS_NARROW
+#ifdef FB_CPU_LIBRARY
   FB_RETURN_ON_TARGET(target, 0,
                       fb_widen_weight(context, weight, (uint8_t*)codes, (int8_t*)scales));
 #else
   (void)target;
-  return FB_UNSUPPORTED; /* as the check has said */
+  return fb_fail(FB_UNSUPPORTED, "only the CPU library widens codes");
 #endif
 }
 

@@ -159,6 +159,11 @@ static const fb_kernel rounding_kernels[] = {TYPED_ROW(int8_many, "", FB_INT8_AC
 const fb_kernel* const fb_kernel_sections[] = {kernels, rounding_kernels, fb_int8_few_kernels,
                                                NULL};
 
+bool fb_backend_rotates(const fb_kernel* row) {
+  (void)row;
+  return false;
+}
+
 bool fb_backend_joins(const fb_kernel* row, const fb_plan* plan) {
   (void)row, (void)plan; /* a call costs too little here to be worth sharing */
   return false;

@@ -1,22 +1,16 @@
-/* A ring has no start, so a short search across its seam first chooses the bits there. The whole
- * search then starts and ends with them. Each position's costs are kept in place of back pointers,
- * which keeps the inner loop short. */
 #include "cpu/viterbi.h"
 
 #include "cpu/targets.h"
 
-enum { SEAM_BITS = 96 }; /* of the ring, on each side of the seam */
-
 #define TILE_NANOSECONDS 2e5
-#define UNITS 8192.0f /* of an integer level. Every codebook lies within 4 of zero */
 
 typedef struct search {
   fb_viterbi_kernel* advance;
   fb_viterbi_step steps[2]; /* of even and of odd positions */
   const fb_format* format;
   int words;
-  float lowest, highest; /* that a value is cut to, in units */
-  int64_t stride;        /* of a position's costs */
+  int lowest, highest; /* that a value is cut to, in units */
+  int64_t stride;      /* of a position's costs */
   float* tiles;
   uint32_t* codes;
 } search;
@@ -61,18 +55,12 @@ static void search_tile(const search* job, float* tile, uint32_t* words, uint16_
   int16_t values[FB_TILE_LEVELS];
   int states[FB_TILE_LEVELS];
   for (int i = 0; i < FB_TILE_LEVELS; i++)
-    values[FB_RING_POSITION(i / FB_TILE, i)] =
-        (int16_t)lrintf(fminf(fmaxf(tile[i] * UNITS, job->lowest), job->highest));
-  const int reach = SEAM_BITS * 8 / job->words;
+    values[FB_RING_POSITION(i / FB_TILE, i)] = fb_integer_value(tile[i], job->lowest, job->highest);
+  const int reach = fb_seam_reach(job->words);
   find_path(job, values, FB_TILE_LEVELS - reach, 2 * reach, -1, costs, states);
   find_path(job, values, 0, FB_TILE_LEVELS, states[0] >> job->steps[0].bits, costs, states);
 
-  memset(words, 0, (size_t)job->words * sizeof *words);
-  for (int position = 0; position < FB_TILE_LEVELS; position++)
-    for (int i = 0; i < step_at(job, position)->bits; i++) {
-      const int bit = FB_LAST_BIT(position, job->words) - i;
-      words[bit / 32] |= (uint32_t)(states[position] >> i & 1) << (31 - bit % 32);
-    }
+  for (int i = 0; i < job->words; i++) words[i] = fb_ring_word(states, job->words, i);
   /* From the words, since a path whose costs saturate may not have closed. */
   for (int i = 0; i < FB_TILE_LEVELS; i++)
     tile[i] = fb_trellis_level_at(job->format, (uintptr_t)words, i / FB_TILE, i % FB_TILE);
@@ -89,13 +77,16 @@ static void fill_levels(fb_number codebook, int lost, int16_t* levels) {
   for (uint32_t first = 0; first < survivors; first += FB_SURVIVOR_RUN)
     for (uint32_t state = first; state < FB_STATES; state += survivors)
       for (uint32_t i = 0; i < FB_SURVIVOR_RUN; i++)
-        *levels++ = (int16_t)lrintf(UNITS * fb_trellis_level(codebook, state + i));
+        *levels++ = fb_integer_level(codebook, state + i);
 }
 
-fb_status fb_search_tiles(const fb_context* context, const fb_format* format, float* tiles,
-                          int64_t count, uint32_t* codes) {
-  const int even = format->tile_words / 8, odd = format->tile_words / 4 - even;
-  const int doublings = (int)fb_max(0, fb_min(odd - 4, FB_MOST_DOUBLINGS));
+fb_status fb_backend_search_trellis(const fb_context* context, const fb_format* format,
+                                    float* tiles, int64_t count, uint32_t* codes, void* workspace,
+                                    int64_t workspace_bytes) {
+  (void)workspace, (void)workspace_bytes;
+  const int words = format->tile_words, even = fb_added_bits(words, 0),
+            odd = fb_added_bits(words, 1);
+  const int doublings = fb_doublings(words);
   void* memory;
   FB_TRY(fb_allocate_aligned(&memory, 2 * FB_STATES * sizeof(int16_t)));
   int16_t *levels = memory, *odd_levels = levels + (even == odd ? 0 : FB_STATES);
@@ -104,15 +95,14 @@ fb_status fb_search_tiles(const fb_context* context, const fb_format* format, fl
   search job = {.advance = FB_BEST(context->target, fb_viterbi),
                 .steps = {{even, odd, doublings, levels}, {odd, even, doublings, odd_levels}},
                 .format = format,
-                .words = format->tile_words,
+                .words = words,
                 .stride = (FB_STATES >> even) + FB_SURVIVOR_SLACK,
                 .tiles = tiles,
                 .codes = codes};
-  /* Beyond the codebook, every branch of a fine code would have the same saturated cost. */
-  int highest = doublings > 1 ? 0 : INT16_MAX, lowest = -highest;
+  int highest = fb_least_range(words), lowest = -highest;
   for (int i = 0; i < FB_STATES; i++)
     lowest = (int)fb_min(lowest, levels[i]), highest = (int)fb_max(highest, levels[i]);
-  job.lowest = (float)lowest, job.highest = (float)highest;
+  job.lowest = lowest, job.highest = highest;
   const size_t scratch = (size_t)((FB_TILE_LEVELS + 1) * job.stride) * sizeof(uint16_t);
   const fb_status status = fb_parallel(count, TILE_NANOSECONDS, scratch, search_tiles, &job);
   fb_free_aligned(memory);

@@ -19,6 +19,8 @@ __global__ __launch_bounds__(kThreads) void dequantize(const FB_IN_PLACE Reader 
   const fb_weight* w = &reader.w;
   const int64_t count = fb_element_count(w);
   const bool are_paired = w->blocksize % (2 * kCell) == 0 && w->cols % (2 * kCell) == 0;
+  const bool is_stream =  // of whole blocks, which then need no division to be found
+      reader.block_shift >= 0 && !(w->cols & (w->blocksize - 1)) && w->format.block_rows == 1;
   reader.fill(tables);
   for (int64_t tile = int64_t(blockIdx.x) * kTile; tile < count;
        tile += int64_t(gridDim.x) * kTile) {
@@ -32,8 +34,12 @@ __global__ __launch_bounds__(kThreads) void dequantize(const FB_IN_PLACE Reader 
     for (int cell = 2 * threadIdx.x; cell < 2 * int(threadIdx.x) + 2; cell++) {
       const int64_t index = fb_min(tile + cell * kCell, count - 1);
       if (cell % 2 == 0 || !are_paired) {
-        const int64_t row = index / w->cols;
-        found = fb_factors_at(w, fb_span_at(w, row, index - row * w->cols).block);
+        int64_t block = index >> max(reader.block_shift, 0);
+        if (!is_stream) {
+          const int64_t row = index / w->cols;
+          block = fb_span_at(w, row, index - row * w->cols).block;
+        }
+        found = fb_factors_at(w, block);
       }
       factors[cell] = found;
     }

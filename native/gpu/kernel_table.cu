@@ -7,6 +7,10 @@
 #include "gpu/kernels.cuh"
 #include "gpu/tiling.cuh"
 
+#ifndef FB_HIP
+#include "gpu/nvidia/narrow.cuh"
+#endif
+
 // HIP would copy a constant table to the GPU, where the functions that it names do not exist.
 #ifndef __HIP_DEVICE_COMPILE__
 
@@ -55,8 +59,15 @@ int64_t busy_slots(const fb_plan* plan, int tile_rows) {
   return std::min(slot_count(plan, tile_rows), fb_ceil_div(plan->m, tile_rows) + plan->groups / 2);
 }
 
+// For each weight, with a guess for the scales of codes that are not bytes.
+double bits_of(const fb_weight* w) {
+  if (fb_is_trellis(w)) return w->format.tile_words / 8.0;
+  if (fb_is_grid(w)) return fb_grid_type_of(w->format.codes).bytes / 32.0;
+  return w->format.codes == FB_PLANES ? w->format.bits + 0.5 : fb_is_4bit(w) ? 4.5 : 8;
+}
+
 double weight_time(const fb_plan* plan) {
-  const double bytes = fb_is_4bit(plan->weight) ? 0.5625 : 1;
+  const double bytes = bits_of(plan->weight) / 8;
   const double experts = double(fb_max(1, fb_min(plan->groups, plan->m)));
   return memory_time(plan, bytes * experts * fb_plan_n(plan) * plan->weight->cols);
 }
@@ -265,6 +276,77 @@ struct MmaRows {
   }
 };
 
+template <int kRows>
+struct Narrow {
+  static constexpr bool kIsMma = kRows == narrow::kMmaRows;
+  static constexpr int kTeamStep = kIsMma ? 1 : 4, kMostWarps = narrow::most_warps(kRows);
+  static constexpr int kMostTiles = 65535, kMostSplits = 16;
+
+  static bool supports(const fb_plan* plan) {
+    const Device& device = device_of(plan->target);
+    if (plan->product != FB_LINEAR || !may_round_weights(plan) || plan->m > INT32_MAX ||
+        !(kIsMma ? device.code >= 80 : device.has_wgmma) || !narrow::takes(plan->weight))
+      return false;
+    const narrow::Needs needs(plan, kRows);
+    return needs.shape(4, 1, 2).shared_bytes <= device.shared_bytes && needs.tiles(4) <= kMostTiles;
+  }
+  // Instructions of a warp for one step.
+  static double decoding(const fb_weight* w) {
+    if (fb_is_trellis(w)) return 800;
+    if (fb_is_grid(w)) return 720;
+    const int bits = fb_is_4bit(w) ? 4 : w->format.bits;
+    return 480 + (bits & 4 ? 30 : 0) + (bits & 2 ? 80 : 0) + (bits & 1 ? 100 : 0);
+  }
+  static double cost(fb_plan* plan) {
+    using namespace narrow;
+    const Device& device = device_of(plan->target);
+    const Needs needs(plan, kRows);
+    const bool rotates = fb_is_trellis(plan->weight);
+    const int rows = int(fb_min(fb_ceil_div(plan->m, fb_max(plan->groups, 1)), kRows));
+    const int64_t steps = fb_ceil_div(plan->weight->cols, kStep), slots = busy_slots(plan, kRows);
+    const double decode = decoding(plan->weight);
+    const double multiply =
+        kIsMma ? fb_ceil_div(rows, 8) * 100 * kFullMmaRate / mma_rate(device) : 8.0 * kRows;
+    const double reading = weight_time(plan) * needs.tiles(1) * kBand / fb_plan_n(plan);
+    const double partial_bytes = double(plan->m) * needs.tiles(1) * kBand * sizeof(float);
+    const double around = rotates ? 3 + memory_time(plan, 2 * partial_bytes) : kIsMma ? 0 : 1.5;
+    Best best = {plan};
+    for (int teams = kTeamStep; teams <= kMostWarps; teams += kTeamStep) {
+      const int64_t blocks = needs.tiles(teams) * slots;
+      if (needs.tiles(teams) > kMostTiles) continue;
+      const int64_t most_parts =
+          plan->sibling_count && !rotates
+              ? 1
+              : std::clamp<int64_t>(2 * device.processors / blocks, 1, kMostSplits);
+      for (int parts = 1; parts <= fb_min(most_parts, steps); parts++)
+        for (int splits = 1; teams * splits <= kMostWarps; splits++) {
+          const int64_t rounds = fb_ceil_div(fb_ceil_div(steps, parts), splits);
+          int stages = int(std::clamp<int64_t>(rounds + 1, 2, 3));
+          while (stages > 1 &&
+                 needs.shape(teams, splits, stages).shared_bytes > device.shared_bytes)
+            stages--;
+          if (stages < 2) break;
+          // A scheduler's warps hide each other's latency, and wgmma's multiply while others
+          // decode.
+          const int64_t sharing = fb_ceil_div(teams * splits, 4);
+          const double busy = sharing * (kIsMma ? decode + multiply : std::max(decode, multiply));
+          const double round = overlapped(busy, 2 * decode + multiply) + 12.0 * splits * rows +
+                               (stages < 3 && rounds > 1 ? 400 : 150);
+          const double clocks = 2500 + rounds * round + 0.15 * teams * kBand * splits * rows;
+          const double work =
+              fb_ceil_div(blocks * parts, device.processors) * clocks / kClocksPerMicrosecond;
+          const double adding =
+              parts == 1 ? 0 : (rotates ? 0 : kLaunch) + memory_time(plan, parts * partial_bytes);
+          if (best.offer(kOverlappedLaunch + around + overlapped(work, reading) + adding, kRows,
+                         teams * kBand, parts))
+            plan->tuning[kWarps] = teams * splits, plan->tuning[kStages] = stages;
+        }
+    }
+    plan->workspace_bytes = needs.workspace_bytes(plan->tuning[kSplits]);
+    return best.time;
+  }
+};
+
 struct MmaColumns {
   static bool supports(const fb_plan* plan) {
     using namespace mma_columns;
@@ -426,6 +508,7 @@ const fb_kernel kernels[] = {
 #ifndef FB_HIP
     row<MmaRows<8>>("mma_rows_8", mma_rows::run),
     row<MmaRows<16>>("mma_rows_16", mma_rows::run),
+    row<Narrow<32>>("mma_narrow_32", narrow::run),
     row<MmaColumns>("mma_columns_4", mma_columns::run),
     row<FmaColumns>("fma_columns_1", fma_columns::run),
     row<MmaRing<32>>("mma_ring_32", mma_ring::run),
@@ -442,6 +525,8 @@ const fb_kernel kernels[] = {
     row<WgmmaTiles<192>>("wgmma_tiles_192", wgmma_tiles::run),
     row<WgmmaTiles<208>>("wgmma_tiles_208", wgmma_tiles::run),
     row<WgmmaTiles<256>>("wgmma_tiles_256", wgmma_tiles::run),
+    row<Narrow<64>>("wgmma_narrow_64", narrow::run),
+    row<Narrow<128>>("wgmma_narrow_128", narrow::run),
     row<WgmmaTiles<128, 192>>("wgmma_long_128", wgmma_tiles::run),
     row<WgmmaTiles<16, 256>>("wgmma_wide_16", wgmma_tiles::run),
     row<WgmmaTiles<32, 256>>("wgmma_wide_32", wgmma_tiles::run),
@@ -463,11 +548,20 @@ const fb_kernel* const fb_kernel_sections[] = {fb::kernels, fb_int8_kernels, fb_
                                                nullptr};
 #endif
 
+bool fb_backend_rotates([[maybe_unused]] const fb_kernel* row) {
+#ifdef FB_HIP
+  return false;
+#else
+  return row->launch == fb::narrow::run;
+#endif
+}
+
 bool fb_backend_joins([[maybe_unused]] const fb_kernel* row, [[maybe_unused]] const fb_plan* plan) {
 #ifdef FB_HIP
   return false;
 #else
   if (row->activations) return fb::share_rounding(plan);
+  if (row->launch == fb::narrow::run) return fb::narrow::joins(plan);
   return row->launch == fb::mma_rows::run && fb::mma_rows::joins(plan);
 #endif
 }

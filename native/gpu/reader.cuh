@@ -45,8 +45,9 @@ struct Reader {
         scales(w),
         block_shift(shift_of(w.blocksize)),
         nested_shift(w.nested_blocksize ? shift_of(w.nested_blocksize) : 0),
-        aligned(w.parts[FB_CODES] % kPiece == 0 && w.cols % kPiece == 0 &&
-                w.blocksize % kPiece == 0 && !w.format.permuted && !fb_is_trellis(&w)),
+        aligned(w.parts[FB_CODES] % kPiece == 0 && w.parts[FB_HIGH_CODES] % 2 == 0 &&
+                w.cols % kPiece == 0 && w.blocksize % kPiece == 0 && !w.format.permuted &&
+                !fb_is_trellis(&w)),
         simple(fb_has_simple_scales(&w) && nested_shift >= 0 &&
                (w.format.flat ? block_shift >= 0 : w.blocksize == w.cols)) {}
 
@@ -96,17 +97,21 @@ struct Reader {
 
   // Of the piece that starts with this element of an `aligned` weight.
   FB_DEVICE uint2 codes_at(uint64_t index) const {
+    if (fb_is_narrow(&w)) return narrow_codes_at(index);
     if (!fb_is_4bit(&w)) return reinterpret_cast<const uint2*>(w.parts[FB_CODES])[index / kPiece];
     return {reinterpret_cast<const uint32_t*>(w.parts[FB_CODES])[index / kPiece], 0};
   }
 
   FB_DEVICE void look_up(const Tables& tables, uint2 codes, float (&values)[kPiece]) const {
-    if (fb_is_4bit(&w)) {
-      const uint32_t low_first = w.format.codes == FB_LOW_NIBBLE_FIRST
+    if (fb_level_count(&w) == 16) {
+      const uint32_t low_first = w.format.codes != FB_HIGH_NIBBLE_FIRST
                                      ? codes.x
                                      : (codes.x & 0x0f0f0f0f) << 4 | (codes.x >> 4 & 0x0f0f0f0f);
 #pragma unroll
       for (int i = 0; i < kPiece; i++) values[i] = tables.levels[low_first >> 4 * i & 15];
+      if (!fb_is_grid(&w)) return;
+#pragma unroll
+      for (int i = 0; i < kPiece; i++) values[i] = FB_MUL(values[i], __uint_as_float(codes.y));
     } else {
 #pragma unroll
       for (int i = 0; i < kPiece; i++)
@@ -118,6 +123,33 @@ struct Reader {
   struct Values {
     float each[kPiece];
   };
+
+  // Planes give bytes. A grid gives nibbles, and the float that multiplies their levels.
+  __device__ __noinline__ uint2 narrow_codes_at(uint64_t index) const {
+#define FB_RETURN_WORD(name, ...)                           \
+  if (w.format.codes == name)                               \
+    return {fb_grid_word(&w, fb_grid_type_of(name), index), \
+            __float_as_uint(fb_grid_scale(&w, fb_grid_type_of(name), index))};
+    if (fb_is_grid(&w)) {
+      FB_GRID_TYPES(FB_RETURN_WORD)
+    }
+#undef FB_RETURN_WORD
+    const int bits = w.format.bits;
+    auto plane = [&](auto fields, int width) -> uint32_t {
+      const auto* part =
+          reinterpret_cast<const decltype(fields)*>(w.parts[fb_plane_part(bits, width)]);
+      return bits & width ? part[index / kPiece] : 0;
+    };
+    const uint32_t fours = plane(uint32_t(), 4), twos = plane(uint16_t(), 2),
+                   ones = plane(uint8_t(), 1);
+    auto four_codes = [&](int half) {
+      const uint32_t two = twos >> 8 * half & 255, pairs = (two | two << 12) & 0x000f000f;
+      return (__byte_perm(fours, fours >> 4, 0x5140 + 0x2222 * half) & 0x0f0f0f0f) |
+             ((pairs | pairs << 6) & 0x03030303) << fb_plane_shift(bits, 2) |
+             ((ones >> 4 * half & 15) * 0x00204081 & 0x01010101) << fb_plane_shift(bits, 1);
+    };
+    return {four_codes(0), four_codes(1)};
+  }
 
   __device__ __noinline__ float2 factors_at(int64_t row, int64_t col) const {
     const fb_factors factors = fb_factors_at(&w, fb_span_at(&w, row, col).block);

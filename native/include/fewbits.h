@@ -119,7 +119,7 @@ typedef enum fb_number {
 /* An element is ((level - zero point) * scale + min) * gain, rounded to float32 after each step.
  * A nested scale or min is the stored number times its run's. common/decode.h spells it out.
  *
- * Planes and grids are narrow codes, which only the CPU library reads. A code's lowest bits are in
+ * Planes and grids are narrow codes. A code's lowest bits are in
  * the widest plane. Each plane is a part: a plain stream of fields, the lowest first. A row is
  * a multiple of 8 codes, and the levels are the first two continued evenly, in whole numbers.
  * Grids have blocks of 256 and float16 scales, and common/grids.h describes them.
@@ -204,9 +204,12 @@ fb_status fb_quantize(const fb_weight* weight, const fb_quantize_options* option
                       fb_dtype dtype, uintptr_t workspace, int32_t target, uintptr_t stream);
 
 /* Finds the trellis codes nearest to each of `count` tiles of 16 x 16 finite float32, which it then
- * replaces with their levels. Only the CPU library does. */
+ * replaces with their levels. Every library finds the same, but the SYCL one answers
+ * FB_UNSUPPORTED. A GPU searches as many at once as its workspace (16) has room for. The CPU needs
+ * none. */
 fb_status fb_search_trellis(const fb_format* format, uintptr_t tiles, int64_t count,
-                            uintptr_t codes, int32_t target);
+                            uintptr_t codes, uintptr_t workspace, int64_t workspace_bytes,
+                            int32_t target, uintptr_t stream);
 
 /* Writes narrow codes as nibbles, the low one first, or from 5 bits up as bytes that hold their
  * levels. A grid's own scales go to `scales`, as int8. Only the CPU library does. */
@@ -241,8 +244,7 @@ typedef struct fb_bit_field {
 typedef struct fb_repacking {
   int32_t axes;
   int64_t shape[FB_REPACK_AXES];
-  int32_t bits; /* 8, 16 or 32; or 4, lowest first, if the last axis is whole bytes; or on the
-                   CPU 2 or 1 likewise */
+  int32_t bits; /* 8, 16 or 32; or 4, 2 or 1, lowest first, if the last axis is whole bytes */
   uint32_t addend;
   int32_t field_count;
   fb_bit_field fields[FB_REPACK_FIELDS];

@@ -59,3 +59,8 @@ fb_status fb_backend_decode_rotated(const fb_context* context, const fb_rotated_
         fb::fb_decode_strip(&team, &job, task, kRoom, local.values, local.spare);
       });
 }
+
+fb_status fb_backend_search_trellis(const fb_context*, const fb_format*, float*, int64_t, uint32_t*,
+                                    void*, int64_t) {
+  return fb_fail(FB_UNSUPPORTED, "the SYCL library does not write trellis codes");
+}

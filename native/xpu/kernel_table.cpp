@@ -93,6 +93,8 @@ const fb_kernel kKernels[] = {
 
 const fb_kernel* const fb_kernel_sections[] = {fb::kKernels, nullptr};
 
+bool fb_backend_rotates(const fb_kernel*) { return false; }
+
 bool fb_backend_joins(const fb_kernel*, const fb_plan*) { return false; }
 
 const fb_layer_kernels* fb_backend_layers(void) { return nullptr; }

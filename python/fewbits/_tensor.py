@@ -79,8 +79,7 @@ class QuantizedTensor:
             device: "cpu", "cuda:0" and so on.
 
         Returns:
-            The tensor there, in the same array library if that can hold it. On a GPU, codes of
-            other widths than 4 and 8 bits are widened to those. No value changes.
+            The tensor there, in the same array library if that can hold it.
 
         Raises:
             ValueError: `device` is not the name of a device.
@@ -269,8 +268,7 @@ def from_parts(layout: Layout, parts: Mapping[str, Array]) -> QuantizedTensor:
             array = adapter.view(plain, shape, dtype)
         shaped[name] = array
     check_parts(layout, shaped)
-    q = assemble(layout, shaped)
-    return moved(q, q.device) if layout.spec.is_narrow else q  # which a GPU needs wide
+    return assemble(layout, shaped)
 
 
 def check_parts(layout: Layout, parts: keys.Parts) -> None:
@@ -289,13 +287,12 @@ def check_parts(layout: Layout, parts: keys.Parts) -> None:
 
 
 def moved(q: QuantizedTensor, device: str, like: Adapter | None = None) -> QuantizedTensor:
-    if q._layout.spec.is_narrow:
-        check_parts(q._layout, q._parts)
-    layout, parts = widening.readable_on(device, q._layout, q._parts)
-    if layout is q._layout and q.device == device and like in (None, q._adapter):
+    if q.device == device and like in (None, q._adapter):
         return q
     like = like or q._adapter
-    return assemble(layout, {name: _arrays.move(parts[name], device, like) for name in parts})
+    return assemble(
+        q._layout, {name: _arrays.move(part, device, like) for name, part in q._parts.items()}
+    )
 
 
 def widened(q: QuantizedTensor) -> QuantizedTensor:

@@ -16,7 +16,6 @@ import pytest
 import reference
 from fewbits._calls import products, weights
 from fewbits._formats.layout import Layout
-from fewbits._formats.widening import wide_layout
 from fewbits._loader import Backend, cuda, library
 
 NATIVE = Path(__file__).parents[2] / "native"
@@ -72,7 +71,7 @@ def plan(table, monkeypatch):
         gpu = cuda.Gpu(name, CARDS[name].capability, 0)
         monkeypatch.setattr(cuda, "driver", lambda: cuda.Driver((13, 0), [gpu]))
         dtype = next(each for each in reference.DTYPES if each.name == dtype)
-        layout = wide_layout(Layout(format_cases.FORMATS[format], shape, dtype))
+        layout = Layout(format_cases.FORMATS[format], shape, dtype)
         weight = weights.Weight(backend, layout, dict.fromkeys(weights.PARTS, 256), None)
         request = products.Request(False, m, 0, dtype, dtype, False, 0.0, dense, None)
         return products.Plan(weight, request._replace(**changed))
@@ -149,7 +148,7 @@ def test_the_manual_says_which_formats_have_tuned_kernels(plan):
     for key, tuned in format_table.tuned_in_the_manual().items():
         if key != "int8":  # LLM.int8's kernels have a table of their own
             kernel = plan("A100", LAYERS[0], 1, format=key).kernel
-            assert kernel.startswith("mma_rows") == ("CUDA" in tuned), key
+            assert kernel.startswith(("mma_rows", "mma_narrow")) == ("CUDA" in tuned), key
 
 
 def test_blocks_pair_up_over_several_waves_of_an_even_number_of_tiles(plan, table):

@@ -4,7 +4,7 @@ import fewbits as fb
 import numpy as np
 import pytest
 import reference
-from fewbits import _loader, _tensor
+from fewbits import _loader
 from fewbits._containers.published.gguf import BLOCK_TYPES, packed
 from fewbits._formats.catalog import GGUF_BITS
 from reference import DTYPES, assert_same_bits
@@ -57,7 +57,7 @@ def test_every_backend_and_library_gives_the_same_bytes(format, place):
     found = place.stored(fb.quantize(place.put(w), format, **options))
     with _loader.override("cpu-scalar"):
         expected = fb.quantize(w, format, **options)
-    for key, part in (_tensor.widened(expected) if place.on_gpu else expected).to_dict("w").items():
+    for key, part in expected.to_dict("w").items():
         assert_same_bits(found[key], part)
 
 

@@ -69,7 +69,9 @@ def _gpu_has(kernel):
         return capability == 90
     if "fp8" in kernel:
         return capability >= 89
-    since_ampere = kernel.startswith(("mma_rows", "mma_columns", "fma_columns", "mma_ring"))
+    since_ampere = kernel.startswith(
+        ("mma_rows", "mma_columns", "fma_columns", "mma_ring", "mma_narrow")
+    )
     return capability >= (80 if since_ampere else 75 if "mma" in kernel else 0)
 
 

@@ -122,11 +122,11 @@ def _described(backend, layout):
     return weights.Weight(library, layout, dict.fromkeys(layout.parts(), 256), None)
 
 
-def test_it_has_no_siblings(backend):
+def test_it_has_no_siblings_of_another_kind(backend):
     pair = [_described(backend, Layout(spec, (128, 128), FLOAT32)) for spec in (TRELLIS, "nf4")]
     request = Request(False, 1, 0, DTYPES[2], DTYPES[2], False, 0.0, False, None)
     for first, second in pair, pair[::-1]:
-        with pytest.raises(UnsupportedError, match="rotated"):
+        with pytest.raises(UnsupportedError, match="no kernel"):
             Plan(first, request, [Sibling(second, 0, 256)])
 
 

@@ -1,9 +1,10 @@
-"""The search for trellis codes, which runs on the host wherever the weight is."""
+"""The search for trellis codes."""
 
 import fewbits as fb
 import numpy as np
 import pytest
 import reference
+from fewbits import _loader
 from fewbits._formats.catalog import TRELLIS
 from fewbits._ops import trellis
 from reference import BFLOAT16, gaussian
@@ -23,23 +24,29 @@ def test_the_error_is_near_the_least_that_any_code_has(rate):
 
 @pytest.mark.parametrize(("codebook", "rate"), [("mul1", 2.5), ("mcg", 4), ("3inst", 7.5)])
 def test_the_search_finds_levels_that_it_is_given(backend, codebook, rate):
-    if backend.on_gpu:
-        pytest.skip("only the CPU library searches")
     spec = TRELLIS.variant(codes=codebook, rate=rate)
     words = np.random.default_rng(0).integers(2**32, size=(2, spec.tile_words), dtype=np.uint32)
     levels = np.float32(reference.tile_levels(words, codebook))
     tiles = levels.copy()
-    found = trellis._search(spec, tiles)
+    found = trellis.Search(spec, backend.device, len(tiles))(tiles)
     np.testing.assert_array_equal(tiles, levels)
     np.testing.assert_array_equal(reference.tile_levels(found.view(np.uint32), codebook), levels)
 
 
+@pytest.mark.parametrize("rate", [1, 1.5, 2, 2.5, 3, 4, 5, 6.5, 8])
+def test_every_backend_finds_the_same_codes(backend, rate):
+    spec, given = TRELLIS.variant(rate=rate), gaussian((5, 16, 16))
+    given[1] *= 8  # whose costs saturate
+    given[2] = 0
+    found, expected = given.copy(), given.copy()
+    words = trellis.Search(spec, backend.device, 2)(found)
+    with _loader.override("cpu"):
+        np.testing.assert_array_equal(words, trellis.Search(spec, "cpu", 5)(expected))
+    np.testing.assert_array_equal(found, expected)
+
+
 def test_it_comes_back_to_the_weights_place(place):
     w = gaussian((2, 20, 50), np.float16)
-    if place.on_gpu and place.device == "cpu":  # FEWBITS_BACKEND has left the CPU out
-        with pytest.raises(fb.BackendError, match="only the CPU library writes"):
-            fb.quantize(w, "trellis")
-        return
     q = fb.quantize(place.put(w), "trellis", bits=5)
     assert (q.shape, q.dtype, q.device) == (w.shape, w.dtype, place.device)
     assert reference.relative_error(place.get(fb.dequantize(q)), np.float64(w)) < 0.04

@@ -29,7 +29,7 @@ FORMATS = CATALOG | {
 }
 FORMATS["int7"] = signed("int7", 7, 16)
 FORMATS["gguf_mixture"] = wide_format(CATALOG["q6_k"]).variant(nested="float32", mins=True)
-# As a GPU holds them, and as they were stored before codes were narrow.
+# As they were stored before codes were narrow.
 FORMATS |= {f"wide_{n}": wide_format(CATALOG[n]) for n in ("q2_k", "q5_k", "q6_k", "tq2_0")}
 
 # They hold only whole matrices, so they have tests of their own.

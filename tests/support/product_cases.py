@@ -116,6 +116,20 @@ def _cases():
                 dtype = pick(*reference.TOLERANCE)
                 bias = None if experts or backward else pick(None, dtype, "float32")
                 yield Case(m, n, k, dtype, name, None, False, bias, backward, sum(experts))
+    # `linear` in every kind of narrow code: whole and ragged steps, few rows to many, experts.
+    narrow = [name for name, spec in format_cases.FORMATS.items() if spec.is_narrow]
+    for name in [*narrow, "q4_k", "gptq", *format_cases.TRELLISES]:
+        for m, n, k, experts in (
+            (1, 132, 2304, 0),
+            (27, 72, 768, 0),
+            (150, 136, 576, 0),
+            (45, 44, 512, 3),
+        ):
+            dtype = pick("bfloat16", "float16")
+            k += 0 if name in format_cases.TRELLISES or format_cases.fits(name, k) else -k % 768
+            yield Case(
+                m, n, k, dtype, name, bias=None if experts else pick(None, dtype), experts=experts
+            )
     # Several spans, with a last one that is short; two batches; panels that are ragged.
     shapes = [(64, 20, 2100), (65, 1100, 40), (530, 37, 70), (70, 200, 1), (350, 36, 100, 4)]
     for shape, backward, kind in itertools.product(shapes, (False, True), ("int8", "fp8")):

@@ -162,8 +162,8 @@ def _fields(stream, bits, count=None):
 @functools.cache
 def _grid(name):
     """The ranks of each row. They are constants, which tests/published checks against gguf's."""
-    source = (pathlib.Path(__file__).parents[2] / "native/common/grid_rows.c").read_text()
-    rows = re.findall(r"0x(\w+)", re.search(rf"fb_rows_{name}\[.*?}}", source, re.DOTALL)[0])
+    source = (pathlib.Path(__file__).parents[2] / "native/common/grid_rows.h").read_text()
+    rows = re.findall(r"0x(\w+)", re.search(rf"fb_rows_{name}\(.*?}}", source, re.DOTALL)[0])
     ranks = np.array([[int(digit, 16) for digit in reversed(row)] for row in rows])
     return ranks if name.startswith("iq3") else np.hstack([ranks % 4, ranks // 4])
 

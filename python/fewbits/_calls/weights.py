@@ -79,13 +79,18 @@ def quantize(
 
 
 def search_trellis(
-    backend: Backend, format: dict[str, Any], tiles: HostArray, words: HostArray
+    backend: Backend,
+    format: dict[str, Any],
+    tiles: int,
+    count: int,
+    words: int,
+    workspace: int = 0,
+    workspace_bytes: int = 0,
 ) -> None:
-    """Both arrays are contiguous, and have a row for each tile."""
     described = backend.ffi.new("fb_format*", format)
     backend.check(
         backend.lib.fb_search_trellis(
-            described, tiles.ctypes.data, len(tiles), words.ctypes.data, backend.target
+            described, tiles, count, words, workspace, workspace_bytes, backend.target, 0
         )
     )
 

@@ -103,7 +103,7 @@ class Conversion:
 
     @functools.cached_property
     def _searches(self) -> searches.Searches:
-        return searches.Searches()
+        return searches.Searches(self._request.device)
 
     @property
     def _plan(self) -> searches.Plan:
@@ -112,7 +112,7 @@ class Conversion:
     def forecast(self) -> str:
         """How long the trellis codes will take."""
         tokens = sum(map(len, self._subject.samples)) if self._request.calibration else 0
-        return self._searches.forecast(self._plan, tokens, self._request.device == CPU)
+        return self._searches.forecast(self._plan, tokens)
 
     def _inputs(self) -> Iterator[Any]:
         """All that decides the codes, as buffers. A file's name and time do not."""

@@ -14,6 +14,7 @@ from fewbits._arrays import HostArray
 from fewbits._convert.journal import Journal
 from fewbits._convert.progress import share_bar
 from fewbits._convert.weights import Weight
+from fewbits._devices import CPU
 from fewbits._ops import trellis
 from fewbits._tensor import QuantizedTensor
 
@@ -28,7 +29,8 @@ Measured = Mapping[str, Sequence["Sensitivity"]]
 
 
 class Searches:
-    def __init__(self) -> None:
+    def __init__(self, device: str) -> None:
+        self._device = device
         self.journal: Journal | None = None  # not in a dry run
         self._measured: Measured = {}
         self._advance: Callable[[float], object] = lambda _: None
@@ -64,7 +66,7 @@ class Searches:
         weight.require_finite(values)
         uses = self._measured.get(weight.name)
         harm = harm_of(uses) if uses else trellis.Harm()
-        q = trellis.encode(rate, values, inputs_of, harm, self._advance)
+        q = trellis.encode(rate, values, inputs_of, harm, self._advance, self._device)
         if self.journal:
             self.journal.write(_key(weight, rate), {"weight": q})
         return q
@@ -79,8 +81,8 @@ class Searches:
             self._advance = lambda count: bar.update(count / max(total, count))
             yield
 
-    def forecast(self, plan: Plan, tokens: int, runs_here: bool) -> str:
-        """The model works on `tokens` of text, on this CPU or else on a GPU."""
+    def forecast(self, plan: Plan, tokens: int) -> str:
+        """The model works on `tokens` of text."""
         from tqdm import tqdm
 
         counts: collections.Counter[float] = collections.Counter()
@@ -89,14 +91,18 @@ class Searches:
             *stack, rows, cols = weight.shape
             counts[rate] += math.prod(weight.shape)
             products += math.prod(stack) * trellis.products_for(rows, cols, bool(tokens))
-        for weight, _ in plan if runs_here else ():
+        for weight, _ in plan if self._device == CPU else ():
             *stack, rows, cols = weight.shape
             products += min(math.prod(stack), _ACTIVE_EXPERTS) * tokens * cols * (rows + cols)
-        seconds = sum(count * trellis.seconds_per_element(rate) for rate, count in counts.items())
+        seconds = sum(
+            count * trellis.seconds_per_element(rate, self._device)
+            for rate, count in counts.items()
+        )
         length = tqdm.format_interval(seconds + products * trellis.seconds_per_product())
         done = len(plan) - len(left)
         resuming = f"Resuming, with {done} of {len(plan)} weights done. " * bool(done)
-        return f"{resuming}Making the trellis codes takes about {length} on this CPU."
+        where = "this CPU" if self._device == CPU else self._device
+        return f"{resuming}Making the trellis codes takes about {length} on {where}."
 
 
 def _key(weight: Weight, rate: float) -> str:

@@ -1,7 +1,6 @@
 """Narrow codes as nibbles or bytes, with the same values.
 
-The GPU libraries read only those, so `readable_on` widens each weight that is bound for one. Once
-their kernels read planes and grids, it and its calls can go. The encoders write wide codes too.
+The encoders write those, and they serve cuts and joins that narrow codes do not allow.
 """
 
 from __future__ import annotations
@@ -13,7 +12,6 @@ import numpy as np
 from fewbits import _arrays, _loader
 from fewbits._arrays import Array, HostArray
 from fewbits._calls import weights
-from fewbits._devices import CPU
 from fewbits._formats.format import GRID_BLOCK, GRIDS, Format
 from fewbits._formats.layout import Layout
 
@@ -47,13 +45,6 @@ def widened(layout: Layout, parts: Mapping[str, Array]) -> tuple[Layout, dict[st
     adapter, codes = _arrays.accept("the weight", parts["codes"])
     wide, new = _on_host(layout, parts)
     return wide, {name: _arrays.move(new[name], adapter.device(codes), adapter) for name in new}
-
-
-def readable_on(
-    device: str, layout: Layout, parts: Mapping[str, Array]
-) -> tuple[Layout, Mapping[str, Array]]:
-    """What to move to the device in place of this weight: itself, or NumPy's arrays of it wide."""
-    return _on_host(layout, parts) if layout.spec.is_narrow and device != CPU else (layout, parts)
 
 
 def _on_host(layout: Layout, parts: Mapping[str, Array]) -> tuple[Layout, dict[str, HostArray]]:

@@ -134,7 +134,7 @@ def _to_trellis(w: Array, rate: float, stream: object) -> QuantizedTensor:
     place = _place_of(TRELLIS.name, w, None, stream) or (CPU, _arrays.accept("quantize: w", w)[0])
     values = _arrays.to_numpy(w)
     _dtypes.resolve("quantize: w", values.dtype)
-    return _tensor.moved(trellis.encode(rate, values), *place)
+    return _tensor.moved(trellis.encode(rate, values, device=place[0]), *place)
 
 
 def _place_of(

@@ -10,7 +10,6 @@ from fewbits._calls.weights import Weight
 from fewbits._context import CallContext
 from fewbits._devices import CPU
 from fewbits._dtypes import INT64
-from fewbits._formats import widening
 from fewbits._tensor import QuantizedTensor
 
 PYTHON_VALUES = (list, tuple, range, int, np.generic)
@@ -23,9 +22,9 @@ def weight_at(context: CallContext, q: QuantizedTensor) -> Weight:
     context.use(adapter, q._parts.values())
     if context.staged:
         _tensor.check_parts(q._layout, q._parts)
-        layout, parts = widening.readable_on(context.backend.device, q._layout, q._parts)
-        buffers = {name: context.input(name, part, None) for name, part in parts.items()}
-        return Weight(context.backend, layout, {n: b.address for n, b in buffers.items()}, buffers)
+        buffers = {name: context.input(name, part, None) for name, part in q._parts.items()}
+        addresses = {name: buffer.address for name, buffer in buffers.items()}
+        return Weight(context.backend, q._layout, addresses, buffers)
     weight: Weight | None = q._weight
     if weight is None:
         _tensor.check_parts(q._layout, q._parts)

@@ -22,9 +22,8 @@ from fewbits._tensor import QuantizedTensor, from_parts, moved
 def follow(
     recipe: Recipe, read: Callable[[str], HostArray], device: str, adapter: Adapter
 ) -> QuantizedTensor:
-    """`read` gives a key's bytes. They go to the device as they are stored, and only once. Narrow
-    codes are made on the host."""
-    if recipe.layout.spec.is_narrow:
+    """`read` gives a key's bytes. They go to the device as they are stored, and only once."""
+    if device == CPU and recipe.layout.spec.is_narrow:
         return moved(_made(recipe, read, CPU, NUMPY, _gather_on_host), device, adapter)
     return _made(recipe, read, device, adapter, gather)
 

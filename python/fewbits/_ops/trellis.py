@@ -1,4 +1,4 @@
-"""Encodes trellis codes, on the host: scales, rotations and error feedback around a native search.
+"""Encodes trellis codes: scales, rotations and error feedback on the host, around a native search.
 
 Scaled and rotated, a weight is nearly a unit Gaussian, which is what the codebook is made for. With
 the Hessian of its inputs, each column of tiles aims off to cancel the errors of those before it.
@@ -15,7 +15,7 @@ import numpy as np
 
 from fewbits import _dtypes, _loader
 from fewbits._arrays import HostArray
-from fewbits._calls import weights
+from fewbits._calls import memory, weights
 from fewbits._devices import CPU
 from fewbits._dtypes import FLOAT32, INT32
 from fewbits._formats.catalog import TRELLIS
@@ -25,6 +25,8 @@ from fewbits._tensor import QuantizedTensor, from_parts
 
 _CHUNK = 2**24  # elements that are encoded together, each in several float32 copies
 _PANEL = 128  # columns that get the errors of all before them in one matrix product
+_GPU_STEP = 4096  # tiles
+_ROOM_FOR_ANY_TILE, _MOST_ROOM = 2**25, 2**30  # bytes of a GPU's workspace
 # These four gave SmolLM2-135M's layers the least error on text unlike the calibration's.
 _FAVOUR = 0.35  # the power of its share in the cost by which a squared scale is divided
 _FLOOR = 0.3  # of the typical cost, which is added to each
@@ -55,11 +57,12 @@ def expected_error(rate: float) -> float:
     return float((1.02 + 0.038 * rate) * 4.0**-rate)
 
 
-def seconds_per_element(rate: float) -> float:
+def seconds_per_element(rate: float, device: str) -> float:
     """Of the search, as timed here and now."""
-    shape = 32 * _loader.backend_for(CPU).lib.fb_get_num_threads(), TILE, TILE
-    tiles = np.random.default_rng(0).standard_normal(shape, np.float32)
-    return _seconds(lambda: _search(TRELLIS.variant(rate=rate), tiles)) / tiles.size
+    count = 32 * _loader.backend_for(CPU).lib.fb_get_num_threads() if device == CPU else 256
+    tiles = np.random.default_rng(0).standard_normal((count, TILE, TILE), np.float32)
+    search = Search(TRELLIS.variant(rate=rate), device, count)
+    return _seconds(lambda: search(tiles)) / tiles.size
 
 
 def products_for(rows: int, cols: int, is_fitted: bool) -> float:
@@ -122,14 +125,16 @@ def encode(
     inputs_of: InputsOf | None = None,
     harm: Harm = _EVEN,
     advance: Callable[[float], object] = lambda _: None,
+    device: str = CPU,
 ) -> QuantizedTensor:
-    """`advance` is told of each count of values that is done."""
+    """`advance` is told of each count of values that is done. `device` searches."""
     if not np.isfinite(values).all():
         raise ValueError("quantize: w holds NaN or infinity, which trellis cannot: replace them")
     layout, found = of_trellis(rate, values.shape, values.dtype), []
+    search = Search(layout.spec, device, -(-values.size // TILE**2))
     for index, matrix in enumerate(values.reshape(-1, *values.shape[-2:])):
         hessian = _damped(*inputs_of(index), harm.cols) if inputs_of else None
-        found.append(_encode_matrix(layout.spec, matrix, hessian, harm.rows, advance))
+        found.append(_encode_matrix(search, matrix, hessian, harm.rows, advance))
     return from_parts(layout, {part: np.stack([each[part] for each in found]) for part in found[0]})
 
 
@@ -144,12 +149,13 @@ def _damped(hessian: HostArray, tokens: int, others: HostArray | None) -> HostAr
 
 
 def _encode_matrix(
-    spec: Format,
+    search: Search,
     w: HostArray,
     hessian: HostArray | None,
     of_rows: HostArray | None,
     advance: Callable[[float], object],
 ) -> dict[str, HostArray]:
+    spec = search.spec
     rows, cols = sizes_of(spec, w, of_rows, None if hessian is None else hessian.diagonal())
     # The signs are random, so that no pattern survives rotation.
     rng = np.random.default_rng(0)
@@ -166,7 +172,7 @@ def _encode_matrix(
     for at in _chunks(spec, w):
         unit = _ratios(_ratios(w[at].astype(FLOAT32), scales[at, None]), input_scales)
         aims = _rotated(unit, spec.block_rows, spec.blocksize)
-        words, levels = _round(spec, aims, carry, advance, unit.size)
+        words, levels = _round(search, aims, carry, advance, unit.size)
         codes.append(words)
         # Each row's scale is fitted again, by least squares, to the levels that were found.
         found = _rotated(levels, spec.block_rows, spec.blocksize)[: len(unit), : unit.shape[1]]
@@ -213,7 +219,7 @@ def _carry(hessian: HostArray, size: int) -> HostArray:
 
 
 def _round(
-    spec: Format,
+    search: Search,
     aims: HostArray,
     carry: HostArray | None,
     advance: Callable[[float], object],
@@ -232,20 +238,48 @@ def _round(
             if carry is not None:
                 aim = aim + errors[:, start:first] @ carry[start:first, own]
             tiles = aim.reshape(rows // TILE, TILE, -1, TILE).swapaxes(1, 2).copy()
-            words.append(_search(spec, tiles).reshape(rows // TILE, -1))
+            words.append(search(tiles).reshape(rows // TILE, -1))
             errors[:, own] = aims[:, own] - tiles.swapaxes(1, 2).reshape(rows, -1)
             advance(count * aim.size / aims.size)
     return np.concatenate(words, axis=1), aims - errors
 
 
-def _search(spec: Format, tiles: HostArray) -> HostArray:
-    """Returns their words, and leaves their levels in `tiles`."""
-    words = np.empty((tiles.size // TILE**2, spec.tile_words), INT32)
-    backend = _loader.backend_for(CPU)
-    step = 256 * backend.lib.fb_get_num_threads()  # so that Ctrl-C is soon heard
-    for first in range(0, len(words), step):
-        some = slice(first, first + step)
+class Search:
+    """The native search: on the device if its library has one, and else on the host."""
+
+    def __init__(self, spec: Format, device: str, most_tiles: int) -> None:
+        self.spec, self._backend = spec, _loader.backend_for(device)
+        if self._backend.device.startswith("xpu"):
+            self._backend = _loader.cpu_backend("the search for trellis codes")
+        # Each call is short, so that Ctrl-C is soon heard.
+        self._step = 256 * self._backend.lib.fb_get_num_threads()
+        self._memory = []
+        if self._backend.device != CPU:
+            self._step = min(most_tiles, _GPU_STEP)
+            self._room = min(self._step * _ROOM_FOR_ANY_TILE, _MOST_ROOM)
+            sizes = 4 * self._step * TILE**2, 4 * self._step * spec.tile_words, self._room
+            self._memory = [memory.Allocation(self._backend, size) for size in sizes]
+
+    def __call__(self, tiles: HostArray) -> HostArray:
+        """Returns their words, and leaves their levels in `tiles`."""
+        tiles = tiles.reshape(-1, TILE**2)
+        words = np.empty((len(tiles), self.spec.tile_words), INT32)
+        for first in range(0, len(tiles), self._step):
+            self._run(tiles[first : first + self._step], words[first : first + self._step])
+        return words
+
+    def _run(self, tiles: HostArray, words: HostArray) -> None:
+        backend, format = self._backend, self.spec.native_fields
+        if not self._memory:
+            weights.search_trellis(
+                backend, format, tiles.ctypes.data, len(tiles), words.ctypes.data
+            )
+            return
+        tiles_at, words_at, workspace = (each.address for each in self._memory)
+        memory.copy(backend, tiles_at, tiles.ctypes.data, tiles.nbytes, 0)
         weights.search_trellis(
-            backend, spec.native_fields, tiles.reshape(-1, TILE**2)[some], words[some]
+            backend, format, tiles_at, len(tiles), words_at, workspace, self._room
         )
-    return words
+        for array, address in (tiles, tiles_at), (words, words_at):
+            memory.copy(backend, array.ctypes.data, address, array.nbytes, 0)
+        memory.synchronize(backend, 0)

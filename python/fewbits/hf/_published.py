@@ -23,7 +23,6 @@ from fewbits._formats.cuts import Picks
 from fewbits._ops import codec
 from fewbits._tensor import QuantizedTensor
 from fewbits.hf._weights import Slot, matrices_in
-from fewbits.torch._parts import planned_bytes
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,7 +57,7 @@ class Reader:
         """Of a quantized weight in memory, on average."""
         layouts = [recipe.layout for recipe in self.source.recipes.values()]
         size = sum(layout.rows * layout.cols for layout in layouts)
-        return round(8 * sum(map(planned_bytes, layouts)) / size, 3)
+        return round(8 * sum(layout.nbytes for layout in layouts) / size, 3)
 
     def input_scales(self) -> dict[str, float]:
         """Of the linear layers that have a static one. Joined weights take the largest."""

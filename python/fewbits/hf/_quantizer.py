@@ -46,7 +46,6 @@ from fewbits.torch import (
     dequantize_model,
 )
 from fewbits.torch._layers import QuantizedLinear
-from fewbits.torch._parts import planned_bytes
 from fewbits.torch._subclass import Packed, wrap
 
 
@@ -109,7 +108,7 @@ class Quantizer(HfQuantizer):
         if config._source:
             return config._bits / 8
         held = self.layout_for(param_name, self.slots[param_name].shape)
-        return planned_bytes(held) / max(held.rows * held.cols, 1)
+        return held.nbytes / max(held.rows * held.cols, 1)
 
     def layout_for(self, name: str, shape: tuple[int, ...]) -> layouts.Layout:
         """That which the config asks for."""
@@ -271,7 +270,9 @@ class Quantizer(HfQuantizer):
             how = self._recipe_for(name).bits <= 4, partial(self.encode, name)
             target = fitting.Target(name, name, slot.is_transposed, parameter.dtype, *how)
             if rate := self._recipe_for(name).rate:
-                target = target._replace(is_fitted=True, search=partial(trellis.encode, rate))
+                device = str(parameter.device) if parameter.is_cuda else "cpu"
+                search = partial(trellis.encode, rate, device=device)
+                target = target._replace(is_fitted=True, search=search)
             targets.setdefault(parameter, target)
         # The model stays as floats until every layer has been fitted.
         subject = fitting.Subject(model, _token_ids(model, given), {})

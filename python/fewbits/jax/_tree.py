@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Iterable
 from typing import Any
 
@@ -20,11 +19,7 @@ def _flatten(q: QuantizedTensor) -> tuple[list[tuple[Any, Any]], Layout]:
 
 def _unflatten(layout: Layout, leaves: Iterable[Any]) -> QuantizedTensor:
     # JAX puts anything in the leaves, so it is the operations that check them.
-    q = _tensor.assemble(layout, dict(zip(layout.parts(), leaves, strict=True)))
-    if layout.spec.is_narrow:  # and perhaps on a GPU, after `jax.device_put`
-        with contextlib.suppress(TypeError, ValueError):
-            return _tensor.moved(q, q.device)
-    return q
+    return _tensor.assemble(layout, dict(zip(layout.parts(), leaves, strict=True)))
 
 
 def register() -> None:

@@ -84,16 +84,6 @@ def from_tensor(q: QuantizedTensor) -> WeightParts:
     )
 
 
-def planned_bytes(layout: Layout) -> int:
-    """For placing a weight: with a GPU in the machine, what it takes there."""
-    has_gpu = torch.cuda.is_available() or torch.xpu.is_available()
-    return (widening.wide_layout(layout) if has_gpu else layout).nbytes
-
-
-def is_gpu(device: torch.device) -> bool:
-    return device.type not in ("cpu", "meta")
-
-
 def widened(weight: WeightParts) -> WeightParts:
     if weight.parts[0].is_meta:
         return empty(widening.wide_layout(Layout.from_text(weight.layout)))

@@ -16,7 +16,7 @@ from fewbits._errors import FormatError
 from fewbits._formats.format import PLANES
 from fewbits._formats.layout import Layout
 from fewbits.torch._checkpoint import is_sharded
-from fewbits.torch._parts import WeightParts, is_gpu
+from fewbits.torch._parts import WeightParts
 from fewbits.torch._read_only import aten
 from fewbits.torch._subclass import Packed, QuantizedWeight, wrap
 
@@ -127,8 +127,6 @@ def start(initialize: Any, state: Any, parameter: Any, *arguments: Any, **option
         initialize(state, parameter, *arguments, **options)
         return
     like = torch.empty(parameter.shape, dtype=parameter.dtype, device="meta")
-    if is_gpu(state.device):  # and it may still be on the meta device
-        parameter = parameter._widened()
     initialize(state, nn.Parameter(like, requires_grad=False), *arguments, **options)
     if state.fsdp_placement.dim != 0 or state.post_forward_mesh_info not in (None, state.mesh_info):
         raise ValueError(

@@ -15,7 +15,7 @@ from fewbits._files.models import INPUT_SCALE
 from fewbits._formats.layout import Layout
 from fewbits._tensor import QuantizedTensor
 from fewbits.torch import _functions, _parts
-from fewbits.torch._parts import Conversion, Pair, WeightParts, ordinary
+from fewbits.torch._parts import Pair, WeightParts, ordinary
 from fewbits.torch._read_only import ReadOnly, View, aten
 
 _DATA: Any = torch._C.TensorBase.data
@@ -70,11 +70,10 @@ class QuantizedWeight(Packed):
 
     __module__ = "fewbits.torch"
 
-    _facts = ("_layout", "_stored", "_is_llm_int8", "_is_narrow", "_is_transposed")
+    _facts = ("_layout", "_stored", "_is_llm_int8", "_is_transposed")
     _layout: str  # as text
     _stored: tuple[str, ...]  # the names of the layout's parts
     _is_llm_int8: bool
-    _is_narrow: bool
     _is_transposed: bool  # whether its last two axes are the layout's, swapped
     codes: Tensor
     scales: Tensor
@@ -99,15 +98,8 @@ class QuantizedWeight(Packed):
         return wrap(weight, self.dtype, self._is_transposed, self.pre_quant_scale, strides)
 
     def _widened(self) -> QuantizedWeight:
-        """With codes of 4 or 8 bits, as a GPU needs."""
-        return (
-            self._holding(_parts.widened(self._parts()), self.stride()) if self._is_narrow else self
-        )
-
-    def _map(self, convert: Conversion, dtype: torch.dtype | None = None) -> QuantizedWeight:
-        """Every move comes this way."""
-        to_gpu = self._is_narrow and _parts.is_gpu(convert(self.codes.new_empty(0)).device)
-        return ReadOnly._map(self._widened() if to_gpu else self, convert, dtype)
+        """With codes of 4 or 8 bits."""
+        return self._holding(_parts.widened(self._parts()), self.stride())
 
     def _is_like(self, other: QuantizedWeight) -> bool:
         return (self._names, self._described()) == (other._names, other._described())
@@ -233,19 +225,18 @@ def wrap(
     input_scale: Tensor | None = None,
     strides: Sequence[int] | None = None,
 ) -> QuantizedWeight:
-    """It shares the parts, whose codes may pose as any dtype and shape. A GPU's are made wide."""
+    """It shares the parts, whose codes may pose as any dtype and shape."""
     layout, parts = Layout.from_text(weight.layout), {}
     for (name, (size, kind)), part in zip(layout.parts().items(), weight.parts, strict=True):
         part = ordinary(part.detach() if type(part) is nn.Parameter else part)
         if (part.shape, part.dtype) != (size, torch_dtype(kind)) and part.numel():
             part = ordinary(part.reshape(-1).view(torch_dtype(kind)).view(size).detach())
         parts[name] = part
-    facts = weight.layout, tuple(parts), layout.is_llm_int8, layout.spec.is_narrow, is_transposed
+    facts = weight.layout, tuple(parts), layout.is_llm_int8, is_transposed
     if input_scale is not None:
         parts[INPUT_SCALE] = ordinary(input_scale.to(parts["codes"].device, torch.float32))
     shape = swapped(layout.shape) if is_transposed else layout.shape
-    made = QuantizedWeight._make(parts, facts, shape, dtype, strides)
-    return made._widened() if _parts.is_gpu(parts["codes"].device) else made
+    return QuantizedWeight._make(parts, facts, shape, dtype, strides)
 
 
 def as_parameter(weight: QuantizedWeight) -> QuantizedWeight:

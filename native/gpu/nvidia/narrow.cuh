@@ -1,0 +1,148 @@
+// `linear` on tensor cores for narrow and trellis codes: what the host tells its kernels.
+// narrow_kernel.cuh describes the kernel, and narrow_decoders.cuh the three kinds of codes.
+#pragma once
+
+#include "gpu/kernels.cuh"
+#include "gpu/nvidia/factors.cuh"
+#include "gpu/product.cuh"
+
+namespace fb::narrow {
+
+constexpr int kBand = 16;   // outputs of a warp
+constexpr int kStep = 256;  // columns that it takes at once: a unit for each of a row's four lanes
+constexpr int kStepUnits = kStep / kUnit;
+constexpr int kMostMembers = 1 + FB_MOST_SIBLINGS;
+constexpr int kMostStages = 4;
+constexpr Tuning kStages = kCluster;  // the slot of a plan that holds their number
+
+constexpr int kMmaRows = 32;  // larger tiles are wgmma's
+__host__ __device__ constexpr int most_warps(int tile_rows) { return tile_rows > 64 ? 12 : 16; }
+
+enum Family { kPlaneCodes, kGridCodes, kTrellisCodes };
+
+inline Family family_of(const fb_weight* w) {
+  return fb_is_trellis(w) ? kTrellisCodes : fb_is_grid(w) ? kGridCodes : kPlaneCodes;
+}
+
+// A byte in the low bits of a 16-bit float is a subnormal number. One multiply-add by the largest
+// power of two makes it (byte - center) / byte_unit, exactly.
+__host__ __device__ constexpr float byte_unit(bool is_half) { return is_half ? 512 : 64; }
+
+struct PlaneCodes {
+  // Of a warp's step in shared memory. The rows of the widest plane are padded.
+  static constexpr int kPitch = 144, kFoursBytes = kBand * kPitch;
+  static constexpr int kTwosBytes = kBand * kStep / 4, kOnesBytes = kBand * kStep / 8;
+
+  const uint4 *fours, *twos;
+  const uint2* ones;
+  int bits, twos_at, ones_at;
+  uint32_t row_units, last_unit;
+  uint32_t ones_factor, ones_mask;
+  float center;  // as a byte
+  BlockFormat format;
+  BlockParts parts;
+};
+
+struct GridCodes {
+  const uint4* pieces;
+  const uint16_t* scales;
+  fb_number type;
+  uint32_t block_words, row_blocks, last_piece;
+  int count, pitch;   // pieces that hold a block wherever it starts, and their row in shared memory
+  uint2 levels;       // eight times each rank's, plus `center`
+  uint32_t lowering;  // in IQ1, what a flag takes off each of four
+  float center, gain;
+};
+
+struct TrellisCodes {
+  static constexpr int kShortPitch = 128, kLongPitch = 256;  // of a tile in shared memory
+
+  const uint4* pieces;
+  fb_number codebook;
+  uint32_t tile_pieces, row_tiles, expert_tiles, last_piece;
+  bool is_short;  // mul1, and a lane's eight states lie within two words
+};
+
+// One of the weights that share a launch: a sibling, or a section of a trellis.
+template <class Codes>
+struct Member {
+  Codes codes;
+  Product p;
+};
+
+// A block has `teams` bands of outputs, by `splits` warps along K.
+struct Shape {
+  int teams, splits, stages;
+  int table_bytes;  // ahead of the stages, each of which has x for each split, and then codes
+  int x_bytes, code_bytes, stage_bytes;
+  int shared_bytes;
+};
+
+template <class Codes>
+struct Arguments {
+  Member<Codes> each[kMostMembers];
+  uint32_t first_tile[kMostMembers];
+  Shape shape;
+  int team_factor;  // divides by `teams`, in 256ths
+  int steps;        // along K
+  int block_steps;
+};
+
+// x's rows in shared memory for mma. Units and rows are padded against bank conflicts.
+constexpr int kUnitPitch = 2 * kUnit + 32, kRowPitch = kStepUnits * kUnitPitch + 16;
+
+// Of one weight, for `linear`.
+bool takes(const fb_weight* weight);
+// Whether one launch serves a weight and its siblings, which may differ in width, type or rate.
+bool joins(const fb_plan* plan);
+Launcher run;
+
+// What a plan needs in tiles of so many rows, for all its members together.
+class Needs {
+ public:
+  Needs(const fb_plan* plan, int tile_rows);
+  int64_t tiles(int teams) const;
+  Shape shape(int teams, int splits, int stages) const;
+  int64_t workspace_bytes(int splits) const;
+
+ private:
+  const fb_plan* plan_;
+  int tile_rows_, code_bytes_ = 0, table_bytes_ = 0, count_ = 0;
+  int64_t outputs_[kMostMembers];
+};
+
+// These are compiled for each kind of codes.
+template <class Codes>
+fb_status start_mma(const fb_context* context, dim3 grid, fb_dtype dtype,
+                    const Arguments<Codes>& a);
+template <class Codes>
+fb_status start_wgmma(const fb_context* context, dim3 grid, fb_dtype dtype, int tile_rows,
+                      const Arguments<Codes>& a);
+
+// For wgmma: x with each step's pairs of columns in the order of the lanes that decode them.
+fb_status interleave(const fb_context* context, const Product& p, void* out);
+
+// The transforms of one section of a trellis. Between them x is float16, padded to whole steps,
+// and each row is divided by a power of two so as to fit.
+struct Rotation {
+  uintptr_t input_scales, scales;
+  fb_number scale_type;
+  int sections;       // from one expert's scales to the next one's
+  int width, height;  // of a block
+  int count, padded;  // of the outputs
+  float gain;
+  uint32_t* x;
+  float* divisors;
+  const float* sums;  // (splits, m, padded)
+  Product p;          // the whole weight's
+  int64_t first_output;
+};
+
+struct Rotations {
+  Rotation each[kMostMembers];
+};
+
+fb_status rotate_inputs(const fb_context* context, const Rotations& all, int count, bool for_mma);
+fb_status rotate_outputs(const fb_context* context, const Rotations& all, int count, int splits);
+
+}  // namespace fb::narrow
