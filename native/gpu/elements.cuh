@@ -69,6 +69,17 @@ FB_DEVICE void store_any(void* array, fb_dtype dtype, int64_t index, float value
     static_cast<BFloat*>(array)[index] = from_float<BFloat>(value);
 }
 
+// From an index that is a multiple of four on.
+FB_DEVICE void store_four(void* array, fb_dtype dtype, int64_t index, float4 v) {
+  if (dtype == FB_FLOAT32)
+    static_cast<float4*>(array)[index >> 2] = v;
+  else if (dtype == FB_FLOAT16)
+    static_cast<uint2*>(array)[index >> 2] = {pack_pair<Half>(v.x, v.y), pack_pair<Half>(v.z, v.w)};
+  else
+    static_cast<uint2*>(array)[index >> 2] = {pack_pair<BFloat>(v.x, v.y),
+                                              pack_pair<BFloat>(v.z, v.w)};
+}
+
 // kCount elements in 16-byte accesses, so `address` is aligned to 16 bytes.
 template <class T, int kCount>
 FB_DEVICE void load_vector(const T* address, float (&values)[kCount]) {

@@ -1,8 +1,7 @@
 // The Hadamard transforms around trellis codes: a thread block for each of the shared tasks.
 #include "common/hadamard.h"
 
-#include "gpu/device.cuh"
-#include "gpu/elements.cuh"
+#include "gpu/trellis.cuh"
 
 #define FB_TEAM FB_DEVICE
 
@@ -57,6 +56,12 @@ fb_status fb_backend_hadamard(const fb_context* context, const fb_hadamard_job* 
 
 fb_status fb_backend_decode_rotated(const fb_context* context, const fb_rotated_rows* job) {
   using namespace fb;
+  const fb_weight& w = job->weight;
+  constexpr int64_t kMostCols = 1 << 24;  // so that its indices fit 32 bits
+  if (!job->indices && w.format.block_rows == FB_LARGEST_ROTATION &&
+      w.blocksize == FB_LARGEST_ROTATION && w.cols % 4 == 0 && w.cols < kMostCols &&
+      w.rows <= INT32_MAX / fb_ceil_div(w.cols, w.blocksize))
+    return dequantize_trellis(context, &w, job->out, job->dtype);
   const int64_t tasks = fb_strip_tasks(job, FB_ROTATED_AT_ONCE);
   return launch<decode>(context, striding_grid(context, tasks, 32), kThreads, 0, *job, tasks);
 }

@@ -276,76 +276,123 @@ struct MmaRows {
   }
 };
 
+// What the narrow kernels' models share.
 template <int kRows>
 struct Narrow {
-  static constexpr bool kIsMma = kRows == narrow::kMmaRows;
-  static constexpr int kTeamStep = kIsMma ? 1 : 4, kMostWarps = narrow::most_warps(kRows);
-  static constexpr int kMostTiles = 65535, kMostSplits = 16;
+  static constexpr int kMostTiles = 65535, kMostWarps = narrow::most_warps(kRows);
 
   static bool supports(const fb_plan* plan) {
     const Device& device = device_of(plan->target);
-    if (plan->product != FB_LINEAR || !may_round_weights(plan) || plan->m > INT32_MAX ||
-        !(kIsMma ? device.code >= 80 : device.has_wgmma) || !narrow::takes(plan->weight))
-      return false;
-    const narrow::Needs needs(plan, kRows);
-    return needs.shape(4, 1, 2).shared_bytes <= device.shared_bytes && needs.tiles(4) <= kMostTiles;
+    return plan->product == FB_LINEAR && may_round_weights(plan) && plan->m <= INT32_MAX &&
+           (kRows == narrow::kMmaRows ? device.code >= 80 : device.has_wgmma) &&
+           narrow::takes(plan->weight);
   }
-  // Instructions of a warp for one step.
+  // A scheduler's clocks for one step of a warp.
   static double decoding(const fb_weight* w) {
-    if (fb_is_trellis(w)) return 800;
-    if (fb_is_grid(w)) return 720;
+    if (fb_is_trellis(w)) return w->format.tile_words > 32 ? 950 : 850;
+    if (fb_is_grid(w)) return 750;
     const int bits = fb_is_4bit(w) ? 4 : w->format.bits;
-    return 480 + (bits & 4 ? 30 : 0) + (bits & 2 ? 80 : 0) + (bits & 1 ? 100 : 0);
+    return (w->format.nested ? 400 : 560) + (bits & 4 ? 50 : 0) + (bits & 2 ? 80 : 0) +
+           (bits & 1 ? 110 : 0);
+  }
+  // From the clocks of a block, with any launches before and after it.
+  static double time(const fb_plan* plan, const narrow::Needs& needs, int64_t blocks, double clocks,
+                     int splits) {
+    const bool rotates = fb_is_trellis(plan->weight);
+    const double outputs = double(needs.tiles(1)) * narrow::kBand;
+    const double work =
+        fb_ceil_div(blocks, device_of(plan->target).processors) * clocks / kClocksPerMicrosecond;
+    const double around = rotates ? 3 : (kRows > narrow::kMmaRows) * 1.5 + (splits > 1) * kLaunch;
+    const double sums = rotates || splits > 1 ? splits * outputs * plan->m * sizeof(float) : 0;
+    return kOverlappedLaunch + around + memory_time(plan, sums) +
+           overlapped(work, weight_time(plan) * outputs / fb_plan_n(plan));
+  }
+};
+
+struct MmaNarrow : Narrow<narrow::kMmaRows> {
+  static double cost(fb_plan* plan) {
+    using namespace narrow;
+    constexpr int kLeftToL1 = 32 * 1024;  // where loads of planes land
+    const Device& device = device_of(plan->target);
+    const Needs needs(plan, kMmaRows);
+    const int rows = int(fb_min(fb_ceil_div(plan->m, fb_max(plan->groups, 1)), kMmaRows));
+    const int steps = int(fb_ceil_div(plan->weight->cols, kStep));
+    const int64_t slots = busy_slots(plan, kMmaRows), all_bands = needs.tiles(1) * slots;
+    const double step_clocks =
+        decoding(plan->weight) + (fb_ceil_div(rows, 8) - 1) * 150 * kFullMmaRate / mma_rate(device);
+    const int64_t fewest_bands = fb_ceil_div(needs.tiles(1), kMostTiles / 2);
+    Best best = {plan};
+    // Tiles that just fill a whole number of waves, down to the smallest, which always has room.
+    for (int64_t waves = 1, bands = 0; bands != fewest_bands; waves += 1 + waves / 4) {
+      bands =
+          std::clamp<int64_t>(fb_ceil_div(all_bands, waves * device.processors), fewest_bands, 256);
+      if (bands > fewest_bands && needs.tiles(int(bands)) * slots > waves * device.processors)
+        bands++;
+      for (int splits = 1; splits <= std::min(steps, kMostWarps); splits++)
+        for (int teams = int(fb_min(kMostWarps / splits, bands)); teams; teams /= 2) {
+          const Shape one = needs.shape(int(bands), teams, splits, 1);
+          const int panel = std::min(
+              steps, 1 + (device.shared_bytes - kLeftToL1 - one.shared_bytes) / one.table_at);
+          if (one.shared_bytes > device.shared_bytes - kLeftToL1 ||
+              panel < std::min(steps, 2 * splits - 1))
+            continue;
+          const int64_t panels = fb_ceil_div(steps, panel);
+          const double rounds =
+              std::ceil(double(fb_ceil_div(bands, teams)) * steps / panels / splits) * panels;
+          const double round =
+              overlapped(fb_ceil_div(teams * splits, 4) * step_clocks, 2 * step_clocks + 500);
+          const double clocks = 1000 + 1200 * panels + 10.0 * steps * rows + rounds * round +
+                                0.5 * bands * splits * rows;
+          if (best.offer(time(plan, needs, needs.tiles(int(bands)) * slots, clocks, 1), kMmaRows,
+                         int(bands) * kBand, 1))
+            plan->tuning[kWarps] = teams * splits, plan->tuning[kWarpSplits] = splits,
+            plan->tuning[kPanelSteps] = panel;
+          break;
+        }
+    }
+    plan->workspace_bytes = needs.workspace_bytes(1);
+    return best.time;
+  }
+};
+
+#if FB_WITH_WGMMA
+template <int kRows>
+struct WgmmaNarrow : Narrow<kRows> {
+  using Base = Narrow<kRows>;
+
+  static bool supports(const fb_plan* plan) {
+    return Base::supports(plan) && narrow::Needs(plan, kRows).tiles(4) <= Base::kMostTiles;
   }
   static double cost(fb_plan* plan) {
     using namespace narrow;
     const Device& device = device_of(plan->target);
     const Needs needs(plan, kRows);
-    const bool rotates = fb_is_trellis(plan->weight);
-    const int rows = int(fb_min(fb_ceil_div(plan->m, fb_max(plan->groups, 1)), kRows));
     const int64_t steps = fb_ceil_div(plan->weight->cols, kStep), slots = busy_slots(plan, kRows);
-    const double decode = decoding(plan->weight);
-    const double multiply =
-        kIsMma ? fb_ceil_div(rows, 8) * 100 * kFullMmaRate / mma_rate(device) : 8.0 * kRows;
-    const double reading = weight_time(plan) * needs.tiles(1) * kBand / fb_plan_n(plan);
-    const double partial_bytes = double(plan->m) * needs.tiles(1) * kBand * sizeof(float);
-    const double around = rotates ? 3 + memory_time(plan, 2 * partial_bytes) : kIsMma ? 0 : 1.5;
+    const double decode = Base::decoding(plan->weight), multiply = 8.0 * kRows;
+    const int most_parts = plan->sibling_count && !fb_is_trellis(plan->weight) ? 1 : 16;
     Best best = {plan};
-    for (int teams = kTeamStep; teams <= kMostWarps; teams += kTeamStep) {
-      const int64_t blocks = needs.tiles(teams) * slots;
-      if (needs.tiles(teams) > kMostTiles) continue;
-      const int64_t most_parts =
-          plan->sibling_count && !rotates
-              ? 1
-              : std::clamp<int64_t>(2 * device.processors / blocks, 1, kMostSplits);
-      for (int parts = 1; parts <= fb_min(most_parts, steps); parts++)
-        for (int splits = 1; teams * splits <= kMostWarps; splits++) {
-          const int64_t rounds = fb_ceil_div(fb_ceil_div(steps, parts), splits);
-          int stages = int(std::clamp<int64_t>(rounds + 1, 2, 3));
-          while (stages > 1 &&
-                 needs.shape(teams, splits, stages).shared_bytes > device.shared_bytes)
-            stages--;
-          if (stages < 2) break;
-          // A scheduler's warps hide each other's latency, and wgmma's multiply while others
-          // decode.
-          const int64_t sharing = fb_ceil_div(teams * splits, 4);
-          const double busy = sharing * (kIsMma ? decode + multiply : std::max(decode, multiply));
-          const double round = overlapped(busy, 2 * decode + multiply) + 12.0 * splits * rows +
-                               (stages < 3 && rounds > 1 ? 400 : 150);
-          const double clocks = 2500 + rounds * round + 0.15 * teams * kBand * splits * rows;
-          const double work =
-              fb_ceil_div(blocks * parts, device.processors) * clocks / kClocksPerMicrosecond;
-          const double adding =
-              parts == 1 ? 0 : (rotates ? 0 : kLaunch) + memory_time(plan, parts * partial_bytes);
-          if (best.offer(kOverlappedLaunch + around + overlapped(work, reading) + adding, kRows,
-                         teams * kBand, parts))
-            plan->tuning[kWarps] = teams * splits, plan->tuning[kStages] = stages;
+    for (int bands = 4; bands <= Base::kMostWarps; bands += 4)
+      for (int splits = 1; splits <= 2 && bands * splits <= Base::kMostWarps; splits++) {
+        if (needs.shape(bands, bands, splits, 2 * splits).shared_bytes > device.shared_bytes) break;
+        const int64_t blocks = needs.tiles(bands) * slots;
+        const double round = 300 + overlapped(bands * splits / 4 * std::max(decode, multiply),
+                                              1.5 * decode + multiply + 500);
+        for (int parts = 1; parts <= std::clamp<int64_t>(2 * device.processors / blocks, 1,
+                                                         fb_min(most_parts, steps));
+             parts++) {
+          const double clocks =
+              3000 + 2.0 * bands * kRows + fb_ceil_div(steps, parts * splits) * round;
+          if (best.offer(Base::time(plan, needs, blocks * parts, clocks, parts), kRows,
+                         bands * kBand, parts))
+            plan->tuning[kWarps] = bands * splits, plan->tuning[kWarpSplits] = splits,
+            plan->tuning[kPanelSteps] = 2 * splits;
         }
-    }
+      }
     plan->workspace_bytes = needs.workspace_bytes(plan->tuning[kSplits]);
     return best.time;
   }
 };
+#endif
 
 struct MmaColumns {
   static bool supports(const fb_plan* plan) {
@@ -508,7 +555,7 @@ const fb_kernel kernels[] = {
 #ifndef FB_HIP
     row<MmaRows<8>>("mma_rows_8", mma_rows::run),
     row<MmaRows<16>>("mma_rows_16", mma_rows::run),
-    row<Narrow<32>>("mma_narrow_32", narrow::run),
+    row<MmaNarrow>("mma_narrow_32", narrow::run),
     row<MmaColumns>("mma_columns_4", mma_columns::run),
     row<FmaColumns>("fma_columns_1", fma_columns::run),
     row<MmaRing<32>>("mma_ring_32", mma_ring::run),
@@ -525,8 +572,8 @@ const fb_kernel kernels[] = {
     row<WgmmaTiles<192>>("wgmma_tiles_192", wgmma_tiles::run),
     row<WgmmaTiles<208>>("wgmma_tiles_208", wgmma_tiles::run),
     row<WgmmaTiles<256>>("wgmma_tiles_256", wgmma_tiles::run),
-    row<Narrow<64>>("wgmma_narrow_64", narrow::run),
-    row<Narrow<128>>("wgmma_narrow_128", narrow::run),
+    row<WgmmaNarrow<64>>("wgmma_narrow_64", narrow::run),
+    row<WgmmaNarrow<128>>("wgmma_narrow_128", narrow::run),
     row<WgmmaTiles<128, 192>>("wgmma_long_128", wgmma_tiles::run),
     row<WgmmaTiles<16, 256>>("wgmma_wide_16", wgmma_tiles::run),
     row<WgmmaTiles<32, 256>>("wgmma_wide_32", wgmma_tiles::run),

@@ -46,12 +46,9 @@ enum Geometry {
   kFlat4,   // nibbles with one float32 or table-nested scale for a unit or more, as NF4 has
   kBlock4,  // nibbles with any scale, and an offset, for 16 columns or more
   kBlock8,  // integer or E4M3 bytes, likewise
-  kPlanes,  // evenly spaced levels of 1 to 7 bits, likewise. geometry_of never gives it
   kNoGeometry
 };
 Geometry geometry_of(const fb_weight* weight);
-// Whether the scale loader of the block geometries reads the weight's.
-bool has_block_factors(const fb_weight& weight);
 
 constexpr int unit_bytes(Geometry geometry) { return geometry == kBlock8 ? kUnit : kUnit / 2; }
 template <Geometry kGeometry>

@@ -55,15 +55,7 @@ struct Product {
     if (bias)
       sums = {sums.x + bias_at(col), sums.y + bias_at(col + 1), sums.z + bias_at(col + 2),
               sums.w + bias_at(col + 3)};
-    const int64_t at = (row * outputs + col) / 4;
-    if (dtype == FB_FLOAT32)
-      static_cast<float4*>(y)[at] = sums;
-    else if (dtype == FB_FLOAT16)
-      static_cast<uint2*>(y)[at] = {pack_pair<Half>(sums.x, sums.y),
-                                    pack_pair<Half>(sums.z, sums.w)};
-    else
-      static_cast<uint2*>(y)[at] = {pack_pair<BFloat>(sums.x, sums.y),
-                                    pack_pair<BFloat>(sums.z, sums.w)};
+    store_four(y, dtype, row * outputs + col, sums);
   }
 
   // Sixteen bytes of a row of x from `col` on, with zeros past its end or if it does not exist.

@@ -26,11 +26,46 @@ int unit_blocks(const fb_weight& w) { return int(fb_max(kUnit / w.blocksize, 1))
 
 fb_number offset_number(const fb_format& f) { return f.mins ? f.scales : FB_I8; }
 
+bool has_block_factors(const fb_weight& w) {
+  constexpr int64_t kMostElements = int64_t(1) << 33;  // so that offsets in bytes fit 32 bits
+  const fb_format& f = w.format;
+  auto is_indexable = [&](int64_t columns, int least) {
+    return is_whole_row(w, columns) ||
+           (shift_of(columns) >= 0 && columns >= least && columns < int64_t(1) << 30);
+  };
+  // A unit's numbers are read as an aligned word, or pair of words.
+  auto is_words = [&](fb_part part, int64_t count, fb_number type) {
+    return w.parts[part] % 4 == 0 && count * fb_number_bytes(type) % 4 == 0;
+  };
+  if (fb_element_count(&w) >= kMostElements || shift_of(f.block_rows) < 0 ||
+      w.blocksize >= int64_t(1) << 30 || w.nested_blocksize >= int64_t(1) << 30 ||
+      !is_indexable(w.blocksize, kCellColumns))
+    return false;
+  const int64_t blocks = fb_block_count(&w);
+  const int64_t scale_bytes = unit_blocks(w) * fb_number_bytes(f.scales);
+  if (scale_bytes > (f.mins ? 4 : 8) || w.parts[FB_SCALES] % scale_bytes ||
+      !is_words(FB_SCALES, blocks, f.scales))
+    return false;
+  if ((f.mins || f.zero_points) &&
+      !is_words(f.mins ? FB_MINS : FB_ZERO_POINTS, blocks, offset_number(f)))
+    return false;
+  if (f.nested == FB_ABSENT) return true;
+  const int64_t runs = fb_ceil_div(blocks, w.nested_blocksize);
+  return is_indexable(run_columns(w), kUnit) && is_words(FB_NESTED_SCALES, runs, f.nested) &&
+         (!f.mins || is_words(FB_NESTED_MINS, runs, f.nested));
+}
+
 UnitIndex unit_index(const fb_weight& w, int64_t columns) {
   const int64_t units = w.cols / kUnit;
   const int shift = ceil_log2(is_whole_row(w, columns) ? units : fb_ceil_div(columns, kUnit));
   return {uint32_t(w.format.flat ? units : fb_round_up(units, int64_t(1) << shift)), shift};
 }
+
+// A kernel's level is (level - center) / unit.
+struct LevelMap {
+  int center;
+  float unit;
+};
 
 LevelMap level_map(const fb_plan* plan) {
   const fb_format& f = plan->weight->format;
@@ -65,37 +100,6 @@ ByteLevels byte_levels(const fb_plan* plan) {
 
 }  // namespace
 
-bool has_block_factors(const fb_weight& w) {
-  constexpr int64_t kMostElements = int64_t(1) << 33;  // so that offsets in bytes fit 32 bits
-  const fb_format& f = w.format;
-  auto is_indexable = [&](int64_t columns, int least) {
-    return is_whole_row(w, columns) ||
-           (shift_of(columns) >= 0 && columns >= least && columns < int64_t(1) << 30);
-  };
-  // A unit's numbers are read as an aligned word, or pair of words.
-  auto is_words = [&](fb_part part, int64_t count, fb_number type) {
-    return w.parts[part] % 4 == 0 && count * fb_number_bytes(type) % 4 == 0;
-  };
-  if (fb_element_count(&w) >= kMostElements || shift_of(f.block_rows) < 0 ||
-      w.blocksize >= int64_t(1) << 30 || w.nested_blocksize >= int64_t(1) << 30 ||
-      !is_indexable(w.blocksize, kCellColumns))
-    return false;
-  const int64_t blocks = fb_block_count(&w);
-  const bool is_like_q2_k = unit_blocks(w) == kCells && f.mins && f.nested == FB_F16;
-  if (f.scales == FB_U4 && (!is_like_q2_k || blocks % 8)) return false;
-  const int64_t scale_bytes = unit_blocks(w) * fb_number_bytes(f.scales);
-  if (scale_bytes > (f.mins ? 4 : 8) || w.parts[FB_SCALES] % scale_bytes ||
-      !is_words(FB_SCALES, blocks, f.scales))
-    return false;
-  if ((f.mins || f.zero_points) &&
-      !is_words(f.mins ? FB_MINS : FB_ZERO_POINTS, blocks, offset_number(f)))
-    return false;
-  if (f.nested == FB_ABSENT) return true;
-  const int64_t runs = fb_ceil_div(blocks, w.nested_blocksize);
-  return is_indexable(run_columns(w), kUnit) && is_words(FB_NESTED_SCALES, runs, f.nested) &&
-         (!f.mins || is_words(FB_NESTED_MINS, runs, f.nested));
-}
-
 Geometry geometry_of(const fb_weight* w) {
   constexpr int64_t kMostCols = 1 << 24, kMostElements = int64_t(kUnit) << 31, kMostRows = 1 << 30;
   if (!w->rows || !w->cols || w->cols % kUnit || w->cols >= kMostCols || w->rows >= kMostRows ||
@@ -107,9 +111,12 @@ Geometry geometry_of(const fb_weight* w) {
   return fb_is_4bit(w) ? kBlock4 : kBlock8;
 }
 
-BlockFormat block_format(const fb_weight& w, Geometry geometry, LevelMap map) {
+BlockFormat block_format(const fb_plan* plan) {
+  const fb_weight& w = *plan->weight;
   const fb_format& format = w.format;
   BlockFormat f = {};
+  const Geometry geometry = geometry_of(&w);
+  if (geometry == kFlat4) return f;
   const Offsets offsets = format.mins ? kMins : format.zero_points ? kZeroPoints : kNoOffsets;
   const bool is_halved = format.scales == FB_E8M0_HALF;
   f.recipe = recipe_of(is_halved ? FB_E8M0 : format.scales, unit_blocks(w), offsets, format.nested);
@@ -122,18 +129,12 @@ BlockFormat block_format(const fb_weight& w, Geometry geometry, LevelMap map) {
   f.runs = unit_index(w, run_columns(w));
   f.band_shift = shift_of(format.block_rows);
   f.divides = format.nested_divides;
+  const LevelMap map = level_map(plan);
   f.min_gain = is_halved ? format.gain / 2 : format.gain;
   f.scale_gain = f.min_gain * map.unit;
   f.step = 1 / map.unit;
   f.center = map.center * f.step;
-  return f;
-}
-
-BlockFormat block_format(const fb_plan* plan) {
-  const Geometry geometry = geometry_of(plan->weight);
-  if (geometry == kFlat4) return {};
-  BlockFormat f = block_format(*plan->weight, geometry, level_map(plan));
-  if (geometry == kBlock8) f.bytes = byte_levels(plan);
+  if (!fb_is_4bit(&w)) f.bytes = byte_levels(plan);
   return f;
 }
 

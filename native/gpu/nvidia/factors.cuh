@@ -59,13 +59,6 @@ struct BlockParts {
   int bands;  // rows of an expert's scales
 };
 
-// A kernel's level is (level - center) / unit.
-struct LevelMap {
-  int center;
-  float unit;
-};
-
-BlockFormat block_format(const fb_weight& weight, Geometry geometry, LevelMap map);
 // kFlat4 uses none of this: its format is empty, and its levels are its own.
 BlockFormat block_format(const fb_plan* plan);
 BlockParts block_parts(const fb_plan* plan);

@@ -1,9 +1,8 @@
 // `linear` on tensor cores for narrow and trellis codes: what the host tells its kernels.
-// narrow_kernel.cuh describes the kernel, and narrow_decoders.cuh the three kinds of codes.
+// narrow_mma.cu and narrow_wgmma.cu have those, and narrow_decoders.cuh the kinds of codes.
 #pragma once
 
 #include "gpu/kernels.cuh"
-#include "gpu/nvidia/factors.cuh"
 #include "gpu/product.cuh"
 
 namespace fb::narrow {
@@ -12,10 +11,10 @@ constexpr int kBand = 16;   // outputs of a warp
 constexpr int kStep = 256;  // columns that it takes at once: a unit for each of a row's four lanes
 constexpr int kStepUnits = kStep / kUnit;
 constexpr int kMostMembers = 1 + FB_MOST_SIBLINGS;
-constexpr int kMostStages = 4;
-constexpr Tuning kStages = kCluster;  // the slot of a plan that holds their number
-
 constexpr int kMmaRows = 32;  // larger tiles are wgmma's
+// A plan's slots for the splits of K among a block's warps, and the steps of x that it holds.
+constexpr Tuning kWarpSplits = kCluster, kPanelSteps = kUnsplitTiles;
+
 __host__ __device__ constexpr int most_warps(int tile_rows) { return tile_rows > 64 ? 12 : 16; }
 
 enum Family { kPlaneCodes, kGridCodes, kTrellisCodes };
@@ -28,19 +27,21 @@ inline Family family_of(const fb_weight* w) {
 // power of two makes it (byte - center) / byte_unit, exactly.
 __host__ __device__ constexpr float byte_unit(bool is_half) { return is_half ? 512 : 64; }
 
-struct PlaneCodes {
-  // Of a warp's step in shared memory. The rows of the widest plane are padded.
-  static constexpr int kPitch = 144, kFoursBytes = kBand * kPitch;
-  static constexpr int kTwosBytes = kBand * kStep / 4, kOnesBytes = kBand * kStep / 8;
+// GGUF's k-quants have code of their own. The rest have one float scale for 32 columns or more.
+enum PlaneKind { kQ2K, kQ3K, kQ4K, kQ5K, kQ6K, kPlain };
 
-  const uint4 *fours, *twos;
-  const uint2* ones;
-  int bits, twos_at, ones_at;
-  uint32_t row_units, last_unit;
-  uint32_t ones_factor, ones_mask;
-  float center;  // as a byte
-  BlockFormat format;
-  BlockParts parts;
+struct PlaneCodes {
+  uintptr_t fours, twos, ones;
+  uintptr_t scales, offsets, nested_scales, nested_mins;
+  PlaneKind kind;
+  int bits;
+  uint32_t row_units, row_blocks;
+  float center_byte;
+  float center, unit;  // a level is `center` plus `unit` times what ByteLevel gives
+  // Of kPlain.
+  fb_number scale_type;
+  int block_shift;  // from a half of a unit to its block
+  bool has_mins, has_zero_points;
 };
 
 struct GridCodes {
@@ -70,12 +71,13 @@ struct Member {
   Product p;
 };
 
-// A block has `teams` bands of outputs, by `splits` warps along K.
+// A block has `bands` of outputs, which `teams` of warps take in turn. Each has `splits` along K.
 struct Shape {
-  int teams, splits, stages;
-  int table_bytes;  // ahead of the stages, each of which has x for each split, and then codes
-  int x_bytes, code_bytes, stage_bytes;
-  int shared_bytes;
+  int bands, teams, splits;
+  int panel;  // steps of x in shared memory
+  int pairs;  // of rows in each
+  // Shared memory has x, any table, each warp's two buffers of codes, and mma's partial sums.
+  int table_at, codes_at, code_bytes, sums_at, shared_bytes;
 };
 
 template <class Codes>
@@ -83,13 +85,10 @@ struct Arguments {
   Member<Codes> each[kMostMembers];
   uint32_t first_tile[kMostMembers];
   Shape shape;
-  int team_factor;  // divides by `teams`, in 256ths
-  int steps;        // along K
-  int block_steps;
+  int split_factor;  // divides by `splits`, in 256ths
+  int steps;         // along K
+  int block_steps;   // of those, if blocks split K too
 };
-
-// x's rows in shared memory for mma. Units and rows are padded against bank conflicts.
-constexpr int kUnitPitch = 2 * kUnit + 32, kRowPitch = kStepUnits * kUnitPitch + 16;
 
 // Of one weight, for `linear`.
 bool takes(const fb_weight* weight);
@@ -97,12 +96,20 @@ bool takes(const fb_weight* weight);
 bool joins(const fb_plan* plan);
 Launcher run;
 
+// These describe a weight that it takes. A trellis is described by a section's levels.
+PlaneCodes plane_codes(const fb_plan* plan);
+GridCodes grid_codes(const fb_plan* plan);
+TrellisCodes trellis_codes(const fb_weight& levels, int section);
+// Of shared memory: one step of a band, and a grid's table.
+int code_bytes(const fb_plan* plan);
+int table_bytes(const fb_weight& weight);
+
 // What a plan needs in tiles of so many rows, for all its members together.
 class Needs {
  public:
   Needs(const fb_plan* plan, int tile_rows);
-  int64_t tiles(int teams) const;
-  Shape shape(int teams, int splits, int stages) const;
+  int64_t tiles(int bands) const;
+  Shape shape(int bands, int teams, int splits, int panel) const;
   int64_t workspace_bytes(int splits) const;
 
  private:

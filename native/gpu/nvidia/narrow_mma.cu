@@ -1,12 +1,177 @@
-// The narrow kernel on mma, for tiles of up to 32 rows.
-#include "gpu/nvidia/narrow_kernel.cuh"
+// `linear` for up to 32 rows of x with any narrow decoder, on the stored layout.
+//
+// The weights are mma's 16-row operand. x lies in shared memory, all of it or a panel of K at a
+// time, so warps meet no barrier within a panel. A team's warps take the steps of its bands in
+// turn, running on from the end of one band into the next. So the block reads memory in order, and
+// every warp has as many steps whatever K is. Each keeps a band's sums in shared memory, where they
+// are added in order at the end.
+#include "gpu/nvidia/launch.cuh"
+#include "gpu/nvidia/narrow_grids.cuh"
+#include "gpu/nvidia/narrow_planes.cuh"
+#include "gpu/nvidia/narrow_trellis.cuh"
+#include "gpu/tiling.cuh"
 
 namespace fb::narrow {
+namespace {
+
+#if __CUDA_ARCH__ >= 800
+
+constexpr int kTiles = kMmaRows / 8;
+constexpr int kPairBytes = 2 * kStep * 2;
+
+// Within a step of x. A line has the same 16 bytes of each unit of two rows, as eight lanes need.
+FB_DEVICE uint32_t place_of(uint32_t row, uint32_t unit, uint32_t piece) {
+  return row / 2 * kPairBytes + piece * 128 + row % 2 * 64 + unit * 16;
+}
+
+// The whole block copies steps `first` to `end`.
+template <class T>
+FB_DEVICE void copy_panel(const Product& p, const Slot& slot, int first, int end, int step_bytes,
+                          uint8_t* memory) {
+  const int lane = threadIdx.x % kLanes, warps = blockDim.x / kLanes;
+  const int mine = lane % 4 * kUnit + lane / 4 * kPiece;
+#pragma unroll 1
+  for (int step = first + threadIdx.x / kLanes; step < end; step += warps) {
+    const int col = step * kStep + mine, valid = col < p.inputs ? 16 : 0;
+    const T* from = static_cast<const T*>(p.x) + slot.first * p.inputs + (valid ? col : 0);
+    const uint32_t to = shared_address(memory) + (step - first) * step_bytes;
+#pragma unroll 1
+    for (int row = 0; row < slot.count; row++, from += p.inputs)
+      copy_async<16>(to + place_of(row, lane % 4, lane / 4), from, valid);
+  }
+  commit_copies();
+}
+
+// Partial sums lie as mma leaves them: [split][band][pair of rows][output g, with g + 8].
+FB_DEVICE void add_up(const Product& p, const Slot& slot, const Shape& shape, int first_output,
+                      const float4* partials) {
+  const int count = shape.bands * shape.pairs * 8, splits = slot.expert < 0 ? 0 : shape.splits;
+#pragma unroll 1
+  for (int at = threadIdx.x; at < count; at += blockDim.x) {
+    const int band = shape.pairs == 1 ? at / 8 : at / 8 / shape.pairs;
+    const int row = (at / 8 - band * shape.pairs) * 2, col = first_output + band * kBand + at % 8;
+    float total[4] = {};
+#pragma unroll
+    for (int split = 0; split < most_warps(kMmaRows); split++) {
+      const float4 part = split < splits ? partials[split * count + at] : float4{};
+      total[0] += part.x, total[1] += part.y, total[2] += part.z, total[3] += part.w;
+    }
+    const bool exists[] = {col < p.outputs, col + 8 < p.outputs};
+    const float bias[] = {exists[0] ? p.bias_at(col) : 0, exists[1] ? p.bias_at(col + 8) : 0};
+    const int64_t first = (slot.first + row) * p.outputs + col;
+#pragma unroll
+    for (int i = 0; i < 4; i++)
+      if (exists[i / 2] && row + i % 2 < slot.count)
+        store_any(p.y, p.dtype, first + i % 2 * p.outputs + i / 2 * 8, total[i] + bias[i / 2]);
+  }
+}
+
+// A warp's place: a band of its block, and a step of the panel.
+struct Cursor {
+  int band, step;
+};
+
+#endif
+
+template <class T, class Codes>
+__global__ __launch_bounds__(most_warps(kMmaRows) * kLanes,
+                             1) void multiply(const __grid_constant__ Arguments<Codes> a) {
+#if __CUDA_ARCH__ >= 800
+  extern __shared__ __align__(128) uint8_t memory[];
+  const int member = member_of(a);
+  const Product& p = a.each[member].p;
+  const Shape& shape = a.shape;
+  const int lane = threadIdx.x % kLanes, warp = shuffle(threadIdx.x / kLanes, 0);
+  const int team = warp * a.split_factor >> 8, split = warp - team * shape.splits;
+  const int first_output = (blockIdx.y - a.first_tile[member]) * shape.bands * kBand;
+  const int bands = min(shape.bands, (int(p.n) - first_output + kBand - 1) / kBand);
+  if (p.groups) wait_for_previous_kernel();  // for the offsets
+  const Slot slot = find_slot(p, blockIdx.x, kMmaRows);
+  if (!slot.count) return;
+  const int steps = slot.expert < 0 ? 0 : a.steps, step_bytes = shape.pairs * kPairBytes;
+  float4* partials = reinterpret_cast<float4*>(memory + shape.sums_at);
+  float4* my_partials = partials + (split * shape.bands * shape.pairs + lane % 4) * 8 + lane / 4;
+  // Rows that do not exist are read from the first, or past the last, and never stored.
+  const uint32_t my_x =
+      shared_address(memory) + place_of(lane / 4 < slot.count ? lane / 4 : 0, lane % 4, 0);
+  const Seat seat = {max(slot.expert, 0),
+                     int(p.n),
+                     lane,
+                     memory + shape.table_at,
+                     memory + shape.codes_at + 2 * warp * shape.code_bytes,
+                     shape.code_bytes};
+
+  with_decoder<T>(a.each[member].codes, seat, [&](auto decoder) {
+    // Memory works on the first step while the kernel ahead finishes.
+    decoder.prefetch(first_output + team * kBand, split);
+    wait_for_previous_kernel();
+    let_next_kernel_start();
+#pragma unroll 1
+    for (int first = 0, length; first < steps; first += length) {
+      // No panel is shorter than the splits, so each warp meets each band of its team in each.
+      length = steps - first <= shape.panel ? steps - first
+                                            : min(shape.panel, steps - first - shape.splits);
+      if (first) __syncthreads();
+      copy_panel<T>(p, slot, first, first + length, step_bytes, memory);
+      Cursor next = {team, split};
+      decoder.fetch(first_output + next.band * kBand, first + next.step);
+      wait_copies<1>();
+      __syncthreads();
+#pragma unroll 1
+      while (next.band < bands) {
+        float4* mine = my_partials + next.band * shape.pairs * 8;
+        auto for_tiles = [&](auto visit) {
+#pragma unroll
+          for (int tile = 0; tile < kTiles; tile++) {
+            if (tile && 8 * tile >= slot.count) break;
+            visit(tile, 4 * tile + lane % 4 < shape.pairs);
+          }
+        };
+        float sums[kTiles][4] = {};
+        if (first)
+          for_tiles([&](int tile, bool has_room) {
+            if (has_room) load_vector(reinterpret_cast<float*>(mine + tile * kLanes), sums[tile]);
+          });
+        const int band = next.band;
+#pragma unroll 1
+        do {
+          const uint32_t x = my_x + next.step * step_bytes;
+          decoder.take();
+          if ((next.step += shape.splits) >= length) next.step -= length, next.band += shape.teams;
+          if (next.band < bands) decoder.fetch(first_output + next.band * kBand, first + next.step);
+          decoder.decode([&](int half, const Operands& w) {
+            for_tiles([&](int tile, bool) {
+              const uint4* pieces = static_cast<const uint4*>(__cvta_shared_to_generic(
+                  x + place_of(8 * tile, 0, 0) + half * place_of(0, 0, 4)));
+#pragma unroll
+              for (int i = 0; i < 4; i++) {
+                const uint4 eight = pieces[i * place_of(0, 0, 1) / sizeof(uint4)];
+                mma<T>(sums[tile], w[2 * i], eight.x, eight.y);
+                mma<T>(sums[tile], w[2 * i + 1], eight.z, eight.w);
+              }
+            });
+          });
+        } while (next.band == band);
+        for_tiles([&](int tile, bool has_room) {
+          if (has_room) store_vector(reinterpret_cast<float*>(mine + tile * kLanes), sums[tile]);
+        });
+      }
+    }
+  });
+  __syncthreads();
+  add_up(p, slot, shape, first_output, partials);
+#endif
+}
+
+}  // namespace
 
 template <class Codes>
 fb_status start_mma(const fb_context* context, dim3 grid, fb_dtype dtype,
                     const Arguments<Codes>& a) {
-  return start<kMmaRows>(context, grid, dtype, a);
+  return with_element<Codes>(dtype, [&](auto element) {
+    return launch_overlapped<multiply<decltype(element), Codes>>(
+        context, grid, a.shape.teams * a.shape.splits * kLanes, a.shape.shared_bytes, 1, a);
+  });
 }
 
 template fb_status start_mma(const fb_context*, dim3, fb_dtype, const Arguments<PlaneCodes>&);

@@ -2,6 +2,8 @@
 // transforms them in registers. All the members of a launch share one launch of each.
 #include "gpu/nvidia/launch.cuh"
 #include "gpu/nvidia/narrow.cuh"
+#include "gpu/nvidia/ptx.cuh"
+#include "gpu/trellis.cuh"
 
 namespace fb::narrow {
 namespace {
@@ -9,18 +11,6 @@ namespace {
 constexpr int kEach = 4, kChunk = kEach * kLanes;
 constexpr int kMostThreads = 1024, kTogether = 4;
 constexpr int kOutputThreads = 128;
-
-FB_DEVICE void hadamard(float (&v)[kEach], int size) {
-  const float a = v[0] + v[1], b = v[0] - v[1], c = v[2] + v[3], d = v[2] - v[3];
-  v[0] = a + c, v[1] = b + d, v[2] = a - c, v[3] = b - d;
-#pragma unroll
-  for (int mask = 1; mask < kLanes; mask *= 2) {
-    if (mask * kEach >= size) break;
-    const float sign = threadIdx.x & mask ? -1 : 1;
-#pragma unroll
-    for (float& value : v) value = fmaf(value, sign, shuffle_xor(value, mask));
-  }
-}
 
 // Four numbers of an array, as far as they exist. Loading them does not wait.
 class Four {
@@ -58,10 +48,6 @@ class Four {
 
   uint4 bits_;
 };
-
-FB_DEVICE fb_dtype dtype_of(fb_number number) {
-  return number == FB_F32 ? FB_FLOAT32 : number == FB_F16 ? FB_FLOAT16 : FB_BFLOAT16;
-}
 
 FB_DEVICE void prefetch_number(uintptr_t part, fb_number type, int index) {
   prefetch_l2(reinterpret_cast<const char*>(part) + index * fb_number_bytes(type));

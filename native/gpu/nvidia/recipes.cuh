@@ -25,7 +25,6 @@ struct NumberCode {
   template <bool kKnown>
   FB_DEVICE float decode(uint32_t low, uint32_t high, int cell) const {
     const int top = bits<kKnown>(low, high, cell), byte = selectors[cell] % 4;
-    if (kKnown && type == FB_U4) return __uint_as_float((low >> 4 * cell & 15) | flip) + plus;
     if (kKnown && (type == FB_U8 || type == FB_I8))
       return __uint_as_float(__byte_perm(low ^ flip % 256 * 0x01010101, flip, 0x7650 + byte)) +
              plus;
@@ -61,8 +60,7 @@ __host__ __device__ constexpr NumberCode number_code(fb_number type, int in_unit
   if (type == FB_E4M3)
     code.shift = 4, code.mask = 0x87f00000, code.times = 0x1p120f, code.largest = 448;
   if (type == FB_E8M0) code.shift = 1, code.mask = 0x7f800000;
-  if (type == FB_U4) code.size_shift--;  // only a usual recipe reads these
-  if (type == FB_U8 || type == FB_I8 || type == FB_U4) {
+  if (type == FB_U8 || type == FB_I8) {
     const int sign = type == FB_I8 ? 128 : 0;
     code.shift = 24, code.mask = 0xff, code.flip = kTwoTo23 | sign, code.plus = -0x1p23f - sign;
   }
@@ -91,11 +89,7 @@ __host__ __device__ constexpr int usual_recipes(Geometry geometry) {
 }
 
 __host__ __device__ constexpr Recipe usual_recipe(Geometry geometry, int index) {
-  if (geometry == kPlanes)
-    return index == 0   ? recipe_of(FB_U8, 2, kMins, FB_F16)       // Q4_K, Q5_K
-           : index == 1 ? recipe_of(FB_I8, 4, kNoOffsets, FB_F16)  // Q3_K, Q6_K
-                        : recipe_of(FB_U4, 4, kMins, FB_F16);      // Q2_K
-  if (index == 0) return recipe_of(FB_F16, 2);                     // Q4_0, Q8_0
+  if (index == 0) return recipe_of(FB_F16, 2);  // Q4_0, Q8_0
   if (geometry == kBlock8)
     return index == 1 ? recipe_of(FB_F32, 1)                         // FP8
                       : recipe_of(FB_I8, 4, kNoOffsets, FB_F16);     // Q6_K

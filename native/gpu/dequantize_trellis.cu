@@ -1,0 +1,118 @@
+// Decodes trellis codes in blocks of 128 x 128, to the bits that hadamard_tasks.h gives.
+//
+// A thread block takes one. Each warp decodes a column of its tiles, which leaves a lane 16 rows of
+// the same four columns, so four passes of the transform down are in registers. Shared memory then
+// brings it the eight rows of the other three. A warp ends with whole rows, and transforms along.
+#include "common/hadamard.h"
+#include "gpu/trellis.cuh"
+
+namespace fb {
+namespace {
+
+constexpr int kSide = FB_LARGEST_ROTATION, kTiles = kSide / FB_TILE;
+constexpr int kThreads = kTiles * kLanes;
+
+template <int kCount>
+FB_DEVICE void rotate_down(int (&rows)[kCount][4]) {
+#pragma unroll
+  for (int stride = 1; stride < kCount; stride *= 2)
+#pragma unroll
+    for (int i = 0; i < 4 * kCount; i++) {
+      if (i / 4 & stride) continue;
+      const int upper = rows[i / 4][i % 4], lower = rows[i / 4 + stride][i % 4];
+      rows[i / 4][i % 4] = upper + lower, rows[i / 4 + stride][i % 4] = upper - lower;
+    }
+}
+
+template <bool kMul1>
+__global__ __launch_bounds__(kThreads, 2) void dequantize(const FB_IN_PLACE fb_weight w, float gain,
+                                                          void* out, fb_dtype dtype) {
+  __shared__ __align__(16) int half_block[kSide / 2][kSide + 8];  // padded against bank conflicts
+  const int lane = threadIdx.x % kLanes, warp = threadIdx.x / kLanes;
+  const uint32_t section_rows = uint32_t(fb_section_rows(&w)), tile_bytes = 4 * w.format.tile_words;
+  const uint32_t across = uint32_t(fb_ceil_div(w.cols, kSide)),
+                 down = (section_rows + kSide - 1) / kSide;
+  const uint32_t band = blockIdx.x / across, left = blockIdx.x % across * kSide;
+  const uint32_t section = band / down, top = band % down * kSide;
+
+  const LaneStates<3> states(lane, w.format.tile_words);
+  const uint8_t* ring =
+      reinterpret_cast<const uint8_t*>(w.parts[FB_CODES]) +
+      (uint64_t(band) * across * kTiles * kTiles + left / FB_TILE + warp) * tile_bytes;
+  const fb_number codebook = kMul1                              ? FB_TRELLIS_MUL1
+                             : w.format.codes == FB_TRELLIS_MCG ? FB_TRELLIS_MCG
+                                                                : FB_TRELLIS_3INST;
+  int levels[2 * kTiles][4];  // of rows 8i + lane / 4
+#pragma unroll
+  for (int tile = 0; tile < kTiles; tile++, ring += across * kTiles * tile_bytes)
+#pragma unroll
+    for (int i = 0; i < 8; i++)
+      levels[2 * tile + i / 4][i % 4] =
+          int(fb_trellis_level(codebook, states.at(ring, i)) * FB_LEVEL_UNITS);
+  rotate_down(levels);
+
+  const int64_t col = left + 4 * lane;
+  float scales[4] = {};
+#pragma unroll
+  for (int i = 0; i < 4; i++)
+    if (col < w.cols)
+      scales[i] = load_any(reinterpret_cast<const void*>(w.parts[FB_INPUT_SCALES]),
+                           dtype_of(w.format.scales), section * w.cols + col + i);
+#pragma unroll 1
+  for (int half = 0; half < 2; half++) {
+#pragma unroll
+    for (int i = 0; i < kTiles; i++) {
+      int2* to =
+          reinterpret_cast<int2*>(&half_block[8 * i + lane / 4][warp * FB_TILE + lane % 4 * 2]);
+      to[0] = {levels[i][0], levels[i][1]}, to[4] = {levels[i][2], levels[i][3]};
+#pragma unroll
+      for (int j = 0; j < 4; j++) levels[i][j] = levels[kTiles + i][j];
+    }
+    const uint32_t first = top + half * kSide / 2 + 8 * warp;
+    const int64_t row = int64_t(section) * section_rows + first;
+    const float row_scale = first + lane % 8 < section_rows
+                                ? FB_MUL(load_any(reinterpret_cast<const void*>(w.parts[FB_SCALES]),
+                                                  dtype_of(w.format.scales), row + lane % 8),
+                                         gain)
+                                : 0;
+    __syncthreads();
+    int rows[8][4];
+#pragma unroll
+    for (int i = 0; i < 8; i++) {
+      const int4 four = *reinterpret_cast<int4*>(&half_block[8 * warp + i][4 * lane]);
+      rows[i][0] = four.x, rows[i][1] = four.y, rows[i][2] = four.z, rows[i][3] = four.w;
+    }
+    __syncthreads();
+    rotate_down(rows);
+    float values[8][4];
+#pragma unroll
+    for (int i = 0; i < 8; i++) {
+#pragma unroll
+      for (int j = 0; j < 4; j++) values[i][j] = float(rows[i][j]) * (1 / FB_LEVEL_UNITS);
+      hadamard(values[i], kSide);
+      const float scale = shuffle(row_scale, i);
+#pragma unroll
+      for (int j = 0; j < 4; j++) values[i][j] = FB_MUL(FB_MUL(values[i][j], scales[j]), scale);
+    }
+#pragma unroll
+    for (int i = 0; i < 8; i++)
+      if (first + i < section_rows && col < w.cols)
+        store_four(out, dtype, (row + i) * w.cols + col,
+                   {values[i][0], values[i][1], values[i][2], values[i][3]});
+  }
+}
+
+}  // namespace
+
+fb_status dequantize_trellis(const fb_context* context, const fb_weight* weight, void* out,
+                             fb_dtype dtype) {
+  const fb_weight levels = fb_levels_of(weight, 0);
+  const unsigned grid =
+      unsigned(fb_element_count(&levels) * weight->format.sections / (kSide * kSide));
+  const float gain = fb_rotation_gain(weight);
+  return weight->format.codes == FB_TRELLIS_MUL1
+             ? launch<dequantize<true>>(context, grid, kThreads, 0, *weight, gain, out, dtype)
+             : launch<dequantize<false>>(context, grid, kThreads, 0, *weight, gain, out, dtype);
+}
+
+}  // namespace fb

@@ -1,0 +1,163 @@
+// The decoder of GGUF's IQ types. A step is one block of each row, whose fields common/grids.h
+// places. A table in shared memory has each row of the grid as bytes.
+#pragma once
+
+#include "gpu/nvidia/narrow_decoders.cuh"
+
+namespace fb::narrow {
+
+#if __CUDA_ARCH__ >= 800
+
+template <class T>
+class GridDecoder {
+ public:
+  // The whole thread block makes these, and synchronizes before it decodes.
+  FB_DEVICE GridDecoder(const GridCodes& codes, const Seat& seat)
+      : c_(codes), seat_(seat), level_(codes.center), buffers_(seat) {
+    const fb_grid_type type = fb_grid_type_of(codes.type);
+#pragma unroll 4
+    for (uint32_t row = threadIdx.x; row < 1u << (type.low.bits + type.high.bits);
+         row += blockDim.x) {
+      const uint32_t ranks = fb_grid_ranks(type, row);
+      uint32_t* words =
+          reinterpret_cast<uint32_t*>(seat.table) + (type.rows_in_word == 1 ? 2 : 1) * row;
+      words[0] = __byte_perm(codes.levels.x, codes.levels.y, ranks);
+      if (type.rows_in_word == 1)
+        words[1] = __byte_perm(codes.levels.x, codes.levels.y, ranks >> 16);
+    }
+  }
+
+  FB_DEVICE void prefetch(int output, int step) const { copy(output, step, prefetch_piece); }
+
+  FB_DEVICE void fetch(int output, int step) {
+#pragma unroll
+    for (int row = 0; row < 2; row++) {
+      const uint32_t mine = block(output + seat_.lane / 4 + 8 * row, step);
+      stored_[row] = c_.scales[mine], skipped_[row] = mine * c_.block_words % 4;
+    }
+    copy(output, step, buffers_.mover());
+    commit_copies();
+  }
+
+  FB_DEVICE void take() {
+    buffers_.take();
+#pragma unroll
+    for (int row = 0; row < 2; row++) {
+      scales_[row] = half_to_float(stored_[row]) * (c_.gain * ByteLevel<T>::kByteUnit / 8);
+      starts_[row] = (seat_.lane / 4 + 8 * row) * c_.pitch + 4 * skipped_[row];
+    }
+  }
+
+  template <class Consume>
+  FB_DEVICE void decode(Consume consume) const {
+#pragma unroll 1
+    for (int half = 0; half < 2; half++) {
+      Operands w;
+      decode_half(half, w);
+      consume(half, w);
+    }
+  }
+
+ private:
+  // A block starts at any word, so a row's copy is of the pieces that hold it.
+  template <class Move>
+  FB_DEVICE void copy(int output, int step, Move move) const {
+    const uint32_t piece = seat_.lane % 8;
+    if (int(piece) >= c_.count) return;
+#pragma unroll
+    for (int i = 0; i < kBand; i += 4) {
+      const int row = seat_.lane / 8 + i;
+      move(row * c_.pitch + piece * 16,
+           c_.pieces + min(block(output + row, step) * c_.block_words / 4 + piece, c_.last_piece));
+    }
+  }
+
+  FB_DEVICE void decode_half(int half, Operands& w) const {
+    const uint8_t* blocks[] = {buffers_.codes() + starts_[0], buffers_.codes() + starts_[1]};
+    Expanded rows[2];
+    const uint32_t quad = seat_.lane % 4 * 2 + half;
+    switch (c_.type) {
+#define FB_EXPAND(name, ...)                                                          \
+  case name:                                                                          \
+    rows[0] = expand<name>(blocks[0], quad), rows[1] = expand<name>(blocks[1], quad); \
+    break;
+      FB_GRID_TYPES(FB_EXPAND)
+#undef FB_EXPAND
+      default:
+        FB_UNREACHABLE();
+    }
+#pragma unroll
+    for (int row = 0; row < 2; row++) {
+      const Expanded& e = rows[row];
+      auto scale = [&](int cell) { return fmaf(e.scales[cell], 2 * scales_[row], scales_[row]); };
+      const uint32_t both = pack_pair<T>(scale(0), scale(1));
+#pragma unroll
+      for (int pair = 0; pair < 16; pair++) {
+        const uint32_t two = __byte_perm(e.bytes[pair / 2], 0, pair % 2 ? 0x4342 : 0x4140);
+        const uint32_t signs = e.signs[pair / 4] * (0x40008000u >> pair % 4 * 2) & 0x80008000;
+        operand(w, row, pair) = multiply_pairs<T>(level_(two ^ signs),
+                                                  __byte_perm(both, 0, pair < 8 ? 0x1010 : 0x3232));
+      }
+    }
+  }
+
+  // 32 columns of a row.
+  struct Expanded {
+    uint32_t bytes[8], signs[4], scales[2];
+  };
+
+  FB_DEVICE uint32_t block(int row, int step) const {
+    return (seat_.expert * seat_.n + min(row, seat_.n - 1)) * c_.row_blocks + step;
+  }
+
+  // As fb_grid_item of 4 * quad + i, written so that the four share their loads.
+  static FB_DEVICE uint32_t item(const uint8_t* block, fb_grid_field f, uint32_t quad, int i) {
+    const uint32_t* words = reinterpret_cast<const uint32_t*>(block) + quad * f.outer / 32;
+    const uint32_t bit = f.start + i * f.inner;
+    return words[bit / 32] >> quad * f.outer % 32 >> bit % 32 & ((1u << f.bits) - 1);
+  }
+
+  template <fb_number kType>
+  FB_DEVICE Expanded expand(const uint8_t* block, uint32_t quad) const {
+    const fb_grid_type type = fb_grid_type_of(kType);
+    auto row_at = [&](uint32_t at, int i) {
+      return item(block, type.low, at, i) | item(block, type.high, at, i) << 8;
+    };
+    Expanded e;
+#pragma unroll
+    for (int i = 0; i < 4; i++) {
+      const uint32_t* fours = reinterpret_cast<const uint32_t*>(seat_.table);
+      uint2 eight = type.rows_in_word == 1
+                        ? reinterpret_cast<const uint2*>(seat_.table)[row_at(quad, i)]
+                        : uint2{fours[row_at(2 * quad + i / 2, i % 2 * 2)],
+                                fours[row_at(2 * quad + i / 2, i % 2 * 2 + 1)]};
+      uint32_t signs = item(block, type.signs, quad, i);
+      // Bits above the eighth do no harm.
+      if (type.signs.bits == 7) signs += __popc(signs) << 7;
+      if (type.signs.bits == 1)
+        eight.x -= signs * c_.lowering, eight.y -= signs * c_.lowering, signs = 0;
+      e.bytes[2 * i] = eight.x, e.bytes[2 * i + 1] = eight.y, e.signs[i] = signs;
+    }
+#pragma unroll
+    for (int cell = 0; cell < 2; cell++)
+      e.scales[cell] =
+          fb_grid_item(block, type.scales, (32 * quad + 16 * cell) >> type.scale_shift);
+    return e;
+  }
+
+  const GridCodes& c_;
+  const Seat seat_;
+  const ByteLevel<T> level_;
+  Buffers buffers_;
+  uint32_t stored_[2], skipped_[2], starts_[2];
+  float scales_[2];
+};
+
+template <class T, class Use>
+FB_DEVICE void with_decoder(const GridCodes& codes, const Seat& seat, Use use) {
+  use(GridDecoder<T>(codes, seat));
+}
+
+#endif
+
+}  // namespace fb::narrow

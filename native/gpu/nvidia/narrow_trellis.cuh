@@ -1,0 +1,103 @@
+// The decoder of trellis codes, to float16. A tile is one mma's operand.
+#pragma once
+
+#include "gpu/nvidia/narrow_decoders.cuh"
+#include "gpu/trellis.cuh"
+
+namespace fb::narrow {
+
+#if __CUDA_ARCH__ >= 800
+
+template <bool kShort, bool kMul1>
+class TrellisDecoder {
+ public:
+  FB_DEVICE TrellisDecoder(const TrellisCodes& codes, const Seat& seat)
+      : c_(codes),
+        lane_(seat.lane),
+        first_tile_(seat.expert * codes.expert_tiles),
+        buffers_(seat),
+        states_(seat.lane, codes.tile_pieces * 4) {
+    pin(states_.shifts);
+  }
+
+  FB_DEVICE void prefetch(int output, int step) const { copy(output, step, prefetch_piece); }
+
+  FB_DEVICE void fetch(int output, int step) {
+    copy(output, step, buffers_.mover());
+    commit_copies();
+  }
+
+  FB_DEVICE void take() { buffers_.take(); }
+
+  template <class Consume>
+  FB_DEVICE void decode(Consume consume) const {
+#pragma unroll 1
+    for (int half = 0; half < 2; half++) {
+      Operands w;
+      decode_half(buffers_.codes(), half, w);
+      consume(half, w);
+    }
+  }
+
+ private:
+  static constexpr int kTiles = kStep / FB_TILE;
+  static constexpr int kPitch = kShort ? TrellisCodes::kShortPitch : TrellisCodes::kLongPitch;
+
+  template <class Move>
+  FB_DEVICE void copy(int output, int step, Move move) const {
+    const uint32_t first = first_tile_ + uint32_t(output) / kBand * c_.row_tiles + step * kTiles;
+#pragma unroll
+    for (int line = 0; line < kPitch / 16; line += 8) {
+      const uint32_t piece = line + lane_ % 8;
+      if (piece >= c_.tile_pieces) return;
+#pragma unroll
+      for (int i = 0; i < kTiles; i += 4) {
+        const uint32_t tile = lane_ / 8 + i;
+        move(tile * kPitch + piece * 16,
+             c_.pieces + min((first + tile) * c_.tile_pieces + piece, c_.last_piece));
+      }
+    }
+  }
+
+  FB_DEVICE void decode_half(const uint8_t* codes, int half, Operands& w) const {
+    const bool is_mcg = c_.codebook == FB_TRELLIS_MCG;
+    const uint32_t factor = kMul1 ? FB_MUL1_FACTOR : is_mcg ? FB_MCG_FACTOR : FB_3INST_FACTOR;
+    const uint32_t addend = kMul1 || is_mcg ? 0 : FB_3INST_ADDEND;
+#pragma unroll
+    for (int tile = 0; tile < kTiles / 2; tile++) {
+      const uint8_t* ring = codes + (half * kTiles / 2 + tile) * kPitch;
+      auto hashed = [&](int i) {
+        const uint32_t x = states_.at(ring, i) * factor + addend;
+        constexpr uint32_t k1024 = 0x6400;
+        return kMul1 ? __dp4a(x, 0x01010101u, k1024) : FB_TWO_HALVES(x);
+      };
+#pragma unroll
+      for (int pair = 0; pair < 4; pair++) {
+        constexpr uint32_t kMul1Step = 0x1eee1eee, kMul1Lowest = 0xc931c931, kOnes = 0x3c003c00;
+        const uint32_t a = hashed(2 * pair), b = hashed(2 * pair + 1);
+        operand(w, pair / 2, 2 * tile + pair % 2) =
+            fma_pairs<Half>(__byte_perm(a, b, kLowHalves), kMul1 ? kMul1Step : kOnes,
+                            kMul1 ? kMul1Lowest : __byte_perm(a, b, kHighHalves));
+      }
+    }
+  }
+
+  const TrellisCodes& c_;
+  const uint32_t lane_, first_tile_;
+  Buffers buffers_;
+  LaneStates<kShort ? 1 : 3> states_;
+};
+
+template <class T, class Use>
+FB_DEVICE void with_decoder(const TrellisCodes& codes, const Seat& seat, Use use) {
+  if (codes.is_short)
+    use(TrellisDecoder<true, true>(codes, seat));
+  else if (codes.codebook == FB_TRELLIS_MUL1)
+    use(TrellisDecoder<false, true>(codes, seat));
+  else
+    use(TrellisDecoder<false, false>(codes, seat));
+}
+
+#endif
+
+}  // namespace fb::narrow
