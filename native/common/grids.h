@@ -58,9 +58,9 @@ FB_ALWAYS_INLINE fb_grid_type fb_grid_type_of(fb_number codes) {
 #define FB_GRID_BIT(field, i) ((field).start + (i) / 4 * (field).outer + (i) % 4 * (field).inner)
 
 FB_ALWAYS_INLINE uint32_t fb_grid_item(const uint8_t* block, fb_grid_field field, uint32_t i) {
-  uint32_t word;
-  FB_READ(uint32_t, word, block, FB_GRID_BIT(field, i) / 32);
-  return word >> FB_GRID_BIT(field, i) % 32 & ((1u << field.bits) - 1);
+  const uint32_t bit = FB_GRID_BIT(field, i);
+  const uint32_t next = bit % 8 + field.bits > 8 ? block[bit / 8 + 1] : 0;
+  return (block[bit / 8] | next << 8) >> bit % 8 & ((1u << field.bits) - 1);
 }
 
 /* These take an element of the flat weight. */

@@ -9,6 +9,7 @@
 
 #ifndef FB_HIP
 #include "gpu/nvidia/narrow.cuh"
+#include "gpu/nvidia/widened.cuh"
 #endif
 
 // HIP would copy a constant table to the GPU, where the functions that it names do not exist.
@@ -283,17 +284,17 @@ struct Narrow {
 
   static bool supports(const fb_plan* plan) {
     const Device& device = device_of(plan->target);
-    return plan->product == FB_LINEAR && may_round_weights(plan) && plan->m <= INT32_MAX &&
-           (kRows == narrow::kMmaRows ? device.code >= 80 : device.has_wgmma) &&
+    return plan->product == FB_LINEAR && may_round_weights(plan) && plan->m < 1 << 28 &&
+           (kRows <= narrow::kMmaRows ? device.code >= 80 : device.has_wgmma) &&
            narrow::takes(plan->weight);
   }
   // A scheduler's clocks for one step of a warp.
   static double decoding(const fb_weight* w) {
-    if (fb_is_trellis(w)) return w->format.tile_words > 32 ? 950 : 850;
-    if (fb_is_grid(w)) return 750;
+    if (fb_is_trellis(w)) return w->format.tile_words > 32 ? 1200 : 1070;
+    if (fb_is_grid(w)) return 950;
     const int bits = fb_is_4bit(w) ? 4 : w->format.bits;
-    return (w->format.nested ? 400 : 560) + (bits & 4 ? 50 : 0) + (bits & 2 ? 80 : 0) +
-           (bits & 1 ? 110 : 0);
+    return (w->format.nested ? 560 : 800) + (bits & 4 ? 50 : 0) + (bits & 2 ? 80 : 0) +
+           (bits & 1 ? 100 : 0);
   }
   // From the clocks of a block, with any launches before and after it.
   static double time(const fb_plan* plan, const narrow::Needs& needs, int64_t blocks, double clocks,
@@ -302,25 +303,37 @@ struct Narrow {
     const double outputs = double(needs.tiles(1)) * narrow::kBand;
     const double work =
         fb_ceil_div(blocks, device_of(plan->target).processors) * clocks / kClocksPerMicrosecond;
-    const double around = rotates ? 3 : (kRows > narrow::kMmaRows) * 1.5 + (splits > 1) * kLaunch;
+    const double around =
+        rotates ? (kRows == 1 ? 2 : 4) : (kRows > narrow::kMmaRows) * 1.5 + (splits > 1) * kLaunch;
     const double sums = rotates || splits > 1 ? splits * outputs * plan->m * sizeof(float) : 0;
     return kOverlappedLaunch + around + memory_time(plan, sums) +
            overlapped(work, weight_time(plan) * outputs / fb_plan_n(plan));
   }
 };
 
-struct MmaNarrow : Narrow<narrow::kMmaRows> {
+template <int kRows>
+struct MmaNarrow : Narrow<kRows> {
+  using Base = Narrow<kRows>;
+  static constexpr int kLeftToL1 = 32 * 1024;  // where loads of planes land
+
+  // One row lies in shared memory whole.
+  static bool supports(const fb_plan* plan) {
+    if (!Base::supports(plan)) return false;
+    const int steps = int(fb_ceil_div(plan->weight->cols, narrow::kStep));
+    return kRows > 1 || (narrow::takes_by_row(plan->weight) &&
+                         narrow::Needs(plan, 1).shape(64, 1, 1, steps).shared_bytes <=
+                             device_of(plan->target).shared_bytes - kLeftToL1);
+  }
   static double cost(fb_plan* plan) {
     using namespace narrow;
-    constexpr int kLeftToL1 = 32 * 1024;  // where loads of planes land
     const Device& device = device_of(plan->target);
-    const Needs needs(plan, kMmaRows);
-    const int rows = int(fb_min(fb_ceil_div(plan->m, fb_max(plan->groups, 1)), kMmaRows));
+    const Needs needs(plan, kRows);
+    const int rows = int(fb_min(fb_ceil_div(plan->m, fb_max(plan->groups, 1)), kRows));
     const int steps = int(fb_ceil_div(plan->weight->cols, kStep));
-    const int64_t slots = busy_slots(plan, kMmaRows), all_bands = needs.tiles(1) * slots;
-    const double step_clocks =
-        decoding(plan->weight) + (fb_ceil_div(rows, 8) - 1) * 150 * kFullMmaRate / mma_rate(device);
-    const int64_t fewest_bands = fb_ceil_div(needs.tiles(1), kMostTiles / 2);
+    const int64_t slots = busy_slots(plan, kRows), all_bands = needs.tiles(1) * slots;
+    const double step_clocks = (kRows == 1 ? 0.65 : 1) * Base::decoding(plan->weight) +
+                               (fb_ceil_div(rows, 8) - 1) * 150 * kFullMmaRate / mma_rate(device);
+    const int64_t fewest_bands = fb_ceil_div(needs.tiles(1), Base::kMostTiles / 2);
     Best best = {plan};
     // Tiles that just fill a whole number of waves, down to the smallest, which always has room.
     for (int64_t waves = 1, bands = 0; bands != fewest_bands; waves += 1 + waves / 4) {
@@ -328,22 +341,22 @@ struct MmaNarrow : Narrow<narrow::kMmaRows> {
           std::clamp<int64_t>(fb_ceil_div(all_bands, waves * device.processors), fewest_bands, 256);
       if (bands > fewest_bands && needs.tiles(int(bands)) * slots > waves * device.processors)
         bands++;
-      for (int splits = 1; splits <= std::min(steps, kMostWarps); splits++)
-        for (int teams = int(fb_min(kMostWarps / splits, bands)); teams; teams /= 2) {
+      for (int splits = 1; splits <= std::min(steps, Base::kMostWarps); splits++)
+        for (int teams = int(fb_min(Base::kMostWarps / splits, bands)); teams; teams /= 2) {
           const Shape one = needs.shape(int(bands), teams, splits, 1);
           const int panel = std::min(
               steps, 1 + (device.shared_bytes - kLeftToL1 - one.shared_bytes) / one.table_at);
           if (one.shared_bytes > device.shared_bytes - kLeftToL1 ||
-              panel < std::min(steps, 2 * splits - 1))
+              panel < (kRows == 1 ? steps : std::min(steps, 2 * splits - 1)))
             continue;
           const int64_t panels = fb_ceil_div(steps, panel);
           const double rounds =
               std::ceil(double(fb_ceil_div(bands, teams)) * steps / panels / splits) * panels;
           const double round =
               overlapped(fb_ceil_div(teams * splits, 4) * step_clocks, 2 * step_clocks + 500);
-          const double clocks = 1000 + 1200 * panels + 10.0 * steps * rows + rounds * round +
+          const double clocks = 1000 + 1200 * panels + 25.0 * steps * rows + rounds * round +
                                 0.5 * bands * splits * rows;
-          if (best.offer(time(plan, needs, needs.tiles(int(bands)) * slots, clocks, 1), kMmaRows,
+          if (best.offer(Base::time(plan, needs, needs.tiles(int(bands)) * slots, clocks, 1), kRows,
                          int(bands) * kBand, 1))
             plan->tuning[kWarps] = teams * splits, plan->tuning[kWarpSplits] = splits,
             plan->tuning[kPanelSteps] = panel;
@@ -393,6 +406,31 @@ struct WgmmaNarrow : Narrow<kRows> {
   }
 };
 #endif
+
+struct Widened {
+  static constexpr uintptr_t kAnyAlignedAddress = 256;
+
+  static bool supports(const fb_plan* plan) {
+    const fb_weight& w = *plan->weight;
+    if (!fb_is_narrow(&w) || !may_round_weights(plan) || device_of(plan->target).code < 80 ||
+        !Reader(w).aligned || !widened::has_whole_levels(w))
+      return false;
+    const widened::Wide wide(w, kAnyAlignedAddress);
+    return geometry_of(&wide.weight) != kNoGeometry;
+  }
+  static double cost(fb_plan* plan) {
+    const widened::Wide wide(*plan->weight, kAnyAlignedAddress);
+    fb_plan inner = *plan;
+    inner.weight = &wide.weight, inner.kernel = FB_ANY_KERNEL, inner.has_dense = 0;
+    if (fb_make_plan(&inner) != FB_OK) return HUGE_VAL;
+    memcpy(plan->tuning, inner.tuning, sizeof inner.tuning);
+    plan->tuning[widened::kInnerKernel] = inner.kernel;
+    plan->workspace_bytes = wide.bytes + inner.workspace_bytes;
+    // Idle experts are widened too.
+    const double weights = double(fb_element_count(plan->weight));
+    return kLaunch + memory_time(plan, 1.6 * weights) + inner.microseconds;
+  }
+};
 
 struct MmaColumns {
   static bool supports(const fb_plan* plan) {
@@ -555,7 +593,9 @@ const fb_kernel kernels[] = {
 #ifndef FB_HIP
     row<MmaRows<8>>("mma_rows_8", mma_rows::run),
     row<MmaRows<16>>("mma_rows_16", mma_rows::run),
-    row<MmaNarrow>("mma_narrow_32", narrow::run),
+    row<MmaNarrow<1>>("mma_narrow_1", narrow::run),
+    row<MmaNarrow<32>>("mma_narrow_32", narrow::run),
+    row<Widened>("widened_mma", widened::run),
     row<MmaColumns>("mma_columns_4", mma_columns::run),
     row<FmaColumns>("fma_columns_1", fma_columns::run),
     row<MmaRing<32>>("mma_ring_32", mma_ring::run),

@@ -36,16 +36,23 @@ class LaneStates {
   uint32_t low_[kWindows], high_[kWindows];
 };
 
-// Transforms blocks of `size` adjacent values, of which each lane has four.
-FB_DEVICE void hadamard(float (&v)[4], int size) {
-  const float a = v[0] + v[1], b = v[0] - v[1], c = v[2] + v[3], d = v[2] - v[3];
-  v[0] = a + c, v[1] = b + d, v[2] = a - c, v[3] = b - d;
+// Transforms blocks of `size` adjacent values, of which each lane has kCount.
+template <int kCount>
+FB_DEVICE void hadamard(float (&values)[kCount], int size) {
 #pragma unroll
-  for (int mask = 1; mask < kLanes; mask *= 2) {
-    if (4 * mask >= size) break;
+  for (int stride = 1; stride < kCount; stride *= 2)
+#pragma unroll
+    for (int i = 0; i < kCount; i++) {
+      if (i & stride) continue;
+      const float first = values[i], second = values[i + stride];
+      values[i] = FB_ADD(first, second), values[i + stride] = FB_ADD(first, -second);
+    }
+#pragma unroll
+  for (int mask = 1; mask < FB_LARGEST_ROTATION / kCount; mask *= 2) {
+    if (kCount * mask >= size) break;
     const float sign = threadIdx.x & mask ? -1 : 1;
 #pragma unroll
-    for (float& value : v) value = fmaf(value, sign, shuffle_xor(value, mask));
+    for (float& value : values) value = fmaf(value, sign, shuffle_xor(value, mask));
   }
 }
 

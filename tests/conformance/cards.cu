@@ -3,6 +3,7 @@
 #include "common/permute.h"
 #include "gpu/kernel_table.cu"
 #include "gpu/nvidia/factors.cu"
+#include "gpu/nvidia/narrow_codes.cu"
 #include "gpu/nvidia/narrow_needs.cu"
 
 namespace fb {
@@ -19,6 +20,7 @@ NEVER_RUN(mma_columns::run)
 NEVER_RUN(fma_columns::run)
 NEVER_RUN(mma_ring::run)
 NEVER_RUN(narrow::run)
+NEVER_RUN(widened::run)
 NEVER_RUN(mma_tiles::run)
 NEVER_RUN(wgmma_tiles::run)
 

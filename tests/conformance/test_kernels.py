@@ -70,7 +70,7 @@ def _gpu_has(kernel):
     if "fp8" in kernel:
         return capability >= 89
     since_ampere = kernel.startswith(
-        ("mma_rows", "mma_columns", "fma_columns", "mma_ring", "mma_narrow")
+        ("mma_rows", "mma_columns", "fma_columns", "mma_ring", "mma_narrow", "widened")
     )
     return capability >= (80 if since_ampere else 75 if "mma" in kernel else 0)
 

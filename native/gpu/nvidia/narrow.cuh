@@ -1,5 +1,5 @@
 // `linear` on tensor cores for narrow and trellis codes: what the host tells its kernels.
-// narrow_mma.cu and narrow_wgmma.cu have those, and narrow_decoders.cuh the kinds of codes.
+// narrow_row.cu, narrow_mma.cu and narrow_wgmma.cu have those, and narrow_decoders.cuh their seam.
 #pragma once
 
 #include "gpu/kernels.cuh"
@@ -10,8 +10,11 @@ namespace fb::narrow {
 constexpr int kBand = 16;   // outputs of a warp
 constexpr int kStep = 256;  // columns that it takes at once: a unit for each of a row's four lanes
 constexpr int kStepUnits = kStep / kUnit;
+constexpr int kUnitCells = kUnit / 16;
 constexpr int kMostMembers = 1 + FB_MOST_SIBLINGS;
-constexpr int kMmaRows = 32;  // larger tiles are wgmma's
+constexpr int kMmaRows = 32;                // tiles have 1 row, or this many, or for wgmma more
+constexpr int kUnitPitch = 2 * kUnit + 16;  // of mma's x, padded against bank conflicts
+constexpr int kBarrierBytes = 128;          // which end wgmma's shared memory
 // A plan's slots for the splits of K among a block's warps, and the steps of x that it holds.
 constexpr Tuning kWarpSplits = kCluster, kPanelSteps = kUnsplitTiles;
 
@@ -36,8 +39,8 @@ struct PlaneCodes {
   PlaneKind kind;
   int bits;
   uint32_t row_units, row_blocks;
-  float center_byte;
-  float center, unit;  // a level is `center` plus `unit` times what ByteLevel gives
+  float lowest, step;  // a level is `lowest` plus `step` times its byte
+  float center, center_byte;
   // Of kPlain.
   fb_number scale_type;
   int block_shift;  // from a half of a unit to its block
@@ -62,6 +65,22 @@ struct TrellisCodes {
   fb_number codebook;
   uint32_t tile_pieces, row_tiles, expert_tiles, last_piece;
   bool is_short;  // mul1, and a lane's eight states lie within two words
+  // For the kernel for one row.
+  const uint4* input_scales;
+  int64_t expert_scales;  // in those pieces
+  fb_number scale_type;
+  int width;  // of a block
+};
+
+// A step of one row in fixed point, as narrow_fixed.cuh writes it.
+struct FixedUnits {
+  uint4 bytes[kStepUnits][2][kUnitCells];  // the high ones, then the low
+  float sums[kStepUnits][kUnitCells], scales[kStepUnits];
+};
+
+struct FixedTiles {
+  uint4 tiles[kStep / FB_TILE][9];  // each lane t's high bytes, their low ones, and padding
+  float scale, sum;
 };
 
 // One of the weights that share a launch: a sibling, or a section of a trellis.
@@ -75,7 +94,8 @@ struct Member {
 struct Shape {
   int bands, teams, splits;
   int panel;  // steps of x in shared memory
-  int pairs;  // of rows in each
+  int step_bytes;
+  int pairs;  // of rows, for which sums have room
   // Shared memory has x, any table, each warp's two buffers of codes, and mma's partial sums.
   int table_at, codes_at, code_bytes, sums_at, shared_bytes;
 };
@@ -90,16 +110,17 @@ struct Arguments {
   int block_steps;   // of those, if blocks split K too
 };
 
-// Of one weight, for `linear`.
+// Of one weight, for `linear`. The kernel for one row takes fewer trellises.
 bool takes(const fb_weight* weight);
+bool takes_by_row(const fb_weight* weight);
 // Whether one launch serves a weight and its siblings, which may differ in width, type or rate.
 bool joins(const fb_plan* plan);
 Launcher run;
 
-// These describe a weight that it takes. A trellis is described by a section's levels.
+// These describe a weight that it takes.
 PlaneCodes plane_codes(const fb_plan* plan);
 GridCodes grid_codes(const fb_plan* plan);
-TrellisCodes trellis_codes(const fb_weight& levels, int section);
+TrellisCodes trellis_codes(const fb_weight& weight, int section);
 // Of shared memory: one step of a band, and a grid's table.
 int code_bytes(const fb_plan* plan);
 int table_bytes(const fb_weight& weight);
@@ -120,6 +141,9 @@ class Needs {
 
 // These are compiled for each kind of codes.
 template <class Codes>
+fb_status start_row(const fb_context* context, dim3 grid, fb_dtype dtype,
+                    const Arguments<Codes>& a);
+template <class Codes>
 fb_status start_mma(const fb_context* context, dim3 grid, fb_dtype dtype,
                     const Arguments<Codes>& a);
 template <class Codes>
@@ -139,7 +163,7 @@ struct Rotation {
   int count, padded;  // of the outputs
   float gain;
   uint32_t* x;
-  float* divisors;
+  float* divisors;    // null after the kernel for one row, which rotates x itself
   const float* sums;  // (splits, m, padded)
   Product p;          // the whole weight's
   int64_t first_output;

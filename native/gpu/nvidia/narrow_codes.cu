@@ -16,7 +16,7 @@ float center_byte(const fb_weight& w) {
   return (w.format.center - levels[0]) / (levels[1] - levels[0]) * byte_step(w);
 }
 
-bool is_byte(float value) { return value >= 0 && value < 256 && value == std::floor(value); }
+bool is_byte(float value) { return value >= 0 && value < 128 && value == std::floor(value); }
 
 PlaneKind kind_of(const fb_weight& w) {
   const fb_format& f = w.format;
@@ -72,8 +72,8 @@ bool takes_grid(const fb_weight& w) {
   const float lowering = bytes.at(w, 0) - bytes.at(w, 8);
   for (int rank = 0; rank < bytes.ranks; rank++) {
     const float plain = bytes.at(w, rank), flagged = bytes.at(w, 8 + rank);
-    if (!is_byte(plain) ||
-        !(bytes.is_shifted ? is_byte(flagged) && plain - flagged == lowering : flagged == -plain))
+    if (!is_byte(plain) || !(bytes.is_shifted ? is_byte(flagged) && plain - flagged == lowering
+                                              : plain && flagged == -plain))
       return false;
   }
   const int64_t size = fb_block_count(&w) * fb_grid_type_of(w.format.codes).bytes;
@@ -102,6 +102,11 @@ bool takes(const fb_weight* w) {
          fb_element_count(&levels) * w->format.sections < kMostElements;
 }
 
+bool takes_by_row(const fb_weight* w) {
+  return !fb_is_trellis(w) || (w->format.codes == FB_TRELLIS_MUL1 && w->format.scales != FB_F32 &&
+                               w->cols % kPiece == 0 && w->parts[FB_INPUT_SCALES] % 16 == 0);
+}
+
 PlaneCodes plane_codes(const fb_plan* plan) {
   const fb_weight& w = *plan->weight;
   const fb_format& f = w.format;
@@ -118,9 +123,10 @@ PlaneCodes plane_codes(const fb_plan* plan) {
           bits,
           uint32_t(w.cols / kUnit),
           uint32_t(fb_row_blocks(&w)),
-          center_byte(w),
+          f.levels[0],
+          (f.levels[1] - f.levels[0]) / byte_step(w),
           float(f.center),
-          (f.levels[1] - f.levels[0]) / byte_step(w) * byte_unit(plan->dtype == FB_FLOAT16),
+          center_byte(w),
           f.scales,
           w.blocksize >= w.cols ? 31 : shift_of(w.blocksize / (kUnit / 2)),
           bool(f.mins),
@@ -149,7 +155,8 @@ GridCodes grid_codes(const fb_plan* plan) {
           w.format.gain};
 }
 
-TrellisCodes trellis_codes(const fb_weight& levels, int section) {
+TrellisCodes trellis_codes(const fb_weight& w, int section) {
+  const fb_weight levels = fb_levels_of(&w, section);
   const fb_format& f = levels.format;
   const int64_t tiles = levels.matrix_rows * levels.cols / FB_TILE_LEVELS;
   const int64_t sections = levels.rows / levels.matrix_rows * f.sections - section;
@@ -159,7 +166,12 @@ TrellisCodes trellis_codes(const fb_weight& levels, int section) {
           uint32_t(levels.cols / FB_TILE),
           uint32_t(tiles * f.sections),
           uint32_t(sections * tiles * f.tile_words / 4 - 1),
-          is_short(f)};
+          is_short(f),
+          reinterpret_cast<const uint4*>(w.parts[FB_INPUT_SCALES] +
+                                         section * w.cols * sizeof(uint16_t)),
+          f.sections * w.cols / kPiece,
+          f.scales,
+          int(w.blocksize)};
 }
 
 int code_bytes(const fb_plan* plan) {

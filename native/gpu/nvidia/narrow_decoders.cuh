@@ -5,6 +5,7 @@
 //   fetch     asks for a step's codes and scales, and commits one group of copies
 //   take      waits for the step that was fetched last, after which another may be fetched
 //   decode    gives each half of the step that was taken, as the weights' operands of eight mma
+//   dot       or else adds its products with one row in fixed point to a lane's two sums
 //
 // Lane 4g + t has outputs g and g + 8. In planes and grids it has all of a step's unit t, so it
 // needs no other lane's scales, and x follows that order. Past an edge a decoder reads other codes,
@@ -12,8 +13,7 @@
 // types of a family share its instance, and siblings of different types a launch.
 #pragma once
 
-#include "gpu/nvidia/narrow.cuh"
-#include "gpu/nvidia/ptx.cuh"
+#include "gpu/nvidia/narrow_fixed.cuh"
 
 namespace fb::narrow {
 
@@ -32,6 +32,16 @@ struct Seat {
   uint8_t *table, *buffers;
   int buffer_bytes;
 };
+
+FB_DEVICE Seat seat_of(const Shape& shape, int expert, const Product& p, uint8_t* memory,
+                       int warp) {
+  return {max(expert, 0),
+          int(p.n),
+          int(threadIdx.x % kLanes),
+          memory + shape.table_at,
+          memory + shape.codes_at + 2 * warp * shape.code_bytes,
+          shape.code_bytes};
+}
 
 // A warp's two buffers in shared memory, for codes that lanes read at any offset.
 class Buffers {

@@ -8,13 +8,14 @@ namespace fb::narrow {
 
 #if __CUDA_ARCH__ >= 800
 
-template <class T>
+// kKnown is FB_ABSENT if the type is an argument.
+template <fb_number kKnown>
 class GridDecoder {
  public:
   // The whole thread block makes these, and synchronizes before it decodes.
   FB_DEVICE GridDecoder(const GridCodes& codes, const Seat& seat)
-      : c_(codes), seat_(seat), level_(codes.center), buffers_(seat) {
-    const fb_grid_type type = fb_grid_type_of(codes.type);
+      : c_(codes), seat_(seat), buffers_(seat) {
+    const fb_grid_type type = fb_grid_type_of(kKnown ? kKnown : codes.type);
 #pragma unroll 4
     for (uint32_t row = threadIdx.x; row < 1u << (type.low.bits + type.high.bits);
          row += blockDim.x) {
@@ -43,22 +44,64 @@ class GridDecoder {
     buffers_.take();
 #pragma unroll
     for (int row = 0; row < 2; row++) {
-      scales_[row] = half_to_float(stored_[row]) * (c_.gain * ByteLevel<T>::kByteUnit / 8);
+      scales_[row] = half_to_float(stored_[row]) * (c_.gain / 8);
       starts_[row] = (seat_.lane / 4 + 8 * row) * c_.pitch + 4 * skipped_[row];
     }
   }
 
-  template <class Consume>
+  template <class T, class Consume>
   FB_DEVICE void decode(Consume consume) const {
 #pragma unroll 1
     for (int half = 0; half < 2; half++) {
       Operands w;
-      decode_half(half, w);
+      decode_half<T>(half, w);
       consume(half, w);
     }
   }
 
+  FB_DEVICE void dot(const FixedUnits& step, float (&sums)[2]) {
+    constexpr bool kIsShifted = kKnown == FB_IQ1_S || kKnown == FB_IQ1_M;
+    constexpr int kCount = kKnown == FB_IQ2_XS || kKnown == FB_IQ2_S || kKnown == FB_IQ1_M ? 1 : 2;
+    x_.load(step, seat_.lane);
+    float totals[2] = {};
+#pragma unroll
+    for (int half = 0; half < 2; half++) {
+      Expanded rows[2];
+      uint32_t bytes[2][8];
+#pragma unroll
+      for (int row = 0; row < 2; row++) {
+        rows[row] = expand<kKnown>(buffers_.codes() + starts_[row], seat_.lane % 4 * 2 + half);
+#pragma unroll
+        for (int i = 0; i < 8; i++)
+          bytes[row][i] = kIsShifted
+                              ? rows[row].bytes[i]
+                              : with_signs(rows[row].bytes[i], rows[row].signs[i / 2], i % 2);
+      }
+#pragma unroll
+      for (int cell = 2 * half; cell < 2 * half + 2; cell += kCount) {
+        float dots[2];
+        x_.multiply<kCount>(bytes, cell, dots);
+#pragma unroll
+        for (int row = 0; row < 2; row++) {
+          const float centered =
+              kIsShifted ? fmaf(dots[row], x_.scale, -c_.center * x_.sum<kCount>(cell)) : dots[row];
+          totals[row] = fmaf(centered, rows[row].scales[cell % 2], totals[row]);
+        }
+      }
+    }
+#pragma unroll
+    for (int row = 0; row < 2; row++)
+      sums[row] = fmaf(kIsShifted ? totals[row] : totals[row] * x_.scale, scales_[row], sums[row]);
+  }
+
  private:
+  // Negates those of four bytes, none of them zero, that the low or the high nibble of signs marks.
+  static FB_DEVICE uint32_t with_signs(uint32_t bytes, uint32_t signs, int is_high) {
+    const uint32_t tops = is_high ? (signs & 0xf0) * 0x01020408 : (signs & 0x0f) * 0x10204080;
+    const uint32_t mask = permute_bytes(tops, 0, 0xba98);
+    return (bytes & ~mask) | ((0x01010100 - bytes) & mask);
+  }
+
   // A block starts at any word, so a row's copy is of the pieces that hold it.
   template <class Move>
   FB_DEVICE void copy(int output, int step, Move move) const {
@@ -72,7 +115,9 @@ class GridDecoder {
     }
   }
 
+  template <class T>
   FB_DEVICE void decode_half(int half, Operands& w) const {
+    const ByteLevel<T> level(c_.center);
     const uint8_t* blocks[] = {buffers_.codes() + starts_[0], buffers_.codes() + starts_[1]};
     Expanded rows[2];
     const uint32_t quad = seat_.lane % 4 * 2 + half;
@@ -89,21 +134,22 @@ class GridDecoder {
 #pragma unroll
     for (int row = 0; row < 2; row++) {
       const Expanded& e = rows[row];
-      auto scale = [&](int cell) { return fmaf(e.scales[cell], 2 * scales_[row], scales_[row]); };
-      const uint32_t both = pack_pair<T>(scale(0), scale(1));
+      const float unit = scales_[row] * ByteLevel<T>::kByteUnit;
+      const uint32_t both = pack_pair<T>(e.scales[0] * unit, e.scales[1] * unit);
 #pragma unroll
       for (int pair = 0; pair < 16; pair++) {
         const uint32_t two = __byte_perm(e.bytes[pair / 2], 0, pair % 2 ? 0x4342 : 0x4140);
         const uint32_t signs = e.signs[pair / 4] * (0x40008000u >> pair % 4 * 2) & 0x80008000;
-        operand(w, row, pair) = multiply_pairs<T>(level_(two ^ signs),
-                                                  __byte_perm(both, 0, pair < 8 ? 0x1010 : 0x3232));
+        operand(w, row, pair) =
+            multiply_pairs<T>(level(two ^ signs), __byte_perm(both, 0, pair < 8 ? 0x1010 : 0x3232));
       }
     }
   }
 
   // 32 columns of a row.
   struct Expanded {
-    uint32_t bytes[8], signs[4], scales[2];
+    uint32_t bytes[8], signs[4];
+    float scales[2];
   };
 
   FB_DEVICE uint32_t block(int row, int step) const {
@@ -139,23 +185,33 @@ class GridDecoder {
       e.bytes[2 * i] = eight.x, e.bytes[2 * i + 1] = eight.y, e.signs[i] = signs;
     }
 #pragma unroll
-    for (int cell = 0; cell < 2; cell++)
-      e.scales[cell] =
-          fb_grid_item(block, type.scales, (32 * quad + 16 * cell) >> type.scale_shift);
+    for (int cell = 0; cell < 2; cell++) {
+      const uint32_t bit = FB_GRID_BIT(type.scales, type.scale_shift == 5 ? quad : 2 * quad + cell);
+      const uint32_t word = reinterpret_cast<const uint32_t*>(block)[bit / 32];
+      e.scales[cell] = fmaf(word >> bit % 32 & ((1u << type.scales.bits) - 1), 2, 1);
+    }
     return e;
   }
 
   const GridCodes& c_;
   const Seat seat_;
-  const ByteLevel<T> level_;
+  UnitOfX x_;
   Buffers buffers_;
   uint32_t stored_[2], skipped_[2], starts_[2];
   float scales_[2];
 };
 
-template <class T, class Use>
+template <class Use>
 FB_DEVICE void with_decoder(const GridCodes& codes, const Seat& seat, Use use) {
-  use(GridDecoder<T>(codes, seat));
+  use(GridDecoder<FB_ABSENT>(codes, seat));
+}
+
+template <class Use>
+FB_DEVICE void with_dot_decoder(const GridCodes& codes, const Seat& seat, Use use) {
+#define FB_USE(name, ...) \
+  if (codes.type == name) return use(GridDecoder<name>(codes, seat));
+  FB_GRID_TYPES(FB_USE)
+#undef FB_USE
 }
 
 #endif

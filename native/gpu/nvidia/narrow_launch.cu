@@ -1,46 +1,11 @@
-// The narrow kernels on the host: the memory that a plan needs, and its launches.
+// The narrow kernels on the host: their arguments and launches.
 #include <algorithm>
 
-#include "common/hadamard.h"
-#include "gpu/nvidia/narrow.cuh"
+#include "gpu/nvidia/narrow_members.cuh"
 #include "gpu/tiling.cuh"
 
 namespace fb::narrow {
 namespace {
-
-constexpr int kAlignment = 256;  // in workspace
-
-// Calls `visit` with the plan and the operands that each sibling would have alone, and each of its
-// sections.
-template <class Visit>
-void for_members(const fb_plan* plan, const fb_operands& operands, Visit visit) {
-  for (int i = -1; i < plan->sibling_count; i++) {
-    const fb_plan alone = i < 0 ? *plan : fb_sibling_plan(plan, i);
-    fb_operands own = operands;
-    if (i >= 0) {
-      own.bias = reinterpret_cast<const void*>(plan->siblings[i].bias);
-      own.y = reinterpret_cast<void*>(plan->siblings[i].y);
-    }
-    const int sections = fb_is_trellis(alone.weight) ? alone.weight->format.sections : 1;
-    for (int section = 0; section < sections; section++) visit(&alone, own, section);
-  }
-}
-
-int64_t outputs_of(const fb_plan* member) {
-  return fb_is_trellis(member->weight) ? fb_levels_of(member->weight, 0).matrix_rows
-                                       : fb_plan_n(member);
-}
-
-int64_t padded_inputs(const fb_plan* plan) { return fb_round_up(plan->weight->cols, kStep); }
-int64_t x_bytes(const fb_plan* plan) { return plan->m * padded_inputs(plan) * 2; }
-
-int64_t sums_bytes(const fb_plan* member, int splits) {
-  return fb_round_up(splits * member->m * outputs_of(member) * sizeof(float), kAlignment);
-}
-
-int64_t divisors_bytes(const fb_plan* plan) {
-  return fb_round_up(plan->m * sizeof(float), kAlignment);
-}
 
 // Hands out the workspace from its start.
 struct Room {
@@ -81,9 +46,9 @@ struct Launch {
     const int rows = plan->tuning[kTileRows];
     const dim3 grid(unsigned(slot_count(plan, rows)), tiles, plan->tuning[kSplits]);
 #if FB_WITH_WGMMA
-    if (rows != kMmaRows) return start_wgmma(context, grid, plan->dtype, rows, a);
+    if (rows > kMmaRows) return start_wgmma(context, grid, plan->dtype, rows, a);
 #endif
-    return start_mma(context, grid, plan->dtype, a);
+    return (rows == 1 ? start_row<Codes> : start_mma<Codes>)(context, grid, plan->dtype, a);
   }
 };
 
@@ -95,7 +60,7 @@ fb_status run_scaled(const fb_context* context, const fb_plan* plan, const fb_op
   fb_operands inner = *operands;
   int64_t inputs = given.inputs;
 #if FB_WITH_WGMMA
-  if (plan->tuning[kTileRows] != kMmaRows) {
+  if (plan->tuning[kTileRows] > kMmaRows) {
     void* x = room.take<void>(x_bytes(plan));
     FB_TRY(interleave(context, given, x));
     inner.x = x, inner.workspace = room.next, inputs = padded_inputs(plan);
@@ -116,6 +81,10 @@ fb_status run_rotated(const fb_context* context, const fb_plan* plan, const fb_o
   const int splits = plan->tuning[kSplits];
   Room room = {static_cast<char*>(operands->workspace)};
   Launch<TrellisCodes> launch(plan, given);
+  const bool by_row = plan->tuning[kTileRows] == 1;
+  Room all_x = {room.next};  // end to end, as one matrix
+  for_members(plan, {},
+              [&](const fb_plan*, const fb_operands&, int) { room.take<void>(x_bytes(plan)); });
   const Rotation none = {0, 0, {}, 0, 0, 0, 0, 0, 0, {}, {}, {}, given, 0};
   Rotations all = {{none, none, none, none}};
   for_members(plan, *operands, [&](const fb_plan* member, const fb_operands& own, int section) {
@@ -123,7 +92,7 @@ fb_status run_rotated(const fb_context* context, const fb_plan* plan, const fb_o
     fb_weight levels;
     const fb_plan inner = fb_plan_of_levels(member, section, &levels);
     const int64_t rows = fb_section_rows(&w), skipped = section * fb_number_bytes(w.format.scales);
-    uint32_t* x = room.take<uint32_t>(x_bytes(plan));
+    uint32_t* x = all_x.take<uint32_t>(x_bytes(plan));
     float* sums = room.take<float>(sums_bytes(member, splits));
     all.each[launch.count] = {w.parts[FB_INPUT_SCALES] + skipped * w.cols,
                               w.parts[FB_SCALES] + skipped * rows,
@@ -135,67 +104,22 @@ fb_status run_rotated(const fb_context* context, const fb_plan* plan, const fb_o
                               int(levels.matrix_rows),
                               fb_rotation_gain(&w),
                               x,
-                              room.take<float>(divisors_bytes(plan)),
+                              by_row ? nullptr : room.take<float>(divisors_bytes(plan)),
                               sums,
                               Product(member, &own),
                               section * rows};
-    const fb_operands between = {x, nullptr, own.offsets, sums, sums};
+    const fb_operands between = {by_row ? own.x : x, nullptr, own.offsets, sums, sums};
     Product p(&inner, &between);
-    p.inputs = padded_inputs(plan);
-    launch.add(trellis_codes(levels, section), p);
+    p.inputs = by_row ? w.cols : padded_inputs(plan);
+    launch.add(trellis_codes(w, section), p);
   });
-  FB_TRY(rotate_inputs(context, all, launch.count, plan->tuning[kTileRows] == kMmaRows));
+  if (!by_row)
+    FB_TRY(rotate_inputs(context, all, launch.count, plan->tuning[kTileRows] == kMmaRows));
   FB_TRY(launch.start(context));
   return rotate_outputs(context, all, launch.count, splits);
 }
 
 }  // namespace
-
-bool joins(const fb_plan* plan) {
-  int count = 0;
-  bool are_alike = true;
-  for_members(plan, {}, [&](const fb_plan* member, const fb_operands&, int) {
-    count++, are_alike &= family_of(member->weight) == family_of(plan->weight);
-  });
-  return are_alike && count <= kMostMembers;
-}
-
-Needs::Needs(const fb_plan* plan, int rows) : plan_(plan), tile_rows_(rows) {
-  for_members(plan, {}, [&](const fb_plan* member, const fb_operands&, int) {
-    code_bytes_ = std::max(code_bytes_, code_bytes(member));
-    table_bytes_ = std::max(table_bytes_, table_bytes(*member->weight));
-    if (count_ < kMostMembers) outputs_[count_++] = outputs_of(member);
-  });
-}
-
-int64_t Needs::tiles(int bands) const {
-  int64_t total = 0;
-  for (int i = 0; i < count_; i++) total += fb_ceil_div(outputs_[i], bands * kBand);
-  return total;
-}
-
-Shape Needs::shape(int bands, int teams, int splits, int panel) const {
-  const bool is_mma = tile_rows_ == kMmaRows;
-  const int rows = is_mma ? int(fb_min(plan_->m, kMmaRows)) : tile_rows_;
-  const int pairs = rows > 8 ? (rows + 7) / 8 * 4 : (rows + 1) / 2;  // later tiles are read whole
-  const int table_at = panel * pairs * kStep * 4, codes_at = table_at + table_bytes_;
-  const int sums_at = codes_at + 2 * teams * splits * code_bytes_;
-  const int sums = splits * 2 * pairs * (bands * kBand + (is_mma ? 0 : 4)) * sizeof(float);
-  return {
-      bands,    teams,    splits,      panel,   pairs,
-      table_at, codes_at, code_bytes_, sums_at, is_mma ? sums_at + sums : std::max(sums_at, sums)};
-}
-
-int64_t Needs::workspace_bytes(int splits) const {
-  if (!fb_is_trellis(plan_->weight))
-    return (tile_rows_ == kMmaRows ? 0 : x_bytes(plan_)) +
-           (splits > 1 ? sums_bytes(plan_, splits) : 0);
-  int64_t bytes = 0;
-  for_members(plan_, {}, [&](const fb_plan* member, const fb_operands&, int) {
-    bytes += x_bytes(plan_) + sums_bytes(member, splits) + divisors_bytes(plan_);
-  });
-  return bytes;
-}
 
 fb_status run(const fb_context* context, const fb_plan* plan, const fb_operands* operands) {
   const Family family = family_of(plan->weight);

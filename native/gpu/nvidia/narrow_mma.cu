@@ -17,11 +17,10 @@ namespace {
 #if __CUDA_ARCH__ >= 800
 
 constexpr int kTiles = kMmaRows / 8;
-constexpr int kPairBytes = 2 * kStep * 2;
 
-// Within a step of x. A line has the same 16 bytes of each unit of two rows, as eight lanes need.
+// Within a step of x.
 FB_DEVICE uint32_t place_of(uint32_t row, uint32_t unit, uint32_t piece) {
-  return row / 2 * kPairBytes + piece * 128 + row % 2 * 64 + unit * 16;
+  return (row * kStepUnits + unit) * kUnitPitch + piece * 16;
 }
 
 // The whole block copies steps `first` to `end`.
@@ -29,15 +28,14 @@ template <class T>
 FB_DEVICE void copy_panel(const Product& p, const Slot& slot, int first, int end, int step_bytes,
                           uint8_t* memory) {
   const int lane = threadIdx.x % kLanes, warps = blockDim.x / kLanes;
-  const int mine = lane % 4 * kUnit + lane / 4 * kPiece;
 #pragma unroll 1
   for (int step = first + threadIdx.x / kLanes; step < end; step += warps) {
-    const int col = step * kStep + mine, valid = col < p.inputs ? 16 : 0;
+    const int col = step * kStep + lane * kPiece, valid = col < p.inputs ? 16 : 0;
     const T* from = static_cast<const T*>(p.x) + slot.first * p.inputs + (valid ? col : 0);
     const uint32_t to = shared_address(memory) + (step - first) * step_bytes;
 #pragma unroll 1
     for (int row = 0; row < slot.count; row++, from += p.inputs)
-      copy_async<16>(to + place_of(row, lane % 4, lane / 4), from, valid);
+      copy_async<16>(to + place_of(row, lane / 8, lane % 8), from, valid);
   }
   commit_copies();
 }
@@ -88,20 +86,15 @@ __global__ __launch_bounds__(most_warps(kMmaRows) * kLanes,
   if (p.groups) wait_for_previous_kernel();  // for the offsets
   const Slot slot = find_slot(p, blockIdx.x, kMmaRows);
   if (!slot.count) return;
-  const int steps = slot.expert < 0 ? 0 : a.steps, step_bytes = shape.pairs * kPairBytes;
+  const int steps = slot.expert < 0 ? 0 : a.steps, step_bytes = shape.step_bytes;
   float4* partials = reinterpret_cast<float4*>(memory + shape.sums_at);
   float4* my_partials = partials + (split * shape.bands * shape.pairs + lane % 4) * 8 + lane / 4;
   // Rows that do not exist are read from the first, or past the last, and never stored.
   const uint32_t my_x =
       shared_address(memory) + place_of(lane / 4 < slot.count ? lane / 4 : 0, lane % 4, 0);
-  const Seat seat = {max(slot.expert, 0),
-                     int(p.n),
-                     lane,
-                     memory + shape.table_at,
-                     memory + shape.codes_at + 2 * warp * shape.code_bytes,
-                     shape.code_bytes};
+  const Seat seat = seat_of(shape, slot.expert, p, memory, warp);
 
-  with_decoder<T>(a.each[member].codes, seat, [&](auto decoder) {
+  with_decoder(a.each[member].codes, seat, [&](auto decoder) {
     // Memory works on the first step while the kernel ahead finishes.
     decoder.prefetch(first_output + team * kBand, split);
     wait_for_previous_kernel();
@@ -139,7 +132,7 @@ __global__ __launch_bounds__(most_warps(kMmaRows) * kLanes,
           decoder.take();
           if ((next.step += shape.splits) >= length) next.step -= length, next.band += shape.teams;
           if (next.band < bands) decoder.fetch(first_output + next.band * kBand, first + next.step);
-          decoder.decode([&](int half, const Operands& w) {
+          decoder.template decode<T>([&](int half, const Operands& w) {
             for_tiles([&](int tile, bool) {
               const uint4* pieces = static_cast<const uint4*>(__cvta_shared_to_generic(
                   x + place_of(8 * tile, 0, 0) + half * place_of(0, 0, 4)));

@@ -12,8 +12,6 @@ namespace fb::narrow {
 
 #if __CUDA_ARCH__ >= 800
 
-constexpr int kUnitCells = kUnit / 16;
-
 // A unit of one row, by its index in the weight, and as its row's and its own within that.
 struct UnitAt {
   uint32_t index, row, within;
@@ -32,10 +30,11 @@ struct Reading {
   }
 };
 
-// A k-quant's scales for a unit. `cell` gives a 16-bit scale and offset for 16 columns.
+// A k-quant's scales for a unit. `at` gives the scale and the offset of a cell of 16 columns.
 template <PlaneKind kKind>
 struct NestedScales {
   static constexpr bool kHasMins = kKind != kQ3K && kKind != kQ6K;
+  static constexpr int kBlockCells = kKind == kQ4K || kKind == kQ5K ? 2 : 1;
   uint32_t scales, mins, nested, nested_min;
 
   template <class Read>
@@ -48,25 +47,25 @@ struct NestedScales {
     read.template at<uint16_t>(nested_min, c.nested_mins, unit.index / kStepUnits);
   }
 
-  template <class T>
-  FB_DEVICE void decode(const PlaneCodes& c, uint32_t (&cells)[kUnitCells]) const {
-    const float factor = half_to_float(nested);
-#pragma unroll
-    for (int cell = 0; cell < kUnitCells; cell++) {
-      auto field = [&](uint32_t word) {
-        if (kKind == kQ2K) return float(uint8_t((word >> cell % 2 * 4 & 0x0f0f) >> cell / 2 * 8));
-        return kHasMins ? float(uint8_t(word >> cell / 2 * 8)) : float(int8_t(word >> cell * 8));
-      };
-      const float stored = field(scales);
-      cells[cell] = pack_pair<T>(
-          stored * (factor * c.unit),
-          kHasMins ? fmaf(stored, factor * c.center, field(mins) * half_to_float(nested_min)) : 0);
-    }
+  FB_DEVICE float2 at(const PlaneCodes&, int cell) const {
+    // As the mantissa of 2^23, since converting an integer is slower.
+    auto field = [&](uint32_t word) {
+      const uint32_t bytes = kKind == kQ2K ? word >> cell % 2 * 4 & 0x0f0f
+                             : kHasMins    ? word
+                                           : word ^ 0x80808080;
+      return __uint_as_float(
+                 __byte_perm(bytes, 0x4b000000, 0x7650 + (kHasMins ? cell / 2 : cell))) -
+             (kHasMins ? 0x1p23f : 0x1p23f + 128);
+    };
+    return {field(scales) * half_to_float(nested),
+            kHasMins ? field(mins) * half_to_float(nested_min) : 0};
   }
 };
 
 // Any other's. A unit has one block, or two, which are then read together.
 struct PlainScales {
+  static constexpr bool kHasMins = true;
+  static constexpr int kBlockCells = 2;
   uint32_t scales, offsets;
 
   template <class Read>
@@ -85,28 +84,22 @@ struct PlainScales {
     if (c.has_zero_points && !c.block_shift) read.template at<uint16_t>(offsets, c.offsets, block);
   }
 
-  template <class T>
-  FB_DEVICE void decode(const PlaneCodes& c, uint32_t (&cells)[kUnitCells]) const {
-    auto cell = [&](int block) {
-      auto number = [&](uint32_t word) {
-        const uint32_t top = c.scale_type == FB_F32 ? word : word >> 16 * block << 16;
-        return c.scale_type == FB_F16 ? half_to_float(word >> 16 * block) : __uint_as_float(top);
-      };
-      const float scale = number(scales);
-      const float center = c.center - (c.has_zero_points ? float(int8_t(offsets >> 8 * block)) : 0);
-      return pack_pair<T>(scale * c.unit, fmaf(scale, center, c.has_mins ? number(offsets) : 0));
+  FB_DEVICE float2 at(const PlaneCodes& c, int cell) const {
+    const int block = c.block_shift ? 0 : cell / 2;
+    auto number = [&](uint32_t word) {
+      const uint32_t top = c.scale_type == FB_F32 ? word : word >> 16 * block << 16;
+      return c.scale_type == FB_F16 ? half_to_float(word >> 16 * block) : __uint_as_float(top);
     };
-    cells[0] = cells[1] = cell(0);
-    cells[2] = cells[3] = c.block_shift ? cells[0] : cell(1);
+    const float scale = number(scales);
+    return {scale, c.has_mins ? number(offsets) : -scale * float(int8_t(offsets >> 8 * block))};
   }
 };
 
 // kBits is 0 if the width is an argument.
-template <class T, int kBits, class Scales>
+template <int kBits, class Scales>
 class PlaneDecoder {
  public:
-  FB_DEVICE PlaneDecoder(const PlaneCodes& codes, const Seat& seat)
-      : c_(codes), seat_(seat), level_(codes.center_byte) {}
+  FB_DEVICE PlaneDecoder(const PlaneCodes& codes, const Seat& seat) : c_(codes), seat_(seat) {}
 
   FB_DEVICE void prefetch(int output, int step) { read_step(output, step, Reading<false>()); }
 
@@ -117,12 +110,17 @@ class PlaneDecoder {
 
   FB_DEVICE void take() {
 #pragma unroll
-    for (int row = 0; row < 2; row++)
-      scales_[row].template decode<T>(c_, cells_[row]), taken_[row] = coming_[row];
+    for (int row = 0; row < 2; row++) taken_[row] = coming_[row];
   }
 
-  template <class Consume>
+  template <class T, class Consume>
   FB_DEVICE void decode(Consume consume) const {
+    const ByteLevel<T> level(c_.center_byte);
+    auto cell = [&](int row, int index) {
+      const float2 f = taken_[row].scales.at(c_, index / Scales::kBlockCells * Scales::kBlockCells);
+      return pack_pair<T>(f.x * (c_.step * ByteLevel<T>::kByteUnit),
+                          Scales::kHasMins ? fmaf(f.x, c_.center, f.y) : 0);
+    };
 #pragma unroll
     for (int half = 0; half < 2; half++) {
       uint32_t bytes[2][8] = {};
@@ -133,9 +131,31 @@ class PlaneDecoder {
         const int row = i % 2, pair = i / 2;
         const uint32_t* eight = bytes[row] + pair / 4 * 2;
         const uint32_t two = permute_bytes(eight[0], eight[1], 0x8480 + 0x0101 * (pair % 4));
-        operand(w, row, pair) = scaled_pair<T>(level_(two), cells_[row][2 * half + pair / 8]);
+        operand(w, row, pair) = scaled_pair<T>(level(two), cell(row, 2 * half + pair / 8));
       }
       consume(half, w);
+    }
+  }
+
+  FB_DEVICE void dot(const FixedUnits& step, float (&sums)[2]) {
+    constexpr int kCount = Scales::kBlockCells;
+    x_.load(step, seat_.lane);
+#pragma unroll
+    for (int half = 0; half < 2; half++) {
+      uint32_t bytes[2][8] = {};
+      expand(half, bytes);
+#pragma unroll
+      for (int cell = 2 * half; cell < 2 * half + 2; cell += kCount) {
+        float dots[2];
+        x_.multiply<kCount>(bytes, cell, dots);
+        const float sum = x_.sum<kCount>(cell);
+#pragma unroll
+        for (int row = 0; row < 2; row++) {
+          const float2 f = taken_[row].scales.at(c_, cell);
+          sums[row] = fmaf(f.x, fmaf(dots[row], x_.scale * c_.step, sum * c_.lowest), sums[row]);
+          if (Scales::kHasMins) sums[row] = fmaf(f.y, sum, sums[row]);
+        }
+      }
     }
   }
 
@@ -153,6 +173,7 @@ class PlaneDecoder {
     Fours fours;
     Twos twos;
     Ones ones;
+    Scales scales;
   };
 
   FB_DEVICE bool has(int width) const { return (kBits ? kBits : c_.bits) & width; }
@@ -168,7 +189,7 @@ class PlaneDecoder {
       if (has(4)) read.template at<Fours>(coming_[i].fours, c_.fours, index);
       if (has(2)) read.template at<Twos>(coming_[i].twos, c_.twos, index);
       if (has(1)) read.template at<Ones>(coming_[i].ones, c_.ones, index);
-      scales_[i].fetch(c_, {index, row, within}, read);
+      coming_[i].scales.fetch(c_, {index, row, within}, read);
     }
   }
 
@@ -199,28 +220,31 @@ class PlaneDecoder {
 
   const PlaneCodes& c_;
   const Seat seat_;
-  const ByteLevel<T> level_;
   Unit coming_[2] = {}, taken_[2];
-  Scales scales_[2] = {};
-  uint32_t cells_[2][kUnitCells];
+  UnitOfX x_;
 };
 
-template <class T, class Use>
+template <class Use>
 FB_DEVICE void with_decoder(const PlaneCodes& codes, const Seat& seat, Use use) {
   switch (codes.kind) {
     case kQ2K:
-      return use(PlaneDecoder<T, 2, NestedScales<kQ2K>>(codes, seat));
+      return use(PlaneDecoder<2, NestedScales<kQ2K>>(codes, seat));
     case kQ3K:
-      return use(PlaneDecoder<T, 3, NestedScales<kQ3K>>(codes, seat));
+      return use(PlaneDecoder<3, NestedScales<kQ3K>>(codes, seat));
     case kQ4K:
-      return use(PlaneDecoder<T, 4, NestedScales<kQ4K>>(codes, seat));
+      return use(PlaneDecoder<4, NestedScales<kQ4K>>(codes, seat));
     case kQ5K:
-      return use(PlaneDecoder<T, 5, NestedScales<kQ5K>>(codes, seat));
+      return use(PlaneDecoder<5, NestedScales<kQ5K>>(codes, seat));
     case kQ6K:
-      return use(PlaneDecoder<T, 6, NestedScales<kQ6K>>(codes, seat));
+      return use(PlaneDecoder<6, NestedScales<kQ6K>>(codes, seat));
     default:
-      return use(PlaneDecoder<T, 0, PlainScales>(codes, seat));
+      return use(PlaneDecoder<0, PlainScales>(codes, seat));
   }
+}
+
+template <class Use>
+FB_DEVICE void with_dot_decoder(const PlaneCodes& codes, const Seat& seat, Use use) {
+  with_decoder(codes, seat, use);
 }
 
 #endif

@@ -132,7 +132,7 @@ __global__ __launch_bounds__(kOutputThreads) void outwards(const __grid_constant
   scales.load(reinterpret_cast<const void*>(r.scales), dtype_of(r.scale_type),
               fb_expert_of_row(r.p.offsets, r.p.groups, row) * r.sections * r.count + col,
               r.count - col);
-  const float gain = r.gain * r.divisors[row];
+  const float gain = r.divisors ? r.gain * r.divisors[row] : r.gain;
   float values[kEach] = {};
 #pragma unroll 4
   for (int split = 0; split < (col < r.padded ? splits : 0); split++) {

@@ -29,13 +29,34 @@ class TrellisDecoder {
 
   FB_DEVICE void take() { buffers_.take(); }
 
-  template <class Consume>
+  template <class T, class Consume>
   FB_DEVICE void decode(Consume consume) const {
 #pragma unroll 1
     for (int half = 0; half < 2; half++) {
       Operands w;
       decode_half(buffers_.codes(), half, w);
       consume(half, w);
+    }
+  }
+
+  // mul1's levels are left unrounded, so mma can add a hash's bytes. Lanes 4g get the sums.
+  FB_DEVICE void dot(const FixedTiles& step, float (&sums)[2]) {
+    int c[2][4] = {};
+#pragma unroll
+    for (int tile = 0; tile < kTiles; tile++) {
+      auto hashed = [&](int i) {
+        return states_.at(buffers_.codes() + tile * kPitch, i) * FB_MUL1_FACTOR;
+      };
+      const uint4 x = step.tiles[tile][lane_ % 8];
+      mma_bytes<false>(c[0], {hashed(0), hashed(4), hashed(1), hashed(5)}, x.x, x.y);
+      mma_bytes<false>(c[1], {hashed(2), hashed(6), hashed(3), hashed(7)}, x.z, x.w);
+    }
+    if (lane_ % 4) return;
+#pragma unroll
+    for (int row = 0; row < 2; row++) {
+      const float dot =
+          fmaf(c[0][2 * row] + c[1][2 * row], 256, c[0][2 * row + 1] + c[1][2 * row + 1]);
+      sums[row] += fmaf(dot, step.scale * FB_MUL1_STEP, step.sum * FB_MUL1_LOWEST);
     }
   }
 
@@ -88,7 +109,7 @@ class TrellisDecoder {
   LaneStates<kShort ? 1 : 3> states_;
 };
 
-template <class T, class Use>
+template <class Use>
 FB_DEVICE void with_decoder(const TrellisCodes& codes, const Seat& seat, Use use) {
   if (codes.is_short)
     use(TrellisDecoder<true, true>(codes, seat));
@@ -96,6 +117,14 @@ FB_DEVICE void with_decoder(const TrellisCodes& codes, const Seat& seat, Use use
     use(TrellisDecoder<false, true>(codes, seat));
   else
     use(TrellisDecoder<false, false>(codes, seat));
+}
+
+template <class Use>
+FB_DEVICE void with_dot_decoder(const TrellisCodes& codes, const Seat& seat, Use use) {
+  if (codes.is_short)
+    use(TrellisDecoder<true, true>(codes, seat));
+  else
+    use(TrellisDecoder<false, true>(codes, seat));
 }
 
 #endif

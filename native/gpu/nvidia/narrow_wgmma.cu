@@ -1,8 +1,8 @@
 // `linear` for tiles of 64 and 128 rows of x with any narrow decoder, on Hopper.
 //
-// The weights are wgmma's register operand. A warp keeps one band, and the steps of x that the
-// bands share come through two stages of shared memory. A warpgroup waits for its own wgmma, since
-// another has weights to multiply while it decodes. With few outputs, blocks split K through
+// The weights are wgmma's register operand. A warp keeps one band, and TMA brings the x that the
+// bands share, half a step at a time, through a ring of four. A warpgroup waits for its own wgmma,
+// since another has weights to multiply while it decodes. With few outputs, blocks split K through
 // workspace.
 #include "gpu/nvidia/hopper.cuh"
 #include "gpu/nvidia/launch.cuh"
@@ -14,7 +14,22 @@
 namespace fb::narrow {
 namespace {
 
+constexpr int kLineBytes = 2 * kUnit;
+
+struct alignas(kMapAlignment) Inputs {
+  CUtensorMap map;
+  int member_rows;  // from one member's x to the next one's
+};
+
 #if FB_HOPPER
+
+constexpr uint32_t kStages = 4, kAhead = 2;
+
+// Of one split.
+struct Barriers {
+  uint64_t full[kStages], empty[kStages];
+};
+static_assert(2 * sizeof(Barriers) == kBarrierBytes);
 
 // Partial sums lie as [split][row][output], padded against bank conflicts.
 template <int kRows>
@@ -53,11 +68,12 @@ FB_DEVICE void add_up(const Product& p, const Slot& slot, const Shape& shape, in
 #endif
 
 template <class T, int kRows, class Codes>
-__global__ __launch_bounds__(most_warps(kRows) * kLanes,
-                             1) void multiply(const __grid_constant__ Arguments<Codes> a) {
+__global__ __launch_bounds__(most_warps(kRows) * kLanes, 1) void multiply(
+    const __grid_constant__ Arguments<Codes> a,
+    [[maybe_unused]] const __grid_constant__ Inputs inputs) {
 #if FB_HOPPER
-  // A step of x is four boxes, each a swizzled line of every row.
-  constexpr int kLineBytes = 2 * kUnit, kBoxBytes = kRows * kLineBytes, kStepBytes = 4 * kBoxBytes;
+  // Half a step of x is two boxes, each a swizzled line of every row.
+  constexpr uint32_t kBoxBytes = kRows * kLineBytes, kStageBytes = 2 * kBoxBytes;
   extern __shared__ __align__(kSwizzleAlignment) uint8_t memory[];
   const int member = member_of(a);
   const Product& p = a.each[member].p;
@@ -71,43 +87,54 @@ __global__ __launch_bounds__(most_warps(kRows) * kLanes,
   if (!slot.count) return;
   const int first = blockIdx.z * a.block_steps + split;
   const int end = slot.expert < 0 ? 0 : min(first - split + a.block_steps, a.steps);
-  const Seat seat = {max(slot.expert, 0),
-                     int(p.n),
-                     lane,
-                     memory + shape.table_at,
-                     memory + shape.codes_at + 2 * warp * shape.code_bytes,
-                     shape.code_bytes};
-  const T* my_x = static_cast<const T*>(p.x) + (slot.first + band) * p.inputs + lane * kPiece;
-  auto copy_x = [&](int step, uint32_t stage) {
-    const T* from = my_x + step * kStep;
-#pragma unroll 4
-    for (uint32_t row = band; row < uint32_t(slot.count);
-         row += shape.bands, from += shape.bands * p.inputs)
-      copy_async<16>(stage + lane / 8 * kBoxBytes + row * kLineBytes + (lane ^ row) % 8 * 16, from);
+  const Seat seat = seat_of(shape, slot.expert, p, memory, warp);
+  const uint32_t ring = shared_address(memory) + split * kStages * kStageBytes;
+  Barriers& barriers =
+      reinterpret_cast<Barriers*>(memory + shape.shared_bytes - kBarrierBytes)[split];
+  if (band < int(kStages) && !lane) {
+    barrier_init(shared_address(&barriers.full[band]), 1);
+    barrier_init(shared_address(&barriers.empty[band]), shape.bands);
+    fence_barrier_init();
+    if (!warp) prefetch_tensor_map(&inputs.map);
+  }
+  // By a split's first warp. The stage was used long enough ago that it seldom waits.
+  auto copy_x = [&](uint32_t half) {
+    const int step = first + half / 2 * shape.splits;
+    if (band || step >= end) return;
+    const uint32_t stage = half % kStages, full = shared_address(&barriers.full[stage]);
+    barrier_wait(shared_address(&barriers.empty[stage]), half / kStages % 2 ^ 1);
+    if (!lane) {
+      barrier_expect(full, kStageBytes);
+#pragma unroll
+      for (int box = 0; box < 2; box++)
+        copy_box(ring + stage * kStageBytes + box * kBoxBytes, &inputs.map,
+                 member * inputs.member_rows + int(slot.first),
+                 (step * kStepUnits + half % 2 * 2 + box) * kLineBytes, full);
+    }
+    __syncwarp();
   };
 
   float sums[kRows / 2] = {};
-  with_decoder<T>(a.each[member].codes, seat, [&](auto decoder) {
+  with_decoder(a.each[member].codes, seat, [&](auto decoder) {
     decoder.prefetch(output, min(first, a.steps - 1));
+    __syncthreads();
     wait_for_previous_kernel();
     let_next_kernel_start();
-    uint32_t coming = shared_address(memory) + 2 * split * kStepBytes, taken = coming + kStepBytes;
+    if (first >= end) return;
 #pragma unroll 1
-    for (int step = first - shape.splits; step - split < end; step += shape.splits) {
-      if (step >= first) {
-        wait_copies<0>();
-        decoder.take();
-        asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
-        __syncthreads();
-        const uint32_t spare = taken;
-        taken = coming, coming = spare;
-      }
-      if (step + shape.splits < end)
-        copy_x(step + shape.splits, coming), decoder.fetch(output, step + shape.splits);
-      if (step < first || step >= end) continue;
-      decoder.decode([&](int half, Operands& w) {
-        const uint64_t x = operand_descriptor(taken + 2 * half * kBoxBytes);
+    for (uint32_t half = 0; half < kAhead; half++) copy_x(half);
+    decoder.fetch(output, first);
+    uint32_t half = 0;
+#pragma unroll 1
+    for (int step = first; step < end; step += shape.splits) {
+      decoder.take();
+      if (step + shape.splits < end) decoder.fetch(output, step + shape.splits);
+      decoder.template decode<T>([&](int, Operands& w) {
+        const uint32_t stage = half % kStages;
+        const uint64_t x = operand_descriptor(ring + stage * kStageBytes);
         pin(w), pin(sums);
+        copy_x(half + kAhead);
+        barrier_wait(shared_address(&barriers.full[stage]), half / kStages % 2);
         wgmma_fence();
 #pragma unroll
         for (int i = 0; i < 8; i++)
@@ -115,6 +142,8 @@ __global__ __launch_bounds__(most_warps(kRows) * kLanes,
         wgmma_commit();
         wgmma_wait<0>();
         pin(sums);
+        if (!lane) barrier_arrive(shared_address(&barriers.empty[stage]));
+        half++;
       });
     }
   });
@@ -152,13 +181,19 @@ fb_status interleave(const fb_context* context, const Product& p, void* out) {
 template <class Codes>
 fb_status start_wgmma(const fb_context* context, dim3 grid, fb_dtype dtype, int tile_rows,
                       const Arguments<Codes>& a) {
+  const Product& p = a.each[0].p;
+  int members = 1;
+  if (std::is_same_v<Codes, TrellisCodes>)
+    while (members < kMostMembers && a.first_tile[members] != UINT32_MAX) members++;
+  Inputs inputs = {{}, members > 1 ? int(p.m) : 0};
+  FB_TRY(make_tensor_map(&inputs.map, p.x, members * p.m, 2 * p.inputs, tile_rows, kLineBytes));
   return with_element<Codes>(dtype, [&](auto element) {
     using T = decltype(element);
     const auto start = tile_rows == 64
-                           ? launch_overlapped<multiply<T, 64, Codes>, Arguments<Codes>>
-                           : launch_overlapped<multiply<T, 128, Codes>, Arguments<Codes>>;
-    return start(context, grid, a.shape.bands * a.shape.splits * kLanes, a.shape.shared_bytes, 1,
-                 a);
+                           ? launch_overlapped<multiply<T, 64, Codes>, Arguments<Codes>, Inputs>
+                           : launch_overlapped<multiply<T, 128, Codes>, Arguments<Codes>, Inputs>;
+    return start(context, grid, a.shape.bands * a.shape.splits * kLanes, a.shape.shared_bytes, 1, a,
+                 inputs);
   });
 }
 
