@@ -25,6 +25,7 @@ for suite in codec blockwise int8 optimizer grouped search overhead; do bench "$
 bench sweep linear --shapes "$sweep" --rows 1,7,23,77,201,999 --no-dense
 python "$here/layer_overhead.py" | tee "$out/layer_overhead.txt" || failed=1
 python "$here/generation.py" | tee "$out/generation.txt" || failed=1
+python "$here/gguf_generation.py" | tee "$out/gguf_generation.txt" || failed=1
 python "$here/finetuning.py" | tee "$out/finetuning.txt" || failed=1
 python "$here/offloading.py" | tee "$out/offloading.txt" || failed=1
 python "$here/calibration.py" | tee "$out/calibration.txt" || failed=1

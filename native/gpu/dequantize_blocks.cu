@@ -11,7 +11,7 @@ constexpr int kSteps = 4;
 constexpr int kCell = 16;
 constexpr int kTile = kThreads * kSteps * kPiece;
 
-template <class T>
+template <class T, bool kInPlanes>
 __global__ __launch_bounds__(kThreads) void dequantize(const FB_IN_PLACE Reader reader,
                                                        T* __restrict__ out) {
   __shared__ Tables tables;
@@ -25,10 +25,13 @@ __global__ __launch_bounds__(kThreads) void dequantize(const FB_IN_PLACE Reader 
   for (int64_t tile = int64_t(blockIdx.x) * kTile; tile < count;
        tile += int64_t(gridDim.x) * kTile) {
     auto first_of = [&](int step) { return tile + (step * kThreads + threadIdx.x) * kPiece; };
-    uint2 codes[kSteps];
+    uint3 codes[kSteps];
 #pragma unroll
-    for (int step = 0; step < kSteps; step++)
-      codes[step] = reader.codes_at(fb_min(first_of(step), count - kPiece));
+    for (int step = 0; step < kSteps; step++) {
+      const int64_t first = fb_min(first_of(step), count - kPiece);
+      const uint2 wide = kInPlanes ? uint2{} : reader.codes_at(first);
+      codes[step] = kInPlanes ? reader.planes_at(first) : uint3{wide.x, wide.y, 0};
+    }
     fb_factors found = {};
 #pragma unroll 1
     for (int cell = 2 * threadIdx.x; cell < 2 * int(threadIdx.x) + 2; cell++) {
@@ -48,7 +51,9 @@ __global__ __launch_bounds__(kThreads) void dequantize(const FB_IN_PLACE Reader 
     for (int step = 0; step < kSteps; step++) {
       const fb_factors mine = factors[(step * kThreads + threadIdx.x) / (kCell / kPiece)];
       float values[kPiece];
-      reader.look_up(tables, codes[step], values);
+      reader.look_up(tables,
+                     kInPlanes ? reader.merged(codes[step]) : uint2{codes[step].x, codes[step].y},
+                     values);
 #pragma unroll
       for (int i = 0; i < kPiece; i++) values[i] = fb_apply(values[i], mine, w->format.gain);
       if (first_of(step) < count) store_vector(out + first_of(step), values);
@@ -67,7 +72,9 @@ fb_status dequantize_blocks(const fb_context* context, const fb_weight* weight, 
   const unsigned grid = striding_grid(context, fb_ceil_div(fb_element_count(weight), kTile), 64);
   return with_dtype(dtype, [&](auto element) {
     using T = decltype(element);
-    return launch<dequantize<T>>(context, grid, kThreads, 0, reader, static_cast<T*>(out));
+    const auto start = weight->format.codes == FB_PLANES ? launch<dequantize<T, true>, Reader, T*>
+                                                         : launch<dequantize<T, false>, Reader, T*>;
+    return start(context, grid, kThreads, 0, reader, static_cast<T*>(out));
   });
 }
 

@@ -73,6 +73,12 @@ double weight_time(const fb_plan* plan) {
   return memory_time(plan, bytes * experts * fb_plan_n(plan) * plan->weight->cols);
 }
 
+// Of a pass over the whole weight, in which a processor takes so many clocks for each element.
+double pass_time(const fb_plan* plan, double clocks) {
+  return clocks * fb_element_count(plan->weight) / device_of(plan->target).processors /
+         kClocksPerMicrosecond;
+}
+
 // Of two things that overlap, though never perfectly.
 double overlapped(double a, double b) { return std::sqrt(std::hypot(a * a, b * b)); }
 
@@ -181,7 +187,12 @@ struct Dense {
     const double decoded = memory_time(plan, fb_dtype_bytes(plan->dtype) * weights);
     const double decoding =
         (weight_time(plan) + decoded) * (fb_is_flat_4bit(plan->weight) ? 1 : 1.3);
-    return 3 * kLaunch + decoding + overlapped(multiplying, decoded);
+    const fb_weight* w = plan->weight;
+    const bool has_full_blocks =
+        w->format.block_rows == FB_LARGEST_ROTATION && w->blocksize == FB_LARGEST_ROTATION;
+    const double clocks = !fb_is_trellis(w) ? 0.3 * fb_is_narrow(w) : has_full_blocks ? 0.4 : 5.8;
+    return 3 * kLaunch + std::max(decoding, pass_time(plan, clocks)) +
+           overlapped(multiplying, decoded);
   }
 };
 
@@ -204,7 +215,9 @@ struct MmaTiles {
   }
   static double cost(fb_plan* plan) {
     using namespace mma_tiles;
-    const double decode_clocks = fb_has_simple_scales(plan->weight) ? 1450 : 4000;
+    const double decode_clocks = fb_has_simple_scales(plan->weight) ? 1450
+                                 : fb_is_narrow(plan->weight)       ? 6000
+                                                                    : 4000;
     return tiles_cost(
         plan, kRows, kOutputs, kDepth,
         decode_clocks + kRows * kOutputs * kDepth / mma_rate(device_of(plan->target)));
@@ -428,7 +441,8 @@ struct Widened {
     plan->workspace_bytes = wide.bytes + inner.workspace_bytes;
     // Idle experts are widened too.
     const double weights = double(fb_element_count(plan->weight));
-    return kLaunch + memory_time(plan, 1.6 * weights) + inner.microseconds;
+    return kLaunch + overlapped(memory_time(plan, 1.6 * weights), pass_time(plan, 0.1)) +
+           inner.microseconds;
   }
 };
 

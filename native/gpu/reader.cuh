@@ -102,6 +102,28 @@ struct Reader {
     return {reinterpret_cast<const uint32_t*>(w.parts[FB_CODES])[index / kPiece], 0};
   }
 
+  // Its fields in the planes of 4, 2 and 1.
+  FB_DEVICE uint3 planes_at(uint64_t index) const {
+    auto plane = [&](auto fields, int width) -> uint32_t {
+      const uintptr_t part = w.parts[fb_plane_part(w.format.bits, width)];
+      return w.format.bits & width ? reinterpret_cast<const decltype(fields)*>(part)[index / kPiece]
+                                   : 0;
+    };
+    return {plane(uint32_t(), 4), plane(uint16_t(), 2), plane(uint8_t(), 1)};
+  }
+
+  // Those as a byte for each code.
+  FB_DEVICE uint2 merged(uint3 planes) const {
+    auto four_codes = [&](int half) {
+      const uint32_t two = planes.y >> 8 * half & 255, pairs = (two | two << 12) & 0x000f000f;
+      return (__byte_perm(planes.x, planes.x >> 4, 0x5140 + 0x2222 * half) & 0x0f0f0f0f) |
+             ((pairs | pairs << 6) & 0x03030303) << fb_plane_shift(w.format.bits, 2) |
+             ((planes.z >> 4 * half & 15) * 0x00204081 & 0x01010101)
+                 << fb_plane_shift(w.format.bits, 1);
+    };
+    return {four_codes(0), four_codes(1)};
+  }
+
   FB_DEVICE void look_up(const Tables& tables, uint2 codes, float (&values)[kPiece]) const {
     if (fb_level_count(&w) == 16) {
       const uint32_t low_first = w.format.codes != FB_HIGH_NIBBLE_FIRST
@@ -134,21 +156,7 @@ struct Reader {
       FB_GRID_TYPES(FB_RETURN_WORD)
     }
 #undef FB_RETURN_WORD
-    const int bits = w.format.bits;
-    auto plane = [&](auto fields, int width) -> uint32_t {
-      const auto* part =
-          reinterpret_cast<const decltype(fields)*>(w.parts[fb_plane_part(bits, width)]);
-      return bits & width ? part[index / kPiece] : 0;
-    };
-    const uint32_t fours = plane(uint32_t(), 4), twos = plane(uint16_t(), 2),
-                   ones = plane(uint8_t(), 1);
-    auto four_codes = [&](int half) {
-      const uint32_t two = twos >> 8 * half & 255, pairs = (two | two << 12) & 0x000f000f;
-      return (__byte_perm(fours, fours >> 4, 0x5140 + 0x2222 * half) & 0x0f0f0f0f) |
-             ((pairs | pairs << 6) & 0x03030303) << fb_plane_shift(bits, 2) |
-             ((ones >> 4 * half & 15) * 0x00204081 & 0x01010101) << fb_plane_shift(bits, 1);
-    };
-    return {four_codes(0), four_codes(1)};
+    return merged(planes_at(index));
   }
 
   __device__ __noinline__ float2 factors_at(int64_t row, int64_t col) const {

@@ -8,7 +8,7 @@
 namespace fb {
 namespace {
 
-constexpr int kThreads = 512, kBlocksPerSm = 4;
+constexpr int kThreads = 1024, kBlocksPerSm = 2;
 constexpr int kPositions = FB_TILE_LEVELS;
 constexpr uint32_t kSaturated = UINT16_MAX;
 

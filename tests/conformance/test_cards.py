@@ -71,7 +71,7 @@ def plan(table, monkeypatch):
         gpu = cuda.Gpu(name, CARDS[name].capability, 0)
         monkeypatch.setattr(cuda, "driver", lambda: cuda.Driver((13, 0), [gpu]))
         dtype = next(each for each in reference.DTYPES if each.name == dtype)
-        layout = Layout(format_cases.FORMATS[format], shape, dtype)
+        layout = Layout((format_cases.FORMATS | format_cases.TRELLISES)[format], shape, dtype)
         weight = weights.Weight(backend, layout, dict.fromkeys(weights.PARTS, 256), None)
         request = products.Request(False, m, 0, dtype, dtype, False, 0.0, dense, None)
         return products.Plan(weight, request._replace(**changed))
@@ -100,6 +100,19 @@ def test_each_kernel_gets_the_rows_that_it_is_for(families, card, format):
     assert "decode_then_dense" not in families(card, 16, 64, format=format, dense=True)
     if card != "H100":
         assert families(card, 4096, format=format, dense=True) == {"decode_then_dense"}
+
+
+@pytest.mark.parametrize("format", ["q3_k", "int3", "iq2_xs", "trellis_mul1"])
+@pytest.mark.parametrize("card", SINCE_AMPERE)
+def test_narrow_codes_have_kernels_of_their_own(plan, families, card, format):
+    if card in ("A100", "H100"):
+        assert plan(card, LAYERS[1], 1, format=format).kernel == "mma_narrow_1"
+    assert families(card, 1, 4, 16, format=format, dense=True) <= {"mma_narrow", "wgmma_narrow"}
+    assert families(card, 4096, format=format, dense=True) <= {"decode_then_dense", "widened_mma"}
+    if card == "H100":
+        assert families(card, 128, format=format, dense=True) == {"wgmma_narrow"}
+    if format != "trellis_mul1":
+        assert families(card, 32, format=format, backward=True) == {"widened_mma"}
 
 
 @pytest.mark.parametrize("card", [*GEFORCE, "A100", "H100"])

@@ -1,5 +1,7 @@
 """Every format, with random codes and scales, on every backend."""
 
+import itertools
+
 import fewbits as fb
 import format_cases
 import numpy as np
@@ -8,7 +10,7 @@ import reference
 from fewbits import _loader, _tensor
 from fewbits._calls import weights
 from fewbits._calls.products import Plan, Request, Sibling
-from fewbits._formats.catalog import CATALOG
+from fewbits._formats.catalog import CATALOG, TRELLIS
 from fewbits._formats.format import Format
 from fewbits._formats.layout import Layout
 from fewbits._loader import cuda
@@ -18,6 +20,11 @@ from reference import DTYPES, assert_same_bits
 
 NO_GEOMETRY = {"dynamic8", "int8", "int4_in_20s", "int2_in_24s", "nf4_in_16s"}
 every_format = pytest.mark.parametrize("format", FORMATS)
+MIXED_SIBLINGS = [
+    ("q4_k", "int3", "q6_k"),
+    ("iq2_xs", "iq3_xxs", "iq1_m"),
+    (TRELLIS.variant(rate=3), TRELLIS.variant(rate=5, sections=2), TRELLIS.variant(rate=2)),
+]
 SHAPES = [
     (5, 512),
     (131, 256),
@@ -93,15 +100,23 @@ def test_cuda_chooses_a_fast_kernel(backend, format):
         for rows, product in (1, fb.linear), (32, fb.linear), (32, fb.matmul):
             product(backend.put(reference.gaussian((rows, 2048), "bfloat16")), q)
     kernels = [plan.kernel for plan in chosen.plans]
-    assert [k.startswith(("mma_rows", "mma_ring", "wgmma")) for k in kernels] == [True] * 3, kernels
+    fast = "mma_rows", "mma_ring", "mma_narrow", "wgmma", "widened"
+    assert [kernel.startswith(fast) for kernel in kernels] == [True] * 3, kernels
 
 
-@pytest.mark.parametrize("format", ["gptq", "nvfp4", "q4_k", "q6_k", "block_fp8"])
-def test_siblings_share_a_launch(backend, format):
+@pytest.mark.parametrize(
+    ("formats", "rows"),
+    [
+        *(([format] * 3, 3) for format in ("gptq", "nvfp4", "q4_k", "q6_k", "block_fp8")),
+        *itertools.product(MIXED_SIBLINGS, (1, 3, 20, 100)),
+    ],
+)
+def test_siblings_share_a_launch(backend, formats, rows):
     _need_fast_kernels(backend)
     library, address = _loader.backend_for(backend.device), backend.adapter.address
-    x = reference.gaussian((3, 512), "bfloat16")
-    stored = [random_weight(format, (n, 512), seed=n).to_dict("w") for n in (520, 130, 264)]
+    x = reference.gaussian((rows, 512), "bfloat16")
+    sizes = zip(formats, (520, 130, 264), strict=True)
+    stored = [random_weight(format, (n, 512), seed=n).to_dict("w") for format, n in sizes]
     siblings, results = [], []
     for q in map(backend.hold, stored):
         addresses = {name: address(part) for name, part in q._parts.items()}
@@ -111,7 +126,8 @@ def test_siblings_share_a_launch(backend, format):
     request = Request(False, len(x), 0, x.dtype, x.dtype, False, 0.0, False, None)
     placed = backend.put(x)
     plan = Plan(siblings[0].weight, request, siblings[1:])
-    plan.run(address(placed), 0, 0, siblings[0].y, 0, 0)
+    workspace = backend.poisoned((plan.workspace_bytes // 4 + 1,), np.dtype(np.float32))
+    plan.run(address(placed), 0, 0, siblings[0].y, address(workspace), 0)
     for y, keys in zip(results, stored, strict=True):
         error = reference.relative_error(
             backend.get(y), reference.product(x, reference.decode(keys))

@@ -109,7 +109,7 @@ def test_parts_at_any_alignment(backend, format):
 def test_tuned_kernels_refuse_it(backend):
     names = kernel_names(_loader.backend_for(backend.device))
     q = backend.hold(random_weight(TRELLIS.variant(rate=8), (256, 256)).to_dict("w"))
-    tuned = [name for name in names if name.startswith(TUNED)]
+    tuned = [name for name in names if name.startswith(TUNED) and "narrow" not in name]
     assert tuned
     for name in tuned:
         for rows, product in (1, fb.linear), (1, fb.matmul), (32, fb.linear), (32, fb.matmul):

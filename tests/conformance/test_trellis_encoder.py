@@ -90,7 +90,7 @@ def test_rows_and_columns_that_matter_get_less_error():
 def test_values_beyond_the_codebook_get_its_ends(rate):
     tiles = gaussian((4, 16, 16)) * np.float32(0.8)
     tiles[:, 3, 5], tiles[:, 9, 2] = 5, -1e9
-    trellis._search(TRELLIS.variant(rate=rate), tiles)
+    trellis.Search(TRELLIS.variant(rate=rate), "cpu", len(tiles))(tiles)
     assert (tiles[:, 3, 5] > 2.5).all()
     assert (tiles[:, 9, 2] < -2.5).all()
 

@@ -12,7 +12,6 @@ from fewbits._containers.published.gguf import TYPES
 from fewbits._formats.catalog import CATALOG
 from fewbits._formats.layout import FORMATS, GGUF_FORMATS, Layout
 from fewbits._formats.samples import random_parts
-from fewbits._formats.widening import wide_layout
 from fewbits._ops.forcing import force_kernel
 from fewbits._tensor import assemble
 from format_table import PAGE, TABLE, tuned_in_the_manual
@@ -42,7 +41,7 @@ def _tuned(spec):
 
 def _row(key, spec):
     layout = Layout(spec, SHAPE, np.dtype(np.float32))
-    in_memory, on_gpu = (8 * each.nbytes / np.prod(SHAPE) for each in (layout, wide_layout(layout)))
+    in_memory = 8 * layout.nbytes / np.prod(SHAPE)
     kind = TYPES.get(key.upper()) if key[0] in "iqt" else None
     in_file = 8 * kind.nbytes / kind.weights if kind else in_memory
     block = f"{spec.block_rows} x " * (spec.block_rows > 1) + str(spec.blocksize or "a row")
@@ -57,7 +56,6 @@ def _row(key, spec):
         written,
         f"{in_file:.2f}",
         f"{in_memory:.2f}",
-        f"{on_gpu:.2f}",
         _tuned(spec),
     ]
 
@@ -70,7 +68,6 @@ def table():
         "`quantize` writes it",
         "bits in a file",
         "in memory",
-        "on a GPU",
         "tuned",
     ]
     rows = [head, ["---"] * len(head), *(_row(*item) for item in CATALOG.items())]

@@ -20,7 +20,7 @@ def test_files_and_pickles():
         assert weights.keys() == DECODED.keys()
         for name, q in weights.items():
             assert_same_bits(fb.dequantize(q), DECODED[name])
-            assert q._layout == wide_layout(Layout(name, q.shape, q.dtype))  # as a GPU still has it
+            assert q._layout == wide_layout(Layout(name, q.shape, q.dtype))
 
 
 def test_layers_and_their_state(torch, ft, unpickle):

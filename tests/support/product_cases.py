@@ -118,7 +118,7 @@ def _cases():
                 yield Case(m, n, k, dtype, name, None, False, bias, backward, sum(experts))
     # `linear` in every kind of narrow code: whole and ragged steps, few rows to many, experts.
     narrow = [name for name, spec in format_cases.FORMATS.items() if spec.is_narrow]
-    for name in [*narrow, "q4_k", "gptq", *format_cases.TRELLISES]:
+    for name in [*narrow, "q4_k", *format_cases.TRELLISES]:
         for m, n, k, experts in (
             (1, 132, 2304, 0),
             (27, 72, 768, 0),
@@ -130,6 +130,10 @@ def _cases():
             yield Case(
                 m, n, k, dtype, name, bias=None if experts else pick(None, dtype), experts=experts
             )
+    # Sums so long that x comes in panels, and blocks with many bands of outputs.
+    for name in "q3_k", "iq3_s", "trellis_mul1":
+        yield from (Case(m, 48, 14336, format=name) for m in (1, 12, 32))
+        yield Case(2, 9000, 512, format=name, bias="bfloat16")
     # Several spans, with a last one that is short; two batches; panels that are ragged.
     shapes = [(64, 20, 2100), (65, 1100, 40), (530, 37, 70), (70, 200, 1), (350, 36, 100, 4)]
     for shape, backward, kind in itertools.product(shapes, (False, True), ("int8", "fp8")):

@@ -41,7 +41,8 @@ bool has_plain_scales(const fb_weight& w) {
 bool takes_planes(const fb_weight& w) {
   const fb_format& f = w.format;
   if (f.codes != FB_PLANES) {
-    if (f.codes != FB_LOW_NIBBLE_FIRST) return false;
+    // Other nibbles have faster kernels.
+    if (f.codes != FB_LOW_NIBBLE_FIRST || kind_of(w) != kQ4K) return false;
     for (int code = 0; code < 16; code++)
       if (f.levels[code] != f.levels[0] + code) return false;
   }

@@ -1,4 +1,4 @@
-// The decoder of codes in planes, and of evenly spaced nibbles, which are one plane of 4. A lane
+// The decoder of codes in planes, and of Q4_K's nibbles, which are one plane of 4. A lane
 // loads its own unit of each part straight into registers.
 //
 // Each plane's fields go to fixed bits of a byte: 0 to 3, 4 and 5, and 6, or 4 if that is free. The

@@ -26,7 +26,7 @@ from fewbits._tensor import QuantizedTensor, from_parts
 _CHUNK = 2**24  # elements that are encoded together, each in several float32 copies
 _PANEL = 128  # columns that get the errors of all before them in one matrix product
 _GPU_STEP = 4096  # tiles
-_ROOM_FOR_ANY_TILE, _MOST_ROOM = 2**25, 2**30  # bytes of a GPU's workspace
+_ROOM_FOR_ANY_TILE, _MOST_ROOM = 2**25, 5 * 2**28  # bytes of a GPU's workspace
 # These four gave SmolLM2-135M's layers the least error on text unlike the calibration's.
 _FAVOUR = 0.35  # the power of its share in the cost by which a squared scale is divided
 _FLOOR = 0.3  # of the typical cost, which is added to each
@@ -114,8 +114,8 @@ def _ratios(values: HostArray | float, by: HostArray) -> HostArray:
     return np.asarray(values / np.where(by == 0, np.inf, by))
 
 
-def _chunks(spec: Format, w: HostArray) -> list[slice]:
-    step = max(_CHUNK // w.shape[1] // spec.block_rows, 1) * spec.block_rows
+def _chunks(spec: Format, w: HostArray, size: int = _CHUNK) -> list[slice]:
+    step = max(size // w.shape[1] // spec.block_rows, 1) * spec.block_rows
     return [slice(first, first + step) for first in range(0, len(w), step)]
 
 
@@ -169,7 +169,7 @@ def _encode_matrix(
         hessian *= input_scales[:, None]
         carry = _carry(hessian, spec.blocksize)
     codes = []
-    for at in _chunks(spec, w):
+    for at in _chunks(spec, w, search.chunk):
         unit = _ratios(_ratios(w[at].astype(FLOAT32), scales[at, None]), input_scales)
         aims = _rotated(unit, spec.block_rows, spec.blocksize)
         words, levels = _round(search, aims, carry, advance, unit.size)
@@ -253,8 +253,9 @@ class Search:
             self._backend = _loader.cpu_backend("the search for trellis codes")
         # Each call is short, so that Ctrl-C is soon heard.
         self._step = 256 * self._backend.lib.fb_get_num_threads()
-        self._memory = []
+        self.chunk, self._memory = _CHUNK, []
         if self._backend.device != CPU:
+            self.chunk *= 4  # so that one column of its tiles fills the GPU
             self._step = min(most_tiles, _GPU_STEP)
             self._room = min(self._step * _ROOM_FOR_ANY_TILE, _MOST_ROOM)
             sizes = 4 * self._step * TILE**2, 4 * self._step * spec.tile_words, self._room

@@ -191,29 +191,18 @@ class Products(Siblings):
 
     def __init__(self, node: Node) -> None:
         x, _, layout, bias, offsets, *options = node.arguments
-        spec, is_linear = Layout.from_text(layout).spec, offsets is None and not options[1]
-        key = x.buffer, x.offset, x.numel, spec, bias and bias.dtype, options
-        super().__init__(node, key if is_linear else None)
+        # How x is rounded depends on the format.
+        rounding = Layout.from_text(layout).spec if options[3:] else None
+        key = x.buffer, x.offset, x.numel, bias and bias.dtype, options, rounding
+        super().__init__(node, key if offsets is None and not options[1] else None)
 
     def plans(self, binding: Binding) -> list[Plan]:
-        """One for each node, or one for all."""
-        nodes, plans = self.nodes, [_plan(binding, node) for node in self.nodes]
-        if len(nodes) > 1:
-            siblings = [
-                Sibling(plan.weight, binding.address(n.arguments[3]), binding.address(n.results[0]))
-                for plan, n in zip(plans[1:], nodes[1:], strict=True)
-            ]
-            try:
-                joint = _plan(binding, nodes[0], siblings)
-                if joint.microseconds < sum(plan.microseconds for plan in plans):
-                    plans = [joint]
-            except UnsupportedError:
-                pass
-        return plans
+        """Of products that round x: one for each node, or one for all."""
+        return [plan for plan, _ in _cheapest(binding, self.nodes)]
 
     def bind(self, binding: Binding) -> list[Call]:
         calls: list[Call] = []
-        for plan, node in zip(self.plans(binding), self.nodes, strict=False):
+        for plan, node in _cheapest(binding, self.nodes):
             x, _, _, bias, offsets = node.arguments[:5]
             if plan.use_dense or stack_at((*plan.weight.addresses.values(),), node.arguments[2]):
                 calls += Torch(node).bind(binding)
@@ -225,6 +214,33 @@ class Products(Siblings):
             calls.append(functools.partial(plan.by_address(), plan.struct, *addresses))
             binding.plans.append(plan)
         return calls
+
+
+def _cheapest(binding: Binding, nodes: Sequence[Node]) -> list[tuple[Plan, Node]]:
+    """Plans, each with its first node: one for all, one for each format, or one for each."""
+    formats: dict[object, list[Node]] = {}
+    for node in nodes:
+        formats.setdefault(Layout.from_text(node.arguments[2]).spec, []).append(node)
+    if len(formats) > 1:
+        apart = [each for alike in formats.values() for each in _cheapest(binding, alike)]
+    else:
+        apart = [(_plan(binding, node), node) for node in nodes]
+    if len(nodes) == 1:
+        return apart
+    siblings = [
+        Sibling(
+            _weight(binding, *node.arguments[1:3]),
+            binding.address(node.arguments[3]),
+            binding.address(node.results[0]),
+        )
+        for node in nodes[1:]
+    ]
+    try:
+        joint = _plan(binding, nodes[0], siblings)
+    except UnsupportedError:
+        return apart
+    is_cheaper = joint.microseconds < sum(plan.microseconds for plan, _ in apart)
+    return [(joint, nodes[0])] if is_cheaper else apart
 
 
 def _plan(binding: Binding, node: Node, siblings: Sequence[Sibling] = ()) -> Plan:
