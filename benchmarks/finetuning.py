@@ -1,7 +1,7 @@
 """The time and peak memory of a QLoRA step on a random Llama of 8B shape, through public calls.
 
     python benchmarks/finetuning.py
-    python benchmarks/finetuning.py --contenders fewbits --model qwen3_5 --layers recorded
+    python benchmarks/finetuning.py --contenders fewbits --model qwen3_5
     python benchmarks/finetuning.py --tiny --device cpu
 
 Both contenders run the same PEFT code, which asks transformers for bitsandbytes; fewbits' is
@@ -122,11 +122,6 @@ def measure(model, shape, options):
 
 def contend(contender, options):
     model = built = None
-    if contender == "fewbits" and options.layers:
-        from fewbits.hf._training import layers
-
-        ways = [] if options.layers == "own" else [getattr(layers, options.layers).find]
-        layers.WAYS = dict.fromkeys(layers.WAYS, ways)
     for case in options.cases:
         shape, variant, keeps_logits = CASES[case]
         if contender != "fewbits" and not (keeps_logits and variant in ("nf4", "prepared")):
@@ -152,5 +147,4 @@ if __name__ == "__main__":
             "default": "llama",
             "help": "a type in contenders.SHAPES, or a checkpoint for fewbits",
         },
-        layers={"choices": ("own", "by_family", "recorded"), "help": "force one way to train"},
     )

@@ -26,50 +26,6 @@ static fb_status check_matrix(fb_dtype dtype, int64_t rows, int64_t cols) {
   return check_rows(dtype, rows, cols, MOST_SEQUENCES);
 }
 
-fb_status fb_add_norm(const fb_norm* n, int32_t target, uintptr_t stream) {
-  FB_REQUIRE(n && n->residual && n->weight && n->out && (n->total || !n->delta),
-             "add_norm: an array is missing");
-  FB_TRY(check_rows(n->dtype, n->rows, n->cols, INT32_MAX));
-  FB_TRY(fb_check_dtype(n->inner_dtype));
-  RETURN_FROM_KERNEL(add_norm, n);
-}
-
-fb_status fb_norm_backward(const fb_norm_gradient* n, int32_t target, uintptr_t stream) {
-  FB_REQUIRE(n && n->total && n->weight && n->grad_out && n->gradient,
-             "norm_backward: an array is missing");
-  FB_TRY(check_rows(n->dtype, n->rows, n->cols, INT32_MAX));
-  FB_TRY(fb_check_dtype(n->inner_dtype));
-  RETURN_FROM_KERNEL(norm_backward, n);
-}
-
-static fb_status check_gate(const fb_gate* gate) {
-  FB_REQUIRE(gate && gate->gate && gate->up && gate->out, "swiglu: an array is missing");
-  FB_REQUIRE(gate->stride >= gate->cols, "swiglu: the rows overlap");
-  return check_rows(gate->dtype, gate->rows, gate->cols, INT32_MAX);
-}
-
-fb_status fb_swiglu(const fb_gate* gate, int32_t target, uintptr_t stream) {
-  FB_TRY(check_gate(gate));
-  RETURN_FROM_KERNEL(swiglu, gate);
-}
-
-fb_status fb_swiglu_backward(const fb_gate* gate, int32_t target, uintptr_t stream) {
-  FB_TRY(check_gate(gate));
-  FB_REQUIRE(gate->grad_gate && gate->grad_up, "swiglu_backward: a gradient is missing");
-  RETURN_FROM_KERNEL(swiglu_backward, gate);
-}
-
-fb_status fb_rotate(const fb_rotation* r, int32_t target, uintptr_t stream) {
-  FB_REQUIRE(r && r->x && r->out && r->cos && r->sin, "rotate: an array is missing");
-  FB_REQUIRE(r->angles > 0 && r->head_size > 0, "rotate: no angles");
-  if (r->head_size > FB_MOST_HEAD_SIZE || r->head_size % 2)
-    return fb_fail(FB_UNSUPPORTED, "rotate: the head size is %d but must be even and at most %d",
-                   r->head_size, FB_MOST_HEAD_SIZE);
-  FB_TRY(check_rows(r->dtype, r->tokens, (int64_t)r->heads * r->head_size, INT32_MAX));
-  FB_TRY(fb_check_dtype(r->angle_dtype));
-  RETURN_FROM_KERNEL(rotate, r);
-}
-
 static fb_status check_heads(const fb_attention* a) {
   FB_REQUIRE(a && a->kv_heads > 0 && a->heads % a->kv_heads == 0 && a->window >= 0,
              "attend: the heads do not form whole groups, or the window is negative");
@@ -115,49 +71,6 @@ fb_status fb_multiply_dense(const fb_dense* dense, int32_t target, uintptr_t str
     FB_TRY(check_matrix(dense->y_dtype, dense->m, p->n));
   }
   RETURN_FROM_KERNEL(multiply_dense, dense);
-}
-
-static fb_status check_adapters(const fb_adapters* group) {
-  enum { MOST_ROWS = 1 << 21 };
-  FB_REQUIRE(group && group->count > 0 && group->count <= FB_MOST_ADAPTERS,
-             "adapt: there must be 1 to %d adapters", FB_MOST_ADAPTERS);
-  FB_TRY(check_rows(group->weight_dtype, group->m, group->inputs, MOST_ROWS));
-  for (int i = 0; i < group->count; i++) {
-    const fb_adapter* each = &group->adapters[i];
-    FB_TRY(check_rows(group->dtype, group->m, each->outputs, MOST_ROWS));
-    if (each->rank < 0 || each->rank > FB_MOST_RANK)
-      return fb_fail(FB_UNSUPPORTED, "adapt: the rank is %d, but the limit is %d", each->rank,
-                     FB_MOST_RANK);
-  }
-  return FB_OK;
-}
-
-static fb_status check_adapter_arrays(const fb_adapters* group, bool backward) {
-  FB_TRY(check_adapters(group));
-  bool whole = group->x && group->workspace;
-  for (int i = 0; i < group->count; i++) {
-    const fb_adapter* each = &group->adapters[i];
-    whole &= each->y && (!backward || each->grad_x);
-    whole &= !each->rank || (each->a && each->b && (!backward || (each->grad_a && each->grad_b)));
-  }
-  FB_REQUIRE(whole, "adapt: an array is missing");
-  return FB_OK;
-}
-
-fb_status fb_adapt_workspace(const fb_adapters* adapters, int32_t target, int64_t* bytes) {
-  const uintptr_t stream = 0;
-  FB_TRY(check_adapters(adapters));
-  RETURN_FROM_KERNEL(adapt_workspace, adapters, bytes);
-}
-
-fb_status fb_adapt(const fb_adapters* adapters, int32_t target, uintptr_t stream) {
-  FB_TRY(check_adapter_arrays(adapters, false));
-  RETURN_FROM_KERNEL(adapt, adapters);
-}
-
-fb_status fb_adapt_backward(const fb_adapters* adapters, int32_t target, uintptr_t stream) {
-  FB_TRY(check_adapter_arrays(adapters, true));
-  RETURN_FROM_KERNEL(adapt_backward, adapters);
 }
 
 static bool holds_floats(const fb_strided* array) {
@@ -294,20 +207,33 @@ fb_status fb_recur(const fb_recurrence* r, int32_t target, uintptr_t stream) {
   RETURN_FROM_KERNEL(recur, r);
 }
 
-static fb_status delta_rule(const fb_delta_rule* rule, bool backward, int32_t target,
-                            uintptr_t stream) {
+static fb_status check_delta_rule(const fb_delta_rule* rule, bool backward) {
   FB_REQUIRE(rule, "delta_rule: no request");
   const fb_recurrence* r = &rule->recurrence;
   FB_TRY(check_recurrence(r));
-  FB_REQUIRE(r->beta.address && r->q_scale != 0 && !r->step_function && !r->beta_function &&
-                 !r->step_bias.address && !r->rate.address && !r->rate_is_log && !r->skip.address &&
-                 r->least_step == -INFINITY && r->most_step == INFINITY,
-             "delta_rule: it takes a beta, a scale and the decay's logarithm, and no other gate");
-  FB_REQUIRE(!backward || (rule->states && has_floats(&rule->grad_q) && has_floats(&rule->grad_k) &&
-                           has_floats(&rule->grad_v) && has_floats(&rule->grad_step) &&
-                           has_floats(&rule->grad_beta) && holds_floats(&rule->grad_first_state)),
-             "delta_rule: the states or a gradient are missing");
+  FB_REQUIRE(r->beta.address && r->q_scale != 0 && !r->skip.address,
+             "delta_rule: it takes a beta and a scale, and no skip");
+  if (!backward) return FB_OK;
+  FB_REQUIRE(!r->step_function && !r->beta_function && !r->step_bias.address && !r->rate.address &&
+                 !r->rate_is_log && r->least_step == -INFINITY && r->most_step == INFINITY,
+             "delta_rule: its gradients take the decay's logarithm, and no other gate");
+  FB_REQUIRE(has_floats(&rule->grad_q) && has_floats(&rule->grad_k) && has_floats(&rule->grad_v) &&
+                 has_floats(&rule->grad_step) && has_floats(&rule->grad_beta) &&
+                 holds_floats(&rule->grad_first_state),
+             "delta_rule: a gradient is missing");
+  return FB_OK;
+}
+
+static fb_status delta_rule(const fb_delta_rule* rule, bool backward, int32_t target,
+                            uintptr_t stream) {
+  FB_TRY(check_delta_rule(rule, backward));
   RETURN_FROM_KERNEL(delta_rule, rule, backward);
+}
+
+fb_status fb_apply_delta_rule_workspace(const fb_delta_rule* rule, int32_t target, int64_t* bytes) {
+  const uintptr_t stream = 0;
+  FB_TRY(check_delta_rule(rule, rule && rule->grad_v.address));
+  RETURN_FROM_KERNEL(delta_rule_workspace, rule, bytes);
 }
 
 fb_status fb_apply_delta_rule(const fb_delta_rule* rule, int32_t target, uintptr_t stream) {
@@ -317,6 +243,74 @@ fb_status fb_apply_delta_rule(const fb_delta_rule* rule, int32_t target, uintptr
 fb_status fb_apply_delta_rule_backward(const fb_delta_rule* rule, int32_t target,
                                        uintptr_t stream) {
   return delta_rule(rule, true, target, stream);
+}
+
+static fb_status check_rank(int32_t rank) {
+  if (rank > 0 && rank <= FB_MOST_RANK) return FB_OK;
+  return fb_fail(FB_UNSUPPORTED, "the rank is %d, but must be 1 to %d", rank, FB_MOST_RANK);
+}
+
+static fb_status multiply_thin(const fb_thin_products* all, int64_t* bytes, int32_t target,
+                               uintptr_t stream) {
+  FB_REQUIRE(all && all->count > 0 && all->count <= FB_MOST_THIN &&
+                 (unsigned)all->kind <= FB_CORRELATE && (unsigned)all->groups <= MOST_SEQUENCES,
+             "multiply_thin: there must be 1 to %d products of a known kind", FB_MOST_THIN);
+  bool whole = !all->groups == !all->offsets && (all->workspace || all->kind == FB_CORRELATE);
+  for (const fb_thin_product* p = all->products; p < all->products + all->count; p++) {
+    FB_TRY(check_rows(all->dtype, all->m, p->cols, FB_MOST_PAIRS));
+    FB_TRY(check_rank(p->rank));
+    whole &= p->wide && p->thin && has_floats(&p->factor);
+  }
+  FB_REQUIRE(whole || bytes, "multiply_thin: an array is missing");
+  RETURN_FROM_KERNEL(multiply_thin, all, bytes);
+}
+
+fb_status fb_multiply_thin_workspace(const fb_thin_products* all, int32_t target, int64_t* bytes) {
+  return multiply_thin(all, bytes, target, 0);
+}
+
+fb_status fb_multiply_thin(const fb_thin_products* all, int32_t target, uintptr_t stream) {
+  return multiply_thin(all, NULL, target, stream);
+}
+
+static fb_status merge(const fb_merger* m, int64_t* bytes, int32_t target, uintptr_t stream) {
+  FB_REQUIRE(m && (bytes ||
+                   (m->out && m->workspace && has_floats(&m->of_rows) && has_floats(&m->of_cols))),
+             "merge: an array is missing");
+  FB_TRY(bytes ? fb_check_layout(m->weight) : fb_check_weight(m->weight));
+  FB_TRY(check_rows(m->dtype, m->weight->rows, m->weight->cols, FB_MOST_PAIRS));
+  FB_TRY(check_rank(m->rank));
+  RETURN_FROM_KERNEL(merge, m, bytes);
+}
+
+fb_status fb_merge_workspace(const fb_merger* merger, int32_t target, int64_t* bytes) {
+  return merge(merger, bytes, target, 0);
+}
+
+fb_status fb_merge(const fb_merger* merger, int32_t target, uintptr_t stream) {
+  return merge(merger, NULL, target, stream);
+}
+
+fb_status fb_pack_factors(const fb_packing* p, int32_t target, uintptr_t stream) {
+  FB_REQUIRE(p && (p->products || !p->product_count) && (p->mergers || !p->merger_count),
+             "pack_factors: the requests are missing");
+  int64_t bytes;
+  for (int i = 0; i < p->product_count; i++) {
+    FB_TRY(multiply_thin(p->products[i], &bytes, target, stream));
+    FB_REQUIRE(p->products[i]->workspace && !p->products[i]->groups,
+               "pack_factors: a request has groups, or no workspace");
+  }
+  for (int i = 0; i < p->merger_count; i++) {
+    FB_TRY(merge(p->mergers[i], &bytes, target, stream));
+    FB_REQUIRE(p->mergers[i]->workspace, "pack_factors: a request has no workspace");
+  }
+  RETURN_FROM_KERNEL(pack_factors, p);
+}
+
+fb_status fb_cross_entropy(const fb_logits* l, int32_t target, uintptr_t stream) {
+  FB_REQUIRE(l && l->logits && l->targets && l->losses, "cross_entropy: an array is missing");
+  FB_TRY(check_rows(l->dtype, l->rows, l->cols, INT32_MAX));
+  RETURN_FROM_KERNEL(cross_entropy, l);
 }
 
 static fb_status check_experts(int32_t tokens, int32_t experts, int32_t top) {
@@ -379,4 +373,10 @@ fb_status fb_combine(const fb_mixture* m, int32_t target, uintptr_t stream) {
   FB_REQUIRE(m, "combine: no request");
   FB_TRY(check_mixture(m, m->weights));
   RETURN_FROM_KERNEL(combine, m);
+}
+
+fb_status fb_combine_backward(const fb_mixture_gradient* g, int32_t target, uintptr_t stream) {
+  FB_REQUIRE(g, "combine_backward: no request");
+  FB_TRY(check_mixture(&g->mixture, g->mixture.weights && g->grad_rows && g->grad_weights));
+  RETURN_FROM_KERNEL(combine_backward, g);
 }

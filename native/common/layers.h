@@ -13,11 +13,6 @@ extern "C" {
 #endif
 
 typedef struct fb_layer_kernels {
-  fb_status (*add_norm)(const fb_context* context, const fb_norm* norm);
-  fb_status (*norm_backward)(const fb_context* context, const fb_norm_gradient* norm);
-  fb_status (*swiglu)(const fb_context* context, const fb_gate* gate);
-  fb_status (*swiglu_backward)(const fb_context* context, const fb_gate* gate);
-  fb_status (*rotate)(const fb_context* context, const fb_rotation* rotation);
   fb_status (*attend_workspace)(const fb_context* context, const fb_attention* a, int64_t* bytes);
   fb_status (*attend)(const fb_context* context, const fb_attention* a);
   fb_status (*multiply_dense)(const fb_context* context, const fb_dense* dense);
@@ -29,12 +24,18 @@ typedef struct fb_layer_kernels {
   fb_status (*combine)(const fb_context* context, const fb_mixture* mixture);
   fb_status (*pick)(const fb_context* context, const fb_greedy* greedy);
   /* These may be null. */
-  fb_status (*adapt_workspace)(const fb_context* context, const fb_adapters* a, int64_t* bytes);
-  fb_status (*adapt)(const fb_context* context, const fb_adapters* a);
-  fb_status (*adapt_backward)(const fb_context* context, const fb_adapters* a);
   fb_status (*short_convolve)(const fb_context* context, const fb_short_convolution* c,
                               bool backward);
   fb_status (*delta_rule)(const fb_context* context, const fb_delta_rule* rule, bool backward);
+  fb_status (*delta_rule_workspace)(const fb_context* context, const fb_delta_rule* rule,
+                                    int64_t* bytes);
+  /* With `bytes`, these two only check their request and size its workspace. */
+  fb_status (*multiply_thin)(const fb_context* context, const fb_thin_products* all,
+                             int64_t* bytes);
+  fb_status (*merge)(const fb_context* context, const fb_merger* merger, int64_t* bytes);
+  fb_status (*pack_factors)(const fb_context* context, const fb_packing* packing);
+  fb_status (*combine_backward)(const fb_context* context, const fb_mixture_gradient* gradient);
+  fb_status (*cross_entropy)(const fb_context* context, const fb_logits* logits);
   fb_status (*sample)(const fb_context* context, const fb_sampling* sampling);
 } fb_layer_kernels;
 
@@ -130,7 +131,7 @@ FB_INLINE float fb_apply(int function, float x) {
 
 /* One token of one head of a recurrence: S = decay S + k (gain v - feedback S^T k)^T. */
 typedef struct fb_gates {
-  float decay, gain, feedback;
+  float log_decay, decay, gain, feedback;
 } fb_gates;
 
 #define FB_UNIT_NORM_EPS 1e-6f
@@ -140,7 +141,8 @@ FB_INLINE fb_gates fb_gates_of(const fb_recurrence* r, float step, float rate, f
   dt = dt < r->least_step ? r->least_step : dt > r->most_step ? r->most_step : dt;
   if (r->beta_function == FB_SIGMOID) beta = fb_apply(FB_SIGMOID, beta);
   fb_gates gates;
-  gates.decay = expf(dt * (r->rate_is_log ? -expf(rate) : rate));
+  gates.log_decay = dt * (r->rate_is_log ? -expf(rate) : rate);
+  gates.decay = expf(gates.log_decay);
   gates.gain = r->beta.address ? beta : dt;
   gates.feedback = r->beta.address ? beta * gates.decay : 0;
   return gates;

@@ -6,42 +6,6 @@
 
 enum { DENSE_BAND = 64 }; /* rows of a weight in one item */
 
-typedef struct row_job {
-  fb_row_kernel* kernel;
-  const void* request;
-} row_job;
-
-static void run_rows(void* argument, int64_t begin, int64_t end, void* scratch) {
-  const row_job* j = argument;
-  for (int64_t row = begin; row < end; row++) j->kernel(j->request, row, scratch);
-}
-
-static fb_status by_rows(fb_row_kernel* kernel, const void* request, int64_t rows, int64_t cols) {
-  row_job j = {kernel, request};
-  const size_t scratch = FB_SCRATCH_ROWS * (size_t)cols * sizeof(float);
-  return fb_parallel(rows, 0.7 * (double)cols, scratch, run_rows, &j);
-}
-
-static fb_status add_norm(const fb_context* context, const fb_norm* n) {
-  return by_rows(fb_layers_of(context->target)->add_norm, n, n->rows, n->cols);
-}
-
-static fb_status norm_backward(const fb_context* context, const fb_norm_gradient* n) {
-  return by_rows(fb_layers_of(context->target)->norm_backward, n, n->rows, n->cols);
-}
-
-static fb_status swiglu(const fb_context* context, const fb_gate* g) {
-  return by_rows(fb_layers_of(context->target)->swiglu, g, g->rows, g->cols);
-}
-
-static fb_status swiglu_backward(const fb_context* context, const fb_gate* g) {
-  return by_rows(fb_layers_of(context->target)->swiglu_backward, g, g->rows, g->cols);
-}
-
-static fb_status rotate(const fb_context* context, const fb_rotation* r) {
-  return by_rows(fb_layers_of(context->target)->rotate, r, r->tokens, r->heads * r->head_size);
-}
-
 enum { PIECE = 1024 }; /* elements that stay in L1: part of a long row, or several short ones */
 
 typedef struct program_job {
@@ -166,12 +130,7 @@ static fb_status multiply_dense(const fb_context* context, const fb_dense* dense
 }
 
 const fb_layer_kernels* fb_backend_layers(void) {
-  static const fb_layer_kernels kernels = {.add_norm = add_norm,
-                                           .norm_backward = norm_backward,
-                                           .swiglu = swiglu,
-                                           .swiglu_backward = swiglu_backward,
-                                           .rotate = rotate,
-                                           .attend_workspace = fb_cpu_attend_workspace,
+  static const fb_layer_kernels kernels = {.attend_workspace = fb_cpu_attend_workspace,
                                            .attend = fb_cpu_attend,
                                            .multiply_dense = multiply_dense,
                                            .interpret = interpret,
@@ -179,6 +138,7 @@ const fb_layer_kernels* fb_backend_layers(void) {
                                            .recur = recur,
                                            .short_convolve = fb_cpu_short_convolve,
                                            .delta_rule = fb_cpu_delta_rule,
+                                           .delta_rule_workspace = fb_cpu_delta_rule_workspace,
                                            .route = fb_cpu_route,
                                            .dispatch = fb_cpu_dispatch,
                                            .combine = fb_cpu_combine,

@@ -14,10 +14,6 @@ typedef struct fb_rows {
   int64_t count, size, stride;
 } fb_rows;
 
-/* `scratch` has room for FB_SCRATCH_ROWS rows of float32. */
-typedef void fb_row_kernel(const void* request, int64_t row, float* scratch);
-enum { FB_SCRATCH_ROWS = 3 };
-
 /* Channels [first, first + count) of one sequence. Scratch has FB_WINDOW_ROWS such rows. */
 typedef void fb_convolution_kernel(const fb_short_convolution* c, int64_t sequence, int64_t first,
                                    int64_t count, float* scratch);
@@ -43,8 +39,6 @@ typedef struct fb_layer_vectors {
   float (*maximum)(const float* values, int64_t count, float least);
   /* values = exp(values - shift). Returns their sum. */
   float (*exponentials)(float* values, int64_t count, float shift);
-  /* One row of an fb_norm, fb_norm_gradient, fb_gate, fb_gate and fb_rotation. */
-  fb_row_kernel *add_norm, *norm_backward, *swiglu, *swiglu_backward, *rotate;
   /* Elements [first, first + cols) of rows of a program that differ only in their last index.
    * Scratch has room for them all, FB_MOST_SLOTS + 2 times. */
   void (*interpret)(const fb_program* program, const fb_instruction* code, int64_t row,
@@ -83,6 +77,8 @@ typedef struct fb_layer_job {
 fb_status fb_cpu_short_convolve(const fb_context* context, const fb_short_convolution* c,
                                 bool backward);
 fb_status fb_cpu_delta_rule(const fb_context* context, const fb_delta_rule* rule, bool backward);
+fb_status fb_cpu_delta_rule_workspace(const fb_context* context, const fb_delta_rule* rule,
+                                      int64_t* bytes);
 fb_status fb_cpu_route(const fb_context* context, const fb_router* router);
 fb_status fb_cpu_dispatch(const fb_context* context, const fb_mixture* mixture);
 fb_status fb_cpu_pick(const fb_context* context, const fb_greedy* greedy);

@@ -39,7 +39,15 @@ static void run_heads(void* argument, int64_t begin, int64_t end, void* scratch)
     j->kernel(j->request, item / heads, item % heads, scratch);
 }
 
+fb_status fb_cpu_delta_rule_workspace(const fb_context* context, const fb_delta_rule* rule,
+                                      int64_t* bytes) {
+  (void)context, (void)rule;
+  *bytes = 0;
+  return FB_OK;
+}
+
 fb_status fb_cpu_delta_rule(const fb_context* context, const fb_delta_rule* rule, bool backward) {
+  FB_REQUIRE(!backward || rule->states, "delta_rule: the states are missing");
   const fb_layer_vectors* vectors = fb_layers_of(context->target);
   const fb_recurrence* r = &rule->recurrence;
   const int64_t keys = fb_rule_padded(r->key_size), values = fb_rule_padded(r->value_size);

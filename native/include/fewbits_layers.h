@@ -248,7 +248,7 @@ fb_status fb_multiply_dense(const fb_dense* dense, int32_t target, uintptr_t str
 /* ---- Mixtures of experts (MoE). ---- */
 
 #define FB_MOST_EXPERTS 1024
-#define FB_MOST_PAIRS 16384 /* of a token and an expert */
+#define FB_MOST_PAIRS 16777216 /* of a token and an expert */
 
 typedef enum fb_scoring { FB_AS_GIVEN, FB_BY_SIGMOID, FB_BY_SOFTMAX, FB_BY_SUM } fb_scoring;
 
@@ -321,95 +321,6 @@ typedef struct fb_sampling {
 } fb_sampling;
 
 fb_status fb_sample(const fb_sampling* sampling, int32_t target, uintptr_t stream);
-
-/* ---- Training. These round to `dtype` wherever transformers' Llama does. ---- */
-
-/* total = residual + delta; out = total / sqrt(mean(total^2) + eps) * weight. */
-typedef struct fb_norm {
-  fb_dtype dtype;
-  fb_dtype inner_dtype; /* of `delta` and `out` */
-  int64_t rows, cols;
-  float eps;
-  uintptr_t residual, delta; /* without a `delta`, the residual is the total */
-  uintptr_t total;           /* may be `residual` */
-  uintptr_t weight;          /* `cols` elements */
-  uintptr_t out;
-} fb_norm;
-
-fb_status fb_add_norm(const fb_norm* norm, int32_t target, uintptr_t stream);
-
-/* Fills `gradient` for a total, from the gradient of its norm and any that it has from later on. */
-typedef struct fb_norm_gradient {
-  fb_dtype dtype;
-  fb_dtype inner_dtype; /* of `grad_out` */
-  int64_t rows, cols;
-  float eps;
-  uintptr_t total, weight, grad_out;
-  uintptr_t grad_total; /* may be null */
-  uintptr_t gradient;
-} fb_norm_gradient;
-
-fb_status fb_norm_backward(const fb_norm_gradient* norm, int32_t target, uintptr_t stream);
-
-/* out = silu(gate) * up. Rows of `gate` and `up` are `stride` elements apart. */
-typedef struct fb_gate {
-  fb_dtype dtype;
-  int64_t rows, cols, stride;
-  uintptr_t gate, up, out;
-  uintptr_t grad_gate, grad_up; /* for the backward call, as `out` */
-} fb_gate;
-
-fb_status fb_swiglu(const fb_gate* gate, int32_t target, uintptr_t stream);
-
-/* Reads the result's gradient in `out`, and fills `grad_gate`, which may be `out`, and `grad_up`.
- */
-fb_status fb_swiglu_backward(const fb_gate* gate, int32_t target, uintptr_t stream);
-
-/* Rotary position embedding, in which element i of a head pairs with i + head_size / 2. */
-typedef struct fb_rotation {
-  fb_dtype dtype;
-  fb_dtype angle_dtype;
-  int32_t backward; /* 1 if x is the gradient of a result, else 0 */
-  int32_t heads, head_size;
-  int64_t tokens, angles; /* token t takes row t % angles */
-  uintptr_t x, out;       /* (tokens, heads, head_size) */
-  uintptr_t cos, sin;     /* (angles, head_size), of `angle_dtype` */
-} fb_rotation;
-
-fb_status fb_rotate(const fb_rotation* rotation, int32_t target, uintptr_t stream);
-
-#define FB_MOST_RANK 64
-#define FB_MOST_ADAPTERS 3
-
-/* A LoRA adapter adds scale * (gain * mask * x) @ a.T @ b.T to y. Of rank 0, it adds nothing. */
-typedef struct fb_adapter {
-  int64_t outputs;
-  int32_t rank;
-  float scale, gain;
-  uintptr_t a, b;   /* (rank, inputs) and (outputs, rank), of `weight_dtype`, not (16) */
-  uintptr_t mask;   /* of its dropout: a byte of 0 or 1 for each element of x; may be null */
-  uintptr_t y;      /* (m, outputs) */
-  uintptr_t grad_x; /* as x. This and the rest are for the backward call */
-  uintptr_t grad_a, grad_b; /* as a and b */
-} fb_adapter;
-
-/* Those of projections that read one x, for many rows. They need sm_80 and a 16-bit `dtype`. */
-typedef struct fb_adapters {
-  fb_dtype dtype, weight_dtype;
-  int64_t m, inputs;
-  uintptr_t x;
-  uintptr_t workspace;
-  int32_t count;
-  fb_adapter adapters[FB_MOST_ADAPTERS];
-} fb_adapters;
-
-/* Serves both calls. It reads no address, so it also tells whether these sizes are supported. */
-fb_status fb_adapt_workspace(const fb_adapters* adapters, int32_t target, int64_t* bytes);
-fb_status fb_adapt(const fb_adapters* adapters, int32_t target, uintptr_t stream);
-
-/* Reads each result's gradient in `y`, and fills `grad_a` and `grad_b`. The first `grad_x` becomes
- * the sum of them all and of what the adapters add to the gradient of x. */
-fb_status fb_adapt_backward(const fb_adapters* adapters, int32_t target, uintptr_t stream);
 
 #ifdef __GNUC__
 #pragma GCC visibility pop

@@ -216,3 +216,31 @@ def test_bad_programs_are_refused(bench):
             run(bench, ((8,), code))
     with pytest.raises(BackendError, match="too large"):
         run(bench, ((layers.MOST_ROW + 1,), [op("load", x), op("sum")]))
+
+
+@pytest.mark.parametrize("shape", [(3, 1400, 128), (1, 2100, 272), (2, 33, 8192)], ids=str)
+def test_a_large_backward_pass(bench, shape):
+    """On a GPU, this has a kernel of its own."""
+    x, both = bench.normal(*shape), bench.normal(*shape[:2], 2 * shape[2])
+    weight, factor = bench.normal(shape[2], dtype=FLOAT32), bench.normal(*shape[:2], 1)
+    kept = bench.put(bench.random.random(shape) < 0.7, np.uint8)
+    first, second = bench.blank(*shape), bench.blank(*shape, dtype=FLOAT32)
+    sums = bench.blank(*shape[:2], 1, dtype=FLOAT32)
+
+    def at(array):
+        return bench.strided(array, lambda v: np.broadcast_to(v[..., -shape[2] :], shape))
+
+    code = [op("load", at(x), "sigmoid"), op("sub_from", constant=1), op("store", "slot", index=3)]
+    code += [op("mul", at(kept)), op("mul", at(weight), constant=1), op("div", constant=4)]
+    code += [op("add", at(factor), rounding=bench.code), op("store", at(first))]
+    code += [op("load", at(both)), op("mul", "accumulator"), op("sum", constant=0.5)]
+    code += [op("store", at(sums)), op("div_into", "slot", index=3), op("norm", constant=0)]
+    run(bench, (shape, [*code, op("store", at(second))]))
+    rest = 1 - sigmoid(bench.get(x))
+    bench.assert_close(
+        first, rest * bench.get(kept) * (bench.get(weight) + 1) / 4 + bench.get(factor)
+    )
+    bench.assert_close(
+        sums, 0.5 * np.square(bench.get(both)[..., shape[2] :]).sum(-1, keepdims=True)
+    )
+    bench.assert_close(second, rms_norm(rest, 1, 0))

@@ -83,7 +83,7 @@ def test_logits_that_are_not_numbers_route_within_bounds(bench):
 
 @pytest.mark.parametrize(
     ("tokens", "experts", "top", "cols"),
-    [(1, 128, 8, 2048), (5, 3, 3, 8), (90, 60, 7, 72), (2, 1024, 37, 4104)],
+    [(1, 128, 8, 2048), (5, 3, 3, 8), (90, 60, 7, 72), (2, 1024, 37, 4104), (700, 9, 5, 16)],
 )
 def test_dispatch_and_combine(bench, tokens, experts, top, cols):
     chosen = bench.random.integers(-1, experts + 2, (tokens, top))  # some name no expert
@@ -116,3 +116,15 @@ def test_dispatch_and_combine(bench, tokens, experts, top, cols):
     weights = bench.get(fields["weights"]) * (keys < experts)
     rows = bench.get(fields["sorted_rows"])[exact["places"]]
     bench.assert_close(fields["tokens_rows"], (rows * weights[..., None]).sum(1))
+
+    if bench.place.on_gpu:
+        mixture = {name: bench.at(x) if hasattr(x, "shape") else x for name, x in fields.items()}
+        of_rows, of_weights = (
+            bench.blank(tokens * top, cols),
+            bench.blank(tokens, top, dtype=FLOAT32),
+        )
+        made = {"grad_rows": of_rows, "grad_weights": of_weights}
+        bench.run("combine_backward", mixture=mixture | {"dtype": bench.code}, **made)
+        gradient = bench.get(fields["tokens_rows"])[:, None]
+        bench.assert_close(of_rows, gradient * weights[..., None], lambda x: x[exact["places"]])
+        bench.assert_close(of_weights, (gradient * rows).sum(2) * (keys < experts))

@@ -75,7 +75,6 @@ def test_every_adapters_gradient(hf, peft, torch, torch_device, monkeypatch):
     rows, inputs = training.use_small_chunks(monkeypatch), prompt(torch_device, 2, 13, 0)
     inputs["attention_mask"][0, -2:] = 0
     masks, errors, whole, in_blocks = training.use_small_blocks(monkeypatch), {}, [], []
-    from fewbits.hf._families import FAMILIES
     from fewbits.hf._training import layers
 
     fused = []
@@ -90,12 +89,6 @@ def test_every_adapters_gradient(hf, peft, torch, torch_device, monkeypatch):
             continue
         del rows[:], masks[:]
         errors[kind] = _worst(_gradients(hf.optimize(model), inputs), expected)
-        if kind in FAMILIES:
-            assert "2 of 2 layers ran fused layers" in hf.explain(model), kind
-        if kind in FAMILIES or torch_device != "cpu":  # a record is not their default
-            with monkeypatch.context() as patch:
-                training.use_way(patch, "recorded")
-                errors[kind] = max(_worst(_gradients(model, inputs), expected), errors[kind])
         report = getattr(layers.last_step(model), "text", OWN)
         assert "did not foresee" not in report, kind
         fused += [kind] * (OWN not in report)
@@ -106,6 +99,7 @@ def test_every_adapters_gradient(hf, peft, torch, torch_device, monkeypatch):
     assert not {kind: error for kind, error in errors.items() if not error < 2e-3}
     assert len(errors) > 0.8 * len(every_architecture.kinds())
     assert len(fused) > 0.75 * len(errors), errors.keys() - fused
+    assert {"llama", "mistral", "mixtral", "qwen2", "qwen3", "qwen3_moe", "gpt_oss"} <= {*fused}
     assert len(in_blocks) > len(errors) / 2
     assert len(whole) < len(errors) / 10, whole
 
@@ -200,8 +194,6 @@ def test_text_about_a_picture(hf, peft, torch, transformers, torch_device, monke
     expected = _gradients(model, inputs)
     assert _worst(_gradients(hf.optimize(model), inputs), expected) < 2e-3
     assert max(rows) == 5
-    training.use_way(monkeypatch, "recorded")
-    assert _worst(_gradients(model, inputs), expected) < 2e-3
     ending = "in Python." if kind == "qwen4_moe" else "layers ran fused layers."  # its indexer
     assert hf.explain(model).endswith(ending)
 

@@ -8,10 +8,10 @@ import pytest
 
 @pytest.fixture(params=["kernels", "formulas"])
 def way(request, need, monkeypatch):
-    """The second is what a GPU takes."""
+    """The second is what float32 takes on a GPU."""
     for name in ("delta_rule", "convolution") if request.param == "formulas" else ():
         module = need(f"fewbits.hf._training.{name}")
-        monkeypatch.setattr(module, "has_recurrent_kernels", lambda *_: False)
+        monkeypatch.setattr(module, "has_kernels", lambda *_: False)
 
 
 @pytest.fixture

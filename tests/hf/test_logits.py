@@ -18,7 +18,7 @@ HEAD = {"target_modules": ["q_proj", "lm_head"]}
 @pytest.fixture(autouse=True)
 def _without_records(hf, monkeypatch):
     """So that in a Gemma only the head differs from the plain path's, even in its rounding."""
-    training.use_way(monkeypatch, "by_family")
+    training.use_no_records(monkeypatch)
 
 
 @pytest.fixture

@@ -11,7 +11,6 @@ import children
 import generation
 import numpy
 import pytest
-import training
 from fewbits._ops.forcing import force_kernel
 from generation import OWN, RECORD, assert_ran, assert_same, compare, prompt, run
 
@@ -56,15 +55,13 @@ def test_who_is_optimized(hf, transformers, torch, monkeypatch):
         )
 
 
-def test_explain_predicts(hf, torch, transformers, monkeypatch):
-    training.use_way(monkeypatch, "by_family")  # as on a GPU
+def test_explain_predicts(hf, torch, transformers):
     model, state = generation.load("qwen3.5"), torch.get_rng_state()
     text = hf.explain(model)
     assert f"Decoding runs {RECORD}" in text
     assert text.endswith("It has not generated or trained yet.")
     assert torch.equal(state, torch.get_rng_state())
     text = hf.explain(generation.load("bloom"))
-    assert "runs no faster" in text
     assert f"Decoding takes {OWN}: transformer " in text
 
 

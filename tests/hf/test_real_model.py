@@ -4,7 +4,6 @@ import copy
 import pydoc_data.topics
 
 import pytest
-import training
 from generation import RECORD, assert_ran
 
 NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -69,18 +68,17 @@ def test_the_same_description_of_a_picture(hf, describer):
 
 
 @pytest.mark.slow
-def test_the_same_loss_curve_about_a_picture(hf, peft, torch, describer, monkeypatch):
+def test_the_same_loss_curve_about_a_picture(hf, peft, torch, describer):
     base, processor, inputs = describer
     answer = processor.tokenizer(pydoc_data.topics.topics["calls"], return_tensors="pt").input_ids
     asked = inputs.pop("input_ids")
     del inputs["attention_mask"]
 
-    def train(way):
+    def train(optimized):
         torch.manual_seed(0)
         config = peft.LoraConfig(r=8, target_modules=r".*text_model.*_proj")
         model = peft.get_peft_model(copy.deepcopy(base), config).train()
-        if way:
-            training.use_way(monkeypatch, way)
+        if optimized:
             hf.optimize(model)
         optimizer, losses = torch.optim.AdamW(model.parameters(), 3e-4), []
         for step in range(50):
@@ -90,23 +88,18 @@ def test_the_same_loss_curve_about_a_picture(hf, peft, torch, describer, monkeyp
             optimizer.step()
             optimizer.zero_grad()
             losses.append(loss.item())
-        assert ("30 of 30 layers ran fused layers" in hf.explain(model)) == bool(way)
+        assert ("30 of 30 layers ran fused layers" in hf.explain(model)) == optimized
         return losses
 
-    expected = train(None)
+    expected = train(False)
     assert sum(expected[-10:]) < 0.8 * sum(expected[:10])
-    for way in ("by_family", "recorded"):
-        assert train(way) == pytest.approx(expected, rel=2e-3)
+    assert train(True) == pytest.approx(expected, rel=2e-3)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("way", ["by_family", "recorded"])
-def test_the_same_loss_curve_across_a_resume(
-    transformers, peft, torch, load, tokenizer, tmp_path, monkeypatch, way
-):
+def test_the_same_loss_curve_across_a_resume(transformers, peft, torch, load, tokenizer, tmp_path):
     import fewbits.hf
 
-    training.use_way(monkeypatch, way)
     ids = tokenizer(pydoc_data.topics.topics["calls"])["input_ids"]
     rows = [{"input_ids": ids[i : i + 32], "labels": ids[i : i + 32]} for i in range(0, 320, 32)]
 

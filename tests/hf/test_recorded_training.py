@@ -8,11 +8,7 @@ import generation
 import pytest
 import training
 from generation import OWN
-from training import assert_alike, step
-
-LINEAR = {
-    "target_modules": r".*\.\d+\..*\b(\w*(?<!out)_proj\w*|in_proj\w*|dense\w*|query_key_value)"
-}
+from training import LINEAR, assert_alike, step, tokens
 
 
 @pytest.fixture(autouse=True)
@@ -20,7 +16,6 @@ def recordings(hf, monkeypatch):
     """Gets the plan of each record that is made."""
     from fewbits._record import plans
 
-    training.use_way(monkeypatch, "recorded")
     made, plan_for = [], plans.plan_for
     monkeypatch.setattr(plans, "plan_for", lambda *a: made.append(plan_for(*a)) or made[-1])
     return made
@@ -29,10 +24,8 @@ def recordings(hf, monkeypatch):
 @pytest.fixture
 def tuned(tuned):
     def make(name="llama", *arguments, **options):
-        models = tuned(name, *arguments, **options)
-        # Gemma 4 does not scale its scores, so random heads of 512 would magnify every rounding.
-        for layer in (*layers_of(models[0]), *layers_of(models[1])) if "gemma4" in name else ():
-            layer.self_attn.q_norm.weight.data /= 16
+        for model in (models := tuned(name, *arguments, **options)):
+            training.settle_scores(model)
         return models
 
     return make
@@ -40,11 +33,6 @@ def tuned(tuned):
 
 def layers_of(model):
     return model.get_base_model().model.layers
-
-
-def tokens(device, length, rows=2):
-    ids = generation.prompt(device, rows, length)["input_ids"]
-    return {"input_ids": ids, "labels": ids, "attention_mask": None, "use_cache": False}
 
 
 @pytest.mark.parametrize("name", ["llama", "gemma4", "gpt-oss", "qwen3.5-moe", "mamba2"])
@@ -135,7 +123,7 @@ def test_packed_recurrences(torch, tuned, error, torch_device, recordings, hf, m
     found = [step(model, **each) for each in batches]
     assert len(recordings) == 2
     assert "2 of 2 layers ran fused layers" in hf.explain(model)
-    training.use_way(monkeypatch, "by_family")
+    training.use_no_records(monkeypatch)
     for ours, each in zip(found, batches, strict=True):
         assert_alike(error, ours, step(model, **each))
 

@@ -7,14 +7,12 @@ from generation import OWN, prompt
 from training import assert_alike, step
 
 
-@pytest.fixture(autouse=True, params=["by_family", "recorded"])
-def unless_recorded(request, hf, monkeypatch):
-    """Each test runs both ways. This gives the path of a call that only a record serves."""
-    training.use_way(monkeypatch, request.param)
-    return lambda path: path if request.param == "by_family" else "fused layers"
+@pytest.mark.parametrize("name", ["llama-biases", "mistral", "qwen2", "qwen3", "qwen3-moe-mixed"])
+def test_each_family(tuned, compare, name):
+    compare(tuned(name))
 
 
-def test_adalora_is_not_taken_for_lora(hf, peft, torch, torch_device, compare, unless_recorded):
+def test_adalora_is_not_taken_for_lora(hf, peft, torch, torch_device, compare):
     models = []
     for model in generation.pair("llama", torch_device):
         torch.manual_seed(0)
@@ -23,7 +21,7 @@ def test_adalora_is_not_taken_for_lora(hf, peft, torch, torch_device, compare, u
         for name, parameter in models[-1].named_parameters():
             if "lora_E" in name:
                 parameter.data.fill_(1)
-    compare(models, unless_recorded(OWN))
+    compare(models)
 
 
 def test_layers_of_a_subclass_keep_their_adapters(tuned, compare):
@@ -62,6 +60,8 @@ def test_gradient_checkpointing(tuned, compare, monkeypatch, reentrant):
         )
         model.enable_input_require_grads()
     compare(models)
+    if models[0].device.type != "cpu":  # where a record makes its products itself
+        return
     products, run = [], _functions.run
     monkeypatch.setattr(_functions, "run", lambda *given: products.append(1) or run(*given))
     step(models[1])
@@ -107,14 +107,14 @@ def test_packed_sequences(torch, tuned, compare, torch_device):
     compare(tuned(), attention_mask=None, position_ids=positions, use_cache=False)
 
 
-def test_several_active_adapters(peft, torch, tuned, compare, unless_recorded):
+def test_several_active_adapters(peft, torch, tuned, compare):
     models = tuned()
     for model in models:
         torch.manual_seed(1)
         model.add_adapter("b", peft.LoraConfig(target_modules=["q_proj"], init_lora_weights=False))
         model.base_model.set_adapter(["default", "b"])
-    compare(models, unless_recorded(f"{OWN}: a projection has several adapters"))
-    compare(tuned(lora_bias=True), unless_recorded(f"{OWN}: a projection has several adapters, or"))
+    compare(models)
+    compare(tuned(lora_bias=True))
 
 
 def test_hooks_are_called(tuned, compare):
@@ -129,12 +129,12 @@ def test_hooks_are_called(tuned, compare):
     compare(models, f"{OWN}: a module has a hook")
 
 
-def test_trained_norms(tuned, compare, unless_recorded):
+def test_trained_norms(tuned, compare):
     models = tuned()
     for model in models:
         for layer in model.get_base_model().model.layers:
             layer.post_attention_layernorm.requires_grad_()
-    compare(models, unless_recorded(f"{OWN}: a norm is being trained"))
+    compare(models)
 
 
 def test_a_registered_attention_is_called(transformers, tuned, compare):

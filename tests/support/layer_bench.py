@@ -9,6 +9,7 @@ ROUNDING = {"float32": 1e-5, "float16": 2.0**-10, "bfloat16": 2.0**-7}
 _INTEGERS = {"int32": layers.INT32, "int64": layers.INT64, "uint8": layers.BYTE}
 _WITHOUT_DTYPE = ("multiply_dense", "interpret", "sample", "convolve", "recur", "short_convolve")
 _WITHOUT_DTYPE += ("short_convolve_backward", "apply_delta_rule", "apply_delta_rule_backward")
+_WITHOUT_DTYPE += ("combine_backward", "pack_factors")
 
 
 class Bench:

@@ -3,6 +3,9 @@
 import generation
 
 PROJECTIONS = [f"{name}_proj" for name in ("q", "k", "v", "o", "gate", "up", "down")]
+LINEAR = {
+    "target_modules": r".*\.\d+\..*\b(\w*(?<!out)_proj\w*|in_proj\w*|dense\w*|query_key_value)"
+}
 
 
 def pair(device, name="llama", dtype="float32", prepare=lambda m: m, format="nf4", **options):
@@ -24,6 +27,25 @@ def batch(device):
     labels = inputs["input_ids"].masked_fill(inputs["attention_mask"] == 0, -100)
     labels[0, 4] = -100  # padding would predict it
     return inputs | {"labels": labels}
+
+
+def tokens(device, length, rows=2):
+    ids = generation.prompt(device, rows, length)["input_ids"]
+    return {"input_ids": ids, "labels": ids, "attention_mask": None, "use_cache": False}
+
+
+def settle_scores(model):
+    """Gemma 4 does not scale its scores, so random heads of 512 would magnify every rounding."""
+    for name, parameter in model.named_parameters() if "gemma4" in model.config.model_type else ():
+        if "q_norm" in name:
+            parameter.data /= 16
+
+
+def settle_routers(model):
+    """Each token takes every expert, so that no rounding changes a choice."""
+    for module in model.modules():
+        if hasattr(module, "top_k") and hasattr(module, "num_experts"):
+            module.top_k = module.num_experts
 
 
 def step(model, autocast=None, loss_of=lambda output: output.loss, **more):
@@ -77,8 +99,7 @@ def use_small_blocks(monkeypatch):
     return shapes
 
 
-def use_way(monkeypatch, name):
-    """Layers train by only this module of fewbits.hf._training, on every device."""
+def use_no_records(monkeypatch):
     from fewbits.hf._training import layers
 
-    monkeypatch.setattr(layers, "WAYS", dict.fromkeys(layers.WAYS, (getattr(layers, name).find,)))
+    monkeypatch.setattr(layers, "_choose", lambda *_: None)

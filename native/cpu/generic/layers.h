@@ -156,7 +156,7 @@ static float exponentials(float* values, int64_t count, float shift) {
   return row_sum(values, count);
 }
 
-/* The row kernels stage their rows as float32, in plain loops that the compiler vectorises. */
+/* Rows are staged as float32, in plain loops that the compiler vectorises. */
 static void read_row(uintptr_t array, int64_t first, int64_t count, fb_dtype dtype, float* to) {
   FB_NAMED(fb_floats).widen(fb_at((const void*)array, first, dtype), to, count, dtype);
 }
@@ -182,88 +182,6 @@ static float mean_product(const float* a, const float* b, int64_t count) {
   return sum / (float)count;
 }
 
-static void add_norm(const void* request, int64_t row, float* scratch) {
-  const fb_norm* n = request;
-  const int64_t cols = n->cols, first = row * cols;
-  float *x = scratch, *other = x + cols;
-  read_row(n->residual, first, cols, n->dtype, x);
-  if (n->delta) {
-    read_row(n->delta, first, cols, n->inner_dtype, other);
-    for (int64_t k = 0; k < cols; k++) x[k] += other[k];
-    write_row(n->total, first, cols, n->dtype, x);
-    read_row(n->total, first, cols, n->dtype, x);
-  }
-  const float factor = 1 / sqrtf(mean_product(x, x, cols) + n->eps);
-  for (int64_t k = 0; k < cols; k++) x[k] *= factor;
-  round_row(x, cols, n->dtype, other);
-  read_row(n->weight, 0, cols, n->dtype, other);
-  for (int64_t k = 0; k < cols; k++) x[k] *= other[k];
-  write_row(n->out, first, cols, n->inner_dtype, x);
-}
-
-static void norm_backward(const void* request, int64_t row, float* scratch) {
-  const fb_norm_gradient* n = request;
-  const int64_t cols = n->cols, first = row * cols;
-  float *x = scratch, *gradient = x + cols, *other = gradient + cols;
-  read_row(n->total, first, cols, n->dtype, x);
-  read_row(n->grad_out, first, cols, n->inner_dtype, gradient);
-  read_row(n->weight, 0, cols, n->dtype, other);
-  for (int64_t k = 0; k < cols; k++) gradient[k] *= other[k];
-  const float variance = mean_product(x, x, cols) + n->eps, factor = 1 / sqrtf(variance);
-  const float along_x = mean_product(x, gradient, cols) / variance;
-  for (int64_t k = 0; k < cols; k++) gradient[k] = (gradient[k] - x[k] * along_x) * factor;
-  if (n->grad_total) read_row(n->grad_total, first, cols, n->dtype, other);
-  for (int64_t k = 0; n->grad_total && k < cols; k++) gradient[k] += other[k];
-  write_row(n->gradient, first, cols, n->dtype, gradient);
-}
-
-static void swiglu(const void* request, int64_t row, float* scratch) {
-  const fb_gate* g = request;
-  const int64_t cols = g->cols;
-  float *gate = scratch, *up = gate + cols;
-  read_row(g->gate, row * g->stride, cols, g->dtype, gate);
-  for (int64_t k = 0; k < cols; k++) gate[k] /= 1 + quick_exp(-gate[k]);
-  round_row(gate, cols, g->dtype, up);
-  read_row(g->up, row * g->stride, cols, g->dtype, up);
-  for (int64_t k = 0; k < cols; k++) up[k] *= gate[k];
-  write_row(g->out, row * cols, cols, g->dtype, up);
-}
-
-static void swiglu_backward(const void* request, int64_t row, float* scratch) {
-  const fb_gate* g = request;
-  const int64_t cols = g->cols;
-  float *gate = scratch, *up = gate + cols, *gradient = up + cols;
-  read_row(g->gate, row * g->stride, cols, g->dtype, gate);
-  read_row(g->up, row * g->stride, cols, g->dtype, up);
-  read_row(g->out, row * cols, cols, g->dtype, gradient);
-  for (int64_t k = 0; k < cols; k++) {
-    const float sigmoid = 1 / (1 + quick_exp(-gate[k])), silu = gate[k] * sigmoid;
-    gate[k] = gradient[k] * up[k] * (sigmoid + silu * (1 - sigmoid));
-    up[k] = gradient[k] * silu;
-  }
-  write_row(g->grad_gate, row * cols, cols, g->dtype, gate);
-  write_row(g->grad_up, row * cols, cols, g->dtype, up);
-}
-
-static void rotate(const void* request, int64_t token, float* scratch) {
-  const fb_rotation* r = request;
-  const int size = r->head_size, half = size / 2, cols = r->heads * size;
-  float cosines[FB_MOST_HEAD_SIZE], sines[FB_MOST_HEAD_SIZE];
-  read_row(r->cos, token % r->angles * size, size, r->angle_dtype, cosines);
-  read_row(r->sin, token % r->angles * size, size, r->angle_dtype, sines);
-  for (int d = 0; r->backward && d < half; d++) {
-    const float low = sines[d];
-    sines[d] = -sines[d + half], sines[d + half] = -low;
-  }
-  read_row(r->x, token * cols, cols, r->dtype, scratch);
-  for (float* x = scratch; x < scratch + cols; x += size)
-    for (int d = 0; d < half; d++) {
-      x[cols + d] = x[d] * cosines[d] - x[d + half] * sines[d];
-      x[cols + d + half] = x[d + half] * cosines[d + half] + x[d] * sines[d + half];
-    }
-  write_row(r->out, token * cols, cols, r->dtype, scratch + cols);
-}
-
 /* These build on the helpers above, and the second on the first. */
 #include "cpu/generic/layers_interpreter.h"
 #include "cpu/generic/layers_recurrent.h"
@@ -271,20 +189,9 @@ static void rotate(const void* request, int64_t token, float* scratch) {
 #include "cpu/generic/layers_delta_rule.h"
 #include "cpu/generic/layers_short_convolution.h"
 
-const fb_layer_vectors FB_NAMED(fb_layers) = {dots,
-                                              weigh,
-                                              decode,
-                                              maximum,
-                                              exponentials,
-                                              add_norm,
-                                              norm_backward,
-                                              swiglu,
-                                              swiglu_backward,
-                                              rotate,
-                                              interpret,
-                                              convolve,
-                                              recur,
-                                              short_convolve,
-                                              short_convolve_backward,
-                                              delta_rule,
-                                              delta_rule_backward};
+const fb_layer_vectors FB_NAMED(fb_layers) = {dots,           weigh,
+                                              decode,         maximum,
+                                              exponentials,   interpret,
+                                              convolve,       recur,
+                                              short_convolve, short_convolve_backward,
+                                              delta_rule,     delta_rule_backward};

@@ -159,7 +159,7 @@ static void read_gates(const rule_head* h, chunk* c) {
   const float rate = element_or(&r->rate, 0, 0, h->head, 1);
   for (int i = 0; i < CHUNK; i++) {
     const int64_t t = c->first + i;
-    fb_gates gates = {1, 0, 0};
+    fb_gates gates = {.decay = 1};
     if (i < c->count) {
       gates = fb_gates_of(r, element_or(&r->step, h->sequence, t, h->head, 0) + bias, rate,
                           element_or(&r->beta, h->sequence, t, h->head, 0));

@@ -97,56 +97,6 @@ FB_DEVICE void store(const fb_strided& array, int64_t offset, int count,
 }
 
 template <int kWidth>
-FB_DEVICE void reduce(const fb_instruction& now, const Deal& deal, int count, float (&a)[kWidth],
-                      float (&partial)[kLanes]) {
-  const int opcode = now.opcode;
-  float found = opcode == FB_OP_AMAX ? -INFINITY : 0;
-  if (opcode == FB_OP_AMAX) {
-#pragma unroll
-    for (int i = 0; i < kWidth; i++) found = i < count ? larger(found, a[i]) : found;
-    found = over_row<false>(found, deal.row_threads, partial);
-  } else {
-#pragma unroll
-    for (int i = 0; i < kWidth; i++)
-      found += i >= count ? 0 : opcode == FB_OP_NORM ? a[i] * a[i] : a[i];
-    found = over_row<true>(found, deal.row_threads, partial);
-    found = opcode == FB_OP_SUM ? found * now.constant : __fdividef(found, deal.shape[3]);
-  }
-  const float factor = rsqrtf(found + now.constant);
-#pragma unroll
-  for (float& x : a)
-    x = opcode == FB_OP_NORM ? x * factor : opcode == FB_OP_CENTER ? x - found : found;
-}
-
-template <int kWidth>
-FB_DEVICE void combine(int opcode, float (&a)[kWidth], const float (&b)[kWidth]) {
-  auto each = [&](auto operation) {
-#pragma unroll
-    for (int i = 0; i < kWidth; i++) a[i] = operation(a[i], b[i]);
-  };
-  switch (opcode) {
-    case FB_OP_ADD:
-      return each([](float x, float y) { return x + y; });
-    case FB_OP_SUB:
-      return each([](float x, float y) { return x - y; });
-    case FB_OP_SUB_FROM:
-      return each([](float x, float y) { return y - x; });
-    case FB_OP_MUL:
-      return each([](float x, float y) { return x * y; });
-    case FB_OP_DIV:
-      return each([](float x, float y) { return x / y; });
-    case FB_OP_DIV_INTO:
-      return each([](float x, float y) { return y / x; });
-    case FB_OP_MAX:
-      return each([](float x, float y) { return larger(x, y); });
-    case FB_OP_MIN:
-      return each([](float x, float y) { return x < y || x != x ? x : y; });
-    default:
-      return each([](float, float y) { return y; });
-  }
-}
-
-template <int kWidth>
 struct alignas(kWidth > 1 ? 16 : 4) Elements {
   float values[kWidth];
 };
@@ -187,7 +137,8 @@ __global__ __launch_bounds__(kMostThreads) void run_programs(const FB_IN_PLACE L
     if (now.opcode == FB_OP_TURN) {
       turn_pairs(a);
     } else if (now.opcode >= FB_OP_SUM) {
-      reduce(now, program.deal, seat.count, a, partial[reductions++ % 2]);
+      reduce(now.opcode, now.constant, program.deal.row_threads, program.deal.shape[3], seat.count,
+             a, partial[reductions++ % 2]);
     } else if (now.opcode == FB_OP_STORE) {
       if (now.place == FB_SLOT)
         copy(a, slots[now.index].values);
@@ -230,7 +181,8 @@ fb_status interpret(const fb_context* context, const fb_programs* all) {
     const bool is_large = elements >= kLarge;
     fb_status status = FB_OK;
     if ((elements >= kHuge && start_strips(context, program, code, &status)) ||
-        ((all->count == 1 || is_large) && start_chain(context, program, code, &status))) {
+        ((all->count == 1 || is_large) && start_chain(context, program, code, &status)) ||
+        (elements >= 8 * kLarge && start_large(context, program, code, &status))) {
       FB_TRY(status);
       continue;
     }

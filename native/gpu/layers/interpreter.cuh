@@ -1,4 +1,4 @@
-// What the interpreter's two kernels share. A thread has `width` adjacent elements of a row, so the
+// What the interpreter's kernels share. A thread has `width` adjacent elements of a row, so the
 // accumulator is in registers. Where a program takes whole rows, a row belongs to a power of two of
 // lanes or to the whole block.
 #pragma once
@@ -122,8 +122,60 @@ inline bool is_in_vectors(const fb_strided& array) {
          (array.strides[0] | array.strides[1] | array.strides[2]) % kVector == 0;
 }
 
+template <int kWidth>
+FB_DEVICE void reduce(int opcode, float constant, int row_threads, int cols, int count,
+                      float (&a)[kWidth], float (&partial)[kLanes]) {
+  float found = opcode == FB_OP_AMAX ? -INFINITY : 0;
+  if (opcode == FB_OP_AMAX) {
+#pragma unroll
+    for (int i = 0; i < kWidth; i++) found = i < count ? larger(found, a[i]) : found;
+    found = over_row<false>(found, row_threads, partial);
+  } else {
+#pragma unroll
+    for (int i = 0; i < kWidth; i++)
+      found += i >= count ? 0 : opcode == FB_OP_NORM ? a[i] * a[i] : a[i];
+    found = over_row<true>(found, row_threads, partial);
+    found = opcode == FB_OP_SUM ? found * constant : __fdividef(found, cols);
+  }
+  const float factor = rsqrtf(found + constant);
+#pragma unroll
+  for (float& x : a)
+    x = opcode == FB_OP_NORM ? x * factor : opcode == FB_OP_CENTER ? x - found : found;
+}
+
+template <int kWidth>
+FB_DEVICE void combine(int opcode, float (&a)[kWidth], const float (&b)[kWidth]) {
+  auto each = [&](auto operation) {
+#pragma unroll
+    for (int i = 0; i < kWidth; i++) a[i] = operation(a[i], b[i]);
+  };
+  switch (opcode) {
+    case FB_OP_ADD:
+      return each([](float x, float y) { return x + y; });
+    case FB_OP_SUB:
+      return each([](float x, float y) { return x - y; });
+    case FB_OP_SUB_FROM:
+      return each([](float x, float y) { return y - x; });
+    case FB_OP_MUL:
+      return each([](float x, float y) { return x * y; });
+    case FB_OP_DIV:
+      return each([](float x, float y) { return x / y; });
+    case FB_OP_DIV_INTO:
+      return each([](float x, float y) { return y / x; });
+    case FB_OP_MAX:
+      return each([](float x, float y) { return larger(x, y); });
+    case FB_OP_MIN:
+      return each([](float x, float y) { return x < y || x != x ? x : y; });
+    default:
+      return each([](float, float y) { return y; });
+  }
+}
+
 // Launches it if it is a chain, which is faster than interpreting it.
 bool start_chain(const fb_context* context, const fb_program& program, const fb_instruction* code,
+                 fb_status* status);
+// Likewise if its rows are whole vectors.
+bool start_large(const fb_context* context, const fb_program& program, const fb_instruction* code,
                  fb_status* status);
 
 }  // namespace fb::layers::interpreter

@@ -1,19 +1,15 @@
 // The table that the entry points of common/layers.c call through.
-#include "gpu/layers/layers.cuh"
+#include "gpu/layers/training.cuh"
 
 #ifndef __HIP_DEVICE_COMPILE__
 
 const fb_layer_kernels* fb_backend_layers(void) {
   using namespace fb::layers;
 #ifdef FB_HIP
-  constexpr std::nullptr_t adapt_workspace = nullptr, adapt = nullptr, adapt_backward = nullptr;
+  constexpr std::nullptr_t delta_rule = nullptr, delta_rule_workspace = nullptr,
+                           multiply_thin = nullptr, merge = nullptr, pack_factors = nullptr;
 #endif
-  static const fb_layer_kernels kernels = {add_norm,
-                                           norm_backward,
-                                           swiglu,
-                                           swiglu_backward,
-                                           rotate,
-                                           attend_workspace,
+  static const fb_layer_kernels kernels = {attend_workspace,
                                            attend,
                                            multiply_dense,
                                            interpret,
@@ -23,11 +19,14 @@ const fb_layer_kernels* fb_backend_layers(void) {
                                            dispatch,
                                            combine,
                                            pick,
-                                           adapt_workspace,
-                                           adapt,
-                                           adapt_backward,
-                                           /*short_convolve=*/nullptr,
-                                           /*delta_rule=*/nullptr,
+                                           short_convolve,
+                                           delta_rule,
+                                           delta_rule_workspace,
+                                           multiply_thin,
+                                           merge,
+                                           pack_factors,
+                                           combine_backward,
+                                           cross_entropy,
                                            sample};
   return &kernels;
 }

@@ -12,11 +12,6 @@
 
 namespace fb::layers {
 
-fb_status add_norm(const fb_context* context, const fb_norm* norm);
-fb_status norm_backward(const fb_context* context, const fb_norm_gradient* norm);
-fb_status swiglu(const fb_context* context, const fb_gate* gate);
-fb_status swiglu_backward(const fb_context* context, const fb_gate* gate);
-fb_status rotate(const fb_context* context, const fb_rotation* rotation);
 fb_status attend_workspace(const fb_context* context, const fb_attention* a, int64_t* bytes);
 fb_status attend(const fb_context* context, const fb_attention* a);
 fb_status multiply_dense(const fb_context* context, const fb_dense* dense);
@@ -28,9 +23,6 @@ fb_status dispatch(const fb_context* context, const fb_mixture* mixture);
 fb_status combine(const fb_context* context, const fb_mixture* mixture);
 fb_status pick(const fb_context* context, const fb_greedy* greedy);
 fb_status sample(const fb_context* context, const fb_sampling* sampling);
-fb_status adapt_workspace(const fb_context* context, const fb_adapters* group, int64_t* bytes);
-fb_status adapt(const fb_context* context, const fb_adapters* group);
-fb_status adapt_backward(const fb_context* context, const fb_adapters* group);
 
 constexpr int kVector = 8;  // elements that a thread moves at a time
 constexpr float kLog2e = 1.44269504f;

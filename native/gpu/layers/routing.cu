@@ -2,12 +2,13 @@
 //
 // Nothing is sorted in the usual way: each expert counts the experts that beat it, and each pair of
 // a token and an expert counts the pairs that go before it.
-#include "gpu/layers/layers.cuh"
+#include "gpu/layers/training.cuh"
 
 namespace fb::layers {
 namespace {
 
-constexpr int kThreads = 256;
+constexpr int kThreads = 256, kSortThreads = 1024;
+constexpr int kMostCounted = 2048;  // pairs, of which each counts all the others
 
 // Unsigned integers that order as the floats do. They leave out 0 and the largest, NaN's too.
 FB_DEVICE uint32_t rank_of(float value) {
@@ -90,6 +91,16 @@ __global__ __launch_bounds__(FB_MOST_EXPERTS) void choose(const fb_router r) {
   store_any(at<char>(r.weights), r.weight_dtype, pair, weight);
 }
 
+// The sum over the lanes up to this one.
+FB_DEVICE int lanes_prefix(int value) {
+  const int lane = threadIdx.x % kLanes;
+  for (int step = 1; step < kLanes; step *= 2) {
+    const int lower = shuffle(value, lane - step);
+    if (lane >= step) value += lower;
+  }
+  return value;
+}
+
 FB_DEVICE void fill_offsets(const fb_mixture& m, int pairs) {
   constexpr int kEach = FB_MOST_EXPERTS / kThreads + 1;  // experts to a thread
   __shared__ int counts[kThreads * kEach], warp_totals[kThreads / kLanes];
@@ -102,11 +113,7 @@ FB_DEVICE void fill_offsets(const fb_mixture& m, int pairs) {
   __syncthreads();
   int mine = 0;
   for (int i = 0; i < kEach; i++) mine += counts[first + i];
-  int through = mine;
-  for (int step = 1; step < kLanes; step *= 2) {
-    const int lower = shuffle(through, lane - step);
-    if (lane >= step) through += lower;
-  }
+  const int through = lanes_prefix(mine);
   if (lane == kLanes - 1) warp_totals[warp] = through;
   __syncthreads();
   int before = through - mine;
@@ -139,16 +146,78 @@ __global__ __launch_bounds__(kThreads) void sort_rows(const FB_IN_PLACE fb_mixtu
     at<uint4>(m.sorted_rows, place * pieces)[piece] = piece < kThreads ? first : x[piece];
 }
 
+// With many pairs, a block takes an expert and each of its threads a run of the pairs. The last
+// block has those of no expert.
+__global__ __launch_bounds__(kSortThreads) void place_pairs(const FB_IN_PLACE fb_mixture m) {
+  __shared__ int warp_totals[kSortThreads / kLanes];
+  const int expert = blockIdx.x, pairs = m.tokens * m.top, lane = threadIdx.x % kLanes;
+  const int run = (pairs + kSortThreads - 1) / kSortThreads, warp = threadIdx.x / kLanes;
+  const int first = threadIdx.x * run, end = min(first + run, pairs);
+  const int64_t* choices = at<int64_t>(m.choices);
+  int lower = 0, mine = 0;
+#pragma unroll 4
+  for (int pair = first; pair < end; pair++) {
+    const int chosen = fb_expert_of(&m, choices[pair]);
+    lower += chosen < expert, mine += chosen == expert;
+  }
+  const int through = lanes_prefix(mine);
+  if (lane == kLanes - 1) warp_totals[warp] = through;
+  int place = block_sum(lower);
+  if (!threadIdx.x) at<int32_t>(m.offsets)[expert] = place;
+  for (int other = 0; other < warp; other++) place += warp_totals[other];
+  place += through - mine;
+  for (int pair = first; mine && pair < end; pair++) {
+    if (fb_expert_of(&m, choices[pair]) != expert) continue;
+    at<int32_t>(m.sorted_experts)[place] = min(expert, m.experts - 1);
+    at<int32_t>(m.places)[pair] = place++, mine--;
+  }
+}
+
+// A block to a token.
+__global__ __launch_bounds__(kThreads) void copy_to_places(const FB_IN_PLACE fb_mixture m) {
+  const int64_t pieces = m.cols * fb_dtype_bytes(m.dtype) / sizeof(uint4);
+  const int32_t* places = at<int32_t>(m.places, int64_t(blockIdx.x) * m.top);
+  for (int64_t piece = threadIdx.x; piece < pieces; piece += kThreads) {
+    const uint4 vector = *at<uint4>(m.tokens_rows, blockIdx.x * pieces + piece);
+    for (int i = 0; i < m.top; i++) *at<uint4>(m.sorted_rows, places[i] * pieces + piece) = vector;
+  }
+}
+
+// A warp to a pair.
+template <class T>
+__global__ __launch_bounds__(kThreads) void spread_gradient(const fb_mixture_gradient g) {
+  const fb_mixture& m = g.mixture;
+  const int pair = blockIdx.x * (kThreads / kLanes) + threadIdx.x / kLanes;
+  if (pair >= m.tokens * m.top) return;
+  const int64_t row = at<int32_t>(m.places)[pair] * m.cols;
+  const bool counts = fb_expert_of(&m, at<int64_t>(m.choices)[pair]) < m.experts;
+  const float weight = counts ? load_any(at<char>(m.weights), m.weight_dtype, pair) : 0;
+  float sum = 0;
+#pragma unroll 2
+  for (int col = threadIdx.x % kLanes * kVector; col < m.cols; col += kLanes * kVector) {
+    float gradient[kVector], values[kVector];
+    load_vector(at<T>(m.tokens_rows, pair / m.top * m.cols + col), gradient);
+    load_vector(at<T>(m.sorted_rows, row + col), values);
+#pragma unroll
+    for (int e = 0; e < kVector; e++)
+      sum = fmaf(gradient[e], values[e], sum), gradient[e] *= weight;
+    store_vector(at<T>(g.grad_rows, row + col), gradient);
+  }
+  sum = lanes_sum(sum);
+  if (threadIdx.x % kLanes == 0)
+    store_any(at<char>(g.grad_weights), m.weight_dtype, pair, counts ? sum : 0);
+}
+
 // Each lane looks one pair up, so that the rows' loads wait for one trip to memory and not `top`.
 template <class T>
 __global__ __launch_bounds__(kThreads) void add_weighted(const FB_IN_PLACE fb_mixture m) {
-  const int64_t col = (blockIdx.x * kThreads + threadIdx.x) * kVector;
+  const int64_t col = (blockIdx.y * kThreads + threadIdx.x) * kVector;
   const T* rows = at<T>(m.sorted_rows, fb_min(col, m.cols - kVector));
   let_next_kernel_start();
   await_inputs();
   float sums[kVector] = {};
   for (int first = 0; first < m.top; first += kLanes) {
-    const int pair = blockIdx.y * m.top + min(first + int(threadIdx.x % kLanes), m.top - 1);
+    const int pair = blockIdx.x * m.top + min(first + int(threadIdx.x % kLanes), m.top - 1);
     const int place = at<int32_t>(m.places)[pair];
     const bool counts = fb_expert_of(&m, at<int64_t>(m.choices)[pair]) < m.experts;
     const float weight = load_any(at<char>(m.weights), m.weight_dtype, pair);
@@ -166,7 +235,7 @@ __global__ __launch_bounds__(kThreads) void add_weighted(const FB_IN_PLACE fb_mi
       }
     }
   }
-  if (col < m.cols) store_vector(at<T>(m.tokens_rows, blockIdx.y * m.cols + col), sums);
+  if (col < m.cols) store_vector(at<T>(m.tokens_rows, blockIdx.x * m.cols + col), sums);
 }
 
 }  // namespace
@@ -177,14 +246,26 @@ fb_status route(const fb_context* context, const fb_router* r) {
 
 fb_status dispatch(const fb_context* context, const fb_mixture* m) {
   FB_TRY(require_vectors("dispatch", m->cols, m->tokens_rows | m->sorted_rows));
-  return start_early<sort_rows>(context, m->tokens * m->top + 1, kThreads, 0, *m);
+  if (m->tokens * m->top <= kMostCounted)
+    return start_early<sort_rows>(context, m->tokens * m->top + 1, kThreads, 0, *m);
+  FB_TRY(launch<place_pairs>(context, m->experts + 1, kSortThreads, 0, *m));
+  return launch<copy_to_places>(context, m->tokens, kThreads, 0, *m);
 }
 
 fb_status combine(const fb_context* context, const fb_mixture* m) {
   FB_TRY(require_vectors("combine", m->cols, m->tokens_rows | m->sorted_rows));
-  const dim3 grid(unsigned(fb_ceil_div(m->cols, kThreads * kVector)), m->tokens);
+  const dim3 grid(m->tokens, unsigned(fb_ceil_div(m->cols, kThreads * kVector)));
   return with_dtype(m->dtype, [&](auto element) {
     return start_early<add_weighted<decltype(element)>>(context, grid, kThreads, 0, *m);
+  });
+}
+
+fb_status combine_backward(const fb_context* context, const fb_mixture_gradient* g) {
+  const fb_mixture& m = g->mixture;
+  FB_TRY(require_vectors("combine_backward", m.cols, m.tokens_rows | m.sorted_rows | g->grad_rows));
+  const unsigned grid = unsigned(fb_ceil_div(m.tokens * m.top, kThreads / kLanes));
+  return with_dtype(m.dtype, [&](auto element) {
+    return launch<spread_gradient<decltype(element)>>(context, grid, kThreads, 0, *g);
   });
 }
 

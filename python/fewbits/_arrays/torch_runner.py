@@ -51,6 +51,11 @@ def has_memory(tensor: Tensor) -> bool:
     return storage.nbytes() >= needed and storage.data_ptr() != 0
 
 
+def allocator_of(device: torch.device) -> Any:
+    """That of compiled graphs, which skips the dispatcher, but knows only the current device."""
+    return getattr(_GUARDS, f"_empty_strided_{device.type}", None)
+
+
 def dense_product(x: Tensor, w: Tensor, bias: Tensor | None, y: Tensor, transpose: bool) -> None:
     x, y, w = x.view(-1, x.shape[-1]), y.view(-1, y.shape[-1]), w.t() if transpose else w
     # With out=, autocast leaves the dtype alone.
@@ -73,8 +78,7 @@ def make(
     misaligned = (call.gpu_alignment if on_gpu else dtype.itemsize) - 1
     bias_shape, bias_misaligned = shape[-1:], call.gpu_alignment - 1
     weight_shape, numpy_dtype, uint8 = call.weight_shape, call.dtype, torch.uint8
-    # The allocator of compiled graphs skips the dispatcher, but knows only the current device.
-    allocate = getattr(_GUARDS, f"_empty_strided_{device.type}", None)
+    allocate = allocator_of(device)
     current_device: Any = getattr(torch._C, f"_{device.type}_getDevice", None)
     strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 

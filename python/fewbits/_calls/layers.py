@@ -18,8 +18,9 @@ KV_PAGES_FIELDS = ("keys", "values", "rows", "starts", "new_rows")  # fb_kv_page
 AXES, INT32, INT64, BYTE = 4, 3, 4, 5
 MOST_PROGRAMS, MOST_INSTRUCTIONS, MOST_SLOTS, MOST_ROW = 12, 64, 8, 8192
 MOST_PREPARED_SIZE, MOST_KEY_SIZE, MOST_TAPS = 256, 256, 4
-MOST_EXPERTS, MOST_PAIRS, MOST_SIBLINGS, MOST_BANNED = 1024, 16384, 3, 1024
-STATE_INTERVAL = 256  # of fewbits_training.h
+MOST_EXPERTS, MOST_PAIRS, MOST_SIBLINGS, MOST_BANNED = 1024, 1 << 24, 3, 1024
+STATE_INTERVAL, MOST_RANK, MOST_THIN = 256, 64, 8  # of fewbits_training.h
+THIN_KINDS = ("narrow", "widen", "correlate")
 SIGMOIDAL = ("sigmoid", "silu", "gelu_tanh")
 FUNCTIONS = (
     *("identity", *SIGMOIDAL, "gelu", "softplus", "tanh", "exp", "log", "sqrt", "rsqrt"),
@@ -33,15 +34,8 @@ PLACES = ("zero", "array", "slot", "accumulator")
 SCORINGS = ("as_given", "by_sigmoid", "by_softmax", "by_sum")
 
 _STRUCTS = {
-    "add_norm": "fb_norm*",
-    "norm_backward": "fb_norm_gradient*",
-    "swiglu": "fb_gate*",
-    "swiglu_backward": "fb_gate*",
-    "rotate": "fb_rotation*",
     "attend": "fb_attention*",
     "multiply_dense": "fb_dense*",
-    "adapt": "fb_adapters*",
-    "adapt_backward": "fb_adapters*",
     "interpret": "fb_programs*",
     "convolve": "fb_convolution*",
     "recur": "fb_recurrence*",
@@ -49,6 +43,11 @@ _STRUCTS = {
     "short_convolve_backward": "fb_short_convolution*",
     "apply_delta_rule": "fb_delta_rule*",
     "apply_delta_rule_backward": "fb_delta_rule*",
+    "multiply_thin": "fb_thin_products*",
+    "pack_factors": "fb_packing*",
+    "merge": "fb_merger*",
+    "combine_backward": "fb_mixture_gradient*",
+    "cross_entropy": "fb_logits*",
     "route": "fb_router*",
     "dispatch": "fb_mixture*",
     "combine": "fb_mixture*",

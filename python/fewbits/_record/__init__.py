@@ -32,8 +32,12 @@ pieces      likewise one that crosses devices or processes
 For training:
 
 joint       records a forward and its backward, in stages between the calls that autograd keeps
-rewriting   drops repeated casts, joins LoRA's products and sums, and recomputes in place of saving
+norms       gives an RMSNorm a backward pass that is one program
+rewriting   drops repeated casts, and recomputes in place of saving
+low_rank    makes LoRA's casts, scales, dropout and sums part of its products
+thin        runs those by a GPU's kernels, or adds an adapter to its weight as that is decoded
 plans       schedules each stage, once for all the layers that record alike
 relocatable runs a schedule on tensors that are new in each call
+batches     runs its consecutive native calls together, at the least cost to the host
 chain       replays the stages as autograd nodes
 """

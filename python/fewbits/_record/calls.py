@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -9,8 +10,9 @@ import torch
 
 from fewbits._arrays.torch_adapter import CODES, torch_dtype
 from fewbits._calls import layers
+from fewbits._errors import BackendError
 from fewbits._formats.layout import Layout
-from fewbits._record import patterns
+from fewbits._record import low_rank, patterns, thin
 from fewbits._record.graph import FLOATS, Kind, Node, View, temporary
 from fewbits._record.launches import Call, Decoding, Dense, Launch, Native, Products, Torch
 from fewbits._record.lengths import FreeSize
@@ -22,6 +24,7 @@ if TYPE_CHECKING:
 # Past these, PyTorch's matmul is faster: rows on the CPU, and multiply-adds of four rows on a GPU.
 _MOST_CPU_ROWS = dict.fromkeys(FLOATS, 8) | {torch.float32: 16}
 _MOST_GPU_WORK = 1 << 22
+_FEWEST_IN_CHUNKS = 128  # tokens
 _MATMULS = torch.ops.aten.mm.default, torch.ops.aten.addmm.default
 
 
@@ -114,6 +117,22 @@ class _ByRows(Torch):
         return super().bind(binding)
 
 
+class _Recurrence(Native):
+    """On a GPU, the delta rule takes a long prompt by chunks, for which it needs a workspace."""
+
+    def bind(self, binding: Binding) -> list[Call]:
+        fields: dict[str, Any] = {"recurrence": _recur(binding, self.node)}
+        is_long = (
+            binding.device.type != "cpu" and fields["recurrence"]["tokens"] >= _FEWEST_IN_CHUNKS
+        )
+        if is_long and self.node.named["beta"] and not self.node.named["skip"]:
+            with contextlib.suppress(BackendError):
+                nbytes = layers.workspace_bytes(binding.backend, "apply_delta_rule", fields)
+                fields["workspace"] = binding.workspace(nbytes)
+                return [layers.bind(binding.backend, "apply_delta_rule", fields)]
+        return super().bind(binding)
+
+
 def _is_in_place(parts: Sequence[View], layout: str) -> bool:
     """Whether a weight's parts are as its layout has them. Offloaders may cast or move some."""
     forms = list(Layout.from_text(layout).parts().values())
@@ -133,6 +152,10 @@ def _is_product(node: Node) -> bool:
 def launch_of(node: Node) -> Launch:
     if node.function == "dense":
         return Dense(node)
+    if node.function == "recur":
+        return _Recurrence(node, _recur)
+    if node.function in low_rank.KINDS:
+        return thin.Thin(node)
     if type(node.function) is str:
         return Native(node, _FIELDS[node.function])
     if node.function is torch.ops.fewbits.decode.default and _is_in_place(*node.arguments[:2]):
@@ -240,7 +263,6 @@ def _mix(binding: Binding, node: Node) -> dict[str, Any]:
 _FIELDS = {
     "attend": _attend,
     "convolve": _convolve,
-    "recur": _recur,
     "route": _route,
     "dispatch": _mix,
     "combine": _mix,

@@ -148,6 +148,7 @@ class _Stage(torch.autograd.Function):
                 if part.schedule.launches:
                     run.check_weights()
                 memory.update(zip(buffers, map(memory.sized.fitted, buffers, saved), strict=True))
+                del saved  # checkpointing has let go of them, so each is freed after its last use
                 found = _run(part, memory, gradients[1:])
             run.gradients = {b: tensor for b, tensor in memory.items() if b in part.carried}
         # A link with no gradient would send the next node to another thread.

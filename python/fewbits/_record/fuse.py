@@ -127,6 +127,8 @@ class _Builder:
 
     def _compute(self, made: Pointwise) -> _Value:
         self._depth += 1
+        if made.operation == "sum":  # which a cut across its row would leave outside
+            self._row = len(made.out.shape) - 1
         if self._depth > layers.MOST_INSTRUCTIONS:
             raise _TooBig
         if made.operation == "gather":

@@ -206,6 +206,21 @@ def needed(nodes: Sequence[Any], outputs: Sequence[View], effects: bool = True) 
     return kept[::-1]
 
 
+def is_random(function: Any) -> bool:
+    return torch.Tag.nondeterministic_seeded in getattr(function, "tags", ())
+
+
+def is_pure(node: Node, changed: set[Buffer]) -> bool:
+    """Whether it makes one result, and the same one wherever it is put."""
+    touched = (view.buffer for view in node.reads + node.writes)
+    return len(node.writes) == 1 and changed.isdisjoint(touched) and not is_random(node.function)
+
+
+def lies_as(view: View, result: View) -> bool:
+    """Whether an elementwise result has each element where its operand's buffer has it."""
+    return view.covers and view.shape == result.shape and view.same_layout(result.strides)
+
+
 class Check(NamedTuple):
     """The record holds only for inputs from which these nodes compute what Python read."""
 

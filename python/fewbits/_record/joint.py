@@ -7,6 +7,7 @@ and made again under autograd in each replay. The stages are what lies between t
 from __future__ import annotations
 
 import contextlib
+import math
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -16,9 +17,9 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from fewbits._record import operators
+from fewbits._record import norms, operators
 from fewbits._record.collectives import is_collective
-from fewbits._record.graph import Kind, Node, Unsupported, View, leaves, mapped
+from fewbits._record.graph import Kind, Node, Unsupported, View, is_random, leaves, mapped
 from fewbits._record.lengths import DEPENDS, FreeSize, Length
 from fewbits._record.recorder import Recorder
 from fewbits._record.shapes import Shapes
@@ -28,10 +29,14 @@ aten = torch.ops.aten
 
 OUT_OF_ORDER = "has a backward pass that is out of order"
 
+_PRODUCTS = Tensor.mul, Tensor.__mul__, torch.mul
 _CHANGES = "changes a weight, a buffer or an argument in place"
 _PLAIN = (bool, int, float, str, type(None), torch.dtype)
 # Each axis of their result is one of an operand's.
-_WITH_GIVEN_AXES = ("bmm", "baddbmm", "searchsorted")
+_WITH_GIVEN_AXES = ("bmm", "baddbmm", "searchsorted", "sort_rows", "sum_rows")
+# GELU's approximation is x * sigmoid(x * (linear + cubic * x^2)).
+_GELU_LINEAR = 2 * math.sqrt(2 / math.pi)
+_GELU_CUBIC = 0.044715 * _GELU_LINEAR
 
 
 class Passed(NamedTuple):
@@ -64,10 +69,6 @@ class Stage:
         self.grad_outputs: list[View | None] = []
         self.backward: list[Node] = []
         self.grad_inputs: list[View | None] = []  # in the first stage, of all that is trained
-
-
-def is_random(function: Any) -> bool:
-    return torch.Tag.nondeterministic_seeded in getattr(function, "tags", ())
 
 
 class JointRecorder(Recorder):
@@ -213,7 +214,9 @@ class JointRecorder(Recorder):
                 return spared
             if function in _RESTATED and self.is_recording and not types:
                 with self:
-                    if (result := _RESTATED[function](self.free, *arguments)) is not None:
+                    if (
+                        result := _RESTATED[function](self.free, *arguments, **(named or {}))
+                    ) is not None:
                         return result
             return super().__torch_dispatch__(function, types, arguments, named)
 
@@ -291,6 +294,13 @@ class _Functions(TorchFunctionMode):
         super().__init__()
         self._recorder = recorder
 
+    def _eps_of(self, x: Any, factor: Any = None) -> float | None:
+        if not (type(x) is type(factor) is Tensor and x.dtype == factor.dtype == torch.float32):
+            return None
+        if self._recorder.is_backward or not norms.is_differentiated_through(factor, x):
+            return None
+        return norms.eps_of(self._recorder.nodes, *self._recorder.views((x, factor)))
+
     def __torch_function__(
         self, function: Any, types: Any, arguments: Any = (), named: Any = None
     ) -> Any:
@@ -299,6 +309,8 @@ class _Functions(TorchFunctionMode):
                 return self._recorder.call(function, *arguments, **(named or {}))
             if function is functional.dropout:
                 function = _dropout
+            if function in _PRODUCTS and not named and (eps := self._eps_of(*arguments)):
+                return norms.Norm.apply(arguments[0], eps)  # type: ignore[no-untyped-call]
         return function(*arguments, **(named or {}))
 
 
@@ -326,6 +338,18 @@ def _silu_backward(gradient: Tensor, x: Tensor) -> Tensor:
     return ((1 - sigmoid) * x + 1) * sigmoid * gradient
 
 
+def _gelu_backward(
+    free: FreeSize, gradient: Tensor, x: Tensor, approximate: str = "none"
+) -> Tensor | None:
+    def formula(gradient: Tensor, x: Tensor) -> Tensor:
+        square = x * x
+        sigmoid = ((square * _GELU_CUBIC + _GELU_LINEAR) * x).sigmoid()
+        slope = (square * (3 * _GELU_CUBIC) + _GELU_LINEAR) * x
+        return ((1 - sigmoid) * slope + 1) * sigmoid * gradient
+
+    return _in_float32(formula)(free, gradient, x) if approximate == "tanh" else None
+
+
 def _slice_backward(
     free: FreeSize, gradient: Tensor, shape: list[int], axis: int, start: int, stop: int, step: int
 ) -> Tensor | None:
@@ -344,6 +368,7 @@ _RESTATED: dict[Any, Callable[..., Tensor | None]] = {
     aten.silu_backward.default: _in_float32(_silu_backward),
     aten.sigmoid_backward.default: _in_float32(lambda gradient, y: (1 - y) * y * gradient),
     aten.tanh_backward.default: _in_float32(lambda gradient, y: (1 - y * y) * gradient),
+    aten.gelu_backward.default: _gelu_backward,
     aten.slice_backward.default: _slice_backward,
     aten.pow.Tensor_Scalar: lambda _, x, n: x.clone() if n == 1 and x.is_floating_point() else None,
 }

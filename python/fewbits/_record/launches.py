@@ -243,10 +243,10 @@ def _cheapest(binding: Binding, nodes: Sequence[Node]) -> list[tuple[Plan, Node]
     return [(joint, nodes[0])] if is_cheaper else apart
 
 
-def _plan(binding: Binding, node: Node, siblings: Sequence[Sibling] = ()) -> Plan:
-    x, parts, text, bias, offsets, threshold, backward, exact, *rounding = node.arguments
+def request_of(binding: Binding, node: Node, has_siblings: bool = False) -> Request:
+    x, _, text, bias, offsets, threshold, backward, exact, *rounding = node.arguments
     layout, (rows,) = Layout.from_text(text), binding.scaled((x.numel // x.shape[-1],))
-    request = Request(
+    return Request(
         backward=backward,
         m=rows,
         groups=layout.shape[0] if offsets else 0,
@@ -254,12 +254,16 @@ def _plan(binding: Binding, node: Node, siblings: Sequence[Sibling] = ()) -> Pla
         bias_dtype=_dtype_of((bias or x).dtype),
         exact=exact,
         threshold=threshold,
-        has_dense=rows > _MOST_DIRECT_ROWS and not siblings and binding.device.type != "cpu",
+        has_dense=rows > _MOST_DIRECT_ROWS and not has_siblings and binding.device.type != "cpu",
         kernel=None,
         # The dispatcher drops those that are defaults.
         **dict(zip(("activations", "input_scale"), rounding, strict=False)),
     )
-    return Plan(_weight(binding, parts, text), request, siblings)
+
+
+def _plan(binding: Binding, node: Node, siblings: Sequence[Sibling] = ()) -> Plan:
+    weight = _weight(binding, *node.arguments[1:3])
+    return Plan(weight, request_of(binding, node, bool(siblings)), siblings)
 
 
 def _weight(binding: Binding, parts: Sequence[View], text: str) -> Weight:

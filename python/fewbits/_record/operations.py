@@ -67,7 +67,7 @@ def recur(
     return out, state
 
 
-def _mixture_serves(rows: Tensor, choices: Tensor, count: int) -> bool:
+def mixture_serves(rows: Tensor, choices: Tensor, count: int) -> bool:
     is_known = rows.dtype in FLOATS and choices.dtype == torch.int64 and rows.shape[1] % 8 == 0
     return is_known and count <= layers.MOST_EXPERTS and 0 < choices.numel() <= layers.MOST_PAIRS
 
@@ -76,7 +76,7 @@ def dispatch(
     recorder: Recorder, plain: Callable[..., Any], x: Tensor, choices: Tensor, count: int
 ) -> Any:
     """Stands in for `fewbits.torch._mixing.dispatch`, which is `plain`."""
-    if not _mixture_serves(x, choices, count):
+    if not mixture_serves(x, choices, count):
         return plain(x, choices, count)
     with recorder.paused():
         results = plain(x, choices, count)
@@ -93,7 +93,7 @@ def combine(
     weights: Tensor,
     count: int,
 ) -> Tensor:
-    if not _mixture_serves(rows, choices, count) or weights.dtype not in FLOATS:
+    if not mixture_serves(rows, choices, count) or weights.dtype not in FLOATS:
         return plain(rows, choices, places, weights, count)
     with recorder.paused():
         out = plain(rows, choices, places, weights, count)

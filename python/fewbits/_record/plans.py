@@ -19,6 +19,8 @@ from fewbits._record.schedule import Schedule
 
 _MOST_SIZES = 8  # that stay bound
 _MOST_ELEMENTS = (1 << 31) - 1  # of one tensor, for the interpreter
+# A record refuses a view of some of the tokens, and the interpreter a sum over them.
+_BY_TOKEN = ("interpret", "matmul_kernel", "narrow", "widen", "native_dropout")
 
 _plans: weakref.WeakValueDictionary[Hashable, Plan] = weakref.WeakValueDictionary()
 
@@ -49,7 +51,12 @@ class Plan:
     """It serves all layers that have recorded alike, and holds none of their memory."""
 
     def __init__(
-        self, stages: list[Stage], weights: Sequence[View], prime: int, device: torch.device
+        self,
+        stages: list[Stage],
+        weights: Sequence[View],
+        prime: int,
+        device: torch.device,
+        is_recomputed: bool,
     ) -> None:
         free, held = FreeSize(prime, True), {view.buffer: view for view in weights}
         self._free, self.device, self.weights, self.has_run = free, device, [*held], False
@@ -57,7 +64,7 @@ class Plan:
         self._sized = functools.lru_cache(_MOST_SIZES)(
             lambda size, _: Sized(free, device, size, held)
         )
-        rewrite(stages, free)
+        rewrite(stages, free, is_recomputed)
         nodes = [node for each in lists_of(stages) for node in each]
         self.most_tokens = _most_tokens(free, {v.numel for v in _reads(nodes) + _writes(nodes)})
         wanted = [_buffers([*_reads(stage.backward), *stage.grad_inputs]) for stage in stages]
@@ -73,6 +80,8 @@ class Plan:
         self.forward = self._passes([(s.inputs, s.forward, s.outputs) for s in stages], self.saved)
         parts = [(s.grad_outputs, s.backward, s.grad_inputs) for s in stages[::-1]]
         self.backward = self._passes(parts, [[]] * len(stages), made)[::-1]
+        launches = (each for part in self.forward for each in part.schedule.launches)
+        self.takes_tokens_apart = all(each.name in _BY_TOKEN for each in launches)
         self.constant_outputs = [
             [i for i, view in enumerate(stage.grad_outputs) if view is None] for stage in stages
         ]
@@ -116,7 +125,11 @@ def weights_of(stages: Sequence[Stage]) -> list[Buffer]:
 
 
 def plan_for(
-    stages: list[Stage], weights: Sequence[View], prime: int, device: torch.device
+    stages: list[Stage],
+    weights: Sequence[View],
+    prime: int,
+    device: torch.device,
+    is_recomputed: bool,
 ) -> Plan:
     """`weights` has the view of the tensor that will stand for each of `weights_of`."""
     numbers: dict[Buffer, int] = {}
@@ -133,5 +146,6 @@ def plan_for(
         [(n.function, n.arguments, n.named, n.results, n.changes) for n in each]
         for each in lists_of(stages)
     ]
-    key = prime, device, repr(mapped(named, View, (weights, nodes, ends)))
-    return _plans.get(key) or _plans.setdefault(key, Plan(stages, weights, prime, device))
+    settings = prime, device, is_recomputed
+    key = *settings, repr(mapped(named, View, (weights, nodes, ends)))
+    return _plans.get(key) or _plans.setdefault(key, Plan(stages, weights, *settings))

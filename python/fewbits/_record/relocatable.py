@@ -7,21 +7,29 @@ in place of addresses, so all the layers that share a schedule share that work t
 
 from __future__ import annotations
 
+import copy
 import functools
-from collections.abc import Callable, Collection, Sequence
+import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from fewbits._arrays.torch_runner import allocator_of
+from fewbits._calls.products import Plan, UnsupportedError
+from fewbits._calls.weights import PARTS, Weight
+from fewbits._formats.layout import Layout
+from fewbits._record import low_rank, thin
+from fewbits._record.batches import Bound, Field, Part, step_of, steps_of
 from fewbits._record.graph import Buffer, Ints, Kind, Node, View, leaves, mapped
-from fewbits._record.launches import Launch, Programs
+from fewbits._record.launches import Launch, Products, Program, Programs, request_of
 from fewbits._record.lengths import Affine, FreeSize
 from fewbits._record.replay import Binding, stream_of
 from fewbits._record.rounding import Rounded
 from fewbits._record.schedule import Schedule
 from fewbits._record.snapshot import Snapshot
-from fewbits.torch import _operators
+from fewbits.torch import _fetching, _operators
 
 
 class Memory(dict[Buffer, Tensor]):
@@ -79,6 +87,7 @@ class Sized(Binding):
         """`weights` says how the tensor that stands for each lies in its storage."""
         super().__init__(Schedule.plain([], [], free), device, {}, size)
         self._weights = weights
+        self._allocate = allocator_of(device) if device.type == "cuda" else None
         self._layouts: dict[Buffer, tuple[torch.dtype, Ints, Ints]] = {}
         self._steps: dict[Schedule, list[tuple[Step, list[Buffer]]]] = {}
         self._getters: dict[View, Getter] = {}
@@ -95,7 +104,9 @@ class Sized(Binding):
         return found
 
     def empty(self, buffer: Buffer) -> Tensor:
-        dtype, shape, strides = self._layout(buffer)
+        dtype, shape, strides = self._layouts.get(buffer) or self._layout(buffer)
+        if self._allocate and torch._C._cuda_getDevice() == self.device.index:
+            return self._allocate(shape, strides, dtype)  # type: ignore[no-any-return]
         return torch.empty_strided(shape, strides, dtype=dtype, device=self.device)
 
     def fitted(self, buffer: Buffer, tensor: Tensor) -> Tensor:
@@ -141,44 +152,114 @@ class Sized(Binding):
     def run(self, schedule: Schedule, kept: Sequence[set[Buffer]], memory: Memory) -> None:
         """Of all that it touches, only what is in one of `kept` stays in the memory."""
         if (steps := self._steps.get(schedule)) is None:
-            steps = self._steps[schedule] = self._bind(schedule.launches, set().union(*kept))
+            parts, lasting = self._parts(schedule.launches), set().union(*kept)
+            steps = self._steps[schedule] = [*steps_of(self, parts, memory, lasting)]
         stream = stream_of(self.backend)
         for step, dead in steps:
             step(memory, stream)
             for buffer in dead:
                 memory.pop(buffer, None)
 
-    def _bind(self, launches: Sequence[Any], kept: Collection[Buffer]) -> list[Any]:
-        parts: list[Any] = [
-            part
-            for each in launches
-            for part in ([each] if type(each) in (Programs, Rounded) else _nodes_of(each))
-        ]
-        last = {view.buffer: part for part in parts for view in part.reads + part.writes}
-        dead: dict[Any, list[Buffer]] = {part: [] for part in parts}
-        for buffer, part in last.items():
-            if buffer not in kept and buffer.kind in (Kind.TEMPORARY, Kind.INPUT):
-                dead[part].append(buffer)
-        makers: Any = {Programs: self._programs, Rounded: self._rounded, Node: self._node}
-        return [(makers[type(part)](part), dead[part]) for part in parts]
+    def putter(self, buffer: Buffer) -> Callable[[Memory, Tensor], None]:
+        """For a tensor that has the buffer's elements in their order, in any shape."""
+        _, shape, strides = self._layout(buffer)
 
-    def _rounded(self, launch: Rounded) -> Step:
-        apart = [self._programs(launch.source)] if launch.source else []
-        return launch.step(self, [*apart, *map(self._node, launch.products.nodes)])
+        def put(memory: Memory, tensor: Tensor) -> None:
+            is_alike = tensor.shape == shape and tensor.stride() == strides
+            memory[buffer] = tensor if is_alike else tensor.as_strided(shape, strides)
 
-    def _programs(self, launch: Programs) -> Step:
+        return put
+
+    def mover(self, old: Buffer, new: Buffer) -> Callable[..., None]:
+        put = self.putter(new)
+        return lambda memory, *_: put(memory, memory[old])
+
+    def scratch(self, shape: Ints, strides: Ints, dtype: torch.dtype, buffer: Any = None) -> Buffer:
+        """A temporary of just this size. With a `buffer`, that one is given it."""
+        found: Buffer = buffer or Buffer(Kind.TEMPORARY, dtype, shape, strides)
+        self._layouts[found] = dtype, shape, strides
+        return found
+
+    def bytes_of(self, buffer: Buffer) -> int:
+        dtype, shape, _ = self._layout(buffer)
+        return math.prod(shape) * dtype.itemsize
+
+    def pointer(self, struct: Any, name: Any) -> Any:
+        return self.backend.ffi.addressof(struct, name)
+
+    def field(self, struct: Any, name: Any, view: View) -> Field:
+        return self.pointer(struct, name), view.buffer, self.address(view)
+
+    def fields_of(self, weight: Weight, layout: Layout, parts: Sequence[View]) -> list[Field]:
+        pairs = zip(map(PARTS.index, layout.parts()), parts, strict=True)
+        return [self.field(weight.struct.parts, index, view) for index, view in pairs]
+
+    def _parts(self, launches: Sequence[Any]) -> list[Part]:
+        nodes = (node for each in launches if type(each) is thin.Thin for node in each.nodes)
+        widenings = (node for node in nodes if node.function is low_rank.widen)
+        adapters = {n.arguments[5].buffer: n for n in widenings if n.arguments[6]}
+        parts, merged, packing = list[Part](), set[Node](), thin.Packing(self)
+        for launch in launches:
+            if type(launch) is Programs:
+                parts.append(self._programs(_overlaid(launch)))
+                continue
+            if type(launch) is Rounded:
+                parts.append(self._rounded(launch))
+                continue
+            native, is_product = [], type(launch) is Products
+            for node in _nodes_of(launch):
+                adapter = is_product and adapters.get(node.results[0].buffer)
+                if adapter and (both := thin.merged(self, node, adapter, packing)):
+                    merged.add(adapter)
+                    parts += both
+                elif node in merged:
+                    parts.append(Part.of(Bound(None, (), [*filter(None, [thin.move_of(node)])])))
+                elif type(launch) is thin.Thin and thin.serves(self, node):
+                    native.append(node)
+                elif is_product and (direct := self._product(node)):
+                    parts.append(direct)
+                else:
+                    parts.append(
+                        Part(self._node(node), [v.buffer for v in node.reads + node.writes])
+                    )
+            if native:
+                parts.append(thin.part_of(self, native, packing))
+        return packing.parts() + parts
+
+    def _programs(self, launch: Programs) -> Part:
         call: Any = launch.bind(self)[0]
-        code, check = call.args[0].instructions, self.backend.check
         views = [each.view for program in launch.programs for each in program.code]
-        arrays = [(code[i].array, v.buffer, self.address(v)) for i, v in enumerate(views) if v]
+        pairs = zip(call.args[0].instructions, views, strict=False)
+        return Part.of(
+            Bound(call, [self.field(each.array, "address", v) for each, v in pairs if v])
+        )
 
-        def step(memory: Memory, stream: int) -> None:
-            for array, buffer, offset in arrays:
-                array.address = memory[buffer].data_ptr() + offset
-            if status := call(stream):
-                check(status)
+    def _rounded(self, launch: Rounded) -> Part:
+        apart = [*map(self._node, launch.products.nodes)]
+        if launch.source:
+            apart.insert(0, step_of(self, self._programs(launch.source)))
+        return Part(launch.step(self, apart), [v.buffer for v in launch.reads + launch.writes])
 
-        return step
+    def _product(self, node: Node) -> Part | None:
+        """On a GPU, one plan serves the weights of all layers. None where it needs PyTorch."""
+        x, parts, text, bias, offsets, threshold, *_ = node.arguments
+        request, layout = request_of(self, node), Layout.from_text(text)
+        is_usual = not (threshold or request.activations) and all(v.is_aligned for v in parts)
+        if self.device.type == "cpu" or not is_usual or (offsets and _fetching.has_stacks(text)):
+            return None
+        try:
+            plan = Plan(Weight.stand_in(self.backend, layout), request)
+        except UnsupportedError:
+            return None
+        if plan.use_dense:
+            return None
+        given, multiply = self.backend.ffi.new("uintptr_t[5]"), plan.by_address()
+        views = enumerate((x, bias, offsets, node.results[0]))
+        fields = [self.field(given, index, view) for index, view in views if view]
+        fields += self.fields_of(plan.weight, layout, parts)
+        if plan.workspace_bytes:
+            fields.append((given + 4, self.scratch((plan.workspace_bytes,), (1,), torch.uint8), 0))
+        return Part.of(Bound(lambda stream: multiply(plan.struct, *given, stream), fields))
 
     def _argument(self, value: Any) -> Getter:
         if type(value) is View:
@@ -196,7 +277,8 @@ class Sized(Binding):
         late_named = self._argument(named) if any(leaves(View, named)) else None
         function, device = _DIRECT.get(node.function, node.function), self.device
         results = [
-            (v.buffer, v.dtype, self.scaled(v.shape), self.scaled(v.strides)) for v in node.results
+            (self.putter(v.buffer), v.dtype, self.scaled(v.shape), self.scaled(v.strides))
+            for v in node.results
         ]
 
         def step(memory: Memory, _: int) -> None:
@@ -205,7 +287,7 @@ class Sized(Binding):
                 given[i] = get(memory)
             found = function(*given, **(late_named(memory) if late_named else named))
             values = (found,) if type(found) is Tensor else leaves(Tensor, found)
-            for (buffer, dtype, shape, strides), value in zip(results, values, strict=False):
+            for (put, dtype, shape, strides), value in zip(results, values, strict=False):
                 if value.shape != shape or value.dtype is not dtype:
                     raise RuntimeError(
                         f"{node.name} differs from its record: set FEWBITS_OPTIMIZE=0"
@@ -214,8 +296,7 @@ class Sized(Binding):
                     value = torch.empty_strided(shape, strides, dtype=dtype, device=device).copy_(
                         value
                     )
-                whole, steps = self._layout(buffer)[1:]
-                memory[buffer] = value if whole == shape else value.as_strided(whole, steps)
+                put(memory, value)
 
         return step
 
@@ -231,6 +312,25 @@ def for_pytorch(node: Node) -> Node:
     if node.changes or not (is_across or node.name in ("mm", "addmm", "topk")):
         return node
     return Node(functools.partial(node.function), node.arguments, node.named, node.results)
+
+
+def _overlaid(launch: Programs) -> Programs:
+    """Programs of one shape that read the same memory become one, which reads it from the cache."""
+    found = copy.copy(launch)
+    found.programs = []
+    for program in launch.programs:
+        for index, earlier in enumerate(found.programs):
+            if earlier.shape == program.shape and _loads(earlier) & _loads(program):
+                found.programs[index] = Program(program.shape, earlier.code + program.code)
+                break
+        else:
+            found.programs.append(program)
+    return found
+
+
+def _loads(program: Program) -> set[View]:
+    views = (each.view for each in program.code if each.operation != "store")
+    return {view for view in views if view and view.numel <= view.buffer.whole.numel}
 
 
 def _nodes_of(launch: Launch) -> list[Node]:

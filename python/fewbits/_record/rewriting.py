@@ -5,17 +5,26 @@ Nothing here touches a buffer that is changed in place, so the order of nodes ne
 
 from __future__ import annotations
 
-import collections
 import functools
 import itertools
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import torch
-from torch import Tensor
 
-from fewbits._record.graph import FLOATS, Buffer, Kind, Node, View, mapped, needed
-from fewbits._record.joint import Stage, is_random
+from fewbits._record import low_rank
+from fewbits._record.graph import (
+    FLOATS,
+    Buffer,
+    Kind,
+    Node,
+    View,
+    is_pure,
+    is_random,
+    lies_as,
+    mapped,
+    needed,
+)
+from fewbits._record.joint import Stage
 from fewbits._record.lengths import FreeSize
 from fewbits._record.lowering import lower
 from fewbits._record.pointwise import ROW_OPERATIONS, Pointwise
@@ -44,20 +53,26 @@ def _renamed(node: Node, names: dict[Buffer, Buffer]) -> Node:
     return Node(node.function, *moved)
 
 
-def rewrite(stages: list[Stage], free: FreeSize) -> None:
+def rewrite(stages: list[Stage], free: FreeSize, is_recomputed: bool) -> None:
     """In place. It adds a last stage, for what the backward pass does not depend on."""
     changed = {view.buffer for node in _nodes_of(stages) for view in node.changes}
-    ends = _ends_of(stages)
-    names: dict[Buffer, Buffer] = {}
-    for nodes in lists_of(stages):
-        nodes[:] = _without_repeats(nodes, changed, names)
-    _drop_dead(stages, ends)
-    reads = [view for node in _nodes_of(stages) for view in node.reads]
-    readers = collections.Counter(view.buffer for view in reads + ends)
-    for nodes in lists_of(stages):
-        nodes[:] = _with_epilogues(nodes, changed, readers)
-    _drop_dead(stages, ends)
-    _recompute(stages, changed, free)
+    ends, lists = _ends_of(stages), lists_of(stages)
+
+    def tidy() -> list[View]:
+        names: dict[Buffer, Buffer] = {}
+        for nodes in lists:
+            nodes[:] = _without_repeats(nodes, changed, names)
+        _drop_dead(stages, ends)
+        return [view for node in _nodes_of(stages) for view in node.reads] + ends
+
+    for stage in stages:
+        stage.backward[:] = [*_with_joined_halves(stage.backward, changed)]
+    tidy()
+    low_rank.Products(changed, free, [*_nodes_of(stages)]).run(lists)
+    low_rank.Pairs(changed, tidy()).run(lists)
+    low_rank.Epilogues(changed, tidy()).run(lists)
+    tidy()
+    _recompute(stages, changed, free, is_recomputed)
     _split_last(stages)
 
 
@@ -67,16 +82,6 @@ def _drop_dead(stages: Sequence[Stage], ends: Sequence[View]) -> None:
         nodes[:] = [node for node in nodes if node in live]
 
 
-def _is_pure(node: Node, changed: set[Buffer]) -> bool:
-    touched = (view.buffer for view in node.reads + node.writes)
-    return len(node.writes) == 1 and changed.isdisjoint(touched) and not is_random(node.function)
-
-
-def _lies_as(view: View, result: View) -> bool:
-    """Whether an elementwise result has each element where its operand's buffer has it."""
-    return view.covers and view.shape == result.shape and view.same_layout(result.strides)
-
-
 def _without_repeats(
     nodes: list[Node], changed: set[Buffer], names: dict[Buffer, Buffer]
 ) -> Iterator[Node]:
@@ -84,11 +89,11 @@ def _without_repeats(
     casts: dict[tuple[Buffer, torch.dtype], Buffer] = {}  # the same elements, in another dtype
     for node in nodes:
         yield (node := _renamed(node, names))
-        if node.function is not aten._to_copy.default or not _is_pure(node, changed):
+        if node.function is not aten._to_copy.default or not is_pure(node, changed):
             continue
         (x,), (y,) = node.reads, node.results
         is_own = x.buffer.kind in (Kind.TEMPORARY, Kind.INPUT) and x.dtype == x.buffer.whole.dtype
-        if not (is_own and _lies_as(x, y) and x.dtype in FLOATS):
+        if not (is_own and lies_as(x, y) and x.dtype in FLOATS):
             continue
         if (found := casts.setdefault((x.buffer, y.dtype), y.buffer)) is not y.buffer:
             names[y.buffer] = found
@@ -96,78 +101,50 @@ def _without_repeats(
             casts[y.buffer, x.dtype] = x.buffer
 
 
-def product(x: Tensor, w: Tensor, scale: float, addend: Tensor | None) -> Tensor:
-    """scale * x @ w, added in place to any addend."""
-    if addend is None:
-        return torch.mm(x, w) if scale == 1 else torch.mm(x, w).mul_(scale)
-    return addend.addmm_(x, w, alpha=scale)
-
-
-def _with_epilogues(
-    nodes: list[Node], changed: set[Buffer], readers: collections.Counter[Buffer]
-) -> list[Node]:
-    """A product takes in a factor before or after it, and a sum that follows, as LoRA has them."""
-    made: dict[Buffer, Node] = {}
-
-    def factor_of(node: Node | None) -> float | None:
-        is_scaling = node and node.name == "mul" and type(node.arguments[1]) in (int, float)
-        if not (node and is_scaling and node.reads[0].dtype == node.results[0].dtype):
-            return None
-        return node.arguments[1] if _lies_as(node.reads[0], node.results[0]) else None
-
-    def is_spare(view: Any, result: View) -> bool:
-        if type(view) is not View or view.buffer not in made or readers[view.buffer] != 1:
-            return False
-        is_own = made[view.buffer].name != "clone"  # which may come to be its original
-        return is_own and view.dtype == result.dtype and _lies_as(view, result)
-
-    def open_product(view: Any, result: View) -> Node | None:
-        found = made[view.buffer] if is_spare(view, result) else None
-        return found if found and found.function is product and not found.arguments[3] else None
-
-    def restated(node: Node) -> Node:
-        (out,) = node.results
-        if node.function is aten.mm.default and out.dtype.is_floating_point:
-            scale, operands = 1.0, []
-            for view in node.arguments:
-                source = made.get(view.buffer)
-                # Not in float16, where the unscaled product might overflow.
-                if (factor := factor_of(source)) and source and out.dtype != torch.float16:
-                    scale, view = scale * factor, view._replace(buffer=source.reads[0].buffer)
-                    readers[view.buffer] += 1
-                operands.append(view)
-            return Node(product, (*operands, scale, None), {}, [out])
-        if (factor := factor_of(node)) and (first := open_product(node.reads[0], out)):
-            x, w, scale, _ = first.arguments
-            return Node(product, (x, w, scale * factor, None), {}, [_as(first, out)])
-        if node.function is aten.add.Tensor and len(node.arguments) == 2 and not node.named:
-            for addend, rest in (node.arguments, node.arguments[::-1]):
-                if is_spare(addend, out) and (first := open_product(rest, out)):
-                    given = *first.arguments[:3], _as(first, addend)
-                    return Node(product, given, {}, [_as(first, out)])
-        return node
-
-    found = []
+def _with_joined_halves(nodes: list[Node], changed: set[Buffer]) -> Iterator[Node]:
+    """The gradients of slices are each padded with zeros, and summed. That is a concatenation."""
+    made = {n.results[0]: n for n in nodes if n.name == "cat" and is_pure(n, changed)}
     for node in nodes:
-        if _is_pure(node, changed):
-            made[node.results[0].buffer] = node = restated(node)
-        found.append(node)
-    return found
+        cats = [made.get(view) for view in node.reads]
+        if node.function is aten.add.Tensor and len(cats) == 2 and all(cats) and not node.named:
+            (ours, *axis), (theirs, *other) = (each.arguments for each in cats)  # type: ignore[union-attr]
+            is_alike = axis == other and [v[1:3] for v in ours] == [v[1:3] for v in theirs]
+            pairs = [*zip(ours, theirs, strict=False)]
+            if is_alike and is_pure(node, changed) and all(any(map(_is_zero, p)) for p in pairs):
+                pieces = [b if _is_zero(a) else a for a, b in pairs]
+                node = Node(aten.cat.default, [pieces, *axis], {}, node.results)
+        yield node
 
 
-def _as(first: Node, view: View) -> View:
-    """Another buffer, as the matrix that a product makes."""
-    return first.results[0]._replace(buffer=view.buffer)
+def _is_zero(view: View) -> bool:
+    return view.buffer.kind is Kind.CONSTANT and not view.buffer.held.any()
 
 
-def _recompute(stages: Sequence[Stage], changed: set[Buffer], free: FreeSize) -> None:
-    """The backward pass makes again whatever follows elementwise from what is kept anyway."""
+def _recompute(
+    stages: Sequence[Stage], changed: set[Buffer], free: FreeSize, is_brief: bool
+) -> None:
+    """The backward pass makes again whatever follows elementwise from what is kept anyway.
+
+    If keeping `is_brief`, as under checkpointing, what both passes need in memory is kept too.
+    """
     forward = [node for stage in stages for node in stage.forward]
     order = {view.buffer: i for i, node in enumerate(forward) for view in node.writes}
-    cheap = {n.results[0].buffer: n for n in forward if _is_pure(n, changed) and _is_cheap(n, free)}
+    cheap = {n.results[0].buffer: n for n in forward if is_pure(n, changed) and _is_cheap(n, free)}
     wanted = {view.buffer for stage in stages for node in stage.backward for view in node.reads}
     saved = {buffer for buffer in wanted if buffer.kind is Kind.INPUT}
     saved.update(view.buffer for view in stages[0].inputs if view)  # for second derivatives
+    if is_brief:
+        backward = [node for stage in stages for node in stage.backward]
+        operands = (
+            {
+                view.buffer
+                for node in nodes
+                if node.function in low_rank.KINDS
+                for view in node.reads
+            }
+            for nodes in (forward, backward)
+        )
+        saved |= set.intersection(*operands)
 
     def is_at_hand(buffer: Buffer) -> bool:
         if buffer in saved or buffer.kind in (Kind.WEIGHT, Kind.CONSTANT):

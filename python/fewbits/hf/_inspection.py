@@ -2,27 +2,17 @@
 
 from __future__ import annotations
 
-import collections
-import copy
 import functools
 import itertools
 from typing import Any, NamedTuple
 
-import transformers
-from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
 from transformers.utils import output_capturing
 
 from fewbits._record import tracer
 
 STOCK_PACKAGES = ("torch", "transformers", "kernels", "peft", "fewbits")
-_LORA_MODULES = ("peft.tuners.lora.layer", "peft.tuners.lora.bnb")
 _calls = itertools.count()
-_CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
-
-
-class Unserved(Exception):
-    """Why a call, a model or a layer must be left to transformers."""
 
 
 class LastCall(NamedTuple):
@@ -34,10 +24,6 @@ class LastCall(NamedTuple):
     @classmethod
     def now(cls, text: str) -> LastCall:
         return cls(next(_calls), text)
-
-
-def reason_of(error: Exception) -> str:
-    return str(error) if isinstance(error, Unserved) else repr(error)
 
 
 def package_of(function: Any) -> str:
@@ -109,73 +95,3 @@ def is_skippable(*modules: Any) -> bool:
         if alteration_of(module) if is_marked else not is_stock(type(module).forward):
             return False
     return True
-
-
-class Adapter(NamedTuple):
-    """A LoRA adapter adds scale * b(a(dropout(x)))."""
-
-    a: Any
-    b: Any
-    scale: float
-    dropout: nn.Module
-
-    @property
-    def weights(self) -> tuple[Tensor, Tensor]:
-        return self.a._parameters["weight"], self.b._parameters["weight"]
-
-
-@functools.lru_cache(64)
-def _is_plain_lora(forward: Any) -> bool:
-    """AdaLoRA and others derive from LoraLayer too, but compute something else."""
-    home = getattr(forward, "__globals__", {}).get("__name__")
-    return home in _LORA_MODULES and forward.__qualname__.startswith("Linear")
-
-
-def split_adapters(layer: Any) -> tuple[Any, list[Adapter] | None]:
-    """The layer under PEFT's wrapper, and its active adapters: None if one is not plain LoRA."""
-    children = layer._modules
-    base = children.get("base_layer")
-    if base is None:
-        return layer, []
-    if not _is_plain_lora(type(layer).forward) or "base_layer" in base._modules:
-        return layer.get_base_layer(), None
-    if layer.disable_adapters or layer.merged:  # with both, its next call unmerges
-        return base, None if layer.disable_adapters and layer.merged else []
-    a, b = children["lora_A"]._modules, children["lora_B"]._modules
-    adapters = []
-    for name in layer.active_adapters:
-        if name in a:
-            down, up = a[name], b[name]
-            if name in layer.lora_variant or not type(down) is type(up) is nn.Linear:
-                return base, None
-            # FSDP takes the parameters of a module that it has wrapped.
-            if up._parameters.get("bias", up) is not None or "weight" not in down._parameters:
-                return base, None
-            dropout = children["lora_dropout"]._modules[name]
-            adapters.append(Adapter(down, up, layer.scaling[name], dropout))
-    return base, adapters
-
-
-def _is_branch(module: object) -> bool:
-    return isinstance(module, _CONTAINERS) or type(module).__module__.startswith("transformers")
-
-
-def twin_of(module: Any, configs: dict[int, Any] | None = None) -> Any:
-    """A copy that shares all tensors and leaves, and can be changed without the user's noticing."""
-    configs = {} if configs is None else configs
-    twin = object.__new__(type(module))
-    own = vars(twin)
-    own.update(vars(module), _buffers=dict(module._buffers))
-    own["_modules"] = {
-        name: twin_of(child, configs) if _is_branch(child) else child
-        for name, child in module._modules.items()
-    }
-    for hooks in ("_forward_hooks", "_forward_pre_hooks"):
-        own[hooks] = collections.OrderedDict()
-    if "forward" in own and getattr(own["forward"], "__self__", None) is module:
-        del own["forward"]
-    if isinstance(config := own.get("config"), transformers.PreTrainedConfig):
-        if id(config) not in configs:
-            configs[id(config)] = copy.copy(config)
-        own["config"] = configs[id(config)]
-    return twin

@@ -28,11 +28,16 @@ class LowRank(NamedTuple):
     scaling: float
 
     def product(self, rows: Tensor, offsets: Tensor) -> Tensor:
-        """On the CPU, each row meets only its own expert's factors."""
-        is_plain = not torch.compiler.is_compiling() and type(rows) is Tensor and rows.is_cpu
+        """Each row meets only its own expert's factors, where that waits for no GPU."""
+        is_plain = not torch.compiler.is_compiling() and type(rows) is Tensor
         if not is_plain or _are_functorch_transforms_active() or forward_ad._current_level >= 0:
             return self._by_masking(rows, offsets)
         dtype = _functions.autocast_dtype(rows) or self.down.dtype
+        if not rows.is_cpu:
+            dtype = rows.dtype if rows.dtype == torch.bfloat16 else dtype
+            sides = self.down.shape[1:], self.up.shape[:2]
+            if not all(_grouped.never_waits(rows.device, dtype, *each) for each in sides):
+                return self._by_masking(rows, offsets)
         hidden = _grouped.multiply(rows.to(dtype), self.down.to(dtype).mT, offsets) * self.scaling
         up = self.up.to(dtype).permute(2, 1, 0)
         return _grouped.multiply(hidden, up, offsets)  # type: ignore[no-any-return]

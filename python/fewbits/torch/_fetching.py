@@ -38,6 +38,10 @@ def stack_at(addresses: tuple[int, ...], layout: str) -> Stack | None:
     return _stacks.get((addresses, layout))
 
 
+def has_stacks(layout: str) -> bool:
+    return any(key[1] == layout for key in [*_stacks])
+
+
 def stack_of(weight: WeightParts) -> Stack | None:
     return stack_at(tuple(part.data_ptr() for part in weight.parts), weight.layout)
 

@@ -4,12 +4,11 @@ layers       decides at each call how a decoder layer trains, and recomputes it 
 recorded     finds or makes the record that serves a call
 recording    how a layer's record is made, and how it is called
 arguments    what of a layer's arguments a record depends on, and stand-ins for them
-by_family    whether a layer can run as the hand-written halves, checked against its own forward
-provenance   whether the code that a fused layer skips is still transformers' own
-halves       the two autograd nodes of a fused layer: before attention, and after it
-projections  quantized products of one input, forward and backward
-adapters     what LoRA adds to those
-kernels      the norm, the rotation and the gate, forward and backward
+mixing       sorting rows by expert and summing them again, with their gradients
+provenance   whether a function that is stood in for is still transformers' own
+tiles        the MLP of a long sequence, a part at a time
+parking      large checkpoints, in host memory
+flash        windows and sinks by PyTorch's fused attention
 attention    long sequences by blocks of queries, through the model's own function
 masks        their masks, which are made a block at a time
 recurrent    puts the next two in place of transformers' reference functions, packing included

@@ -51,7 +51,7 @@ class Arguments:
         if type(x) is not Tensor or x.ndim != 3 or x.shape[1] < 2 or not x.numel():
             raise Unsupported("its input is not a batch of several tokens")
         self.tree, self.size, self.device = (arguments, named), x.shape[1], x.device
-        self._batch = len(x)
+        self._batch, self.leader = len(x), x
         self.leaves: dict[Path, Any] = {}  # all but the scalars
         self.mappings: dict[Path, Any] = {}
         self.has_cache = False

@@ -1,7 +1,8 @@
 """Attention by blocks of queries, so that training makes no tokens x tokens matrix.
 
 Each block is a call of the model's own function, with its sinks or its soft cap, on just the keys
-that the mask lets it see. The backward pass computes it again.
+that the mask lets it see. The backward pass computes it again. On a GPU, windows and sinks take
+fused kernels instead.
 """
 
 from __future__ import annotations
@@ -20,7 +21,7 @@ from torch.nn import functional
 
 from fewbits import _patches
 from fewbits.hf._inspection import package_of
-from fewbits.hf._training import masks
+from fewbits.hf._training import flash, masks
 from fewbits.hf._training.formulas import autocast_as, gradients, own_graph, with_parameters
 from fewbits.hf._training.masks import Later, LazyMask, Parts
 from fewbits.hf._training.provenance import provenance_of
@@ -92,6 +93,34 @@ def _fits(mask: object, q: Tensor, k: Tensor, v: Tensor, dropout: float) -> bool
     return are_plain and (q.shape[2], k.shape[2], v.shape[2]) == (*mask.shape[2:], mask.shape[3])
 
 
+def _cast(*qkv: Tensor) -> list[Tensor]:
+    dtype = autocast_dtype(qkv[0])
+    return [x if dtype is None else x.to(dtype) for x in qkv]
+
+
+def _in_window(mask: Any, qkv: Sequence[Tensor], sinks: Any, scale: Any) -> Tensor | None:
+    q, k, v = _cast(*qkv) if qkv[0].is_cuda else qkv
+    if not flash.serves(q, k, v) or not mask.parts.window:
+        return None
+    return flash.in_window(q, k, v, sinks, mask.parts.window, scale)
+
+
+def _with_sinks(mask: Any, qkv: Sequence[Tensor], sinks: Tensor, scale: float) -> Tensor:
+    found = _in_window(mask, qkv, sinks, scale)
+    if found is None:
+        attend = functools.partial(flash.with_sinks, scale)
+        found = _Blocks.apply(attend, mask.parts, *_cast(*qkv), sinks)  # type: ignore[no-untyped-call]
+    return found
+
+
+def _sinks_of(own: Any, module: Any, options: dict[str, Any]) -> Tensor | None:
+    """If those are all that sets the function apart, as transformers tells its other kernels."""
+    sinks, names = getattr(module, "sinks", None), own.__code__.co_names
+    is_declared = options.get("s_aux") is not None and "sinks" in names and "tanh" not in names
+    is_plain = type(sinks) in (Tensor, torch.nn.Parameter) and is_declared
+    return sinks if is_plain and sinks.is_cuda and sinks.ndim == 1 else None  # type: ignore[union-attr]
+
+
 def sdpa(
     query: Tensor, key: Tensor, value: Tensor, attn_mask: Any = None, *rest: Any, **options: Any
 ) -> Tensor | None:
@@ -102,6 +131,9 @@ def sdpa(
         or not _fits(attn_mask, query, key, value, options.get("dropout_p", 0))
     ):
         return None
+    found = _in_window(attn_mask, (query, key, value), None, options.get("scale"))
+    if found is not None or attn_mask.parts.is_small:
+        return found
 
     def attend(mask: Tensor, *qkv: Any) -> Tensor:
         return functional.scaled_dot_product_attention(*qkv, attn_mask=mask, **options)  # type: ignore[misc]
@@ -122,9 +154,14 @@ def _eager(own: Any, *arguments: Any, **named: Any) -> Any:
     dropout = bound.arguments.get("dropout", 0) if module.training else 0
     if not is_plain or not _fits(mask, q, k, v, dropout) or provenance_of(own).stranger:
         return own(*arguments, **named)
+    sinks, scale = _sinks_of(own, module, options), bound.arguments.get("scaling", 0)
+    if not scale:
+        sinks = None
+    if sinks is None and mask.parts.is_small:
+        return own(*arguments, **named)
     trained = {n: p for n, p in module._parameters.items() if p is not None and p.requires_grad}
     state = with_parameters(module, dict(module._parameters))
-    samples: list[Tensor] = []  # for the dtype of the weights
+    samples = [v.new_empty(0)]  # for the dtype of the weights
 
     def attend(mask: Tensor, q: Tensor, k: Tensor, v: Tensor, *parameters: Tensor) -> Tensor:
         twin = with_parameters(
@@ -140,7 +177,10 @@ def _eager(own: Any, *arguments: Any, **named: Any) -> Any:
         with autocast, torch.set_grad_enabled(has_graph):
             return own(state, q, k, v, mask.values(), *settings, **options)[1]
 
-    result = _Blocks.apply(attend, mask.parts, q, k, v, *trained.values())  # type: ignore[no-untyped-call]
+    if sinks is not None:
+        result = _with_sinks(mask, (q, k, v), sinks, scale)
+    else:
+        result = _Blocks.apply(attend, mask.parts, q, k, v, *trained.values())  # type: ignore[no-untyped-call]
     return result.transpose(1, 2).contiguous(), Later.of(
         weights, (*q.shape[:3], k.shape[2]), *samples
     )

@@ -12,8 +12,8 @@ from transformers.activations import ACT2FN
 
 from fewbits._calls import layers
 from fewbits.hf._training.formulas import gradients
-from fewbits.hf._training.kernels import Kernels, address_of, has_recurrent_kernels, strided
 from fewbits.torch._functions import autocast_dtype
+from fewbits.torch._kernels import Kernels, address_of, has_kernels, in_vectors, strided
 
 _FUNCTIONS = {None: "identity", "silu": "silu", "swish": "silu"}
 
@@ -31,7 +31,7 @@ def convolve(
     is_usual = activation in _FUNCTIONS and dilation == 1 and x.ndim == 3 and weight.ndim == 2
     fits = is_usual and len(weight) == x.shape[1] and weight.shape[1] <= layers.MOST_TAPS
     fits = fits and (bias is None or bias.shape == weight.shape[:1])
-    is_native = fits and has_recurrent_kernels(x, weight, bias)
+    is_native = fits and has_kernels(x, weight, bias) and (x.is_cpu or not len(weight) % 8)
     if not is_native and starts is None:
         return None
     given = [each if each is None else each.to(dtype) for each in (x, weight, bias)]
@@ -56,7 +56,7 @@ def _by_shifts(inputs: Sequence[Any], activation: Any, starts: Any, dilation: in
 
 
 def _channels_last(x: Tensor) -> Tensor:
-    return x if x.stride(1) == 1 else x.mT.contiguous().mT
+    return in_vectors(x, 1) if x.stride(1) == 1 else x.mT.contiguous().mT
 
 
 def _fields(x: Tensor, weight: Tensor, bias: Any, activation: Any, out: Tensor) -> dict[str, Any]:
@@ -75,7 +75,7 @@ class _Convolution(torch.autograd.Function):
         context.save_for_backward(x, weight, bias, starts)
         x, (_, channels, tokens) = _channels_last(x), x.shape
         out = x.new_empty_strided(x.shape, (tokens * channels, 1, channels))
-        Kernels(x, x.dtype).launch(
+        Kernels(x).launch(
             "short_convolve",
             convolution=_fields(x, weight, bias, activation, out),
             starts=address_of(starts),
@@ -94,7 +94,7 @@ class _Convolution(torch.autograd.Function):
         if any(context.needs_input_grad[1:3]):
             shares = x.new_empty(len(x), weight.shape[1] + 1, len(weight), dtype=torch.float32)
         starts = starts if starts is None else starts.contiguous()
-        Kernels(x, x.dtype).launch(
+        Kernels(x).launch(
             "short_convolve_backward",
             convolution=_fields(x, weight, bias, activation, gradient),
             starts=address_of(starts),

@@ -1,13 +1,14 @@
 """The gated delta rule over whole sequences, packed or not, forward and backward.
 
 transformers' reference indexes five whole tensors for each chunk, so its backward pass is quadratic
-in the length. The CPU has kernels. Elsewhere a chunk is one affine map of the state, S -> M S + B.
+in the length. Where no kernel serves, a chunk is one affine map of the state, S -> M S + B.
 All the Ms and Bs are made at once, the scan is one product a chunk, and all the outputs are then
 read from the states at once.
 """
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -17,7 +18,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from fewbits._calls import layers
-from fewbits.hf._training.kernels import Kernels, address_of, has_recurrent_kernels, strided
+from fewbits._errors import BackendError
+from fewbits.torch._functions import autocast_dtype
+from fewbits.torch._kernels import Kernels, address_of, has_kernels, in_vectors, strided
 
 _CHUNK = 64
 _INPUTS = ("q", "k", "v", "step", "beta", "first_state")  # as fb_recurrence names them
@@ -40,9 +43,35 @@ def gated_delta_rule(
     `starts` is True at each token before which the state is forgotten.
     """
     inputs = query, key, value, g, beta, initial_state
-    rule: Any = _Rule.apply if has_recurrent_kernels(*inputs) and _fits(*inputs) else by_formulas
-    out, last = rule(use_qk_l2norm_in_kernel, starts, *inputs)
-    return out, last if output_final_state else None
+    given = _for_kernels(*inputs) if has_kernels(*inputs) and _fits(*inputs) else None
+    rule: Any = _Rule.apply if given else by_formulas
+    out, last = rule(use_qk_l2norm_in_kernel, starts, *(given or inputs))
+    return out.to(query.dtype), last if output_final_state else None
+
+
+def _for_kernels(*inputs: Any) -> Sequence[Any] | None:
+    """A GPU multiplies in bfloat16, as the reference does under that autocast."""
+    q, k, v, g, beta, state = inputs
+    if v.is_cpu:
+        return inputs
+    is_rounded = (autocast_dtype(v) or v.dtype) == torch.bfloat16
+    if not is_rounded or not _device_serves(v.device, k.shape[3], v.shape[3]):
+        return None
+    return *(x.bfloat16() for x in (q, k, v)), g, beta, state if state is None else state.float()
+
+
+@functools.cache
+def _device_serves(device: torch.device, key_size: int, value_size: int) -> bool:
+    k, v = (
+        torch.empty(1, 1, 1, n, dtype=torch.bfloat16, device=device) for n in (key_size, value_size)
+    )
+    gate = torch.empty(1, 1, 1, dtype=torch.float32, device=device)
+    fields = _recurrence(False, (k, k, v, gate, gate, None), v, gate)
+    try:
+        Kernels(v).workspace_bytes("apply_delta_rule", recurrence=fields)
+    except BackendError:
+        return False
+    return True
 
 
 def _fits(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, state: Tensor | None) -> bool:
@@ -68,15 +97,16 @@ def _recurrence(
 class _Rule(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, normalizes: bool, starts: Any, *inputs: Any) -> Any:
-        _, k, v, *_ = inputs
+        given = [*map(in_vectors, inputs[:3]), *inputs[3:]]
+        _, k, v, *_ = given
         (batch, tokens, heads, cols), size = v.shape, k.shape[3]
         out, last = v.new_empty(v.shape), v.new_empty(batch, heads, size, cols, dtype=torch.float32)
         states = None
-        if any(context.needs_input_grad):
+        if any(context.needs_input_grad) and v.is_cpu:
             states = last.new_empty(batch, heads, -(-tokens // layers.STATE_INTERVAL), size, cols)
-        Kernels(v, v.dtype).launch(
+        Kernels(v).launch_with_workspace(
             "apply_delta_rule",
-            recurrence=_recurrence(normalizes, inputs, out, last),
+            recurrence=_recurrence(normalizes, given, out, last),
             starts=address_of(starts),
             states=address_of(states),
         )
@@ -94,17 +124,18 @@ class _Rule(torch.autograd.Function):
             trained = [each for each, is_wanted in zip(inputs, wanted, strict=True) if is_wanted]
             graphed = iter(torch.autograd.grad(outputs, trained, gradients, create_graph=True))
             return None, None, *(next(graphed) if is_wanted else None for is_wanted in wanted)
+        inputs[:3], grad_out = map(in_vectors, inputs[:3]), in_vectors(gradients[0])
         _, k, v, *rest = inputs
         is_shared = k.shape[2] != v.shape[2]
         of_keys = k.new_empty(
-            2, *v.shape[:3], k.shape[3], dtype=torch.float32 if is_shared else None
+            2, *v.shape[:3], k.shape[3], dtype=torch.float32 if is_shared and k.is_cpu else None
         )
         found = [each if each is None else each.new_empty(each.shape) for each in (v, *rest)]
         arrays = map(strided, (*of_keys, *found))
-        starts, states = starts if starts is None else starts.contiguous(), states.contiguous()
-        Kernels(v, v.dtype).launch(
+        starts, states = (x if x is None else x.contiguous() for x in (starts, states))
+        Kernels(v).launch_with_workspace(
             "apply_delta_rule_backward",
-            recurrence=_recurrence(context.normalizes, inputs, *gradients),
+            recurrence=_recurrence(context.normalizes, inputs, grad_out, gradients[1]),
             starts=address_of(starts),
             states=address_of(states),
             **{f"grad_{name}": array for name, array in zip(_INPUTS, arrays, strict=True)},

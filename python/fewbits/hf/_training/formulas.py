@@ -34,6 +34,11 @@ def autocast_as(device: str, dtype: torch.dtype | None) -> Any:
     return torch.autocast(device, dtype, enabled=dtype is not None, cache_enabled=False)
 
 
+def generator_of(device: torch.device) -> torch.Generator:
+    is_cpu = device.type == "cpu"
+    return torch.default_generator if is_cpu else torch.cuda.default_generators[device.index]
+
+
 @contextlib.contextmanager
 def own_graph() -> Iterator[None]:
     """For a graph that is used up at once, which checkpointing and offloading must not see."""
@@ -95,7 +100,7 @@ class Projection:
         own = layer._parameters
         self.trained = [name for name, p in own.items() if p is not None and p.requires_grad]
         self._device, self._autocast = device, autocast_dtype(x)
-        self._layer, self._is_plain = layer, is_plain
+        self._layer, self.is_plain = layer, is_plain
         floats: list[Tensor] = []
         if is_plain:
             kept = {n: _held(p) for n, p in own.items() if n not in self.trained}
@@ -109,7 +114,7 @@ class Projection:
         self._frozen.check_versions()
         x, layer = fetch(self.keys[0], rows), self._layer
         with autocast_as(x.device.type, self._autocast):
-            if not self._is_plain:
+            if not self.is_plain:
                 y: Tensor = layer(x[None] if x.ndim == 2 else x)
             else:
                 pairs = zip(self.trained, self.keys[1:], strict=True)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import functools
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -16,14 +17,10 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from fewbits import _patches
 from fewbits._arrays.torch_runner import is_observed
 from fewbits._record.graph import Unsupported, leaves
-from fewbits.hf._inspection import LastCall, Unserved
-from fewbits.hf._training import by_family, recorded
+from fewbits.hf._inspection import LastCall
+from fewbits.hf._training import parking, recorded
 
-# By device, what is tried, in order. On the CPU the halves are still the faster, and training from
-# a record has not yet run on a GPU.
-WAYS = {"cpu": [by_family.find, recorded.find], "cuda": [by_family.find]}
-
-_MARK = "_fewbits_layer"
+_MARK = "_fewbits_layer"  # its value is the number of the model's layers
 _FUSED, _OWN = "fused layers", "transformers' own path"
 
 
@@ -47,18 +44,31 @@ def _history_of(module: nn.Module) -> _History:
 
 
 def install(model: Any) -> None:
-    for layer in _layers_of(model):
-        vars(layer)[_MARK], kind = True, type(layer)
+    for layer in (layers := _layers_of(model)):
+        vars(layer)[_MARK], kind = len(layers), type(layer)
         if kind not in _wrapped:
             _wrapped.add(kind)
             _patches.wrap(kind, "forward", _forward)
+            setattr(kind, parking.FUNCTION, property(_checkpointing, _set_checkpointing))
             # Newer transformers checkpoint in a wrapper, which acts only if it is the outermost.
             kind.__init_subclass__()
 
 
+def _checkpointing(layer: Any) -> Any:
+    """A property, since checkpointing may be enabled at any time."""
+    if (own := vars(layer).get(parking.FUNCTION)) is None:
+        raise AttributeError(parking.FUNCTION)
+    if is_dynamo_compiling() or _MARK not in vars(layer):
+        return own
+    return functools.partial(parking.checkpoint, own, vars(layer)[_MARK])
+
+
+def _set_checkpointing(layer: Any, function: Any) -> None:
+    vars(layer)[parking.FUNCTION] = function
+
+
 def predict(model: Any) -> tuple[bool, str]:
-    layers, ways = _marked(model), WAYS.get(model.device.type, [])
-    if any(recorded.find in ways or by_family.has_family(layer) for layer in layers):
+    if _marked(model) and model.device.type in ("cpu", "cuda"):
         return True, f"Training will run {_FUSED} where it can."
     return False, f"Training takes transformers' own path: it has no {_FUSED} on this device."
 
@@ -126,16 +136,11 @@ def _as_before(own: Callable[..., Any], layer: Any, arguments: Any, named: dict[
 def _choose(own: Callable[..., Any], layer: Any, arguments: Any, named: dict[str, Any]) -> Any:
     if is_observed():
         return None
-    device = next((x.device.type for x in leaves(Tensor, (arguments, named))), "cpu")
-    reason = f"fewbits has no kernels for layers on {device}"
-    for find in WAYS.get(device, ()):
-        try:
-            way = find(own, layer, arguments, named)
-        except (Unserved, Unsupported) as error:
-            reason = str(error)
-        else:
-            watched = getattr(way, "reason", None)
-            _history_of(layer).note(f"{_OWN}: {watched}" if watched else _FUSED)
-            return way
-    _history_of(layer).note(f"{_OWN}: {reason}")
-    return None
+    try:
+        way = recorded.find(own, layer, arguments, named)
+    except Unsupported as error:
+        way, reason = None, str(error)
+    else:
+        reason = getattr(way, "reason", "")
+    _history_of(layer).note(f"{_OWN}: {reason}" if reason else _FUSED)
+    return way

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -11,19 +11,25 @@ from torch import Tensor
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
+from fewbits._arrays.torch_adapter import CODES
 from fewbits.hf._training.formulas import (
     Fetch,
     Formula,
+    Projection,
     Rows,
+    RowWise,
+    Selection,
     autocast_as,
     gradients,
     own_graph,
     rows_of,
 )
 from fewbits.torch._functions import autocast_dtype
+from fewbits.torch._kernels import Kernels, has_kernels, ready
 
 # With their float32 copies and gradients, each takes about 14 bytes.
 _CHUNK_LOGITS = {"cpu": 2**23, "gpu": 2**25}
+_LEANER, _TILE_ROWS = 4, 128
 _FEWEST_ROWS = 64  # with fewer, reading the weight would take longer than multiplying by it
 
 
@@ -47,6 +53,30 @@ def _sum(losses: Tensor) -> Tensor:
     return losses.sum(dtype=_wide(losses))
 
 
+def _narrow(formula: Any) -> Any:
+    """Less a last cast to float32."""
+    if type(formula) is Selection:
+        return Selection(_narrow(formula.source), formula.rows)
+    is_cast = type(formula) is RowWise and formula.operation is torch.ops.aten._to_copy.default
+    return (
+        formula.arguments[0] if is_cast and formula.options == {"dtype": torch.float32} else formula
+    )
+
+
+def _fused(logits: Tensor, targets: Tensor, ignored: int, is_spare: bool) -> tuple[Tensor, Tensor]:
+    """Each row's loss, and the gradient of their sum."""
+    logits, (rows, cols) = ready(logits), logits.shape
+    is_valid = ((targets >= 0) & (targets < cols) | (targets == ignored)).all()
+    torch._assert_async(is_valid, "a label is neither a token of the vocabulary nor ignore_index")
+    gradient = logits if is_spare else torch.empty_like(logits)
+    losses = logits.new_empty(rows, dtype=torch.float32)
+    arrays = {"logits": logits, "targets": targets, "losses": losses, "gradient": gradient}
+    fields = {name: array.data_ptr() for name, array in arrays.items()}
+    fields |= {"dtype": CODES[logits.dtype], "rows": rows, "cols": cols, "ignored": ignored}
+    Kernels(logits).launch("cross_entropy", **fields)
+    return losses, gradient
+
+
 class _Chunks:
     def __init__(
         self, formula: Formula, keys: Sequence[object], logits: Tensor, options: dict[str, Any]
@@ -55,8 +85,32 @@ class _Chunks:
         self._options: dict[str, Any] = options | {"reduction": "none"}
         self.ignored, self.dtype = options["ignore_index"], _wide(logits)
         self._autocast = logits.device.type, autocast_dtype(logits)
-        size = chunk_rows(logits.shape[1], logits.device)
-        self.rows = torch.arange(len(logits), device=logits.device).split(size)  # type: ignore[no-untyped-call]
+        self._size = chunk_rows(logits.shape[1], logits.device)
+        self._tokens = torch.arange(len(logits), device=logits.device)
+        self.rows = self._tokens.split(self._size)  # type: ignore[no-untyped-call]
+        is_plain = logits.dtype in CODES and not options.get("label_smoothing")
+        self._is_fused = (
+            is_plain and logits.is_cuda and has_kernels(torch.empty(1, device=logits.device))
+        )
+
+    def differentiated(self, fetch: Fetch, targets: Tensor) -> Iterator[tuple[Tensor, Tensor, Any]]:
+        """For each chunk: its loss, a result that leads to its gradients, and that one's own."""
+        if not self._is_fused or targets.dtype != torch.int64:
+            for rows in self.rows:
+                with own_graph():
+                    part = _sum(self.losses(fetch, rows, targets))
+                yield part, part, None
+            return
+        formula = _narrow(self._formula)
+        is_spare = type(formula) is Projection and formula.is_plain  # no backward reads its result
+        # The kernel needs no more memory than the logits. Whole tiles of rows multiply fastest.
+        size = _LEANER * self._size
+        for rows in self._tokens.split(size - size % _TILE_ROWS or size):  # type: ignore[no-untyped-call]
+            with own_graph(), autocast_as(*self._autocast):
+                logits = formula.compute(fetch, rows)
+            losses, gradient = _fused(logits.detach(), targets[rows], self.ignored, is_spare)
+            yield losses.sum(), logits, gradient
+            del logits, gradient
 
     def losses(self, fetch: Fetch, rows: Tensor, targets: Tensor) -> Tensor:
         with autocast_as(*self._autocast):
@@ -91,10 +145,8 @@ class _Summed(torch.autograd.Function):
 
         # Nothing outlives its chunk, or malloc could not use that chunk's memory again.
         summed = torch.zeros((), dtype=chunks.dtype, device=chunks.rows[0].device)
-        for chunk in chunks.rows:
-            with own_graph():
-                part = _sum(chunks.losses(fetch, chunk, targets))
-                found = gradients(part, [each[2] for each in taken])
+        for part, result, seed in chunks.differentiated(fetch, targets):
+            found = gradients(result, [each[2] for each in taken], seed)
             summed += part.detach()
             for (key, rows, _), gradient in zip(taken, found, strict=True):
                 if gradient is not None and rows is None:
@@ -102,7 +154,7 @@ class _Summed(torch.autograd.Function):
                 elif gradient is not None and rows is not None:
                     total = totals[key].flatten(0, -2)
                     total.index_add_(0, rows.to(total.device), gradient.to(total.dtype))
-            del taken[:], found, gradient, part
+            del taken[:], found, gradient, part, result, seed
         context.chunks = chunks
         context.save_for_backward(targets, *inputs, *map(totals.get, chunks.keys))
         return summed

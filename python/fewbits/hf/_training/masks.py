@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import functools
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -26,6 +26,7 @@ _FACTS = ("shape", "dtype", "device", "ndim")
 _METADATA = {Tensor.size, Tensor.dim, *(vars(torch._C.TensorBase)[n].__get__ for n in _FACTS)}
 
 _models: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()  # by their configs
+_with_sinks: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 def block_queries(elements_per_query: int, device: torch.device) -> int:
@@ -68,6 +69,7 @@ class Parts:
     def __init__(self, make: Callable[..., Tensor], options: dict[str, Any], size: int) -> None:
         self._make, self._options, self._size = make, options, size
         self._whole: Tensor | None = None
+        self.is_small = options["q_length"] <= size
 
     def whole(self) -> Tensor:
         if self._whole is None:
@@ -85,15 +87,27 @@ class Parts:
             options[f"{name}_length"] = span.stop - span.start
         return self._make(**options)
 
+    def _visible(self) -> Iterator[tuple[slice, Tensor]]:
+        count, keys = self._options["q_length"], slice(0, self._options["kv_length"])
+        for at in range(0, count, self._size):
+            part = self.part(Block(span := slice(at, min(at + self._size, count)), keys))
+            yield span, part if part.dtype == torch.bool else part == 0
+
+    @functools.cached_property
+    def window(self) -> int | None:
+        """How many of the latest keys each query sees, if it sees just those. This and the next
+        wait for the device, once for all the layers."""
+        window, matches = self._options.get("local_size") or self._options["kv_length"], []
+        for span, part in self._visible():
+            band = part.new_ones(part.shape[2:]).tril_(span.start).triu_(span.start - window + 1)
+            matches.append((part == band).all())
+        return window if torch.stack(matches).all() else None
+
     @functools.cached_property
     def blocks(self) -> list[Block]:
-        """It waits for the device, once for all the layers."""
-        count, keys = self._options["q_length"], slice(0, self._options["kv_length"])
-        spans = [slice(at, min(at + self._size, count)) for at in range(0, count, self._size)]
-        ends = []
-        for span in spans:
-            part = self.part(Block(span, keys))
-            part = part if part.dtype == torch.bool else part == 0
+        spans, ends = [], []
+        for span, part in self._visible():
+            spans.append(span)
             # Eager attention spreads a query that may see nothing, such as padding, over all keys.
             seen = (part.flatten(0, -2).any(0) | ~part.any(-1).all()).byte()
             ends.append(torch.stack([seen.argmax(), len(seen) - seen.flip(0).argmax()]))
@@ -133,6 +147,8 @@ def install(model: Any) -> None:
     for each in model.modules():
         if isinstance(each, transformers.PreTrainedModel):
             _models[id(each.config)] = each
+            if any(hasattr(module, "sinks") for module in each.modules()):
+                _with_sinks.add(each)
     registry = masking_utils.AttentionMaskInterface
     for name in ("sdpa", "eager"):
         if (own := registry._global_mapping[name]) is getattr(masking_utils, f"{name}_mask"):
@@ -155,11 +171,14 @@ def _mask(own: Callable[..., Any], is_eager: bool, *arguments: Any, **options: A
         return own(**options)
     batch, queries, keys = options["batch_size"], options["q_length"], options["kv_length"]
     heads = getattr(config, "num_attention_heads", 1) if is_eager else 2
-    size = block_queries(max(1, batch * heads * keys), torch.device(options.get("device", "cpu")))
+    device = torch.device(options.get("device", "cpu"))
+    size = block_queries(max(1, batch * heads * keys), device)
+    has_kernel = model in _with_sinks if is_eager else options.get("local_size")
+    is_lazy = queries > size or (has_kernel and device.type == "cuda" and queries == keys > 1)
     is_training = torch.is_grad_enabled() or (
         model.training and not torch.is_inference_mode_enabled()
     )
-    if queries <= size or not is_training or any(map(_is_compiled, model.modules())):
+    if not is_lazy or not is_training or any(map(_is_compiled, model.modules())):
         return own(**options)
     if not is_eager and own(**options | _NO_PATTERN) is None:  # SDPA needs no mask for it
         return None

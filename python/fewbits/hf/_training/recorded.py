@@ -18,6 +18,7 @@ from fewbits._record.snapshot import Snapshot
 from fewbits._record.tracer import Tracer
 from fewbits.hf._generation import records
 from fewbits.hf._inspection import has_global_hooks, has_hooks
+from fewbits.hf._training import tiles
 from fewbits.hf._training.arguments import ROUTERS, Arguments, collected, collecting
 from fewbits.hf._training.formulas import own_graph
 from fewbits.hf._training.recording import CHANGES, Observation, Record, Recorded, Untrusted
@@ -31,12 +32,28 @@ _shelves: weakref.WeakKeyDictionary[nn.Module, _Shelf] = weakref.WeakKeyDictiona
 
 def find(own: Callable[..., Any], layer: Any, arguments: Any, named: dict[str, Any]) -> Any:
     """What runs the call, given the same as this. Unsupported if nothing does."""
-    if not layer.training or torch.is_inference_mode_enabled():
+    is_training = layer.training or (torch.is_grad_enabled() and _has_trained_adapter(layer))
+    if not is_training or torch.is_inference_mode_enabled():
         raise Unsupported("it is not in training mode")
     if has_global_hooks() or torch.is_anomaly_enabled():
         raise Unsupported("a hook is registered on all modules, or anomalies are being detected")
     shelf = _shelves.get(layer) or _shelves.setdefault(layer, _Shelf())
     return shelf.find(own, layer, Arguments(arguments, named))
+
+
+def _in_tiles(mlp: Any, *arguments: Any, **named: Any) -> Any:
+    return tiles.run(find, mlp, *arguments, **named)
+
+
+def _has_trained_adapter(layer: Any) -> bool:
+    """Other parameters require a gradient as they are loaded, which shows no wish to train."""
+    adapted = (each for each in layer.modules() if "base_layer" in each._modules)
+    return any(
+        p.requires_grad
+        for each in adapted
+        for n, p in each.named_parameters()
+        if "base_layer" not in n
+    )
 
 
 class _Shelf:
@@ -50,7 +67,8 @@ class _Shelf:
     def find(self, own: Callable[..., Any], layer: Any, arguments: Arguments) -> Any:
         if arguments.has_cache and not torch.is_grad_enabled():
             raise Unsupported("it is generating")
-        key = own, arguments.key, records.modes_of(arguments.device)
+        is_tiled = ROUTERS not in collected() and tiles.is_wanted(layer, arguments.leader)
+        key = own, arguments.key, records.modes_of(arguments.device), is_tiled
         self._calls += 1
         record, tensors = self._current(key, arguments.size)
         if record is None or not (record.plan or record.refusal):
@@ -82,7 +100,7 @@ class _Shelf:
         return self.put(Record(key, FreeSize(1, False), snapshot, reason))
 
     def _make(
-        self, own: Any, layer: Any, arguments: Arguments, key: Hashable, pending: Record | None
+        self, own: Any, layer: Any, arguments: Arguments, key: Any, pending: Record | None
     ) -> Record:
         if self._tries >= _FIRST_TRIES + self._calls.bit_length():
             raise Unsupported("it, or the size of its batch, changes too often to be recorded")
@@ -92,7 +110,7 @@ class _Shelf:
         self._records = [each for each in self._records if each is not pending]
         ends = [r.free.most for r in self._records if r.key == key and r.free.most < arguments.size]
         size = prime_for(layer, int(max([FEWEST_TOKENS - 1, *ends])) + 1, arguments.fixed_sizes())
-        observation = Observation(own, layer, arguments, size)
+        observation = Observation(own, layer, arguments, size, _in_tiles if key[-1] else None)
         try:
             with records.LOCK, records.untouched(layer), own_graph():
                 return self.put(observation.record(key, self.tracer if pending else None))

@@ -19,16 +19,17 @@ from torch import Tensor
 
 from fewbits._record import chain, plans
 from fewbits._record.graph import Unsupported, leaves, view_of
-from fewbits._record.joint import Call, JointRecorder, Passed
+from fewbits._record.joint import Call, JointRecorder, Made, Passed
 from fewbits._record.lengths import FreeSize
 from fewbits._record.relocatable import RelocatableSnapshot
 from fewbits._record.snapshot import Snapshot
 from fewbits._record.tracer import Tracer
 from fewbits.hf._generation import records
 from fewbits.hf._generation.doors import Doors
-from fewbits.hf._training import recurrent
+from fewbits.hf._training import mixing, recurrent
 from fewbits.hf._training.arguments import ROUTERS, Arguments, Opaque, Path, collected, outcome
-from fewbits.hf._training.formulas import autocast_as
+from fewbits.hf._training.formulas import autocast_as, generator_of
+from fewbits.torch import _mixing
 from fewbits.torch._functions import autocast_dtype
 
 CHANGES = "it changes something in Python as it runs, which a replay would leave out"
@@ -82,18 +83,19 @@ def _flags_of(tensors: Sequence[Tensor]) -> list[bool]:
         return [*map(_requires_grad, tensors)]
 
 
-def _generator_of(device: torch.device) -> torch.Generator:
-    is_cpu = device.type == "cpu"
-    return torch.default_generator if is_cpu else torch.cuda.default_generators[device.index]
-
-
 class Recorded:
     """A record with its layer's tensors, to run a call and to recompute it."""
 
     def __init__(self, record: Record, tensors: Sequence[Tensor]) -> None:
         self._record = record
         self._weights = [tensors[i] for i in record.weights]
-        self._trained = [tensors[i] for i in record.trained]
+        self.trained = [tensors[i] for i in record.trained]
+
+    @property
+    def takes_tokens_apart(self) -> bool:
+        """Whether it makes one tensor, of which each token's part depends on no other token."""
+        (last, *others), plan = self._record.calls, self._record.plan
+        return not others and type(last.arguments[0]) is Made and plan.takes_tokens_apart
 
     def __call__(self, own: Callable[..., Any], layer: Any, *tree: Any) -> Any:
         arguments = Arguments(*tree)
@@ -112,7 +114,7 @@ class Recorded:
                 rest[place] = None
             elif type(each) is Tensor and each.requires_grad:
                 rest[place] = each.detach()
-        device, generator = record.plan.device, _generator_of(record.plan.device)
+        device, generator = record.plan.device, generator_of(record.plan.device)
         autocast = autocast_dtype(record.plan.no_link)
         draws = generator.get_state() if record.is_random else None
 
@@ -125,14 +127,16 @@ class Recorded:
             finally:
                 generator.set_state(now)
 
-        run = chain.Run(record.plan, size, self._weights, self._trained, again)
+        run = chain.Run(record.plan, size, self._weights, self.trained, again)
         return run(record.calls, given, [given[place] for place in places])
 
 
 class Observation:
     """Of a layer on stand-ins for a call's arguments. The caller holds the records' lock."""
 
-    def __init__(self, own: Any, layer: Any, arguments: Arguments, size: int) -> None:
+    def __init__(self, own: Any, layer: Any, arguments: Arguments, size: int, tiled: Any) -> None:
+        """`tiled(mlp, *its arguments)`, if given, is called in each replay for the layer's MLP."""
+        self._tiled = tiled
         self._layer, self._forward = layer, functools.partial(own, layer)
         self._arguments, self._size, self._skeleton = arguments, size, arguments.skeleton()
         self._parameters = [*filter(_requires_grad, layer.parameters())]
@@ -158,6 +162,9 @@ class Observation:
         tracer.on_foreign = met_foreign
         with _Doors(recorder) as doors:
             doors.open_all(layer)
+            if self._tiled:
+                door = functools.partial(recorder.call, self._tiled, layer.mlp)
+                doors.swap(vars(layer.mlp), "forward", door)
             trained = [given[i] for i in self._places] + self._parameters
             try:
                 with tracer.tracing(), recorder.observing():
@@ -170,7 +177,7 @@ class Observation:
         return recorder
 
     def record(self, key: Hashable, trusted: Tracer | None) -> Record:
-        arguments, generator = self._arguments, _generator_of(self._arguments.device)
+        arguments, generator = self._arguments, generator_of(self._arguments.device)
         draws, recorder = generator.get_state(), self._watch(trusted)
         stages = recorder.staged()
         record = Record(
@@ -195,7 +202,8 @@ class Observation:
             if any(i < 0 or (record.flags[i] and i not in own) for i in record.weights):
                 raise Unsupported("it computes with a tensor that is not its own")
             views = [*map(view_of, buffers, (tensors[i] for i in record.weights))]
-        record.plan = plans.plan_for(stages, views, self._size, arguments.device)
+        is_recomputed = bool(getattr(self._layer, "gradient_checkpointing", False))
+        record.plan = plans.plan_for(stages, views, self._size, arguments.device, is_recomputed)
         if not record.plan.has_run:
             self._try(record, tensors)
             record.plan.has_run = True
@@ -207,6 +215,7 @@ class Observation:
         stored = [call[1:] for call in recorder.calls]
         modules = [ref() for ref in leaves(weakref.ref, stored)]
         handed = {id(each) for module in modules for each in module._parameters.values()}
+        handed.update(map(id, self._layer.mlp.parameters() if self._tiled else ()))
         passed = {each.place for each in leaves(Passed, stored)}
         first, kept = recorder.stages[0], list[Any]()
         for each, view in zip([*self._places, *self._parameters], first.grad_inputs, strict=True):
@@ -233,6 +242,8 @@ class _Doors(Doors):
     def open(self, table: Any, name: Any, plain: Any, door: Callable[..., Any]) -> None:
         if name == "get_interface":
             super().open(table, name, plain, _attention)
+        elif table is vars(_mixing):
+            super().open(table, name, plain, getattr(mixing, name))
         elif str(table.get("__name__")).startswith("transformers.models."):
             super().open(table, name, plain, functools.partial(_marked, name))
 

@@ -20,8 +20,8 @@ from torch import Tensor, nn
 from fewbits import _patches
 from fewbits.hf._inspection import package_of
 from fewbits.hf._training import convolution, delta_rule
-from fewbits.hf._training.kernels import has_recurrent_kernels
 from fewbits.hf._training.provenance import provenance_of
+from fewbits.torch._kernels import has_kernels
 
 RULE, CONVOLUTION = "torch_chunk_gated_delta_rule", "causal_conv1d_fn"
 _MARK = "_fewbits_delta_rule"
@@ -172,6 +172,6 @@ def _forward(own: Callable[..., Any], module: Any, *arguments: Any, **named: Any
         packing = Packing(*(named.pop(name, None) for name in Packing._fields))
     elif not torch.is_grad_enabled():
         x = arguments[0] if arguments else named.get("hidden_states")
-        packing = packing if has_recurrent_kernels(x) else None
+        packing = packing if has_kernels(x) else None
     with serving(packing):
         return own(module, *arguments, **named)
