@@ -1,6 +1,7 @@
 """Models with experts and embedding tables in pinned host memory. The CPU stands in for a GPU."""
 
 import gc
+import itertools
 from unittest import mock
 
 import fetch_model
@@ -8,12 +9,17 @@ import fewbits as fb
 import generation
 import pytest
 import small_models
+from fewbits import _dtypes, _tensor
 from fewbits._calls import memory
 from fewbits._cli import main
+from fewbits._formats.catalog import CATALOG
+from fewbits._formats.layout import Layout, of_trellis
+from fewbits._formats.samples import random_parts
 from small_models import distance, logits
 
 LAYERS = 4
 SHAPE = {"num_hidden_layers": LAYERS, "hidden_size": 128, "head_dim": 64}
+FEW = {"num_experts": 4, "moe_intermediate_size": 32}  # as trellis codes are slow to make
 
 
 @pytest.fixture
@@ -44,7 +50,7 @@ def pair(torch, hf, torch_device, fetches, tmp_path):
     """Loads a model with room on the card for so many layers' experts, and a whole one."""
 
     def load(room, kind="qwen3_moe", flags=None, name="packed", dtype="float32", **settings):
-        small_models.save(kind, source := tmp_path / "floats", SHAPE)
+        small_models.save(kind, source := tmp_path / "floats", SHAPE | settings.pop("shape", {}))
         for file in source.glob("tokenizer*"):  # which GGUF has no form for
             file.unlink()
         options = {"dtype": dtype}
@@ -53,6 +59,8 @@ def pair(torch, hf, torch_device, fetches, tmp_path):
         else:
             assert main(["quantize", str(source), str(tmp_path / name), *flags]) == 0
             source = tmp_path / name
+        if settings.get("is_saved_again"):
+            hf.from_pretrained(source, **options).save_pretrained(source := tmp_path / "again")
         whole = hf.from_pretrained(source, device_map=torch_device, **options)
         experts = sum(p.nbytes for p in whole.parameters() if p.ndim == 3)
         rest = whole.get_memory_footprint() - experts - whole.get_input_embeddings().weight.nbytes
@@ -81,6 +89,8 @@ def streamed(fetches):
         {"kind": "qwen2_moe", "nested": True},  # whose runs of scales cross experts
         {"flags": ["--format", "fp8", "--experts"]},
         {"flags": ["--format", "int3", "--experts"], "kind": "mixtral"},
+        {"layers": {"experts": {"format": "trellis", "bits": 2}}, "shape": FEW},
+        {"format": "fp8", "activations": "int8", "dtype": "bfloat16"},
         {
             "flags": ["--format", "q4_0"],
             "name": "model.gguf",
@@ -102,6 +112,38 @@ def test_it_computes_what_the_whole_model_does(torch, hf, pair, fetches, torch_d
             assert distance(model(ids).logits.float(), whole(ids).logits.float()) < 1e-5
         assert streamed(fetches) == 2 * LAYERS * (ids.numel() > 3)
         assert fetches.called
+
+
+@pytest.mark.parametrize("format", sorted({*CATALOG, "trellis"} - {"int8"}))
+def test_every_format_is_fetched(torch, fetches, torch_device, error, monkeypatch, format):
+    """Places that no expert comes to are left as NaN, and some rows have no expert."""
+    from fewbits._ops.products import Product
+    from fewbits.torch import _fetching, _functions, _parts, _pinned
+
+    def spoilt(stack, shape, dtype):
+        tensor = torch.empty(shape, dtype=dtype, device=stack.device)
+        tensor.view(-1).view(torch.uint8).fill_(255)
+        return tensor
+
+    monkeypatch.setattr(_fetching.Stack, "_empty", spoilt)
+    shape, dtype = (12, 256, 512), _dtypes.named("bfloat16")
+    layout = of_trellis(3, shape, dtype) if format == "trellis" else Layout(format, shape, dtype)
+    q = _tensor.from_parts(layout, random_parts(layout))
+    on_host, device = _parts.from_tensor(q), torch.device(torch_device)
+    whole = on_host._replace(parts=[part.to(device) for part in on_host.parts])
+    hosted = on_host._replace(parts=[_pinned.copy_of(part, device) for part in on_host.parts])
+    _fetching.register([[hosted]], int(2.5 * layout.nbytes))
+    torch.manual_seed(0)
+    for rows, backward in itertools.product((2, 5, 40, 3, 400), (False, True)):
+        offsets = torch.randint(rows, (13,), dtype=torch.int32).sort().values.to(device)
+        offsets[0], offsets[-2:] = 0, rows - 1
+        x = torch.randn(rows, shape[2 - backward], dtype=torch.bfloat16, device=device)
+        found, expected = (
+            _functions.multiply(x, each, None, Product(backward, True), offsets).float()
+            for each in (hosted, whole)
+        )
+        assert error(found, expected) < 4e-3, (rows, backward)
+    assert (fetches.call_count, streamed(fetches)) == (9, 1)
 
 
 @pytest.mark.parametrize("room", [0.02, 0.5, 3.3])
@@ -185,6 +227,29 @@ def test_its_memory_goes_with_it(torch, pair, torch_device):
     del model
     gc.collect()
     assert (len(_fetching._stacks), len(_pinned._storages)) == before
+
+
+@pytest.mark.parametrize("is_saved_again", [False, True])
+def test_each_weight_of_a_mix_is_planned_by_its_own_size(pair, is_saved_again):
+    from fewbits.torch import _fetching
+
+    options = {"name": "mix.gguf", "shape": {"hidden_size": 256, "intermediate_size": 256}}
+    with mock.patch.object(_fetching, "register", side_effect=_fetching.register) as spy:
+        _, whole = pair(3, "mixtral", [], is_saved_again=is_saved_again, **options)
+    experts = sum(p.nbytes for p in whole.parameters() if p.ndim == 3)
+    assert spy.call_args.args[1] == pytest.approx(3 * experts / LAYERS, rel=0.005)
+
+
+@pytest.mark.filterwarnings("ignore:.*the experts stay floats")
+def test_experts_that_stay_floats_are_pinned_too(torch, hf, pair, torch_device):
+    model, whole = pair(0.5, format="int8", dtype="bfloat16")
+    text = hf.explain(model)
+    assert f"Pinned: the experts of {LAYERS} layers, model.embed_tokens." in text
+    assert "offloaded" not in text
+    ids = long_ids(torch, torch_device)
+    with torch.no_grad():
+        assert distance(model(ids).logits.float(), whole(ids).logits.float()) < 1e-5
+    assert model.generate(ids, max_new_tokens=6).equal(whole.generate(ids, max_new_tokens=6))
 
 
 def test_only_the_table_goes_if_that_is_enough(hf, pair):

@@ -322,9 +322,8 @@ class Model:
         or else the only list, of matrices or of whole stacks. `ranges` cut the items of a list."""
         recipes = self._alike(name, [member for expert in experts for member in expert])
         try:
-            layouts = {recipe.layout for recipe in recipes.values()}
-            is_mixed = len(layouts) > 1 and not all(layout.spec.flat for layout in layouts)
-            widen = stacks.widening(layouts) if is_mixed else None
+            common = stacks.common_format({recipe.layout for recipe in recipes.values()})
+            widen = stacks.widening(common) if common else None
 
             def follow(member: str, picks: Picks) -> QuantizedTensor:
                 if widen is None and not picks:
@@ -341,6 +340,17 @@ class Model:
             return stacks.of_halves(halves, self.alternates)
         except ValueError as error:
             raise _unjoinable(name, str(error).removeprefix("concatenate: ")) from None
+
+    def packed_bytes(self, name: str, members: Sequence[str]) -> int:
+        """About those of what `read_packed` makes of these."""
+        layouts = [recipe.layout for recipe in self._alike(name, members).values()]
+        try:
+            common = stacks.common_format({*layouts})
+        except ValueError as error:
+            raise _unjoinable(name, str(error)) from None
+        if common:
+            return len(layouts) * Layout(common, layouts[0].shape, layouts[0].dtype).nbytes
+        return sum(layout.nbytes for layout in layouts)
 
     def _follow(
         self, recipe: Recipe, key: str, device: str, adapter: Adapter, picks: Picks | None = None

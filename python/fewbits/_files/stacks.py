@@ -79,19 +79,25 @@ def _levels(spec: Format) -> HostArray:
     return levels.astype(np.int16)
 
 
-def widening(layouts: Collection[Layout]) -> Callable[[QuantizedTensor], QuantizedTensor]:
-    """For weights of different integer formats: takes each, on the host, to one that holds all.
+def common_format(layouts: Collection[Layout]) -> Format | None:
+    """One that holds weights of different integer formats. None if they can be joined as they are.
 
-    That has the smallest of their blocks, and float32 scales and mins. A value changes by no more
-    than float32's rounding.
+    It has the smallest of their blocks, and float32 scales and mins.
     """
+    if len(layouts) == 1 or all(layout.spec.flat for layout in layouts):
+        return None
     if any(layout.spec.is_trellis for layout in layouts):
         raise ValueError("they differ in the rate or the codebook of their trellis codes")
     if any(layout.spec.flat or layout.spec.permuted for layout in layouts):
         raise ValueError("they differ in format, and have act-order or blocks that span rows")
     bits = 4 if all(np.ptp(_levels(layout.spec)) < 16 for layout in layouts) else 8
     block = math.gcd(*(wide_layout(layout).blocksize for layout in layouts))
-    spec = CATALOG[f"uint{bits}"].variant(blocksize=block, scales="float32")
+    return CATALOG[f"uint{bits}"].variant(blocksize=block, scales="float32")
+
+
+def widening(spec: Format) -> Callable[[QuantizedTensor], QuantizedTensor]:
+    """To a `common_format`, on the host. A value changes by no more than float32's rounding."""
+    bits, block = spec.bits, spec.blocksize
 
     def widened(q: QuantizedTensor) -> QuantizedTensor:
         q = _tensor.widened(q)

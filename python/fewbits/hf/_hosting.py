@@ -48,7 +48,7 @@ class Hosting:
         host = (limits if "cpu" in limits else get_max_memory()).get("cpu", 0)
         if lacking <= 0 and len(gpus) == 1:  # transformers keeps room for an offloaded layer
             return dict.fromkeys([""], *gpus)
-        tables, layers = _tables_of(model), _experts_of(model, quantizer.slots)
+        tables, layers = _tables_of(model), _experts_of(model)
         if len(gpus) == 1 and lacking <= sum(sizes[name] for name in tables) <= host:
             layers = []
         room = 0
@@ -56,7 +56,8 @@ class Hosting:
             if (size := sum(sizes[name] for name in names)) <= host:
                 self.devices |= dict.fromkeys(names)
                 host, lacking = host - size, lacking - size
-                room = max(room, _fetching.LAYERS_AHEAD * size * (names in layers))
+                if names in layers and names[0] in quantizer.slots:
+                    room = max(room, _fetching.LAYERS_AHEAD * size)
         if not self.devices:
             return first
         if lacking <= 0 and len(gpus) == 1:
@@ -152,14 +153,10 @@ def _tables_of(model: Any) -> list[str]:
     return [name for name in names if name not in tied]
 
 
-def _experts_of(model: Any, quantized: Any) -> list[list[str]]:
-    """The quantized stacks of each module that has some."""
+def _experts_of(model: Any) -> list[list[str]]:
+    """The stacks of each module that has some. Kernels read those of floats where they lie."""
     found = (
-        [
-            f"{path}.{name}"
-            for name in _mixing.stacks_in(path, module)
-            if f"{path}.{name}" in quantized
-        ]
+        [f"{path}.{name}" for name in _mixing.stacks_in(path, module)]
         for path, module in model.named_modules()
     )
     return [names for names in found if names]
@@ -198,7 +195,7 @@ def _refused(reason: str) -> str:
 def describe(model: Any) -> list[str]:
     """What lies where, unless it all lies in one device's memory."""
     sizes: dict[str, int] = collections.Counter()
-    stacks, tables = [], []
+    stacks, tables, mixtures = [], [], set()
     for name, weight in model.named_parameters():
         place = "offloaded by accelerate" if weight.is_meta else f"on {weight.device}"
         if _is_pinned(weight):
@@ -206,13 +203,15 @@ def describe(model: Any) -> list[str]:
             is_packed = isinstance(weight, QuantizedWeight)
             if is_packed and (stack := _fetching.stack_of(weight._parts())):
                 stacks.append(stack)
+            if weight.ndim == 3:
+                mixtures.add(name.rpartition(".")[0])
             else:
                 tables.append(name.removesuffix(".weight"))
         sizes[place] += weight.nbytes
     if len(sizes) == 1 and not stacks:
         return []
     lines = [f"Of its weights, {', '.join(f'{_size(n)} are {at}' for at, n in sizes.items())}."]
-    if layers := len({(stack.device, stack.layer) for stack in stacks}):
+    if layers := len(mixtures):
         tables.insert(0, f"the experts of {layers} layer{'s' * (layers > 1)}")
     if tables:
         lines.append(f"Pinned: {', '.join(tables)}.")

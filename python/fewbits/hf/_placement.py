@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -19,6 +19,7 @@ from fewbits._arrays import HostArray
 from fewbits._containers import keys
 from fewbits._convert.matching import origins
 from fewbits._errors import FormatError
+from fewbits._files.reader import Checkpoint
 from fewbits._formats import cuts
 from fewbits._formats.layout import Layout
 from fewbits.hf._weights import Slot
@@ -152,6 +153,20 @@ def stored_layouts(model: Any, stored: Mapping[str, Any]) -> dict[str, Layout]:
             with contextlib.suppress(FormatError):  # which loading it will report
                 found[name] = keys.decode(entries, key)[0]
     return found
+
+
+def stored_bytes(model: Any, files: Sequence[str]) -> dict[str, int]:
+    """Of those same weights, from the headers of their files."""
+    sizes: dict[str, int] = {}
+    for path in (each for each in files if each.endswith(".safetensors")):
+        with Checkpoint(path) as file:
+            sizes |= {key: entry.nbytes for key, entry in file.entries.items()}
+    return {
+        name: sum(
+            sizes.get(each, 0) for key in found.keys for each in (key, *keys_beside(key, sizes))
+        )
+        for name, found in origins(model, keys.quantized_names(sizes)).items()
+    }
 
 
 def with_offloaded(model: Any) -> dict[str, Tensor] | None:

@@ -68,6 +68,10 @@ class Reader:
                 found[name] = max(scales)
         return found
 
+    def nbytes(self, name: str) -> int:
+        """Of a slot's weight, once it is loaded."""
+        return self.source.packed_bytes(name, [n for each in self._experts[name] for n in each])
+
     def require(self, slot: Slot, picks: Picks) -> None:
         shares.require(self.source, self._experts[slot.name], len(slot.shape), picks)
 

@@ -33,7 +33,7 @@ from fewbits.hf import _weights
 from fewbits.hf._config import METHOD, Calibration, FewbitsConfig, merged
 from fewbits.hf._hosting import Hosting
 from fewbits.hf._optimize import optimize_by_default
-from fewbits.hf._placement import Placement, stored_layouts, with_offloaded
+from fewbits.hf._placement import Placement, stored_bytes, stored_layouts, with_offloaded
 from fewbits.hf._steps import Gather, Quantize, ending_of
 from fewbits.hf._weights import Slot
 from fewbits.torch import (
@@ -64,8 +64,9 @@ class Quantizer(HfQuantizer):
         self.faults: list[str] = []
         self.placement: Placement | None = None
         self.hosting = Hosting()
+        self._sizes: dict[str, int] = {}  # in bytes, where each weight may have its own format
 
-    def _process_model_before_weight_loading(self, model: Any, **_: Any) -> None:
+    def _process_model_before_weight_loading(self, model: Any, **given: Any) -> None:
         config = self.quantization_config
         self.twins = _selection.vocabulary_weights(model) if config.embeddings else {}
         is_any = config._source or config._is_mixed
@@ -82,6 +83,10 @@ class Quantizer(HfQuantizer):
         else:
             self.slots = _weights.to_quantize(model, config)
         config._weights = _weights.record(model, self.slots, candidates)
+        if isinstance(given.get("device_map"), str) and self.reader is not None:
+            self._sizes = {name: self.reader.nbytes(name) for name in self.slots}
+        elif isinstance(given.get("device_map"), str) and self.pre_quantized and is_any:
+            self._sizes = stored_bytes(model, given.get("checkpoint_files") or ())
         if self.reader is not None:
             config._scaled = _weights.record(model, self.reader.scaled, candidates)
             scales = self.reader.input_scales().items()
@@ -104,9 +109,10 @@ class Quantizer(HfQuantizer):
             return 0
         if not self.param_needs_quantization(model, param_name):
             return param.element_size()
-        config = self.quantization_config
-        if config._source:
-            return config._bits / 8
+        if param_name in self._sizes:
+            return self._sizes[param_name] / param.numel()
+        if self.quantization_config._source:
+            return self.quantization_config._bits / 8
         held = self.layout_for(param_name, self.slots[param_name].shape)
         return held.nbytes / max(held.rows * held.cols, 1)
 

@@ -151,6 +151,8 @@ class Stack:
             return q, offsets
         layout, fewer = _with_experts(self.layout, count), self._empty((count + 1,), torch.int32)
         parts, addresses = self.allocate(layout), (offsets.data_ptr(), fewer.data_ptr())
+        if layout.spec.is_trellis:  # the zeros of a row with no expert meet some expert's scales
+            torch._foreach_zero_([parts["scales"], parts["input_scales"]])
         self.copy_to(parts, count, *addresses)
         return _tensor.assemble(layout, q._parts | parts), fewer
 
