@@ -180,6 +180,26 @@ def test_lora_trains(torch, peft, pair, fetches, torch_device, error, checkpoint
     assert error(*gradients) < 1e-4
 
 
+@pytest.mark.filterwarnings("ignore")
+def test_trainer_leaves_the_experts_pinned(
+    torch, transformers, hf, peft, pair, torch_device, tmp_path
+):
+    if torch_device == "cpu" and torch.cuda.is_available():
+        pytest.skip("Trainer would take the GPU")
+    examples = [{"input_ids": row, "labels": row} for row in long_ids(torch, "cpu")]
+    options = {"max_steps": 3, "learning_rate": 0.01, "save_strategy": "no", "disable_tqdm": True}
+    losses, texts = [], []
+    for base in pair(3.3, dtype="bfloat16"):
+        torch.manual_seed(0)
+        base = peft.prepare_model_for_kbit_training(base)
+        model = peft.get_peft_model(base, peft.LoraConfig(target_modules=["q_proj", "o_proj"]))
+        arguments = transformers.TrainingArguments(tmp_path / "run", **options)
+        losses.append(transformers.Trainer(model, arguments, train_dataset=examples).train()[1])
+        texts.append(hf.explain(model))
+    assert f"Pinned: the experts of {LAYERS} layers." in texts[0]
+    assert losses[0] == pytest.approx(losses[1], rel=1e-3)
+
+
 def test_streams_share_the_cache(torch, pair, on_gpu, torch_device):
     experts, whole = (each.model.layers[0].mlp.experts for each in pair(3.3))
     streams, results = [torch.cuda.Stream() for _ in range(3)], []
