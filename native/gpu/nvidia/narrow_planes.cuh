@@ -117,7 +117,7 @@ class PlaneDecoder {
   FB_DEVICE void decode(Consume consume) const {
     const ByteLevel<T> level(c_.center_byte);
     auto cell = [&](int row, int index) {
-      const float2 f = taken_[row].scales.at(c_, index / Scales::kBlockCells * Scales::kBlockCells);
+      const float2 f = taken_[row].scales.at(c_, index);
       return pack_pair<T>(f.x * (c_.step * ByteLevel<T>::kByteUnit),
                           Scales::kHasMins ? fmaf(f.x, c_.center, f.y) : 0);
     };
@@ -125,13 +125,19 @@ class PlaneDecoder {
     for (int half = 0; half < 2; half++) {
       uint32_t bytes[2][8] = {};
       expand(half, bytes);
+      uint32_t cells[2][2];
+#pragma unroll
+      for (int row = 0; row < 2; row++) {
+        cells[row][0] = cell(row, 2 * half);
+        cells[row][1] = Scales::kBlockCells == 2 ? cells[row][0] : cell(row, 2 * half + 1);
+      }
       Operands w;
 #pragma unroll
       for (int i = 0; i < 32; i++) {
         const int row = i % 2, pair = i / 2;
         const uint32_t* eight = bytes[row] + pair / 4 * 2;
         const uint32_t two = permute_bytes(eight[0], eight[1], 0x8480 + 0x0101 * (pair % 4));
-        operand(w, row, pair) = scaled_pair<T>(level(two), cell(row, 2 * half + pair / 8));
+        operand(w, row, pair) = scaled_pair<T>(level(two), cells[row][pair / 8]);
       }
       consume(half, w);
     }
