@@ -91,6 +91,7 @@ def streamed(fetches):
         {"flags": ["--format", "int3", "--experts"], "kind": "mixtral"},
         {"layers": {"experts": {"format": "trellis", "bits": 2}}, "shape": FEW},
         {"format": "fp8", "activations": "int8", "dtype": "bfloat16"},
+        {"flags": ["--format", "int3", "--experts"], "kind": "mixtral", "dtype": "bfloat16"},
         {
             "flags": ["--format", "q4_0"],
             "name": "model.gguf",

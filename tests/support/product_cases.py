@@ -150,6 +150,10 @@ def _cases():
             bias = None if experts or backward else pick(None, dtype)
             options = {"backward": backward, "experts": sum(experts), "activations": kind}
             yield Case(m, n, k, dtype, format, bias=bias, **options)
+    # Narrow codes under 8-bit activations.
+    for format in "q2_k", "q3_k", "q6_k", "int3", "iq2_xs", "iq3_s", "iq1_m", "trellis_mul1":
+        for backward, kind in itertools.product((False, True), ("int8", "fp8")):
+            yield Case(520, 136, 512, format=format, backward=backward, activations=kind)
 
 
 CASES = list(_cases())
