@@ -24,7 +24,7 @@ import torch
 import transformers
 
 ALL_LAYERS = 32
-CASES = ("nf4", "size")
+CASES = ("nf4", "size", "trellis")
 
 
 def save_model(folder, options):
@@ -68,6 +68,7 @@ def main():
         count = save_model(source, options)
         text.write_text("\n".join(topics.values())[:36000], "utf-8")
         flags = {"nf4": [], "size": ["--size", f"{count * 5 // 8}B"]}
+        flags["trellis"] = ["--format", "trellis", "--bits", 3]
         for case in options.cases:
             if is_gpu:
                 torch.cuda.empty_cache()

@@ -76,6 +76,16 @@ def test_error_feedback(cols):
     assert errors[1] < 0.5 * errors[0]
 
 
+def test_error_feedback_runs_where_the_hessian_is(torch, torch_device):
+    w = gaussian((150, 200), BFLOAT16)
+    x = gaussian((1000, 24), seed=1) @ gaussian((24, 200), seed=2) + gaussian((1000, 200), seed=3)
+    errors = []
+    for hessian in x.T @ x, torch.from_numpy(x.T @ x).to(torch_device):
+        q = trellis.encode(3, w, lambda _, h=hessian: (h, len(x)), device=torch_device)
+        errors.append(np.linalg.norm((fb.dequantize(q, dtype="float32") - np.float32(w)) @ x.T))
+    assert errors[1] == pytest.approx(errors[0], rel=0.03)
+
+
 def test_rows_and_columns_that_matter_get_less_error():
     w, costs = gaussian((128, 128)), np.where(np.arange(128) % 8, 1.0, 1000.0)
     plain = np.square(fb.dequantize(trellis.encode(4, w)) - w)

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from fewbits import _arrays, _selection, _tensor
-from fewbits._arrays import HostArray
+from fewbits._arrays import Array, HostArray
 from fewbits._arrays.torch_adapter import ADAPTER
 from fewbits._calibration import gptq, lockstep, samples
 from fewbits._errors import FewbitsError
@@ -167,8 +167,8 @@ class Inputs:
         """Their feedback, and each column's sum of squares."""
         return self._summed(name, given, _feedback)
 
-    def hessian(self, name: str, given: Arguments) -> tuple[HostArray, int]:
-        return self._summed(name, given, _on_host)
+    def hessian(self, name: str, given: Arguments) -> tuple[Array, int]:
+        return self._summed(name, given, _for_search)
 
     def _summed(
         self, name: str, given: Arguments, prepare: Callable[[Tensor, int], Found]
@@ -193,8 +193,9 @@ def _feedback(hessian: Tensor, tokens: int) -> tuple[gptq.Feedback, Tensor]:
     return gptq.feedback(hessian[None], hessian.new_full((1,), tokens)), squares
 
 
-def _on_host(hessian: Tensor, tokens: int) -> tuple[HostArray, int]:
-    return _arrays.to_numpy(hessian), tokens
+def _for_search(hessian: Tensor, tokens: int) -> tuple[Array, int]:
+    """On the host, unless the search runs on its GPU."""
+    return hessian if hessian.is_cuda else _arrays.to_numpy(hessian), tokens
 
 
 def _finite(name: str, squares: Tensor) -> Tensor:
@@ -266,7 +267,7 @@ def _of_stack(site: Site, rows: Tensor, bounds: list[int]) -> QuantizedTensor:
     inputs_first = bool(site.module.is_transposed) and not site.target.is_flipped
     if search := site.target.search:
         values = values.to(site.target.dtype)
-        return _searched(search, values, lambda e: _on_host(*inputs_of(e)), not inputs_first)
+        return _searched(search, values, lambda e: _for_search(*inputs_of(e)), not inputs_first)
     q = site.target.encode(
         values.to(site.target.dtype), None if inputs_first else gptq.floored(squares)
     )

@@ -86,11 +86,12 @@ def search_trellis(
     words: int,
     workspace: int = 0,
     workspace_bytes: int = 0,
+    stream: int = 0,
 ) -> None:
     described = backend.ffi.new("fb_format*", format)
     backend.check(
         backend.lib.fb_search_trellis(
-            described, tiles, count, words, workspace, workspace_bytes, backend.target, 0
+            described, tiles, count, words, workspace, workspace_bytes, backend.target, stream
         )
     )
 

@@ -87,10 +87,11 @@ class Searches:
 
         counts: collections.Counter[float] = collections.Counter()
         left, products = self._left(plan), 0.0
+        is_fitted_here = bool(tokens) and not trellis.searches_on(self._device)
         for weight, rate in left:
             *stack, rows, cols = weight.shape
             counts[rate] += math.prod(weight.shape)
-            products += math.prod(stack) * trellis.products_for(rows, cols, bool(tokens))
+            products += math.prod(stack) * trellis.products_for(rows, cols, is_fitted_here)
         for weight, _ in plan if self._device == CPU else ():
             *stack, rows, cols = weight.shape
             products += min(math.prod(stack), _ACTIVE_EXPERTS) * tokens * cols * (rows + cols)

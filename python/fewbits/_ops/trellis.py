@@ -1,20 +1,23 @@
-"""Encodes trellis codes: scales, rotations and error feedback on the host, around a native search.
+"""Encodes trellis codes: scales, rotations and error feedback, around a native search.
 
 Scaled and rotated, a weight is nearly a unit Gaussian, which is what the codebook is made for. With
 the Hessian of its inputs, each column of tiles aims off to cancel the errors of those before it.
+That algebra is done where the Hessian is: by NumPy, or by PyTorch on its device.
 """
 
 from __future__ import annotations
 
+import functools
 import statistics
+import sys
 import timeit
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from fewbits import _dtypes, _loader
-from fewbits._arrays import HostArray
+from fewbits import _arrays, _dtypes, _loader
+from fewbits._arrays import Array, HostArray
 from fewbits._calls import memory, weights
 from fewbits._devices import CPU
 from fewbits._dtypes import FLOAT32, INT32
@@ -34,7 +37,7 @@ _LEAST_SHRINKAGE = 0.15
 _SHRINKAGE_PER_COLUMN_PER_TOKEN = 0.75
 
 # For a stack's matrix: the sum of x xT over its inputs, and how many there were.
-InputsOf = Callable[[int], tuple[HostArray, int]]
+InputsOf = Callable[[int], tuple[Array, int]]
 
 
 class Harm(NamedTuple):
@@ -45,6 +48,23 @@ class Harm(NamedTuple):
 
 
 _EVEN = Harm()
+
+
+class _Beside:
+    """Makes arrays of float32 in the library of one, on its device."""
+
+    def __init__(self, array: Array) -> None:
+        self.adapter = _arrays.accept("hessian", array)[0]
+        self.device = self.adapter.device(array)
+        self.library: Any = sys.modules[type(array).__module__.partition(".")[0]]
+
+    def put(self, array: HostArray) -> Array:
+        return self.adapter.from_numpy(array.astype(FLOAT32), self.device)
+
+    def zeros(self, *shape: int) -> Array:
+        array = self.adapter.empty(shape, FLOAT32, self.device)
+        array[...] = 0
+        return array
 
 
 def _spread(rate: float) -> float:
@@ -110,8 +130,12 @@ def _floored(costs: HostArray) -> HostArray:
 
 
 def _ratios(values: HostArray | float, by: HostArray) -> HostArray:
+    return np.asarray(values / _divisors(by))
+
+
+def _divisors(scales: HostArray) -> HostArray:
     """What has a scale of zero decodes to zero, whatever its levels."""
-    return np.asarray(values / np.where(by == 0, np.inf, by))
+    return np.where(scales == 0, np.inf, scales)
 
 
 def _chunks(spec: Format, w: HostArray, size: int = _CHUNK) -> list[slice]:
@@ -138,25 +162,34 @@ def encode(
     return from_parts(layout, {part: np.stack([each[part] for each in found]) for part in found[0]})
 
 
-def _damped(hessian: HostArray, tokens: int, others: HostArray | None) -> HostArray:
+def _damped(hessian: Array, tokens: int, others: HostArray | None) -> Array:
     """Other text will excite other inputs, and correlations on few tokens are partly noise."""
     hessian = hessian / (hessian.diagonal().max() or 1)
-    own = hessian.diagonal().copy()
+    own = _diagonal(hessian)
     shrinkage = _LEAST_SHRINKAGE + _SHRINKAGE_PER_COLUMN_PER_TOKEN * len(own) / max(tokens, 1)
     added = 0 if others is None else others * own.sum()
-    np.fill_diagonal(hessian, _floored(own) * (1 + shrinkage) + added)
+    _set_diagonal(hessian, _floored(own) * (1 + shrinkage) + added)
     return hessian
+
+
+def _diagonal(matrix: Array) -> HostArray:
+    return _arrays.to_numpy(matrix.diagonal()).copy()
+
+
+def _set_diagonal(matrix: Array, values: HostArray) -> None:
+    at = np.arange(len(matrix))
+    matrix[at, at] = _Beside(matrix).put(values)
 
 
 def _encode_matrix(
     search: Search,
     w: HostArray,
-    hessian: HostArray | None,
+    hessian: Array | None,
     of_rows: HostArray | None,
     advance: Callable[[float], object],
 ) -> dict[str, HostArray]:
-    spec = search.spec
-    rows, cols = sizes_of(spec, w, of_rows, None if hessian is None else hessian.diagonal())
+    spec, put = search.spec, _Beside(w if hessian is None else hessian).put
+    rows, cols = sizes_of(spec, w, of_rows, None if hessian is None else _diagonal(hessian))
     # The signs are random, so that no pattern survives rotation.
     rng = np.random.default_rng(0)
     scales, input_scales = (
@@ -165,19 +198,19 @@ def _encode_matrix(
     )
     carry = None
     if hessian is not None:
-        hessian *= input_scales
-        hessian *= input_scales[:, None]
+        hessian *= put(input_scales)
+        hessian *= put(input_scales[:, None])
         carry = _carry(hessian, spec.blocksize)
     codes = []
     for at in _chunks(spec, w, search.chunk):
-        unit = _ratios(_ratios(w[at].astype(FLOAT32), scales[at, None]), input_scales)
+        unit = put(w[at]) / put(_divisors(scales[at, None])) / put(_divisors(input_scales))
         aims = _rotated(unit, spec.block_rows, spec.blocksize)
-        words, levels = _round(search, aims, carry, advance, unit.size)
-        codes.append(words)
+        words, levels = _round(search, aims, carry, advance, w[at].size)
+        codes.append(_arrays.to_numpy(words))
         # Each row's scale is fitted again, by least squares, to the levels that were found.
         found = _rotated(levels, spec.block_rows, spec.blocksize)[: len(unit), : unit.shape[1]]
         weighed = found * np.square(input_scales) if hessian is None else found @ hessian
-        gains = _ratios((weighed * unit).sum(1), (weighed * found).sum(1))
+        gains = _ratios(*(_arrays.to_numpy((weighed * each).sum(1)) for each in (unit, found)))
         scales[at] = _rounded(scales[at].astype(np.float64) * gains)
     stored = {"scales": scales, "input_scales": input_scales}
     return {"codes": np.concatenate(codes)} | {
@@ -198,36 +231,42 @@ def _hadamard(size: int) -> HostArray:
     return matrix.astype(FLOAT32)
 
 
-def _rotated(matrix: HostArray, height: int, width: int) -> HostArray:
+def _rotated(matrix: Array, height: int, width: int) -> Array:
     """Padded with zeros to whole blocks. The rotation is its own inverse."""
-    padded = np.pad(matrix, [(0, -len(matrix) % height), (0, -matrix.shape[1] % width)])
-    along = (padded.reshape(-1, width) @ _hadamard(width)).reshape(-1, height, padded.shape[1])
-    return np.asarray(_hadamard(height) @ along).reshape(padded.shape)
+    beside, (rows, cols) = _Beside(matrix), matrix.shape
+    padded = beside.zeros(rows + -rows % height, cols + -cols % width)
+    padded[:rows, :cols] = matrix
+    along = padded.reshape(-1, width) @ beside.put(_hadamard(width))
+    down = beside.put(_hadamard(height)) @ along.reshape(-1, height, padded.shape[1])
+    return down.reshape(padded.shape)
 
 
-def _carry(hessian: HostArray, size: int) -> HostArray:
+def _carry(hessian: Array, size: int) -> Array:
     """U of H = U D UT for the rotated inputs, with U upper triangular and D in blocks of a tile."""
-    rotated = _rotated(hessian, size, size).astype(np.float64)
+    beside = _Beside(hessian)
+    library = beside.library
+    # Of the reversed matrix, so that the lower factor is U reversed.
+    factor = library.flip(_rotated(hessian, size, size), (0, 1))
     # Padding, and columns of zeros, would leave it singular.
-    rotated[np.diag_indices_from(rotated)] += 1e-5 * rotated.diagonal().max() or 1
-    upper = np.linalg.cholesky(rotated[::-1, ::-1])[::-1, ::-1]
-    carry = np.empty(upper.shape, FLOAT32)
-    for first in range(0, len(upper), TILE):
-        tile = slice(first, first + TILE)
-        carry[:, tile] = upper[:, tile] @ np.linalg.inv(upper[tile, tile])
-    return carry
+    own = _diagonal(factor)
+    _set_diagonal(factor, own + (1e-5 * own.max() or 1))
+    factor = library.asarray(factor, dtype=library.float64)
+    factor = library.linalg.cholesky(factor)
+    tiles = [slice(first, first + TILE) for first in range(0, len(factor), TILE)]
+    inverses = library.linalg.inv(library.stack([factor[tile, tile] for tile in tiles]))
+    carry = beside.zeros(*factor.shape)
+    for tile, inverse in zip(tiles, inverses, strict=True):
+        carry[tile.start :, tile] = factor[tile.start :, tile] @ inverse
+    del factor
+    return beside.adapter.copy(library.flip(carry, (0, 1)), FLOAT32)
 
 
 def _round(
-    search: Search,
-    aims: HostArray,
-    carry: HostArray | None,
-    advance: Callable[[float], object],
-    count: int,
-) -> tuple[HostArray, HostArray]:
+    search: Search, aims: Array, carry: Array | None, advance: Callable[[float], object], count: int
+) -> tuple[Array, Array]:
     """The words of each row of tiles, and the levels. `advance` gets `count` in all."""
-    rows, cols = aims.shape
-    errors, words = np.zeros_like(aims), []
+    beside, (rows, cols) = _Beside(aims), aims.shape
+    errors, words = beside.zeros(rows, cols), []
     width = _PANEL if carry is None else TILE
     for start in range(0, cols, _PANEL):
         panel = aims[:, start : start + _PANEL]
@@ -237,11 +276,17 @@ def _round(
             own, aim = slice(first, first + width), panel[:, first - start : first - start + width]
             if carry is not None:
                 aim = aim + errors[:, start:first] @ carry[start:first, own]
-            tiles = aim.reshape(rows // TILE, TILE, -1, TILE).swapaxes(1, 2).copy()
+            tiles = aim.reshape(rows // TILE, TILE, -1, TILE).swapaxes(1, 2)
+            tiles = beside.adapter.copy(tiles, FLOAT32)
             words.append(search(tiles).reshape(rows // TILE, -1))
             errors[:, own] = aims[:, own] - tiles.swapaxes(1, 2).reshape(rows, -1)
-            advance(count * aim.size / aims.size)
-    return np.concatenate(words, axis=1), aims - errors
+            advance(count * aim.shape[1] / cols)
+    return beside.library.concatenate(words, 1), aims - errors
+
+
+def searches_on(device: str) -> bool:
+    """Whether it is a GPU whose library has the search."""
+    return not _loader.backend_for(device).device.startswith((CPU, "xpu"))
 
 
 class Search:
@@ -249,7 +294,7 @@ class Search:
 
     def __init__(self, spec: Format, device: str, most_tiles: int) -> None:
         self.spec, self._backend = spec, _loader.backend_for(device)
-        if self._backend.device.startswith("xpu"):
+        if not searches_on(device) and self._backend.device != CPU:
             self._backend = _loader.cpu_backend("the search for trellis codes")
         # Each call is short, so that Ctrl-C is soon heard.
         self._step = 256 * self._backend.lib.fb_get_num_threads()
@@ -261,26 +306,26 @@ class Search:
             sizes = 4 * self._step * TILE**2, 4 * self._step * spec.tile_words, self._room
             self._memory = [memory.Allocation(self._backend, size) for size in sizes]
 
-    def __call__(self, tiles: HostArray) -> HostArray:
-        """Returns their words, and leaves their levels in `tiles`."""
-        tiles = tiles.reshape(-1, TILE**2)
-        words = np.empty((len(tiles), self.spec.tile_words), INT32)
+    def __call__(self, tiles: Array) -> Array:
+        """Returns their words, and leaves their levels in `tiles`: the host's, or the device's."""
+        beside, tiles = _Beside(tiles), tiles.reshape(-1, TILE**2)
+        words = beside.adapter.empty((len(tiles), self.spec.tile_words), INT32, beside.device)
         for first in range(0, len(tiles), self._step):
-            self._run(tiles[first : first + self._step], words[first : first + self._step])
+            self._run(beside, tiles[first : first + self._step], words[first : first + self._step])
         return words
 
-    def _run(self, tiles: HostArray, words: HostArray) -> None:
-        backend, format = self._backend, self.spec.native_fields
+    def _run(self, beside: _Beside, tiles: Array, words: Array) -> None:
+        backend, adapter = self._backend, beside.adapter
+        search = functools.partial(weights.search_trellis, backend, self.spec.native_fields)
         if not self._memory:
-            weights.search_trellis(
-                backend, format, tiles.ctypes.data, len(tiles), words.ctypes.data
-            )
-            return
+            return search(adapter.address(tiles), len(tiles), adapter.address(words))
         tiles_at, words_at, workspace = (each.address for each in self._memory)
-        memory.copy(backend, tiles_at, tiles.ctypes.data, tiles.nbytes, 0)
-        weights.search_trellis(
-            backend, format, tiles_at, len(tiles), words_at, workspace, self._room
-        )
+        if beside.device != CPU:
+            tiles_at, words_at = adapter.address(tiles), adapter.address(words)
+            stream = adapter.stream(beside.device)
+            return search(tiles_at, len(tiles), words_at, workspace, self._room, stream)
+        memory.copy(backend, tiles_at, adapter.address(tiles), tiles.nbytes, 0)
+        search(tiles_at, len(tiles), words_at, workspace, self._room)
         for array, address in (tiles, tiles_at), (words, words_at):
-            memory.copy(backend, array.ctypes.data, address, array.nbytes, 0)
-        memory.synchronize(backend, 0)
+            memory.copy(backend, adapter.address(array), address, array.nbytes, 0)
+        return memory.synchronize(backend, 0)
