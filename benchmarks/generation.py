@@ -143,8 +143,8 @@ def measure(model, case, options):
 def contend(contender, options):
     model = loaded = None
     for case in options.cases:
-        if CASES[case][0] != loaded:
-            loaded, model = CASES[case][0], None
+        if (kind := options.model or CASES[case][0]) != loaded:
+            loaded, model = kind, None
             model = contenders.load(loaded, contender, options)
         if case == "adapters":
             import peft
@@ -156,4 +156,5 @@ def contend(contender, options):
 
 
 if __name__ == "__main__":
-    contenders.main(__doc__, CONTENDERS, CASES, contend)
+    other = {"help": "a type of model, in place of each case's own"}
+    contenders.main(__doc__, CONTENDERS, CASES, contend, model=other)
