@@ -1,5 +1,5 @@
 set(FEWBITS_CUDA_ARCHITECTURES auto CACHE STRING
-  "A list such as 80;90, 'all', or 'auto': the GPUs of this machine, else the usual ones")
+  "A list such as 80;90, 'all', 'native' (this machine's GPUs), or 'auto' (those, else the usual)")
 option(FEWBITS_CUDA_PTX "Keep PTX too, for GPUs that get no machine code" ON)
 set(FEWBITS_CUDA_THROUGH_HIP "" CACHE PATH
   "For testing the ROCm source on an NVIDIA GPU: the folder that holds HIP's hip/ headers")
@@ -20,23 +20,30 @@ execute_process(COMMAND ${CMAKE_CUDA_COMPILER} --list-gpu-code OUTPUT_VARIABLE k
 string(REGEX MATCHALL "[0-9]+" known "${known}")
 
 # Machine code runs on later minor versions too, so 80 serves 86 and 89, and 100 serves 103.
-set(usual 75 80 90 100 120)
+# Each takes about a minute to compile, so by default the GPUs after Hopper get only PTX.
+set(usual 75 80 90)
 set(jetsons)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(aarch64|arm64)$")
   set(jetsons 87 110) # Orin and Thor, which need their own
 endif()
 
 set(wanted ${FEWBITS_CUDA_ARCHITECTURES})
-if(wanted STREQUAL auto)
+if(wanted MATCHES "^(auto|native)$")
   execute_process(COMMAND nvidia-smi --query-gpu=compute_cap --format=csv,noheader
     OUTPUT_VARIABLE found RESULT_VARIABLE failed ERROR_QUIET TIMEOUT 30)
   string(REGEX MATCHALL "[0-9]+\\.[0-9]" found "${found}")
   string(REPLACE "." "" wanted "${found}")
-  if(failed OR NOT wanted)
+  if((failed OR NOT wanted) AND FEWBITS_CUDA_ARCHITECTURES STREQUAL native)
+    if(NOT FEWBITS_CUDA STREQUAL AUTO)
+      message(FATAL_ERROR "fewbits: the architectures are 'native', but nvidia-smi shows no GPU.")
+    endif()
+    message(STATUS "fewbits: nvidia-smi shows no GPU, so no CUDA library is built")
+    return()
+  elseif(failed OR NOT wanted)
     set(wanted ${usual} ${jetsons})
   endif()
 elseif(wanted STREQUAL all)
-  set(wanted 60 70 ${usual} ${jetsons})
+  set(wanted 60 70 ${usual} 100 120 ${jetsons})
 endif()
 list(REMOVE_DUPLICATES wanted)
 list(SORT wanted COMPARE NATURAL)
