@@ -19,6 +19,11 @@ SHAPES = {
     "glm4_moe_lite": {"num_hidden_layers": 12},  # of GLM-4.7-Flash
     "qwen3_moe": _HEADS | {"num_key_value_heads": 4, "head_dim": 128, "num_hidden_layers": 6},
     "gemma2": {},  # 2B
+    "starcoder2": {},  # 3B
+    "granitemoehybrid": _HEADS  # Granite 4 H Micro
+    | {"hidden_size": 2048, "shared_intermediate_size": 8192, "vocab_size": 100352}
+    | {"num_hidden_layers": 40, "num_local_experts": 0, "mamba_n_heads": 64, "mamba_d_state": 128}
+    | {"layer_types": (["mamba"] * 5 + ["attention"] + ["mamba"] * 4) * 4},
     "whisper": {"d_model": 1280}  # large
     | {
         f"{side}_{name}": size for side in ("encoder", "decoder") for name, size in _WHISPER.items()
@@ -37,6 +42,8 @@ def load(kind, contender, options, placing=None, **format):
     shape = SHAPES.get(kind, {}) | (TINY if options.tiny else {}) | {"pad_token_id": 0}
     if options.tiny and kind == "gemma4_text":
         shape |= {"num_kv_shared_layers": 0, "vocab_size_per_layer_input": 1024}
+    if options.tiny and "layer_types" in shape:
+        shape |= {"layer_types": shape["layer_types"][2:6]}
     if kind in WITH_ENCODER:
         shape = ({} if options.tiny else SHAPES[kind]) | {"decoder_start_token_id": 0}
     maker = getattr(transformers, f"AutoModelFor{WITH_ENCODER.get(kind, 'CausalLM')}")

@@ -53,6 +53,8 @@ CASES = {
     "Qwen4-MoE": ("qwen4_moe_text", 1, 128, {}),
     "Qwen3-MoE": ("qwen3_moe", 1, 128, {}),
     "Gemma 2": ("gemma2", 1, 128, {}),
+    "StarCoder2": ("starcoder2", 1, 128, {}),
+    "Granite 4 H": ("granitemoehybrid", 1, 128, {}),
     "Whisper": ("whisper", 1, 128, {}),
     "Whisper, 4 beams": ("whisper", 1, 128, {"num_beams": 4}),
     "T5": ("t5", 1, 128, {}),
