@@ -8,7 +8,7 @@
 namespace fb::layers {
 namespace {
 
-constexpr int kThreads = 1024, kInFlight = 8, kMostListed = 8192;
+constexpr int kThreads = 1024, kInFlight = 8, kMostListed = 4096;
 constexpr int kDigitBits = 11, kBins = 1 << kDigitBits;  // two to a thread
 
 // Integers that order as the floats do, with both zeros alike.

@@ -35,6 +35,7 @@ class TensorCores {
 
   FB_DEVICE void run(const fb_attention& a, const Span<T>& span, const Fresh<T>& fresh, int heads,
                      float* parts) {
+#if __CUDA_ARCH__ >= 800
 #pragma unroll 1
     for (int first = start_of(span); first < span.end; first += kTiles * kStride)
 #pragma unroll
@@ -46,6 +47,7 @@ class TensorCores {
         if (const int later = position + kAhead * kStride; kCodes && later < span.end)
           span.prefetch(later, min(kPositions, span.end - later), threadIdx.x % kLanes, kLanes);
       }
+#endif
     const int size = a.head_size, floats = part_floats(size);
     total_ = lanes_sum(total_, 4);
     if (g() < heads && !t()) *at<float2>(parts + g() * floats + size) = {largest_, total_};
