@@ -67,7 +67,7 @@ class TensorCores {
   static constexpr int kPositions = 16, kStride = kWarps * kPositions;
   static constexpr int kTiles = 256 / kSize;  // in flight
   static constexpr int kChunks = kSize / 64;  // of a row of v, one load each
-  static constexpr int kAhead = 3;            // tiles of codes on their way to L2
+  [[maybe_unused]] static constexpr int kAhead = 3;            // tiles of codes on their way to L2
 
   using Piece = std::conditional_t<kCodes, Codes, uint4>;
 

@@ -30,7 +30,7 @@ def _in_turn(launch: Launch, states: Collection[Hashable]) -> Launch:
         raise Unsupported("the model takes its positions from its cache's length")
     if launch.name != "attend" and names.isdisjoint(states):
         return launch
-    if type(launch) is not Native or launch.name not in ("attend", *_STATES):
+    if not isinstance(launch, Native) or launch.name not in ("attend", *_STATES):
         raise Unsupported("the model has a recurrent layer for which fewbits has no kernel")
     node = launch.node
     if launch.name in _STATES:
