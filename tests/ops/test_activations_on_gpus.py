@@ -1,5 +1,7 @@
 """What a GPU's kernels for 8-bit activations compute, and when they are chosen."""
 
+import itertools
+
 import fewbits as fb
 import format_cases
 import int8_model
@@ -48,7 +50,9 @@ def rotated_in_int8(rows):
 
 
 @pytest.mark.parametrize("backward", [False, True])
-@pytest.mark.parametrize("format", ["nf4", "q4_k", "nvfp4", "int4_in_20s", "block_fp8"])
+@pytest.mark.parametrize(
+    "format", ["nf4", "q4_k", "nvfp4", "int4_in_20s", "block_fp8", "int2", "q3_k", "q6_k", "iq2_xs"]
+)
 @either
 def test_both_operands_are_rounded_by_row(backend, kind, format, backward):
     q = format_cases.random_weight(format, (320, 1280))
@@ -64,6 +68,20 @@ def test_both_operands_are_rounded_by_row(backend, kind, format, backward):
     for name, y in results(backend, kind, product, x, q).items():
         limit = FP8_SUM_TOLERANCE if kind == "fp8" else 5e-4  # a few ties go the other way
         assert reference.relative_error(y, expected) < limit, name
+
+
+@pytest.mark.parametrize("format", [*format_cases.FORMATS, *format_cases.TRELLISES])
+@either
+def test_every_format_on_all_four_products(backend, kind, format):
+    limit, offsets = reference.ROUNDED_TOLERANCE[kind], np.int32([1, 65, 69, 140])
+    products = {(): (fb.linear, fb.matmul), (3,): (fb.grouped_linear, fb.grouped_matmul)}
+    for experts, backward in itertools.product(products, (False, True)):
+        q = format_cases.random_weight(format, (*experts, 64, 256))
+        x = reference.gaussian((141, 64 if backward else 256), np.float16)
+        given, more = ([backend.put(offsets)], {"offsets": offsets}) if experts else ([], {})
+        expected = reference.product(x, decoded(q), backward=backward, **more)
+        for name, y in results(backend, kind, products[experts][backward], x, q, *given).items():
+            assert limit / 10 < reference.relative_error(y, expected) < limit, name
 
 
 @pytest.mark.parametrize(

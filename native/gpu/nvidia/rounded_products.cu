@@ -134,20 +134,22 @@ double cost(fb_plan* plan) {
   const Scheme s(plan, kType, kKernel);
   const int tile_rows = plan->tuning[kTileRows] = best_tile_rows(plan, kKernel, s.spans > 1);
   plan->tuning[kKernelTuning] = kKernel;
-  // As if so many bytes were moved for each weight.
-  const double weight_bytes = s.source == kStored          ? 0
-                              : s.source == kNibbles       ? 0.15
-                              : plan->product == FB_LINEAR ? 2.3
-                                                           : 4;
-  double bytes = 1.3 * plan->m * s.depth * (1 + fb_dtype_bytes(plan->dtype));
+  constexpr double kClocksPerMicrosecond = 1700;
+  const Device& device = device_of(plan->target);
+  const double weight_clocks = s.source == kRounded   ? round_weight_clocks(plan, kType)
+                               : s.source == kPadded  ? 0.2
+                               : s.source == kNibbles ? 0.011
+                                                      : 0;
+  double clocks = 0;
   for (int i = 0; i <= plan->sibling_count; i++) {
     const fb_plan member = member_of(plan, i);
     const Scheme own(&member, kType, kKernel, i ? plan->workspace_bytes : 0);
     plan->workspace_bytes = own.bytes;
-    bytes += weight_bytes * own.w_rows * own.depth;
+    clocks += weight_clocks * own.w_rows * own.depth / device.processors;
   }
-  return (s.panel_steps ? 12 : 2.5) + bytes / device_of(plan->target).bytes_per_microsecond +
-         gemm_time(plan, kKernel, tile_rows, s.spans > 1);
+  const double bytes = 1.3 * plan->m * s.depth * (1 + fb_dtype_bytes(plan->dtype));
+  return (s.panel_steps ? 12 : 2.5) + bytes / device.bytes_per_microsecond +
+         clocks / kClocksPerMicrosecond + gemm_time(plan, kKernel, tile_rows, s.spans > 1);
 }
 
 WeightFactors stored_factors(const fb_weight* w) {

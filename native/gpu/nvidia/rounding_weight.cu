@@ -29,7 +29,7 @@ struct AnyStrips {
   }
 };
 
-// Nibbles or bytes in whole strips, whose blocks are whole cells and are found by shifts.
+// Nibbles, bytes or planes in whole strips, whose blocks are whole cells and are found by shifts.
 struct WholeStrips {
   Reader reader;
   int block_shift, band_shift;
@@ -38,7 +38,7 @@ struct WholeStrips {
   static bool takes(const Reader& reader) {
     const fb_weight& w = reader.w;
     const bool is_by_row = !w.format.flat && w.blocksize >= w.cols;
-    return reader.aligned && !fb_is_narrow(&w) && w.cols && w.cols % kStrip == 0 &&
+    return reader.aligned && !fb_is_grid(&w) && w.cols && w.cols % kStrip == 0 &&
            w.parts[FB_CODES] % kAccess == 0 && fb_element_count(&w) < int64_t(kCell) << 31 &&
            (is_by_row || (reader.block_shift >= 0 && w.blocksize >= kCell)) &&
            shift_of(w.format.block_rows) >= 0;
@@ -54,7 +54,15 @@ struct WholeStrips {
   FB_DEVICE void prefetch(int64_t row, int col) const {
     const fb_weight& w = reader.w;
     if (row >= w.rows || col >= w.cols) return;
-    prefetch_l2(codes_at(row, col));
+    if (w.format.codes != FB_PLANES) {
+      prefetch_l2(codes_at(row, col));
+    } else {
+#pragma unroll
+      for (int width = 1; width <= 4; width *= 2)
+        if (w.format.bits & width)
+          prefetch_l2(reinterpret_cast<const char*>(w.parts[fb_plane_part(w.format.bits, width)]) +
+                      uint64_t(row * w.cols + col) / kPiece * width);
+    }
     prefetch_l2(reader.scales.codes() +
                 uint64_t(block_at(row, col)) * fb_number_bytes(w.format.scales));
   }
@@ -65,7 +73,18 @@ struct WholeStrips {
     exists &= col < w.cols;
     row *= exists, col *= exists;
     const bool is_4bit = fb_is_4bit(&w);
-    const uint4 low = codes_at(row, col)[0], high = is_4bit ? uint4{} : codes_at(row, col)[1];
+    uint4 low, high = {};
+    if (w.format.codes == FB_PLANES) {
+      auto cell_at = [&](uint64_t index) {
+        const uint2 first = reader.merged(reader.planes_at(index));
+        const uint2 second = reader.merged(reader.planes_at(index + kPiece));
+        return uint4{first.x, first.y, second.x, second.y};
+      };
+      low = cell_at(row * w.cols + col), high = cell_at(row * w.cols + col + kCell);
+    } else {
+      low = codes_at(row, col)[0];
+      if (!is_4bit) high = codes_at(row, col)[1];
+    }
     float2 terms[2];
 #pragma unroll 1
     for (int cell = 0; cell <= (block_shift < 5); cell++) {
@@ -231,7 +250,8 @@ __global__ __launch_bounds__(kBoundWarps* kLanes) void bound_columns(
   wait_for_previous_kernel();
   let_next_kernel_start();
   float level = 0;
-  for (int code = lane; code < fb_level_count(&w); code += kLanes)
+  const int levels = w.format.codes == FB_PLANES ? 1 << w.format.bits : fb_level_count(&w);
+  for (int code = lane; code < levels; code += kLanes)
     level = fmaxf(level, fabsf(fb_level(&w, code)));
   level = __uint_as_float(lanes_max(__float_as_uint(level)));
   uint32_t largest = 0;
@@ -277,6 +297,15 @@ fb_status start(const fb_context* context, const fb_plan* plan, const Strips& we
 }
 
 }  // namespace
+
+double round_weight_clocks(const fb_plan* plan, fb_activations type) {
+  const Reader reader(*plan->weight);
+  const bool is_whole = WholeStrips::takes(reader);
+  const double pass = !is_whole ? (reader.aligned ? 0.6 : 2) : reader.simple ? 0.16 : 0.22;
+  return pass * (plan->product == FB_LINEAR               ? 1
+                 : is_whole && type == FB_FP8_ACTIVATIONS ? 1.4
+                                                          : 2.2);
+}
 
 fb_status round_weight(const fb_context* context, const fb_plan* plan, const Rounding& r,
                        uint32_t* maxima) {
