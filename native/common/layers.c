@@ -273,6 +273,40 @@ fb_status fb_multiply_thin(const fb_thin_products* all, int32_t target, uintptr_
   return multiply_thin(all, NULL, target, stream);
 }
 
+int32_t fb_takes_adapters(const fb_plan* plan, const fb_thin_products* all) {
+  if (!plan || !all || all->kind != FB_WIDEN || all->groups || all->dtype != plan->dtype ||
+      all->m != plan->m || !all->m || all->count != 1 + plan->sibling_count)
+    return false;
+  for (int i = 0; i < all->count; i++) {
+    const fb_thin_product* p = &all->products[i];
+    const int64_t outputs = i ? plan->siblings[i - 1].weight->rows : fb_plan_outputs(plan);
+    if (p->cols != outputs || !outputs || p->rank < 1 || p->mask) return false;
+  }
+#ifdef FB_FUSES_ROUNDING
+  return fb_backend_takes_adapters(plan, all);
+#else
+  return false;
+#endif
+}
+
+fb_status fb_multiply_adapted(const fb_plan* plan, const fb_thin_products* all, uintptr_t x,
+                              uintptr_t bias, uintptr_t offsets, uintptr_t y, uintptr_t workspace,
+                              uintptr_t stream) {
+  const fb_operands operands = {(const void*)x, (const void*)bias, (const int32_t*)offsets,
+                                (void*)y, (void*)workspace};
+  FB_TRY(fb_check_operands(plan, &operands));
+#ifdef FB_FUSES_ROUNDING
+  if (fb_takes_adapters(plan, all)) {
+    for (const fb_thin_product* p = all->products; p < all->products + all->count; p++)
+      FB_REQUIRE(p->thin && has_floats(&p->factor), "multiply_adapted: an array is missing");
+    FB_RETURN_ON_TARGET(plan->target, stream,
+                        fb_backend_multiply_adapted(context, plan, all, &operands));
+  }
+#endif
+  (void)all, (void)stream;
+  return fb_fail(FB_UNSUPPORTED, "this product's kernel cannot add these adapters");
+}
+
 static fb_status merge(const fb_merger* m, int64_t* bytes, int32_t target, uintptr_t stream) {
   FB_REQUIRE(m && (bytes ||
                    (m->out && m->workspace && has_floats(&m->of_rows) && has_floats(&m->of_cols))),

@@ -50,6 +50,12 @@ fb_status fb_backend_multiply_result(const fb_context* context, const fb_plan* p
                                      const fb_programs* programs, bool keeps_x,
                                      const fb_operands* operands);
 
+/* And likewise for adapters, which fit the plan's shapes. */
+bool fb_backend_takes_adapters(const fb_plan* plan, const fb_thin_products* adapters);
+fb_status fb_backend_multiply_adapted(const fb_context* context, const fb_plan* plan,
+                                      const fb_thin_products* adapters,
+                                      const fb_operands* operands);
+
 /* The first position that a new token at `length` attends to. */
 FB_INLINE int64_t fb_window_start(const fb_attention* a, int64_t length) {
   return a->window ? fb_max(0, length + 1 - a->window) : 0;

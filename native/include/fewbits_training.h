@@ -97,6 +97,13 @@ typedef struct fb_thin_products {
 fb_status fb_multiply_thin_workspace(const fb_thin_products* all, int32_t target, int64_t* bytes);
 fb_status fb_multiply_thin(const fb_thin_products* all, int32_t target, uintptr_t stream);
 
+/* fb_multiply, whose kernel also adds an FB_WIDEN to the result of the weight and of each sibling.
+ * Their `wide` and `adds` are not read. It serves just the requests for which the query is true. */
+int32_t fb_takes_adapters(const fb_plan* plan, const fb_thin_products* adapters);
+fb_status fb_multiply_adapted(const fb_plan* plan, const fb_thin_products* adapters, uintptr_t x,
+                              uintptr_t bias, uintptr_t offsets, uintptr_t y, uintptr_t workspace,
+                              uintptr_t stream);
+
 /* out = the decoded weight + scale * of_rows.T @ of_cols, rounded once. It takes NF4 and FP4. */
 typedef struct fb_merger {
   const fb_weight* weight;

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 import reference
 from fewbits._calls import memory
+from fewbits._calls.layers import THIN_KINDS
 from fewbits._calls.products import Plan, Request, Sibling
 from fewbits._calls.weights import Weight
 from layer_bench import op, programs_of
@@ -28,7 +29,7 @@ class Layer:
         )
         self.bias, self.y = bench.normal(shape[0]), bench.blank(ROWS, shape[0])
 
-    def run(self, x, siblings=(), programs=None, keeps_x=True):
+    def run(self, x, siblings=(), programs=None, keeps_x=True, adapters=()):
         bench = self.bench
         others = [Sibling(each.weight, bench.at(each.bias), bench.at(each.y)) for each in siblings]
         plan, backend = Plan(self.weight, self.request, others), bench.backend
@@ -37,6 +38,15 @@ class Layer:
         if programs:
             struct = backend.ffi.new("fb_programs*", programs)
             backend.check(backend.lib.fb_multiply_result(plan.struct, struct, keeps_x, *operands))
+        elif adapters:
+            fields = {"dtype": bench.code, "kind": THIN_KINDS.index("widen"), "m": ROWS}
+            fields |= {"count": len(adapters), "products": adapters}
+            struct = backend.ffi.new("fb_thin_products*", fields)
+            if not backend.lib.fb_takes_adapters(plan.struct, struct):
+                assert "wgmma" not in plan.kernel or bench.dtype == np.float32
+                assert backend.lib.fb_multiply_adapted(plan.struct, struct, *operands)
+                return None
+            backend.check(backend.lib.fb_multiply_adapted(plan.struct, struct, *operands))
         else:
             plan.run(*operands)
         if bench.place.on_gpu:
@@ -107,3 +117,24 @@ def test_siblings_share_the_rounding_on_a_gpu(bench, kind, format):
     together = [layers[0].run(x, layers[1:]), *(bench.place.get(each.y) for each in layers[1:])]
     for layer, y in zip(layers, together, strict=True):
         reference.assert_same_bits(y, layer.run(x))
+
+
+@every_scheme
+@pytest.mark.parametrize("sizes", [[(8200, 16), (136, 8), (250, 40)], [(264, 64)]])
+def test_adapters_are_added_or_refused(bench, kind, format, sizes):
+    sizes = sizes if bench.place.on_gpu else [(24, sizes[0][1])]
+    layers = [Layer(bench, kind, format, (n, 256), n) for n, _ in sizes]
+    x, adapters, expected = bench.normal(ROWS, 256), [], []
+    for layer, (n, rank) in zip(layers, sizes, strict=True):
+        plain, thin = np.float64(layer.run(x)), bench.normal(ROWS, rank)
+        factor = bench.random.standard_normal((rank, n)) * plain.std() / rank**0.5
+        factor = factor.astype(bench.dtype)
+        expected.append(plain + 0.5 * np.float64(bench.get(thin)) @ np.float64(factor))
+        view = np.transpose if rank < 40 else np.asarray
+        held = bench.put(view(factor), bench.dtype if rank == 8 else np.float32)
+        adapters.append({"cols": n, "rank": rank, "scale": 0.5, "thin": bench.at(thin)})
+        adapters[-1]["factor"] = bench.strided(held, view)
+    if layers[0].run(x, layers[1:], adapters=adapters) is not None:
+        for layer, y in zip(layers, expected, strict=True):
+            found = bench.place.get(layer.y)
+            assert reference.relative_error(found, y) < 2 * reference.TOLERANCE[bench.dtype.name]

@@ -8,6 +8,7 @@ import generation
 import pytest
 import training
 from fewbits._ops.forcing import force_kernel
+from places import GPU_PLACES
 
 
 def kinds_in(model):
@@ -80,3 +81,31 @@ def test_a_model_of_floats_is_refused_and_left_alone(hf, transformers):
     with pytest.raises(ValueError, match="has no quantized layer"):
         hf.optimize(model, activations="int8")
     assert "is not optimized" in hf.explain(model)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("kind", "rank"), [("fp8", 8), ("int8", 16), ("fp8", 40)])
+def test_hopper_adds_adapters_in_its_products(kind, rank, hf, peft, torch, error, monkeypatch):
+    if not (GPU_PLACES and torch.cuda.is_available()) or torch.cuda.get_device_capability()[0] != 9:
+        pytest.skip("needs Hopper")
+    from fewbits._record import relocatable, thin
+
+    batch, kinds, found, part_of = generation.prompt("cuda:0", 4, 150), [], [], thin.part_of
+
+    def watched(sized, nodes, packing):
+        kinds.append(nodes[0].name)
+        return part_of(sized, nodes, packing)
+
+    monkeypatch.setattr(thin, "part_of", watched)
+    for is_apart in (False, True):
+        model = training.pair("cuda:0", "llama", "bfloat16", r=rank)[0]
+        if is_apart:
+            monkeypatch.setattr(relocatable, "widenings_of", lambda *_: [])
+        with torch.autocast("cuda", torch.bfloat16):
+            logits = hf.optimize(model, activations=kind)(**batch).logits.float()
+        logits.square().mean().backward()
+        gradients = [p.grad.flatten() for p in model.parameters() if p.requires_grad]
+        found.append((logits, torch.cat(gradients)))
+        assert "narrow" in kinds
+        assert ("widen" in kinds) == is_apart
+    assert all(error(*pair) < 0.1 for pair in zip(*found, strict=True))

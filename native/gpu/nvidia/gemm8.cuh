@@ -61,6 +61,14 @@ struct Cells {
   int pitch, shift;
 };
 
+// LoRA's second product, which is one more step of 16-bit operands: y += scale * thin @ factor.
+struct Adapter {
+  const void *thin, *factor;  // (m, rank) in y's dtype, and (rank, outputs)
+  fb_dtype dtype;
+  int rank, rank_stride, output_stride;
+  float scale;
+};
+
 struct Gemm {
   Product p;
   fb_activations type = FB_INT8_ACTIVATIONS;
@@ -70,6 +78,7 @@ struct Gemm {
   const float* x_factors = nullptr;  // (spans, m); null for plain int32 sums
   WeightFactors w = {};
   Cells cells = {};
+  Adapter adapter = {};  // only for wgmma, and with neither experts nor outliers
 
   const int* outliers = nullptr;  // their count, then the columns in order
   int8_t *x_panel = nullptr, *w_panel = nullptr;

@@ -10,6 +10,7 @@
 #include "gpu/kernels.cuh"
 #include "gpu/nvidia/factors.cuh"
 #include "gpu/nvidia/gemm8_wgmma_ring.cuh"
+#include "gpu/nvidia/gemm8_wgmma_slices.cuh"
 #include "gpu/nvidia/rounding.cuh"
 
 namespace fb::gemm8 {
@@ -18,44 +19,6 @@ namespace {
 constexpr int kThreads = kWarpgroupThreads + kConsumerThreads;
 
 #if FB_HOPPER
-
-constexpr int kSlices = kStepBytes / 32;  // of a step, one for each wgmma
-
-// d (64 x 2 kCount) += a @ b over 32 bytes of each row, or = unless kAdds. T says what they hold.
-// clang-format off
-template <class T, int kAdds = 1, int kCount>
-FB_DEVICE void multiply_slice(uint32_t (&d)[kCount], uint64_t a, uint64_t b) {
-#define FB_SLICE_AS(n, count, inputs, types, options)                                  \
-  asm volatile("wgmma.mma_async.sync.aligned.m64n" #n types " {" FB_SLOTS_##count "}, " \
-               inputs options : FB_BIND_##count("+r", d, 0) : "l"(a), "l"(b), "n"(kAdds))
-#define FB_SLICE(n, count, inputs)                                       \
-  if constexpr (kCount == count && std::is_same_v<T, int8_t>)            \
-    FB_SLICE_AS(n, count, inputs, "k32.s32.s8.s8", ";");                 \
-  else if constexpr (kCount == count && std::is_same_v<T, E4m3>)         \
-    FB_SLICE_AS(n, count, inputs, "k32.f32.e4m3.e4m3", ", 1, 1;");       \
-  else if constexpr (kCount == count && std::is_same_v<T, Half>)         \
-    FB_SLICE_AS(n, count, inputs, "k16.f32.f16.f16", ", 1, 1, 0, 0;");   \
-  else if constexpr (kCount == count)                                    \
-    FB_SLICE_AS(n, count, inputs, "k16.f32.bf16.bf16", ", 1, 1, 0, 0;")
-  FB_SLICE(128, 64, "%64, %65, %66");
-  FB_SLICE(256, 128, "%128, %129, %130");
-#undef FB_SLICE
-#undef FB_SLICE_AS
-}
-
-// The same for E4M3, with a in registers as for mma.
-template <int kCount>
-FB_DEVICE void multiply_slice(uint32_t (&d)[kCount], const uint32_t (&a)[4], uint64_t b) {
-#define FB_SLICE(n, count, inputs)                                                          \
-  if constexpr (kCount == count)                                                            \
-    asm volatile("wgmma.mma_async.sync.aligned.m64n" #n "k32.f32.e4m3.e4m3 {"                \
-                 FB_SLOTS_##count "}, " inputs ", 1, 1, 1;" : FB_BIND_##count("+r", d, 0)    \
-                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b))
-  FB_SLICE(128, 64, "{%64,%65,%66,%67}, %68");
-  FB_SLICE(256, 128, "{%128,%129,%130,%131}, %132");
-#undef FB_SLICE
-}
-// clang-format on
 
 // One of the threads that multiply. Lane 4g + t has outputs g and g + 8 of its warp's 16, and in
 // each block of 8 rows it has rows 2t and 2t + 1 of the first, then those of the second.
@@ -100,6 +63,8 @@ class Consumer {
       }
       next.advance(a_);
       fetch_first_cells(next);
+      AdapterSlice factor;
+      if (g_.adapter.rank) factor.fetch(g_, output, 0);
       if (kOperand != kFp8InSpans && g_.x_factors) scale_rows(sums, x_factors);
       if constexpr (kOperand == kInt8) {
         if (outlier_steps && g_.p.dtype == FB_FLOAT16)
@@ -113,6 +78,7 @@ class Consumer {
           sums[i] = __float_as_uint(
               fmaf(__uint_as_float(sums[i]), terms[i % 4 / 2].x, terms[i % 4 / 2].y));
       }
+      if (g_.adapter.rank) add_adapter(sums, factor, output);
       if (kOperand != kNibbles && g_.p.dtype == FB_FLOAT32)
         store_words(sums, tile);
       else
@@ -187,11 +153,7 @@ class Consumer {
         w_bits[half] = dtype == FB_FLOAT32 ? reinterpret_cast<const uint32_t*>(firsts[half])[span]
                                            : reinterpret_cast<const uint16_t*>(firsts[half])[span];
     };
-    auto w_factor = [&](uint32_t bits) {
-      return g_.w.gain * (dtype == FB_FLOAT16
-                              ? half_to_float(bits)
-                              : __uint_as_float(dtype == FB_FLOAT32 ? bits : bits << 16));
-    };
+    auto w_factor = [&](uint32_t bits) { return g_.w.gain * as_float(dtype, bits); };
     Sums sums = {};
     fetch(0);
 #pragma unroll 1
@@ -286,7 +248,7 @@ class Consumer {
           }
           pin(w[slice]);
           wgmma_fence();
-          multiply_slice(sums, w[slice], moved_by(x, 32 * slice));
+          multiply_slice<E4m3>(sums, w[slice], moved_by(x, 32 * slice));
           wgmma_commit();
           if (slice == 2 && (!set || first + 2 < steps)) read_codes(!set);
           fill_tables(!set, slice);
@@ -300,6 +262,31 @@ class Consumer {
     wgmma_wait<0>();
     pin(sums);
     release(previous);
+  }
+
+  // Its thin operand is in the next stage, and `factor` holds the first slice of the other.
+  FB_DEVICE void add_adapter(Sums& sums, AdapterSlice& factor, int output) {
+    uint64_t thin = operand_descriptor(ring_.stage());
+    barrier_wait(ring_.full(), ring_.parity);
+    auto add_all = [&](auto type) {
+      int first = 0;
+#pragma unroll 1
+      do {
+        uint32_t pairs[4];
+        factor.pack<decltype(type)>(g_.adapter, pairs);
+        pin(pairs), pin(sums);
+        wgmma_fence();
+        multiply_slice<decltype(type)>(sums, pairs, thin);
+        wgmma_commit();
+        first += AdapterSlice::kRanks, thin = moved_by(thin, 32);
+        if (first < g_.adapter.rank) factor.fetch(g_, output, first);
+        wgmma_wait<0>();
+        pin(sums);
+      } while (first < g_.adapter.rank);
+    };
+    g_.p.dtype == FB_FLOAT16 ? add_all(Half()) : add_all(BFloat());
+    release(ring_.empty());
+    ring_.advance();
   }
 
   // A barrier follows in either way of storing, so the factors are free by the next tile.
@@ -457,6 +444,8 @@ fb_status start(const fb_context* context, const fb_plan* plan, const Gemm& g, b
     FB_TRY(make_tensor_map(&a.x_panel, g.x_panel, p.m, row_bytes, kBoxRows, kStepBytes));
     FB_TRY(make_tensor_map(&a.w_panel, g.w_panel, w_rows, row_bytes, kOutputs, kStepBytes));
   }
+  if (const Adapter& adapter = g.adapter; adapter.rank)
+    FB_TRY(make_tensor_map(&a.x_panel, adapter.thin, p.m, 2 * adapter.rank, kBoxRows, kStepBytes));
   a.maps_y = p.dtype != FB_FLOAT32 && p.outputs % kPiece == 0;
   if (a.maps_y) FB_TRY(make_tensor_map(&a.y, p.y, p.m, 2 * p.outputs, kBoxRows, kStepBytes));
   if (kOperand == kNibbles) memcpy(a.levels, kernel_levels(plan).by_code, sizeof a.levels);

@@ -14,7 +14,7 @@ constexpr int kConsumerThreads = kGroups * kWarpgroupThreads;
 constexpr int kBoxRows = 128, kBoxBytes = kBoxRows * kStepBytes;
 
 struct alignas(kMapAlignment) Arguments {
-  CUtensorMap x, w, x_panel, w_panel, y;
+  CUtensorMap x, w, x_panel, w_panel, y;  // an adapter's thin operand is x's panel
   Gemm g;
   Tiling tiling;    // of pairs, if blocks are paired
   uint32_t paired;  // two blocks take adjacent outputs, and share each copy of x
@@ -94,19 +94,21 @@ FB_DEVICE void produce(const Arguments& a, Shared<kOperand, kRows>& shared) {
   const int outlier_steps = kOperand == kInt8 ? g.outlier_steps(count) : 0;
   const bool first = threadIdx.x == 0;
   if (threadIdx.x >= kLanes && outlier_steps <= g.panel_steps) return;
+  const int further = g.adapter.rank ? 1 : min(outlier_steps, g.panel_steps);
   Ring<Memory> ring = {shared};
   for (Tile<kRows> tile(a); tile.exists(); tile.advance(a)) {
     const int steps = tile.template steps<kOperand>(g), top = int(tile.slot.first);
     const int w_row = tile.slot.expert * int(g.p.outputs) + tile.output;
-    for (int step = 0; step < steps + min(outlier_steps, g.panel_steps); step++, ring.advance()) {
+    for (int step = 0; step < steps + further; step++, ring.advance()) {
       if (!first) continue;
-      const bool is_code = kOperand != kInt8 || step < steps;
+      const bool is_code = step < steps, has_weight = is_code || !g.adapter.rank;
       const int along = is_code ? step : step - steps;
       const CUtensorMap* x = is_code ? &a.x : &a.x_panel;
       barrier_wait(ring.empty(), ring.parity ^ 1);
-      barrier_expect(ring.full(), Memory::kStageBytes);
-      copy_box(ring.stage() + Memory::kInputBytes, is_code ? &a.w : &a.w_panel, w_row,
-               along * Memory::kWeightRowBytes, ring.full());
+      barrier_expect(ring.full(), has_weight ? Memory::kStageBytes : Memory::kInputBytes);
+      if (has_weight)
+        copy_box(ring.stage() + Memory::kInputBytes, is_code ? &a.w : &a.w_panel, w_row,
+                 along * Memory::kWeightRowBytes, ring.full());
       if (a.paired) {
         const int half = blockIdx.x % 2;
         copy_box(ring.stage() + half * kBoxBytes, x, top + half * kBoxRows, along * kStepBytes,

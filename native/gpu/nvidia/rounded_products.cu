@@ -211,6 +211,16 @@ Gemm gemm_of(const fb_plan* plan, const fb_operands* operands, const Scheme& s, 
   return g;
 }
 
+Adapter adapter_of(const fb_thin_product& p) {
+  return {reinterpret_cast<const void*>(p.thin),
+          reinterpret_cast<const void*>(p.factor.address),
+          fb_dtype(p.factor.element),
+          p.rank,
+          p.factor.strides[2],
+          p.factor.strides[3],
+          p.scale};
+}
+
 fb_status prepare_weight(const fb_context* context, const fb_plan* plan,
                          const fb_operands* operands, const Scheme& s, const Gemm& g,
                          [[maybe_unused]] bool follows) {
@@ -246,7 +256,8 @@ fb_status for_members(const fb_plan* plan, fb_operands operands, fb_activations 
 }
 
 fb_status multiply(const fb_context* context, const fb_plan* plan, const fb_operands* operands,
-                   fb_activations type, const Result* result) {
+                   fb_activations type, const Result* result,
+                   const fb_thin_product* adapters = nullptr) {
   const Kernel kernel = Kernel(plan->tuning[kKernelTuning]);
   const Scheme first(plan, type, kernel);
   const Rounding x = rounding_of_x(plan, operands, first, type);
@@ -260,7 +271,8 @@ fb_status multiply(const fb_context* context, const fb_plan* plan, const fb_oper
   FB_TRY(result ? round_result(context, p, *result, x, follows) : round_x(context, p, x, follows));
   auto finish = [&]([[maybe_unused]] int i, const fb_plan* own, const fb_operands* given,
                     const Scheme& s) {
-    const Gemm g = gemm_of(own, given, s, x);
+    Gemm g = gemm_of(own, given, s, x);
+    if (adapters) g.adapter = adapter_of(adapters[i]);
     if (x.marks) FB_TRY(set_outliers_apart(context, g, x.marks));
 #if FB_WITH_WGMMA
     if (kernel != kMma) return multiply_by_wgmma(context, own, g, plan->tuning[kTileRows], i > 0);
@@ -319,6 +331,24 @@ fb_status fb_backend_multiply_result(const fb_context* context, const fb_plan* p
                                      const fb_operands* operands) {
   const Result result = {programs, keeps_x};
   return multiply(context, plan, operands, plan->activations, &result);
+}
+
+bool fb_backend_takes_adapters(const fb_plan* plan, const fb_thin_products* adapters) {
+  for (int i = 0; i < adapters->count; i++) {
+    const fb_thin_product& p = adapters->products[i];
+    const int64_t last =
+        int64_t(p.rank) * p.factor.strides[2] + int64_t(p.cols) * p.factor.strides[3];
+    if (2 * p.rank % kAccess || 2 * p.rank > kStepBytes || last > INT32_MAX) return false;
+  }
+  return plan->activations && plan->tuning[kKernelTuning] != kMma && plan->dtype != FB_FLOAT32 &&
+         !plan->groups && !plan->threshold && !plan->weight->format.permuted &&
+         !fb_is_trellis(plan->weight);
+}
+
+fb_status fb_backend_multiply_adapted(const fb_context* context, const fb_plan* plan,
+                                      const fb_thin_products* adapters,
+                                      const fb_operands* operands) {
+  return multiply(context, plan, operands, plan->activations, nullptr, adapters->products);
 }
 
 fb_status fb::int8::tensor_matmul(const fb_context* context, const int8_t* a, const int8_t* b,

@@ -21,12 +21,12 @@ from fewbits._calls.products import Plan, UnsupportedError
 from fewbits._calls.weights import PARTS, Weight
 from fewbits._formats.layout import Layout
 from fewbits._record import low_rank, thin
-from fewbits._record.batches import Bound, Field, Part, step_of, steps_of
+from fewbits._record.batches import Bound, Field, Part, steps_of
 from fewbits._record.graph import Buffer, Ints, Kind, Node, View, leaves, mapped
 from fewbits._record.launches import Launch, Products, Program, Programs, request_of
 from fewbits._record.lengths import Affine, FreeSize
 from fewbits._record.replay import Binding, stream_of
-from fewbits._record.rounding import Rounded
+from fewbits._record.rounding import Rounded, widenings_of
 from fewbits._record.schedule import Schedule
 from fewbits._record.snapshot import Snapshot
 from fewbits.torch import _fetching, _operators
@@ -199,12 +199,13 @@ class Sized(Binding):
         widenings = (node for node in nodes if node.function is low_rank.widen)
         adapters = {n.arguments[5].buffer: n for n in widenings if n.arguments[6]}
         parts, merged, packing = list[Part](), set[Node](), thin.Packing(self)
-        for launch in launches:
+        waiting: dict[Node, list[Part]] = {}  # products that run in place of their adapters
+        for index, launch in enumerate(launches):
             if type(launch) is Programs:
                 parts.append(self._programs(_overlaid(launch)))
                 continue
             if type(launch) is Rounded:
-                parts.append(self._rounded(launch))
+                parts += self._rounded(launch, launches[index + 1 :], waiting)
                 continue
             native, is_product = [], type(launch) is Products
             for node in _nodes_of(launch):
@@ -212,6 +213,8 @@ class Sized(Binding):
                 if adapter and (both := thin.merged(self, node, adapter, packing)):
                     merged.add(adapter)
                     parts += both
+                elif node in waiting:
+                    parts += waiting[node]
                 elif node in merged:
                     parts.append(Part.of(Bound(None, (), [*filter(None, [thin.move_of(node)])])))
                 elif type(launch) is thin.Thin and thin.serves(self, node):
@@ -219,9 +222,7 @@ class Sized(Binding):
                 elif is_product and (direct := self._product(node)):
                     parts.append(direct)
                 else:
-                    parts.append(
-                        Part(self._node(node), [v.buffer for v in node.reads + node.writes])
-                    )
+                    parts.append(self._by_pytorch(node))
             if native:
                 parts.append(thin.part_of(self, native, packing))
         return packing.parts() + parts
@@ -234,11 +235,17 @@ class Sized(Binding):
             Bound(call, [self.field(each.array, "address", v) for each, v in pairs if v])
         )
 
-    def _rounded(self, launch: Rounded) -> Part:
-        apart = [*map(self._node, launch.products.nodes)]
-        if launch.source:
-            apart.insert(0, step_of(self, self._programs(launch.source)))
-        return Part(launch.step(self, apart), [v.buffer for v in launch.reads + launch.writes])
+    def _rounded(self, launch: Rounded, later: Sequence[Any], waiting: Any) -> list[Part]:
+        source = [self._programs(launch.source)] if launch.source else []
+        widenings = widenings_of(launch, later)
+        are_served = widenings and all(thin.serves(self, each) for each in widenings)
+        if are_served and (adapted := launch.parts(self, widenings)):
+            waiting |= {each: adapted * (each is widenings[-1]) for each in widenings}
+            return source
+        return launch.parts(self) or source + [*map(self._by_pytorch, launch.products.nodes)]
+
+    def _by_pytorch(self, node: Node) -> Part:
+        return Part(self._node(node), [view.buffer for view in node.reads + node.writes])
 
     def _product(self, node: Node) -> Part | None:
         """On a GPU, one plan serves the weights of all layers. None where it needs PyTorch."""

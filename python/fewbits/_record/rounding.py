@@ -4,20 +4,23 @@ from __future__ import annotations
 
 import collections
 import functools
-from collections.abc import Callable, Iterator, Sequence
+import itertools
+from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
 
 from fewbits._calls.products import Plan
-from fewbits._calls.weights import PARTS
+from fewbits._calls.weights import ALIGNED_ADDRESS
 from fewbits._formats.layout import Layout
 from fewbits._ops.forcing import Forcing
+from fewbits._record import thin
+from fewbits._record.batches import Bound, Field, Part
 from fewbits._record.graph import Buffer, Kind, Node, View
 from fewbits._record.launches import Call, Launch, Products, Program, Programs
 
 if TYPE_CHECKING:
-    from fewbits._record.relocatable import Memory, Sized, Step
+    from fewbits._record.relocatable import Sized
     from fewbits._record.replay import Binding
 
 
@@ -63,48 +66,47 @@ class Rounded(Launch):
             calls[0] = functools.partial(multiply, plans[0].struct, interpret.args[0], keeps_x)
         return calls
 
-    def step(self, sized: Sized, apart: Sequence[Step]) -> Step:
-        """For tensors that are new in each call. `apart` does the same, if x has too few rows."""
-        steps: list[Step] = []
+    def parts(self, sized: Sized, widenings: Sequence[Node] = ()) -> list[Part] | None:
+        """For tensors that are new in each call. None if a product needs PyTorch.
 
-        def step(memory: Memory, stream: int) -> None:
-            if not steps:  # a plan depends on how its weight is aligned
-                steps.extend([*self._steps(sized, memory)] or apart)
-            for each in steps:
-                each(memory, stream)
-
-        return step
-
-    def _steps(self, sized: Sized, memory: Memory) -> Iterator[Step]:
-        nodes, placed = self.products.nodes, _Placed(sized, memory)
-        plans = self.products.plans(placed)  # type: ignore[arg-type]
-        if not all(plan.rounds for plan in plans):
-            return
-        for call, plan, node in zip(self._calls(plans, sized), plans, nodes, strict=False):
-            fields: list[tuple[Any, Any, View]] = []  # each is set by item or by name
-            joined = nodes[1:] if plan.siblings else []
-            for weight, each in zip([plan, *plan.siblings], [node, *joined], strict=True):
-                names = Layout.from_text(each.arguments[2]).parts()
-                parts = zip(names, each.arguments[1], strict=True)
-                fields += [(weight.weight.struct.parts, PARTS.index(n), v) for n, v in parts]
-            for sibling, each in zip(plan.struct.siblings, joined, strict=False):
-                fields += [(sibling, "y", each.results[0]), (sibling, "bias", each.arguments[3])]
-            if self.source and node is nodes[0]:
+        With `widenings`, one for each product, the kernel adds those too, if it can, and the
+        source is left out.
+        """
+        nodes, parts = self.products.nodes, []
+        if not all(view.is_aligned for node in nodes for view in node.arguments[1]):
+            return None
+        plans = self.products.plans(_Aligned(sized))  # type: ignore[arg-type]
+        if any(plan.use_dense for plan in plans):
+            return None
+        calls = self._calls(plans, sized)
+        for index, (call, plan) in enumerate(zip(calls, plans, strict=True)):
+            own = slice(index, index + 1 + len(plan.siblings))
+            given = sized.backend.ffi.new("uintptr_t[5]")
+            fields, moves = _fields_of(sized, plan, nodes[own], given), []
+            if widenings:
+                request, arrays = thin.request_of_adapters(sized, widenings[own])
+                if not sized.backend.lib.fb_takes_adapters(plan.struct, request):
+                    return None
+                multiply = sized.backend.lib.fb_multiply_adapted
+                call = functools.partial(multiply, plan.struct, request)
+                fields += arrays
+                moves += filter(None, map(thin.move_of, widenings[own]))
+            elif self.source and not index:
                 code = (each for program in self.source.programs for each in program.code)
                 pairs = zip(call.args[1].instructions, code, strict=False)
-                fields += [(own.array, "address", each.view) for own, each in pairs]
-            yield _relocating(sized, call, plan, node, [each for each in fields if each[2]])
+                fields += [sized.field(a.array, "address", b.view) for a, b in pairs if b.view]
+            parts.append(Part.of(Bound(functools.partial(_run, call, given, plan), fields, moves)))
+        return parts
 
 
-class _Placed:
-    """What planning asks of a binding, with the addresses of one call."""
+class _Aligned:
+    """What planning asks of a binding, for any memory that is aligned."""
 
-    def __init__(self, sized: Sized, memory: Memory) -> None:
+    def __init__(self, sized: Sized) -> None:
         self.backend, self.device, self.scaled = sized.backend, sized.device, sized.scaled
-        self._sized, self._memory = sized, memory
 
     def address(self, view: View | None) -> int:
-        return self._memory[view.buffer].data_ptr() + self._sized.address(view) if view else 0
+        return ALIGNED_ADDRESS if view else 0
 
 
 def _operands(node: Node) -> tuple[View | None, ...]:
@@ -112,30 +114,33 @@ def _operands(node: Node) -> tuple[View | None, ...]:
     return x, bias, offsets, node.results[0]
 
 
-def _relocating(
-    sized: Sized, call: Callable[..., int], plan: Plan, node: Node, fields: Sequence[Any]
-) -> Step:
-    setters = [
-        (
-            functools.partial(setattr, own, key)
-            if type(key) is str
-            else functools.partial(own.__setitem__, key),
-            view.buffer,
-            sized.address(view),
-        )
-        for own, key, view in fields
-    ]
-    operands = [view and (view.buffer, sized.address(view)) for view in _operands(node)]
+def _fields_of(sized: Sized, plan: Plan, nodes: Sequence[Node], given: Any) -> list[Field]:
+    """`given` takes the addresses that follow the plan in fb_multiply."""
+    fields = [sized.field(given, i, view) for i, view in enumerate(_operands(nodes[0])) if view]
+    if plan.workspace_bytes:
+        fields.append((given + 4, sized.scratch((plan.workspace_bytes,), (1,), torch.uint8), 0))
+    for member, node in zip([plan, *plan.siblings], nodes, strict=True):
+        _, parts, text = node.arguments[:3]
+        fields += sized.fields_of(member.weight, Layout.from_text(text), parts)
+    for sibling, node in zip(plan.struct.siblings, nodes[1:], strict=False):
+        views = {"y": node.results[0], "bias": node.arguments[3]}
+        fields += [sized.field(sibling, name, view) for name, view in views.items() if view]
+    return fields
 
-    def step(memory: Memory, stream: int) -> None:
-        for assign, buffer, offset in setters:
-            assign(memory[buffer].data_ptr() + offset)
-        addresses = [memory[each[0]].data_ptr() + each[1] if each else 0 for each in operands]
-        workspace = torch.empty(plan.workspace_bytes, dtype=torch.uint8, device=sized.device)
-        if status := call(*addresses, workspace.data_ptr(), stream):
-            plan.backend.check(status)
 
-    return step
+def _run(call: Callable[..., int], given: Any, _held: Plan, stream: int) -> int:
+    return call(*given, stream)
+
+
+def widenings_of(launch: Rounded, later: Iterable[Launch]) -> list[Node]:
+    """A later launch's, which add to each of its results, if only thin products lie between."""
+    results = [(y.buffer, y.dtype, y.shape[-1]) for y in launch.products.writes]
+    for each in itertools.takewhile(lambda each: type(each) is thin.Thin, later):
+        nodes = (n for n in each.nodes if thin.move_of(n) and not any(n.arguments[3:5]))  # type: ignore[attr-defined]
+        found = {((y := n.arguments[5]).buffer, y.dtype, y.shape[-1]): n for n in nodes}
+        if found.keys() >= {*results}:
+            return [found[key] for key in results]
+    return []
 
 
 def fold_sources(launches: list[Launch], outputs: Sequence[View]) -> list[Launch]:

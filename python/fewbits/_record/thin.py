@@ -133,6 +133,15 @@ def part_of(sized: Sized, nodes: Sequence[Node], packing: Packing) -> Part:
     return Part.of(Bound(call, fields, [*filter(None, map(move_of, nodes))]))
 
 
+def request_of_adapters(sized: Sized, widenings: Sequence[Node]) -> tuple[Any, list[Field]]:
+    """For a quantized product that adds them itself."""
+    request, fields = sized.backend.ffi.new("fb_thin_products*", _fields_of(sized, widenings)), []
+    for product, node in zip(request.products, widenings, strict=False):
+        fields.append(sized.field(product, "thin", node.arguments[0]))
+        fields.append(sized.field(product.factor, "address", node.arguments[1]))
+    return request, fields
+
+
 def move_of(node: Node) -> tuple[Buffer, Buffer] | None:
     """A widening's result lies where its addend did."""
     addend = node.function is low_rank.widen and node.arguments[5]
