@@ -55,6 +55,18 @@ def test_checkpointing_with_dropout(tuned, compare, name, reentrant):
     compare(models)
 
 
+def test_a_cloned_product_still_takes_in_its_adapter(ft, tuned, compare, recordings, monkeypatch):
+    """PEFT clones each result of bitsandbytes' layers."""
+    own, models = ft.QuantizedLinear.forward, tuned()
+    monkeypatch.setattr(ft.QuantizedLinear, "forward", lambda *given: own(*given).clone())
+    for _ in range(3):
+        step(models[0])
+    compare(models)
+    launches = [each for part in recordings[-1].forward for each in part.schedule.launches]
+    nodes = [node for each in launches if each.name == "widen" for node in each.nodes]
+    assert sum(node.arguments[6] is not None for node in nodes) == 7
+
+
 def test_shared_keys_under_checkpointing(tuned, compare):
     for model in (models := tuned("gemma4", **LINEAR)):
         model.gradient_checkpointing_enable({"use_reentrant": False})

@@ -31,6 +31,8 @@ from fewbits._record.pointwise import ROW_OPERATIONS, Pointwise
 
 aten = torch.ops.aten
 
+_COPIES = aten._to_copy.default, aten.clone.default
+
 
 def lists_of(stages: Sequence[Stage]) -> list[list[Node]]:
     """In the order in which they run."""
@@ -85,17 +87,21 @@ def _drop_dead(stages: Sequence[Stage], ends: Sequence[View]) -> None:
 def _without_repeats(
     nodes: list[Node], changed: set[Buffer], names: dict[Buffer, Buffer]
 ) -> Iterator[Node]:
-    """Of casts: PEFT widens x for each adapter, and autocast narrows each copy again."""
+    """Of casts: PEFT widens x for each adapter, and autocast narrows each copy again. And of
+    clones, which it makes of each result of bitsandbytes' layers."""
     casts: dict[tuple[Buffer, torch.dtype], Buffer] = {}  # the same elements, in another dtype
     for node in nodes:
         yield (node := _renamed(node, names))
-        if node.function is not aten._to_copy.default or not is_pure(node, changed):
+        if node.function not in _COPIES or not is_pure(node, changed):
             continue
         (x,), (y,) = node.reads, node.results
         is_own = x.buffer.kind in (Kind.TEMPORARY, Kind.INPUT) and x.dtype == x.buffer.whole.dtype
         if not (is_own and lies_as(x, y) and x.dtype in FLOATS):
             continue
-        if (found := casts.setdefault((x.buffer, y.dtype), y.buffer)) is not y.buffer:
+        if node.name == "clone":
+            if x.buffer.kind is Kind.TEMPORARY:
+                names[y.buffer] = x.buffer
+        elif (found := casts.setdefault((x.buffer, y.dtype), y.buffer)) is not y.buffer:
             names[y.buffer] = found
         elif y.dtype == torch.float32:
             casts[y.buffer, x.dtype] = x.buffer
