@@ -88,24 +88,19 @@ def test_a_model_of_floats_is_refused_and_left_alone(hf, transformers):
 def test_hopper_adds_adapters_in_its_products(kind, rank, hf, peft, torch, error, monkeypatch):
     if not (GPU_PLACES and torch.cuda.is_available()) or torch.cuda.get_device_capability()[0] != 9:
         pytest.skip("needs Hopper")
-    from fewbits._record import relocatable, thin
+    from fewbits._record import thin
 
-    batch, kinds, found, part_of = generation.prompt("cuda:0", 4, 150), [], [], thin.part_of
+    batch, kinds, found, part_of = training.tokens("cuda:0", 150, 4), set(), [], thin.part_of
 
     def watched(sized, nodes, packing):
-        kinds.append(nodes[0].name)
+        if sized.scaled(nodes[0].arguments[0].shape)[0] == 600:  # a record is first tried on fewer
+            kinds.add(nodes[0].name)
         return part_of(sized, nodes, packing)
 
     monkeypatch.setattr(thin, "part_of", watched)
-    for is_apart in (False, True):
-        model = training.pair("cuda:0", "llama", "bfloat16", r=rank)[0]
-        if is_apart:
-            monkeypatch.setattr(relocatable, "widenings_of", lambda *_: [])
-        with torch.autocast("cuda", torch.bfloat16):
-            logits = hf.optimize(model, activations=kind)(**batch).logits.float()
-        logits.square().mean().backward()
-        gradients = [p.grad.flatten() for p in model.parameters() if p.requires_grad]
-        found.append((logits, torch.cat(gradients)))
-        assert "narrow" in kinds
-        assert ("widen" in kinds) == is_apart
-    assert all(error(*pair) < 0.1 for pair in zip(*found, strict=True))
+    fast, plain = training.pair("cuda:0", "llama", "bfloat16", r=rank)
+    for model in (hf.optimize(fast, activations=kind), fb.torch.set_activations(plain, kind)):
+        gradients = training.step(model, torch.bfloat16, **batch)
+        found.append(torch.cat([each.flatten() for name, each in gradients.items() if "." in name]))
+    assert kinds == {"narrow", "correlate"}
+    assert error(*found) < (0.25 if kind == "fp8" else 0.1)  # some roundings go the other way

@@ -51,7 +51,7 @@ def rotated_in_int8(rows):
 
 @pytest.mark.parametrize("backward", [False, True])
 @pytest.mark.parametrize(
-    "format", ["nf4", "q4_k", "nvfp4", "int4_in_20s", "block_fp8", "int2", "q3_k", "q6_k", "iq2_xs"]
+    "format", ["nf4", "q4_k", "nvfp4", "int4_in_20s", "block_fp8", "q2_k", "q3_k", "q6_k", "iq2_xs"]
 )
 @either
 def test_both_operands_are_rounded_by_row(backend, kind, format, backward):

@@ -242,7 +242,7 @@ class Sized(Binding):
         if are_served and (adapted := launch.parts(self, widenings)):
             waiting |= {each: adapted * (each is widenings[-1]) for each in widenings}
             return source
-        return launch.parts(self) or source + [*map(self._by_pytorch, launch.products.nodes)]
+        return launch.parts(self) or [*source, *map(self._by_pytorch, launch.products.nodes)]
 
     def _by_pytorch(self, node: Node) -> Part:
         return Part(self._node(node), [view.buffer for view in node.reads + node.writes])
