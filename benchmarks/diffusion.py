@@ -1,8 +1,8 @@
 """One step of a random denoiser of full width in NF4: as it is, from records, and with 8-bit x.
 
     python benchmarks/diffusion.py
-    python benchmarks/diffusion.py --device cuda --blocks 19 --image-tokens 4096 --text-tokens 512 \\
-        --activations fp8 int8
+    python benchmarks/diffusion.py --device cuda --blocks 19 --image-tokens 4096 \\
+        --text-tokens 512 --activations fp8 int8
 
 Flux gets twice as many single blocks as double ones. Times are the best of the steps after the
 first, which makes the records.

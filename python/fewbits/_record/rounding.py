@@ -1,4 +1,4 @@
-"""Products that round x to 8 bits: siblings share the rounding, and the norm or gate before does it."""
+"""Products that round x to 8 bits. Siblings share that, and the norm or gate before does it."""
 
 from __future__ import annotations
 
