@@ -16,7 +16,13 @@ import finetuning
 
 KIND = "qwen3_5_moe_text"
 # The rest of the model takes 1.18 GiB, two layers' experts 0.84, and all of them 5.06.
-CASES = {"on the card": None, "half cached": "4.57GiB", "none cached": "2.04GiB"}
+CASES = {
+    "on the card": None,
+    "half cached": "4.57GiB",
+    "a third cached": "3.71GiB",
+    "none cached": "2.04GiB",
+    "none copied ahead": "2GiB",
+}
 LONG, SHORT, PROMPT = 72, 8, 2048
 
 

@@ -13,7 +13,7 @@ namespace {
 constexpr int kThreads = 256;
 constexpr int kLoads = 4;
 constexpr int kChunk = kThreads * kLoads * sizeof(uint4);
-constexpr int kBackgroundBlocks = 16;
+constexpr int kBackgroundBlocks = 16;  // the fewest that fill PCIe 5.0
 constexpr float kDecay = 63.f / 64;
 
 struct Copy {
@@ -154,7 +154,7 @@ __global__ __launch_bounds__(kThreads) void copy_experts(const FB_IN_PLACE fb_fe
 }
 
 fb_status fetch(const fb_context* context, const fb_fetching& f, uint32_t chunks) {
-  if (!f.offsets && !f.slots && !f.blocks) {  // the copy engine is faster, and takes no SM
+  if (!f.offsets && !f.slots) {  // the copy engine is faster, and takes no SM
     for (const fb_fetched_part* part = f.parts; part < f.parts + f.part_count; part++)
       FB_TRY(
           fb_copy(part->out, part->stack, f.room * part->bytes, context->target, context->stream));
@@ -162,9 +162,8 @@ fb_status fetch(const fb_context* context, const fb_fetching& f, uint32_t chunks
   }
   const unsigned threads = unsigned(fb_ceil_div(f.experts, kLanes)) * kLanes;
   FB_TRY(start_early<list_copies>(context, 1, threads, 0, f));
-  const unsigned grid = f.blocks    ? f.blocks
-                        : f.offsets ? striding_grid(context, int64_t(f.room) * chunks, 4)
-                                    : kBackgroundBlocks;
+  const unsigned grid =
+      f.offsets ? striding_grid(context, int64_t(f.room) * chunks, 4) : kBackgroundBlocks;
   return start_early<copy_experts>(context, grid, kThreads, 0, f, chunks);
 }
 

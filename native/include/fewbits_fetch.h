@@ -44,7 +44,6 @@ typedef struct fb_fetching {
   uintptr_t out_offsets; /* with `offsets`: room + 1 int32, for a product with `out` */
   uintptr_t state;       /* may be null without slots */
   uintptr_t workspace;   /* 4 + 3 * room int32 */
-  int32_t blocks;
 } fb_fetching;
 
 fb_status fb_fetch(const fb_fetching* fetching, int32_t target, uintptr_t stream);

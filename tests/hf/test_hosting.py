@@ -273,6 +273,20 @@ def test_experts_that_stay_floats_are_pinned_too(torch, hf, pair, torch_device):
     assert model.generate(ids, max_new_tokens=6).equal(whole.generate(ids, max_new_tokens=6))
 
 
+@pytest.mark.parametrize("is_packed", [False, True])
+def test_loading_stays_within_max_memory(torch, hf, on_gpu, torch_device, tmp_path, is_packed):
+    small_models.save("qwen3_moe", source := tmp_path / "floats", SHAPE | {"num_experts": 64})
+    options = {"quantization_config": hf.FewbitsConfig()}
+    if is_packed:
+        hf.from_pretrained(source, **options).save_pretrained(source := tmp_path / "packed")
+        options = {}
+    gc.collect()
+    torch.cuda.reset_peak_memory_stats()
+    before, limit = torch.cuda.memory_allocated(), 3 * 2**20
+    model = hf.from_pretrained(source, device_map="auto", max_memory={0: limit}, **options)
+    assert torch.cuda.max_memory_allocated() - before < limit < model.get_memory_footprint() / 2
+
+
 def test_only_the_table_goes_if_that_is_enough(hf, pair):
     model, whole = pair(LAYERS + 0.01)
     assert "Pinned: model.embed_tokens." in hf.explain(model)

@@ -29,9 +29,9 @@ _FLOAT_COPIES = 3  # of a stack, while transformers joins its experts and it is 
 class Hosting:
     def __init__(self) -> None:
         self.devices: dict[str, Any] = {}  # the GPU of each weight that is to be pinned
+        self.staged: list[str] = []  # those of them that transformers is to load on the host
         self.refusal: str | None = None  # the driver's, after which it is asked no more
         self._spare: dict[Any, int] = {}  # bytes of each GPU
-        self._too_large: list[str] = []  # for their floats to be quantized on their GPU
 
     def plan(
         self, model: Any, quantizer: Any, max_memory: Any, usual: Callable[[Any], dict[str, Any]]
@@ -85,13 +85,14 @@ class Hosting:
         places = {name: get_device(device_map, name) for name in self.devices}
         self.devices = {name: place for name, place in places.items() if _is_gpu(place)}
         for name, gpu in self.devices.items():
+            if quantizer.pre_quantized or name not in quantizer.slots:
+                self.staged.append(name)  # transformers would read all of them ahead, to the GPU
+                continue
+            recipe, free = quantizer._recipe_for(name), _free_bytes(gpu)
+            is_slow_on_the_host = recipe.rate or recipe.method == "search"
             needed = taken[gpu] + _FLOAT_COPIES * model.get_parameter(name).nbytes
-            if name not in quantizer.slots or needed > _free_bytes(gpu):
-                self._too_large.append(name)
-
-    def staged(self, is_quantized: bool) -> list[str]:
-        """Those that transformers is to load on the host. It reads a quantized checkpoint ahead."""
-        return [*self.devices] if is_quantized else self._too_large
+            if needed > (free if is_slow_on_the_host else min(free, gpus[gpu])):
+                self.staged.append(name)
 
     def take(self, name: str, weight: Tensor) -> Tensor:
         """Pins a weight that has just been read. If that is refused, it goes to the CPU."""

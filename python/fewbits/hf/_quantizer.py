@@ -142,8 +142,7 @@ class Quantizer(HfQuantizer):
 
     def place(self, model: Any, stored: Any, load_config: Any, disk_index: Any) -> Any:
         """Just before the weights load. Returns the load_config to use."""
-        staged = self.hosting.staged(self.pre_quantized)
-        self.placement = Placement(model, self.slots, load_config, disk_index, staged)
+        self.placement = Placement(model, self.slots, load_config, disk_index, self.hosting.staged)
         config, is_sharded = self.quantization_config, bool(self.placement.sharded)
         if is_sharded and config._scaled:
             raise ValueError(f"fewbits cannot shard weights that have a {INPUT_SCALE} as they load")

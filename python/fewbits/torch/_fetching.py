@@ -27,7 +27,6 @@ from fewbits.torch._parts import WeightParts
 
 LAYERS_AHEAD = 2  # on the GPU at once: the one in use, and the next
 _ROWS_TO_STREAM = 16  # of each expert, on average. Then nearly all are active
-BLOCKS = 0
 
 Parts = dict[str, Tensor]
 
@@ -181,7 +180,6 @@ class Stack:
             out_offsets=fewer,
             state=self._state.data_ptr(),
             workspace=workspace.data_ptr(),
-            blocks=BLOCKS,
         )
 
 
