@@ -3,8 +3,8 @@
     python benchmarks/offloading.py
 
 Each case limits the card by `max_memory`. Rates are as in generation.py, and the step is that of
-finetuning.py. Every call has a new prompt. A random model soon repeats itself under greedy search,
-which flatters the cache of experts, so it is also sampled, which gives nearly random tokens.
+finetuning.py. Every call has a new prompt. Greedy search may repeat itself, which would flatter
+the cache of experts, so the model is also sampled.
 It needs about 30 GB on the GPU, for the floats.
 """
 
