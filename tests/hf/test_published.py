@@ -451,7 +451,9 @@ def test_one_weight_is_read_at_a_time(hf, publish, monkeypatch):
     assert peaks == [1] * 15
 
 
-def test_lora_trains_and_its_folder_loads(hf, peft, publish, transformers, tokens, error, tmp_path):
+def test_lora_trains_and_its_folder_loads(
+    hf, peft, torch, publish, transformers, tokens, error, tmp_path
+):
     from tiny_models import lightly_tuned
 
     folder, reference = publish("llama", "awq")
@@ -460,7 +462,8 @@ def test_lora_trains_and_its_folder_loads(hf, peft, publish, transformers, token
     tuned.save_pretrained(tmp_path / "adapter")
     with hf._takeover.serving():
         again = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "adapter")
-    assert error(again(tokens).logits, tuned(tokens).logits) < 1e-6
+    with torch.no_grad():  # or only one of them would run fused layers
+        assert error(again(tokens).logits, tuned(tokens).logits) < 1e-6
 
 
 PROGRAM = """
