@@ -481,3 +481,15 @@ for config in (T.BitsAndBytesConfig(load_in_4bit=True), None):
     quantized, floats = children.run_python(script).splitlines()
     assert f"generate ran {RECORD}" in quantized
     assert "is not optimized" in floats
+
+
+def test_an_activation_with_no_gate_is_one_load(hf, torch_device):
+    """A GPU runs that as straight-line code."""
+    import every_architecture
+    from fewbits.hf._generation import records
+
+    model = every_architecture.quantized(every_architecture.make("starcoder2"), torch_device)
+    generation.run(hf.optimize(model), every_architecture.prompt(torch_device, 1, 7, 0))
+    launches = records.of(model).steps.latest().schedule.launches
+    programs = [program for launch in launches for program in getattr(launch, "programs", ())]
+    assert ["gelu_tanh", "identity"] in [[each.function for each in p.code] for p in programs]

@@ -214,6 +214,8 @@ class _Builder:
                 code.append(Instruction("gather", "array", table, slot=rows, table_stride=stride))
             elif operation in ROW_OPERATIONS:
                 code.append(Instruction(operation, constant=value.constant))
+            elif operation != "copy" and _only_loads(code[-1]):
+                code[-1] = code[-1]._replace(function=operation)
             elif operation != "copy":
                 code.append(Instruction("load", "accumulator", function=operation))
         assert value.view is not None
@@ -271,3 +273,9 @@ def _is_cast(buffer: Buffer, fuser: Fuser) -> bool:
     if made.operation != "copy" or not made.reads or len(buffer.readers) > 8:
         return False
     return made.reads[0].buffer.producer is None or made.reads[0].buffer in fuser.stored
+
+
+def _only_loads(instruction: Instruction) -> bool:
+    """Then it can apply a function too, as a GPU's chain needs of an activation with no gate."""
+    is_plain = instruction.function == "identity" and instruction.rounding == torch.float32
+    return instruction.operation == "load" and instruction.place == "array" and is_plain
