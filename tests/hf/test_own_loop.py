@@ -38,6 +38,25 @@ def test_each_kind_of_cache(hf, torch, torch_device, name):
         assert_ran(models[0], RECORD, "forward")
 
 
+def test_positions_that_are_counted_on_the_host(hf, torch, torch_device):
+    """As Qwen's multimodal models do, once `generate` or a picture has given them an offset."""
+    models = generation.pair("llama", torch_device)
+
+    def count(module, arguments, named):
+        cache = named.get("cache", named.get("past_key_values"))
+        start = 0 if cache is None else cache.get_seq_length()
+        positions = torch.arange(start, start + named["input_ids"].shape[1])
+        positions = (positions * torch.tensor([2])).view(1, -1).expand(2, -1)
+        return arguments, named | {"position_ids": positions.to(torch_device)}
+
+    for model in models:
+        model.model.register_forward_pre_hook(count, with_kwargs=True)
+    inputs = {"input_ids": prompt(torch_device)["input_ids"]}
+    with torch.no_grad():
+        _assert_close(*(_loop(torch, model, inputs, 14) for model in models))
+    assert_ran(models[0], RECORD, "forward")
+
+
 def test_past_the_room_of_the_cache(hf, torch, torch_device):
     models, inputs = generation.pair("qwen2", torch_device), prompt(torch_device, padding=2)
     with torch.inference_mode():

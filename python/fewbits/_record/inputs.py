@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from fewbits._record.graph import Node, mapped
+from fewbits._record.graph import Buffer, Kind, Node, Unsupported, View, mapped
 from fewbits._record.lengths import Affine, Length
 
 if TYPE_CHECKING:
@@ -52,9 +52,46 @@ def with_length(
         return None
     with recorder.paused():
         size = torch.tensor(recorder.free.value, device=before[0].device)
-    recorder.input(SIZE, size)
+    if size.device in recorder.devices:
+        recorder.input(SIZE, size)
+    else:
+        _pretend(recorder, size, Kind.INPUT, SIZE)
     scale, shift = last.form
     return function(before[0], (size if scale == 1 else size * scale) + shift)  # type: ignore[no-any-return]
+
+
+def _pretend(recorder: Recorder, tensor: Tensor, kind: Kind, held: Any = None) -> View:
+    """The call has this tensor on the host, and the record on its device."""
+    with recorder.paused():
+        buffer = Buffer(kind, tensor.dtype, tuple(tensor.shape), tensor.stride(), held)
+    view = recorder.assign(tensor, buffer)
+    buffer.device = recorder.device
+    recorder.counted_on_host.add(buffer)
+    return view
+
+
+def off_the_host(recorder: Recorder, node: Node, results: Sequence[Tensor]) -> Node:
+    """Some models count their positions on the host. Integers come out the same on the device."""
+    is_plain = torch.Tag.pointwise in node.function.tags or node.name in (*_COPIES, "repeat")
+    if not is_plain or len(results) != 1 or node.name.endswith("_") or "out" in node.named:
+        raise Unsupported("computes on cpu")
+    (result,) = results
+
+    def moved(view: View) -> View:
+        if view.buffer.kind is not Kind.CONSTANT:
+            return view
+        with recorder.paused():
+            copy = view.buffer.held.to(recorder.device, copy=True)
+        return view._replace(buffer=recorder.new(copy, Kind.CONSTANT, copy).buffer)
+
+    if result.device == recorder.device:
+        made = recorder.new(result)
+    elif result.is_cpu and result.dtype == torch.int64:
+        made = _pretend(recorder, result, Kind.TEMPORARY)
+    else:
+        raise Unsupported("computes on cpu")
+    named = node.named | ({"device": recorder.device} if "device" in node.named else {})
+    return Node(node.function, *mapped(moved, View, (node.arguments, named)), [made])
 
 
 def follow(recorder: Recorder, node: Node, tensors: Sequence[Any], result: Any) -> bool:

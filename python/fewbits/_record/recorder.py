@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
 
-from fewbits._record import collectives, operators
+from fewbits._record import collectives, inputs, operators
 from fewbits._record.graph import (
     UNFORESEEN,
     Buffer,
@@ -63,6 +63,7 @@ class Recorder(TorchDispatchMode):
         self.is_paused = self.may_communicate = False
         self.given: dict[int, Affine | None] = {}  # the Lengths that the present call was passed
         self.ignored: set[Buffer] = set()  # counters that the caller keeps
+        self.counted_on_host: set[Buffer] = set()  # positions, which the record has on its device
         self.past, self._shapes = Past(self), Shapes(self)
         # A weak reference keeps a storage's identity from being reused, but not its memory.
         self._buffers: dict[int, tuple[Buffer, StorageWeakRef]] = {}
@@ -256,7 +257,9 @@ class Recorder(TorchDispatchMode):
             raise Unsupported(operators.VARYING_SHAPE)
         results = [*leaves(Tensor, result)]
         is_sized = self._mark_sizes(node, facts)
-        if facts.written:
+        if self.counted_on_host and any(v.buffer in self.counted_on_host for v in node.reads):
+            self.nodes.append(inputs.off_the_host(self, node, results))
+        elif facts.written:
             self._change(node, facts, tensors, named)
         elif not results:
             self._read_on_host(node, facts, result)
