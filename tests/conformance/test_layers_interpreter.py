@@ -75,7 +75,7 @@ def test_arithmetic_keeps_what_is_not_finite(bench):
 
 
 ROWS = [(1, 8), (3, 5), (70, 24), (9, 128), (2, 260), (1, 2560), (5, 4096), (2, 8192), (300, 256)]
-ROWS += [(700, 3000), (22000, 96)]  # which a GPU takes in strips
+ROWS += [(700, 3000), (22000, 96)]  # for which a GPU has a kernel of their own
 
 
 @pytest.mark.parametrize("shape", ROWS, ids=str)

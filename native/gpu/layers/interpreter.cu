@@ -2,7 +2,7 @@
 //
 // The programs are the kernel's argument, so a launch needs no memory and a graph holds them. An
 // instruction would wait for its own load, so all operands are first asked into L1 together.
-#include "gpu/layers/strips.cuh"
+#include "gpu/layers/interpreter.cuh"
 
 namespace fb::layers {
 namespace {
@@ -168,7 +168,7 @@ fb_status interpret(const fb_context* context, const fb_programs* all) {
   // Below this, a launch is all latency: one of its own costs a chain more than interpreting does,
   // and a thread is done sooner with one element than with eight.
   constexpr int64_t kLarge = 1 << 16;
-  // From here on, strips fill the GPU.
+  // From here on, threads of two vectors fill the GPU.
   constexpr int64_t kHuge = 1 << 21;
   Launch launch = {};
   const fb_program* left[FB_MOST_PROGRAMS];
@@ -180,9 +180,9 @@ fb_status interpret(const fb_context* context, const fb_programs* all) {
     const int64_t elements = fb_program_rows(&program) * program.shape[3];
     const bool is_large = elements >= kLarge;
     fb_status status = FB_OK;
-    if ((elements >= kHuge && start_strips(context, program, code, &status)) ||
+    if ((elements >= kHuge && start_large(context, program, code, &status)) ||
         ((all->count == 1 || is_large) && start_chain(context, program, code, &status)) ||
-        (elements >= 8 * kLarge && start_large(context, program, code, &status))) {
+        (elements >= kHuge / 4 && start_large(context, program, code, &status))) {
       FB_TRY(status);
       continue;
     }

@@ -114,7 +114,9 @@ __global__ __launch_bounds__(kThreads, 2) void run_large(const FB_IN_PLACE Code 
 #pragma unroll 1
   for (int i = 0; i < code.count; i++) {
     const Step& step = code.steps[i];
-    if (step.opcode >= FB_OP_SUM) {
+    if (step.opcode == FB_OP_TURN) {
+      turn_pairs(a.all());
+    } else if (step.opcode >= FB_OP_SUM) {
       reduce(step.opcode, step.constant, code.deal.row_threads, 2 * code.deal.shape[3],
              seat.count ? kWidth : 0, a.all(), partial[reductions++ % 2]);
     } else if (step.opcode != FB_OP_STORE) {
@@ -205,7 +207,7 @@ bool start_large(const fb_context* context, const fb_program& program, const fb_
     step.opcode = now->opcode, step.function = now->function, step.rounding = now->rounding;
     step.constant = now->constant, step.index = now->index;
     step.source = now->place == FB_ZERO ? kConstant : now->place == FB_SLOT ? kSlot : kAccumulator;
-    if (now->opcode == FB_OP_GATHER || now->opcode == FB_OP_TURN ||
+    if (now->opcode == FB_OP_GATHER ||
         (now->function > FB_GELU_TANH && now->function != FB_RSQRT) ||
         (now->place == FB_ARRAY && !set_array(program, now->array, step)))
       return false;

@@ -1,6 +1,5 @@
-// The interpreter for large programs on aligned rows of floats. A thread has a strip of four
-// vectors, so decoding an instruction costs little beside moving its operand. The prologue that
-// rounds x to 8 bits runs the program which makes x in the same way.
+// The interpreter inside the prologue that rounds x to 8 bits, for aligned rows of floats. A thread
+// has a strip of four vectors, so decoding an instruction costs little beside moving its operand.
 #pragma once
 
 #include "gpu/layers/interpreter.cuh"
@@ -13,13 +12,33 @@ constexpr int kMostStripInstructions = 32;
 constexpr int kResidentStrips = 512;  // on an SM
 constexpr int kStripSlots = 4;        // the last ones, which records take first
 
+inline bool fits_strip(const fb_program& program, const fb_instruction& now) {
+  if (now.opcode >= FB_OP_SUM) return now.opcode != FB_OP_AMAX;
+  if (now.opcode > FB_OP_MUL && now.opcode != FB_OP_STORE) return false;
+  if (now.function && !fb_is_sigmoidal(now.function)) return false;
+  if (now.place != FB_ARRAY)
+    return now.place != FB_SLOT || now.index >= FB_MOST_SLOTS - kStripSlots;
+  const fb_strided& array = now.array;
+  return array.element <= FB_BFLOAT16 && has_short_offsets(program, array) &&
+         (!array.strides[3] || is_in_vectors(array));
+}
+
 // Whether run_strip can run it.
-bool fits_strips(const fb_program& program, const fb_instruction* code);
+inline bool fits_strips(const fb_program& program, const fb_instruction* code) {
+  for (int i = 0; i < program.count; i++)
+    if (!fits_strip(program, code[i])) return false;
+  return program.shape[3] % kVector == 0 && program.count <= kMostStripInstructions;
+}
+
 // An elementwise program comes as one long row. This cuts it into rows of `cols`, if it can.
-void fold_into_rows(fb_program& program, fb_instruction* code, int cols);
-// Launches it if it fits.
-bool start_strips(const fb_context* context, const fb_program& program, const fb_instruction* code,
-                  fb_status* status);
+inline void fold_into_rows(fb_program& program, fb_instruction* code, int cols) {
+  if (fb_program_rows(&program) > 1 || program.shape[3] % cols ||
+      fb_takes_rows(code, program.count))
+    return;
+  program.shape[2] = program.shape[3] / cols, program.shape[3] = cols;
+  for (int i = 0; i < program.count; i++)
+    code[i].array.strides[2] = code[i].array.strides[3] * cols;
+}
 
 struct StripPlace {
   uint32_t index[FB_AXES - 1];

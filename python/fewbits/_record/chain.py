@@ -17,7 +17,7 @@ from torch import Tensor
 from torch._C import DisableTorchFunction, _DisableAutocast
 
 from fewbits._arrays.torch_runner import SURE_ADDRESS, has_memory
-from fewbits._record.graph import leaves, mapped
+from fewbits._record.graph import Buffer, leaves, mapped
 from fewbits._record.joint import Call, Made, Passed
 from fewbits._record.lengths import Affine
 from fewbits._record.plans import Pass, Plan
@@ -51,7 +51,15 @@ class Run:
         """`inputs` are those of `given` that require a gradient."""
         memory = self.plan.sized(self.size).memory(self.weights)
         link, *made = _apply(self, 0, memory, given, None, *inputs, *self.parameters)
+        for index, call in enumerate(calls[:-1], 1):
+            pairs = zip(self.call(call, made, given), self.plan.forward[index].taken, strict=True)
+            results = [result if is_used else None for result, is_used in pairs]
+            del pairs, made[:]
+            link, *made = _apply(self, index, memory, results, link, *results)
+        link, *made = _apply(self, len(calls), memory, (), link)
+        return self.filled(calls[-1].arguments, made, given)
 
+    def filled(self, stored: Any, made: Sequence[Tensor], given: Sequence[Any]) -> Any:
         def real(leaf: Any) -> Any:
             if type(leaf) is Affine:
                 return leaf.at(self.size)
@@ -59,15 +67,11 @@ class Run:
                 return leaf()
             return (made if type(leaf) is Made else given)[leaf.place]
 
-        for index, (function, *stored) in enumerate(calls[:-1], 1):
-            arguments, named = mapped(real, _LATE, stored)
-            found = leaves(Tensor, function(*arguments, **named))  # type: ignore[misc]
-            pairs = zip(found, self.plan.forward[index].taken, strict=True)
-            results = [result if is_used else None for result, is_used in pairs]
-            del arguments, named, made[:]
-            link, *made = _apply(self, index, memory, results, link, *results)
-        link, *made = _apply(self, len(calls), memory, (), link)
-        return mapped(real, _LATE, calls[-1].arguments)
+        return mapped(real, _LATE, stored)
+
+    def call(self, call: Call, made: Sequence[Tensor], given: Sequence[Any]) -> list[Tensor]:
+        arguments, named = self.filled([call.arguments, call.named], made, given)
+        return [*leaves(Tensor, call.function(*arguments, **named))]  # type: ignore[misc]
 
     def resumed(self, index: int, link: Tensor | None) -> Memory:
         """For a stage's backward. A gradient may come by a cache, and skip the later stages."""
@@ -97,8 +101,12 @@ class Run:
             )
         if index:
             return []
-        inputs, given, self.gradients = [x.view_as(x) for x in inputs], self.gradients, {}
-        pairs = zip(self._again(*inputs), given.values(), strict=False)
+        given, self.gradients = self.gradients, {}
+        return self.graphed_whole(inputs, [*given.values()])
+
+    def graphed_whole(self, inputs: Sequence[Tensor], gradients: Sequence[Any]) -> list[Any]:
+        inputs = [x.view_as(x) for x in inputs]
+        pairs = zip(self._again(*inputs), gradients, strict=False)
         roots = [(y, gradient) for y, gradient in pairs if gradient is not None and y.requires_grad]
         if not roots:
             return []
@@ -107,14 +115,16 @@ class Run:
         return [*torch.autograd.grad(outputs, trained, seeds, create_graph=True, allow_unused=True)]
 
 
-def _run(part: Pass, memory: Memory, taken: Sequence[Any]) -> list[Any]:
+def run_pass(
+    part: Pass, memory: Memory, taken: Sequence[Any], kept: frozenset[Buffer]
+) -> list[Any]:
     sized = memory.sized
     for buffer, tensor in zip(part.taken, taken, strict=True):
         if buffer and tensor is None:  # a gradient that never came
             memory[buffer] = sized.empty(buffer).zero_()
         elif buffer:
             memory[buffer] = sized.fitted(buffer, tensor)
-    sized.run(part.schedule, (part.carried, part.kept), memory)
+    sized.run(part.schedule, (part.carried, kept), memory)
     # Detached, autograd does not take them for views that must not be edited.
     return [view and sized.getter(view)(memory).detach() for view in part.given]
 
@@ -126,14 +136,14 @@ class _Stage(torch.autograd.Function):
     ) -> Any:
         plan, part = run.plan, run.plan.forward[index]
         with DisableTorchFunction(), _DisableAutocast():
-            outputs = _run(part, memory, taken)
+            outputs = run_pass(part, memory, taken, part.kept)
         own = () if index else inputs[: len(inputs) - len(run.parameters)]
         context.save_for_backward(*[memory[buffer] for buffer in plan.saved[index]], *own)
         for buffer in part.kept:
             memory.pop(buffer, None)
         context.run, context.index = run, index
         context.set_materialize_grads(False)
-        context.mark_non_differentiable(*[outputs[i] for i in plan.constant_outputs[index]])
+        context.mark_non_differentiable(*plan.constants_among(index, outputs))
         return plan.no_link.detach(), *outputs
 
     @staticmethod
@@ -149,7 +159,7 @@ class _Stage(torch.autograd.Function):
                     run.check_weights()
                 memory.update(zip(buffers, map(memory.sized.fitted, buffers, saved), strict=True))
                 del saved  # checkpointing has let go of them, so each is freed after its last use
-                found = _run(part, memory, gradients[1:])
+                found = run_pass(part, memory, gradients[1:], part.kept)
             run.gradients = {b: tensor for b, tensor in memory.items() if b in part.carried}
         # A link with no gradient would send the next node to another thread.
         pairs = itertools.zip_longest([*[None] * 4, plan.no_link, *found], context.needs_input_grad)

@@ -166,5 +166,5 @@ class SharedSchedule:
         sized, outputs = self._sized(threading.get_ident()), self._schedule.outputs
         memory = sized.memory({buffer: tensors[i] for buffer, i in self._places.items()})
         with torch._C.DisableTorchFunction(), torch._C._DisableAutocast():
-            sized.run(self._schedule, [{view.buffer for view in outputs}], memory)
+            sized.run(self._schedule, (frozenset(view.buffer for view in outputs),), memory)
             return [sized.getter(view)(memory) for view in outputs]

@@ -9,6 +9,7 @@ from collections.abc import Collection, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 from fewbits._record.graph import Buffer, Kind, Node, Unsupported, View, mapped
 from fewbits._record.joint import OUT_OF_ORDER, Stage
@@ -31,8 +32,9 @@ class Pass(NamedTuple):
     taken: list[Buffer | None]  # None for what nothing reads
     schedule: Schedule
     given: Sequence[View | None]
-    carried: set[Buffer]  # for later stages
-    kept: set[Buffer]  # only until they are saved or given
+    carried: frozenset[Buffer]  # for later stages
+    kept: frozenset[Buffer]  # only until they are saved or given
+    ends: frozenset[Buffer]  # those of them that are given
 
 
 def _buffers(views: Iterable[View | None]) -> list[Buffer]:
@@ -82,9 +84,11 @@ class Plan:
         self.backward = self._passes(parts, [[]] * len(stages), made)[::-1]
         launches = (each for part in self.forward for each in part.schedule.launches)
         self.takes_tokens_apart = all(each.name in _BY_TOKEN for each in launches)
-        self.constant_outputs = [
-            [i for i, view in enumerate(stage.grad_outputs) if view is None] for stage in stages
-        ]
+        self.grad_outputs = [stage.grad_outputs for stage in stages]
+
+    def constants_among(self, index: int, outputs: Sequence[Tensor]) -> list[Tensor]:
+        pairs = zip(outputs, self.grad_outputs[index], strict=True)
+        return [output for output, gradient in pairs if gradient is None]
 
     def _passes(
         self, parts: Sequence[Any], saved: Sequence[list[Buffer]], outside: Collection[Buffer] = ()
@@ -97,13 +101,16 @@ class Plan:
             read = later.union(kept, _buffers(_reads(nodes)))
             schedule = Schedule.fused([*map(for_pytorch, nodes)], outputs, self._free, self.device)
             used = [view.buffer if view and view.buffer in read else None for view in taken]
-            passes.append(Pass(used, schedule, given, later, kept - later))
+            brief = frozenset(kept - later)
+            ends = brief.intersection(_buffers(given))
+            passes.append(Pass(used, schedule, given, frozenset(later), brief, ends))
             later = {b for b in read if b.kind is not Kind.WEIGHT and b not in outside}
         made: set[Buffer | None] = set()
-        for each, (_, nodes, _) in zip(passes[::-1], parts, strict=True):
+        passes.reverse()
+        for index, (each, (_, nodes, _)) in enumerate(zip(passes, parts, strict=True)):
             made.update(each.taken, _buffers(_writes(nodes)))
-            each.carried.intersection_update(made)
-        return passes[::-1]
+            passes[index] = each._replace(carried=each.carried & made)
+        return passes
 
     def sized(self, size: int) -> Sized:
         return self._sized(size, threading.get_ident())

@@ -89,7 +89,7 @@ class Sized(Binding):
         self._weights = weights
         self._allocate = allocator_of(device) if device.type == "cuda" else None
         self._layouts: dict[Buffer, tuple[torch.dtype, Ints, Ints]] = {}
-        self._steps: dict[Schedule, list[tuple[Step, list[Buffer]]]] = {}
+        self._steps: dict[Any, list[tuple[Step, list[Buffer]]]] = {}
         self._getters: dict[View, Getter] = {}
 
     def memory(self, tensors: Any) -> Memory:
@@ -149,11 +149,12 @@ class Sized(Binding):
         empty: Any = functools.partial(torch.empty, 0, dtype=dtype, device=self.device)
         return lambda memory: empty().set_(memory[buffer].untyped_storage(), offset, shape, strides)
 
-    def run(self, schedule: Schedule, kept: Sequence[set[Buffer]], memory: Memory) -> None:
+    def run(self, schedule: Schedule, kept: tuple[frozenset[Buffer], ...], memory: Memory) -> None:
         """Of all that it touches, only what is in one of `kept` stays in the memory."""
-        if (steps := self._steps.get(schedule)) is None:
-            parts, lasting = self._parts(schedule.launches), set().union(*kept)
-            steps = self._steps[schedule] = [*steps_of(self, parts, memory, lasting)]
+        if (steps := self._steps.get((schedule, kept))) is None:
+            lasting = frozenset().union(*kept)
+            parts = self._parts(schedule.launches)
+            steps = self._steps[schedule, kept] = [*steps_of(self, parts, memory, lasting)]
         stream = stream_of(self.backend)
         for step, dead in steps:
             step(memory, stream)

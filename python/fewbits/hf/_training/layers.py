@@ -9,8 +9,10 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import transformers
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
+from torch.utils.checkpoint import checkpoint
 from torch.utils.weak import WeakIdKeyDictionary
 from transformers.modeling_layers import GradientCheckpointingLayer
 
@@ -19,6 +21,7 @@ from fewbits._arrays.torch_runner import is_observed
 from fewbits._record.graph import Unsupported, leaves
 from fewbits.hf._inspection import LastCall
 from fewbits.hf._training import parking, recorded
+from fewbits.hf._training.recording import Recorded
 
 _MARK = "_fewbits_layer"  # its value is the number of the model's layers
 _FUSED, _OWN = "fused layers", "transformers' own path"
@@ -36,6 +39,7 @@ class _History:
 
 
 _wrapped: set[type] = set()
+_originals: dict[Any, Any] = {}  # of the forwards that are wrapped, by their wrappers
 _histories: weakref.WeakKeyDictionary[nn.Module, _History] = weakref.WeakKeyDictionary()
 
 
@@ -48,7 +52,9 @@ def install(model: Any) -> None:
         vars(layer)[_MARK], kind = len(layers), type(layer)
         if kind not in _wrapped:
             _wrapped.add(kind)
+            own = kind.forward
             _patches.wrap(kind, "forward", _forward)
+            _originals[kind.forward] = own
             setattr(kind, parking.FUNCTION, property(_checkpointing, _set_checkpointing))
             # Newer transformers checkpoint in a wrapper, which acts only if it is the outermost.
             kind.__init_subclass__()
@@ -60,7 +66,26 @@ def _checkpointing(layer: Any) -> Any:
         raise AttributeError(parking.FUNCTION)
     if is_dynamo_compiling() or _MARK not in vars(layer):
         return own
+    is_usual = type(own) is functools.partial and own.func is checkpoint and not own.args
+    if is_usual and own.keywords == {"use_reentrant": False}:
+        own = functools.partial(_checkpoint, own)
     return functools.partial(parking.checkpoint, own, vars(layer)[_MARK])
+
+
+def _checkpoint(function: Any, run: Any, *arguments: Any, **options: Any) -> Any:
+    """A record checkpoints itself, where transformers would give just its forward to `function`."""
+    own = _originals.get(run.func) if type(run) is functools.partial else None
+    if own is None or options or len(run.args) != 1 or not torch.is_grad_enabled() or is_observed():
+        return function(run, *arguments, **options)
+    (layer,), named = run.args, run.keywords
+    if any(isinstance(each, transformers.Cache) for each in (*arguments, *named.values())):
+        return function(run, *arguments)
+    way = _choose(own, layer, arguments, named)
+    if type(way) is Recorded:
+        return way(own, layer, arguments, named, is_checkpointed=True)
+    if way is None:
+        return function(functools.partial(own, layer, **named), *arguments)
+    return function(lambda *given: way(own, layer, given, named), *arguments)
 
 
 def _set_checkpointing(layer: Any, function: Any) -> None:

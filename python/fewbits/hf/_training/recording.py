@@ -6,11 +6,12 @@ prompt's does. Attention, recurrences and the cache's update are called again in
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import operator
 import weakref
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -18,6 +19,7 @@ import transformers
 from torch import Tensor
 
 from fewbits._record import chain, plans
+from fewbits._record.checkpoints import Checkpoint
 from fewbits._record.graph import Unsupported, leaves, view_of
 from fewbits._record.joint import Call, JointRecorder, Made, Passed
 from fewbits._record.lengths import FreeSize
@@ -53,6 +55,7 @@ class Record:
     calls: Sequence[Call] = ()
     paths: Sequence[Path] = ()  # of the arguments that it takes
     inputs: Sequence[int] = ()  # which of those get a gradient
+    handed: Sequence[int] = ()  # which of them, and then of `trained`, a call may be given
     skeleton: Any = None
     is_random: bool = False
     # Of the snapshot's tensors: which require a gradient, are the plan's weights, and are trained.
@@ -97,16 +100,26 @@ class Recorded:
         (last, *others), plan = self._record.calls, self._record.plan
         return not others and type(last.arguments[0]) is Made and plan.takes_tokens_apart
 
-    def __call__(self, own: Callable[..., Any], layer: Any, *tree: Any) -> Any:
+    def __call__(
+        self, own: Callable[..., Any], layer: Any, *tree: Any, is_checkpointed: bool = False
+    ) -> Any:
+        """If it `is_checkpointed`, it must be given no cache."""
         arguments = Arguments(*tree)
         given = [arguments.leaves[path] for path in self._record.paths]
-        result, added, routers = self.run(functools.partial(own, layer), given, arguments.size)
+        forward = functools.partial(own, layer)
+        result, added, routers = self.run(forward, given, arguments.size, is_checkpointed)
         for path, entries in added.items():
             arguments.mappings[path].update(entries)
         collected().get(ROUTERS, []).extend(routers)
         return result
 
-    def run(self, forward: Callable[..., Any], given: Sequence[Any], size: int) -> Any:
+    def run(
+        self,
+        forward: Callable[..., Any],
+        given: Sequence[Any],
+        size: int,
+        is_checkpointed: bool = False,
+    ) -> Any:
         record, places, rest = self._record, self._record.inputs, dict(enumerate(given))
         for place, each in enumerate(given):
             # A cache would be updated twice, and it holds the graph that would hold it.
@@ -118,17 +131,35 @@ class Recorded:
         autocast = autocast_dtype(record.plan.no_link)
         draws = generator.get_state() if record.is_random else None
 
-        def again(*inputs: Tensor) -> list[Tensor]:
-            filled, now = rest | dict(zip(places, inputs, strict=True)), generator.get_state()
+        @contextlib.contextmanager
+        def as_before() -> Iterator[None]:
+            now = None if draws is None else generator.get_state()
             try:
-                generator.set_state(now if draws is None else draws)
+                if draws is not None:
+                    generator.set_state(draws)
                 with autocast_as(device.type, autocast):
-                    return [*leaves(Tensor, outcome(forward, record.skeleton, [*filled.values()]))]
+                    yield
             finally:
-                generator.set_state(now)
+                if now is not None:
+                    generator.set_state(now)
+
+        def again(*inputs: Tensor) -> list[Tensor]:
+            filled = rest | dict(zip(places, inputs, strict=True))
+            with as_before():
+                return [*leaves(Tensor, outcome(forward, record.skeleton, [*filled.values()]))]
 
         run = chain.Run(record.plan, size, self._weights, self.trained, again)
-        return run(record.calls, given, [given[place] for place in places])
+        if not is_checkpointed:
+            return run(record.calls, given, [given[place] for place in places])
+        # As PyTorch does, it saves positional tensors through autograd, which notices an edit.
+        held = [*places] + [
+            place
+            for place, each in rest.items()
+            if type(each) is Tensor and record.paths[place][0] == 0
+        ]
+        others = [None if place in held else each for place, each in rest.items()]
+        own = Checkpoint(record.calls, others, held, len(places), record.handed, as_before)
+        return own(run, given)
 
 
 class Observation:
@@ -193,7 +224,7 @@ class Observation:
             for table in (each._backward_hooks, each._backward_pre_hooks)
         ]
         record.flags, places = _flags_of(tensors), {id(x): i for i, x in enumerate(tensors)}
-        record.inputs, used = self._keep_used(recorder)
+        record.inputs, used, record.handed = self._keep_used(recorder)
         record.trained = [places[id(each)] for each in used]
         own, buffers = {places[id(each)] for each in self._parameters}, plans.weights_of(stages)
         with torch._C.DisableTorchFunction():
@@ -209,21 +240,25 @@ class Observation:
             record.plan.has_run = True
         return record
 
-    def _keep_used(self, recorder: JointRecorder) -> tuple[list[int], list[Tensor]]:
+    def _keep_used(self, recorder: JointRecorder) -> tuple[list[int], list[Tensor], list[int]]:
         """The places of the arguments, and the parameters, that have a gradient or may get one
-        from a call that is made again. Autograd must not be led into the graph of any other."""
+        from a call that is made again. Autograd must not be led into the graph of any other.
+        Last, which of them all are of the second kind."""
         stored = [call[1:] for call in recorder.calls]
         modules = [ref() for ref in leaves(weakref.ref, stored)]
         handed = {id(each) for module in modules for each in module._parameters.values()}
         handed.update(map(id, self._layer.mlp.parameters() if self._tiled else ()))
         passed = {each.place for each in leaves(Passed, stored)}
-        first, kept = recorder.stages[0], list[Any]()
+        first, kept, seconds = recorder.stages[0], list[Any](), list[int]()
         for each, view in zip([*self._places, *self._parameters], first.grad_inputs, strict=True):
-            if view or (each in passed if type(each) is int else id(each) in handed):
-                kept.append((each, view))
+            if each in passed if type(each) is int else id(each) in handed:
+                seconds.append(len(kept))
+            elif not view:
+                continue
+            kept.append((each, view))
         first.grad_inputs = [view for _, view in kept]
         places = [each for each, _ in kept if type(each) is int]
-        return places, [each for each, _ in kept[len(places) :]]
+        return places, [each for each, _ in kept[len(places) :]], seconds
 
     def _try(self, record: Record, tensors: Sequence[Tensor]) -> None:
         """At another size, so that what would fail in a step fails now."""

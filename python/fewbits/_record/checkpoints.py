@@ -1,0 +1,146 @@
+"""Replays a checkpointed call as one node of autograd, which saves only its arguments.
+
+PyTorch's checkpointing spends some Python on each tensor that a layer saves, and a short step waits
+for that. Here the first pass keeps nothing. The backward pass runs the stages again and then
+differentiates them itself, asking autograd only about the calls between them.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch._C import DisableTorchFunction, _DisableAutocast
+
+from fewbits._record.chain import Run, run_pass
+from fewbits._record.graph import Buffer
+from fewbits._record.joint import Call
+
+
+class Checkpoint(NamedTuple):
+    calls: Sequence[Call]
+    given: list[Any]  # with None for those that autograd holds
+    held: Sequence[int]  # their places, first of those that get a gradient
+    count: int  # of those first ones
+    handed: Collection[int]  # which of them, and then of the parameters, a call may be given
+    as_before: Callable[[], contextlib.AbstractContextManager[Any]]  # draws and autocast
+
+    def __call__(self, run: Run, given: Sequence[Any]) -> Any:
+        made = _apply(self, run, *[given[place] for place in self.held], *run.parameters)
+        return run.filled(self.calls[-1].arguments, made, given)
+
+    def leaves_of(self, tensors: Sequence[Tensor]) -> list[Any]:
+        """All the arguments, cut off from their graph."""
+        given = self.given[:]
+        for index, (place, tensor) in enumerate(zip(self.held, tensors, strict=False)):
+            is_handed = index < self.count and index in self.handed
+            given[place] = tensor.detach().requires_grad_() if is_handed else tensor
+        return given
+
+
+class _Step(NamedTuple):
+    """What a stage, and the call after it, leave for the backward pass."""
+
+    saved: dict[Buffer, Tensor]
+    operands: Sequence[Tensor] = ()
+    results: Sequence[Tensor] = ()
+
+
+def _forward(run: Run, calls: Sequence[Call], given: Any, steps: list[_Step] | None) -> list[Any]:
+    """With `steps` to fill, it skips the last stage. Without, it gives the outputs."""
+    plan, taken = run.plan, given
+    memory = plan.sized(run.size).memory(run.weights)
+    for index, part in enumerate(plan.forward[: None if steps is None else -1]):
+        kept = part.ends if steps is None else part.kept
+        with DisableTorchFunction(), _DisableAutocast():
+            made = run_pass(part, memory, taken, kept)
+        saved = {} if steps is None else {b: memory[b] for b in plan.saved[index]}
+        for buffer in kept:
+            memory.pop(buffer, None)
+        taken = ()
+        if index < len(calls) - 1:
+            for operand, gradient in zip(made, plan.grad_outputs[index], strict=True):
+                operand.requires_grad = gradient is not None
+            with torch.enable_grad():  # in both passes, so that it chooses the same kernels
+                taken = run.call(calls[index], made, given)
+        if steps is not None:
+            steps.append(_Step(saved, made, taken))
+        elif taken:
+            taken, made = [*map(Tensor.detach, taken)], []
+    return made
+
+
+def _through(step: _Step, gradients: Sequence[Any], others: Sequence[Tensor]) -> list[Any]:
+    """The gradients of a call's operands, and then of `others`."""
+    pairs = zip(step.results, gradients, strict=False)
+    roots = [(y, gradient) for y, gradient in pairs if gradient is not None and y.requires_grad]
+    inputs = [*step.operands, *others]
+    wanted = tuple(each for each in inputs if each.requires_grad)
+    if not roots or not wanted:
+        return [None] * len(inputs)
+    # torch.autograd.grad, less its checks of the shapes, which a record has made already.
+    found = iter(
+        torch.autograd.graph._engine_run_backward(
+            *zip(*roots, strict=True), False, False, wanted, True, False
+        )
+    )
+    return [next(found) if each.requires_grad else None for each in inputs]
+
+
+def _backward(run: Run, own: Checkpoint, tensors: Sequence[Tensor], gradients: Any) -> list[Any]:
+    plan, given, steps = run.plan, own.leaves_of(tensors), list[_Step]()
+    trained = [*(given[place] for place in own.held[: own.count]), *run.parameters]
+    handed, shares = [trained[i] for i in own.handed], []
+    with DisableTorchFunction():
+        run.check_weights()
+    with own.as_before():
+        _forward(run, own.calls, given, steps)
+    steps.append(_Step({}))
+    sized = plan.sized(run.size)
+    carried: Any = {}
+    for part in plan.backward[::-1]:
+        step: Any = steps.pop()
+        memory = sized.memory(run.weights | carried | step.saved)
+        if len(steps) < len(own.calls):  # the last stage takes the layer's own gradients
+            with _DisableAutocast():
+                gradients = _through(step, gradients, handed)
+            shares += zip(own.handed, gradients[len(step.operands) :], strict=True)
+            del gradients[len(step.operands) :]
+        step = carried = None  # so that each tensor is freed after its last use
+        with DisableTorchFunction(), _DisableAutocast():
+            gradients = run_pass(part, memory, gradients, part.kept)
+        carried = {b: tensor for b, tensor in memory.items() if b in part.carried}
+    for index, share in shares:
+        if share is not None:
+            gradients[index] = share if gradients[index] is None else gradients[index] + share
+    return gradients  # type: ignore[no-any-return]
+
+
+class _Checkpointed(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, own: Checkpoint, run: Run, *tensors: Tensor) -> Any:
+        # Whatever offloads saved tensors must not see those of the calls, which never last.
+        with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, Tensor.detach):
+            outputs = _forward(run, own.calls, own.leaves_of(tensors), None)
+        context.save_for_backward(*tensors[: len(own.held)])
+        context.own, context.run = own, run
+        context.set_materialize_grads(False)
+        context.mark_non_differentiable(*run.plan.constants_among(-1, outputs))
+        return tuple(outputs)
+
+    @staticmethod
+    def backward(context: Any, *gradients: Any) -> Any:
+        own, run, tensors = context.own, context.run, context.saved_tensors
+        if torch.is_grad_enabled():
+            found = run.graphed_whole(tensors[: own.count], gradients)
+        else:
+            found = _backward(run, own, tensors, gradients)
+        found = found or [None] * (own.count + len(run.parameters))
+        constants = [None] * (len(own.held) - own.count)
+        return None, None, *found[: own.count], *constants, *found[own.count :]
+
+
+_apply: Any = super(torch.autograd.Function, _Checkpointed).apply
