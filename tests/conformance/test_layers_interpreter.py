@@ -244,3 +244,28 @@ def test_a_large_backward_pass(bench, shape):
         sums, 0.5 * np.square(bench.get(both)[..., shape[2] :]).sum(-1, keepdims=True)
     )
     bench.assert_close(second, rms_norm(rest, 1, 0))
+
+
+@pytest.mark.parametrize("shape", [(4200, 128), (140, 4112)], ids=str)
+@pytest.mark.parametrize("reads_more", [False, True])
+def test_the_gradients_of_a_gate_and_a_norm(bench, shape, reads_more):
+    """As records spell them. A GPU folds each into one step, unless its slots are read later."""
+    arrays = [bench.normal(*shape) for _ in range(3)]
+    (x, z, gradient), out, mean = map(bench.strided, arrays), bench.blank(*shape), 1 / shape[1]
+
+    def slots(text):
+        return [op(each[:-1], "slot", index=int(each[-1])) for each in text.split()]
+
+    code = [op("load", x), op("norm", constant=0.1), *slots("store7"), op("load", gradient)]
+    code += [*slots("store6"), op("load", z, "sigmoid"), op("sub_from", constant=1), op("mul", z)]
+    code += [op("add", constant=1), op("mul", z, "sigmoid"), *slots("mul6 store6 mul7")]
+    code += [op("sum", constant=mean), *slots("store5 load7 mul5 store5 load6 sub5 store5")]
+    code += [op("load", x), op("mul", x), op("sum", constant=mean), op("add", constant=0.1)]
+    code += [op("load", "accumulator", "rsqrt"), *slots("mul5" + " add6 add7" * reads_more)]
+    run(bench, (shape, [*code, op("store", bench.strided(out))]))
+    x, z, gradient = (np.float64(bench.get(each)) for each in arrays)
+    gradient *= ((1 - sigmoid(z)) * z + 1) * sigmoid(z)
+    factor = (np.square(x).mean(1, keepdims=True) + 0.1) ** -0.5
+    unit = x * factor
+    expected = factor * (gradient - unit * (gradient * unit).mean(1, keepdims=True))
+    bench.assert_close(out, expected + (gradient + unit) * reads_more)

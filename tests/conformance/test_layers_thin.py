@@ -4,13 +4,16 @@ import fewbits as fb
 import numpy as np
 import pytest
 from fewbits import _dtypes
-from fewbits._calls import layers
+from fewbits._calls import layers, memory
+from fewbits._calls.products import Plan, Request
 from fewbits._calls.weights import Weight
 from fewbits._errors import BackendError
 from fewbits._loader import cuda
+from reference import TOLERANCE, relative_error
 
 pytestmark = pytest.mark.sanitizer
 FLOAT32 = _dtypes.FLOAT32
+_TILES = (*(f"tiles_{rows}" for rows in (104, 128, 192, 208, 256)), "long_128", "wide_128")
 
 
 def workspace(bench, name, fields):
@@ -103,3 +106,37 @@ def test_a_weight_with_its_adapter(bench, shape, rank, options):
             bench, "merge", rank == 16, **fields, out=(out := bench.blank(*shape)), workspace=memory
         )
         bench.assert_close(out, fb.dequantize(q) + 2 * values[0].T @ values[1])
+
+
+@pytest.mark.parametrize("backward", [False, True])
+@pytest.mark.parametrize(("m", "shape", "rank"), [(300, (320, 2048), 16), (70, (1088, 192), 36)])
+def test_a_product_adds_its_adapter(bench, backward, m, shape, rank):
+    """By each of Hopper's kernels that can. The first shape makes them split K."""
+    w = np.random.default_rng(0).standard_normal(shape, np.float32) / shape[1] ** 0.5
+    q, lib = bench.place.hold(fb.quantize(w, "nf4").to_dict("w")), bench.backend.lib
+    weight = Weight(bench.backend, q._layout, {n: bench.at(x) for n, x in q._parts.items()}, q)
+    w = np.float64(fb.dequantize(fb.quantize(w, "nf4")))
+    w = w if backward else w.T
+    x, thin, cols = bench.normal(m, len(w)), bench.normal(m, rank), w.shape[1]
+    factor = (bench.random.standard_normal((rank, cols)) / rank**0.5).astype(bench.dtype)
+    view = np.asarray if backward else np.transpose
+    held = bench.put(view(factor), np.float32 if rank == 16 else bench.dtype)
+    adapter = {"cols": cols, "rank": rank, "scale": 0.5, "thin": bench.at(thin)}
+    fields = {"dtype": bench.code, "kind": layers.THIN_KINDS.index("widen"), "m": m, "count": 1}
+    fields["products"] = [adapter | {"factor": bench.strided(held, view)}]
+    request = bench.backend.ffi.new("fb_thin_products*", fields)
+    expected = bench.get(x) @ w + 0.5 * np.float64(bench.get(thin)) @ np.float64(factor)
+    for name in (None, *(f"wgmma_{each}" for each in _TILES)):
+        try:
+            plan = Plan(weight, Request(backward, m, 0, *[bench.dtype] * 2, False, 0, False, name))
+        except (BackendError, ValueError):  # no such kernel here, or not for this product
+            continue
+        y, spare = bench.blank(m, cols), bench.put(np.zeros(plan.workspace_bytes + 1), np.uint8)
+        operands = bench.at(x), 0, 0, bench.at(y), bench.at(spare), 0
+        is_taken = bool(lib.fb_takes_adapters(plan.struct, request))
+        assert is_taken or not name
+        assert is_taken != bool(lib.fb_multiply_adapted(plan.struct, request, *operands))
+        if is_taken:
+            memory.synchronize(bench.backend, 0)
+            assert relative_error(bench.get(y), expected) < 2 * TOLERANCE[bench.dtype.name], name
+            bench.check_fences()

@@ -92,6 +92,9 @@ def test_every_adapters_gradient(hf, peft, torch, torch_device, monkeypatch):
         report = getattr(layers.last_step(model), "text", OWN)
         assert "did not foresee" not in report, kind
         fused += [kind] * (OWN not in report)
+        if OWN not in report and model.supports_gradient_checkpointing:
+            model.gradient_checkpointing_enable({"use_reentrant": False})
+            errors[kind] = max(errors[kind], _worst(_gradients(model, inputs), expected))
         if max(rows, default=0) != 5:
             whole.append(kind)
         if max(masks, default=(0,))[0] == 4:

@@ -67,6 +67,23 @@ def test_a_cloned_product_still_takes_in_its_adapter(ft, tuned, compare, recordi
     assert sum(node.arguments[6] is not None for node in nodes) == 7
 
 
+def test_a_checkpointed_layer_is_one_node(torch, tuned, error, torch_device):
+    """It may be differentiated twice, and in part. Sinks get their gradient from attention."""
+    results, inputs = [], tokens(torch_device, 21)
+    for model in tuned("gpt-oss", **LINEAR):
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+        sinks = [layer.self_attn.sinks.requires_grad_() for layer in layers_of(model)]
+        nodes = []
+        layers_of(model)[1].register_forward_hook(lambda *a, to=nodes: to.append(a[2].grad_fn))
+        loss = model(**inputs).loss
+        part = dict(enumerate(torch.autograd.grad(loss, sinks, retain_graph=True)))
+        loss.backward()
+        trained = {n: p.grad for n, p in model.named_parameters() if p.requires_grad}
+        assert ("Checkpointed" in nodes[0].name()) == (not results)
+        results.append(part | trained)
+    assert_alike(error, *results)
+
+
 def test_shared_keys_under_checkpointing(tuned, compare):
     for model in (models := tuned("gemma4", **LINEAR)):
         model.gradient_checkpointing_enable({"use_reentrant": False})

@@ -195,9 +195,12 @@ def test_a_layer_is_recomputed_as_it_ran(torch, tuned, error, torch_device, chan
     assert_alike(error, *results)
 
 
-def test_gradients_of_gradients(hf, torch, tuned, error, torch_device):
+@pytest.mark.parametrize("is_checkpointed", [False, True])
+def test_gradients_of_gradients(hf, torch, tuned, error, torch_device, is_checkpointed):
     results = []
     for model in (models := tuned()):
+        if is_checkpointed:
+            model.gradient_checkpointing_enable({"use_reentrant": False})
         model.set_attn_implementation("eager")
         trained = {n: p for n, p in model.named_parameters() if p.requires_grad}
         ids = prompt(torch_device)["input_ids"]

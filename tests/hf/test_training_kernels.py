@@ -85,6 +85,25 @@ def test_adapters_join_a_decoded_weight(torch, tuned, as_near, has_kernels, monk
     assert ("merge" in calls) == has_kernels
 
 
+@pytest.mark.parametrize("dropout", [0, 0.2])
+def test_adapters_join_the_product_on_hopper(
+    torch, tuned, error, has_kernels, torch_device, monkeypatch, dropout
+):
+    from fewbits._record import relocatable
+
+    taken, product = [], relocatable.Sized._product
+
+    def watched(sized, node, widening=None):
+        taken.append((part := product(sized, node, widening)) and widening)
+        return part
+
+    monkeypatch.setattr(relocatable.Sized, "_product", watched)
+    inputs = tokens(torch_device, 250, 24 if has_kernels else 1)
+    models = tuned("llama-biases", "bfloat16", r=8, lora_dropout=dropout)
+    assert_alike(error, *(step(each, torch.bfloat16, **inputs) for each in models), 0.1)
+    assert any(taken) == (has_kernels and torch.cuda.get_device_capability() == (9, 0))
+
+
 def test_adapters_on_experts(torch, tuned, as_near, has_kernels):
     targets = {"target_modules": [], "target_parameters": ["gate_up_proj", "down_proj"]}
     for model in (models := tuned("qwen3-moe", "bfloat16", **targets)):

@@ -1,7 +1,7 @@
 // The interpreter for large programs, such as those of a backward pass, whose time is that of their
 // instructions unless each is cheap. So the host checks layouts and picks each operand's load, and
 // a thread has two vectors, one in each half of its row.
-#include "gpu/layers/interpreter.cuh"
+#include "gpu/layers/idioms.cuh"
 
 namespace fb::layers::interpreter {
 namespace {
@@ -119,6 +119,11 @@ __global__ __launch_bounds__(kThreads, 2) void run_large(const FB_IN_PLACE Code 
     } else if (step.opcode >= FB_OP_SUM) {
       reduce(step.opcode, step.constant, code.deal.row_threads, 2 * code.deal.shape[3],
              seat.count ? kWidth : 0, a.all(), partial[reductions++ % 2]);
+    } else if (step.function == kNormSlope) {
+      Values x;
+      fetch(step, place(step), x);
+      through_norm(a.all(), x.all(), step.constant, seat.count, code.deal.row_threads,
+                   2 * code.deal.shape[3], partial[reductions % 2], partial[1 - reductions % 2]);
     } else if (step.opcode != FB_OP_STORE) {
       Values b;
       if (step.source < kConstant)
@@ -135,6 +140,8 @@ __global__ __launch_bounds__(kThreads, 2) void run_large(const FB_IN_PLACE Code 
       if (step.function == FB_RSQRT)
 #pragma unroll
         for (float& value : b.all()) value = rsqrtf(value);
+      else if (step.function == kSiluSlope)
+        apply_silu_slope(b.all());
       else if (step.function)
         apply_sigmoidal(step.function, b.all());
       combine(step.opcode, a.all(), b.all());
@@ -202,13 +209,14 @@ bool start_large(const fb_context* context, const fb_program& program, const fb_
                  fb_status* status) {
   if (program.shape[3] % kWidth) return false;
   Code code = {};
-  for (const fb_instruction* now = given; now < given + program.count; now++) {
+  const Idioms folded(program, given);
+  for (const fb_instruction* now = folded.code; now < folded.code + folded.count; now++) {
     Step& step = code.steps[code.count++];
     step.opcode = now->opcode, step.function = now->function, step.rounding = now->rounding;
     step.constant = now->constant, step.index = now->index;
     step.source = now->place == FB_ZERO ? kConstant : now->place == FB_SLOT ? kSlot : kAccumulator;
     if (now->opcode == FB_OP_GATHER ||
-        (now->function > FB_GELU_TANH && now->function != FB_RSQRT) ||
+        (now->function > FB_GELU_TANH && now->function != FB_RSQRT && now->function < kSiluSlope) ||
         (now->place == FB_ARRAY && !set_array(program, now->array, step)))
       return false;
   }

@@ -7,6 +7,7 @@
 #include "gpu/int8/int8.cuh"
 #include "gpu/kernels.cuh"
 #include "gpu/nvidia/rounding.cuh"
+#include "gpu/nvidia/wgmma_adapter.cuh"
 
 namespace fb::gemm8 {
 namespace {
@@ -338,16 +339,26 @@ bool fb_backend_takes_adapters(const fb_plan* plan, const fb_thin_products* adap
     const fb_thin_product& p = adapters->products[i];
     const int64_t last =
         int64_t(p.rank) * p.factor.strides[2] + int64_t(p.cols) * p.factor.strides[3];
-    if (2 * p.rank % kAccess || 2 * p.rank > kStepBytes || last > INT32_MAX) return false;
+    if (last > INT32_MAX || 2 * p.rank > kStepBytes || (plan->activations && 2 * p.rank % kAccess))
+      return false;
   }
-  return plan->activations && plan->tuning[kKernelTuning] != kMma && plan->dtype != FB_FLOAT32 &&
-         !plan->groups && !plan->threshold && !plan->weight->format.permuted &&
-         !fb_is_trellis(plan->weight);
+  if (plan->groups || plan->threshold || plan->weight->format.permuted ||
+      fb_is_trellis(plan->weight))
+    return false;
+#if FB_WITH_WGMMA
+  if (!plan->activations)
+    return adapters->count == 1 && fb::wgmma_tiles::takes_adapter(plan, adapters->products[0]);
+#endif
+  return plan->activations && plan->tuning[kKernelTuning] != kMma && plan->dtype != FB_FLOAT32;
 }
 
 fb_status fb_backend_multiply_adapted(const fb_context* context, const fb_plan* plan,
                                       const fb_thin_products* adapters,
                                       const fb_operands* operands) {
+#if FB_WITH_WGMMA
+  if (!plan->activations)
+    return fb::wgmma_tiles::run_adapted(context, plan, operands, adapters->products[0]);
+#endif
   return multiply(context, plan, operands, plan->activations, nullptr, adapters->products);
 }
 

@@ -1,6 +1,7 @@
 // What the warps of one block of the wgmma kernel share: memory, arguments and their piece of work.
 #pragma once
 
+#include "common/layers.h"
 #include "gpu/nvidia/wgmma_stage.cuh"
 #include "gpu/tiling.cuh"
 
@@ -78,6 +79,7 @@ struct alignas(kMapAlignment) Arguments {
   bool whole_runs;  // each row of a box has its scales in one aligned run
   BlockFormat format;
   BlockParts parts;
+  fb_thin_product adapter;  // of rank 0 if there is none
 };
 
 #if FB_HOPPER

@@ -10,6 +10,7 @@
 #pragma once
 
 #include "gpu/nvidia/launch.cuh"
+#include "gpu/nvidia/wgmma_adapter.cuh"
 #include "gpu/nvidia/wgmma_epilogue.cuh"
 #include "gpu/nvidia/wgmma_factors.cuh"
 #include "gpu/nvidia/wgmma_flat.cuh"
@@ -185,6 +186,8 @@ __global__ __launch_bounds__(Shared<kGeometry, kRows, kBox>::kThreads,
   } else {
     if constexpr (kRegisters.consumer) claim_registers<kRegisters.consumer>();
     float sums[sheets(kBox)][kRows / 2] = {};
+    if constexpr (may_adapt(kGeometry, kRows))
+      if (!place.split) add_adapter<T, kRows, kBox>(sums, a.adapter, work);
     consume<T, kGeometry, kRows, kBox>(sums, shared, a, work);
     epilogue<T, kGeometry, kRows, kBox>(sums, shared, a, work, place.split);
   }
@@ -193,7 +196,8 @@ __global__ __launch_bounds__(Shared<kGeometry, kRows, kBox>::kThreads,
 }
 
 template <Geometry kGeometry, int kRows, Box kBox>
-fb_status start(const fb_context* context, const fb_plan* plan, const fb_operands* operands) {
+fb_status start(const fb_context* context, const fb_plan* plan, const fb_operands* operands,
+                const fb_thin_product& adapter) {
   using Memory = Shared<kGeometry, kRows, kBox>;
   const fb_weight& weight = *plan->weight;
   const uint32_t units = grain(fb_plan_inputs(plan), kRows, kBox);
@@ -213,7 +217,8 @@ fb_status start(const fb_context* context, const fb_plan* plan, const fb_operand
                  weight.blocksize == kUnit && weight.cols / kUnit % kBoxUnits<kBox> == 0 &&
                      weight.parts[FB_SCALES] % 16 == 0,
                  block_format(plan),
-                 block_parts(plan)};
+                 block_parts(plan),
+                 adapter};
   FB_TRY(make_tensor_map(&a.codes, reinterpret_cast<const void*>(weight.parts[FB_CODES]),
                          weight.rows, weight.cols / kUnit * kUnitBytes<kGeometry>, kBoxRows<kBox>,
                          kCopyBytes<kGeometry, kBox>));
@@ -234,8 +239,11 @@ fb_status start(const fb_context* context, const fb_plan* plan, const fb_operand
   return add_partials(context, plan, operands);
 }
 
+using Starter = fb_status(const fb_context*, const fb_plan*, const fb_operands*,
+                          const fb_thin_product&);
+
 template <Geometry kGeometry, Box kBox, int kRows, int... kOthers>
-Launcher* instance_for(int rows) {
+Starter* instance_for(int rows) {
   if constexpr (has_tile(kGeometry, kRows, kBox))
     if (rows == kRows) return start<kGeometry, kRows, kBox>;
   if constexpr (sizeof...(kOthers) > 0) return instance_for<kGeometry, kBox, kOthers...>(rows);
@@ -246,13 +254,14 @@ template <Geometry kGeometry, Box kBox>
 constexpr auto kInstanceFor = instance_for<kGeometry, kBox, 16, 32, 64, 104, 128, 192, 208, 256>;
 
 template <Geometry kGeometry>
-fb_status start(const fb_context* context, const fb_plan* plan, const fb_operands* operands) {
+fb_status start(const fb_context* context, const fb_plan* plan, const fb_operands* operands,
+                const fb_thin_product& adapter = {}) {
   const bool is_narrow = plan->tuning[kTileOutputs] == kSheet;
   const auto find =
       plan->product == FB_MATMUL
           ? (is_narrow ? kInstanceFor<kGeometry, kTall> : kInstanceFor<kGeometry, kWide>)
           : (is_narrow ? kInstanceFor<kGeometry, kLinear> : kInstanceFor<kGeometry, kLong>);
-  return find(plan->tuning[kTileRows])(context, plan, operands);
+  return find(plan->tuning[kTileRows])(context, plan, operands, adapter);
 }
 
 }  // namespace

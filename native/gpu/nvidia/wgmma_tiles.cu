@@ -1,4 +1,6 @@
 // The wgmma kernel for kFlat4. Each geometry has a file, so that they compile side by side.
+#include <cstring>
+
 #include "gpu/nvidia/wgmma_kernel.cuh"
 
 namespace fb::wgmma_tiles {
@@ -7,6 +9,19 @@ fb_status run(const fb_context* context, const fb_plan* plan, const fb_operands*
   const Geometry geometry = geometry_of(plan->weight);
   if (geometry == kFlat4) return start<kFlat4>(context, plan, operands);
   return (geometry == kBlock4 ? run_block4 : run_block8)(context, plan, operands);
+}
+
+bool takes_adapter(const fb_plan* plan, const fb_thin_product& adapter) {
+  const char* name = fb_kernel_name(plan->kernel);
+  return strstr(name, "wgmma_") == name && !strstr(name, "narrow") &&
+         may_adapt(geometry_of(plan->weight), plan->tuning[kTileRows]) && adapter.rank % 4 == 0 &&
+         (adapter.factor.element == FB_FLOAT32 || adapter.factor.element == plan->dtype);
+}
+
+fb_status run_adapted(const fb_context* context, const fb_plan* plan, const fb_operands* operands,
+                      const fb_thin_product& adapter) {
+  FB_REQUIRE(adapter.thin % 8 == 0, "multiply_adapted: the thin operand is not aligned");
+  return start<kFlat4>(context, plan, operands, adapter);
 }
 
 // A cluster lives in one group of SMs (a GPC), and the groups' sizes differ from chip to chip.

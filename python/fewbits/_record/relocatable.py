@@ -10,6 +10,7 @@ from __future__ import annotations
 import copy
 import functools
 import math
+import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -198,7 +199,7 @@ class Sized(Binding):
     def _parts(self, launches: Sequence[Any]) -> list[Part]:
         nodes = (node for each in launches if type(each) is thin.Thin for node in each.nodes)
         widenings = (node for node in nodes if node.function is low_rank.widen)
-        adapters = {n.arguments[5].buffer: n for n in widenings if n.arguments[6]}
+        adapters = {n.arguments[5].buffer: n for n in widenings if thin.move_of(n)}
         parts, merged, packing = list[Part](), set[Node](), thin.Packing(self)
         waiting: dict[Node, list[Part]] = {}  # products that run in place of their adapters
         for index, launch in enumerate(launches):
@@ -211,7 +212,9 @@ class Sized(Binding):
             native, is_product = [], type(launch) is Products
             for node in _nodes_of(launch):
                 adapter = is_product and adapters.get(node.results[0].buffer)
-                if adapter and (both := thin.merged(self, node, adapter, packing)):
+                if adapter and (direct := self._product(node, adapter)):
+                    waiting[adapter] = [direct]
+                elif adapter and (both := thin.merged(self, node, adapter, packing)):
                     merged.add(adapter)
                     parts += both
                 elif node in waiting:
@@ -248,8 +251,9 @@ class Sized(Binding):
     def _by_pytorch(self, node: Node) -> Part:
         return Part(self._node(node), [view.buffer for view in node.reads + node.writes])
 
-    def _product(self, node: Node) -> Part | None:
-        """On a GPU, one plan serves the weights of all layers. None where it needs PyTorch."""
+    def _product(self, node: Node, widening: Node | None = None) -> Part | None:
+        """On a GPU, one plan serves the weights of all layers. None where it needs PyTorch, or
+        cannot add a `widening` to its result."""
         x, parts, text, bias, offsets, threshold, *_ = node.arguments
         request, layout = request_of(self, node), Layout.from_text(text)
         is_usual = not (threshold or request.activations) and all(v.is_aligned for v in parts)
@@ -267,7 +271,23 @@ class Sized(Binding):
         fields += self.fields_of(plan.weight, layout, parts)
         if plan.workspace_bytes:
             fields.append((given + 4, self.scratch((plan.workspace_bytes,), (1,), torch.uint8), 0))
-        return Part.of(Bound(lambda stream: multiply(plan.struct, *given, stream), fields))
+        if widening is None:
+            return Part.of(Bound(lambda stream: multiply(plan.struct, *given, stream), fields))
+        if (
+            any(widening.arguments[3:5])
+            or not thin.serves(self, widening)
+            or os.environ.get("FB_X_APART")
+        ):
+            return None
+        lib, (adapter, more) = self.backend.lib, thin.request_of_adapters(self, [widening])
+        if not lib.fb_takes_adapters(plan.struct, adapter):
+            return None
+        multiply, moves = lib.fb_multiply_adapted, [*filter(None, [thin.move_of(widening)])]
+        return Part.of(
+            Bound(
+                lambda stream: multiply(plan.struct, adapter, *given, stream), fields + more, moves
+            )
+        )
 
     def _argument(self, value: Any) -> Getter:
         if type(value) is View:

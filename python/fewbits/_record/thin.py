@@ -158,6 +158,8 @@ def _is_worth_merging(sized: Sized, product: Node, weight: Weight) -> bool:
 
 def merged(sized: Sized, product: Node, widening: Node, packing: Packing) -> list[Part] | None:
     """For a quantized product, with the widening that adds to it. None if they are better apart."""
+    if not widening.arguments[6]:
+        return None
     x, parts, text, bias, offsets, threshold, backward, exact, *rounding = product.arguments
     _, second, scale, *_, (first, gain) = widening.arguments
     factors, layout = (first, second) if backward else (second, first), Layout.from_text(text)
