@@ -67,9 +67,10 @@ def test_a_cloned_product_still_takes_in_its_adapter(ft, tuned, compare, recordi
     assert sum(node.arguments[6] is not None for node in nodes) == 7
 
 
-def test_a_checkpointed_layer_is_one_node(torch, tuned, error, torch_device):
+def test_a_checkpointed_layer_is_one_node(torch, tuned, error, torch_device, monkeypatch):
     """It may be differentiated twice, and in part. Sinks get their gradient from attention."""
     results, inputs = [], tokens(torch_device, 21)
+    masks = training.use_small_blocks(monkeypatch)
     for model in tuned("gpt-oss", **LINEAR):
         model.gradient_checkpointing_enable({"use_reentrant": False})
         sinks = [layer.self_attn.sinks.requires_grad_() for layer in layers_of(model)]
@@ -81,6 +82,7 @@ def test_a_checkpointed_layer_is_one_node(torch, tuned, error, torch_device):
         trained = {n: p.grad for n, p in model.named_parameters() if p.requires_grad}
         assert ("Checkpointed" in nodes[0].name()) == (not results)
         results.append(part | trained)
+    assert (21, 21) not in masks  # as it would be if the weights of attention were computed
     assert_alike(error, *results)
 
 

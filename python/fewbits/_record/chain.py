@@ -52,9 +52,8 @@ class Run:
         memory = self.plan.sized(self.size).memory(self.weights)
         link, *made = _apply(self, 0, memory, given, None, *inputs, *self.parameters)
         for index, call in enumerate(calls[:-1], 1):
-            pairs = zip(self.call(call, made, given), self.plan.forward[index].taken, strict=True)
-            results = [result if is_used else None for result, is_used in pairs]
-            del pairs, made[:]
+            results = self.call(index - 1, call, made, given)
+            del made[:]
             link, *made = _apply(self, index, memory, results, link, *results)
         link, *made = _apply(self, len(calls), memory, (), link)
         return self.filled(calls[-1].arguments, made, given)
@@ -69,9 +68,12 @@ class Run:
 
         return mapped(real, _LATE, stored)
 
-    def call(self, call: Call, made: Sequence[Tensor], given: Sequence[Any]) -> list[Tensor]:
+    def call(self, index: int, call: Call, made: Sequence[Tensor], given: Sequence[Any]) -> Any:
+        """That which follows a stage. A result that nothing reads is None, since it may be lazy."""
         arguments, named = self.filled([call.arguments, call.named], made, given)
-        return [*leaves(Tensor, call.function(*arguments, **named))]  # type: ignore[misc]
+        found = leaves(Tensor, call.function(*arguments, **named))  # type: ignore[misc]
+        pairs = zip(found, self.plan.forward[index + 1].taken, strict=True)
+        return [result if is_used else None for result, is_used in pairs]
 
     def resumed(self, index: int, link: Tensor | None) -> Memory:
         """For a stage's backward. A gradient may come by a cache, and skip the later stages."""

@@ -24,7 +24,7 @@ class Checkpoint(NamedTuple):
     calls: Sequence[Call]
     given: list[Any]  # with None for those that autograd holds
     held: Sequence[int]  # their places, first of those that get a gradient
-    count: int  # of those first ones
+    inputs: int  # of those first ones
     handed: Collection[int]  # which of them, and then of the parameters, a call may be given
     as_before: Callable[[], contextlib.AbstractContextManager[Any]]  # draws and autocast
 
@@ -36,7 +36,7 @@ class Checkpoint(NamedTuple):
         """All the arguments, cut off from their graph."""
         given = self.given[:]
         for index, (place, tensor) in enumerate(zip(self.held, tensors, strict=False)):
-            is_handed = index < self.count and index in self.handed
+            is_handed = index < self.inputs and index in self.handed
             given[place] = tensor.detach().requires_grad_() if is_handed else tensor
         return given
 
@@ -46,7 +46,7 @@ class _Step(NamedTuple):
 
     saved: dict[Buffer, Tensor]
     operands: Sequence[Tensor] = ()
-    results: Sequence[Tensor] = ()
+    results: Sequence[Any] = ()
 
 
 def _forward(run: Run, calls: Sequence[Call], given: Any, steps: list[_Step] | None) -> list[Any]:
@@ -65,18 +65,22 @@ def _forward(run: Run, calls: Sequence[Call], given: Any, steps: list[_Step] | N
             for operand, gradient in zip(made, plan.grad_outputs[index], strict=True):
                 operand.requires_grad = gradient is not None
             with torch.enable_grad():  # in both passes, so that it chooses the same kernels
-                taken = run.call(calls[index], made, given)
+                taken = run.call(index, calls[index], made, given)
         if steps is not None:
             steps.append(_Step(saved, made, taken))
         elif taken:
-            taken, made = [*map(Tensor.detach, taken)], []
+            taken, made = [x if x is None else x.detach() for x in taken], []
     return made
+
+
+def _is_graphed(result: Tensor | None) -> bool:
+    return result is not None and result.requires_grad
 
 
 def _through(step: _Step, gradients: Sequence[Any], others: Sequence[Tensor]) -> list[Any]:
     """The gradients of a call's operands, and then of `others`."""
     pairs = zip(step.results, gradients, strict=False)
-    roots = [(y, gradient) for y, gradient in pairs if gradient is not None and y.requires_grad]
+    roots = [(y, gradient) for y, gradient in pairs if gradient is not None and _is_graphed(y)]
     inputs = [*step.operands, *others]
     wanted = tuple(each for each in inputs if each.requires_grad)
     if not roots or not wanted:
@@ -92,8 +96,8 @@ def _through(step: _Step, gradients: Sequence[Any], others: Sequence[Tensor]) ->
 
 def _backward(run: Run, own: Checkpoint, tensors: Sequence[Tensor], gradients: Any) -> list[Any]:
     plan, given, steps = run.plan, own.leaves_of(tensors), list[_Step]()
-    trained = [*(given[place] for place in own.held[: own.count]), *run.parameters]
-    handed, shares = [trained[i] for i in own.handed], []
+    trained = [*(given[place] for place in own.held[: own.inputs]), *run.parameters]
+    handed, shares = [trained[i] for i in own.handed], list[Any]()
     with DisableTorchFunction():
         run.check_weights()
     with own.as_before():
@@ -135,12 +139,12 @@ class _Checkpointed(torch.autograd.Function):
     def backward(context: Any, *gradients: Any) -> Any:
         own, run, tensors = context.own, context.run, context.saved_tensors
         if torch.is_grad_enabled():
-            found = run.graphed_whole(tensors[: own.count], gradients)
+            found = run.graphed_whole(tensors[: own.inputs], gradients)
         else:
             found = _backward(run, own, tensors, gradients)
-        found = found or [None] * (own.count + len(run.parameters))
-        constants = [None] * (len(own.held) - own.count)
-        return None, None, *found[: own.count], *constants, *found[own.count :]
+        found = found or [None] * (own.inputs + len(run.parameters))
+        constants = [None] * (len(own.held) - own.inputs)
+        return None, None, *found[: own.inputs], *constants, *found[own.inputs :]
 
 
 _apply: Any = super(torch.autograd.Function, _Checkpointed).apply

@@ -10,7 +10,6 @@ from __future__ import annotations
 import copy
 import functools
 import math
-import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -212,11 +211,11 @@ class Sized(Binding):
             native, is_product = [], type(launch) is Products
             for node in _nodes_of(launch):
                 adapter = is_product and adapters.get(node.results[0].buffer)
-                if adapter and (direct := self._product(node, adapter)):
-                    waiting[adapter] = [direct]
-                elif adapter and (both := thin.merged(self, node, adapter, packing)):
+                if adapter and (both := thin.merged(self, node, adapter, packing)):
                     merged.add(adapter)
                     parts += both
+                elif adapter and (direct := self._product(node, adapter)):
+                    waiting[adapter] = [direct]
                 elif node in waiting:
                     parts += waiting[node]
                 elif node in merged:
@@ -273,11 +272,7 @@ class Sized(Binding):
             fields.append((given + 4, self.scratch((plan.workspace_bytes,), (1,), torch.uint8), 0))
         if widening is None:
             return Part.of(Bound(lambda stream: multiply(plan.struct, *given, stream), fields))
-        if (
-            any(widening.arguments[3:5])
-            or not thin.serves(self, widening)
-            or os.environ.get("FB_X_APART")
-        ):
+        if any(widening.arguments[3:5]) or not thin.serves(self, widening):
             return None
         lib, (adapter, more) = self.backend.lib, thin.request_of_adapters(self, [widening])
         if not lib.fb_takes_adapters(plan.struct, adapter):
