@@ -32,7 +32,8 @@ FB_INLINE void fb_fit_to_tensor_cores(fb_rounding* rounding, const fb_weight* w,
                           f->nested == FB_ABSENT && !f->zero_points && !f->mins &&
                           (span == inputs || (span >= 128 && span <= 1024 && !(span & (span - 1))));
   if (!rounding->keeps_codes) rounding->span = inputs;
-  rounding->sure_rows = FB_SURE_ROWS;
+  /* No count of rows repays a rounded copy of trellis codes. */
+  rounding->sure_rows = fb_is_trellis(w) ? INT32_MAX : FB_SURE_ROWS;
   if (rounding->keeps_codes) rounding->sure_rows = rounding->few_rows + 1;
 }
 

@@ -12,6 +12,14 @@ namespace {
 constexpr int kSide = FB_LARGEST_ROTATION, kTiles = kSide / FB_TILE;
 constexpr int kThreads = kTiles * kLanes;
 
+FB_DEVICE uint32_t sum_of_bytes(uint32_t x, uint32_t more) {
+#if __CUDA_ARCH__ >= 610
+  return __dp4a(x, 0x01010101u, more);
+#else
+  return (FB_BYTE_PAIRS(x) * 0x10001u >> 16) + more;
+#endif
+}
+
 template <int kCount>
 FB_DEVICE void rotate_down(int (&rows)[kCount][4]) {
 #pragma unroll
@@ -22,6 +30,20 @@ FB_DEVICE void rotate_down(int (&rows)[kCount][4]) {
       const int upper = rows[i / 4][i % 4], lower = rows[i / 4 + stride][i % 4];
       rows[i / 4][i % 4] = upper + lower, rows[i / 4 + stride][i % 4] = upper - lower;
     }
+}
+
+// In FB_LEVEL_UNITS. A conversion takes as long as four other instructions, so floats whose
+// mantissas are the integers stand in for both.
+template <bool kMul1>
+FB_DEVICE int integer_level(fb_number codebook, uint32_t state) {
+  constexpr float kOne = 0x1.8p23f;
+  float level = fb_trellis_level(codebook, state);
+  if (kMul1) {
+    const uint32_t bytes = sum_of_bytes(state * FB_MUL1_FACTOR, __float_as_uint(kOne));
+    level = fb_to_half_precision(
+        fmaf(__uint_as_float(bytes) - kOne, FB_MUL1_STEP, FB_MUL1_LOWEST));
+  }
+  return __float_as_int(fmaf(level, FB_LEVEL_UNITS, kOne)) - __float_as_int(kOne);
 }
 
 template <bool kMul1>
@@ -48,7 +70,7 @@ __global__ __launch_bounds__(kThreads, 2) void dequantize(const FB_IN_PLACE fb_w
 #pragma unroll
     for (int i = 0; i < 8; i++)
       levels[2 * tile + i / 4][i % 4] =
-          int(fb_trellis_level(codebook, states.at(ring, i)) * FB_LEVEL_UNITS);
+          integer_level<kMul1>(codebook, states.at(ring, i));
   rotate_down(levels);
 
   const int64_t col = left + 4 * lane;

@@ -18,7 +18,7 @@ constexpr int kBarrierBytes = 128;          // which end wgmma's shared memory
 // A plan's slots for the splits of K among a block's warps, and the steps of x that it holds.
 constexpr Tuning kWarpSplits = kCluster, kPanelSteps = kUnsplitTiles;
 
-__host__ __device__ constexpr int most_warps(int tile_rows) { return tile_rows > 64 ? 12 : 16; }
+__host__ __device__ constexpr int most_warps(int tile_rows) { return tile_rows > 64 ? 8 : 16; }
 
 enum Family { kPlaneCodes, kGridCodes, kTrellisCodes };
 

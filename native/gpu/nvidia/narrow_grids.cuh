@@ -12,23 +12,24 @@ namespace fb::narrow {
 template <fb_number kKnown>
 class GridDecoder {
  public:
-  // The whole thread block makes these, and synchronizes before it decodes.
   FB_DEVICE GridDecoder(const GridCodes& codes, const Seat& seat)
-      : c_(codes), seat_(seat), buffers_(seat) {
-    const fb_grid_type type = fb_grid_type_of(kKnown ? kKnown : codes.type);
+      : c_(codes), seat_(seat), buffers_(seat) {}
+
+  // The whole thread block fills the table here, and synchronizes before it decodes.
+  FB_DEVICE void prefetch(int output, int step) const {
+    copy(output, step, prefetch_piece);
+    prefetch_l2(c_.scales + block(output + seat_.lane % kBand, step));
+    const fb_grid_type type = fb_grid_type_of(kKnown ? kKnown : c_.type);
 #pragma unroll 4
     for (uint32_t row = threadIdx.x; row < 1u << (type.low.bits + type.high.bits);
          row += blockDim.x) {
       const uint32_t ranks = fb_grid_ranks(type, row);
       uint32_t* words =
-          reinterpret_cast<uint32_t*>(seat.table) + (type.rows_in_word == 1 ? 2 : 1) * row;
-      words[0] = __byte_perm(codes.levels.x, codes.levels.y, ranks);
-      if (type.rows_in_word == 1)
-        words[1] = __byte_perm(codes.levels.x, codes.levels.y, ranks >> 16);
+          reinterpret_cast<uint32_t*>(seat_.table) + (type.rows_in_word == 1 ? 2 : 1) * row;
+      words[0] = __byte_perm(c_.levels.x, c_.levels.y, ranks);
+      if (type.rows_in_word == 1) words[1] = __byte_perm(c_.levels.x, c_.levels.y, ranks >> 16);
     }
   }
-
-  FB_DEVICE void prefetch(int output, int step) const { copy(output, step, prefetch_piece); }
 
   FB_DEVICE void fetch(int output, int step) {
 #pragma unroll
@@ -97,8 +98,9 @@ class GridDecoder {
  private:
   // Negates those of four bytes, none of them zero, that the low or the high nibble of signs marks.
   static FB_DEVICE uint32_t with_signs(uint32_t bytes, uint32_t signs, int is_high) {
-    const uint32_t tops = is_high ? (signs & 0xf0) * 0x01020408 : (signs & 0x0f) * 0x10204080;
-    const uint32_t mask = permute_bytes(tops, 0, 0xba98);
+    // Four copies, 9 bits apart, put a sign at the top of each byte.
+    const uint32_t tops = signs * (is_high ? 0x08040201 : 0x80402010);
+    const uint32_t mask = permute_bytes(tops, 0, 0x89ab);
     return (bytes & ~mask) | ((0x01010100 - bytes) & mask);
   }
 
@@ -178,8 +180,7 @@ class GridDecoder {
                         : uint2{fours[row_at(2 * quad + i / 2, i % 2 * 2)],
                                 fours[row_at(2 * quad + i / 2, i % 2 * 2 + 1)]};
       uint32_t signs = item(block, type.signs, quad, i);
-      // Bits above the eighth do no harm.
-      if (type.signs.bits == 7) signs += __popc(signs) << 7;
+      if (type.signs.bits == 7) signs |= __popc(signs) << 7 & 128;
       if (type.signs.bits == 1)
         eight.x -= signs * c_.lowering, eight.y -= signs * c_.lowering, signs = 0;
       e.bytes[2 * i] = eight.x, e.bytes[2 * i + 1] = eight.y, e.signs[i] = signs;

@@ -1,7 +1,7 @@
 // `linear` for up to 32 rows of x with any narrow decoder, on the stored layout.
 //
 // The weights are mma's 16-row operand. x lies in shared memory, all of it or a panel of K at a
-// time, so warps meet no barrier within a panel. A team's warps take the steps of its bands in
+// time. Most of a panel arrives during its first two rounds, after which warps meet no barrier. A team's warps take the steps of its bands in
 // turn, running on from the end of one band into the next. So the block reads memory in order, and
 // every warp has as many steps whatever K is. Each keeps a band's sums in shared memory, where they
 // are added in order at the end.
@@ -23,19 +23,21 @@ FB_DEVICE uint32_t place_of(uint32_t row, uint32_t unit, uint32_t piece) {
   return (row * kStepUnits + unit) * kUnitPitch + piece * 16;
 }
 
-// The whole block copies steps `first` to `end`.
-template <class T>
-FB_DEVICE void copy_panel(const Product& p, const Slot& slot, int first, int end, int step_bytes,
-                          uint8_t* memory) {
+// The whole block copies a panel's steps `from` to `end`. A warp takes a row at a time.
+FB_DEVICE void copy_steps(const Product& p, const Slot& slot, int first, int from, int end,
+                          int step_bytes, uint8_t* memory) {
   const int lane = threadIdx.x % kLanes, warps = blockDim.x / kLanes;
+  // With few rows, warps share out the steps too.
+  const int ways = max(warps / slot.count, 1), warp = threadIdx.x / kLanes;
 #pragma unroll 1
-  for (int step = first + threadIdx.x / kLanes; step < end; step += warps) {
-    const int col = step * kStep + lane * kPiece, valid = col < p.inputs ? 16 : 0;
-    const T* from = static_cast<const T*>(p.x) + slot.first * p.inputs + (valid ? col : 0);
-    const uint32_t to = shared_address(memory) + (step - first) * step_bytes;
+  for (int row = warp / ways; row < slot.count; row += warps) {
+    const uint16_t* x = static_cast<const uint16_t*>(p.x) + (slot.first + row) * p.inputs;
+    const uint32_t to = shared_address(memory) + place_of(row, lane / 8, lane % 8);
 #pragma unroll 1
-    for (int row = 0; row < slot.count; row++, from += p.inputs)
-      copy_async<16>(to + place_of(row, lane / 8, lane % 8), from, valid);
+    for (int step = from + warp % ways; step < end; step += ways) {
+      const int col = (first + step) * kStep + lane * kPiece, valid = col < p.inputs ? 16 : 0;
+      copy_async<16>(to + step * step_bytes, x + (valid ? col : 0), valid);
+    }
   }
   commit_copies();
 }
@@ -105,11 +107,18 @@ __global__ __launch_bounds__(most_warps(kMmaRows) * kLanes,
       length = steps - first <= shape.panel ? steps - first
                                             : min(shape.panel, steps - first - shape.splits);
       if (first) __syncthreads();
-      copy_panel<T>(p, slot, first, first + length, step_bytes, memory);
+      // Every block reads all of x, which takes L2 longer than a round.
+      const int part = max((length - shape.splits + 1) / 2, shape.splits);
+      int arrived = 0, asked = shape.splits;
+      auto advance_x = [&] {
+        wait_copies<0>();
+        asm volatile("barrier.sync 0;" ::: "memory");
+        arrived = asked, asked = min(asked + part, length);
+        if (asked > arrived) copy_steps(p, slot, first, arrived, asked, step_bytes, memory);
+      };
+      copy_steps(p, slot, first, 0, asked, step_bytes, memory);
       Cursor next = {team, split};
       decoder.fetch(first_output + next.band * kBand, first + next.step);
-      wait_copies<1>();
-      __syncthreads();
 #pragma unroll 1
       while (next.band < bands) {
         float4* mine = my_partials + next.band * shape.pairs * 8;
@@ -130,6 +139,7 @@ __global__ __launch_bounds__(most_warps(kMmaRows) * kLanes,
         do {
           const uint32_t x = my_x + next.step * step_bytes;
           decoder.take();
+          if (arrived < length) advance_x();
           if ((next.step += shape.splits) >= length) next.step -= length, next.band += shape.teams;
           if (next.band < bands) decoder.fetch(first_output + next.band * kBand, first + next.step);
           decoder.template decode<T>([&](int half, const Operands& w) {
@@ -149,6 +159,7 @@ __global__ __launch_bounds__(most_warps(kMmaRows) * kLanes,
           if (has_room) store_vector(reinterpret_cast<float*>(mine + tile * kLanes), sums[tile]);
         });
       }
+      while (arrived < length) advance_x();
     }
   });
   __syncthreads();

@@ -1,8 +1,9 @@
 // `linear` for tiles of 64 and 128 rows of x with any narrow decoder, on Hopper.
 //
 // The weights are wgmma's register operand. A warp keeps one band, and TMA brings the x that the
-// bands share, half a step at a time, through a ring of four. A warpgroup waits for its own wgmma,
-// since another has weights to multiply while it decodes. With few outputs, blocks split K through
+// bands share, half a step at a time, through a ring of four. With 64 rows a warpgroup waits for its
+// own wgmma, since three others decode meanwhile. With 128 there are only two, which have the
+// registers to decode the next half in that time. With few outputs, blocks split K through
 // workspace.
 #include "gpu/nvidia/hopper.cuh"
 #include "gpu/nvidia/launch.cuh"
@@ -125,27 +126,39 @@ __global__ __launch_bounds__(most_warps(kRows) * kLanes, 1) void multiply(
     for (uint32_t half = 0; half < kAhead; half++) copy_x(half);
     decoder.fetch(output, first);
     uint32_t half = 0;
+    auto finish = [&] {
+      wgmma_wait<0>();
+      pin(sums);
+      if (!lane && half) barrier_arrive(shared_address(&barriers.empty[(half - 1) % kStages]));
+    };
+    Operands w;
+    const uint32_t zero = inputs.member_rows >> 31;  // so that the copy stays one
 #pragma unroll 1
     for (int step = first; step < end; step += shape.splits) {
       decoder.take();
       if (step + shape.splits < end) decoder.fetch(output, step + shape.splits);
-      decoder.template decode<T>([&](int, Operands& w) {
+      decoder.template decode<T>([&](int, Operands& decoded) {
         const uint32_t stage = half % kStages;
         const uint64_t x = operand_descriptor(ring + stage * kStageBytes);
-        pin(w), pin(sums);
+        pin(decoded);
         copy_x(half + kAhead);
+        // Its loop also keeps ptxas from moving the next wait ahead of the decoding.
         barrier_wait(shared_address(&barriers.full[stage]), half / kStages % 2);
+        if (kRows > 64) finish();
+#pragma unroll
+        for (int i = 0; i < 32; i++)
+          w[i / 4][i % 4] = decoded[i / 4][i % 4] ^ (kRows > 64 ? zero : 0);
+        pin(w), pin(sums);
         wgmma_fence();
 #pragma unroll
         for (int i = 0; i < 8; i++)
           wgmma<T>(sums, w[i], moved_by(x, i / 4 * kBoxBytes + i % 4 * 32));
         wgmma_commit();
-        wgmma_wait<0>();
-        pin(sums);
-        if (!lane) barrier_arrive(shared_address(&barriers.empty[stage]));
         half++;
+        if (kRows == 64) finish();
       });
     }
+    if (kRows > 64) finish();
   });
   add_up<kRows>(p, slot, shape, first_output, split, band, sums, reinterpret_cast<float*>(memory));
 #endif
