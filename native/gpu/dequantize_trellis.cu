@@ -40,8 +40,7 @@ FB_DEVICE int integer_level(fb_number codebook, uint32_t state) {
   float level = fb_trellis_level(codebook, state);
   if (kMul1) {
     const uint32_t bytes = sum_of_bytes(state * FB_MUL1_FACTOR, __float_as_uint(kOne));
-    level = fb_to_half_precision(
-        fmaf(__uint_as_float(bytes) - kOne, FB_MUL1_STEP, FB_MUL1_LOWEST));
+    level = fb_to_half_precision(fmaf(__uint_as_float(bytes) - kOne, FB_MUL1_STEP, FB_MUL1_LOWEST));
   }
   return __float_as_int(fmaf(level, FB_LEVEL_UNITS, kOne)) - __float_as_int(kOne);
 }
@@ -69,8 +68,7 @@ __global__ __launch_bounds__(kThreads, 2) void dequantize(const FB_IN_PLACE fb_w
   for (int tile = 0; tile < kTiles; tile++, ring += across * kTiles * tile_bytes)
 #pragma unroll
     for (int i = 0; i < 8; i++)
-      levels[2 * tile + i / 4][i % 4] =
-          integer_level<kMul1>(codebook, states.at(ring, i));
+      levels[2 * tile + i / 4][i % 4] = integer_level<kMul1>(codebook, states.at(ring, i));
   rotate_down(levels);
 
   const int64_t col = left + 4 * lane;

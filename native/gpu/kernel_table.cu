@@ -293,7 +293,7 @@ struct MmaRows {
 // What the narrow kernels' models share.
 template <int kRows>
 struct Narrow {
-  static constexpr int kMostTiles = 65535, kMostWarps = narrow::most_warps(kRows);
+  static constexpr int kMostTiles = 65535;
 
   static bool supports(const fb_plan* plan) {
     const Device& device = device_of(plan->target);
@@ -346,6 +346,7 @@ struct MmaNarrow : Narrow<kRows> {
     const int64_t slots = busy_slots(plan, kRows), all_bands = needs.tiles(1) * slots;
     const double step_clocks = (kRows == 1 ? 0.65 : 1) * Base::decoding(plan->weight) +
                                (fb_ceil_div(rows, 8) - 1) * 150 * kFullMmaRate / mma_rate(device);
+    const int warps = most_warps(kRows, family_of(plan->weight));
     const int64_t fewest_bands = fb_ceil_div(needs.tiles(1), Base::kMostTiles / 2);
     Best best = {plan};
     // Tiles that just fill a whole number of waves, down to the smallest, which always has room.
@@ -354,8 +355,8 @@ struct MmaNarrow : Narrow<kRows> {
           std::clamp<int64_t>(fb_ceil_div(all_bands, waves * device.processors), fewest_bands, 256);
       if (bands > fewest_bands && needs.tiles(int(bands)) * slots > waves * device.processors)
         bands++;
-      for (int splits = 1; splits <= std::min(steps, Base::kMostWarps); splits++)
-        for (int teams = int(fb_min(Base::kMostWarps / splits, bands)); teams; teams /= 2) {
+      for (int splits = 1; splits <= std::min(steps, kMostSplits); splits++)
+        for (int teams = int(fb_min(warps / splits, bands)); teams; teams = teams * 3 / 4) {
           const Shape one = needs.shape(int(bands), teams, splits, 1);
           const int panel = std::min(
               steps, 1 + (device.shared_bytes - kLeftToL1 - one.shared_bytes) / one.table_at);
@@ -365,8 +366,10 @@ struct MmaNarrow : Narrow<kRows> {
           const int64_t panels = fb_ceil_div(steps, panel);
           const double rounds =
               std::ceil(double(fb_ceil_div(bands, teams)) * steps / panels / splits) * panels;
-          const double round =
-              overlapped(fb_ceil_div(teams * splits, 4) * step_clocks, 2 * step_clocks + 500);
+          // A team with a band fewer is a warp fewer for each scheduler, if it spans them all.
+          const double sharing = splits % 4 ? fb_ceil_div(teams * splits, 4)
+                                            : splits / 4.0 * bands / fb_ceil_div(bands, teams);
+          const double round = overlapped(sharing * step_clocks, 2 * step_clocks + 500);
           const double clocks = 1000 + 1200 * panels + 25.0 * steps * rows + rounds * round +
                                 0.5 * bands * splits * rows;
           if (best.offer(Base::time(plan, needs, needs.tiles(int(bands)) * slots, clocks, 1), kRows,
@@ -394,15 +397,16 @@ struct WgmmaNarrow : Narrow<kRows> {
     const Device& device = device_of(plan->target);
     const Needs needs(plan, kRows);
     const int64_t steps = fb_ceil_div(plan->weight->cols, kStep), slots = busy_slots(plan, kRows);
-    const double decode = Base::decoding(plan->weight), multiply = 8.0 * kRows;
+    const double decode = Base::decoding(plan->weight), multiply = 7.0 * kRows;
+    const int warps = most_warps(kRows, family_of(plan->weight));
     const int most_parts = plan->sibling_count && !fb_is_trellis(plan->weight) ? 1 : 16;
     Best best = {plan};
-    for (int bands = 4; bands <= Base::kMostWarps; bands += 4)
-      for (int splits = 1; splits <= 2 && bands * splits <= Base::kMostWarps; splits++) {
+    for (int bands = 4; bands <= warps; bands += 4)
+      for (int splits = 1; splits <= 2 && bands * splits <= warps; splits++) {
         if (needs.shape(bands, bands, splits, 2 * splits).shared_bytes > device.shared_bytes) break;
         const int64_t blocks = needs.tiles(bands) * slots;
-        const double round = 300 + overlapped(bands * splits / 4 * std::max(decode, multiply),
-                                              1.5 * decode + multiply + 500);
+        const double round =
+            std::max(bands * splits / 4 * (decode + multiply), 1.5 * decode + multiply + 500);
         for (int parts = 1; parts <= std::clamp<int64_t>(2 * device.processors / blocks, 1,
                                                          fb_min(most_parts, steps));
              parts++) {
@@ -441,7 +445,7 @@ struct Widened {
     plan->workspace_bytes = wide.bytes + inner.workspace_bytes;
     // Idle experts are widened too.
     const double weights = double(fb_element_count(plan->weight));
-    return kLaunch + overlapped(memory_time(plan, 1.6 * weights), pass_time(plan, 0.1)) +
+    return kLaunch + overlapped(memory_time(plan, 1.6 * weights), pass_time(plan, 0.19)) +
            inner.microseconds;
   }
 };

@@ -18,9 +18,14 @@ constexpr int kBarrierBytes = 128;          // which end wgmma's shared memory
 // A plan's slots for the splits of K among a block's warps, and the steps of x that it holds.
 constexpr Tuning kWarpSplits = kCluster, kPanelSteps = kUnsplitTiles;
 
-__host__ __device__ constexpr int most_warps(int tile_rows) { return tile_rows > 64 ? 8 : 16; }
+constexpr int kMostSplits = 16;
 
 enum Family { kPlaneCodes, kGridCodes, kTrellisCodes };
+
+// Codes that wait in shared memory leave registers for more warps, which hide its latency.
+__host__ __device__ constexpr int most_warps(int tile_rows, Family family) {
+  return tile_rows > 64 ? 8 : tile_rows > 1 || family == kPlaneCodes ? 16 : 28;
+}
 
 inline Family family_of(const fb_weight* w) {
   return fb_is_trellis(w) ? kTrellisCodes : fb_is_grid(w) ? kGridCodes : kPlaneCodes;
@@ -34,6 +39,8 @@ __host__ __device__ constexpr float byte_unit(bool is_half) { return is_half ? 5
 enum PlaneKind { kQ2K, kQ3K, kQ4K, kQ5K, kQ6K, kPlain };
 
 struct PlaneCodes {
+  static constexpr Family kFamily = kPlaneCodes;
+
   uintptr_t fours, twos, ones;
   uintptr_t scales, offsets, nested_scales, nested_mins;
   PlaneKind kind;
@@ -47,18 +54,32 @@ struct PlaneCodes {
   bool has_mins, has_zero_points;
 };
 
+// A block of a grid's codes, and its copy in shared memory.
+struct GridBlock {
+  uint32_t words;
+  int pieces, pitch;  // which hold it wherever it starts
+
+  __host__ __device__ constexpr explicit GridBlock(int bytes)
+      : words(bytes / 4),
+        pieces((bytes + (16 - (bytes & -bytes & 15)) % 16 + 15) / 16),
+        pitch((pieces | 1) * 16) {}
+};
+
 struct GridCodes {
+  static constexpr Family kFamily = kGridCodes;
+
   const uint4* pieces;
   const uint16_t* scales;
   fb_number type;
-  uint32_t block_words, row_blocks, last_piece;
-  int count, pitch;   // pieces that hold a block wherever it starts, and their row in shared memory
+  GridBlock block{0};
+  uint32_t row_blocks, last_piece;
   uint2 levels;       // eight times each rank's, plus `center`
   uint32_t lowering;  // in IQ1, what a flag takes off each of four
   float center, gain;
 };
 
 struct TrellisCodes {
+  static constexpr Family kFamily = kTrellisCodes;
   static constexpr int kShortPitch = 128, kLongPitch = 256;  // of a tile in shared memory
 
   const uint4* pieces;
@@ -105,7 +126,7 @@ struct Arguments {
   Member<Codes> each[kMostMembers];
   uint32_t first_tile[kMostMembers];
   Shape shape;
-  int split_factor;  // divides by `splits`, in 256ths
+  int split_factor;  // divides by `splits`, in 65536ths
   int steps;         // along K
   int block_steps;   // of those, if blocks split K too
 };

@@ -76,6 +76,7 @@ bool takes_grid(const fb_weight& w) {
     if (!is_byte(plain) || !(bytes.is_shifted ? is_byte(flagged) && plain - flagged == lowering
                                               : plain && flagged == -plain))
       return false;
+    if (w.format.codes == FB_IQ3_S && int(plain) % 16 != 8) return false;  // see with_signs
   }
   const int64_t size = fb_block_count(&w) * fb_grid_type_of(w.format.codes).bytes;
   return w.parts[FB_CODES] % 16 == 0 && size % 16 == 0;
@@ -138,18 +139,15 @@ GridCodes grid_codes(const fb_plan* plan) {
   const fb_weight& w = *plan->weight;
   const GridBytes bytes(w);
   const int size = fb_grid_type_of(w.format.codes).bytes;
-  const int count = (size + (16 - (size & -size & 15)) % 16 + 15) / 16;
   uint32_t levels[2] = {};
   for (int rank = 0; rank < bytes.ranks; rank++)
     levels[rank / 4] |= uint32_t(bytes.at(w, rank)) << rank % 4 * 8;
   return {reinterpret_cast<const uint4*>(w.parts[FB_CODES]),
           reinterpret_cast<const uint16_t*>(w.parts[FB_SCALES]),
           w.format.codes,
-          uint32_t(size / 4),
+          GridBlock(size),
           uint32_t(w.cols / FB_GRID_BLOCK),
           uint32_t(fb_block_count(&w) * size / 16 - 1),
-          count,
-          (count | 1) * 16,
           {levels[0], levels[1]},
           uint32_t(int(bytes.at(w, 0) - bytes.at(w, 8))) * 0x01010101,
           float(bytes.center),
@@ -177,7 +175,7 @@ TrellisCodes trellis_codes(const fb_weight& w, int section) {
 
 int code_bytes(const fb_plan* plan) {
   const fb_weight& w = *plan->weight;
-  if (!fb_is_trellis(&w)) return fb_is_grid(&w) ? kBand * grid_codes(plan).pitch : 0;
+  if (!fb_is_trellis(&w)) return fb_is_grid(&w) ? kBand * grid_codes(plan).block.pitch : 0;
   return kStep / FB_TILE *
          (is_short(w.format) ? TrellisCodes::kShortPitch : TrellisCodes::kLongPitch);
 }

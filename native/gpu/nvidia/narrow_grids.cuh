@@ -13,12 +13,18 @@ template <fb_number kKnown>
 class GridDecoder {
  public:
   FB_DEVICE GridDecoder(const GridCodes& codes, const Seat& seat)
-      : c_(codes), seat_(seat), buffers_(seat) {}
+      : c_(codes),
+        form_(kKnown ? GridBlock(fb_grid_type_of(kKnown).bytes) : codes.block),
+        seat_(seat),
+        buffers_(seat) {}
 
   // The whole thread block fills the table here, and synchronizes before it decodes.
   FB_DEVICE void prefetch(int output, int step) const {
-    copy(output, step, prefetch_piece);
-    prefetch_l2(c_.scales + block(output + seat_.lane % kBand, step));
+#pragma unroll
+    for (int row = 0; row < 2; row++) {
+      copy(row, block(output, row, step), prefetch_piece);
+      prefetch_l2(c_.scales + block(output, row, step));
+    }
     const fb_grid_type type = fb_grid_type_of(kKnown ? kKnown : c_.type);
 #pragma unroll 4
     for (uint32_t row = threadIdx.x; row < 1u << (type.low.bits + type.high.bits);
@@ -34,10 +40,10 @@ class GridDecoder {
   FB_DEVICE void fetch(int output, int step) {
 #pragma unroll
     for (int row = 0; row < 2; row++) {
-      const uint32_t mine = block(output + seat_.lane / 4 + 8 * row, step);
-      stored_[row] = c_.scales[mine], skipped_[row] = mine * c_.block_words % 4;
+      const uint32_t mine = block(output, row, step);
+      copy(row, mine, buffers_.mover());
+      stored_[row] = c_.scales[mine], skipped_[row] = mine * form_.words % 4;
     }
-    copy(output, step, buffers_.mover());
     commit_copies();
   }
 
@@ -46,7 +52,7 @@ class GridDecoder {
 #pragma unroll
     for (int row = 0; row < 2; row++) {
       scales_[row] = half_to_float(stored_[row]) * (c_.gain / 8);
-      starts_[row] = (seat_.lane / 4 + 8 * row) * c_.pitch + 4 * skipped_[row];
+      starts_[row] = (seat_.lane / 4 + 8 * row) * form_.pitch + 4 * skipped_[row];
     }
   }
 
@@ -71,12 +77,10 @@ class GridDecoder {
       uint32_t bytes[2][8];
 #pragma unroll
       for (int row = 0; row < 2; row++) {
-        rows[row] = expand<kKnown>(buffers_.codes() + starts_[row], seat_.lane % 4 * 2 + half);
+        rows[row] = expand<kKnown>(buffers_.codes() + starts_[row], half);
 #pragma unroll
         for (int i = 0; i < 8; i++)
-          bytes[row][i] = kIsShifted
-                              ? rows[row].bytes[i]
-                              : with_signs(rows[row].bytes[i], rows[row].signs[i / 2], i % 2);
+          bytes[row][i] = kIsShifted ? rows[row].bytes[i] : with_signs(rows[row], i);
       }
 #pragma unroll
       for (int cell = 2 * half; cell < 2 * half + 2; cell += kCount) {
@@ -96,25 +100,33 @@ class GridDecoder {
   }
 
  private:
-  // Negates those of four bytes, none of them zero, that the low or the high nibble of signs marks.
-  static FB_DEVICE uint32_t with_signs(uint32_t bytes, uint32_t signs, int is_high) {
-    // Four copies, 9 bits apart, put a sign at the top of each byte.
-    const uint32_t tops = signs * (is_high ? 0x08040201 : 0x80402010);
-    const uint32_t mask = permute_bytes(tops, 0, 0x89ab);
+  // 32 columns of a row.
+  struct Expanded {
+    uint32_t bytes[8], signs[4], counts[4];  // the low bit of a count is an eighth sign
+    float scales[2];
+  };
+
+  // Word i of its bytes, none of them zero, with those negated that the signs mark.
+  static FB_DEVICE uint32_t with_signs(const Expanded& e, int i) {
+    // Copies that do not overlap put a sign at the top of each byte.
+    const uint32_t bytes = e.bytes[i], signs = e.signs[i / 2];
+    const uint32_t mask =
+        fb_grid_type_of(kKnown).signs.bits == 8
+            ? permute_bytes(signs * (i % 2 ? 0x08040201 : 0x80402010), 0, 0x89ab)
+            : permute_bytes(i % 2 ? signs * 0x20408 + (e.counts[i / 2] << 31) : signs * 0x10204080,
+                            0, 0xba98);
+    if (kKnown == FB_IQ3_S) return bytes ^ (mask & 0xf0f0f0f0);  // odd multiples of 8
     return (bytes & ~mask) | ((0x01010100 - bytes) & mask);
   }
 
-  // A block starts at any word, so a row's copy is of the pieces that hold it.
+  // A block starts at any word, so a row's four lanes copy the pieces that hold it.
   template <class Move>
-  FB_DEVICE void copy(int output, int step, Move move) const {
-    const uint32_t piece = seat_.lane % 8;
-    if (int(piece) >= c_.count) return;
+  FB_DEVICE void copy(int row, uint32_t index, Move move) const {
 #pragma unroll
-    for (int i = 0; i < kBand; i += 4) {
-      const int row = seat_.lane / 8 + i;
-      move(row * c_.pitch + piece * 16,
-           c_.pieces + min(block(output + row, step) * c_.block_words / 4 + piece, c_.last_piece));
-    }
+    for (int i = 0; i < 8; i += 4)
+      if (const int piece = seat_.lane % 4 + i; piece < form_.pieces)
+        move((seat_.lane / 4 + 8 * row) * form_.pitch + piece * 16,
+             c_.pieces + min(index * form_.words / 4 + piece, c_.last_piece));
   }
 
   template <class T>
@@ -122,11 +134,10 @@ class GridDecoder {
     const ByteLevel<T> level(c_.center);
     const uint8_t* blocks[] = {buffers_.codes() + starts_[0], buffers_.codes() + starts_[1]};
     Expanded rows[2];
-    const uint32_t quad = seat_.lane % 4 * 2 + half;
     switch (c_.type) {
 #define FB_EXPAND(name, ...)                                                          \
   case name:                                                                          \
-    rows[0] = expand<name>(blocks[0], quad), rows[1] = expand<name>(blocks[1], quad); \
+    rows[0] = expand<name>(blocks[0], half), rows[1] = expand<name>(blocks[1], half); \
     break;
       FB_GRID_TYPES(FB_EXPAND)
 #undef FB_EXPAND
@@ -148,27 +159,29 @@ class GridDecoder {
     }
   }
 
-  // 32 columns of a row.
-  struct Expanded {
-    uint32_t bytes[8], signs[4];
-    float scales[2];
-  };
-
-  FB_DEVICE uint32_t block(int row, int step) const {
-    return (seat_.expert * seat_.n + min(row, seat_.n - 1)) * c_.row_blocks + step;
+  FB_DEVICE uint32_t block(int output, int row, int step) const {
+    const int at = min(output + seat_.lane / 4 + 8 * row, seat_.n - 1);
+    return (seat_.expert * seat_.n + at) * c_.row_blocks + step;
   }
 
   // As fb_grid_item of 4 * quad + i, written so that the four share their loads.
   static FB_DEVICE uint32_t item(const uint8_t* block, fb_grid_field f, uint32_t quad, int i) {
     const uint32_t* words = reinterpret_cast<const uint32_t*>(block) + quad * f.outer / 32;
-    const uint32_t bit = f.start + i * f.inner;
-    return words[bit / 32] >> quad * f.outer % 32 >> bit % 32 & ((1u << f.bits) - 1);
+    const uint32_t bit = f.start + i * f.inner, word = words[bit / 32] >> quad * f.outer % 32;
+    if (f.bits == 8 && bit % 8 == 0) return __byte_perm(word, 0, 0x4440 + bit % 32 / 8);
+    return word >> bit % 32 & ((1u << f.bits) - 1);
   }
 
   template <fb_number kType>
-  FB_DEVICE Expanded expand(const uint8_t* block, uint32_t quad) const {
+  FB_DEVICE Expanded expand(const uint8_t* block, int half) const {
+    const uint32_t unit = seat_.lane % 4, quad = 2 * unit + half;
     const fb_grid_type type = fb_grid_type_of(kType);
     auto row_at = [&](uint32_t at, int i) {
+      if (kType == FB_IQ3_S) {  // four ninth bits go to a byte each, to meet their first bytes
+        const uint32_t ninths = item(block, {8, type.high.start, 8, 0}, quad, 0) >> at % 2 * 4 & 15;
+        return permute_bytes(reinterpret_cast<const uint32_t*>(block)[at],
+                             ninths * 0x204081 & 0x01010101, 0xcc40 + 0x11 * i);
+      }
       return item(block, type.low, at, i) | item(block, type.high, at, i) << 8;
     };
     Expanded e;
@@ -180,21 +193,24 @@ class GridDecoder {
                         : uint2{fours[row_at(2 * quad + i / 2, i % 2 * 2)],
                                 fours[row_at(2 * quad + i / 2, i % 2 * 2 + 1)]};
       uint32_t signs = item(block, type.signs, quad, i);
-      if (type.signs.bits == 7) signs |= __popc(signs) << 7 & 128;
+      e.counts[i] = type.signs.bits == 7 ? __popc(signs) : 0;
+      if (!kKnown) signs += e.counts[i] << 7;  // for `decode`, where higher bits do no harm
       if (type.signs.bits == 1)
         eight.x -= signs * c_.lowering, eight.y -= signs * c_.lowering, signs = 0;
       e.bytes[2 * i] = eight.x, e.bytes[2 * i + 1] = eight.y, e.signs[i] = signs;
     }
 #pragma unroll
     for (int cell = 0; cell < 2; cell++) {
-      const uint32_t bit = FB_GRID_BIT(type.scales, type.scale_shift == 5 ? quad : 2 * quad + cell);
-      const uint32_t word = reinterpret_cast<const uint32_t*>(block)[bit / 32];
-      e.scales[cell] = fmaf(word >> bit % 32 & ((1u << type.scales.bits) - 1), 2, 1);
+      fb_grid_field of_unit = type.scales;
+      const bool is_shared = type.scale_shift == 5;
+      if (is_shared) of_unit.outer /= 2;
+      e.scales[cell] = fmaf(item(block, of_unit, unit, is_shared ? half : 2 * half + cell), 2, 1);
     }
     return e;
   }
 
   const GridCodes& c_;
+  const GridBlock form_;
   const Seat seat_;
   UnitOfX x_;
   Buffers buffers_;

@@ -1,10 +1,10 @@
 // `linear` for up to 32 rows of x with any narrow decoder, on the stored layout.
 //
 // The weights are mma's 16-row operand. x lies in shared memory, all of it or a panel of K at a
-// time. Most of a panel arrives during its first two rounds, after which warps meet no barrier. A team's warps take the steps of its bands in
-// turn, running on from the end of one band into the next. So the block reads memory in order, and
-// every warp has as many steps whatever K is. Each keeps a band's sums in shared memory, where they
-// are added in order at the end.
+// time. Most of a panel arrives during its first two rounds, after which warps meet no barrier. A
+// team's warps take the steps of its bands in turn, running on from the end of one band into the
+// next. So the block reads memory in order, and every warp has as many steps whatever K is. Each
+// keeps a band's sums in shared memory, where they are added in order at the end.
 #include "gpu/nvidia/launch.cuh"
 #include "gpu/nvidia/narrow_grids.cuh"
 #include "gpu/nvidia/narrow_planes.cuh"
@@ -42,6 +42,25 @@ FB_DEVICE void copy_steps(const Product& p, const Slot& slot, int first, int fro
   commit_copies();
 }
 
+// Half a step. An mma waits long for the one before on its sums, so two tiles take turns.
+template <class T, int kFirst, int kCount>
+FB_DEVICE void multiply_tiles(float (&sums)[kTiles][4], const Operands& w, uint32_t x) {
+#pragma unroll
+  for (int piece = 0; piece < 4; piece++) {
+    uint4 eights[kCount];
+#pragma unroll
+    for (int i = 0; i < kCount; i++)
+      eights[i] = *static_cast<const uint4*>(
+          __cvta_shared_to_generic(x + place_of(8 * (kFirst + i), 0, piece)));
+#pragma unroll
+    for (int i = 0; i < kCount; i++)
+      mma<T>(sums[kFirst + i], w[2 * piece], eights[i].x, eights[i].y);
+#pragma unroll
+    for (int i = 0; i < kCount; i++)
+      mma<T>(sums[kFirst + i], w[2 * piece + 1], eights[i].z, eights[i].w);
+  }
+}
+
 // Partial sums lie as mma leaves them: [split][band][pair of rows][output g, with g + 8].
 FB_DEVICE void add_up(const Product& p, const Slot& slot, const Shape& shape, int first_output,
                       const float4* partials) {
@@ -52,7 +71,7 @@ FB_DEVICE void add_up(const Product& p, const Slot& slot, const Shape& shape, in
     const int row = (at / 8 - band * shape.pairs) * 2, col = first_output + band * kBand + at % 8;
     float total[4] = {};
 #pragma unroll
-    for (int split = 0; split < most_warps(kMmaRows); split++) {
+    for (int split = 0; split < kMostSplits; split++) {
       const float4 part = split < splits ? partials[split * count + at] : float4{};
       total[0] += part.x, total[1] += part.y, total[2] += part.z, total[3] += part.w;
     }
@@ -74,7 +93,7 @@ struct Cursor {
 #endif
 
 template <class T, class Codes>
-__global__ __launch_bounds__(most_warps(kMmaRows) * kLanes,
+__global__ __launch_bounds__(most_warps(kMmaRows, Codes::kFamily) * kLanes,
                              1) void multiply(const __grid_constant__ Arguments<Codes> a) {
 #if __CUDA_ARCH__ >= 800
   extern __shared__ __align__(128) uint8_t memory[];
@@ -82,7 +101,7 @@ __global__ __launch_bounds__(most_warps(kMmaRows) * kLanes,
   const Product& p = a.each[member].p;
   const Shape& shape = a.shape;
   const int lane = threadIdx.x % kLanes, warp = shuffle(threadIdx.x / kLanes, 0);
-  const int team = warp * a.split_factor >> 8, split = warp - team * shape.splits;
+  const int team = warp * a.split_factor >> 16, split = warp - team * shape.splits;
   const int first_output = (blockIdx.y - a.first_tile[member]) * shape.bands * kBand;
   const int bands = min(shape.bands, (int(p.n) - first_output + kBand - 1) / kBand);
   if (p.groups) wait_for_previous_kernel();  // for the offsets
@@ -143,16 +162,10 @@ __global__ __launch_bounds__(most_warps(kMmaRows) * kLanes,
           if ((next.step += shape.splits) >= length) next.step -= length, next.band += shape.teams;
           if (next.band < bands) decoder.fetch(first_output + next.band * kBand, first + next.step);
           decoder.template decode<T>([&](int half, const Operands& w) {
-            for_tiles([&](int tile, bool) {
-              const uint4* pieces = static_cast<const uint4*>(__cvta_shared_to_generic(
-                  x + place_of(8 * tile, 0, 0) + half * place_of(0, 0, 4)));
-#pragma unroll
-              for (int i = 0; i < 4; i++) {
-                const uint4 eight = pieces[i * place_of(0, 0, 1) / sizeof(uint4)];
-                mma<T>(sums[tile], w[2 * i], eight.x, eight.y);
-                mma<T>(sums[tile], w[2 * i + 1], eight.z, eight.w);
-              }
-            });
+            const uint32_t from = x + half * place_of(0, 0, 4);
+            if (slot.count <= 8) return multiply_tiles<T, 0, 1>(sums, w, from);
+            multiply_tiles<T, 0, 2>(sums, w, from);
+            if (slot.count > 16) multiply_tiles<T, 2, 2>(sums, w, from);
           });
         } while (next.band == band);
         for_tiles([&](int tile, bool has_room) {

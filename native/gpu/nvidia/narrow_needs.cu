@@ -31,8 +31,8 @@ int64_t Needs::tiles(int bands) const {
 Shape Needs::shape(int bands, int teams, int splits, int panel) const {
   const bool is_wgmma = tile_rows_ > kMmaRows;
   const int most = is_wgmma ? tile_rows_ : int(fb_min(plan_->m, tile_rows_));
-  const int rows = most > 8 ? (most + 7) / 8 * 8 : most;  // mma's later tiles are read whole
-  const int pairs = (rows + 1) / 2;
+  const int rows = most > 8 ? (most + 15) / 16 * 16 : most;  // mma's later tiles are read whole
+  const int pairs = (most + 1) / 2;
   const int fixed_bytes = fb_is_trellis(plan_->weight) ? sizeof(FixedTiles) : sizeof(FixedUnits);
   const int step_bytes =
       tile_rows_ == 1 ? fixed_bytes : rows * kStepUnits * (is_wgmma ? 2 * kUnit : kUnitPitch);

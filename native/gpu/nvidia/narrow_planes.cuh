@@ -192,6 +192,7 @@ class PlaneDecoder {
       const uint32_t row =
           seat_.expert * seat_.n + min(output + seat_.lane / 4 + 8 * i, seat_.n - 1);
       const uint32_t index = row * c_.row_units + within;
+      coming_[i] = {};  // or what is not loaded would have to be kept
       if (has(4)) read.template at<Fours>(coming_[i].fours, c_.fours, index);
       if (has(2)) read.template at<Twos>(coming_[i].twos, c_.twos, index);
       if (has(1)) read.template at<Ones>(coming_[i].ones, c_.ones, index);
@@ -226,7 +227,7 @@ class PlaneDecoder {
 
   const PlaneCodes& c_;
   const Seat seat_;
-  Unit coming_[2] = {}, taken_[2];
+  Unit coming_[2], taken_[2];
   UnitOfX x_;
 };
 

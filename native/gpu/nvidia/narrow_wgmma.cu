@@ -1,8 +1,8 @@
 // `linear` for tiles of 64 and 128 rows of x with any narrow decoder, on Hopper.
 //
 // The weights are wgmma's register operand. A warp keeps one band, and TMA brings the x that the
-// bands share, half a step at a time, through a ring of four. With 64 rows a warpgroup waits for its
-// own wgmma, since three others decode meanwhile. With 128 there are only two, which have the
+// bands share, half a step at a time, through a ring of four. With 64 rows a warpgroup waits for
+// its own wgmma, since three others decode meanwhile. With 128 there are only two, which have the
 // registers to decode the next half in that time. With few outputs, blocks split K through
 // workspace.
 #include "gpu/nvidia/hopper.cuh"
@@ -69,7 +69,7 @@ FB_DEVICE void add_up(const Product& p, const Slot& slot, const Shape& shape, in
 #endif
 
 template <class T, int kRows, class Codes>
-__global__ __launch_bounds__(most_warps(kRows) * kLanes, 1) void multiply(
+__global__ __launch_bounds__(most_warps(kRows, Codes::kFamily) * kLanes, 1) void multiply(
     const __grid_constant__ Arguments<Codes> a,
     [[maybe_unused]] const __grid_constant__ Inputs inputs) {
 #if FB_HOPPER
