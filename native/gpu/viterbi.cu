@@ -1,6 +1,6 @@
-// The search of common/viterbi.h: a thread block for each tile, and a thread for each two
-// survivors, which share their parents. The workspace holds the codebook, which L1 then serves, and
-// for each block the costs of every position.
+// The search of common/viterbi.h: a thread block for each tile, and a thread for each eight
+// survivors, which share a parent from 3 bits on. The workspace holds the codebook, which L1 then
+// serves, and for each block the costs of every position.
 #include "common/viterbi.h"
 #include "gpu/device.cuh"
 #include "gpu/elements.cuh"
@@ -8,7 +8,8 @@
 namespace fb {
 namespace {
 
-constexpr int kThreads = 1024, kBlocksPerSm = 2;
+constexpr int kThreads = 512, kBlocksPerSm = 2;
+constexpr int kGroup = 8;
 constexpr int kPositions = FB_TILE_LEVELS;
 constexpr uint32_t kSaturated = UINT16_MAX;
 
@@ -36,6 +37,53 @@ __global__ void fill_levels(fb_number codebook, int16_t* levels) {
 
 FB_DEVICE uint32_t lanes_min(uint32_t value) { return ~lanes_max(~value); }
 
+// `factor` times the low or the high level of a word, plus `addend`.
+FB_DEVICE int multiply_level(uint32_t two, int high, int factor, int addend) {
+#if __CUDA_ARCH__ >= 610
+  return __dp2a_lo(int(two), (factor & 255) << 8 * high, addend);
+#else
+  return int16_t(two >> 16 * high) * factor + addend;
+#endif
+}
+
+// One position: writes its survivors' costs less `least`, and returns this thread's lowest. Sums
+// keep the 15 bits that fb_branch_cost drops until the least is known, which rounds alike.
+template <int kParents>
+FB_DEVICE uint32_t add_position(const Search& s, const uint16_t* costs, uint16_t* next, int bits,
+                                int lost, int value, uint32_t least) {
+  const int factor = -(1 << fb_doublings(s.format.tile_words)), aim = -factor * value;
+  const uint32_t groups = FB_STATES / kGroup >> lost;
+  uint32_t lowest = kSaturated;
+#pragma unroll 1
+  for (uint32_t group = threadIdx.x; group < groups; group += kThreads) {
+    uint32_t best[kGroup];
+#pragma unroll
+    for (uint32_t& each : best) each = kSaturated << 15;
+#pragma unroll 2
+    for (uint32_t pair = 0; pair < 1u << lost; pair += 2)
+#pragma unroll
+      for (int top = 0; top < 2; top++) {
+        const uint32_t at = group + (pair + top) * groups;
+        const uint4 eight = reinterpret_cast<const uint4*>(s.levels)[at];
+        const uint32_t levels[] = {eight.x, eight.y, eight.z, eight.w};
+        uint32_t parents[kParents];
+#pragma unroll
+        for (int i = 0; i < kParents; i++)
+          parents[i] = (uint32_t(costs[(kGroup * at + 2 * i) >> bits]) << 15) + (1 << 14);
+#pragma unroll
+        for (int i = 0; i < kGroup; i++) {
+          const int error = fb_saturated(multiply_level(levels[i / 2], i % 2, factor, aim));
+          best[i] = min(best[i], parents[i / 2 % kParents] + uint32_t(error * error));
+        }
+      }
+#pragma unroll
+    for (uint32_t& each : best) each = (each >> 15) - least, lowest = min(lowest, each);
+    reinterpret_cast<uint4*>(next)[group] = {best[0] | best[1] << 16, best[2] | best[3] << 16,
+                                             best[4] | best[5] << 16, best[6] | best[7] << 16};
+  }
+  return lowest;
+}
+
 // The best states of `count` positions from `first` on, round the ring. The path starts and ends at
 // the survivor `seam`, or anywhere if that is negative.
 FB_DEVICE void find_path(const Search& s, Tile& tile, uint16_t* costs, int first, int count,
@@ -48,22 +96,11 @@ FB_DEVICE void find_path(const Search& s, Tile& tile, uint16_t* costs, int first
   __syncthreads();
   for (int i = 0; i < count; i++, costs += s.stride) {
     const int bits = fb_added_bits(words, first + i), lost = fb_added_bits(words, first + i + 1);
-    const int pairs = FB_STATES / 2 >> lost, value = tile.values[(first + i) % kPositions];
-    uint32_t lowest = kSaturated;
-    for (int pair = thread; pair < pairs; pair += kThreads) {
-      uint32_t even = kSaturated, odd = kSaturated;
-#pragma unroll 4
-      for (uint32_t at = pair; at < FB_STATES / 2; at += pairs) {
-        const int two = reinterpret_cast<const int*>(s.levels)[at];
-        const uint32_t parent = costs[at >> (bits - 1)];
-        even = min(even, parent + fb_branch_cost(int16_t(two), value, doublings));
-        odd = min(odd, parent + fb_branch_cost(two >> 16, value, doublings));
-      }
-      even -= tile.least[i], odd -= tile.least[i];
-      reinterpret_cast<uint32_t*>(costs + s.stride)[pair] = even | odd << 16;
-      lowest = min(lowest, min(even, odd));
-    }
-    lowest = lanes_min(lowest);
+    const int value = tile.values[(first + i) % kPositions];
+    uint16_t* next = costs + s.stride;
+    const uint32_t lowest =
+        lanes_min(bits >= 3 ? add_position<1>(s, costs, next, bits, lost, value, tile.least[i])
+                            : add_position<4>(s, costs, next, bits, lost, value, tile.least[i]));
     if (thread % kLanes == 0) atomicMin(&tile.least[i + 1], lowest);
     __syncthreads();
   }
@@ -94,7 +131,7 @@ FB_DEVICE void find_path(const Search& s, Tile& tile, uint16_t* costs, int first
   __syncthreads();
 }
 
-__global__ __launch_bounds__(kThreads) void search(const FB_IN_PLACE Search s) {
+__global__ __launch_bounds__(kThreads, kBlocksPerSm) void search(const FB_IN_PLACE Search s) {
   __shared__ Tile tile;
   const int words = s.format.tile_words, thread = threadIdx.x;
   uint16_t* costs = s.costs + int64_t(blockIdx.x) * (kPositions + 1) * s.stride;
