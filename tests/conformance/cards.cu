@@ -25,6 +25,7 @@ NEVER_RUN(mma_tiles::run)
 NEVER_RUN(wgmma_tiles::run)
 
 bool mma_rows::joins(const fb_plan*) { return false; }
+bool share_rounding(const fb_plan*) { return false; }
 int wgmma_tiles::resident_blocks(int32_t, int cluster) {
   constexpr int kOnAnH100[] = {132, 132, 117, 120, 110, 102, 105, 120};
   return kOnAnH100[cluster - 1];
@@ -33,6 +34,7 @@ int wgmma_tiles::resident_blocks(int32_t, int cluster) {
 }  // namespace fb
 
 const fb_kernel fb_int8_kernels[] = {{}};
+const fb_kernel fb_rounding_kernels[] = {{}};
 fb_status fb_enter(fb_context*) { return FB_OK; }
 void fb_leave(const fb_context*) {}
 fb_status fb_backend_permute(const fb_context*, const fb_permutation*) { return FB_UNSUPPORTED; }
