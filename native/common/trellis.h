@@ -40,11 +40,6 @@ enum {
  * it to float16's 11 bits. */
 #define FB_SPLITTER 8193.0f
 
-FB_INLINE float fb_to_half_precision(float sum) {
-  const float large = FB_MUL(sum, FB_SPLITTER);
-  return FB_ADD(large, FB_ADD(sum, -large));
-}
-
 FB_INLINE float fb_trellis_level(fb_number codebook, uint32_t state) {
   float sum;
   if (codebook == FB_TRELLIS_MUL1) {
@@ -56,7 +51,8 @@ FB_INLINE float fb_trellis_level(fb_number codebook, uint32_t state) {
                                                  : state * FB_3INST_FACTOR + FB_3INST_ADDEND);
     sum = fb_bits_float(FB_UPPER_HALF(x)) + fb_bits_float(FB_UPPER_HALF(x << 16));
   }
-  return fb_to_half_precision(sum);
+  const float large = FB_MUL(sum, FB_SPLITTER);
+  return FB_ADD(large, FB_ADD(sum, -large));
 }
 
 /* The rows of one section of a matrix. Its levels are padded to whole blocks on both sides. */

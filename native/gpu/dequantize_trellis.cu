@@ -4,6 +4,7 @@
 // the same four columns, so four passes of the transform down are in registers. Shared memory then
 // brings it the eight rows of the other three. A warp ends with whole rows, and transforms along.
 #include "common/hadamard.h"
+#include "gpu/overlap.cuh"
 #include "gpu/trellis.cuh"
 
 namespace fb {
@@ -32,17 +33,21 @@ FB_DEVICE void rotate_down(int (&rows)[kCount][4]) {
     }
 }
 
-// In FB_LEVEL_UNITS. A conversion takes as long as four other instructions, so floats whose
-// mantissas are the integers stand in for both.
+// Of two states, in FB_LEVEL_UNITS. Converting to or from an integer takes as long as four other
+// instructions, so floats whose mantissas are the integers stand in for both.
 template <bool kMul1>
-FB_DEVICE int integer_level(fb_number codebook, uint32_t state) {
-  constexpr float kOne = 0x1.8p23f;
-  float level = fb_trellis_level(codebook, state);
-  if (kMul1) {
-    const uint32_t bytes = sum_of_bytes(state * FB_MUL1_FACTOR, __float_as_uint(kOne));
-    level = fb_to_half_precision(fmaf(__uint_as_float(bytes) - kOne, FB_MUL1_STEP, FB_MUL1_LOWEST));
-  }
-  return __float_as_int(fmaf(level, FB_LEVEL_UNITS, kOne)) - __float_as_int(kOne);
+FB_DEVICE int2 integer_levels(fb_number codebook, uint32_t first, uint32_t second) {
+  auto level = [&](uint32_t state) {
+    if (!kMul1) return fb_trellis_level(codebook, state);
+    const uint32_t sum = sum_of_bytes(state * FB_MUL1_FACTOR, __float_as_uint(0x1p23f));
+    return fmaf(__uint_as_float(sum), FB_MUL1_STEP, FB_MUL1_LOWEST - 0x1p23f * FB_MUL1_STEP);
+  };
+  auto integer = [](float value) {
+    return __float_as_int(fmaf(value, FB_LEVEL_UNITS, 0x1.8p23f)) - __float_as_int(0x1.8p23f);
+  };
+  float2 levels = {level(first), level(second)};
+  if (kMul1) levels = unpack_pair<Half>(pack_pair<Half>(levels.x, levels.y));
+  return {integer(levels.x), integer(levels.y)};
 }
 
 template <bool kMul1>
@@ -56,6 +61,14 @@ __global__ __launch_bounds__(kThreads, 2) void dequantize(const FB_IN_PLACE fb_w
   const uint32_t band = blockIdx.x / across, left = blockIdx.x % across * kSide;
   const uint32_t section = band / down, top = band % down * kSide;
 
+  // Little else could hide the wait for the scales.
+  auto prefetch = [&](fb_part part, int64_t index) {
+    prefetch_l1(reinterpret_cast<const char*>(w.parts[part]) +
+                index * fb_number_bytes(w.format.scales));
+  };
+  prefetch(FB_INPUT_SCALES, section * w.cols + fb_min(left + 4 * lane, w.cols - 1));
+  prefetch(FB_SCALES, int64_t(section) * section_rows + min(top + 4 * lane, section_rows - 1));
+
   const LaneStates<3> states(lane, w.format.tile_words);
   const uint8_t* ring =
       reinterpret_cast<const uint8_t*>(w.parts[FB_CODES]) +
@@ -67,8 +80,10 @@ __global__ __launch_bounds__(kThreads, 2) void dequantize(const FB_IN_PLACE fb_w
 #pragma unroll
   for (int tile = 0; tile < kTiles; tile++, ring += across * kTiles * tile_bytes)
 #pragma unroll
-    for (int i = 0; i < 8; i++)
-      levels[2 * tile + i / 4][i % 4] = integer_level<kMul1>(codebook, states.at(ring, i));
+    for (int i = 0; i < 8; i += 2) {
+      const int2 two = integer_levels<kMul1>(codebook, states.at(ring, i), states.at(ring, i + 1));
+      levels[2 * tile + i / 4][i % 4] = two.x, levels[2 * tile + i / 4][i % 4 + 1] = two.y;
+    }
   rotate_down(levels);
 
   const int64_t col = left + 4 * lane;

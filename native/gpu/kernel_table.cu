@@ -327,15 +327,19 @@ struct Narrow {
 template <int kRows>
 struct MmaNarrow : Narrow<kRows> {
   using Base = Narrow<kRows>;
-  static constexpr int kLeftToL1 = 32 * 1024;  // where loads of planes land
+
+  // Of shared memory. Loads of planes land in what is left to L1.
+  static int room(const fb_plan* plan) {
+    return device_of(plan->target).shared_bytes -
+           (narrow::family_of(plan->weight) == narrow::kPlaneCodes ? 32 * 1024 : 0);
+  }
 
   // One row lies in shared memory whole.
   static bool supports(const fb_plan* plan) {
     if (!Base::supports(plan)) return false;
     const int steps = int(fb_ceil_div(plan->weight->cols, narrow::kStep));
     return kRows > 1 || (narrow::takes_by_row(plan->weight) &&
-                         narrow::Needs(plan, 1).shape(64, 1, 1, steps).shared_bytes <=
-                             device_of(plan->target).shared_bytes - kLeftToL1);
+                         narrow::Needs(plan, 1).shape(64, 1, 1, steps).shared_bytes <= room(plan));
   }
   static double cost(fb_plan* plan) {
     using namespace narrow;
@@ -358,9 +362,8 @@ struct MmaNarrow : Narrow<kRows> {
       for (int splits = 1; splits <= std::min(steps, kMostSplits); splits++)
         for (int teams = int(fb_min(warps / splits, bands)); teams; teams = teams * 3 / 4) {
           const Shape one = needs.shape(int(bands), teams, splits, 1);
-          const int panel = std::min(
-              steps, 1 + (device.shared_bytes - kLeftToL1 - one.shared_bytes) / one.table_at);
-          if (one.shared_bytes > device.shared_bytes - kLeftToL1 ||
+          const int panel = std::min(steps, 1 + (room(plan) - one.shared_bytes) / one.table_at);
+          if (one.shared_bytes > room(plan) ||
               panel < (kRows == 1 ? steps : std::min(steps, 2 * splits - 1)))
             continue;
           const int64_t panels = fb_ceil_div(steps, panel);
@@ -443,10 +446,10 @@ struct Widened {
     memcpy(plan->tuning, inner.tuning, sizeof inner.tuning);
     plan->tuning[widened::kInnerKernel] = inner.kernel;
     plan->workspace_bytes = wide.bytes + inner.workspace_bytes;
-    // Idle experts are widened too.
+    // Idle experts are widened too. Blocks of 16 are slower than the other row estimates.
     const double weights = double(fb_element_count(plan->weight));
     return kLaunch + overlapped(memory_time(plan, 1.6 * weights), pass_time(plan, 0.19)) +
-           inner.microseconds;
+           1.08 * inner.microseconds;
   }
 };
 
