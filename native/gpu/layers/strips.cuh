@@ -9,13 +9,17 @@ namespace fb::layers::interpreter {
 constexpr int kStripVectors = 4;
 constexpr int kStripElements = kStripVectors * kVector;
 constexpr int kMostStripInstructions = 32;
-constexpr int kResidentStrips = 512;  // on an SM
-constexpr int kStripSlots = 4;        // the last ones, which records take first
+constexpr int kResidentStrips = 1024;  // on an SM
+constexpr int kStripSlots = 4;         // the last ones, which records take first
 
 inline bool fits_strip(const fb_program& program, const fb_instruction& now) {
   if (now.opcode >= FB_OP_SUM) return now.opcode != FB_OP_AMAX;
   if (now.opcode > FB_OP_MUL && now.opcode != FB_OP_STORE) return false;
   if (now.function && !fb_is_sigmoidal(now.function)) return false;
+  const bool is_strip = now.place == FB_SLOT || (now.place == FB_ARRAY && now.array.strides[3]);
+  const bool may_apply = now.opcode == FB_OP_MUL && is_strip;
+  if (now.opcode != FB_OP_LOAD && (now.place == FB_ACCUMULATOR || (now.function && !may_apply)))
+    return false;
   if (now.place != FB_ARRAY)
     return now.place != FB_SLOT || now.index >= FB_MOST_SLOTS - kStripSlots;
   const fb_strided& array = now.array;
@@ -104,21 +108,6 @@ FB_DEVICE void store_strip(void* first, int step, int count, const Strip& values
   }
 }
 
-FB_DEVICE void load_strip(const fb_strided& array, const StripPlace& place, Strip& values) {
-  const char* first = place.count ? place.address(array) : at<char>(array.address);
-  if (!array.strides[3]) {
-    const float value = load_any(first, fb_dtype(array.element), 0);
-#pragma unroll
-    for (float& each : values) each = value;
-  } else if (array.element == FB_BFLOAT16) {
-    load_strip<BFloat>(first, place.step, place.count, values);
-  } else if (array.element == FB_FLOAT16) {
-    load_strip<Half>(first, place.step, place.count, values);
-  } else {
-    load_strip<float>(first, place.step, place.count, values);
-  }
-}
-
 FB_DEVICE void store_strip(const fb_strided& array, const StripPlace& place, const Strip& values) {
   char* first = place.address(array);
   if (!array.strides[3]) {
@@ -159,28 +148,93 @@ FB_DEVICE void reduce_strip(const fb_instruction& now, const StripPlace& place, 
   for (float& x : a) x = fmaf(x, factor, addend);
 }
 
-FB_DEVICE void combine_strips(const fb_instruction& now, Strip& a, Strip& b) {
-  if (const float constant = now.constant; constant != 0) {
+// An operand stays packed until each vector is used, so that two blocks fit an SM's registers.
+template <class T, class Operation>
+FB_DEVICE void combine_with(const char* first, int step, int count, Strip& a, Operation operation) {
+  constexpr int kWords = kVector * sizeof(T) / 16, kAtOnce = kStripVectors / kWords;
 #pragma unroll
-    for (float& value : b) value += constant;
+  for (int start = 0; start < kStripVectors; start += kAtOnce) {
+    uint4 packed[kAtOnce][kWords];
+#pragma unroll
+    for (int v = start; v < start + kAtOnce; v++)
+#pragma unroll
+      for (int i = 0; i < kWords; i++)
+        packed[v - start][i] =
+            reinterpret_cast<const uint4*>(first + (v < count ? v * step * int(sizeof(T)) : 0))[i];
+#pragma unroll
+    for (int v = start; v < start + kAtOnce; v++) {
+      float b[kVector];
+      load_vector(reinterpret_cast<const T*>(packed[v - start]), b);
+      operation(a + v * kVector, b);
+    }
   }
-  // With the function known, the choices inside fold away.
-  if (now.function == FB_SILU) apply_sigmoidal(FB_SILU, b);
-  if (now.function == FB_GELU_TANH) apply_sigmoidal(FB_GELU_TANH, b);
-  if (now.function == FB_SIGMOID) apply_sigmoidal(FB_SIGMOID, b);
+}
+
+// As apply_sigmoidal, in one body for the three functions.
+struct Sigmoidal {
+  float linear, cubic;
+  bool is_bare;
+
+  FB_DEVICE explicit Sigmoidal(int function)
+      : linear(-kLog2e * fb_linear_term(function)),
+        cubic(function == FB_GELU_TANH ? -kLog2e * fb_cubic_term(function) : 0),
+        is_bare(function == FB_SIGMOID) {}
+
+  FB_DEVICE float operator()(float x) const {
+    const float slope = cubic ? fmaf(cubic * x, x, linear) : linear;
+    return __fdividef(is_bare ? 1 : x, 1 + quick_exp2(x * slope));
+  }
+};
+
+// A function is applied only by a load, or by a product with an array or a slot.
+FB_DEVICE void combine_strip(const fb_instruction& now, const StripPlace& place, const float* slot,
+                             Strip& a) {
+  const int opcode = now.opcode;
+  const bool is_array = now.place == FB_ARRAY;
+  const float constant = now.constant ? now.constant : -0.0f, sign = opcode == FB_OP_SUB ? -1 : 1;
+  const char* first = !is_array     ? reinterpret_cast<const char*>(slot)
+                      : place.count ? place.address(now.array)
+                                    : at<char>(now.array.address);
+  const int element = is_array ? now.array.element : FB_FLOAT32;
   auto each = [&](auto operation) {
+    auto on_vector = [&](float* x, const float (&b)[kVector]) {
 #pragma unroll
-    for (int i = 0; i < kStripElements; i++) a[i] = operation(a[i], b[i]);
+      for (int i = 0; i < kVector; i++) x[i] = operation(x[i], b[i]);
+    };
+    if (element == FB_BFLOAT16)
+      combine_with<BFloat>(first, place.step, place.count, a, on_vector);
+    else if (element == FB_FLOAT16)
+      combine_with<Half>(first, place.step, place.count, a, on_vector);
+    else
+      combine_with<float>(first, is_array ? place.step : kVector,
+                          is_array ? place.count : kStripVectors, a, on_vector);
   };
-  const float sign = now.opcode == FB_OP_SUB ? -1 : 1;
-  if (now.opcode == FB_OP_LOAD)
-    each([](float, float y) { return y; });
-  else if (now.opcode == FB_OP_MUL)
-    each([](float x, float y) { return x * y; });
-  else if (now.opcode == FB_OP_SUB_FROM)
-    each([](float x, float y) { return y - x; });
-  else
-    each([=](float x, float y) { return fmaf(y, sign, x); });
+  if (now.place == FB_ZERO || (is_array && !now.array.strides[3])) {
+    const float b = (is_array ? load_any(first, fb_dtype(element), 0) : 0) + now.constant;
+    const float factor = opcode == FB_OP_MUL ? b : opcode == FB_OP_SUB_FROM ? -1 : 1;
+    const float addend = opcode == FB_OP_MUL ? -0.0f : sign * b;
+#pragma unroll
+    for (float& x : a) x = opcode == FB_OP_LOAD ? b : fmaf(x, factor, addend);
+  } else if (opcode == FB_OP_LOAD) {
+    if (now.place != FB_ACCUMULATOR) each([](float, float y) { return y; });
+    if (now.constant) {
+#pragma unroll
+      for (float& x : a) x += constant;
+    }
+  } else if (opcode != FB_OP_MUL) {
+    const float own = opcode == FB_OP_SUB_FROM ? -1 : 1;
+    each([=](float x, float y) { return fmaf(x, own, fmaf(y, sign, sign * constant)); });
+  } else if (!now.function) {
+    each([=](float x, float y) { return x * (y + constant); });
+  } else {
+    const Sigmoidal function(now.function);
+    each([=](float x, float y) { return x * function(y + constant); });
+  }
+  if (opcode == FB_OP_LOAD && now.function == FB_GELU_TANH) {
+    apply_sigmoidal(FB_GELU_TANH, a);
+  } else if (opcode == FB_OP_LOAD && now.function) {
+    apply_sigmoidal(now.function == FB_SILU ? FB_SILU : FB_SIGMOID, a);
+  }
 }
 
 // Leaves the accumulator in `a`, with anything in the vectors that do not exist. The whole block
@@ -197,16 +251,7 @@ FB_DEVICE void run_strip(const fb_instruction* code, int count, const StripPlace
     const fb_instruction& now = code[i];
     float* slot = slots[unsigned(now.index) % kStripSlots];
     if (now.opcode < FB_OP_STORE) {
-      Strip b;
-      if (now.place == FB_ARRAY) {
-        load_strip(now.array, place, b);
-      } else if (now.place == FB_SLOT) {
-        load_strip<float>(slot, kVector, kStripVectors, b);
-      } else {
-#pragma unroll
-        for (int e = 0; e < kStripElements; e++) b[e] = now.place == FB_ZERO ? 0 : a[e];
-      }
-      combine_strips(now, a, b);
+      combine_strip(now, place, slot, a);
     } else if (now.opcode == FB_OP_TURN) {
       turn_pairs(a);
     } else if (now.opcode != FB_OP_STORE) {

@@ -55,10 +55,15 @@ struct WeightFactors {
 };
 
 // For a weight of nibbles, which the kernel rounds to E4M3 itself. A cell is a bfloat16 scale, and
-// above it an offset, for 32 << shift columns. Rows of them are padded with zeros to two steps.
+// above it an offset, for 32 << shift columns. They lie as (steps, rows, cells of a step), so that
+// a tile's are one copy. The steps are padded with zeros to an even number, and a tile may overrun.
 struct Cells {
   uint32_t* words;
-  int pitch, shift;
+  int rows, shift;
+
+  FB_DEVICE uint32_t* at(int step, int row) const {
+    return words + ((int64_t(step) * rows + row) << (2 - shift));
+  }
 };
 
 // LoRA's second product, which is one more step of 16-bit operands: y += scale * thin @ factor.

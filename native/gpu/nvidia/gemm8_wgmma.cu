@@ -5,8 +5,6 @@
 // rows in turn. Its first warpgroup keeps a ring of stages full through TMA, running on into the
 // next tile, while the other two multiply 64 outputs each. Results are turned round in shared
 // memory, and TMA takes them to y during the next tile.
-#include <cstdlib>
-
 #include "gpu/kernels.cuh"
 #include "gpu/nvidia/factors.cuh"
 #include "gpu/nvidia/gemm8_wgmma_ring.cuh"
@@ -188,17 +186,10 @@ class Consumer {
 #pragma unroll
       for (int half = 0; half < 2; half++) {
         const int64_t row = g_.factors_of(tile.slot, tile.output + my_output() + 8 * half);
-        cell_rows_[half] = g_.cells.words + row * g_.cells.pitch + (lane() % 4 >> g_.cells.shift);
+        first_cells_[half] = g_.cells.at(0, int(row))[lane() % 4 >> g_.cells.shift];
         row_scales_[half] = static_cast<const float*>(g_.w.scales)[row];
       }
-      fetch_cells(0, 0), fetch_cells(1, 1);
     }
-  }
-
-  FB_DEVICE void fetch_cells(int set, int step) {
-#pragma unroll
-    for (int half = 0; half < 2; half++)
-      cells_[set][half] = load_word(cell_rows_[half] + (4 * step >> g_.cells.shift));
   }
 
   // A lane has all of 32 columns, so one table serves them, and x is in the order that results. A
@@ -212,17 +203,24 @@ class Consumer {
     // One set serves this step, while the other is made ready for the next.
     NibbleTable tables[2][2];
     uint4 codes[2][2];
+    uint32_t cells[2][2] = {{first_cells_[0], first_cells_[1]}};
+    const int my_cell = Memory::kCodeBytes + 4 * ((4 * row + lane() % 4) >> g_.cells.shift);
+    const int cells_apart = 8 * kAccess >> g_.cells.shift;
     auto read_codes = [&](int set) {
       barrier_wait(ring_.full(), ring_.parity);
 #pragma unroll
-      for (int half = 0; half < 2; half++)
-        codes[set][half] = *reinterpret_cast<const uint4*>(shared_.stages[ring_.index] + mine +
-                                                           half * 8 * Memory::kWeightRowBytes);
+      for (int half = 0; half < 2; half++) {
+        const uint8_t* stage = shared_.stages[ring_.index];
+        codes[set][half] =
+            *reinterpret_cast<const uint4*>(stage + mine + half * 8 * Memory::kWeightRowBytes);
+        cells[!set][half] =
+            *reinterpret_cast<const uint32_t*>(stage + my_cell + half * cells_apart);
+      }
     };
     auto fill_tables = [&](int set, int word) {
 #pragma unroll
       for (int half = 0; half < 2; half++)
-        tables[set][half].fill(word, a_.levels, cells_[set][half], inverses[half]);
+        tables[set][half].fill(word, a_.levels, cells[set][half], inverses[half]);
     };
 #pragma unroll
     for (int word = 0; word < kSlices; word++) fill_tables(0, word);
@@ -237,7 +235,6 @@ class Consumer {
         const uint64_t x = operand_descriptor(ring_.stage());
         const uint32_t empty = ring_.empty();
         ring_.advance();
-        fetch_cells(set, min(first + 2, steps - 2) + set);
 #pragma unroll
         for (int slice = 0; slice < kSlices; slice++) {
 #pragma unroll
@@ -393,8 +390,7 @@ class Consumer {
   Memory& shared_;
   Ring<Memory> ring_;
   const int group_;
-  const uint32_t* cell_rows_[2];
-  uint32_t cells_[2][2];
+  uint32_t first_cells_[2];
   float row_scales_[2];
 };
 
@@ -452,7 +448,6 @@ fb_status start(const fb_context* context, const fb_plan* plan, const Gemm& g, b
   // Alone, a block of 256 rows would take more from L2 than that can give to every SM.
   int resident = wgmma_tiles::resident_blocks(plan->target, 2);
   a.paired = kRows > kBoxRows && resident && (a.tiling.tiles % 2 == 0 || a.tiling.tiles > 16);
-  if (getenv("FB_X_UNPAIRED")) a.paired = 0;
   if (!a.paired) resident = device_of(plan->target).processors;
   a.tiling.tiles = (a.tiling.tiles + a.paired) >> a.paired;
   const unsigned grid = unsigned(fb_min(a.tiling.blocks(), resident >> a.paired)) << a.paired;

@@ -24,8 +24,7 @@ struct Job {
 __global__ __launch_bounds__(kThreads) void write(const FB_IN_PLACE Job job) {
   const int lane = threadIdx.x % kRowLanes;
   const int row = min(blockIdx.x * (kThreads / kRowLanes) + threadIdx.x / kRowLanes, job.rows - 1);
-  const int expert = row / job.matrix_rows, padded = job.cells.pitch << job.cells.shift >> 1;
-  uint32_t* out = job.cells.words + int64_t(row) * job.cells.pitch;
+  const int expert = row / job.matrix_rows, padded = (job.units + 3) & ~3;
   // The wait for the kernel ahead, or for the first loads, hides that for the others.
   for (int unit = lane * kRowLanes; unit < job.units; unit += kRowLanes * kRowLanes) {
     const uint32_t block = (row * uint32_t(job.units) + unit) >> max(job.unit_shift, 0);
@@ -69,10 +68,11 @@ __global__ __launch_bounds__(kThreads) void write(const FB_IN_PLACE Job job) {
         largest =
             max(largest, magnitude_bits(fmaf(fabsf(terms.x), job.largest_level, fabsf(terms.y))));
       if (unit >= padded) continue;
+      uint32_t* out = job.cells.at(unit / 2, row);
       if (job.cells.shift)
-        out[unit] = two.x;
+        out[unit % 2] = two.x;
       else
-        reinterpret_cast<uint2*>(out)[unit] = two;
+        reinterpret_cast<uint2*>(out)[unit % 2] = two;
     }
   }
   largest = lanes_max(largest, kRowLanes);

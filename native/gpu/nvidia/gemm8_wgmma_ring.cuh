@@ -27,12 +27,14 @@ struct Shared {
   static constexpr int kRingBytes = 192 * 1024, kTileBytes = 224 * 1024;
   static constexpr int kWeightRowBytes = kOperand == kNibbles ? kStepBytes / 2 : kStepBytes;
   static constexpr int kInputBytes = kRows * kStepBytes;
-  static constexpr int kStageBytes = kInputBytes + kOutputs * kWeightRowBytes;
+  static constexpr int kCodeBytes = kInputBytes + kOutputs * kWeightRowBytes;
+  static constexpr int kCellBytes = kOperand == kNibbles ? kOutputs * kAccess : 0;
+  static constexpr int kStageBytes = kCodeBytes + kCellBytes;
   static constexpr int kStages = kRingBytes / kStageBytes;
   static constexpr int kResultRows =
       kStages * kStageBytes + kGroups * kInputBytes <= kTileBytes ? kRows : kBoxRows;
 
-  uint8_t stages[kStages][kStageBytes];                // x's tile, then the weight's
+  uint8_t stages[kStages][kStageBytes];  // x's tile, the weight's, the next step's cells
   uint8_t results[kGroups][kResultRows * kStepBytes];  // in 16 bits, on their way to y
   float x_factors[kGroups][2 * kBoxRows];
   uint64_t full[kStages], empty[kStages];
@@ -95,6 +97,7 @@ FB_DEVICE void produce(const Arguments& a, Shared<kOperand, kRows>& shared) {
   const bool first = threadIdx.x == 0;
   if (threadIdx.x >= kLanes && outlier_steps <= g.panel_steps) return;
   const int further = g.adapter.rank ? 1 : min(outlier_steps, g.panel_steps);
+  const int cell_bytes = Memory::kCellBytes >> g.cells.shift;
   Ring<Memory> ring = {shared};
   for (Tile<kRows> tile(a); tile.exists(); tile.advance(a)) {
     const int steps = tile.template steps<kOperand>(g), top = int(tile.slot.first);
@@ -105,7 +108,14 @@ FB_DEVICE void produce(const Arguments& a, Shared<kOperand, kRows>& shared) {
       const int along = is_code ? step : step - steps;
       const CUtensorMap* x = is_code ? &a.x : &a.x_panel;
       barrier_wait(ring.empty(), ring.parity ^ 1);
-      barrier_expect(ring.full(), has_weight ? Memory::kStageBytes : Memory::kInputBytes);
+      barrier_expect(ring.full(),
+                     has_weight ? Memory::kCodeBytes + cell_bytes : Memory::kInputBytes);
+      if (kOperand == kNibbles && is_code)
+        asm volatile(
+            "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, "
+            "[%3];" ::"r"(ring.stage() + Memory::kCodeBytes),
+            "l"(g.cells.at(min(step + 1, steps - 1), w_row)), "r"(cell_bytes), "r"(ring.full())
+            : "memory");
       if (has_weight)
         copy_box(ring.stage() + Memory::kInputBytes, is_code ? &a.w : &a.w_panel, w_row,
                  along * Memory::kWeightRowBytes, ring.full());

@@ -32,7 +32,7 @@ enum Source {
 struct Scheme {
   fb_rounding rounding;
   Source source;
-  int64_t w_rows, depth, spans = 1, cell_pitch = 0;
+  int64_t w_rows, depth, spans = 1, cell_pitch = 0, cell_rows = 0;
   int cell_shift = 0, panel_steps = 0;
   int64_t x_codes, x_factors, w_codes, w_factors, maxima, marks, list, x_panel, w_panel, bytes = 0;
 
@@ -52,6 +52,7 @@ struct Scheme {
     if (source == kNibbles) {
       cell_shift = w->blocksize >= kUnit;
       cell_pitch = fb_round_up(k, 2 * kStepBytes) / kStrip >> cell_shift;
+      cell_rows = fb_round_up(w_rows + kOutputs, kOutputs);
     }
     const bool has_outliers = plan->threshold > 0 && rounding.keeps_codes && k;
     if (has_outliers) {
@@ -64,7 +65,9 @@ struct Scheme {
     x_codes = take(m * depth);
     x_factors = take(m * spans * sizeof(float));
     bytes = fb_max(bytes, taken);
-    w_codes = take(w_rows * (source == kStored ? 0 : source == kNibbles ? 4 * cell_pitch : depth));
+    w_codes = take(source == kStored    ? 0
+                   : source == kNibbles ? 4 * cell_rows * cell_pitch
+                                        : w_rows * depth);
     w_factors = take(rounding.keeps_codes ? 0 : w_rows * sizeof(float));
     maxima = take(plan->product == FB_MATMUL ? w_rows * sizeof(uint32_t) : 0);
     marks = take(has_outliers ? depth : 0);
@@ -100,7 +103,8 @@ bool supports(const fb_plan* plan) {
   if (kKernel == kWgmmaOfNibbles) {
     const Geometry geometry = geometry_of(w);
     if (plan->product != FB_LINEAR || plan->dtype == FB_FLOAT32 || w->blocksize < kStrip ||
-        (geometry != kFlat4 && geometry != kBlock4) || !fb_is_4bit(w))
+        (geometry != kFlat4 && geometry != kBlock4) || !fb_is_4bit(w) ||
+        (plan->groups && fb_plan_outputs(plan) % 2))  // an expert's cells must be aligned
       return false;
   }
   if (kKernel != kMma) return device.has_wgmma;
@@ -124,7 +128,6 @@ double gemm_time(const fb_plan* plan, Kernel kernel, int tile_rows, bool has_spa
 }
 
 int best_tile_rows(const fb_plan* plan, Kernel kernel, bool has_spans) {
-  if (const char* x = getenv("FB_X_ROWS"); x && kernel != kMma && !has_spans) return atoi(x);
   const bool is_tall = kernel != kMma && !has_spans &&
                        gemm_time(plan, kernel, 256, false) < gemm_time(plan, kernel, 128, false);
   return is_tall ? 256 : 128;
@@ -203,7 +206,7 @@ Gemm gemm_of(const fb_plan* plan, const fb_operands* operands, const Scheme& s, 
                                : WeightFactors{in_workspace<float>(operands, s.w_factors),
                                                FB_FLOAT32, 1, int(g.p.outputs), 1};
   if (s.source == kNibbles)
-    g.cells = {in_workspace<uint32_t>(operands, s.w_codes), int(s.cell_pitch), s.cell_shift};
+    g.cells = {in_workspace<uint32_t>(operands, s.w_codes), int(s.cell_rows), s.cell_shift};
   if (s.panel_steps) {
     g.outliers = in_workspace<int>(operands, s.list), g.panel_steps = s.panel_steps;
     g.x_panel = in_workspace<int8_t>(operands, s.x_panel);
@@ -321,7 +324,6 @@ bool fb::share_rounding(const fb_plan* plan) {
 
 bool fb_backend_takes_result(const fb_plan* plan, const fb_programs* programs,
                              const fb_operands* operands) {
-  if (getenv("FB_X_UNFUSED")) return false;
   return plan->activations && fb_plan_outputs(plan) && !plan->threshold &&
          !plan->weight->format.permuted && !fb_is_trellis(plan->weight) &&
          can_round_result(fb::Product(plan, operands), {programs, true});

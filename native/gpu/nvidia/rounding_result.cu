@@ -14,7 +14,7 @@ struct Sources {
     uint32_t shape[FB_AXES];
     int left, begin, count;  // its first column, and its instructions
   } programs[kMost];
-  int count, x;
+  int count;
   fb_instruction instructions[kMostStripInstructions];
 };
 
@@ -28,7 +28,7 @@ __global__ __launch_bounds__(kMostRowThreads, kResidentStrips / kMostRowThreads)
   const StripPlace place(program.shape, blockIdx.x, first - program.left,
                          piece_column(r, col, 1) - first);
   const fb_instruction* code = sources.instructions + program.begin;
-  if (sources.x) prefetch_strip(code + 1, program.count - 1, place);
+  prefetch_strip(code + 1, program.count - 1, place);
   Strip values;
   run_strip(code, program.count, place, blockDim.x, program.shape[3], values);
   keep_pieces(values, place.count);
@@ -85,7 +85,6 @@ fb_status round_result(const fb_context* context, const Product& p, const Result
                        const Rounding& r, bool follows) {
   Sources sources;
   find_sources(p, result, sources);
-  sources.x = !getenv("FB_X_NOPF");
   return launch_overlapped<run_and_round>(context, unsigned(r.rows), row_threads(r), 0, 1, sources,
                                           r, follows);
 }
