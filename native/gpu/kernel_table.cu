@@ -660,7 +660,7 @@ bool fb_backend_rotates([[maybe_unused]] const fb_kernel* row) {
 #ifdef FB_HIP
   return false;
 #else
-  return row->launch == fb::narrow::run;
+  return row->launch == fb::narrow::run || row->activations;
 #endif
 }
 

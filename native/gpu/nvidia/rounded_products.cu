@@ -34,7 +34,8 @@ struct Scheme {
   Source source;
   int64_t w_rows, depth, spans = 1, cell_pitch = 0, cell_rows = 0;
   int cell_shift = 0, panel_steps = 0;
-  int64_t x_codes, x_factors, w_codes, w_factors, maxima, marks, list, x_panel, w_panel, bytes = 0;
+  int64_t x_codes, x_factors, w_codes, w_factors, maxima, decoded, marks, list, x_panel, w_panel,
+      bytes = 0;
 
   // A sibling's parts come after all that is `taken`, and x's are the first weight's.
   Scheme(const fb_plan* plan, fb_activations type, Kernel kernel, int64_t taken = 0)
@@ -70,6 +71,7 @@ struct Scheme {
                                         : w_rows * depth);
     w_factors = take(rounding.keeps_codes ? 0 : w_rows * sizeof(float));
     maxima = take(plan->product == FB_MATMUL ? w_rows * sizeof(uint32_t) : 0);
+    decoded = take(fb_is_trellis(w) ? fb_element_count(w) * sizeof(BFloat) : 0);
     marks = take(has_outliers ? depth : 0);
     list = take(has_outliers ? (1 + k) * sizeof(int) : 0);
     x_panel = take(m * panel_steps * kStepBytes);
@@ -100,6 +102,7 @@ bool supports(const fb_plan* plan) {
                            !plan->exact && plan->m > FB_INT8_FEW_ROWS &&
                            w->cols <= FB_INT8_LONGEST_SUM;
   if ((plan->activations != kType && !is_llm_int8) || !fits(plan)) return false;
+  if (fb_is_trellis(w) && !fb_is_rotated(w)) return false;  // it is decoded whole
   if (kKernel == kWgmmaOfNibbles) {
     const Geometry geometry = geometry_of(w);
     if (plan->product != FB_LINEAR || plan->dtype == FB_FLOAT32 || w->blocksize < kStrip ||
@@ -240,7 +243,9 @@ fb_status prepare_weight(const fb_context* context, const fb_plan* plan,
   r.powers_of_two = true;  // which leaves MXFP4 and MXFP8 as they are
   for (r.reach = 1; ceil(127 * r.reach) * 127 * s.depth > INT32_MAX;) r.reach /= 2;
   r.rows = s.w_rows, r.depth = g.depth, r.codes = codes, r.factors = factors;
-  return round_weight(context, plan, r, in_workspace<uint32_t>(operands, s.maxima));
+  return round_weight(
+      context, plan, r, in_workspace<uint32_t>(operands, s.maxima),
+      fb_is_trellis(plan->weight) ? in_workspace<BFloat>(operands, s.decoded) : nullptr);
 }
 
 // Calls visit(index, plan, operands, scheme) for the weight and for each sibling.
@@ -325,7 +330,7 @@ bool fb::share_rounding(const fb_plan* plan) {
 bool fb_backend_takes_result(const fb_plan* plan, const fb_programs* programs,
                              const fb_operands* operands) {
   return plan->activations && fb_plan_outputs(plan) && !plan->threshold &&
-         !plan->weight->format.permuted && !fb_is_trellis(plan->weight) &&
+         !plan->weight->format.permuted &&
          can_round_result(fb::Product(plan, operands), {programs, true});
 }
 

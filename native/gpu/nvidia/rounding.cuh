@@ -43,8 +43,9 @@ fb_status round_result(const fb_context* context, const Product& p, const Result
                        const Rounding& r, bool follows);
 
 // A row of codes for each output. `maxima` has room for a word for each, for `matmul`.
+// `decoded` has room for a weight in trellis codes, and is otherwise null.
 fb_status round_weight(const fb_context* context, const fb_plan* plan, const Rounding& r,
-                       uint32_t* maxima);
+                       uint32_t* maxima, BFloat* decoded);
 // What that costs an SM for each element.
 double round_weight_clocks(const fb_plan* plan, fb_activations type);
 // For a weight of nibbles: its cells, and for each row the scale under which it fits E4M3.

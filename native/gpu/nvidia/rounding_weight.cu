@@ -10,19 +10,31 @@ constexpr int kCell = kStrip / 2;
 // Any weight, piece by piece.
 struct AnyStrips {
   Reader reader;
+  const BFloat* decoded;  // all of it, or null. Trellis codes cannot be read in pieces
 
   FB_DEVICE void prefetch(int64_t, int) const {}
 
   FB_DEVICE void load(const Tables& tables, int64_t row, int col, bool exists,
                       Strip& values) const {
+    const int cols = int(reader.w.cols);
+    if (decoded && cols % kPiece == 0) {
+      const int count = exists ? max(0, min(kStripPieces, (cols - col) / kPiece)) : 0;
+      layers::interpreter::load_strip<BFloat>(decoded + (count ? row * cols + col : 0), kPiece,
+                                              count, values);
+      return keep_pieces(values, count);
+    }
     Strip apart;  // in memory, which `values` must not be
 #pragma unroll 1
     for (int first = 0; first < kStrip; first += kPiece) {
       float piece[kPiece];
-      reader.decode(tables, reader.fetch(row, col + first, exists), piece);
+      if (!decoded) reader.decode(tables, reader.fetch(row, col + first, exists), piece);
 #pragma unroll
-      for (int i = 0; i < kPiece; i++)
-        apart[first + i] = exists && col + first + i < reader.w.cols ? piece[i] : 0;
+      for (int i = 0; i < kPiece; i++) {
+        const int at = col + first + i;
+        apart[first + i] = !exists || at >= cols ? 0
+                           : decoded             ? load_any(decoded, FB_BFLOAT16, row * cols + at)
+                                                 : piece[i];
+      }
     }
 #pragma unroll
     for (int i = 0; i < kStrip; i++) values[i] = apart[i];
@@ -301,17 +313,28 @@ fb_status start(const fb_context* context, const fb_plan* plan, const Strips& we
 double round_weight_clocks(const fb_plan* plan, fb_activations type) {
   const Reader reader(*plan->weight);
   const bool is_whole = WholeStrips::takes(reader);
-  const double pass = !is_whole ? (reader.aligned ? 0.6 : 2) : reader.simple ? 0.16 : 0.22;
-  return pass * (plan->product == FB_LINEAR               ? 1
-                 : is_whole && type == FB_FP8_ACTIVATIONS ? 1.4
-                                                          : 2.2);
+  const fb_weight& w = reader.w;
+  const bool is_trellis = fb_is_trellis(&w),
+             has_full_blocks =
+                 w.format.block_rows == FB_LARGEST_ROTATION && w.blocksize == FB_LARGEST_ROTATION;
+  const double pass = is_trellis      ? 0.25
+                      : !is_whole     ? (reader.aligned ? 0.85 : 2.4)
+                      : reader.simple ? 0.2
+                                      : 0.33;
+  const double decoding = !is_trellis ? 0 : has_full_blocks ? 0.4 : 5.8;
+  return decoding + pass * (plan->product == FB_LINEAR               ? 1
+                            : is_whole && type == FB_FP8_ACTIVATIONS ? 1.4
+                                                                     : 2.2);
 }
 
 fb_status round_weight(const fb_context* context, const fb_plan* plan, const Rounding& r,
-                       uint32_t* maxima) {
+                       uint32_t* maxima, BFloat* decoded) {
   const Reader reader(*plan->weight);
-  return WholeStrips::takes(reader) ? start(context, plan, WholeStrips(reader), r, maxima)
-                                    : start(context, plan, AnyStrips{reader}, r, maxima);
+  if (WholeStrips::takes(reader)) return start(context, plan, WholeStrips(reader), r, maxima);
+  if (decoded)
+    FB_TRY(fb_dequantize(plan->weight, reinterpret_cast<uintptr_t>(decoded), FB_BFLOAT16,
+                         context->target, context->stream));
+  return start(context, plan, AnyStrips{reader, decoded}, r, maxima);
 }
 
 }  // namespace fb::gemm8
