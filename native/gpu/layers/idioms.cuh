@@ -1,5 +1,6 @@
-// Runs of instructions that records make of a norm's and a gate's gradient. In a large program they
-// cost more than its memory does, so the host replaces each by one product with a slope.
+// Runs of instructions that records make of a norm's and a gate's gradient, and of RoPE. In a large
+// program they cost more than its memory does, so the host replaces each by a product with a
+// function of its own.
 #pragma once
 
 #include <cstring>
@@ -9,7 +10,8 @@
 namespace fb::layers::interpreter {
 
 // Further functions of a MUL's operand. The norm's takes the whole row, and its constant is eps.
-enum Slope : uint8_t { kSiluSlope = 64, kNormSlope };
+// The sines turn pairs, with the cosines that the next instruction has.
+enum Slope : uint8_t { kSiluSlope = 64, kNormSlope, kSines };
 
 class Idioms {
  public:
@@ -21,11 +23,13 @@ class Idioms {
     memcpy(code, given, count * sizeof *code);
     for (int i = 0; i < count; i++)
       if (code[i].opcode == FB_OP_STORE && code[i].place == FB_SLOT) fold_silu(i), fold_norm(i);
+    for (int i = 1; i < count; i++)
+      if (code[i].opcode == FB_OP_TURN) fold_rope(i);
   }
 
  private:
-  // An operand is 'x', always the same array; a slot's capital letter; 'a' for the accumulator; or
-  // '0' for only a constant. A constant of NAN matches any.
+  // An operand is 'x', always the same array; '*' for any array; a slot's capital letter; 'a' for
+  // the accumulator; or '0' for only a constant. A constant of NAN matches any.
   struct Word {
     int opcode;
     char operand;
@@ -46,6 +50,7 @@ class Idioms {
   bool has_operand(const fb_instruction& now, char operand) {
     if (operand == '0' || operand == 'a')
       return now.place == (operand == '0' ? FB_ZERO : FB_ACCUMULATOR);
+    if (operand == '*') return now.place == FB_ARRAY;
     if (operand == 'x')
       return now.place == FB_ARRAY && is_same(now.array, *(x_ = x_ ? x_ : &now.array));
     if (now.place != FB_SLOT) return false;
@@ -97,6 +102,27 @@ class Idioms {
                                {FB_OP_MUL, 'G'}};
     forget();
     if (matches(first, kWords) && is_unread('G', first + 7)) replace(first, 7, kSiluSlope, 0);
+  }
+
+  // x is read again after its turn, from an array or from the slot G.
+  void fold_rope(int turn) {
+    const bool is_kept = code[turn - 1].opcode == FB_OP_STORE;
+    const char x = is_kept ? 'G' : 'x';
+    const Word head[] = {{is_kept ? FB_OP_STORE : FB_OP_LOAD, x}};
+    const Word rest[] = {
+        {FB_OP_MUL, '*'}, {FB_OP_STORE, 'S'}, {FB_OP_LOAD, x}, {FB_OP_MUL, '*'}, {FB_OP_ADD, 'S'}};
+    const int first = turn - is_kept, end = turn + 6;
+    forget();
+    if (!first || !matches(turn - 1, head) || !matches(turn + 1, rest) ||
+        code[turn - 1].rounding != FB_FLOAT32 || !is_unread('S', end) ||
+        (is_kept && !is_unread('G', end)))
+      return;
+    const int precision = is_kept ? code[first - 1].rounding : x_->element;
+    if (code[turn].rounding != FB_FLOAT32 && code[turn].rounding != precision) return;
+    fb_instruction sines = code[turn + 1], cosines = code[turn + 4];
+    sines.function = kSines, cosines.rounding = code[end - 1].rounding;
+    code[first] = sines, code[first + 1] = cosines;
+    erase(first + 2, end - first - 2);
   }
 
   // U has the normalised x, from further up. `first` follows what it points to.

@@ -124,6 +124,16 @@ __global__ __launch_bounds__(kThreads, 2) void run_large(const FB_IN_PLACE Code 
       fetch(step, place(step), x);
       through_norm(a.all(), x.all(), step.constant, seat.count, code.deal.row_threads,
                    2 * code.deal.shape[3], partial[reductions % 2], partial[1 - reductions % 2]);
+    } else if (step.function == kSines) {
+      Values sines, cosines, turned = a;
+      fetch(step, place(step), sines);
+      fetch((&step)[1], place((&step)[1]), cosines);
+      turn_pairs(turned.all());
+#pragma unroll
+      for (int e = 0; e < kWidth; e++)
+        a.all()[e] =
+            FB_ADD(FB_MUL(a.all()[e], cosines.all()[e]), FB_MUL(turned.all()[e], sines.all()[e]));
+      i++;
     } else if (step.opcode != FB_OP_STORE) {
       Values b;
       if (step.source < kConstant)
@@ -154,9 +164,9 @@ __global__ __launch_bounds__(kThreads, 2) void run_large(const FB_IN_PLACE Code 
       if (step.source == kBroadcast && !index[3])
         store_any(place(step), fb_dtype(step.index), 0, a.halves[0][0]);
     }
-    if (step.rounding == FB_BFLOAT16)
+    if (code.steps[i].rounding == FB_BFLOAT16)
       round_vector<BFloat>(a.all());
-    else if (step.rounding == FB_FLOAT16)
+    else if (code.steps[i].rounding == FB_FLOAT16)
       round_vector<Half>(a.all());
   }
 }
