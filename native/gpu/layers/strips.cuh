@@ -71,20 +71,6 @@ struct StripPlace {
 
 using Strip = float[kStripElements];
 
-// An operand's load would wait for the one before, so those that come from memory are asked for.
-FB_DEVICE void prefetch_strip(const fb_instruction* code, int count, const StripPlace& place) {
-#pragma unroll 1
-  for (int i = 0; place.count && i < count; i++) {
-    const fb_strided& array = code[i].array;
-    if (code[i].place != FB_ARRAY || code[i].opcode >= FB_OP_STORE || !array.strides[2]) continue;
-    const char* first = place.address(array);
-    const int apart = place.step * array.strides[3] * fb_dtype_bytes(fb_dtype(array.element));
-#pragma unroll
-    for (int v = 0; v < kStripVectors; v++)
-      if (v < place.count) prefetch_l2(first + v * apart);
-  }
-}
-
 // A vector that does not exist repeats the first, so that no load has a branch.
 template <class T>
 FB_DEVICE void load_strip(const void* first, int step, int count, Strip& values) {

@@ -7,8 +7,7 @@
 // memory, and TMA takes them to y during the next tile.
 #include "gpu/kernels.cuh"
 #include "gpu/nvidia/factors.cuh"
-#include "gpu/nvidia/gemm8_wgmma_ring.cuh"
-#include "gpu/nvidia/gemm8_wgmma_slices.cuh"
+#include "gpu/nvidia/gemm8_wgmma_epilogue.cuh"
 #include "gpu/nvidia/rounding.cuh"
 
 namespace fb::gemm8 {
@@ -18,21 +17,16 @@ constexpr int kThreads = kWarpgroupThreads + kConsumerThreads;
 
 #if FB_HOPPER
 
-// One of the threads that multiply. Lane 4g + t has outputs g and g + 8 of its warp's 16, and in
-// each block of 8 rows it has rows 2t and 2t + 1 of the first, then those of the second.
+// A thread that multiplies, with the loop over K for each kind of weight.
 template <Operand kOperand, int kRows>
-class Consumer {
- public:
-  using Memory = Shared<kOperand, kRows>;
-  using Code = std::conditional_t<kOperand == kInt8, int8_t, E4m3>;
-  using Sums = uint32_t[kRows / 2];
+class Consumer : Epilogue<kOperand, kRows> {
+  using Base = Epilogue<kOperand, kRows>;
+  using Base::a_, Base::g_, Base::shared_, Base::ring_, Base::group_;
+  using Base::thread, Base::lane, Base::my_output, Base::sync_group, Base::release;
+  using typename Base::Memory, typename Base::Code, typename Base::Sums;
 
-  FB_DEVICE Consumer(const Arguments& a, Memory& shared)
-      : a_(a),
-        g_(a.g),
-        shared_(shared),
-        ring_{shared},
-        group_(shuffle(threadIdx.x / kWarpgroupThreads, 0) - 1) {}
+ public:
+  FB_DEVICE Consumer(const Arguments& a, Memory& shared) : Base(a, shared) {}
 
   FB_DEVICE void run() {
     const int outlier_steps = kOperand == kInt8 ? g_.outlier_steps(g_.outlier_count()) : 0;
@@ -63,7 +57,7 @@ class Consumer {
       fetch_first_cells(next);
       AdapterSlice factor;
       if (g_.adapter.rank) factor.fetch(g_, output, 0);
-      if (kOperand != kFp8InSpans && g_.x_factors) scale_rows(sums, x_factors);
+      if (kOperand != kFp8InSpans && g_.x_factors) Base::scale_rows(sums, x_factors);
       if constexpr (kOperand == kInt8) {
         if (outlier_steps && g_.p.dtype == FB_FLOAT16)
           multiply_steps<Half>(sums, outlier_steps, [] {});
@@ -76,31 +70,16 @@ class Consumer {
           sums[i] = __float_as_uint(
               fmaf(__uint_as_float(sums[i]), terms[i % 4 / 2].x, terms[i % 4 / 2].y));
       }
-      if (g_.adapter.rank) add_adapter(sums, factor, output);
+      if (g_.adapter.rank) Base::add_adapter(sums, factor, output);
       if (kOperand != kNibbles && g_.p.dtype == FB_FLOAT32)
-        store_words(sums, tile);
+        Base::store_words(sums, tile);
       else
-        store_halves(sums, tile);
+        Base::store_halves(sums, tile);
     }
-    if (!thread()) await_stores();
+    if (!thread()) Base::await_stores();
   }
 
  private:
-  static FB_DEVICE int thread() { return threadIdx.x % kWarpgroupThreads; }
-  static FB_DEVICE int lane() { return threadIdx.x % kLanes; }
-  FB_DEVICE int my_output() const {
-    return group_ * kGroupOutputs + thread() / kLanes * 16 + lane() / 4;
-  }
-  FB_DEVICE void sync_group() const {
-    __syncwarp();
-    sync_threads(kFirstGroupBarrier + group_, kWarpgroupThreads);
-  }
-
-  // In both blocks of a pair, since each copies x for the other.
-  FB_DEVICE void release(uint32_t empty) const {
-    if (lane() <= int(a_.paired)) barrier_arrive_in_cluster(in_block(empty, lane()));
-  }
-
   template <class T, int kAdds = 1>
   FB_DEVICE void start_step(Sums& sums) {
     const uint64_t x = operand_descriptor(ring_.stage());
@@ -261,135 +240,6 @@ class Consumer {
     release(previous);
   }
 
-  // Its thin operand is in the next stage, and `factor` holds the first slice of the other.
-  FB_DEVICE void add_adapter(Sums& sums, AdapterSlice& factor, int output) {
-    uint64_t thin = operand_descriptor(ring_.stage());
-    barrier_wait(ring_.full(), ring_.parity);
-    auto add_all = [&](auto type) {
-      int first = 0;
-#pragma unroll 1
-      do {
-        uint32_t pairs[4];
-        factor.pack<decltype(type)>(g_.adapter, pairs);
-        pin(pairs), pin(sums);
-        wgmma_fence();
-        multiply_slice<decltype(type)>(sums, pairs, thin);
-        wgmma_commit();
-        first += AdapterSlice::kRanks, thin = moved_by(thin, 32);
-        if (first < g_.adapter.rank) factor.fetch(g_, output, first);
-        wgmma_wait<0>();
-        pin(sums);
-      } while (first < g_.adapter.rank);
-    };
-    g_.p.dtype == FB_FLOAT16 ? add_all(Half()) : add_all(BFloat());
-    release(ring_.empty());
-    ring_.advance();
-  }
-
-  // A barrier follows in either way of storing, so the factors are free by the next tile.
-  FB_DEVICE void scale_rows(Sums& sums, const float (&mine)[kRows / kWarpgroupThreads]) {
-    float* factors = shared_.x_factors[group_];
-#pragma unroll
-    for (int i = 0; i < kRows / kWarpgroupThreads; i++)
-      factors[i * kWarpgroupThreads + thread()] = mine[i];
-    sync_group();
-#pragma unroll
-    for (int i = 0; i < kRows / 2; i += 4) {
-      const float2 two = reinterpret_cast<const float2*>(factors)[i + lane() % 4];
-#pragma unroll
-      for (int j = 0; j < 4; j++)
-        sums[i + j] = __float_as_uint(sum_as_float<Code>(sums[i + j]) * (j % 2 ? two.y : two.x));
-    }
-  }
-
-  // Eight lanes fill a sector.
-  FB_DEVICE void store_words(const Sums& sums, const Tile<kRows>& tile) {
-    const int top = lane() % 4 * 2, output = tile.output + my_output();
-    const int64_t pitch = g_.p.outputs;
-    const int rows[] = {output < pitch ? tile.slot.count - top : 0,
-                        output + 8 < pitch ? tile.slot.count - top : 0};
-    uint32_t* out = static_cast<uint32_t*>(g_.p.y) + (tile.slot.first + top) * pitch + output;
-#pragma unroll
-    for (int i = 0; i < kRows / 2; i += 4, out += 8 * pitch) {
-#pragma unroll
-      for (int j = 0; j < 4; j++)
-        if (2 * i + j % 2 < rows[j / 2]) out[j % 2 * pitch + j / 2 * 8] = sums[i + j];
-    }
-    sync_group();
-  }
-
-  template <class T>
-  FB_DEVICE void turn_round(const uint32_t* sums) const {
-    const uint32_t first =
-        shared_address(shared_.results[group_]) +
-        swizzled(lane() / 16 * 8 + lane() % 8, thread() / kLanes * 2 + lane() / 8 % 2);
-#pragma unroll
-    for (int i = 0; i < Memory::kResultRows / 2; i += 8) {
-      auto pair = [&](int at) {
-        return pack_pair<T>(__uint_as_float(sums[i + at]), __uint_as_float(sums[i + at + 1]));
-      };
-      asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1,%2,%3,%4};" ::"r"(
-                       first + 2 * i * kStepBytes),
-                   "r"(pair(0)), "r"(pair(2)), "r"(pair(4)), "r"(pair(6))
-                   : "memory");
-    }
-  }
-
-  static FB_DEVICE void await_stores() {
-    asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
-  }
-
-  FB_DEVICE void store_halves(const Sums& sums, const Tile<kRows>& tile) {
-    const Product& p = g_.p;
-    const int left = tile.output + group_ * kGroupOutputs;
-    const uint8_t* results = shared_.results[group_];
-#pragma unroll
-    for (int top = 0; top < kRows; top += Memory::kResultRows) {
-      if (!thread()) await_stores();
-      sync_group();
-      if (p.dtype == FB_FLOAT16)
-        turn_round<Half>(sums + top / 2);
-      else
-        turn_round<BFloat>(sums + top / 2);
-      asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
-      sync_group();
-      const int rows = left < p.outputs ? min(tile.slot.count - top, Memory::kResultRows) : 0;
-      // TMA stops at y's edges, but not at the end of an expert's rows.
-      if (a_.maps_y && (!p.groups || rows % kBoxRows == 0)) {
-        if (thread()) continue;
-#pragma unroll 1
-        for (int row = 0; row < rows; row += kBoxRows)
-          asm volatile(
-              "cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%1, %2}], [%3];" ::"l"(
-                  &a_.y),
-              "r"(2 * left), "r"(int(tile.slot.first) + top + row),
-              "r"(shared_address(results + row * kStepBytes))
-              : "memory");
-        asm volatile("cp.async.bulk.commit_group;" ::: "memory");
-        continue;
-      }
-      const int access = thread() % kStepAccesses, col = left + access * kPiece;
-#pragma unroll 1
-      for (int row = thread() / kStepAccesses; row < rows && col < p.outputs;
-           row += kWarpgroupThreads / kStepAccesses) {
-        const uint16_t* from = reinterpret_cast<const uint16_t*>(results + swizzled(row, access));
-        uint16_t* to =
-            static_cast<uint16_t*>(p.y) + (tile.slot.first + top + row) * p.outputs + col;
-        if (a_.maps_y)
-          *reinterpret_cast<uint4*>(to) = *reinterpret_cast<const uint4*>(from);
-        else
-#pragma unroll 1
-          for (int i = 0; i < kPiece && col + i < p.outputs; i++) to[i] = from[i];
-      }
-    }
-    __syncwarp();
-  }
-
-  const Arguments& a_;
-  const Gemm& g_;
-  Memory& shared_;
-  Ring<Memory> ring_;
-  const int group_;
   uint32_t first_cells_[2];
   float row_scales_[2];
 };

@@ -28,7 +28,6 @@ __global__ __launch_bounds__(kMostRowThreads, kResidentStrips / kMostRowThreads)
   const StripPlace place(program.shape, blockIdx.x, first - program.left,
                          piece_column(r, col, 1) - first);
   const fb_instruction* code = sources.instructions + program.begin;
-  prefetch_strip(code + 1, program.count - 1, place);
   Strip values;
   run_strip(code, program.count, place, blockDim.x, program.shape[3], values);
   keep_pieces(values, place.count);
