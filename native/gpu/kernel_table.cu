@@ -190,7 +190,7 @@ struct Dense {
     const fb_weight* w = plan->weight;
     const bool has_full_blocks =
         w->format.block_rows == FB_LARGEST_ROTATION && w->blocksize == FB_LARGEST_ROTATION;
-    const double clocks = !fb_is_trellis(w) ? 0.3 * fb_is_narrow(w) : has_full_blocks ? 0.4 : 5.8;
+    const double clocks = !fb_is_trellis(w) ? 0.3 * fb_is_narrow(w) : has_full_blocks ? 0.43 : 5.8;
     return 3 * kLaunch + std::max(decoding, pass_time(plan, clocks)) +
            overlapped(multiplying, decoded);
   }
@@ -293,7 +293,7 @@ struct MmaRows {
 // What the narrow kernels' models share.
 template <int kRows>
 struct Narrow {
-  static constexpr int kMostTiles = 65535;
+  static constexpr int kMostTiles = 65535, kMostWarps = narrow::most_warps(kRows);
 
   static bool supports(const fb_plan* plan) {
     const Device& device = device_of(plan->target);
@@ -350,7 +350,6 @@ struct MmaNarrow : Narrow<kRows> {
     const int64_t slots = busy_slots(plan, kRows), all_bands = needs.tiles(1) * slots;
     const double step_clocks = (kRows == 1 ? 0.65 : 1) * Base::decoding(plan->weight) +
                                (fb_ceil_div(rows, 8) - 1) * 150 * kFullMmaRate / mma_rate(device);
-    const int warps = most_warps(kRows, family_of(plan->weight));
     const int64_t fewest_bands = fb_ceil_div(needs.tiles(1), Base::kMostTiles / 2);
     Best best = {plan};
     // Tiles that just fill a whole number of waves, down to the smallest, which always has room.
@@ -359,8 +358,9 @@ struct MmaNarrow : Narrow<kRows> {
           std::clamp<int64_t>(fb_ceil_div(all_bands, waves * device.processors), fewest_bands, 256);
       if (bands > fewest_bands && needs.tiles(int(bands)) * slots > waves * device.processors)
         bands++;
-      for (int splits = 1; splits <= std::min(steps, kMostSplits); splits++)
-        for (int teams = int(fb_min(warps / splits, bands)); teams; teams = teams * 3 / 4) {
+      for (int splits = 1; splits <= std::min(steps, Base::kMostWarps); splits++)
+        for (int teams = int(fb_min(Base::kMostWarps / splits, bands)); teams;
+             teams = teams * 3 / 4) {
           const Shape one = needs.shape(int(bands), teams, splits, 1);
           const int panel = std::min(steps, 1 + (room(plan) - one.shared_bytes) / one.table_at);
           if (one.shared_bytes > room(plan) ||
@@ -401,15 +401,14 @@ struct WgmmaNarrow : Narrow<kRows> {
     const Needs needs(plan, kRows);
     const int64_t steps = fb_ceil_div(plan->weight->cols, kStep), slots = busy_slots(plan, kRows);
     const double decode = Base::decoding(plan->weight), multiply = 7.0 * kRows;
-    const int warps = most_warps(kRows, family_of(plan->weight));
     const int most_parts = plan->sibling_count && !fb_is_trellis(plan->weight) ? 1 : 16;
     Best best = {plan};
-    for (int bands = 4; bands <= warps; bands += 4)
-      for (int splits = 1; splits <= 2 && bands * splits <= warps; splits++) {
+    for (int bands = 4; bands <= Base::kMostWarps; bands += 4)
+      for (int splits = 1; splits <= 2 && bands * splits <= Base::kMostWarps; splits++) {
         if (needs.shape(bands, bands, splits, 2 * splits).shared_bytes > device.shared_bytes) break;
         const int64_t blocks = needs.tiles(bands) * slots;
-        const double round =
-            std::max(bands * splits / 4 * (decode + multiply), 1.5 * decode + multiply + 500);
+        const double alone = kRows == 64 ? 4.3 * decode + multiply : 3 * decode;
+        const double round = std::max(bands * splits / 4 * (decode + multiply), alone);
         for (int parts = 1; parts <= std::clamp<int64_t>(2 * device.processors / blocks, 1,
                                                          fb_min(most_parts, steps));
              parts++) {

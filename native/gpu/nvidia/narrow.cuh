@@ -18,14 +18,9 @@ constexpr int kBarrierBytes = 128;          // which end wgmma's shared memory
 // A plan's slots for the splits of K among a block's warps, and the steps of x that it holds.
 constexpr Tuning kWarpSplits = kCluster, kPanelSteps = kUnsplitTiles;
 
-constexpr int kMostSplits = 16;
+__host__ __device__ constexpr int most_warps(int tile_rows) { return tile_rows > 64 ? 8 : 16; }
 
 enum Family { kPlaneCodes, kGridCodes, kTrellisCodes };
-
-// Codes that wait in shared memory leave registers for more warps, which hide its latency.
-__host__ __device__ constexpr int most_warps(int tile_rows, Family family) {
-  return tile_rows > 64 ? 8 : tile_rows > 1 || family == kPlaneCodes ? 16 : 28;
-}
 
 inline Family family_of(const fb_weight* w) {
   return fb_is_trellis(w) ? kTrellisCodes : fb_is_grid(w) ? kGridCodes : kPlaneCodes;
@@ -39,8 +34,6 @@ __host__ __device__ constexpr float byte_unit(bool is_half) { return is_half ? 5
 enum PlaneKind { kQ2K, kQ3K, kQ4K, kQ5K, kQ6K, kPlain };
 
 struct PlaneCodes {
-  static constexpr Family kFamily = kPlaneCodes;
-
   uintptr_t fours, twos, ones;
   uintptr_t scales, offsets, nested_scales, nested_mins;
   PlaneKind kind;
@@ -66,20 +59,18 @@ struct GridBlock {
 };
 
 struct GridCodes {
-  static constexpr Family kFamily = kGridCodes;
-
   const uint4* pieces;
   const uint16_t* scales;
   fb_number type;
   GridBlock block{0};
   uint32_t row_blocks, last_piece;
+  uint32_t table_pitch;
   uint2 levels;       // eight times each rank's, plus `center`
   uint32_t lowering;  // in IQ1, what a flag takes off each of four
   float center, gain;
 };
 
 struct TrellisCodes {
-  static constexpr Family kFamily = kTrellisCodes;
   static constexpr int kShortPitch = 128, kLongPitch = 256;  // of a tile in shared memory
 
   const uint4* pieces;
@@ -126,7 +117,7 @@ struct Arguments {
   Member<Codes> each[kMostMembers];
   uint32_t first_tile[kMostMembers];
   Shape shape;
-  int split_factor;  // divides by `splits`, in 65536ths
+  int split_factor;  // divides by `splits`, in 256ths
   int steps;         // along K
   int block_steps;   // of those, if blocks split K too
 };
@@ -144,7 +135,7 @@ GridCodes grid_codes(const fb_plan* plan);
 TrellisCodes trellis_codes(const fb_weight& weight, int section);
 // Of shared memory: one step of a band, and a grid's table.
 int code_bytes(const fb_plan* plan);
-int table_bytes(const fb_weight& weight);
+int table_bytes(const fb_plan* plan, int tile_rows);
 
 // What a plan needs in tiles of so many rows, for all its members together.
 class Needs {

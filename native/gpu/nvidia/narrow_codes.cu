@@ -82,6 +82,18 @@ bool takes_grid(const fb_weight& w) {
   return w.parts[FB_CODES] % 16 == 0 && size % 16 == 0;
 }
 
+int table_rows(const fb_weight& w) {
+  const fb_grid_type type = fb_grid_type_of(w.format.codes);
+  return 1 << (type.low.bits + type.high.bits);
+}
+
+// Where there is room, each row of a table is repeated in every bank, so that no look-ups conflict.
+int table_pitch(const fb_plan* plan, int tile_rows) {
+  const bool has_room = (tile_rows == 1 || tile_rows > 64) && table_rows(*plan->weight) <= 512 &&
+                        device_of(plan->target).shared_bytes >= 160 * 1024;
+  return has_room ? 4 * kLanes : sizeof(uint2);
+}
+
 bool is_short(const fb_format& f) {
   for (int lane = 0; lane < kLanes; lane++)
     if ((FB_LAST_BIT(8 * lane + 7, f.tile_words) | 31) - FB_LAST_BIT(8 * lane, f.tile_words) >
@@ -148,6 +160,7 @@ GridCodes grid_codes(const fb_plan* plan) {
           GridBlock(size),
           uint32_t(w.cols / FB_GRID_BLOCK),
           uint32_t(fb_block_count(&w) * size / 16 - 1),
+          uint32_t(table_pitch(plan, plan->tuning[kTileRows])),
           {levels[0], levels[1]},
           uint32_t(int(bytes.at(w, 0) - bytes.at(w, 8))) * 0x01010101,
           float(bytes.center),
@@ -180,10 +193,8 @@ int code_bytes(const fb_plan* plan) {
          (is_short(w.format) ? TrellisCodes::kShortPitch : TrellisCodes::kLongPitch);
 }
 
-int table_bytes(const fb_weight& w) {
-  if (!fb_is_grid(&w)) return 0;
-  const fb_grid_type type = fb_grid_type_of(w.format.codes);
-  return 8 / type.rows_in_word << (type.low.bits + type.high.bits);
+int table_bytes(const fb_plan* plan, int tile_rows) {
+  return fb_is_grid(plan->weight) ? table_rows(*plan->weight) * table_pitch(plan, tile_rows) : 0;
 }
 
 }  // namespace fb::narrow

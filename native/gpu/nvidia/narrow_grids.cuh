@@ -16,7 +16,12 @@ class GridDecoder {
       : c_(codes),
         form_(kKnown ? GridBlock(fb_grid_type_of(kKnown).bytes) : codes.block),
         seat_(seat),
-        buffers_(seat) {}
+        buffers_(seat),
+        table_pitch_(codes.table_pitch) {
+    for (int i = 0; i < 2; i++)
+      tables_[i] = shared_address(seat.table) + (seat.lane * (4 << i) & (table_pitch_ - 1));
+    pin(tables_);
+  }
 
   // The whole thread block fills the table here, and synchronizes before it decodes.
   FB_DEVICE void prefetch(int output, int step) const {
@@ -30,10 +35,13 @@ class GridDecoder {
     for (uint32_t row = threadIdx.x; row < 1u << (type.low.bits + type.high.bits);
          row += blockDim.x) {
       const uint32_t ranks = fb_grid_ranks(type, row);
-      uint32_t* words =
-          reinterpret_cast<uint32_t*>(seat_.table) + (type.rows_in_word == 1 ? 2 : 1) * row;
-      words[0] = __byte_perm(c_.levels.x, c_.levels.y, ranks);
-      if (type.rows_in_word == 1) words[1] = __byte_perm(c_.levels.x, c_.levels.y, ranks >> 16);
+      const uint2 bytes = {
+          __byte_perm(c_.levels.x, c_.levels.y, ranks),
+          __byte_perm(c_.levels.x, c_.levels.y, type.rows_in_word == 1 ? ranks >> 16 : ranks)};
+#pragma unroll 1
+      for (uint32_t at = 0; at < c_.table_pitch; at += sizeof bytes)
+        *reinterpret_cast<uint2*>(seat_.table + row * c_.table_pitch +
+                                  ((at + row * sizeof bytes) & (c_.table_pitch - 1))) = bytes;
     }
   }
 
@@ -172,10 +180,21 @@ class GridDecoder {
     return word >> bit % 32 & ((1u << f.bits) - 1);
   }
 
+  template <class Row>
+  FB_DEVICE Row look_up(uint32_t row) const {
+    const uint32_t mine = sizeof(Row) == 4 ? tables_[0] : tables_[1];
+    return *static_cast<const Row*>(__cvta_shared_to_generic(mine + row * table_pitch_));
+  }
+
   template <fb_number kType>
   FB_DEVICE Expanded expand(const uint8_t* block, int half) const {
     const uint32_t unit = seat_.lane % 4, quad = 2 * unit + half;
     const fb_grid_type type = fb_grid_type_of(kType);
+    // Wider loads meet in fewer banks.
+    if (type.bytes % 8 == 0)
+      block = static_cast<const uint8_t*>(__builtin_assume_aligned(block, 8));
+    if (type.bytes % 16 == 0)
+      block = static_cast<const uint8_t*>(__builtin_assume_aligned(block, 16));
     auto row_at = [&](uint32_t at, int i) {
       if (kType == FB_IQ3_S) {  // four ninth bits go to a byte each, to meet their first bytes
         const uint32_t ninths = item(block, {8, type.high.start, 8, 0}, quad, 0) >> at % 2 * 4 & 15;
@@ -187,11 +206,11 @@ class GridDecoder {
     Expanded e;
 #pragma unroll
     for (int i = 0; i < 4; i++) {
-      const uint32_t* fours = reinterpret_cast<const uint32_t*>(seat_.table);
-      uint2 eight = type.rows_in_word == 1
-                        ? reinterpret_cast<const uint2*>(seat_.table)[row_at(quad, i)]
-                        : uint2{fours[row_at(2 * quad + i / 2, i % 2 * 2)],
-                                fours[row_at(2 * quad + i / 2, i % 2 * 2 + 1)]};
+      auto four = [&](int half) {
+        return look_up<uint32_t>(row_at(2 * quad + i / 2, i % 2 * 2 + half));
+      };
+      uint2 eight =
+          type.rows_in_word == 1 ? look_up<uint2>(row_at(quad, i)) : uint2{four(0), four(1)};
       uint32_t signs = item(block, type.signs, quad, i);
       e.counts[i] = type.signs.bits == 7 ? __popc(signs) : 0;
       if (!kKnown) signs += e.counts[i] << 7;  // for `decode`, where higher bits do no harm
@@ -214,6 +233,7 @@ class GridDecoder {
   const Seat seat_;
   UnitOfX x_;
   Buffers buffers_;
+  uint32_t table_pitch_, tables_[2];  // the lane's copy, if rows have four values or eight
   uint32_t stored_[2], skipped_[2], starts_[2];
   float scales_[2];
 };

@@ -32,7 +32,7 @@ struct Launch {
     a.shape = Needs(plan, tuning[kTileRows])
                   .shape(tuning[kTileOutputs] / kBand, tuning[kWarps] / splits, splits,
                          tuning[kPanelSteps]);
-    a.split_factor = int(fb_ceil_div(65536, splits));
+    a.split_factor = int(fb_ceil_div(256, splits));
     a.steps = int(padded_inputs(plan) / kStep);
     a.block_steps = int(fb_ceil_div(a.steps, plan->tuning[kSplits]));
   }

@@ -71,7 +71,7 @@ FB_DEVICE void add_up(const Product& p, const Slot& slot, const Shape& shape, in
     const int row = (at / 8 - band * shape.pairs) * 2, col = first_output + band * kBand + at % 8;
     float total[4] = {};
 #pragma unroll
-    for (int split = 0; split < kMostSplits; split++) {
+    for (int split = 0; split < most_warps(kMmaRows); split++) {
       const float4 part = split < splits ? partials[split * count + at] : float4{};
       total[0] += part.x, total[1] += part.y, total[2] += part.z, total[3] += part.w;
     }
@@ -93,7 +93,7 @@ struct Cursor {
 #endif
 
 template <class T, class Codes>
-__global__ __launch_bounds__(most_warps(kMmaRows, Codes::kFamily) * kLanes,
+__global__ __launch_bounds__(most_warps(kMmaRows) * kLanes,
                              1) void multiply(const __grid_constant__ Arguments<Codes> a) {
 #if __CUDA_ARCH__ >= 800
   extern __shared__ __align__(128) uint8_t memory[];
@@ -101,7 +101,7 @@ __global__ __launch_bounds__(most_warps(kMmaRows, Codes::kFamily) * kLanes,
   const Product& p = a.each[member].p;
   const Shape& shape = a.shape;
   const int lane = threadIdx.x % kLanes, warp = shuffle(threadIdx.x / kLanes, 0);
-  const int team = warp * a.split_factor >> 16, split = warp - team * shape.splits;
+  const int team = warp * a.split_factor >> 8, split = warp - team * shape.splits;
   const int first_output = (blockIdx.y - a.first_tile[member]) * shape.bands * kBand;
   const int bands = min(shape.bands, (int(p.n) - first_output + kBand - 1) / kBand);
   if (p.groups) wait_for_previous_kernel();  // for the offsets

@@ -17,7 +17,7 @@ bool joins(const fb_plan* plan) {
 Needs::Needs(const fb_plan* plan, int rows) : plan_(plan), tile_rows_(rows) {
   for_members(plan, {}, [&](const fb_plan* member, const fb_operands&, int) {
     code_bytes_ = std::max(code_bytes_, code_bytes(member));
-    table_bytes_ = std::max(table_bytes_, table_bytes(*member->weight));
+    table_bytes_ = std::max(table_bytes_, table_bytes(member, rows));
     if (count_ < kMostMembers) outputs_[count_++] = outputs_of(member);
   });
 }

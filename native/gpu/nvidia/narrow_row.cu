@@ -55,7 +55,7 @@ class RowPiece {
 #endif
 
 template <class Codes>
-__global__ __launch_bounds__(most_warps(1, Codes::kFamily) * kLanes,
+__global__ __launch_bounds__(most_warps(1) * kLanes,
                              1) void multiply(const __grid_constant__ Arguments<Codes> a,
                                               [[maybe_unused]] fb_dtype dtype) {
 #if __CUDA_ARCH__ >= 800
@@ -65,7 +65,7 @@ __global__ __launch_bounds__(most_warps(1, Codes::kFamily) * kLanes,
   const Product& p = a.each[member].p;
   const Shape& shape = a.shape;
   const int lane = threadIdx.x % kLanes, warp = shuffle(threadIdx.x / kLanes, 0);
-  const int team = warp * a.split_factor >> 16, split = warp - team * shape.splits;
+  const int team = warp * a.split_factor >> 8, split = warp - team * shape.splits;
   const int first_output = (blockIdx.y - a.first_tile[member]) * shape.bands * kBand;
   const int outputs = min(shape.bands * kBand, int(p.n) - first_output);
   if (p.groups) wait_for_previous_kernel();  // for the offsets
@@ -120,7 +120,7 @@ __global__ __launch_bounds__(most_warps(1, Codes::kFamily) * kLanes,
   for (int at = threadIdx.x; at < outputs; at += blockDim.x) {
     float total = p.bias_at(first_output + at);
 #pragma unroll
-    for (int i = 0; i < kMostSplits; i++)
+    for (int i = 0; i < most_warps(1); i++)
       if (i < shape.splits && slot.expert >= 0) total += partials[i * shape.bands * kBand + at];
     store_any(p.y, p.dtype, slot.first * p.outputs + first_output + at, total);
   }

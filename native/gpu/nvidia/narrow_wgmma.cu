@@ -69,7 +69,7 @@ FB_DEVICE void add_up(const Product& p, const Slot& slot, const Shape& shape, in
 #endif
 
 template <class T, int kRows, class Codes>
-__global__ __launch_bounds__(most_warps(kRows, Codes::kFamily) * kLanes, 1) void multiply(
+__global__ __launch_bounds__(most_warps(kRows) * kLanes, 1) void multiply(
     const __grid_constant__ Arguments<Codes> a,
     [[maybe_unused]] const __grid_constant__ Inputs inputs) {
 #if FB_HOPPER
