@@ -17,6 +17,31 @@ struct UnitAt {
   uint32_t index, row, within;
 };
 
+// These bring 256 bytes to L2, since a step takes only a few of a row's from the smaller parts.
+FB_DEVICE void load(uint32_t& to, const uint8_t* from) {
+  asm volatile("ld.global.L2::256B.u8 %0, [%1];" : "=r"(to) : "l"(from));
+}
+
+FB_DEVICE void load(uint32_t& to, const uint16_t* from) {
+  asm volatile("ld.global.L2::256B.u16 %0, [%1];" : "=r"(to) : "l"(from));
+}
+
+FB_DEVICE void load(uint32_t& to, const uint32_t* from) {
+  asm volatile("ld.global.L2::256B.u32 %0, [%1];" : "=r"(to) : "l"(from));
+}
+
+template <class Plane>
+FB_DEVICE void load(Plane& to, const Plane* from) {
+  uint32_t* w = to.words;
+  if constexpr (sizeof(Plane) == 8)
+    asm volatile("ld.global.L2::256B.v2.u32 {%0,%1}, [%2];" : "=r"(w[0]), "=r"(w[1]) : "l"(from));
+#pragma unroll
+  for (int i = 0; i < int(sizeof(Plane) / 16); i++, w += 4)
+    asm volatile("ld.global.L2::256B.v4.u32 {%0,%1,%2,%3}, [%4];"
+                 : "=r"(w[0]), "=r"(w[1]), "=r"(w[2]), "=r"(w[3])
+                 : "l"(reinterpret_cast<const uint4*>(from) + i));
+}
+
 // Reads element `index` of a part, for a decoder's `fetch`, or else prefetches it.
 template <bool kLoads>
 struct Reading {
@@ -24,7 +49,7 @@ struct Reading {
   FB_DEVICE void at(To& to, uintptr_t part, uint32_t index) const {
     const E* from = reinterpret_cast<const E*>(part) + index;
     if constexpr (kLoads)
-      to = *from;
+      load(to, from);
     else
       prefetch_l2(from);
   }
