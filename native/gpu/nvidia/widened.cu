@@ -1,4 +1,4 @@
-// Widens a weight, eight codes to a thread, and hands it to the kernel that the plan names.
+// Widens a weight, eight codes at a time, and hands it to the kernel that the plan names.
 #include "gpu/nvidia/widened.cuh"
 #include "gpu/overlap.cuh"
 #include "gpu/reader.cuh"
@@ -6,15 +6,10 @@
 namespace fb::widened {
 namespace {
 
-constexpr int kThreads = 256;
+constexpr int kThreads = 256, kSteps = 4;
 
-__global__ __launch_bounds__(kThreads) void widen(const __grid_constant__ Reader reader,
-                                                  const __grid_constant__ fb_weight wide) {
-  const fb_weight& w = reader.w;
-  await_inputs();
-  const int64_t piece = int64_t(blockIdx.x) * kThreads + threadIdx.x, first = piece * kPiece;
-  if (first >= fb_element_count(&w)) return;
-  const uint2 codes = reader.codes_at(first);
+FB_DEVICE void store(const fb_weight& w, const fb_weight& wide, int64_t piece, uint2 codes) {
+  const int64_t first = piece * kPiece;
   auto part = [&](fb_part which) { return reinterpret_cast<uint8_t*>(wide.parts[which]); };
   uint32_t* words = reinterpret_cast<uint32_t*>(part(FB_CODES));
   if (fb_is_grid(&w)) {
@@ -27,6 +22,25 @@ __global__ __launch_bounds__(kThreads) void widen(const __grid_constant__ Reader
     const uint32_t lowest = uint8_t(int(w.format.levels[0])) * 0x01010101u;
     reinterpret_cast<uint2*>(words)[piece] = {__vadd4(codes.x, lowest), __vadd4(codes.y, lowest)};
   }
+}
+
+__global__ __launch_bounds__(kThreads) void widen(const __grid_constant__ Reader reader,
+                                                  const __grid_constant__ fb_weight wide) {
+  const int64_t count = fb_element_count(&reader.w) / kPiece;
+  const bool is_grid = fb_is_grid(&reader.w);
+  auto piece = [](int step) {
+    return (int64_t(blockIdx.x) * kSteps + step) * kThreads + threadIdx.x;
+  };
+  await_inputs();
+  uint3 planes[kSteps] = {};
+#pragma unroll
+  for (int step = 0; step < kSteps; step++)
+    if (!is_grid) planes[step] = reader.planes_at(fb_min(piece(step), count - 1) * kPiece);
+#pragma unroll
+  for (int step = 0; step < kSteps; step++)
+    if (piece(step) < count)
+      store(reader.w, wide, piece(step),
+            is_grid ? reader.codes_at(piece(step) * kPiece) : reader.merged(planes[step]));
 }
 
 __global__ __launch_bounds__(kThreads) void widen_scales(const uint8_t* from, uint16_t* to,
@@ -48,8 +62,8 @@ fb_status run(const fb_context* context, const fb_plan* plan, const fb_operands*
                                   reinterpret_cast<const uint8_t*>(w.parts[part]),
                                   reinterpret_cast<uint16_t*>(wide.weight.parts[part]),
                                   fb_block_count(&w) / 2));
-  FB_TRY(start_early<widen>(context, grid(fb_element_count(&w) / kPiece), kThreads, 0, Reader(w),
-                            wide.weight));
+  FB_TRY(start_early<widen>(context, grid(fb_ceil_div(fb_element_count(&w), kSteps * kPiece)),
+                            kThreads, 0, Reader(w), wide.weight));
   fb_plan inner = *plan;
   inner.weight = &wide.weight, inner.kernel = plan->tuning[kInnerKernel];
   inner.workspace_bytes -= wide.bytes;
