@@ -3,13 +3,11 @@
 #include <algorithm>
 #include <cmath>
 
+#include "gpu/costs.cuh"
 #include "gpu/formats.cuh"
-#include "gpu/kernels.cuh"
-#include "gpu/tiling.cuh"
 
 #ifndef FB_HIP
-#include "gpu/nvidia/narrow.cuh"
-#include "gpu/nvidia/widened.cuh"
+#include "gpu/nvidia/narrow_costs.cuh"
 #endif
 
 // HIP would copy a constant table to the GPU, where the functions that it names do not exist.
@@ -17,90 +15,6 @@
 
 namespace fb {
 namespace {
-
-constexpr double kClocksPerMicrosecond = 1700;
-constexpr double kLaunch = 2.5;
-[[maybe_unused]] constexpr double kOverlappedLaunch = 0.5;
-constexpr double kUsableBandwidth = 0.9;
-
-double memory_time(const fb_plan* plan, double bytes) {
-  return bytes / (kUsableBandwidth * device_of(plan->target).bytes_per_microsecond);
-}
-
-// Multiply-adds that a processor does in a clock: in float32, by mma, and by the caller's matmul.
-constexpr double kFullFloat32Rate = 110;
-#ifdef FB_HIP
-// From AMD's specifications, less than the peak. A capability is the name's start: 103 for gfx103x.
-double float32_rate(const Device& device) {
-  return device.capability >= 100 ? kFullFloat32Rate : 55;
-}
-double dense_rate(const Device& device, fb_dtype dtype) {
-  const bool has_matrix_cores = device.capability / 10 != 10;
-  return has_matrix_cores && dtype != FB_FLOAT32 ? 384 : float32_rate(device);
-}
-#else
-// The second is between GeForce's 256 and the 512 of workstation and inference cards.
-constexpr double kFullMmaRate = 1024, kLesserMmaRate = 384;
-
-double float32_rate(const Device& device) { return device.capability > 80 ? kFullFloat32Rate : 55; }
-double mma_rate(const Device& device) {
-  const bool is_full =
-      device.capability == 80 || (device.capability >= 90 && device.capability < 120);
-  return is_full ? kFullMmaRate : kLesserMmaRate;
-}
-double dense_rate(const Device& device, fb_dtype dtype) {
-  if (dtype == FB_FLOAT32 || device.capability < (dtype == FB_FLOAT16 ? 70 : 80))
-    return float32_rate(device);
-  return device.capability == 90 ? 1900 : device.capability / 10 == 10 ? 3700 : mma_rate(device);
-}
-#endif
-
-// Slots that are likely to have rows: each active expert is guessed to waste half a slot.
-int64_t busy_slots(const fb_plan* plan, int tile_rows) {
-  return std::min(slot_count(plan, tile_rows), fb_ceil_div(plan->m, tile_rows) + plan->groups / 2);
-}
-
-// For each weight, with a guess for the scales of codes that are not bytes.
-double bits_of(const fb_weight* w) {
-  if (fb_is_trellis(w)) return w->format.tile_words / 8.0;
-  if (fb_is_grid(w)) return fb_grid_type_of(w->format.codes).bytes / 32.0;
-  return w->format.codes == FB_PLANES ? w->format.bits + 0.5 : fb_is_4bit(w) ? 4.5 : 8;
-}
-
-double weight_time(const fb_plan* plan) {
-  const double bytes = bits_of(plan->weight) / 8;
-  const double experts = double(fb_max(1, fb_min(plan->groups, plan->m)));
-  return memory_time(plan, bytes * experts * fb_plan_n(plan) * plan->weight->cols);
-}
-
-// Of a pass over the whole weight, in which a processor takes so many clocks for each element.
-double pass_time(const fb_plan* plan, double clocks) {
-  return clocks * fb_element_count(plan->weight) / device_of(plan->target).processors /
-         kClocksPerMicrosecond;
-}
-
-// Of two things that overlap, though never perfectly.
-double overlapped(double a, double b) { return std::sqrt(std::hypot(a * a, b * b)); }
-
-bool grid_fits(const fb_plan* plan, int tile_outputs, int tile_rows) {
-  return double(fb_ceil_div(fb_plan_outputs(plan), tile_outputs)) * slot_count(plan, tile_rows) <=
-         INT32_MAX;
-}
-
-// Fills the plan with the cheapest of the tunings offered.
-struct Best {
-  fb_plan* plan;
-  double time = HUGE_VAL;
-
-  bool offer(double estimate, int tile_rows, int tile_outputs, int splits) {
-    if (estimate >= time) return false;
-    time = estimate;
-    plan->tuning[kTileRows] = tile_rows;
-    plan->tuning[kTileOutputs] = tile_outputs;
-    plan->tuning[kSplits] = splits;
-    return true;
-  }
-};
 
 // A split kernel counts its steps in 32 bits, and more splits only help a grid that is small.
 int most_splits(const fb_plan* plan, int tile_outputs, int tile_rows, int depth, int limit) {
@@ -163,14 +77,6 @@ struct FmaTiles {
                       600 + row_clocks * kRows);
   }
 };
-
-// Tensor cores multiply rounded levels and truncate their sums, which is not plain float32.
-bool may_round(const fb_plan* plan) { return plan->dtype != FB_FLOAT32 && !plan->exact; }
-
-// Rounding a scaled weight too is only within the error bound when a sum has many terms.
-bool may_round_weights(const fb_plan* plan) {
-  return may_round(plan) && fb_plan_inputs(plan) >= kUnit;
-}
 
 // Decoding once, for the caller's own matmul.
 struct Dense {
@@ -287,168 +193,6 @@ struct MmaRows {
       }
     }
     return best.time;
-  }
-};
-
-// What the narrow kernels' models share.
-template <int kRows>
-struct Narrow {
-  static constexpr int kMostTiles = 65535, kMostWarps = narrow::most_warps(kRows);
-
-  static bool supports(const fb_plan* plan) {
-    const Device& device = device_of(plan->target);
-    return plan->product == FB_LINEAR && may_round_weights(plan) && plan->m < 1 << 28 &&
-           (kRows <= narrow::kMmaRows ? device.code >= 80 : device.has_wgmma) &&
-           narrow::takes(plan->weight);
-  }
-  // A scheduler's clocks for one step of a warp.
-  static double decoding(const fb_weight* w) {
-    if (fb_is_trellis(w)) return w->format.tile_words > 32 ? 1200 : 1070;
-    if (fb_is_grid(w)) return 950;
-    const int bits = fb_is_4bit(w) ? 4 : w->format.bits;
-    return (w->format.nested ? 560 : 800) + (bits & 4 ? 50 : 0) + (bits & 2 ? 80 : 0) +
-           (bits & 1 ? 100 : 0);
-  }
-  // From the clocks of a block, with any launches before and after it.
-  static double time(const fb_plan* plan, const narrow::Needs& needs, int64_t blocks, double clocks,
-                     int splits) {
-    const bool rotates = fb_is_trellis(plan->weight);
-    const double outputs = double(needs.tiles(1)) * narrow::kBand;
-    const double work =
-        fb_ceil_div(blocks, device_of(plan->target).processors) * clocks / kClocksPerMicrosecond;
-    const double around =
-        rotates ? (kRows == 1 ? 2 : 4) : (kRows > narrow::kMmaRows) * 1.5 + (splits > 1) * kLaunch;
-    const double sums = rotates || splits > 1 ? splits * outputs * plan->m * sizeof(float) : 0;
-    return kOverlappedLaunch + around + memory_time(plan, sums) +
-           overlapped(work, weight_time(plan) * outputs / fb_plan_n(plan));
-  }
-};
-
-template <int kRows>
-struct MmaNarrow : Narrow<kRows> {
-  using Base = Narrow<kRows>;
-
-  // Of shared memory. Loads of planes land in what is left to L1.
-  static int room(const fb_plan* plan) {
-    return device_of(plan->target).shared_bytes -
-           (narrow::family_of(plan->weight) == narrow::kPlaneCodes ? 32 * 1024 : 0);
-  }
-
-  // One row lies in shared memory whole.
-  static bool supports(const fb_plan* plan) {
-    if (!Base::supports(plan)) return false;
-    const int steps = int(fb_ceil_div(plan->weight->cols, narrow::kStep));
-    return kRows > 1 || (narrow::takes_by_row(plan->weight) &&
-                         narrow::Needs(plan, 1).shape(64, 1, 1, steps).shared_bytes <= room(plan));
-  }
-  static double cost(fb_plan* plan) {
-    using namespace narrow;
-    const Device& device = device_of(plan->target);
-    const Needs needs(plan, kRows);
-    const int rows = int(fb_min(fb_ceil_div(plan->m, fb_max(plan->groups, 1)), kRows));
-    const int steps = int(fb_ceil_div(plan->weight->cols, kStep));
-    const int64_t slots = busy_slots(plan, kRows), all_bands = needs.tiles(1) * slots;
-    const double step_clocks = (kRows == 1 ? 0.65 : 1) * Base::decoding(plan->weight) +
-                               (fb_ceil_div(rows, 8) - 1) * 150 * kFullMmaRate / mma_rate(device);
-    const int64_t fewest_bands = fb_ceil_div(needs.tiles(1), Base::kMostTiles / 2);
-    Best best = {plan};
-    // Tiles that just fill a whole number of waves, down to the smallest, which always has room.
-    for (int64_t waves = 1, bands = 0; bands != fewest_bands; waves += 1 + waves / 4) {
-      bands =
-          std::clamp<int64_t>(fb_ceil_div(all_bands, waves * device.processors), fewest_bands, 256);
-      if (bands > fewest_bands && needs.tiles(int(bands)) * slots > waves * device.processors)
-        bands++;
-      for (int splits = 1; splits <= std::min(steps, Base::kMostWarps); splits++)
-        for (int teams = int(fb_min(Base::kMostWarps / splits, bands)); teams;
-             teams = teams * 3 / 4) {
-          const Shape one = needs.shape(int(bands), teams, splits, 1);
-          const int panel = std::min(steps, 1 + (room(plan) - one.shared_bytes) / one.table_at);
-          if (one.shared_bytes > room(plan) ||
-              panel < (kRows == 1 ? steps : std::min(steps, 2 * splits - 1)))
-            continue;
-          const int64_t panels = fb_ceil_div(steps, panel);
-          const double rounds =
-              std::ceil(double(fb_ceil_div(bands, teams)) * steps / panels / splits) * panels;
-          // A team with a band fewer is a warp fewer for each scheduler, if it spans them all.
-          const double sharing = splits % 4 ? fb_ceil_div(teams * splits, 4)
-                                            : splits / 4.0 * bands / fb_ceil_div(bands, teams);
-          const double round = overlapped(sharing * step_clocks, 2 * step_clocks + 500);
-          const double clocks = 1000 + 1200 * panels + 25.0 * steps * rows + rounds * round +
-                                0.5 * bands * splits * rows;
-          if (best.offer(Base::time(plan, needs, needs.tiles(int(bands)) * slots, clocks, 1), kRows,
-                         int(bands) * kBand, 1))
-            plan->tuning[kWarps] = teams * splits, plan->tuning[kWarpSplits] = splits,
-            plan->tuning[kPanelSteps] = panel;
-          break;
-        }
-    }
-    plan->workspace_bytes = needs.workspace_bytes(1);
-    return best.time;
-  }
-};
-
-#if FB_WITH_WGMMA
-template <int kRows>
-struct WgmmaNarrow : Narrow<kRows> {
-  using Base = Narrow<kRows>;
-
-  static bool supports(const fb_plan* plan) {
-    return Base::supports(plan) && narrow::Needs(plan, kRows).tiles(4) <= Base::kMostTiles;
-  }
-  static double cost(fb_plan* plan) {
-    using namespace narrow;
-    const Device& device = device_of(plan->target);
-    const Needs needs(plan, kRows);
-    const int64_t steps = fb_ceil_div(plan->weight->cols, kStep), slots = busy_slots(plan, kRows);
-    const double decode = Base::decoding(plan->weight), multiply = 7.0 * kRows;
-    const int most_parts = plan->sibling_count && !fb_is_trellis(plan->weight) ? 1 : 16;
-    Best best = {plan};
-    for (int bands = 4; bands <= Base::kMostWarps; bands += 4)
-      for (int splits = 1; splits <= 2 && bands * splits <= Base::kMostWarps; splits++) {
-        if (needs.shape(bands, bands, splits, 2 * splits).shared_bytes > device.shared_bytes) break;
-        const int64_t blocks = needs.tiles(bands) * slots;
-        const double alone = kRows == 64 ? 4.3 * decode + multiply : 3 * decode;
-        const double round = std::max(bands * splits / 4 * (decode + multiply), alone);
-        for (int parts = 1; parts <= std::clamp<int64_t>(2 * device.processors / blocks, 1,
-                                                         fb_min(most_parts, steps));
-             parts++) {
-          const double clocks =
-              3000 + 2.0 * bands * kRows + fb_ceil_div(steps, parts * splits) * round;
-          if (best.offer(Base::time(plan, needs, blocks * parts, clocks, parts), kRows,
-                         bands * kBand, parts))
-            plan->tuning[kWarps] = bands * splits, plan->tuning[kWarpSplits] = splits,
-            plan->tuning[kPanelSteps] = 2 * splits;
-        }
-      }
-    plan->workspace_bytes = needs.workspace_bytes(plan->tuning[kSplits]);
-    return best.time;
-  }
-};
-#endif
-
-struct Widened {
-  static constexpr uintptr_t kAnyAlignedAddress = 256;
-
-  static bool supports(const fb_plan* plan) {
-    const fb_weight& w = *plan->weight;
-    if (!fb_is_narrow(&w) || !may_round_weights(plan) || device_of(plan->target).code < 80 ||
-        !Reader(w).aligned || !widened::has_whole_levels(w))
-      return false;
-    const widened::Wide wide(w, kAnyAlignedAddress);
-    return geometry_of(&wide.weight) != kNoGeometry;
-  }
-  static double cost(fb_plan* plan) {
-    const widened::Wide wide(*plan->weight, kAnyAlignedAddress);
-    fb_plan inner = *plan;
-    inner.weight = &wide.weight, inner.kernel = FB_ANY_KERNEL, inner.has_dense = 0;
-    if (fb_make_plan(&inner) != FB_OK) return HUGE_VAL;
-    memcpy(plan->tuning, inner.tuning, sizeof inner.tuning);
-    plan->tuning[widened::kInnerKernel] = inner.kernel;
-    plan->workspace_bytes = wide.bytes + inner.workspace_bytes;
-    // Idle experts are widened too. Blocks of 16 are slower than the other row estimates.
-    const double weights = double(fb_element_count(plan->weight));
-    return kLaunch + overlapped(memory_time(plan, 1.6 * weights), pass_time(plan, 0.19)) +
-           1.08 * inner.microseconds;
   }
 };
 
