@@ -99,7 +99,8 @@ struct Gemm {
 
   // Where an output's factors start. Outputs past the end repeat the last.
   FB_DEVICE int64_t factors_of(const Slot& slot, int output) const {
-    const int band = min(output, int(p.outputs) - 1) / w.band_outputs;
+    int band = min(output, int(p.outputs) - 1);
+    if (w.band_outputs > 1) band /= w.band_outputs;
     return (int64_t(max(slot.expert, 0)) * w.bands + band) * spans;
   }
 

@@ -35,21 +35,30 @@ class Consumer : Epilogue<kOperand, kRows> {
     while (next.exists()) {
       const Tile<kRows> tile = next;
       const int steps = tile.template steps<kOperand>(g_), output = tile.output + my_output();
-      float x_factors[kRows / kWarpgroupThreads];
-#pragma unroll
-      for (int i = 0; i < kRows / kWarpgroupThreads; i++)
-        x_factors[i] = g_.x_factor(tile.slot, i * kWarpgroupThreads + thread());
+      float x_factors[kRows / kWarpgroupThreads] = {};
+      uint32_t scales[2] = {}, biases[2] = {};
       Sums sums = {};
-      float2 terms[2] = {};
+      // They are not touched until the sums are done.
       auto fetch_terms = [&] {
-        terms[0] = g_.output_terms(tile.slot, output);
-        terms[1] = g_.output_terms(tile.slot, output + 8);
+        if (!g_.x_factors) return;
+#pragma unroll
+        for (int i = 0; i < kRows / kWarpgroupThreads; i++)
+          x_factors[i] = g_.x_factor(tile.slot, i * kWarpgroupThreads + thread());
+#pragma unroll
+        for (int half = 0; half < 2; half++) {
+          const int mine = min(output + 8 * half, int(g_.p.outputs) - 1);
+          if constexpr (kOperand == kNibbles)
+            scales[half] = __float_as_uint(row_scales_[half]);
+          else if constexpr (kOperand != kFp8InSpans)
+            scales[half] = load_bits(g_.w.scales, g_.w.dtype, g_.factors_of(tile.slot, mine));
+          if (g_.p.bias) biases[half] = load_bits(g_.p.bias, g_.p.bias_dtype, mine);
+        }
       };
       if (steps) {
         if constexpr (kOperand == kNibbles)
           multiply_nibbles(sums, steps, fetch_terms);
         else if constexpr (kOperand == kFp8InSpans)
-          multiply_spans(sums, tile, steps), fetch_terms();
+          fetch_terms(), multiply_spans(sums, tile, steps);
         else
           multiply_steps<Code>(sums, steps, fetch_terms);
       }
@@ -65,6 +74,12 @@ class Consumer : Epilogue<kOperand, kRows> {
           multiply_steps<BFloat>(sums, outlier_steps, [] {});
       }
       if (kOperand != kInt8 || g_.x_factors) {
+        auto terms_of = [&](int half) {
+          const float scale = as_float(g_.w.dtype, scales[half]) * g_.w.gain;
+          return float2{kOperand == kFp8InSpans ? 1 : scale,
+                        as_float(g_.p.bias_dtype, biases[half])};
+        };
+        const float2 terms[] = {terms_of(0), terms_of(1)};
 #pragma unroll
         for (int i = 0; i < kRows / 2; i++)
           sums[i] = __float_as_uint(
@@ -126,9 +141,7 @@ class Consumer : Epilogue<kOperand, kRows> {
     auto fetch = [&](int span) {
       x_factor = g_.x_factor(tile.slot, thread(), span);
 #pragma unroll
-      for (int half = 0; half < 2; half++)
-        w_bits[half] = dtype == FB_FLOAT32 ? reinterpret_cast<const uint32_t*>(firsts[half])[span]
-                                           : reinterpret_cast<const uint16_t*>(firsts[half])[span];
+      for (int half = 0; half < 2; half++) w_bits[half] = load_bits(firsts[half], dtype, span);
     };
     auto w_factor = [&](uint32_t bits) { return g_.w.gain * as_float(dtype, bits); };
     Sums sums = {};
@@ -171,8 +184,8 @@ class Consumer : Epilogue<kOperand, kRows> {
     }
   }
 
-  // A lane has all of 32 columns, so one table serves them, and x is in the order that results. A
-  // warp waits at each wgmma until that starts, so the decoding is spread evenly between them.
+  // A lane has all of 32 columns, so one table serves them, and x is in the order that results. The
+  // next step's tables are made under this one's wgmmas.
   template <class Work>
   FB_DEVICE void multiply_nibbles(Sums& sums, int steps, Work meanwhile) {
     auto inverse = [](float power) { return __uint_as_float(0x7f000000 - __float_as_uint(power)); };
@@ -203,6 +216,7 @@ class Consumer : Epilogue<kOperand, kRows> {
     };
 #pragma unroll
     for (int word = 0; word < kSlices; word++) fill_tables(0, word);
+    meanwhile();
     read_codes(0);
     uint32_t w[kSlices][4], previous = 0;
     int first = 0;
@@ -231,7 +245,6 @@ class Consumer : Epilogue<kOperand, kRows> {
           wgmma_wait<1>();  // with more in flight, ptxas would serialize them
           if (!slice && (first || set)) release(previous);
         }
-        if (!first && !set) meanwhile();
         previous = empty;
       }
     } while ((first += 2) < steps);

@@ -53,6 +53,18 @@ FB_DEVICE void multiply_slice(uint32_t (&d)[kCount], const uint32_t (&a)[4], uin
 }
 // clang-format on
 
+// Nothing waits for this load until as_float has the result.
+FB_DEVICE uint32_t load_bits(const void* array, fb_dtype dtype, int64_t index) {
+  uint32_t bits;
+  const char* at = static_cast<const char*>(array) + index * fb_dtype_bytes(dtype);
+  asm volatile(
+      "{ .reg .pred wide; setp.ne.u32 wide, %2, 0;\n"
+      "@wide ld.global.u32 %0, [%1]; @!wide ld.global.u16 %0, [%1]; }"
+      : "=r"(bits)
+      : "l"(at), "r"(int(dtype == FB_FLOAT32)));
+  return bits;
+}
+
 FB_DEVICE float as_float(fb_dtype dtype, uint32_t bits) {
   return dtype == FB_FLOAT16 ? half_to_float(bits)
                              : __uint_as_float(dtype == FB_FLOAT32 ? bits : bits << 16);

@@ -124,7 +124,10 @@ double gemm_time(const fb_plan* plan, Kernel kernel, int tile_rows, bool has_spa
   const int64_t m = plan->m, k = fb_plan_inputs(plan), experts = fb_max(1, fb_min(plan->groups, m));
   const int64_t slots = fb_max(experts, fb_ceil_div(m, tile_rows) + plan->groups / 2);
   const int64_t waves = fb_ceil_div(fb_ceil_div(outputs, kOutputs) * slots, device.processors);
-  const double step = kernel == kMma ? 0.6 : tile_rows > 128 ? 0.66 : has_spans ? 0.5 : 0.39;
+  const double step = kernel == kMma                 ? 0.76
+                      : kernel == kWgmmaOfNibbles    ? (tile_rows > 128 ? 0.71 : 0.53)
+                      : tile_rows > 128 || has_spans ? 0.66
+                                                     : 0.39;
   const double tile = (kernel == kMma ? 2 : 0.006 * tile_rows) + step * fb_ceil_div(k, kStepBytes);
   const double bytes = double(experts) * outputs * k * (kernel == kWgmmaOfNibbles ? 0.6 : 1);
   return 2 + fmax(waves * tile, 1.2 * bytes / device.bytes_per_microsecond);
@@ -155,8 +158,9 @@ double cost(fb_plan* plan) {
     clocks += weight_clocks * own.w_rows * own.depth / device.processors;
   }
   const double bytes = 1.3 * plan->m * s.depth * (1 + fb_dtype_bytes(plan->dtype));
-  return (s.panel_steps ? 12 : 2.5) + bytes / device.bytes_per_microsecond +
-         clocks / kClocksPerMicrosecond + gemm_time(plan, kKernel, tile_rows, s.spans > 1);
+  const double launches = s.panel_steps ? 12 : s.source == kRounded ? 5.5 : 2.5;
+  return launches + bytes / device.bytes_per_microsecond + clocks / kClocksPerMicrosecond +
+         gemm_time(plan, kKernel, tile_rows, s.spans > 1);
 }
 
 WeightFactors stored_factors(const fb_weight* w) {

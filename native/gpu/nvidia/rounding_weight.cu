@@ -12,7 +12,10 @@ struct AnyStrips {
   Reader reader;
   const BFloat* decoded;  // all of it, or null. Trellis codes cannot be read in pieces
 
-  FB_DEVICE void prefetch(int64_t, int) const {}
+  FB_DEVICE void prefetch(int64_t row, int col) const {
+    const fb_weight& w = reader.w;
+    if (decoded && row < w.rows && col < w.cols) prefetch_l2(decoded + row * w.cols + col);
+  }
 
   FB_DEVICE void load(const Tables& tables, int64_t row, int col, bool exists,
                       Strip& values) const {
@@ -317,11 +320,11 @@ double round_weight_clocks(const fb_plan* plan, fb_activations type) {
   const bool is_trellis = fb_is_trellis(&w),
              has_full_blocks =
                  w.format.block_rows == FB_LARGEST_ROTATION && w.blocksize == FB_LARGEST_ROTATION;
-  const double pass = is_trellis      ? 0.25
+  const double pass = is_trellis      ? 0.5
                       : !is_whole     ? (reader.aligned ? 0.85 : 2.4)
                       : reader.simple ? 0.2
                                       : 0.33;
-  const double decoding = !is_trellis ? 0 : has_full_blocks ? 0.4 : 5.8;
+  const double decoding = !is_trellis ? 0 : has_full_blocks ? 0.5 : 5.8;
   return decoding + pass * (plan->product == FB_LINEAR               ? 1
                             : is_whole && type == FB_FP8_ACTIVATIONS ? 1.4
                                                                      : 2.2);

@@ -82,7 +82,8 @@ class Rounded(Launch):
         for index, (call, plan) in enumerate(zip(calls, plans, strict=True)):
             own = slice(index, index + 1 + len(plan.siblings))
             given = sized.backend.ffi.new("uintptr_t[5]")
-            fields, moves = _fields_of(sized, plan, nodes[own], given), []
+            fields = _fields_of(sized, plan, nodes[own], given)
+            moves: list[tuple[Buffer, Buffer]] = []
             if widenings:
                 request, arrays = thin.request_of_adapters(sized, widenings[own])
                 if not sized.backend.lib.fb_takes_adapters(plan.struct, request):
@@ -119,9 +120,10 @@ def _fields_of(sized: Sized, plan: Plan, nodes: Sequence[Node], given: Any) -> l
     fields = [sized.field(given, i, view) for i, view in enumerate(_operands(nodes[0])) if view]
     if plan.workspace_bytes:
         fields.append((given + 4, sized.scratch((plan.workspace_bytes,), (1,), torch.uint8), 0))
-    for member, node in zip([plan, *plan.siblings], nodes, strict=True):
+    weights = plan.weight, *(each.weight for each in plan.siblings)
+    for weight, node in zip(weights, nodes, strict=True):
         _, parts, text = node.arguments[:3]
-        fields += sized.fields_of(member.weight, Layout.from_text(text), parts)
+        fields += sized.fields_of(weight, Layout.from_text(text), parts)
     for sibling, node in zip(plan.struct.siblings, nodes[1:], strict=False):
         views = {"y": node.results[0], "bias": node.arguments[3]}
         fields += [sized.field(sibling, name, view) for name, view in views.items() if view]
