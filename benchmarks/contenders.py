@@ -32,6 +32,7 @@ SHAPES = {
 }
 MULTIMODAL = ("qwen3_5", "qwen3_vl")  # whose shapes are those of their text_config
 WITH_ENCODER = {"whisper": "SpeechSeq2Seq", "t5": "Seq2SeqLM"}  # their defaults are tiny
+ACTIVATIONS = {"choices": ("fp8", "int8"), "help": "what fewbits rounds x to"}
 TINY = {"hidden_size": 256, "intermediate_size": 512, "vocab_size": 1024, "num_hidden_layers": 4}
 
 
@@ -73,6 +74,13 @@ def load(kind, contender, options, placing=None, **format):
         dtype=torch.bfloat16,
         **(placing or {"device_map": options.device}),
     )
+
+
+def round_activations(model, contender, options):
+    if options.activations and contender == "fewbits":
+        import fewbits.hf
+
+        fewbits.hf.optimize(model, activations=options.activations)
 
 
 def main(description, contenders, cases, contend, **more):

@@ -130,6 +130,7 @@ def contend(contender, options):
             built, model = variant, None
             gc.collect()
             model = build(variant, contender, options)
+            contenders.round_activations(model, contender, options)
         if not keeps_logits:
             import fewbits.hf
 
@@ -143,6 +144,7 @@ if __name__ == "__main__":
         CONTENDERS,
         CASES,
         contend,
+        activations=contenders.ACTIVATIONS,
         model={
             "default": "llama",
             "help": "a type in contenders.SHAPES, or a checkpoint for fewbits",

@@ -27,6 +27,7 @@ CASES = {
     "batch 1": ("llama", 1, 128, {}),
     "static cache": ("llama", 1, 128, {"cache_implementation": "static", "disable_compile": True}),
     "batch 16": ("llama", 16, 128, {}),
+    "2048 of context": ("llama", 1, 2048, {}),
     "8192 of context": ("llama", 1, 8192, {}),
     "top-p": ("llama", 1, 128, TOP_P),
     "top-k, top-p, penalty": ("llama", 1, 128, TOP_P | {"top_k": 50, "repetition_penalty": 1.1}),
@@ -148,6 +149,7 @@ def contend(contender, options):
         if (kind := options.model or CASES[case][0]) != loaded:
             loaded, model = kind, None
             model = contenders.load(loaded, contender, options)
+            contenders.round_activations(model, contender, options)
         if case == "adapters":
             import peft
 
@@ -159,4 +161,6 @@ def contend(contender, options):
 
 if __name__ == "__main__":
     other = {"help": "a type of model, in place of each case's own"}
-    contenders.main(__doc__, CONTENDERS, CASES, contend, model=other)
+    contenders.main(
+        __doc__, CONTENDERS, CASES, contend, model=other, activations=contenders.ACTIVATIONS
+    )

@@ -23,6 +23,16 @@ bench nested linear --rows $rows --nested --no-peers --no-dense
 bench matmul linear --rows $rows --product matmul
 for suite in codec blockwise int8 optimizer grouped search overhead; do bench "$suite" "$suite"; done
 bench sweep linear --shapes "$sweep" --rows 1,7,23,77,201,999 --no-dense
+for type in fp8 int8; do
+  for format in nf4 int4 mxfp4 q4_k fp8 q6_k iq2_xs trellis; do
+    bench "$format-$type" linear --shapes 14336x4096 --rows 128,2048 --format $format --activations $type
+  done
+done
+rounded=(--contenders fewbits --activations fp8 --cases)
+python "$here/generation.py" "${rounded[@]}" "2048 of context" | tee "$out/prompt-fp8.txt" || failed=1
+python "$here/finetuning.py" "${rounded[@]}" "2 x 2048" | tee "$out/finetuning-fp8.txt" || failed=1
+python "$here/diffusion.py" --device cuda --blocks 19 --image-tokens 4096 --text-tokens 512 \
+  --activations fp8 int8 | tee "$out/diffusion.txt" || failed=1
 python "$here/layer_overhead.py" | tee "$out/layer_overhead.txt" || failed=1
 python "$here/generation.py" | tee "$out/generation.txt" || failed=1
 python "$here/gguf_generation.py" | tee "$out/gguf_generation.txt" || failed=1
