@@ -67,7 +67,9 @@ static fb_status check_request(const fb_plan* plan) {
 
 static bool may_stay_unrounded(const fb_plan* plan) {
   const fb_rounding rounding = fb_rounding_of(plan->weight, plan->product, plan->activations);
-  return plan->m < rounding.sure_rows * fb_max(plan->groups, 1);
+  /* Experts are small, so their rounded copy is repaid later. */
+  const int64_t later = plan->groups && !rounding.keeps_codes ? 4 : 1;
+  return plan->m < later * rounding.sure_rows * fb_max(plan->groups, 1);
 }
 
 static bool supports(const fb_kernel* row, const fb_plan* plan) {
