@@ -134,9 +134,10 @@ def build(
     is_amd = variant.family == "rocm"
     chosen = ";".join(name for name in architectures if name.startswith("gfx") == is_amd)
     options: Options = {"FEWBITS_CPU": "OFF", "FEWBITS_CUDA": "OFF"}
+    usual = "" if platform.processor == "aarch64" else variant.architectures
     if variant.family == "cuda":
-        options["FEWBITS_CUDA_PTX"] = "OFF" if variant.architectures and not chosen else "ON"
-    chosen = chosen or variant.architectures or "all"
+        options["FEWBITS_CUDA_PTX"] = "OFF" if usual and not chosen else "ON"
+    chosen = chosen or usual or "all"
     if installed:
         options |= _installed_options(platform, variant, chosen)
     elif platform.needs_msvc(variant.name):
