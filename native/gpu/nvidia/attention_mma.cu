@@ -36,6 +36,7 @@ class TensorCores {
   FB_DEVICE void run(const fb_attention& a, const Span<T>& span, const Fresh<T>& fresh, int heads,
                      float* parts) {
 #if __CUDA_ARCH__ >= 800
+    constexpr int kAhead = 3;  // tiles of codes on their way to L2
 #pragma unroll 1
     for (int first = start_of(span); first < span.end; first += kTiles * kStride)
 #pragma unroll
@@ -67,7 +68,6 @@ class TensorCores {
   static constexpr int kPositions = 16, kStride = kWarps * kPositions;
   static constexpr int kTiles = 256 / kSize;  // in flight
   static constexpr int kChunks = kSize / 64;  // of a row of v, one load each
-  [[maybe_unused]] static constexpr int kAhead = 3;            // tiles of codes on their way to L2
 
   using Piece = std::conditional_t<kCodes, Codes, uint4>;
 

@@ -23,6 +23,12 @@ using Fixed = std::conditional_t<kRotates<Codes>, FixedTiles, FixedUnits>;
 template <class Codes>
 class RowPiece {
  public:
+  static FB_DEVICE void prefetch(const Codes& codes, const Product& p, const Slot& slot) {
+    if constexpr (kRotates<Codes>)
+      if (int(threadIdx.x) * 32 < p.inputs)
+        prefetch_l2(codes.input_scales + slot.expert * codes.expert_scales + threadIdx.x * 4);
+  }
+
   FB_DEVICE void fetch(const Codes& codes, const Product& p, const Slot& slot, int step) {
     const int col = step * kStep + threadIdx.x % kLanes * kPiece;
     const bool exists = col < p.inputs;
@@ -79,9 +85,7 @@ __global__ __launch_bounds__(most_warps(1) * kLanes,
       int output = team * kBand, step = split;
       // Memory works on the first step while the kernel ahead finishes.
       decoder.prefetch(first_output + output, step);
-      if constexpr (kRotates<Codes>)
-        if (int(threadIdx.x) * 32 < p.inputs)
-          prefetch_l2(codes.input_scales + slot.expert * codes.expert_scales + threadIdx.x * 4);
+      RowPiece<Codes>::prefetch(codes, p, slot);
       wait_for_previous_kernel();
       let_next_kernel_start();
       // Loads return in order, and x is nearer than the codes.
