@@ -86,6 +86,16 @@ def test_a_checkpointed_layer_is_one_node(torch, tuned, error, torch_device, mon
     assert_alike(error, *results)
 
 
+def test_a_checkpoint_keeps_its_adapters_thin_results(torch, tuned, torch_device):
+    model, shapes = tuned()[0], []
+    model.gradient_checkpointing_enable({"use_reentrant": False})
+    with torch.autograd.graph.saved_tensors_hooks(
+        lambda x: shapes.append(x.shape) or x, lambda x: x
+    ):
+        model(**tokens(torch_device, 21)).loss.backward()
+    assert shapes.count((2 * 21, 4)) == 2 * 7
+
+
 def test_shared_keys_under_checkpointing(tuned, compare):
     for model in (models := tuned("gemma4", **LINEAR)):
         model.gradient_checkpointing_enable({"use_reentrant": False})

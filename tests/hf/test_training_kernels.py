@@ -85,6 +85,27 @@ def test_adapters_join_a_decoded_weight(torch, tuned, as_near, has_kernels, monk
     assert ("merge" in calls) == has_kernels
 
 
+def test_a_recomputed_layer_decodes_each_weight_once(
+    torch, tuned, as_near, has_kernels, monkeypatch
+):
+    from fewbits._record import thin
+
+    decodings, step_of = [], thin.step_of
+
+    def counted(*given):
+        decode = step_of(*given)
+        return lambda *now: decodings.append(decode(*now))
+
+    monkeypatch.setattr(thin, "_WIDENED_PER_MICROSECOND", 1e-3)
+    monkeypatch.setattr(thin, "step_of", counted)
+    for model in (models := tuned("llama-biases", "bfloat16", r=12)):
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+    as_near(models, torch.bfloat16)
+    decodings.clear()
+    step(models[0], torch.bfloat16)
+    assert len(decodings) == 2 * (7 + 7) * has_kernels  # and not 7 + 6 + 7
+
+
 @pytest.mark.parametrize("dropout", [0, 0.2])
 def test_adapters_join_the_product_on_hopper(
     torch, tuned, error, has_kernels, torch_device, monkeypatch, dropout

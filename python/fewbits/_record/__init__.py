@@ -40,4 +40,5 @@ plans       schedules each stage, once for all the layers that record alike
 relocatable runs a schedule on tensors that are new in each call
 batches     runs its consecutive native calls together, at the least cost to the host
 chain       replays the stages as autograd nodes
+checkpoints replays them as one node, which computes them again for its backward
 """

@@ -61,6 +61,11 @@ def steps_of(
         start = stop
 
 
+def step_of(sized: Sized, work: Bound) -> Step:
+    """For a native call alone, which frees nothing."""
+    return _batch(sized, [work], set(), [])
+
+
 def _end_of_batch(sized: Sized, parts: Sequence[Part], start: int, held: set[Buffer]) -> int:
     new: set[Buffer] = set()
     moved: set[Buffer] = set()

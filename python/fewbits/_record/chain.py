@@ -118,7 +118,11 @@ class Run:
 
 
 def run_pass(
-    part: Pass, memory: Memory, taken: Sequence[Any], kept: frozenset[Buffer]
+    part: Pass,
+    memory: Memory,
+    taken: Sequence[Any],
+    kept: frozenset[Buffer],
+    known: frozenset[Buffer] = frozenset(),
 ) -> list[Any]:
     sized = memory.sized
     for buffer, tensor in zip(part.taken, taken, strict=True):
@@ -126,7 +130,7 @@ def run_pass(
             memory[buffer] = sized.empty(buffer).zero_()
         elif buffer:
             memory[buffer] = sized.fitted(buffer, tensor)
-    sized.run(part.schedule, (part.carried, kept), memory)
+    sized.run(part.schedule, (part.carried, kept), memory, known)
     # Detached, autograd does not take them for views that must not be edited.
     return [view and sized.getter(view)(memory).detach() for view in part.given]
 

@@ -1,8 +1,8 @@
-"""Replays a checkpointed call as one node of autograd, which saves only its arguments.
+"""Replays a checkpointed call as one node of autograd, which saves little but its arguments.
 
 PyTorch's checkpointing spends some Python on each tensor that a layer saves, and a short step waits
-for that. Here the first pass keeps nothing. The backward pass runs the stages again and then
-differentiates them itself, asking autograd only about the calls between them.
+for that. Here the first pass keeps only adapters' thin results. The backward pass runs the stages
+again and differentiates them itself, asking autograd only about the calls between them.
 """
 
 from __future__ import annotations
@@ -18,6 +18,7 @@ from torch._C import DisableTorchFunction, _DisableAutocast
 from fewbits._record.chain import Run, run_pass
 from fewbits._record.graph import Buffer
 from fewbits._record.joint import Call
+from fewbits._record.relocatable import Memory
 
 
 class Checkpoint(NamedTuple):
@@ -49,28 +50,43 @@ class _Step(NamedTuple):
     results: Sequence[Any] = ()
 
 
-def _forward(run: Run, calls: Sequence[Call], given: Any, steps: list[_Step] | None) -> list[Any]:
-    """With `steps` to fill, it skips the last stage. Without, it gives the outputs."""
-    plan, taken = run.plan, given
+def _call_after(run: Run, index: int, calls: Sequence[Call], made: list[Tensor], given: Any) -> Any:
+    if index >= len(calls) - 1:
+        return []
+    for operand, gradient in zip(made, run.plan.grad_outputs[index], strict=True):
+        operand.requires_grad = gradient is not None
+    with torch.enable_grad():  # in both passes, so that it chooses the same kernels
+        return run.call(index, calls[index], made, given)
+
+
+def _first_pass(run: Run, calls: Sequence[Call], given: Any) -> tuple[list[Tensor], list[Tensor]]:
+    """The outputs, and the plan's thin tensors."""
+    plan, taken, thin = run.plan, given, {}
     memory = plan.sized(run.size).memory(run.weights)
-    for index, part in enumerate(plan.forward[: None if steps is None else -1]):
-        kept = part.ends if steps is None else part.kept
+    for index, part in enumerate(plan.forward):
+        kept = part.ends | part.kept.intersection(plan.thin)
         with DisableTorchFunction(), _DisableAutocast():
             made = run_pass(part, memory, taken, kept)
-        saved = {} if steps is None else {b: memory[b] for b in plan.saved[index]}
+        thin |= {buffer: memory[buffer] for buffer in plan.thin if buffer in memory}
         for buffer in kept:
             memory.pop(buffer, None)
-        taken = ()
-        if index < len(calls) - 1:
-            for operand, gradient in zip(made, plan.grad_outputs[index], strict=True):
-                operand.requires_grad = gradient is not None
-            with torch.enable_grad():  # in both passes, so that it chooses the same kernels
-                taken = run.call(index, calls[index], made, given)
-        if steps is not None:
-            steps.append(_Step(saved, made, taken))
-        elif taken:
+        if taken := _call_after(run, index, calls, made, given):
             taken, made = [x if x is None else x.detach() for x in taken], []
-    return made
+    return made, [thin[buffer] for buffer in plan.thin]
+
+
+def _second_pass(run: Run, calls: Sequence[Call], given: Any, memory: Memory) -> list[_Step]:
+    """It skips the last stage, on which no gradient depends."""
+    plan, taken, steps, known = run.plan, given, [], frozenset(run.plan.thin)
+    for index, part in enumerate(plan.forward[:-1]):
+        with DisableTorchFunction(), _DisableAutocast():
+            made = run_pass(part, memory, taken, part.kept, known)
+        saved = {buffer: memory[buffer] for buffer in plan.saved[index]}
+        for buffer in part.kept:
+            memory.pop(buffer, None)
+        taken = _call_after(run, index, calls, made, given)
+        steps.append(_Step(saved, made, taken))
+    return [*steps, _Step({})]
 
 
 def _is_graphed(result: Tensor | None) -> bool:
@@ -95,19 +111,20 @@ def _through(step: _Step, gradients: Sequence[Any], others: Sequence[Tensor]) ->
 
 
 def _backward(run: Run, own: Checkpoint, tensors: Sequence[Tensor], gradients: Any) -> list[Any]:
-    plan, given, steps = run.plan, own.leaves_of(tensors), list[_Step]()
+    plan, given, sized = run.plan, own.leaves_of(tensors), run.plan.sized(run.size)
     trained = [*(given[place] for place in own.held[: own.inputs]), *run.parameters]
     handed, shares = [trained[i] for i in own.handed], list[Any]()
+    decoded: dict[Any, Tensor] = {}
     with DisableTorchFunction():
         run.check_weights()
+        thin = zip(plan.thin, map(sized.fitted, plan.thin, tensors[len(own.held) :]), strict=True)
+        memory = sized.memory(run.weights | dict(thin), decoded)
     with own.as_before():
-        _forward(run, own.calls, given, steps)
-    steps.append(_Step({}))
-    sized = plan.sized(run.size)
+        steps = _second_pass(run, own.calls, given, memory)
     carried: Any = {}
     for part in plan.backward[::-1]:
         step: Any = steps.pop()
-        memory = sized.memory(run.weights | carried | step.saved)
+        memory = sized.memory(run.weights | carried | step.saved, decoded)
         if len(steps) < len(own.calls):  # the last stage takes the layer's own gradients
             with _DisableAutocast():
                 gradients = _through(step, gradients, handed)
@@ -128,8 +145,8 @@ class _Checkpointed(torch.autograd.Function):
     def forward(context: Any, own: Checkpoint, run: Run, *tensors: Tensor) -> Any:
         # Whatever offloads saved tensors must not see those of the calls, which never last.
         with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, Tensor.detach):
-            outputs = _forward(run, own.calls, own.leaves_of(tensors), None)
-        context.save_for_backward(*tensors[: len(own.held)])
+            outputs, thin = _first_pass(run, own.calls, own.leaves_of(tensors))
+        context.save_for_backward(*tensors[: len(own.held)], *thin)
         context.own, context.run = own, run
         context.set_materialize_grads(False)
         context.mark_non_differentiable(*run.plan.constants_among(-1, outputs))

@@ -18,6 +18,7 @@ from fewbits._record.relocatable import Sized, for_pytorch
 from fewbits._record.rewriting import lists_of, rewrite
 from fewbits._record.schedule import Schedule
 
+_MOST_KEPT_RANK = 32
 _MOST_SIZES = 8  # that stay bound
 _MOST_ELEMENTS = (1 << 31) - 1  # of one tensor, for the interpreter
 # A record refuses a view of some of the tokens, and the interpreter a sum over them.
@@ -84,6 +85,15 @@ class Plan:
         self.backward = self._passes(parts, [[]] * len(stages), made)[::-1]
         launches = (each for part in self.forward for each in part.schedule.launches)
         self.takes_tokens_apart = all(each.name in _BY_TOKEN for each in launches)
+        made_thin = (
+            view
+            for part in self.forward
+            for each in part.schedule.launches
+            for view in each.writes
+            if each.name == "narrow" and view.shape[-1] <= _MOST_KEPT_RANK
+        )
+        # Too small to be worth computing again.
+        self.thin = [b for b in _buffers(made_thin) if any(b in own for own in self.saved)]
         self.grad_outputs = [stage.grad_outputs for stage in stages]
 
     def constants_among(self, index: int, outputs: Sequence[Tensor]) -> list[Tensor]:

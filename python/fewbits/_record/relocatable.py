@@ -35,8 +35,9 @@ from fewbits.torch import _fetching, _operators
 class Memory(dict[Buffer, Tensor]):
     """One call's tensors. A temporary that is first touched in place gets its memory then."""
 
-    __slots__ = ("sized",)
+    __slots__ = ("decoded", "sized")
     sized: Sized
+    decoded: dict[Any, Tensor] | None  # weights, for a backward pass that follows at once
 
     def __missing__(self, buffer: Buffer) -> Tensor:
         if buffer.kind is Kind.CONSTANT:
@@ -92,9 +93,9 @@ class Sized(Binding):
         self._steps: dict[Any, list[tuple[Step, list[Buffer]]]] = {}
         self._getters: dict[View, Getter] = {}
 
-    def memory(self, tensors: Any) -> Memory:
+    def memory(self, tensors: Any, decoded: dict[Any, Tensor] | None = None) -> Memory:
         memory = Memory(tensors)
-        memory.sized = self
+        memory.sized, memory.decoded = self, decoded
         return memory
 
     def _layout(self, buffer: Buffer) -> tuple[torch.dtype, Ints, Ints]:
@@ -149,12 +150,18 @@ class Sized(Binding):
         empty: Any = functools.partial(torch.empty, 0, dtype=dtype, device=self.device)
         return lambda memory: empty().set_(memory[buffer].untyped_storage(), offset, shape, strides)
 
-    def run(self, schedule: Schedule, kept: tuple[frozenset[Buffer], ...], memory: Memory) -> None:
-        """Of all that it touches, only what is in one of `kept` stays in the memory."""
-        if (steps := self._steps.get((schedule, kept))) is None:
-            lasting = frozenset().union(*kept)
-            parts = self._parts(schedule.launches)
-            steps = self._steps[schedule, kept] = [*steps_of(self, parts, memory, lasting)]
+    def run(
+        self,
+        schedule: Schedule,
+        kept: tuple[frozenset[Buffer], ...],
+        memory: Memory,
+        known: frozenset[Buffer] = frozenset(),
+    ) -> None:
+        """Of all that it touches, only what is in one of `kept` stays in the memory. That already
+        has the results of narrowings that are `known`."""
+        if (steps := self._steps.get(key := (schedule, kept, known))) is None:
+            parts, lasting = self._parts(schedule.launches, known), frozenset().union(*kept)
+            steps = self._steps[key] = [*steps_of(self, parts, memory, lasting)]
         stream = stream_of(self.backend)
         for step, dead in steps:
             step(memory, stream)
@@ -195,12 +202,12 @@ class Sized(Binding):
         pairs = zip(map(PARTS.index, layout.parts()), parts, strict=True)
         return [self.field(weight.struct.parts, index, view) for index, view in pairs]
 
-    def _parts(self, launches: Sequence[Any]) -> list[Part]:
+    def _parts(self, launches: Sequence[Any], known: frozenset[Buffer]) -> list[Part]:
         nodes = (node for each in launches if type(each) is thin.Thin for node in each.nodes)
         widenings = (node for node in nodes if node.function is low_rank.widen)
         adapters = {n.arguments[5].buffer: n for n in widenings if thin.move_of(n)}
-        parts, merged, packing = list[Part](), set[Node](), thin.Packing(self)
-        waiting: dict[Node, list[Part]] = {}  # products that run in place of their adapters
+        parts, packing = list[Part](), thin.Packing(self)
+        waiting: dict[Node, list[Part]] = {}  # what runs in place of an adapter
         for index, launch in enumerate(launches):
             if type(launch) is Programs:
                 parts.append(self._programs(_overlaid(launch)))
@@ -210,16 +217,16 @@ class Sized(Binding):
                 continue
             native, is_product = [], type(launch) is Products
             for node in _nodes_of(launch):
+                if node.function is low_rank.narrow and node.results[0].buffer in known:
+                    continue
                 adapter = is_product and adapters.get(node.results[0].buffer)
                 if adapter and (both := thin.merged(self, node, adapter, packing)):
-                    merged.add(adapter)
-                    parts += both
+                    parts.append(both)
+                    waiting[adapter] = [Part.of(Bound(None, (), thin.moves_of([adapter])))]
                 elif adapter and (direct := self._product(node, adapter)):
                     waiting[adapter] = [direct]
                 elif node in waiting:
                     parts += waiting[node]
-                elif node in merged:
-                    parts.append(Part.of(Bound(None, (), [*filter(None, [thin.move_of(node)])])))
                 elif type(launch) is thin.Thin and thin.serves(self, node):
                     native.append(node)
                 elif is_product and (direct := self._product(node)):
@@ -277,7 +284,7 @@ class Sized(Binding):
         lib, (adapter, more) = self.backend.lib, thin.request_of_adapters(self, [widening])
         if not lib.fb_takes_adapters(plan.struct, adapter):
             return None
-        multiply, moves = lib.fb_multiply_adapted, [*filter(None, [thin.move_of(widening)])]
+        multiply, moves = lib.fb_multiply_adapted, thin.moves_of([widening])
         return Part.of(
             Bound(
                 lambda stream: multiply(plan.struct, adapter, *given, stream), fields + more, moves

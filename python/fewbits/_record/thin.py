@@ -18,7 +18,7 @@ from fewbits._calls.weights import Weight
 from fewbits._errors import BackendError
 from fewbits._formats.layout import Layout
 from fewbits._record import low_rank
-from fewbits._record.batches import Bound, Field, Part
+from fewbits._record.batches import Bound, Field, Part, step_of
 from fewbits._record.graph import Buffer, Kind, Node, View
 from fewbits._record.launches import Launch, request_of
 
@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 
 _WIDENED_PER_MICROSECOND = 4e5  # elements, on the GPUs for which plans have their estimates
 _HOST_MICROSECONDS = 20  # that PyTorch's matmul costs more than a native call
+_MOST_KEPT_BYTES = 384 << 20  # of one layer's decoded weights, from recomputing to backward
 
 
 def _arrays_of(node: Node) -> dict[str, View | None]:
@@ -130,7 +131,7 @@ def part_of(sized: Sized, nodes: Sequence[Node], packing: Packing) -> Part:
     else:
         workspace = sized.scratch((nbytes,), (1,), torch.uint8)
         fields += [*factors, *[(sized.pointer(request, "workspace"), workspace, 0)] * bool(nbytes)]
-    return Part.of(Bound(call, fields, [*filter(None, map(move_of, nodes))]))
+    return Part.of(Bound(call, fields, moves_of(nodes)))
 
 
 def request_of_adapters(sized: Sized, widenings: Sequence[Node]) -> tuple[Any, list[Field]]:
@@ -148,6 +149,10 @@ def move_of(node: Node) -> tuple[Buffer, Buffer] | None:
     return (addend.buffer, node.results[0].buffer) if addend else None
 
 
+def moves_of(nodes: Sequence[Node]) -> list[tuple[Buffer, Buffer]]:
+    return [*filter(None, map(move_of, nodes))]
+
+
 def _is_worth_merging(sized: Sized, product: Node, weight: Weight) -> bool:
     request = request_of(sized, product)._replace(has_dense=True)
     best = Plan(weight, request).microseconds
@@ -156,7 +161,7 @@ def _is_worth_merging(sized: Sized, product: Node, weight: Weight) -> bool:
     return dense + _HOST_MICROSECONDS < best + size / _WIDENED_PER_MICROSECOND
 
 
-def merged(sized: Sized, product: Node, widening: Node, packing: Packing) -> list[Part] | None:
+def merged(sized: Sized, product: Node, widening: Node, packing: Packing) -> Part | None:
     """For a quantized product, with the widening that adds to it. None if they are better apart."""
     if not widening.arguments[6]:
         return None
@@ -181,18 +186,27 @@ def merged(sized: Sized, product: Node, widening: Node, packing: Packing) -> lis
     call.held = weight
     pairs = zip((request.of_rows, request.of_cols), factors, strict=True)
     of_factors = [sized.field(array, "address", view) for array, view in pairs]
-    form: Any = ((cols, rows), (1, cols)) if backward else ((rows, cols), (cols, 1))
-    decoded = sized.scratch(*form, x.dtype)
-    places = [*sized.fields_of(weight, layout, parts), (sized.pointer(request, "out"), decoded, 0)]
+    out = sized.scratch((rows, cols), (cols, 1), x.dtype)
+    places = [*sized.fields_of(weight, layout, parts), (sized.pointer(request, "out"), out, 0)]
     places.append(packing.add("mergers", request, of_factors, nbytes))
+    decode, key = step_of(sized, Bound(call, places)), (*parts, *factors, scale * gain, x.dtype)
     get_x, get_bias = sized.getter(x), bias and sized.getter(bias)
     put, linear = sized.putter(product.results[0].buffer), torch.nn.functional.linear
 
-    def step(memory: Memory, _: int) -> None:
-        put(
-            memory,
-            linear(get_x(memory), memory[decoded], get_bias and get_bias(memory).to(x.dtype)),
-        )
+    def step(memory: Memory, stream: int) -> None:
+        kept = memory.decoded
+        found = kept.pop(key, None) if kept else None
+        if found is None:
+            decode(memory, stream)
+            found = memory.pop(out)
+        if kept is not None and not backward and _fits(found, *kept.values()):
+            kept[key] = found
+        addend = get_bias and get_bias(memory).to(x.dtype)
+        put(memory, linear(get_x(memory), found.mT if backward else found, addend))
 
-    touched = [decoded, *(view.buffer for view in product.reads + product.writes)]
-    return [Part.of(Bound(call, places)), Part(step, touched)]
+    views = product.reads + product.writes
+    return Part(step, [packing.buffer, *(view.buffer for view in views)])
+
+
+def _fits(*weights: torch.Tensor) -> bool:
+    return sum(each.nbytes for each in weights) <= _MOST_KEPT_BYTES
