@@ -45,6 +45,37 @@ def test_trl(hf, need, peft, torch, transformers, error, torch_device, tmp_path,
     assert (f"generate ran {generation.RECORD}" in report) == rolls_out
 
 
+def test_later_steps_of_grpo_record_nothing(
+    hf, need, transformers, torch_device, tmp_path, monkeypatch
+):
+    """Though TRL turns checkpointing off and on around each rollout."""
+    from fewbits._record.recorder import Recorder
+
+    trl, data = need("trl"), need("datasets").Dataset.from_list([ROWS["GRPO"]] * 8)
+    small_models.save_tokenizer(tmp_path, 256)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path, pad_token="\0", eos_token="\2")
+    options = OPTIONS | {"max_steps": 3, "use_cpu": torch_device == "cpu", "bf16": False}
+    options |= {"num_generations": 4, "max_completion_length": 6, "beta": 0.1}
+    options["generation_kwargs"] = {"min_new_tokens": 6}
+    trainer = trl.GRPOTrainer(
+        training.pair(torch_device, target_modules=["q_proj"], task_type="CAUSAL_LM")[0],
+        reward_funcs=lambda completion_ids, **_: [ids[0] / 9 for ids in completion_ids],
+        args=trl.GRPOConfig(tmp_path, gradient_checkpointing=True, **options),
+        train_dataset=data,
+        processing_class=tokenizer,
+    )
+    steps, start = set(), Recorder.__init__
+
+    def counted(*arguments, **named):
+        steps.add(trainer.state.global_step)
+        start(*arguments, **named)
+
+    monkeypatch.setattr(Recorder, "__init__", counted)
+    trainer.train()
+    assert steps == {0}
+    assert generation.OWN not in hf.explain(trainer.model)
+
+
 def test_mixed_precision_reads_no_logits(
     hf, peft, transformers, monkeypatch, torch_device, tmp_path
 ):

@@ -61,7 +61,7 @@ def _call_after(run: Run, index: int, calls: Sequence[Call], made: list[Tensor],
 
 def _first_pass(run: Run, calls: Sequence[Call], given: Any) -> tuple[list[Tensor], list[Tensor]]:
     """The outputs, and the plan's thin tensors."""
-    plan, taken, thin = run.plan, given, {}
+    plan, taken, thin = run.plan, given, dict[Buffer, Tensor]()
     memory = plan.sized(run.size).memory(run.weights)
     for index, part in enumerate(plan.forward):
         kept = part.ends | part.kept.intersection(plan.thin)

@@ -167,7 +167,19 @@ def _forward(own: Callable[..., Any], model: Any, *arguments: Any, **named: Any)
 def _generate(own: Callable[..., Any], model: Any, *arguments: Any, **named: Any) -> Any:
     if vars(model).get(_MARK):
         _last_calls[model] = LastCall.now(report.stepped_aside("it has a loop of its own"))
+        _drop_repeated_hooks(model)
     return own(model, *arguments, **named)
+
+
+def _drop_repeated_hooks(model: Any) -> None:
+    """Each enabling of checkpointing, as after each of TRL's rollouts, leaves one more hook that
+    makes embeddings require a gradient. One does as much, and lets a record hold."""
+    for handle in vars(model).get("_require_grads_hooks") or ():
+        hooks = handle.hooks_dict_ref() or {}
+        if code := getattr(hooks.get(handle.id), "__code__", None):
+            alike = [key for key, hook in hooks.items() if getattr(hook, "__code__", None) is code]
+            for key in alike[1:]:
+                del hooks[key]
 
 
 def _sample(own_loop: Callable[..., Any], model: Any, *arguments: Any, **named: Any) -> Any:
