@@ -7,7 +7,9 @@
 #include "gpu/int8/int8.cuh"
 #include "gpu/kernels.cuh"
 #include "gpu/nvidia/rounding.cuh"
+#if FB_WITH_WGMMA
 #include "gpu/nvidia/wgmma_adapter.cuh"
+#endif
 
 namespace fb::gemm8 {
 namespace {
