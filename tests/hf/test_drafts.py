@@ -108,7 +108,7 @@ def test_prompt_lookup_finds_what_repeats(hf, torch_device, monkeypatch, runs_ah
 def test_callbacks_see_each_token_once_and_none_past_the_stop(hf, transformers, torch_device):
     fast, plain = generation.pair("llama", torch_device)
     text = run(plain, inputs := prompt(torch_device, 1), STEPS).sequences
-    end = next(int(t) for n, t in enumerate(text[0]) if n > 20 and t not in text[0, 7:n])
+    end = next(int(t) for n, t in enumerate(text[0]) if n > 26 and t not in text[0, 7:n])
     expected = run(plain, inputs, STEPS, eos_token_id=end, output_hidden_states=True)
     lengths, streamer = [], mock.Mock()
     options = {"eos_token_id": end, "streamer": streamer, "output_hidden_states": True}

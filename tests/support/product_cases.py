@@ -150,6 +150,8 @@ def _cases():
             bias = None if experts or backward else pick(None, dtype)
             options = {"backward": backward, "experts": sum(experts), "activations": kind}
             yield Case(m, n, k, dtype, format, bias=bias, **options)
+    for format, experts in itertools.product(("nf4", "mxfp4"), (0, 3)):
+        yield Case(133, 136, 512, "bfloat16", format, experts=experts, activations="fp8")
     # Narrow codes under 8-bit activations.
     for format in "q2_k", "q3_k", "q6_k", "int3", "iq2_xs", "iq3_s", "iq1_m", "trellis_mul1":
         for backward, kind in itertools.product((False, True), ("int8", "fp8")):

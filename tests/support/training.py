@@ -73,6 +73,7 @@ def use_small_chunks(monkeypatch):
     from fewbits.hf._training import formulas, loss
 
     monkeypatch.setattr(loss, "chunk_rows", lambda *_: 5)
+    monkeypatch.setattr(loss, "_LEANER", 1)
     rows, compute = [], formulas.Projection.compute
 
     def counted(*arguments):
