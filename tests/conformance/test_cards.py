@@ -102,7 +102,7 @@ def test_each_kernel_gets_the_rows_that_it_is_for(families, card, format):
         assert families(card, 4096, format=format, dense=True) == {"decode_then_dense"}
 
 
-@pytest.mark.parametrize("format", ["q3_k", "int3", "iq2_xs", "trellis_mul1"])
+@pytest.mark.parametrize("format", ["q3_k", "int3", "iq2_xs", "iq3_s", "trellis_mul1"])
 @pytest.mark.parametrize("card", SINCE_AMPERE)
 def test_narrow_codes_have_kernels_of_their_own(plan, families, card, format):
     if card in ("A100", "H100"):
@@ -111,6 +111,7 @@ def test_narrow_codes_have_kernels_of_their_own(plan, families, card, format):
     assert families(card, 4096, format=format, dense=True) <= {"decode_then_dense", "widened_mma"}
     if card == "H100":
         assert families(card, 128, format=format, dense=True) == {"wgmma_narrow"}
+        assert plan(card, LAYERS[1], 128, format=format).kernel == "wgmma_narrow_128"
     if format != "trellis_mul1":
         assert families(card, 32, format=format, backward=True) == {"widened_mma"}
 

@@ -89,8 +89,9 @@ int table_rows(const fb_weight& w) {
 
 // Where there is room, each row of a table is repeated in every bank, so that no look-ups conflict.
 int table_pitch(const fb_plan* plan, int tile_rows) {
-  const bool has_room = (tile_rows == 1 || tile_rows > 64) && table_rows(*plan->weight) <= 512 &&
-                        device_of(plan->target).shared_bytes >= 160 * 1024;
+  const int most_rows = tile_rows == 1 ? 512 : tile_rows > 64 ? 256 : 0;
+  const bool has_room =
+      table_rows(*plan->weight) <= most_rows && device_of(plan->target).shared_bytes >= 160 * 1024;
   return has_room ? 4 * kLanes : sizeof(uint2);
 }
 
