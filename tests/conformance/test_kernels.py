@@ -167,7 +167,8 @@ def test_nan_spoils_its_own_row_only(backend, kernel):
     ("backend", "kernel"), [row for row in _rows() if row.values[0].on_gpu], indirect=["backend"]
 )
 def test_wrong_offsets_on_a_gpu_stay_in_bounds(backend, kernel):
-    case = product_cases.Case(40, 128, 256, "float16", experts=4)
+    kind = kernel.split("_")[0] if kernel and kernel.startswith(("int8_many", "fp8_")) else None
+    case = product_cases.Case(80 if kind else 40, 128, 256, "float16", experts=4, activations=kind)
     for offsets in ([0, 30, 10, 50, 40], [-9, 5, 2**31 - 1, -(2**31), 7], [40, 0, 40, 0, 40]):
         out, check_fence = backend.fenced(reference.gaussian((case.m, case.n), case.dtype))
         operands = _exact_operands(backend, case, offsets=np.int32(offsets))

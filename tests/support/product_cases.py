@@ -156,6 +156,10 @@ def _cases():
     for format in "q2_k", "q3_k", "q6_k", "int3", "iq2_xs", "iq3_s", "iq1_m", "trellis_mul1":
         for backward, kind in itertools.product((False, True), ("int8", "fp8")):
             yield Case(520, 136, 512, format=format, backward=backward, activations=kind)
+    # Small ones for the kernel that rounds nibbles in its registers.
+    yield Case(70, 200, 320, "float16", bias="float32", activations="fp8")
+    yield Case(130, 72, 512, format="q4_k", activations="fp8")
+    yield Case(150, 136, 256, format="mxfp4", experts=3, activations="fp8")
 
 
 CASES = list(_cases())
