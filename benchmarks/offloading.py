@@ -21,7 +21,7 @@ CASES = {
     "half cached": "4.57GiB",
     "a third cached": "3.71GiB",
     "none cached": "2.04GiB",
-    "none copied ahead": "2GiB",
+    "part copied ahead": "2GiB",
 }
 LONG, SHORT, PROMPT = 72, 8, 2048
 

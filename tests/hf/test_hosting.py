@@ -147,7 +147,7 @@ def test_every_format_is_fetched(torch, fetches, torch_device, error, monkeypatc
     assert (fetches.call_count, streamed(fetches)) == (9, 1)
 
 
-@pytest.mark.parametrize("room", [0.02, 0.5, 3.3])
+@pytest.mark.parametrize("room", [0.02, 0.5, 1.1, 3.3])
 def test_it_generates_from_a_record(torch, hf, pair, fetches, torch_device, room):
     model, whole = pair(room)
     for length in (5, 96, 90, 7):
@@ -155,14 +155,17 @@ def test_it_generates_from_a_record(torch, hf, pair, fetches, torch_device, room
         generation.compare(model, whole, inputs, min_new_tokens=12)
     text = hf.explain(model)
     assert ("CUDA graph" in text) == (torch_device != "cpu")
-    assert ("no room to copy a layer ahead" in text) == (room < 2) == (not streamed(fetches))
+    assert ("no room for a layer's experts" in text) == (room < 1) == (not streamed(fetches))
     assert fetches.called == (room > 0.1)
 
 
-@pytest.mark.parametrize("checkpointing", [False, True])
-def test_lora_trains(torch, peft, pair, fetches, torch_device, error, checkpointing):
+@pytest.mark.parametrize(
+    ("checkpointing", "room", "kept"),
+    [(False, 3.3, 4), (True, 3.3, 4), (True, 1.9, 3), (True, 1.1, 2)],
+)
+def test_lora_trains(torch, peft, pair, fetches, torch_device, error, checkpointing, room, kept):
     gradients, ids = [], long_ids(torch, torch_device)
-    for base in pair(3.3):
+    for base in pair(room):
         torch.manual_seed(0)
         config = peft.LoraConfig(
             target_modules=["q_proj"], target_parameters=["down_proj"], init_lora_weights=False
@@ -173,8 +176,8 @@ def test_lora_trains(torch, peft, pair, fetches, torch_device, error, checkpoint
         for _ in range(3):
             fetches.reset_mock()
             model(ids, labels=ids, use_cache=False).loss.backward()
-        if not gradients:  # each way, but for the two layers at which it turns
-            assert streamed(fetches) == 2 * 2 * (LAYERS - 2)
+        if not gradients:  # each way, but for the stacks that are kept where it turns
+            assert streamed(fetches) == 2 * (2 * LAYERS - kept)
         gradients.append(
             torch.cat([p.grad.flatten() for p in model.parameters() if p.requires_grad])
         )

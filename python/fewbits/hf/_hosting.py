@@ -220,7 +220,7 @@ def describe(model: Any) -> list[str]:
         share = cached / sum(stack.layout.nbytes for stack in stacks)
         lines.append(f"The most used {share:.0%} of those experts are cached, in {_size(cached)}.")
     if not all(stack.pipeline for stack in stacks):
-        lines.append("There is no room to copy a layer ahead, so prompts and training are slower.")
+        lines.append("There is no room for a layer's experts, so prompts and training are slower.")
     hosting = getattr(getattr(model, "hf_quantizer", None), "hosting", None)
     if hosting and hosting.refusal:
         lines.append(f"While it loaded, {_refused(hosting.refusal)}.")

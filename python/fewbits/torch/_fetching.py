@@ -56,7 +56,7 @@ def register(layers: Sequence[Sequence[WeightParts]], spare: int) -> None:
     sizes = [sum(part.nbytes for weight in layer for part in weight.parts) for layer in layers]
     room = min(spare, LAYERS_AHEAD * max(sizes))
     share = min((spare - room) / sum(sizes), 1.0)
-    pipeline = Pipeline(layers[0][0].parts[0].device) if room == LAYERS_AHEAD * max(sizes) else None
+    pipeline = Pipeline(layers[0][0].parts[0].device, room) if room >= max(sizes) else None
     for index, layer in enumerate(layers):
         stacks = [Stack(weight, index, share, room, pipeline) for weight in layer]
         if pipeline:
@@ -192,10 +192,12 @@ class Pipeline:
     """Copies the next layer on a stream of its own, while this one is computed.
 
     The copies' memory belongs to the stream that computes, which always waits for a copy before it
-    frees it. So the host may run any way ahead, and only two layers are ever held.
+    frees it. So the host may run any way ahead, and only two layers are ever held. If `room`
+    is less than that, some of the next layer's stacks wait until its turn.
     """
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, room: int) -> None:
+        self._room = room
         self.layers: list[weakref.WeakSet[Stack]] = []
         self._device, self._module = device, torch.get_device_module(device)
         self._copier = self._module.Stream(device)
@@ -214,10 +216,14 @@ class Pipeline:
             if layer != self._layer:  # a backward pass goes down
                 self._layer, self._step = layer, -1 if layer == self._layer - 1 else 1
             ahead = layer + self._step
-            wanted = [layer, ahead] if 0 <= ahead < len(self.layers) else [layer]
-            # At either end, training turns round.
-            self._keep_only(wanted if ahead in wanted else [layer, layer - self._step])
-            for each in (stack, *(each for at in wanted for each in self._stacks_of(at))):
+            has_next = 0 <= ahead < len(self.layers)
+            # At either end, training turns round, so the layer before stays.
+            other = self._stacks_of(ahead if has_next else layer - self._step)
+            held = self._stacks_of(layer)
+            for each in other:
+                held += [each] * (sum(s.layout.nbytes for s in (*held, each)) <= self._room)
+            self._keep_only(held)
+            for each in (stack, *(each for each in held if has_next or each.layer == layer)):
                 self._start(each)
             parts, event = self._copies[_key_of(stack)]
             user.wait_event(event)
@@ -228,7 +234,8 @@ class Pipeline:
             self._keep_only(())
 
     def _stacks_of(self, layer: int) -> list[Stack]:
-        return sorted(self.layers[layer], key=lambda stack: -stack.layout.nbytes)
+        stacks = self.layers[layer] if 0 <= layer < len(self.layers) else ()
+        return sorted(stacks, key=lambda stack: -stack.layout.nbytes)
 
     def _start(self, stack: Stack) -> None:
         if _key_of(stack) not in self._copies:
@@ -238,8 +245,8 @@ class Pipeline:
                 stack.copy_to(parts)
             self._copies[_key_of(stack)] = parts, self._copier.record_event()
 
-    def _keep_only(self, layers: Sequence[int]) -> None:
-        for key in [key for key in self._copies if key[0] not in layers]:
+    def _keep_only(self, stacks: Sequence[Stack]) -> None:
+        for key in self._copies.keys() - map(_key_of, stacks):
             self._user.wait_event(self._copies[key][1])
             del self._copies[key]
 
