@@ -7,12 +7,13 @@ from fewbits import _dtypes
 pytestmark = pytest.mark.sanitizer
 
 
-@pytest.mark.parametrize("m", [1, 2, 7])
+@pytest.mark.parametrize("m", [1, 2, 7, 19])
 @pytest.mark.parametrize(
     "shapes",
     [
         [(16, 4096), (8, 4096), (16, 4096)],
         [(4101, 16), (70, 4), (9, 8), (33, 16)],
+        [(4101, 16), (9, 8), (130, 64)],
         [(5, 14336)],
         [(1300, 99)],
     ],

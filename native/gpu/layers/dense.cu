@@ -84,17 +84,71 @@ __global__ __launch_bounds__(kThreads) void multiply(const FB_IN_PLACE Arguments
   }
 }
 
+// A LoRA's B for a batch, where teams would spend their time on indices. A thread takes a whole row
+// of the weight and a taller tile of x, which it reads from shared memory.
+constexpr int kShallowThreads = 128, kShallowRows = 8, kShallowDepth = 64;
+
+template <class Y>
+__global__ __launch_bounds__(kShallowThreads) void multiply_shallow(const FB_IN_PLACE fb_dense d) {
+  __shared__ __align__(16) float xs[kShallowRows * kShallowDepth];
+  const fb_dense_product& p = d.products[blockIdx.z];
+  let_next_kernel_start();
+  const int64_t own = int64_t(blockIdx.x) * kShallowThreads + threadIdx.x;
+  const int64_t output = fb_min(own, p.n - 1), row = blockIdx.y * kShallowRows;
+  const int rows = int(fb_min(kShallowRows, d.m - row)), k = int(p.k);
+  const char* weights = at<char>(p.weight, output * k * fb_dtype_bytes(d.weight_dtype));
+  prefetch_l2(weights);
+  await_inputs();
+  if (own - threadIdx.x >= p.n) return;
+  prefetch_l1(weights);
+  Y before[kShallowRows] = {};
+#pragma unroll
+  for (int r = 0; r < kShallowRows; r++)
+    if (p.addend) before[r] = *at<Y>(p.addend, (row + min(r, rows - 1)) * p.addend_stride + output);
+  for (int i = threadIdx.x; i < kShallowRows * k; i += kShallowThreads)
+    xs[i] = i < rows * k ? load_any(at<char>(p.x), d.x_dtype, row * k + i) : 0;
+  __syncthreads();
+  float sums[kShallowRows] = {};
+#pragma unroll 1
+  for (int col = 0; col < k; col += kVector) {
+    float w[kVector], x[kVector];
+    load_any_vector(p.weight, d.weight_dtype, output * k + col, w);
+#pragma unroll
+    for (int r = 0; r < kShallowRows; r++) {
+      load_vector(xs + r * k + col, x);
+#pragma unroll
+      for (int i = 0; i < kVector; i++) sums[r] = fmaf(w[i], x[i], sums[r]);
+    }
+  }
+#pragma unroll
+  for (int r = 0; r < kShallowRows; r++)
+    if (r < rows && own < p.n)
+      *at<Y>(p.y, (row + r) * p.n + output) =
+          from_float<Y>(fmaf(p.scale, sums[r], to_float(before[r])));
+}
+
 }  // namespace
 
 fb_status multiply_dense(const fb_context* context, const fb_dense* dense) {
   Arguments a = {*dense, {}, {}};
-  int64_t blocks = 0;
+  int64_t blocks = 0, most_outputs = 0;
+  bool is_shallow = dense->m > kRows;
   for (int i = 0; i < dense->count; i++) {
     const fb_dense_product& p = dense->products[i];
     int& shift = a.team_shift[i];
     while (1 << shift < kThreads && (kVector << shift) < p.k) shift++;
     a.in_vectors[i] = p.k % kVector == 0 && (p.x | p.weight) % 16 == 0;
     blocks = fb_max(blocks, fb_ceil_div(p.n << shift, kThreads));
+    is_shallow &= a.in_vectors[i] && p.k && p.k <= kShallowDepth && p.n;
+    most_outputs = fb_max(most_outputs, p.n);
+  }
+  if (is_shallow) {
+    const dim3 grid(unsigned(fb_ceil_div(most_outputs, kShallowThreads)),
+                    unsigned(fb_ceil_div(dense->m, kShallowRows)), dense->count);
+    return with_dtype(dense->y_dtype, [&](auto element) {
+      return start_early<multiply_shallow<decltype(element)>>(context, grid, kShallowThreads, 0,
+                                                              *dense);
+    });
   }
   const dim3 grid(unsigned(blocks), unsigned(fb_ceil_div(dense->m, kRows)), dense->count);
   return start_early<multiply>(context, grid, kThreads, 0, a);
