@@ -38,6 +38,8 @@ _BLIND_TO_POSITIONS = {
 
 Attend = Callable[..., Tensor]  # takes the mask, q, k, v and parameters; gives queries along dim 2
 
+_signature_of = functools.lru_cache(64)(inspect.signature)
+
 
 def install(model: Any) -> None:
     masks.install(model)
@@ -146,7 +148,7 @@ def _eager(own: Any, *arguments: Any, **named: Any) -> Any:
         type(each) is LazyMask for each in (*arguments, *named.values())
     ):
         return own(*arguments, **named)
-    bound = inspect.signature(own).bind(*arguments, **named)
+    bound = _signature_of(own).bind(*arguments, **named)
     bound.apply_defaults()
     # What the backward pass keeps must not hold q, k or v, which checkpointing wants to free.
     (module, q, k, v, mask, *settings), options = bound.args, bound.kwargs

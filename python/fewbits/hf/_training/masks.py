@@ -157,9 +157,14 @@ def install(model: Any) -> None:
 
 
 def _is_compiled(module: Any) -> bool:
-    own = vars(module)
-    is_wrapped = "_orig_mod" in module._modules or own.get("_compiled_call_impl") is not None
-    return is_wrapped or hasattr(own.get("forward"), "_torchdynamo_orig_callable")
+    """It or any part. Most modules of a PEFT model are parts of adapters, which see no mask."""
+    own, parts = vars(module), module._modules
+    if "_orig_mod" in parts or own.get("_compiled_call_impl") is not None:
+        return True
+    if hasattr(own.get("forward"), "_torchdynamo_orig_callable"):
+        return True
+    inner = [parts["base_layer"]] if "base_layer" in parts else parts.values()
+    return any(_is_compiled(each) for each in inner if each is not None)
 
 
 def _mask(own: Callable[..., Any], is_eager: bool, *arguments: Any, **options: Any) -> Any:
@@ -178,7 +183,7 @@ def _mask(own: Callable[..., Any], is_eager: bool, *arguments: Any, **options: A
     is_training = torch.is_grad_enabled() or (
         model.training and not torch.is_inference_mode_enabled()
     )
-    if not is_lazy or not is_training or any(map(_is_compiled, model.modules())):
+    if not is_lazy or not is_training or _is_compiled(model):
         return own(**options)
     if not is_eager and own(**options | _NO_PATTERN) is None:  # SDPA needs no mask for it
         return None

@@ -112,7 +112,7 @@ class _Shelf:
         size = prime_for(layer, int(max([FEWEST_TOKENS - 1, *ends])) + 1, arguments.fixed_sizes())
         observation = Observation(own, layer, arguments, size, _in_tiles if key[-1] else None)
         try:
-            with records.LOCK, records.untouched(layer), own_graph():
+            with records.LOCK, records.without_collections(), records.untouched(layer), own_graph():
                 return self.put(observation.record(key, self.tracer if pending else None))
         except Untrusted:
             raise
