@@ -91,7 +91,7 @@ def off_the_host(recorder: Recorder, node: Node, results: Sequence[Tensor]) -> N
     else:
         raise Unsupported("computes on cpu")
     named = node.named | ({"device": recorder.device} if "device" in node.named else {})
-    return Node(node.function, *mapped(moved, View, (node.arguments, named)), [made])
+    return Node(node.function, mapped(moved, View, node.arguments), named, [made])
 
 
 def follow(recorder: Recorder, node: Node, tensors: Sequence[Any], result: Any) -> bool:
