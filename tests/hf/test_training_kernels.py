@@ -45,6 +45,7 @@ def as_near(hf, torch, error, watch):
         )
         calls = watch()  # a record would not be made with this in its way
         found, theirs = (step(model, autocast, **inputs) for model in models)
+        calls = set(calls)  # explain runs the model too, on two tokens with no padding
         assert "layers ran fused layers." in hf.explain(models[0])
         exact = step(models[1].float(), **inputs)
         assert found.keys() == exact.keys()

@@ -50,12 +50,13 @@ def gated_delta_rule(
 
 
 def _for_kernels(*inputs: Any) -> Sequence[Any] | None:
-    """A GPU multiplies in bfloat16, as the reference does under that autocast."""
+    """A GPU multiplies in bfloat16, as the reference does under that autocast. For one token
+    that rounds less, having nothing to multiply, so the kernels leave it alone."""
     q, k, v, g, beta, state = inputs
     if v.is_cpu:
         return inputs
     is_rounded = (autocast_dtype(v) or v.dtype) == torch.bfloat16
-    if not is_rounded or not _device_serves(v.device, k.shape[3], v.shape[3]):
+    if not is_rounded or v.shape[1] == 1 or not _device_serves(v.device, k.shape[3], v.shape[3]):
         return None
     return *(x.bfloat16() for x in (q, k, v)), g, beta, state if state is None else state.float()
 
