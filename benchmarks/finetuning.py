@@ -7,8 +7,8 @@
 Both contenders run the same PEFT code, which asks transformers for bitsandbytes; fewbits' is
 started by `fewbits run`. The step has rank 16 on every linear layer, gradient checkpointing,
 bfloat16 autocast and PyTorch's fused AdamW. "Prepared" calls prepare_model_for_kbit_training first.
-Only fewbits runs the cases with no logits, and those in other formats. "gptq" is int4 with zero
-points in blocks of 128. Q4_K has random codes.
+Only fewbits runs the longest case, those with no logits, and those in other formats. "gptq" is int4
+with zero points in blocks of 128. Q4_K has random codes.
 """
 
 import functools
@@ -30,8 +30,8 @@ FORMATS = {
 CASES = {
     "2 x 512": (SHORT, "nf4", True),
     "2 x 2048": (LONG, "nf4", True),
+    "1 x 65536": ((1, 65536), "nf4", True),
     "2 x 2048, no logits": (LONG, "nf4", False),
-    "1 x 32768, no logits": ((1, 32768), "nf4", False),
     "2 x 512, prepared": (SHORT, "prepared", True),
     "2 x 2048, prepared": (LONG, "prepared", True),
     **{
@@ -124,7 +124,8 @@ def contend(contender, options):
     model = built = None
     for case in options.cases:
         shape, variant, keeps_logits = CASES[case]
-        if contender != "fewbits" and not (keeps_logits and variant in ("nf4", "prepared")):
+        is_usual = keeps_logits and shape[1] <= LONG[1]
+        if contender != "fewbits" and not (is_usual and variant in ("nf4", "prepared")):
             continue
         if variant != built:
             built, model = variant, None

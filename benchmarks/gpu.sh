@@ -37,6 +37,7 @@ python "$here/layer_overhead.py" | tee "$out/layer_overhead.txt" || failed=1
 python "$here/generation.py" | tee "$out/generation.txt" || failed=1
 python "$here/gguf_generation.py" | tee "$out/gguf_generation.txt" || failed=1
 python "$here/finetuning.py" | tee "$out/finetuning.txt" || failed=1
+python "$here/grpo.py" | tee "$out/grpo.txt" || failed=1
 python "$here/offloading.py" | tee "$out/offloading.txt" || failed=1
 python "$here/calibration.py" | tee "$out/calibration.txt" || failed=1
 exit "$failed"
