@@ -240,3 +240,46 @@ def test_attention_that_the_kernel_does_not_know(hf, torch_device, steps, monkey
     monkeypatch.setattr("fewbits.hf._generation.pages._sees_only_its_mask", lambda *_: False)
     _compare(*pair("gemma3", torch_device), _prompts(1, 30, 5))
     assert None not in steps
+
+
+@pytest.mark.parametrize("name", ["qwen3.5", "gemma4", "lfm2"])
+def test_a_model_with_no_paged_cache(hf, torch, transformers, torch_device, name):
+    """Each prompt gets what it would alone, in whichever batch, and ends by itself."""
+    (fast, plain), prompts = pair(name, torch_device), _prompts(5, 17, 1, 10, 30)
+    options = {"max_new_tokens": 10, "repetition_penalty": 1.3}
+
+    def alone(prompt, end):
+        ids = torch.tensor([prompt], device=torch_device)
+        given = {"attention_mask": torch.ones_like(ids), "eos_token_id": end}
+        return plain.generate(ids, **given, **options)[0, len(prompt) :].tolist()
+
+    end = fast.generation_config.eos_token_id = alone(prompts[1], None)[3]
+    settings = transformers.ContinuousBatchingConfig(max_requests_per_batch=3)
+    for given in (end, -1):
+        config = transformers.GenerationConfig(eos_token_id=given, **options)
+        results = fast.generate_batch(prompts, config, settings, record_timestamps=True)
+        assert_ran(fast, RECORD)
+        assert list(results) == [f"req_{n}" for n in range(5)]
+        for prompt, result in zip(prompts, results.values(), strict=True):
+            assert result.generated_tokens == alone(prompt, end if given == end else None)
+            assert result.is_finished()
+            assert len(result.timestamps) == len(result.generated_tokens)
+    config.update(do_sample=True, num_return_sequences=2)
+    results = fast.generate_batch(prompts[:1], config, max_new_tokens=4)
+    assert {key: len(each.generated_tokens) for key, each in results.items()} == {
+        "req_0__child#0": 4,
+        "req_0": 4,
+    }
+    with pytest.raises(ValueError, match="no return_logprobs"):
+        fast.generate_batch(prompts, **_settings())
+
+
+def test_a_model_that_would_read_padding_gets_none(hf, transformers):
+    import every_architecture
+
+    model = every_architecture.quantized(every_architecture.make("recurrent_gemma"), "cpu")
+    config = transformers.GenerationConfig(max_new_tokens=2)
+    with mock.patch.object(hf.optimize(model), "generate", wraps=model.generate) as generate:
+        model.generate_batch([[5, 6], [7, 8, 9], [3, 4]], config)
+    batches = [call.args[0].tolist() for call in generate.call_args_list if call.args]
+    assert batches[-2:] == [[[7, 8, 9]], [[5, 6], [3, 4]]]

@@ -20,6 +20,7 @@ from torch import nn
 from transformers.generation.continuous_batching.continuous_api import (
     BackgroundThreadStatus,
     ContinuousBatchingManager,
+    ContinuousMixin,
 )
 from transformers.generation.continuous_batching.input_outputs import ContinuousBatchingIOs
 from transformers.generation.continuous_batching.model_runner import ModelRunner
@@ -40,6 +41,7 @@ from fewbits.hf._generation import (
     loop,
     managers,
     report,
+    unpaged,
 )
 from fewbits.hf._generation.chooser import Call
 from fewbits.hf._generation.run import drawing_freely
@@ -248,6 +250,11 @@ def _forward_batch(own: Callable[..., Any], runner: Any, model: Any, batch: Any,
     return own(runner, model, managers.with_masks(batch) if needs_masks else batch, *more)
 
 
+def _generate_batch(own: Callable[..., Any], model: Any, *arguments: Any, **named: Any) -> Any:
+    is_ours = vars(model).get(_MARK) and unpaged.is_needed(model)
+    return (unpaged.generate_batch if is_ours else own)(model, *arguments, **named)
+
+
 def _make_manager(own: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
     given = inspect.signature(own).bind(*arguments, **named).arguments
     if vars(model := given["model"]).get(_MARK):
@@ -274,6 +281,7 @@ def _leave_cores(model: Any) -> None:
             backend_for(CPU).lib.fb_release_team()
 
 
+_patches.wrap(ContinuousMixin, "generate_batch", _generate_batch)
 _patches.wrap(ContinuousBatchingManager, "__init__", _make_manager)
 _patches.wrap(ContinuousBatchingIOs, "__init__", managers.make_buffers)
 _patches.wrap(ModelRunner, "_forward_process_and_sample", _forward_batch)

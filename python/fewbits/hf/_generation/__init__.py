@@ -15,6 +15,7 @@ any_length   finds or makes a record for any number of tokens
 batching     that of transformers' continuous batching
 managers     how that is set up
 pages        attention on its paged cache
+unpaged      `generate_batch` for a model that has none
 prompt       the record of reading a prompt, for any number of tokens
 step         the record of one decode step, and its buffers
 fixed        the record of a step on a cache of fixed size, where `step` has none

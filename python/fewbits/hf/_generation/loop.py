@@ -53,7 +53,7 @@ def prepare(model: Any, call: Call) -> Session:
 
 def _is_users(callback: Any) -> bool:
     """Whether it may look at the cache or change the model."""
-    is_theirs = type(callback).__module__.startswith("transformers.")
+    is_theirs = type(callback).__module__.startswith(("transformers.", "fewbits."))
     return callback is not None and (not is_theirs or isinstance(callback, _CALL_OUT))
 
 
