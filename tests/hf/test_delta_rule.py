@@ -1,6 +1,7 @@
 """Hybrid models train with a delta rule whose backward pass is linear in the length."""
 
 import copy
+import functools
 
 import every_architecture
 import pytest
@@ -66,21 +67,47 @@ def test_a_model_takes_it_only_if_it_is_optimized(
     assert max(map(error, *results[::-1])) < 1e-3
 
 
-def _hybrid(need, device):
+def scanned(torch, scan, device, tokens, decay, autocast=None):
+    draws = torch.Generator().manual_seed(tokens)
+    shapes = [(2, tokens, 4, 24), (2, tokens, 4), (4,), *[(2, tokens, 2, 16)] * 2, (4,), (4,)]
+    inputs = [torch.randn(s, generator=draws).to(device) for s in (*shapes, (2, 4, 24, 16))]
+    x, dt, A, B, C, *rest = (each.requires_grad_() for each in inputs)
+    with torch.autocast(x.device.type, autocast, enabled=autocast is not None):
+        outputs = scan(x, dt, -decay * A.exp(), B * 30, C, 32, *rest, True, (0.1, 3.0), True)
+    weights = [torch.randn(each.shape, generator=draws).to(each) for each in outputs]
+    return [*outputs, *torch.autograd.grad(outputs, inputs, weights)]
+
+
+@pytest.mark.parametrize("decay", [1e-4, 0.05, 3])
+@pytest.mark.parametrize("tokens", [2, 64, 333])
+def test_mamba_s_scan(need, torch, transformers, way, error, torch_device, tokens, decay):
+    theirs = need("transformers.models.mamba2.modeling_mamba2").mamba2_chunk_scan
+    starts = torch.zeros(2, tokens, dtype=torch.bool, device=torch_device)
+    ours = functools.partial(need("fewbits.hf._training.state_space").scan, starts)
+    found, exact = (scanned(torch, each, torch_device, tokens, decay) for each in (ours, theirs))
+    assert max(map(error, found, exact)) < 1e-3
+    for dtype in (torch.bfloat16, torch.float16):
+        assert (
+            max(map(error, scanned(torch, ours, torch_device, tokens, decay, dtype), exact)) < 0.03
+        )
+
+
+def _hybrid(need, device, kind="qwen3_5_text"):
     """An optimized model with only recurrent layers, and one that is not optimized."""
-    plain = every_architecture.make("qwen3_5_text").to(device).requires_grad_().train()
-    del plain.model.layers[2:]
-    for layer in plain.model.layers:  # a slow decay carries a leak far
-        layer.linear_attn.A_log.data -= 5
+    plain = every_architecture.make(kind).to(device).requires_grad_().train()
+    del plain.model.layers[2 if "qwen" in kind else 1 :]
+    for name, parameter in plain.named_parameters():  # a slow decay carries a leak far
+        parameter.data -= 5 * name.endswith("A_log")
     return need("fewbits.hf").optimize(copy.deepcopy(plain)), plain
 
 
 @pytest.mark.parametrize("reentrant", [None, True])
 @pytest.mark.parametrize("names", ["seq_idx", "cu_seq_lens_q", "seq_idx cu_seq_lens_q"])
+@pytest.mark.parametrize("kind", ["qwen3_5_text", "bamba"])
 def test_packed_sequences_are_as_if_apart(
-    need, torch, transformers, error, torch_device, way, names, reentrant
+    need, torch, transformers, error, torch_device, way, names, reentrant, kind
 ):
-    fast, plain = _hybrid(need, torch_device)
+    fast, plain = _hybrid(need, torch_device, kind)
     if reentrant:
         fast.gradient_checkpointing_enable({"use_reentrant": True})
     sizes = torch.tensor([2, 62, 1, 40], device=torch_device)

@@ -139,6 +139,8 @@ def test_adapters_on_experts(torch, tuned, as_near, has_kernels):
     [
         ("qwen3.5", {"apply_delta_rule_backward", "short_convolve_backward"}),
         ("qwen3.5-moe", {"apply_delta_rule_backward", "combine_backward"}),
+        ("mamba2", {"apply_delta_rule_backward", "short_convolve_backward"}),
+        ("lfm2", {"short_convolve_backward"}),
         ("gpt-oss", {"combine_backward"}),
         ("gemma4", {"cross_entropy"}),
     ],
@@ -154,7 +156,7 @@ def test_families(
         training.settle_routers(model)
     calls = as_near(models, torch.bfloat16, **{} if is_padded else tokens(torch_device, 150))
     assert wanted <= calls or not has_kernels
-    assert (12 in calls) == (has_kernels and not is_padded and "qwen" not in name)
+    assert (12 in calls) == (has_kernels and not is_padded and name in ("gpt-oss", "gemma4"))
 
 
 @pytest.mark.parametrize("name", ["gpt_oss", "granite_swa", "flint", "mimo_v2_flash"])

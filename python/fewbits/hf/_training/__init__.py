@@ -11,9 +11,10 @@ parking      large checkpoints, in host memory
 flash        windows and sinks by PyTorch's fused attention
 attention    long sequences by blocks of queries, through the model's own function
 masks        their masks, which are made a block at a time
-recurrent    puts the next two in place of transformers' reference functions, packing included
+recurrent    puts the next three in place of transformers' reference functions, packing included
 delta_rule   the gated delta rule, with a backward pass that is linear in the length
-convolution  the short convolution before it
+state_space  Mamba-2's scan, by the same kernels
+convolution  the short convolution before either
 head         in a call with labels, has the head return lazy logits
 lazy         logits that are computed only if someone reads them
 formulas     how to compute any of their rows

@@ -43,16 +43,18 @@ def gated_delta_rule(
     `starts` is True at each token before which the state is forgotten.
     """
     inputs = query, key, value, g, beta, initial_state
-    given = _for_kernels(*inputs) if has_kernels(*inputs) and _fits(*inputs) else None
-    rule: Any = _Rule.apply if given else by_formulas
+    given = for_kernels(*inputs)
+    rule = by_kernels if given else by_formulas
     out, last = rule(use_qk_l2norm_in_kernel, starts, *(given or inputs))
     return out.to(query.dtype), last if output_final_state else None
 
 
-def _for_kernels(*inputs: Any) -> Sequence[Any] | None:
+def for_kernels(*inputs: Any) -> Sequence[Any] | None:
     """A GPU multiplies in bfloat16, as the reference does under that autocast. For one token
     that rounds less, having nothing to multiply, so the kernels leave it alone."""
     q, k, v, g, beta, state = inputs
+    if not (has_kernels(*inputs) and _fits(*inputs)):
+        return None
     if v.is_cpu:
         return inputs
     is_rounded = (autocast_dtype(v) or v.dtype) == torch.bfloat16
@@ -144,6 +146,9 @@ class _Rule(torch.autograd.Function):
         if is_shared:
             of_keys = of_keys.unflatten(3, (k.shape[2], -1)).sum(4)
         return None, None, *of_keys, *found
+
+
+by_kernels: Any = _Rule.apply
 
 
 def _in_chunks(x: Tensor, heads: int) -> Tensor:

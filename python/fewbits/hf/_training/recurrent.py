@@ -1,4 +1,4 @@
-"""Puts our delta rule and convolution where transformers would run its reference implementations.
+"""Puts our recurrences and convolution where transformers would run its reference implementations.
 
 Those cannot keep packed sequences apart, and transformers refuses to give them any. So a module's
 wrapper takes the packing out of its arguments, and tells our functions of it directly.
@@ -19,15 +19,20 @@ from torch import Tensor, nn
 
 from fewbits import _patches
 from fewbits.hf._inspection import package_of
-from fewbits.hf._training import convolution, delta_rule
+from fewbits.hf._training import convolution, delta_rule, state_space
 from fewbits.hf._training.provenance import provenance_of
 from fewbits.torch._kernels import has_kernels
 
-RULE, CONVOLUTION = "torch_chunk_gated_delta_rule", "causal_conv1d_fn"
+RULE, SCAN, CONVOLUTION = "torch_chunk_gated_delta_rule", "mamba2_chunk_scan", "causal_conv1d_fn"
+# By the name of what a module's forward calls, the function that this leads to.
+_CALLED = {RULE: RULE, SCAN: SCAN, "mamba2_scan_forward": SCAN}
+_CALLED |= {CONVOLUTION: CONVOLUTION, "causal_conv1d_forward": CONVOLUTION}
 _MARK = "_fewbits_delta_rule"
 _PARAMETERS = {
     RULE: """query key value g beta chunk_size initial_state output_final_state
         use_qk_l2norm_in_kernel kwargs""",
+    SCAN: """hidden_states dt A B C chunk_size D dt_bias initial_states dt_softplus dt_limit
+        return_final_states kwargs""",
     CONVOLUTION: "hidden_states weight bias activation dilation kwargs",
 }
 
@@ -84,14 +89,16 @@ def serving(packing: Packing | None) -> Iterator[None]:
 def install(model: Any) -> None:
     for module in model.modules():
         forward = inspect.unwrap((kind := type(module)).forward)
-        if RULE not in getattr(getattr(forward, "__code__", None), "co_names", ()):
-            continue
-        names = vars(sys.modules[forward.__module__])
-        if _stand_in(names, RULE, _apply_rule):
-            _stand_in(names, CONVOLUTION, _convolve)
+        called = _functions_of(forward)
+        if any([_stand_in(vars(sys.modules[forward.__module__]), name) for name in called]):
             vars(module)[_MARK] = forward.__module__
             if package_of(kind.forward) != "fewbits":
                 _patches.wrap(kind, "forward", _forward)
+
+
+def _functions_of(forward: Any) -> set[str]:
+    names = getattr(getattr(forward, "__code__", None), "co_names", ())
+    return {_CALLED[name] for name in names if name in _CALLED}
 
 
 def _cells_of(function: Any) -> dict[str, Any]:
@@ -109,7 +116,7 @@ def _slot_of(function: Any) -> tuple[Any, Any]:
     return cells["implementation"], cells["torch_function"].cell_contents
 
 
-def _stand_in(names: dict[str, Any], name: str, ours: Callable[..., Any]) -> bool:
+def _stand_in(names: dict[str, Any], name: str) -> bool:
     """Takes that cell if it is free, so another package's kernel, or the Hub's, comes first."""
     slot, reference = _slot_of(names.get(name))
     if slot is None:
@@ -122,7 +129,7 @@ def _stand_in(names: dict[str, Any], name: str, ours: Callable[..., Any]) -> boo
             packing = None if torch.compiler.is_compiling() else _thread.packing
             if packing is None or provenance_of(reference).stranger:
                 return reference(*arguments, **named)
-            return ours(reference, packing, *arguments, **named)
+            return _OURS[name](reference, packing, *arguments, **named)
 
         slot.cell_contents = choose
     return package_of(slot.cell_contents) == "fewbits"
@@ -137,6 +144,16 @@ def _apply_rule(
     return delta_rule.gated_delta_rule(query, *arguments, **named)
 
 
+def _scan(
+    reference: Any, packing: Packing, hidden_states: Tensor, *arguments: Any, **named: Any
+) -> Any:
+    x, out = hidden_states, None
+    if x.numel():
+        starts = packing.starts(x.shape[0], x.shape[1], x.device)
+        out = state_space.scan(starts, x, *arguments, **named)
+    return reference(x, *arguments, **named) if out is None else out
+
+
 def _convolve(
     reference: Any, packing: Packing, hidden_states: Tensor, *arguments: Any, **named: Any
 ) -> Any:
@@ -146,9 +163,15 @@ def _convolve(
     return reference(x, *arguments, **named) if out is None else out
 
 
-def _are_both_ours(module: Any) -> bool:
-    names = vars(sys.modules[vars(module)[_MARK]])
-    functions = [_behind_door(names.get(name)) for name in _PARAMETERS]
+_OURS: dict[str, Callable[..., Any]] = {RULE: _apply_rule, SCAN: _scan, CONVOLUTION: _convolve}
+
+
+def _are_both_ours(own: Callable[..., Any], module: Any) -> bool:
+    """Its convolution and its recurrence. With none that is known, it may mix tokens otherwise."""
+    names, called = vars(sys.modules[vars(module)[_MARK]]), _functions_of(inspect.unwrap(own))
+    if called <= {CONVOLUTION}:
+        return False
+    functions = [_behind_door(names.get(name)) for name in called | {CONVOLUTION}]
     layers = [each for each in (*functions, *names.values()) if isinstance(each, nn.Module)]
     if any("_kernel_repo" in vars(each) or "forward" in vars(each) for each in layers):
         return False  # a kernel from the Hub
@@ -168,7 +191,8 @@ def _forward(own: Callable[..., Any], module: Any, *arguments: Any, **named: Any
     if torch.compiler.is_compiling() or _MARK not in vars(module):
         return own(module, *arguments, **named)
     packing: Packing | None = Packing()
-    if any(named.get(name) is not None for name in Packing._fields) and _are_both_ours(module):
+    is_packed = any(named.get(name) is not None for name in Packing._fields)
+    if is_packed and _are_both_ours(own, module):
         packing = Packing(*(named.pop(name, None) for name in Packing._fields))
     elif not torch.is_grad_enabled():
         x = arguments[0] if arguments else named.get("hidden_states")
