@@ -87,9 +87,8 @@ def test_mamba_s_scan(need, torch, transformers, way, error, torch_device, token
     found, exact = (scanned(torch, each, torch_device, tokens, decay) for each in (ours, theirs))
     assert max(map(error, found, exact)) < 1e-3
     for dtype in (torch.bfloat16, torch.float16):
-        assert (
-            max(map(error, scanned(torch, ours, torch_device, tokens, decay, dtype), exact)) < 0.03
-        )
+        rounded = scanned(torch, ours, torch_device, tokens, decay, dtype)
+        assert max(map(error, rounded, exact)) < 0.03
 
 
 def _hybrid(need, device, kind="qwen3_5_text"):

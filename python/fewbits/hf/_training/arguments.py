@@ -53,7 +53,6 @@ class Arguments:
         self.tree, self.size, self.device = (arguments, named), x.shape[1], x.device
         self._batch, self.leader = len(x), x
         self.leaves: dict[Path, Any] = {}  # all but the scalars
-        self.mappings: dict[Path, Any] = {}
         self.has_cache = False
         self.key = self._describe(self.tree, ()), *collected()
 
@@ -73,7 +72,6 @@ class Arguments:
         if kind in (tuple, list):
             return kind, *[self._describe(each, (*path, i)) for i, each in enumerate(value)]
         if isinstance(value, _MAPPINGS):
-            self.mappings[path] = value
             return kind, *[(n, self._describe(each, (*path, n))) for n, each in value.items()]
         if kind is not transformers.DynamicCache:
             raise Unsupported(f"it is given a {kind.__name__}")

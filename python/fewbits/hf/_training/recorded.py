@@ -80,7 +80,7 @@ class _Shelf:
         if record.refusal:
             raise Unsupported(record.refusal)
         record.check(arguments)
-        return Recorded(record, tensors)
+        return Recorded(record, tensors, arguments.size)
 
     def _current(self, key: Hashable, size: int) -> tuple[Record | None, Any]:
         """Failing all else, one that is only for more tokens, since no other could be made."""

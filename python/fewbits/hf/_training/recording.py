@@ -89,8 +89,8 @@ def _flags_of(tensors: Sequence[Tensor]) -> list[bool]:
 class Recorded:
     """A record with its layer's tensors, to run a call and to recompute it."""
 
-    def __init__(self, record: Record, tensors: Sequence[Tensor]) -> None:
-        self._record = record
+    def __init__(self, record: Record, tensors: Sequence[Tensor], size: int) -> None:
+        self._record, self._size = record, size
         self._weights = [tensors[i] for i in record.weights]
         self.trained = [tensors[i] for i in record.trained]
 
@@ -104,12 +104,11 @@ class Recorded:
         self, own: Callable[..., Any], layer: Any, *tree: Any, is_checkpointed: bool = False
     ) -> Any:
         """If it `is_checkpointed`, it must be given no cache."""
-        arguments = Arguments(*tree)
-        given = [arguments.leaves[path] for path in self._record.paths]
+        given = [functools.reduce(operator.getitem, path, tree) for path in self._record.paths]
         forward = functools.partial(own, layer)
-        result, added, routers = self.run(forward, given, arguments.size, is_checkpointed)
+        result, added, routers = self.run(forward, given, is_checkpointed)
         for path, entries in added.items():
-            arguments.mappings[path].update(entries)
+            functools.reduce(operator.getitem, path, tree).update(entries)
         collected().get(ROUTERS, []).extend(routers)
         return result
 
@@ -117,7 +116,6 @@ class Recorded:
         self,
         forward: Callable[..., Any],
         given: Sequence[Any],
-        size: int,
         is_checkpointed: bool = False,
     ) -> Any:
         record, places, rest = self._record, self._record.inputs, dict(enumerate(given))
@@ -148,7 +146,7 @@ class Recorded:
             with as_before():
                 return [*leaves(Tensor, outcome(forward, record.skeleton, [*filled.values()]))]
 
-        run = chain.Run(record.plan, size, self._weights, self.trained, again)
+        run = chain.Run(record.plan, self._size, self._weights, self.trained, again)
         if not is_checkpointed:
             return run(record.calls, given, [given[place] for place in places])
         # As PyTorch does, it saves positional tensors through autograd, which notices an edit.
@@ -264,7 +262,7 @@ class Observation:
         """At another size, so that what would fail in a step fails now."""
         size = self._size + record.free.admits(self._size + 1)
         given = self._arguments.stand_ins(size)
-        found = Recorded(record, tensors).run(self._forward, given, size)
+        found = Recorded(record, tensors, size).run(self._forward, given)
         inputs = [given[i] for i in self._places] + self._parameters
         if outputs := [*filter(_requires_grad, leaves(Tensor, found))]:
             seeds = [*map(torch.zeros_like, outputs)]

@@ -90,7 +90,7 @@ def install(model: Any) -> None:
     for module in model.modules():
         forward = inspect.unwrap((kind := type(module)).forward)
         called = _functions_of(forward)
-        if any([_stand_in(vars(sys.modules[forward.__module__]), name) for name in called]):
+        if [name for name in called if _stand_in(vars(sys.modules[forward.__module__]), name)]:
             vars(module)[_MARK] = forward.__module__
             if package_of(kind.forward) != "fewbits":
                 _patches.wrap(kind, "forward", _forward)
