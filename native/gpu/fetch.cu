@@ -3,7 +3,8 @@
 // One block lists the copies and decides which experts the cache takes in. Then every SM copies
 // chunks of 16 kB, all of whose loads are in flight at once, which is what fills the bus. An expert
 // that enters the cache is stored twice from the same registers, so it crosses the bus once.
-// Nothing returns to the host, so both kernels can be part of a CUDA graph.
+// A lent copy is read as under a seqlock: if it was taken back meanwhile, the host's is read after
+// all. Nothing returns to the host, so both kernels can be part of a CUDA graph.
 #include "fewbits_fetch.h"
 #include "gpu/overlap.cuh"
 
@@ -28,6 +29,7 @@ struct List {
   int32_t has_cache;
   uint32_t finished;  // blocks of the second kernel
   int32_t unused;
+  uint64_t loan;  // as the first kernel found it
 };
 
 enum Kind { kAbsent, kIdle, kMiss, kHit };  // from kMiss on, it is active
@@ -37,10 +39,15 @@ struct alignas(8) Entry {
   float key;  // the lowest is the first of its kind to be paired
 };
 
+FB_DEVICE uint64_t loan_of(const fb_fetching& f) {
+  return f.loan && f.offsets ? *reinterpret_cast<const volatile uint64_t*>(f.loan) : 0;
+}
+
 __global__ __launch_bounds__(FB_MOST_FETCHED) void list_copies(const FB_IN_PLACE fb_fetching f) {
   __shared__ Entry entries[FB_MOST_FETCHED];
   __shared__ int32_t victims[FB_MOST_FETCHED];
   __shared__ bool has_cache;
+  uint64_t loan = 0;
   int32_t* lock = reinterpret_cast<int32_t*>(f.state);
   int32_t* slots = lock + 1;
   float* scores = reinterpret_cast<float*>(slots + f.experts);
@@ -54,6 +61,7 @@ __global__ __launch_bounds__(FB_MOST_FETCHED) void list_copies(const FB_IN_PLACE
   await_inputs();
   if (own == 0) {
     has_cache = f.slots && atomicCAS(lock, 0, 1) == 0;
+    loan = loan_of(f);
     __threadfence();
   }
   int32_t first = 0, end = 0;
@@ -98,7 +106,7 @@ __global__ __launch_bounds__(FB_MOST_FETCHED) void list_copies(const FB_IN_PLACE
   }
   if (offsets && exists)
     for (int i = count + own; i <= f.room; i += f.experts) out_offsets[i] = end;
-  if (own == 0) *list = {count, has_cache, 0, 0};
+  if (own == 0) *list = {count, has_cache, 0, 0, loan};
 }
 
 template <class Word>
@@ -122,21 +130,20 @@ __host__ __device__ inline uint32_t chunks_of(const fb_fetched_part& part) {
   return uint32_t((part.bytes + kChunk - 1) / kChunk);
 }
 
-// It never lets the next kernel start early, as a product may read its weight before it waits.
-__global__ __launch_bounds__(kThreads) void copy_experts(const FB_IN_PLACE fb_fetching f,
-                                                         uint32_t chunks) {
-  List* list = reinterpret_cast<List*>(f.workspace);
-  await_inputs();
+FB_DEVICE void copy_chunks(const fb_fetching& f, const List* list, uint32_t chunks, uint64_t loan) {
   const uint32_t total = list->count * chunks;
   for (uint32_t index = blockIdx.x; index < total; index += gridDim.x) {
     const uint32_t place = index / chunks;
     uint32_t chunk = index - place * chunks;
     const fb_fetched_part* part = f.parts;
-    while (chunk >= chunks_of(*part)) chunk -= chunks_of(*part++);
+    uintptr_t lent = loan - loan % FB_LOAN_TAGS;
+    for (; chunk >= chunks_of(*part); chunk -= chunks_of(*part++))
+      lent += fb_ceil_div(f.experts * part->bytes, FB_LOAN_TAGS) * FB_LOAN_TAGS;
+    const uintptr_t stack = loan ? lent : part->stack;
     const Copy copy = reinterpret_cast<const Copy*>(list + 1)[place];
     const int64_t bytes = part->bytes, start = int64_t(chunk) * kChunk;
-    const uintptr_t from = start + (copy.from < 0 ? part->stack + copy.expert * bytes
-                                                  : part->cache + copy.from * bytes);
+    const uintptr_t from =
+        start + (copy.from < 0 ? stack + copy.expert * bytes : part->cache + copy.from * bytes);
     const uintptr_t to = start + part->out + place * bytes;
     const uintptr_t also = copy.to < 0 ? 0 : start + part->cache + copy.to * bytes;
     const int size = int(fb_min(bytes - start, kChunk));
@@ -144,6 +151,19 @@ __global__ __launch_bounds__(kThreads) void copy_experts(const FB_IN_PLACE fb_fe
       copy_words<uint4>(from, to, also, size / sizeof(uint4));
     else
       copy_words<uint8_t>(from, to, also, size);
+  }
+}
+
+// It never lets the next kernel start early, as a product may read its weight before it waits.
+__global__ __launch_bounds__(kThreads) void copy_experts(const FB_IN_PLACE fb_fetching f,
+                                                         uint32_t chunks) {
+  List* list = reinterpret_cast<List*>(f.workspace);
+  await_inputs();
+  for (uint64_t loan = list->loan;; loan = 0) {
+    copy_chunks(f, list, chunks, loan);
+    if (!loan) break;
+    __threadfence();
+    if (loan_of(f) == loan) break;
   }
   if (!list->has_cache) return;
   __syncthreads();

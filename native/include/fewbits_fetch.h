@@ -13,6 +13,7 @@ extern "C" {
 #endif
 
 #define FB_MOST_FETCHED 1024
+#define FB_LOAN_TAGS 64
 
 /* One of a weight's parts. Each array is (16), and is a run of experts of `bytes` each. */
 typedef struct fb_fetched_part {
@@ -31,6 +32,12 @@ typedef struct fb_fetched_part {
  * no slot, the best first, are paired with the idle ones that have a slot, the worst first. Each
  * takes its partner's slot if its score is higher. Ties go by index.
  *
+ * `loan` is a uint64 that is 0, or else the address of a copy of the whole stack plus a tag below
+ * FB_LOAN_TAGS. The copy's parts follow one another, each aligned to FB_LOAN_TAGS bytes. A call
+ * with `offsets` reads it in place of the stack. Its owner may take it back on any stream, without
+ * waiting for such calls: it clears the word before it overwrites the copy, and gives the next
+ * another tag.
+ *
  * Calls may overlap, on any streams. One that finds the cache in use leaves it alone. */
 typedef struct fb_fetching {
   int32_t experts; /* 1 to FB_MOST_FETCHED */
@@ -43,7 +50,8 @@ typedef struct fb_fetching {
   uintptr_t offsets;
   uintptr_t out_offsets; /* with `offsets`: room + 1 int32, for a product with `out` */
   uintptr_t state;       /* may be null without slots */
-  uintptr_t workspace;   /* 4 + 3 * room int32 */
+  uintptr_t loan;        /* may be null */
+  uintptr_t workspace;   /* 6 + 3 * room int32, (8) */
 } fb_fetching;
 
 fb_status fb_fetch(const fb_fetching* fetching, int32_t target, uintptr_t stream);

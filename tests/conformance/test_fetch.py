@@ -25,7 +25,7 @@ class Fetcher:
         self.caches = [bench.put(stack[: max(slots, 1)], np.uint8) for stack in self.stacks]
         self.slots = np.array([*range(slots), *[-1] * (experts - slots)], np.int32)
         self.scores = np.zeros(experts, np.float32)
-        self.state = self.put_state(0)
+        self.state, self.loan = self.put_state(0), 0
 
     def put_state(self, lock):
         return self.bench.put([lock, *self.slots, *self.scores.view(np.int32)], np.int32)
@@ -38,7 +38,7 @@ class Fetcher:
     def run(self, offsets, room):
         bench = self.bench
         outs = [bench.put(np.zeros((room, size)), np.uint8) for size in SIZES]
-        fewer, workspace = (bench.blank(n, dtype=np.int32) for n in (room + 1, 4 + 3 * room))
+        fewer, workspace = (bench.blank(n, dtype=np.int32) for n in (room + 1, 6 + 3 * room))
         arrays = zip(self.stacks, self.caches, outs, SIZES, strict=True)
         memory.fetch(
             bench.backend,
@@ -50,6 +50,7 @@ class Fetcher:
             offsets=0 if offsets is None else bench.at(bench.put(offsets, np.int32)),
             out_offsets=bench.at(fewer),
             state=bench.at(self.state),
+            loan=self.loan,
             workspace=bench.at(workspace),
         )
         memory.synchronize(bench.backend, 0)
@@ -99,6 +100,21 @@ def test_a_cache_in_use_is_left_alone(backend):
     fetcher.caches = [fetcher.bench.put(np.zeros((4, size)), np.uint8) for size in SIZES]
     fetcher.check(fetcher.draw(200), 16, lock=1)
     assert not any(backend.get(cache).any() for cache in fetcher.caches)
+
+
+@pytest.mark.sanitizer
+def test_a_lent_copy_is_read_in_place_of_the_stack(backend):
+    fetcher = Fetcher(backend, 21, 4)
+    bench, tags = fetcher.bench, memory.LOAN_TAGS
+    others = [255 - stack for stack in fetcher.stacks]
+    whole = np.concatenate([np.pad(each.ravel(), (0, -each.size % tags)) for each in others])
+    lent = bench.put(whole, np.uint8)
+    word = bench.put(np.array([bench.at(lent) + 5], np.uint64).view(np.int32), np.int32)
+    fetcher.loan = bench.at(word)
+    fetcher.check(None, 21)
+    outs, _ = fetcher.run(np.arange(22), 21)
+    for out, stack, other in zip(outs, fetcher.stacks, others, strict=True):
+        assert np.array_equal(out, np.concatenate([stack[:4], other[4:]]))
 
 
 def test_wrong_offsets_touch_no_other_memory(backend):

@@ -90,6 +90,11 @@ def streamed(fetches):
         {"flags": ["--format", "fp8", "--experts"]},
         {"flags": ["--format", "int3", "--experts"], "kind": "mixtral"},
         {"layers": {"experts": {"format": "trellis", "bits": 2}}, "shape": FEW},
+        {
+            "layers": {"experts": {"format": "trellis", "bits": 2}},
+            "shape": FEW,
+            "dtype": "bfloat16",
+        },
         {"format": "fp8", "activations": "int8", "dtype": "bfloat16"},
         {"flags": ["--format", "int3", "--experts"], "kind": "mixtral", "dtype": "bfloat16"},
         {
@@ -132,19 +137,22 @@ def test_every_format_is_fetched(torch, fetches, torch_device, error, monkeypatc
     q = _tensor.from_parts(layout, random_parts(layout))
     on_host, device = _parts.from_tensor(q), torch.device(torch_device)
     whole = on_host._replace(parts=[part.to(device) for part in on_host.parts])
-    hosted = on_host._replace(parts=[_pinned.copy_of(part, device) for part in on_host.parts])
-    _fetching.register([[hosted]], int(2.5 * layout.nbytes))
+    layers = [
+        on_host._replace(parts=[_pinned.copy_of(part.clone(), device) for part in on_host.parts])
+        for _ in range(3)
+    ]
+    _fetching.register([[each] for each in layers], int(2.5 * layout.nbytes))
     torch.manual_seed(0)
     for rows, backward in itertools.product((2, 5, 40, 3, 400), (False, True)):
         offsets = torch.randint(rows, (13,), dtype=torch.int32).sort().values.to(device)
         offsets[0], offsets[-2:] = 0, rows - 1
         x = torch.randn(rows, shape[2 - backward], dtype=torch.bfloat16, device=device)
-        found, expected = (
+        expected, *found = (
             _functions.multiply(x, each, None, Product(backward, True), offsets).float()
-            for each in (hosted, whole)
+            for each in (whole, *layers)
         )
-        assert error(found, expected) < 4e-3, (rows, backward)
-    assert (fetches.call_count, streamed(fetches)) == (9, 1)
+        assert max(error(each, expected) for each in found) < 4e-3, (rows, backward)
+    assert fetches.call_count - streamed(fetches) == 8 * len(layers)
 
 
 @pytest.mark.parametrize("room", [0.02, 0.5, 1.1, 3.3])
@@ -222,6 +230,49 @@ def test_streams_share_the_cache(torch, pair, on_gpu, torch_device):
             results.append(experts(*call))
     torch.cuda.synchronize()
     torch.testing.assert_close(results, expected)
+
+
+@pytest.mark.parametrize("is_trained", [False, True])
+def test_the_room_for_prompts_serves_decoding(torch, hf, pair, torch_device, is_trained):
+    """The last layers' experts are wiped from the host once they have come."""
+    model, whole = pair(3.01)
+    assert "75% of those experts are cached" in hf.explain(model)
+    ids = long_ids(torch, torch_device)
+    inputs = {"input_ids": ids[:1, :3]}
+    if is_trained:
+        model(ids, labels=ids).loss.backward()
+    generation.compare(model, whole, inputs)
+    logits(model)
+    for layer in model.model.layers[-2:]:
+        for weight in layer.mlp.experts.parameters():
+            weight.codes.zero_()
+    generation.compare(model, whole, inputs)
+
+
+def test_a_graph_replays_while_prompts_take_that_room(torch, pair, on_gpu, torch_device):
+    shape = {"hidden_size": 512, "moe_intermediate_size": 512, "num_experts": 32}
+    model, whole = pair(2.5, shape=shape, dtype="bfloat16")
+    layers = [layer.mlp.experts for layer in model.model.layers]
+
+    def call(rows):
+        x, weights = (torch.randn(rows, n, dtype=torch.bfloat16) for n in (512, 2))
+        return [each.to(torch_device) for each in (x, torch.randint(32, (rows, 2)), weights)]
+
+    few, many, side = call(12), call(512), torch.cuda.Stream()
+    expected = torch.stack([each(*few) for each in layers])
+    wrong = torch.zeros((), dtype=torch.int64, device=torch_device)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        wrong += (torch.stack([each(*few) for each in layers]) != expected).sum()
+    results = []
+    for _ in range(60):
+        with torch.cuda.stream(side):
+            for _ in range(8):
+                graph.replay()
+        results.append([each(*many) for each in layers])
+    torch.cuda.synchronize()
+    assert wrong == 0
+    once = [layer.mlp.experts(*many) for layer in whole.model.layers]
+    torch.testing.assert_close(results, [once] * len(results))
 
 
 def test_new_weights_reach_the_cache(torch, pair, tmp_path, hf, torch_device):

@@ -33,12 +33,15 @@ def _at(address, count, dtype=np.int32):
     return np.frombuffer((ctypes.c_char * (4 * count)).from_address(address), dtype)
 
 
-def fetch(backend, parts, stream, *, experts, room, offsets, out_offsets, state, **_):
+def fetch(backend, parts, stream, *, experts, room, offsets, out_offsets, state, loan, **_):
     """Stands in for `fewbits._calls.memory.fetch`, on the host's memory."""
     offsets = _at(offsets, experts + 1) if offsets else None
     slots, scores = _at(state + 4, experts), _at(state + 4 + 4 * experts, experts, np.float32)
     copies = choose(offsets, slots, scores, room)
+    lent = int(_at(loan, 2, np.uint64)[0]) // 64 * 64 if offsets is not None else 0
     for stack, cache, out, size in parts:
+        if lent:
+            stack, lent = lent, lent + -(-experts * size // 64) * 64
         for place, (expert, source, to) in enumerate(copies):
             origin = stack + int(expert) * size if source < 0 else cache + int(source) * size
             ctypes.memmove(out + place * size, origin, size)

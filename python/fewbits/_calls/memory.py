@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from fewbits._loader import Backend
 
 MOST_FETCHED = 1024  # experts of a stack
+LOAN_TAGS = 64
 
 
 class Allocation:

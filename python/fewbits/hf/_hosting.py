@@ -218,7 +218,7 @@ def describe(model: Any) -> list[str]:
         lines.append(f"Pinned: {', '.join(tables)}.")
     if cached := sum(stack.cached_bytes for stack in stacks):
         share = cached / sum(stack.layout.nbytes for stack in stacks)
-        lines.append(f"The most used {share:.0%} of those experts are cached, in {_size(cached)}.")
+        lines.append(f"{share:.0%} of those experts are cached, in {_size(cached)}.")
     if not all(stack.pipeline for stack in stacks):
         lines.append("There is no room for a layer's experts, so prompts and training are slower.")
     hosting = getattr(getattr(model, "hf_quantizer", None), "hosting", None)

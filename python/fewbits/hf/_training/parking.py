@@ -36,10 +36,8 @@ def _side_stream(device: torch.device) -> Any:
 @functools.cache
 def _most_bytes() -> int:
     """Half of this process's share of the memory that the host, or its container, can spare."""
-    try:
-        import psutil  # type: ignore[import-untyped]
-    except ImportError:  # PEFT and accelerate both bring it
-        return 0
+    import psutil  # type: ignore[import-untyped]
+
     spare = psutil.virtual_memory().available
     for path in _LIMITS:
         with contextlib.suppress(OSError, ValueError):
