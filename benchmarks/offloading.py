@@ -18,10 +18,9 @@ KIND = "qwen3_5_moe_text"
 # The rest of the model takes 1.18 GiB, two layers' experts 0.84, and all of them 5.06.
 CASES = {
     "on the card": None,
-    "half cached": "4.57GiB",
-    "a third cached": "3.71GiB",
-    "none cached": "2.04GiB",
-    "part copied ahead": "2GiB",
+    "half cached": "3.71GiB",
+    "two layers cached": "2.04GiB",
+    "none cached": "1.3GiB",
 }
 LONG, SHORT, PROMPT = 72, 8, 2048
 
