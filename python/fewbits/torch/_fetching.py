@@ -170,7 +170,8 @@ class Stack:
         """In one piece, as a loan must be."""
         sizes = {name: self._count * nbytes for name, (_, nbytes) in self._places.items()}
         padded = [size + -size % memory.LOAN_TAGS for size in sizes.values()]
-        pieces, forms = self._empty((sum(padded),), torch.uint8).split(padded), self.layout.parts()
+        pieces = torch.split(self._empty((sum(padded),), torch.uint8), padded)
+        forms = self.layout.parts()
         return {
             name: piece[:size].view(torch_dtype(forms[name][1])).view(forms[name][0])
             for (name, size), piece in zip(sizes.items(), pieces, strict=True)
