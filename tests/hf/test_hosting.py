@@ -120,6 +120,18 @@ def test_it_computes_what_the_whole_model_does(torch, hf, pair, fetches, torch_d
         assert fetches.called
 
 
+def test_another_kernel_for_fewer_experts_is_as_close(torch, pair, on_gpu, torch_device):
+    """Trellis codes have kernels that round at different points."""
+    model, whole = pair(3.3, dtype="bfloat16", layers={"experts": {"format": "trellis", "bits": 2}})
+    torch.manual_seed(0)
+    experts = [each.model.layers[0].mlp.experts for each in (model, whole)]
+    x, weights = (torch.randn(3, n, dtype=torch.bfloat16, device=torch_device) for n in (128, 2))
+    chosen = torch.randperm(16, device=torch_device)[:6].view(3, 2)
+    exact = experts[1](x.float(), chosen, weights.float())
+    found, usual = (distance(each(x, chosen, weights).float(), exact) for each in experts)
+    assert found < 1.5 * usual < 0.02
+
+
 @pytest.mark.parametrize("format", sorted({*CATALOG, "trellis"} - {"int8"}))
 def test_every_format_is_fetched(torch, fetches, torch_device, error, monkeypatch, format):
     """Places that no expert comes to are left as NaN, and some rows have no expert."""

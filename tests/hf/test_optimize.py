@@ -3,6 +3,7 @@
 import copy
 import gc
 import io
+import threading
 import time
 import types
 import weakref
@@ -278,6 +279,27 @@ def test_running_out_of_memory_falls_back(warm, torch_device, monkeypatch):
 def test_a_fault_in_planning_costs_only_speed(warm, torch_device, monkeypatch):
     monkeypatch.setattr("fewbits._record.schedule.lower", None)
     compare(*warm, prompt(torch_device, 3), f"{OWN}: the model does something that fewbits did")
+
+
+def test_a_capture_takes_no_work_of_other_threads(torch, on_gpu, torch_device, monkeypatch):
+    from fewbits._record import replay
+
+    counts, capture = torch.zeros(80, device=torch_device), replay._capture
+
+    def count():
+        for index in range(len(counts)):
+            with torch.cuda.stream(torch.cuda.Stream(priority=-(index % 2))):
+                counts[index] += 1
+
+    def beside_a_thread(graph, work):
+        thread = threading.Thread(target=count)
+        capture(graph, lambda: (work(), thread.start(), thread.join()))
+
+    monkeypatch.setattr(replay, "_capture", beside_a_thread)
+    model = generation.load("llama", torch_device)
+    generation.run(model, generation.prompt(torch_device))
+    torch.cuda.synchronize()
+    assert counts.tolist() == [1] * len(counts)
 
 
 def test_a_failed_capture_costs_only_the_graph(hf, torch, on_gpu, warm, torch_device, monkeypatch):

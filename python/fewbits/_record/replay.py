@@ -241,7 +241,10 @@ def _capture(graph: torch.cuda.CUDAGraph, work: Callable[[], object]) -> None:
 
 @functools.cache
 def _side_stream(device: torch.device) -> torch.cuda.Stream:
-    return torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
+    """PyTorch deals 32 streams of each priority out in turn, and a capture would swallow the work
+    of any thread that had the same one. So it is of the highest, which programs seldom ask for.
+    """
+    return torch.cuda.Stream(device, priority=-100)  # type: ignore[no-untyped-call]
 
 
 class Checks:
