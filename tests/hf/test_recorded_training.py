@@ -35,7 +35,7 @@ def layers_of(model):
     return model.get_base_model().model.layers
 
 
-@pytest.mark.parametrize("name", ["llama", "gemma4", "gpt-oss", "qwen3.5-moe", "mamba2"])
+@pytest.mark.parametrize("name", ["llama", "gemma4", "gpt-oss", "qwen3.5-moe", "mamba2", "lfm2"])
 def test_one_record_serves_every_length(tuned, compare, torch_device, recordings, name):
     """Among them those of the heads, of the hidden size, and of the recorded run."""
     models = tuned(name, **LINEAR)
@@ -65,6 +65,15 @@ def test_a_cloned_product_still_takes_in_its_adapter(ft, tuned, compare, recordi
     launches = [each for part in recordings[-1].forward for each in part.schedule.launches]
     nodes = [node for each in launches if each.name == "widen" for node in each.nodes]
     assert sum(node.arguments[6] is not None for node in nodes) == 7
+
+
+def test_a_clamp_is_fused_in_the_backward_pass(tuned, compare, recordings):
+    for model in (models := tuned("gpt-oss", **LINEAR)):
+        for layer in layers_of(model):
+            layer.mlp.experts.limit = 0.125  # which many values pass
+    compare(models)
+    names = {each.name for part in recordings[-1].backward for each in part.schedule.launches}
+    assert names.isdisjoint(("where", "le", "ge"))
 
 
 def test_a_checkpointed_layer_is_one_node(torch, tuned, error, torch_device, monkeypatch):

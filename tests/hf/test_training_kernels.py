@@ -10,8 +10,8 @@ from training import LINEAR, assert_alike, step, tokens
 
 @pytest.fixture
 def watch(hf, monkeypatch):
-    """Gives a set that gets the name of each native call that is bound from then on, and each
-    window that flash attention takes."""
+    """Gives a set that gets the name of each native call that is bound from then on, each
+    window that flash attention takes, and "cap" for a soft cap."""
     from fewbits._calls import layers
     from fewbits.hf._training import flash
 
@@ -19,6 +19,8 @@ def watch(hf, monkeypatch):
         seen, bind, attend = set(), layers.bind, flash.in_window
         monkeypatch.setattr(layers, "bind", lambda *a: seen.add(a[1]) or bind(*a))
         monkeypatch.setattr(flash, "in_window", lambda *a: seen.add(a[4]) or attend(*a))
+        capped = flash.with_cap
+        monkeypatch.setattr(flash, "with_cap", lambda *a: seen.add("cap") or capped(*a))
         return seen
 
     return start
@@ -143,6 +145,7 @@ def test_adapters_on_experts(torch, tuned, as_near, has_kernels):
         ("lfm2", {"short_convolve_backward"}),
         ("gpt-oss", {"combine_backward"}),
         ("gemma4", {"cross_entropy"}),
+        ("gemma2", {"cap"}),
     ],
 )
 @pytest.mark.parametrize("is_padded", [False, True])

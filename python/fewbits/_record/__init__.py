@@ -33,6 +33,7 @@ For training:
 
 joint       records a forward and its backward, in stages between the calls that autograd keeps
 norms       gives an RMSNorm a backward pass that is one program
+derivatives restates the backward pass of other operators, so that it fuses
 rewriting   drops repeated casts, and recomputes in place of saving
 low_rank    makes LoRA's casts, scales, dropout and sums part of its products
 thin        runs those by a GPU's kernels, or adds an adapter to its weight as that is decoded

@@ -7,7 +7,6 @@ and made again under autograd in each replay. The stages are what lies between t
 from __future__ import annotations
 
 import contextlib
-import math
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -17,7 +16,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from fewbits._record import norms, operators
+from fewbits._record import derivatives, norms, operators
 from fewbits._record.collectives import is_collective
 from fewbits._record.graph import Kind, Node, Unsupported, View, is_random, leaves, mapped
 from fewbits._record.lengths import DEPENDS, FreeSize, Length
@@ -25,18 +24,14 @@ from fewbits._record.recorder import Recorder
 from fewbits._record.shapes import Shapes
 from fewbits.torch._functions import autocast_dtype
 
-aten = torch.ops.aten
-
 OUT_OF_ORDER = "has a backward pass that is out of order"
 
 _PRODUCTS = Tensor.mul, Tensor.__mul__, torch.mul
+_CLAMPS = Tensor.clamp, torch.clamp
 _CHANGES = "changes a weight, a buffer or an argument in place"
 _PLAIN = (bool, int, float, str, type(None), torch.dtype)
 # Each axis of their result is one of an operand's.
 _WITH_GIVEN_AXES = ("bmm", "baddbmm", "searchsorted", "sort_rows", "sum_rows")
-# GELU's approximation is x * sigmoid(x * (linear + cubic * x^2)).
-_GELU_LINEAR = 2 * math.sqrt(2 / math.pi)
-_GELU_CUBIC = 0.044715 * _GELU_LINEAR
 
 
 class Passed(NamedTuple):
@@ -212,11 +207,10 @@ class JointRecorder(Recorder):
         with torch._C.DisableTorchFunction():
             if (spared := self._spared(function, arguments, named or {})) is not None:
                 return spared
-            if function in _RESTATED and self.is_recording and not types:
+            restated = derivatives.RESTATED.get(function) if self.is_backward else None
+            if restated and self.is_recording and not types:
                 with self:
-                    if (
-                        result := _RESTATED[function](self.free, *arguments, **(named or {}))
-                    ) is not None:
+                    if (result := restated(self.free, *arguments, **(named or {}))) is not None:
                         return result
             return super().__torch_dispatch__(function, types, arguments, named)
 
@@ -309,6 +303,8 @@ class _Functions(TorchFunctionMode):
                 return self._recorder.call(function, *arguments, **(named or {}))
             if function is functional.dropout:
                 function = _dropout
+            if function in _CLAMPS and type(next(iter(arguments), None)) is Tensor:
+                function = derivatives.clamp
             if function in _PRODUCTS and not named and (eps := self._eps_of(*arguments)):
                 return norms.Norm.apply(arguments[0], eps)  # type: ignore[no-untyped-call]
         return function(*arguments, **(named or {}))
@@ -319,56 +315,3 @@ def _dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool
     if inplace or not (training and 0 < p < 1 and input.is_contiguous()):
         return functional.dropout(input, p, training, inplace)
     return input * torch.native_dropout(input.detach(), p, True)[1] * (1 / (1 - p))
-
-
-# Operators of the backward pass, in terms of those that fuse.
-
-
-def _in_float32(formula: Callable[[Tensor, Tensor], Tensor]) -> Callable[..., Tensor | None]:
-    def restated(_: FreeSize, gradient: Tensor, saved: Tensor) -> Tensor | None:
-        if gradient.dtype.itemsize > 4:
-            return None
-        return formula(gradient.float(), saved.float()).to(gradient.dtype)
-
-    return restated
-
-
-def _silu_backward(gradient: Tensor, x: Tensor) -> Tensor:
-    sigmoid = x.sigmoid()
-    return ((1 - sigmoid) * x + 1) * sigmoid * gradient
-
-
-def _gelu_backward(
-    free: FreeSize, gradient: Tensor, x: Tensor, approximate: str = "none"
-) -> Tensor | None:
-    def formula(gradient: Tensor, x: Tensor) -> Tensor:
-        square = x * x
-        sigmoid = ((square * _GELU_CUBIC + _GELU_LINEAR) * x).sigmoid()
-        slope = (square * (3 * _GELU_CUBIC) + _GELU_LINEAR) * x
-        return ((1 - sigmoid) * slope + 1) * sigmoid * gradient
-
-    return _in_float32(formula)(free, gradient, x) if approximate == "tanh" else None
-
-
-def _slice_backward(
-    free: FreeSize, gradient: Tensor, shape: list[int], axis: int, start: int, stop: int, step: int
-) -> Tensor | None:
-    if tuple(shape) == gradient.shape:
-        return gradient.clone()
-    if step != 1 or free.divides(shape[axis]) or not gradient.numel():
-        return None
-    taken, zero = range(shape[axis])[start:stop], gradient.new_zeros(())
-    before, after = list(shape), list(shape)
-    before[axis], after[axis] = taken.start, shape[axis] - taken.stop
-    pieces = zero.expand(before), gradient, zero.expand(after)
-    return torch.cat([piece for piece in pieces if piece.numel()], axis)
-
-
-_RESTATED: dict[Any, Callable[..., Tensor | None]] = {
-    aten.silu_backward.default: _in_float32(_silu_backward),
-    aten.sigmoid_backward.default: _in_float32(lambda gradient, y: (1 - y) * y * gradient),
-    aten.tanh_backward.default: _in_float32(lambda gradient, y: (1 - y * y) * gradient),
-    aten.gelu_backward.default: _gelu_backward,
-    aten.slice_backward.default: _slice_backward,
-    aten.pow.Tensor_Scalar: lambda _, x, n: x.clone() if n == 1 and x.is_floating_point() else None,
-}

@@ -25,6 +25,8 @@ _MOST_ROUNDED_RANK = 256  # of an adapter in float32 that is multiplied as its b
 def _multiply(x: Tensor, w: Tensor, scale: float, offsets: Tensor | None) -> Tensor:
     if offsets is not None:
         return _grouped.multiply(x, w.to(x.dtype) * scale, offsets)  # type: ignore[no-any-return]
+    if scale == 1:
+        return torch.mm(x, w.to(x.dtype))
     return torch.addmm(x.new_empty(()), x, w.to(x.dtype), beta=0, alpha=scale)
 
 

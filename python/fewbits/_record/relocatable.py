@@ -305,7 +305,7 @@ class Sized(Binding):
             (i, self._argument(each)) for i, each in enumerate(fixed) if any(leaves(View, each))
         ]
         late_named = self._argument(named) if any(leaves(View, named)) else None
-        function, device = _DIRECT.get(node.function, node.function), self.device
+        function, device = DIRECT.get(node.function, node.function), self.device
         results = [
             (self.putter(v.buffer), v.dtype, self.scaled(v.shape), self.scaled(v.strides))
             for v in node.results
@@ -369,4 +369,4 @@ def _nodes_of(launch: Launch) -> list[Node]:
 
 
 # The dispatcher would cost as much as the rest of the call.
-_DIRECT: dict[Any, Any] = {torch.ops.fewbits.matmul_kernel.default: _operators._matmul_kernel}
+DIRECT: dict[Any, Any] = {torch.ops.fewbits.matmul_kernel.default: _operators._matmul_kernel}

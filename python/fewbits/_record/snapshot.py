@@ -10,7 +10,6 @@ import collections
 import enum
 import functools
 import gc
-import itertools
 import operator
 import types
 import weakref
@@ -49,7 +48,7 @@ _MOST_ITEMS = 4096  # of a container or an array whose contents are compared
 _MOST_LEVELS = 12
 _ABSENT = "absent"
 
-_behaviour = operator.attrgetter("__code__", "__closure__", "__defaults__", "__kwdefaults__")
+_BEHAVIOUR = ("__code__", "__closure__", "__defaults__", "__kwdefaults__")
 _dereference: Callable[[Any], Any] = weakref.ref.__call__
 _layout = operator.attrgetter("dtype", "shape")
 
@@ -99,9 +98,8 @@ class Snapshot:
         """
         self._whole: list[Any] = []  # objects, with all their attributes
         self._named: list[tuple[Any, str]] = []  # one attribute of an object or a class
-        self._slots: list[tuple[Any, str]] = []  # likewise, where a DTensor has its share
+        self._slots: list[tuple[Any, str]] = []  # likewise of a function, or a DTensor's share
         self._counted: list[Any] = []  # those again, for attributes that are added
-        self._functions: list[Any] = []
         self._tensors: list[Any] = []
         self._arrays: list[tuple[Any, bytes]] = []
         walk = _Walk(self, tracer, has_notes, only_structure)
@@ -113,7 +111,7 @@ class Snapshot:
         self._types = [*map(type, self._whole + self._counted)]
         self._names = [name for _, name in self._named]
         self._owners = [owner for owner, _ in self._named]
-        for objects in (self._whole, self._owners, self._counted, self._functions, self._tensors):
+        for objects in (self._whole, self._owners, self._counted, self._tensors):
             objects[:] = map(weakref.ref, objects)
         self._named.clear()
         self._facts = self._read_facts()
@@ -130,7 +128,6 @@ class Snapshot:
         tables = map(vars, map(_dereference, self._owners))
         values += map(operator.getitem, tables, self._names)
         values += [getattr(owner(), name, _ABSENT) for owner, name in self._slots]
-        values += itertools.chain(*map(_behaviour, map(_dereference, self._functions)))
         return values
 
     def _read_facts(self) -> list[Any]:
@@ -253,9 +250,10 @@ class _Walk:
         is_foreign = self._tracer.is_foreign(function.__globals__)
         self.met_foreign |= is_foreign
         if function.__code__ in self._tracer.code and not self._shallow:
-            self._into._functions.append(function)
-            held = function.__closure__, function.__defaults__, function.__kwdefaults__
-            self._visit_all(held, is_foreign)
+            # Each read is audited, which is slow. A call that had no defaults would take none.
+            held = {name: getattr(function, name) for name in _BEHAVIOUR}
+            self._into._slots += [(weakref.ref(function), name) for name in held if held[name]]
+            self._visit_all(held.values(), is_foreign)
 
     def _visit_object(self, value: Any, is_foreign: bool) -> None:
         kind = type(value)

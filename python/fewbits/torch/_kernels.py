@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import torch
@@ -56,8 +57,8 @@ def has_kernels(*tensors: object) -> bool:
 
 def in_vectors(x: Tensor, axis: int = -1) -> Tensor:
     """It, or a copy, that a GPU can read 16 bytes at a time along an axis."""
-    *outer, inner = x.transpose(axis, -1).stride()
-    if x.is_cpu or (inner == 1 and not any(n % 8 for n in (*outer, x.data_ptr() // 2))):
+    strides = [*x.stride()]
+    if x.is_cpu or (strides.pop(axis) == 1 and not math.gcd(*strides, x.data_ptr() // 2) % 8):
         return x
     return x.transpose(axis, -1).clone(memory_format=torch.contiguous_format).transpose(axis, -1)
 

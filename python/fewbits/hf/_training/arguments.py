@@ -54,7 +54,8 @@ class Arguments:
         self._batch, self.leader = len(x), x
         self.leaves: dict[Path, Any] = {}  # all but the scalars
         self.has_cache = False
-        self.key = self._describe(self.tree, ()), *collected()
+        with torch._C.DisableTorchFunctionSubclass():
+            self.key = self._describe(self.tree, ()), *collected()
 
     def _describe(self, value: Any, path: Path) -> Any:
         kind = type(value)

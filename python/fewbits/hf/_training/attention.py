@@ -1,8 +1,8 @@
 """Attention by blocks of queries, so that training makes no tokens x tokens matrix.
 
 Each block is a call of the model's own function, with its sinks or its soft cap, on just the keys
-that the mask lets it see. The backward pass computes it again. On a GPU, windows and sinks take
-fused kernels instead.
+that the mask lets it see. The backward pass computes it again. Soft caps, and on a GPU windows
+and sinks, take faster functions instead.
 """
 
 from __future__ import annotations
@@ -18,6 +18,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 from torch.nn import functional
+from transformers.integrations import sdpa_attention
 
 from fewbits import _patches
 from fewbits.hf._inspection import package_of
@@ -35,6 +36,7 @@ _BLIND_TO_POSITIONS = {
     *("transpose", "contiguous", "reshape", "view", "expand", "unsqueeze", "shape", "size"),
     *("repeat_kv", "num_key_value_groups", "head_dim", "sinks"),
 }
+_OF_SINKS = {"sinks", "sigmoid", "logsumexp", "max", "cat"}
 
 Attend = Callable[..., Tensor]  # takes the mask, q, k, v and parameters; gives queries along dim 2
 
@@ -43,10 +45,17 @@ _signature_of = functools.lru_cache(64)(inspect.signature)
 
 def install(model: Any) -> None:
     masks.install(model)
+    if package_of(sdpa_attention.use_gqa_in_sdpa) != "fewbits":
+        _patches.wrap(sdpa_attention, "use_gqa_in_sdpa", _shares_keys)
     for name in {type(each).__module__ for each in model.modules()}:
         function = getattr(sys.modules.get(name), _EAGER, None)
         if package_of(function) == "transformers" and _is_blind(function):
             _patches.wrap(sys.modules[name], _EAGER, _eager)
+
+
+def _shares_keys(own: Any, mask: Any, *rest: Any, **named: Any) -> Any:
+    """Under a mask, transformers would copy the keys for each head. A window needs no copy."""
+    return type(mask) is LazyMask or own(mask, *rest, **named)
 
 
 def _is_blind(function: Any) -> bool:
@@ -89,15 +98,15 @@ def _fits(mask: object, q: Tensor, k: Tensor, v: Tensor, dropout: float) -> bool
     """Dropout would draw other numbers in blocks."""
     if type(mask) is not LazyMask or dropout or mask.parts.is_edited():
         return False
-    are_plain = all(
-        type(x) is Tensor and x.ndim == 4 and x.device == mask.device for x in (q, k, v)
-    )
-    return are_plain and (q.shape[2], k.shape[2], v.shape[2]) == (*mask.shape[2:], mask.shape[3])
+    with torch._C.DisableTorchFunctionSubclass():
+        device, (*_, queries, keys) = mask.device, mask.shape
+    are_plain = all(type(x) is Tensor and x.ndim == 4 and x.device == device for x in (q, k, v))
+    return are_plain and (q.shape[2], k.shape[2], v.shape[2]) == (queries, keys, keys)
 
 
 def _cast(*qkv: Tensor) -> list[Tensor]:
     dtype = autocast_dtype(qkv[0])
-    return [x if dtype is None else x.to(dtype) for x in qkv]
+    return [x if dtype in (None, x.dtype) else x.to(dtype) for x in qkv]
 
 
 def _in_window(mask: Any, qkv: Sequence[Tensor], sinks: Any, scale: Any) -> Tensor | None:
@@ -115,6 +124,20 @@ def _with_sinks(mask: Any, qkv: Sequence[Tensor], sinks: Tensor, scale: float) -
     return found
 
 
+def _with_cap(mask: Any, qkv: Sequence[Tensor], cap: float, scale: float) -> Tensor:
+    attend = functools.partial(flash.with_cap, scale, cap)
+    if mask.parts.is_small:
+        return attend(mask.values(), *_cast(*qkv))
+    return _Blocks.apply(attend, mask.parts, *_cast(*qkv))  # type: ignore[no-any-return,no-untyped-call]
+
+
+def _cap_of(own: Any, arguments: dict[str, Any]) -> float | None:
+    """If that is all that sets the function apart, as for `_sinks_of`."""
+    names = own.__code__.co_names
+    is_declared = "tanh" in names and _OF_SINKS.isdisjoint(names)
+    return arguments.get("softcap") if is_declared else None
+
+
 def _sinks_of(own: Any, module: Any, options: dict[str, Any]) -> Tensor | None:
     """If those are all that sets the function apart, as transformers tells its other kernels."""
     sinks, names = getattr(module, "sinks", None), own.__code__.co_names
@@ -126,20 +149,22 @@ def _sinks_of(own: Any, module: Any, options: dict[str, Any]) -> Tensor | None:
 def sdpa(
     query: Tensor, key: Tensor, value: Tensor, attn_mask: Any = None, *rest: Any, **options: Any
 ) -> Tensor | None:
-    """Takes the arguments of PyTorch's function. None if it cannot go by blocks."""
-    if (
-        rest
-        or options.get("is_causal")
-        or not _fits(attn_mask, query, key, value, options.get("dropout_p", 0))
-    ):
+    """Takes the arguments of PyTorch's function. None if that should take them as they are."""
+    if rest or type(attn_mask) is not LazyMask:
         return None
-    found = _in_window(attn_mask, (query, key, value), None, options.get("scale"))
-    if found is not None or attn_mask.parts.is_small:
+    fits = _fits(attn_mask, query, key, value, options.get("dropout_p", 0))
+    fits = fits and not options.get("is_causal")
+    found = _in_window(attn_mask, (query, key, value), None, options.get("scale")) if fits else None
+    if found is not None:
         return found
+    if options.pop("enable_gqa", False):  # with a mask, it would rule out the fused kernels
+        key, value = (x.repeat_interleave(query.shape[-3] // x.shape[-3], -3) for x in (key, value))
 
     def attend(mask: Tensor, *qkv: Any) -> Tensor:
         return functional.scaled_dot_product_attention(*qkv, attn_mask=mask, **options)  # type: ignore[misc]
 
+    if not fits or attn_mask.parts.is_small:
+        return attend(attn_mask.values(), query, key, value)
     return _Blocks.apply(attend, attn_mask.parts, query, key, value)  # type: ignore[no-any-return,no-untyped-call]
 
 
@@ -156,10 +181,10 @@ def _eager(own: Any, *arguments: Any, **named: Any) -> Any:
     dropout = bound.arguments.get("dropout", 0) if module.training else 0
     if not is_plain or not _fits(mask, q, k, v, dropout) or provenance_of(own).stranger:
         return own(*arguments, **named)
-    sinks, scale = _sinks_of(own, module, options), bound.arguments.get("scaling", 0)
-    if not scale:
-        sinks = None
-    if sinks is None and mask.parts.is_small:
+    sinks = cap = None
+    if scale := bound.arguments.get("scaling", 0):
+        sinks, cap = _sinks_of(own, module, options), _cap_of(own, bound.arguments)
+    if sinks is None and not cap and mask.parts.is_small:
         return own(*arguments, **named)
     trained = {n: p for n, p in module._parameters.items() if p is not None and p.requires_grad}
     state = with_parameters(module, dict(module._parameters))
@@ -173,14 +198,16 @@ def _eager(own: Any, *arguments: Any, **named: Any) -> Any:
         samples[:] = [weights.new_empty(0)]
         return result.transpose(1, 2)  # type: ignore[no-any-return]
 
-    autocast, has_graph = autocast_as(q.device.type, autocast_dtype(q)), torch.is_grad_enabled()
+    dtype, has_graph = autocast_dtype(q), torch.is_grad_enabled()
 
     def weights() -> Any:
-        with autocast, torch.set_grad_enabled(has_graph):
+        with autocast_as(q.device.type, dtype), torch.set_grad_enabled(has_graph):
             return own(state, q, k, v, mask.values(), *settings, **options)[1]
 
     if sinks is not None:
         result = _with_sinks(mask, (q, k, v), sinks, scale)
+    elif cap:
+        result, samples[:] = _with_cap(mask, (q, k, v), cap, scale), [q.new_empty(0)]
     else:
         result = _Blocks.apply(attend, mask.parts, q, k, v, *trained.values())  # type: ignore[no-untyped-call]
     return result.transpose(1, 2).contiguous(), Later.of(

@@ -26,7 +26,7 @@ _FACTS = ("shape", "dtype", "device", "ndim")
 _METADATA = {Tensor.size, Tensor.dim, *(vars(torch._C.TensorBase)[n].__get__ for n in _FACTS)}
 
 _models: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()  # by their configs
-_with_sinks: weakref.WeakSet[Any] = weakref.WeakSet()
+_served: weakref.WeakSet[Any] = weakref.WeakSet()  # whose eager attention `flash` has
 
 
 def block_queries(elements_per_query: int, device: torch.device) -> int:
@@ -143,12 +143,16 @@ def _lazy(parts: Parts, shape: Any, like: Tensor) -> LazyMask:
     return mask
 
 
+def _has_sinks_or_cap(module: Any) -> bool:
+    return hasattr(module, "sinks") or bool(vars(module).get("attn_logit_softcapping"))
+
+
 def install(model: Any) -> None:
     for each in model.modules():
         if isinstance(each, transformers.PreTrainedModel):
             _models[id(each.config)] = each
-            if any(hasattr(module, "sinks") for module in each.modules()):
-                _with_sinks.add(each)
+            if any(map(_has_sinks_or_cap, each.modules())):
+                _served.add(each)
     registry = masking_utils.AttentionMaskInterface
     for name in ("sdpa", "eager"):
         if (own := registry._global_mapping[name]) is getattr(masking_utils, f"{name}_mask"):
@@ -178,7 +182,7 @@ def _mask(own: Callable[..., Any], is_eager: bool, *arguments: Any, **options: A
     heads = getattr(config, "num_attention_heads", 1) if is_eager else 2
     device = torch.device(options.get("device", "cpu"))
     size = block_queries(max(1, batch * heads * keys), device)
-    has_kernel = model in _with_sinks if is_eager else options.get("local_size")
+    has_kernel = model in _served if is_eager else options.get("local_size")
     is_lazy = queries > size or (has_kernel and device.type == "cuda" and queries == keys > 1)
     is_training = torch.is_grad_enabled() or (
         model.training and not torch.is_inference_mode_enabled()

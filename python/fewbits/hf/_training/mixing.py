@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from fewbits._arrays.torch_adapter import CODES
-from fewbits._record import operations
+from fewbits._record import operations, relocatable
 from fewbits.torch._kernels import Kernels, ready
 
 _library: Any = torch.library.Library("fewbits", "FRAGMENT")  # type: ignore[no-untyped-call]
@@ -66,7 +66,9 @@ def _spread(
 def _operator(name: str, schema: str, run: Any) -> Any:
     _library.define(f"{name}{schema}")
     _library.impl(name, run, "CompositeExplicitAutograd")
-    return getattr(torch.ops.fewbits, name)
+    operator = getattr(torch.ops.fewbits, name)
+    relocatable.DIRECT[operator.default] = run
+    return operator
 
 
 _PAIRS = "Tensor rows, Tensor choices, Tensor places, Tensor? weights, int count"

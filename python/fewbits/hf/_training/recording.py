@@ -81,6 +81,10 @@ class Record:
                     raise Unsupported("it continues a cache")
 
 
+def _at(tree: Any, path: Path) -> Any:
+    return functools.reduce(operator.getitem, path, tree)
+
+
 def _flags_of(tensors: Sequence[Tensor]) -> list[bool]:
     with torch._C.DisableTorchFunction():
         return [*map(_requires_grad, tensors)]
@@ -104,11 +108,11 @@ class Recorded:
         self, own: Callable[..., Any], layer: Any, *tree: Any, is_checkpointed: bool = False
     ) -> Any:
         """If it `is_checkpointed`, it must be given no cache."""
-        given = [functools.reduce(operator.getitem, path, tree) for path in self._record.paths]
+        given = [_at(tree, path) for path in self._record.paths]
         forward = functools.partial(own, layer)
         result, added, routers = self.run(forward, given, is_checkpointed)
         for path, entries in added.items():
-            functools.reduce(operator.getitem, path, tree).update(entries)
+            _at(tree, path).update(entries)
         collected().get(ROUTERS, []).extend(routers)
         return result
 
