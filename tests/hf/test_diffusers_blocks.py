@@ -98,6 +98,51 @@ def test_in_bfloat16(kind, pair, compare):
     assert_replayed(fast)
 
 
+@pytest.fixture
+def instructions(monkeypatch, hf):
+    """Those of every program that is scheduled."""
+    from fewbits._record.schedule import Schedule
+
+    found, made = [], Schedule.__init__
+
+    def noting(self, launches, *arguments):
+        programs = [each for launch in launches for each in getattr(launch, "programs", ())]
+        found.extend(each for program in programs for each in program.code)
+        made(self, launches, *arguments)
+
+    monkeypatch.setattr(Schedule, "__init__", noting)
+    return found
+
+
+@pytest.mark.parametrize("kind", MODELS)
+def test_each_spelling_of_rope_is_fused(kind, pair, compare, instructions):
+    compare(*pair(kind))
+    assert any(each.operation == "turn" for each in instructions)
+    assert all(each.view.strides[-1] < 2 for each in instructions if each.view)
+
+
+@pytest.mark.parametrize("case", ["backwards", "other sines", "read between", "both views"])
+def test_what_only_resembles_rope_keeps_its_meaning(case, pair, compare, torch, torch_device):
+    def rotate(module, inputs, x):
+        if case == "both views":
+            y = torch.view_as_complex(x.unflatten(-1, (-1, 2))) * table
+            return (torch.view_as_real(y) + y.abs()[..., None]).flatten(-2)
+        y, even, odd, cos, sin = torch.empty_like(x), x[..., ::2], x[..., 1::2], *angles
+        y[..., ::2] = odd * cos - even * sin if case == "backwards" else even * cos - odd * sin
+        half = y[..., ::2].sum(-1, keepdim=True) / 8 if case == "read between" else 0
+        y[..., 1::2] = even * (sin.flip(0) if case == "other sines" else sin) + odd * cos
+        return y + half
+
+    fast, plain = pair(WAN)
+    pairs = plain.blocks[0].scale_shift_table.shape[-1] // 2
+    table = torch.randn(3 + pairs, dtype=torch.complex64, device=torch_device)[3:]
+    angles = torch.randn(2, pairs, device=torch_device).unbind()
+    for model in fast, plain:
+        model.blocks[1].ffn.register_forward_hook(rotate)
+    compare(fast, plain)
+    assert_replayed(fast)
+
+
 def test_under_autocast_and_inference_mode(pair, compare, torch, torch_device):
     fast, plain = pair()
     with torch.inference_mode():

@@ -136,11 +136,8 @@ class Binding:
             offset += self._starts[self._places[buffer]] // view.dtype.itemsize
         else:
             own = self._tensor_of(buffer)
-            storage, device, offset = (
-                own.untyped_storage(),
-                own.device,
-                offset + int(own.storage_offset()),
-            )
+            storage, device = own.untyped_storage(), own.device
+            offset += int(own.storage_offset()) * own.element_size() // view.dtype.itemsize
         empty: Any = torch.empty(0, dtype=view.dtype, device=device)
         tensor: Tensor = empty.set_(
             storage, offset, self.scaled(view.shape), self.scaled(view.strides)

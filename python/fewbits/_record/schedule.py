@@ -16,6 +16,7 @@ from fewbits._record.lengths import FreeSize
 from fewbits._record.lowering import lower
 from fewbits._record.pointwise import Pointwise
 from fewbits._record.repeats import without_repeats
+from fewbits._record.rope import with_fusable_rope
 
 _LOOK_BACK = 12  # launches, for a sibling
 
@@ -39,6 +40,7 @@ class Schedule:
     ) -> Schedule:
         nodes = _live(without_repeats(_without_copies(nodes, outputs), outputs), outputs)
         nodes = _live(routing.fold_routers(nodes), outputs)
+        nodes = _live(with_fusable_rope(nodes), outputs)
         steps = _live(_match(nodes, free, device), outputs)
         steps = _live(_fold_addends(steps), outputs)
         launches: list[Launch] = []
