@@ -91,12 +91,14 @@ if(MSVC)
   list(APPEND flags -Xcompiler=/fp:precise,/utf-8,/permissive-,/bigobj -DNOMINMAX)
 else()
   list(APPEND flags -Xcompiler=-Wall,-Wextra,-ffp-contract=off,-fno-exceptions)
+  # Each pass over each file parses <cmath>. This leaves out libstdc++'s Bessel functions and kin.
+  list(APPEND flags -D_GLIBCXX_BITS_SPECFUN_H)
 endif()
-# Only from CUDA 13 on can every driver of the major version unpack this.
-if(toolkit VERSION_GREATER_EQUAL 13.0)
-  list(APPEND flags --compress-mode=size)
-else()
+if(toolkit VERSION_LESS 13.0)
   list(APPEND flags -Wno-deprecated-gpu-targets)
+elseif(NOT FEWBITS_CUDA_ARCHITECTURES MATCHES "^(auto|native)$")
+  # For wheels, as it is slow. Only from CUDA 13 on can every driver of the major version unpack it.
+  list(APPEND flags --compress-mode=size)
 endif()
 if(FEWBITS_WERROR AND NOT MSVC)
   list(APPEND flags -Werror=all-warnings -Xcompiler=-Werror)
