@@ -16,9 +16,9 @@ def watch(hf, monkeypatch):
     from fewbits.hf._training import flash
 
     def start():
-        seen, bind, attend = set(), layers.bind, flash.in_window
+        seen, bind, attend = set(), layers.bind, flash.in_band
         monkeypatch.setattr(layers, "bind", lambda *a: seen.add(a[1]) or bind(*a))
-        monkeypatch.setattr(flash, "in_window", lambda *a: seen.add(a[4]) or attend(*a))
+        monkeypatch.setattr(flash, "in_band", lambda *a: seen.add(a[4].window) or attend(*a))
         capped = flash.with_cap
         monkeypatch.setattr(flash, "with_cap", lambda *a: seen.add("cap") or capped(*a))
         return seen
@@ -146,6 +146,7 @@ def test_adapters_on_experts(torch, tuned, as_near, has_kernels):
         ("gpt-oss", {"combine_backward"}),
         ("gemma4", {"cross_entropy"}),
         ("gemma2", {"cap"}),
+        ("llama", set()),
     ],
 )
 @pytest.mark.parametrize("is_padded", [False, True])
@@ -159,12 +160,81 @@ def test_families(
         training.settle_routers(model)
     calls = as_near(models, torch.bfloat16, **{} if is_padded else tokens(torch_device, 150))
     assert wanted <= calls or not has_kernels
-    assert (12 in calls) == (has_kernels and not is_padded and name in ("gpt-oss", "gemma4"))
+    assert 19 in calls or name != "llama" or not (has_kernels and is_padded)
+    assert (12 in calls) == (has_kernels and name in ("gpt-oss", "gemma4"))
+
+
+def ragged(torch, rows, window):
+    """A mask, from the lengths of each row's sequences. Padding's is negative."""
+    sizes = [torch.tensor(row) for row in rows]
+    is_key, numbers = (
+        torch.stack([of(row).repeat_interleave(row.abs()) for row in sizes])
+        for of in (lambda row: row > 0, lambda row: (row > 0).cumsum(0))
+    )
+    mask = (numbers[:, :, None] == numbers[:, None]) & is_key[:, None]
+    return mask.tril().triu(1 - window)[:, None]
+
+
+@pytest.mark.parametrize("window", [1, 7, 200, 300])
+@pytest.mark.parametrize(
+    "rows",
+    [
+        [[300], [140, -160], [1, -299]],
+        [[-170, 130], [-300], [-5, 200, -95]],
+        [[1, 1, 150, 148], [299, 1], [100, 60, -140]],
+    ],
+    ids=["right", "left", "packed"],
+)
+def test_padding_and_packing(need, torch, hf, error, torch_device, has_kernels, rows, window):
+    """The padding's own results count too."""
+    mask = ragged(torch, rows, window).to(torch_device)
+    band = need("fewbits.hf._training.bands").Band(3, 300, window, torch_device)
+    assert band.take_in((span, mask[:, :, span]) for span in (slice(0, 170), slice(170, 300)))
+    own, seen = band.sequences, mask.new_zeros(900, 900)
+    for i in range(len(own.key_bounds) - 1):  # as flash attention defines them
+        queries, keys = (order[ends[i] : ends[i + 1]] for order, ends in (own[0:3:2], own[1:4:2]))
+        shift, ones = len(keys) - len(queries), mask.new_ones(len(queries), len(keys))
+        seen[queries[:, None], keys] = ones.triu(shift).tril(shift + window - 1)
+    assert torch.equal(seen, torch.block_diag(*mask[:, 0]))
+    if not has_kernels:
+        return
+    shapes = (3, 4, 300, 64), (3, 2, 300, 64), (3, 2, 300, 64), (3, 4, 300, 64)
+    *qkv, seed = (torch.randn(each, device=torch_device).bfloat16() for each in shapes)
+    ours = need("fewbits.hf._training.flash").in_band(
+        *map(torch.Tensor.requires_grad_, qkv), None, band, None
+    )
+    with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
+        attend = torch.nn.functional.scaled_dot_product_attention
+        exact = attend(*(each.float() for each in qkv), mask, enable_gqa=True)
+    found, expected = (
+        torch.cat([x.flatten() for x in (y, *torch.autograd.grad(y, qkv, seed.to(y)))])
+        for y in (ours, exact)
+    )
+    assert (found - expected).abs().max() < 0.01 * expected.abs().max()
+    assert error(found, expected) < 0.01
+
+
+def test_a_mask_with_a_hole_is_no_band(need, torch, hf):
+    mask = ragged(torch, [[9]], 9)
+    mask[..., 4] = False
+    assert (
+        not need("fewbits.hf._training.bands").Band(1, 9, 9, "cpu").take_in([(slice(0, 9), mask)])
+    )
+
+
+def test_only_the_first_few_lengths_wait_for_cudnn(need, torch, hf, torch_device, monkeypatch):
+    attention, found = need("fewbits.hf._training.attention"), []
+    monkeypatch.setattr(attention, "_with_cudnn", {})
+    for length in (30, 300, 301, 302, 303, 304, 300, 304, 5000):
+        with attention.choosing_kernels(torch.empty(1, 1, length, 8, device=torch_device)):
+            found += [length] * (not torch.backends.cuda.cudnn_sdp_enabled())
+    assert found == ([30, 304, 304] if torch_device.startswith("cuda") else [])
 
 
 @pytest.mark.parametrize("name", ["gpt_oss", "granite_swa", "flint", "mimo_v2_flash"])
 @pytest.mark.parametrize("window", [None, 9, 50])
-def test_sinks(need, torch, hf, error, torch_device, has_kernels, name, window):
+@pytest.mark.parametrize("is_ragged", [False, True])
+def test_sinks(need, torch, hf, error, torch_device, has_kernels, name, window, is_ragged):
     """With no window, the mask is any. Second derivatives are compared too."""
     flash = need("fewbits.hf._training.flash")
     eager = need(f"transformers.models.{name}.modeling_{name}").eager_attention_forward
@@ -175,6 +245,8 @@ def test_sinks(need, torch, hf, error, torch_device, has_kernels, name, window):
     given = [torch.randn(each, device=torch_device).bfloat16() for each in shapes]
     mask = torch.rand(2, 1, 50, 50, device=torch_device) < (2 if window else 0.5)
     mask, seed = mask.tril().triu(1 - (window or 50)), torch.randn_like(given[0])
+    if is_ragged:
+        mask &= ragged(torch, [[-3, 20, 1, 26], [30, -20]], 50).to(torch_device)
 
     def theirs(q, k, v, sinks):
         module = torch.nn.Module()
@@ -190,7 +262,9 @@ def test_sinks(need, torch, hf, error, torch_device, has_kernels, name, window):
             found += torch.autograd.grad(first, inputs[1], seed.to(dtype))
         return found
 
-    ours = functools.partial(flash.in_window, window=window, scale=0.3)
+    band = need("fewbits.hf._training.bands").Band(2, 50, window or 50, torch_device)
+    assert band.take_in([(slice(0, 50), mask)]) == bool(window)
+    ours = functools.partial(flash.in_band, band=band, scale=0.3)
     ours = ours if window else functools.partial(flash.with_sinks, 0.3, mask)
     assert max(map(error, results(ours, torch.bfloat16), results(theirs, torch.float32))) < 0.03
 

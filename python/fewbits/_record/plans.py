@@ -19,7 +19,7 @@ from fewbits._record.rewriting import lists_of, rewrite
 from fewbits._record.schedule import Schedule
 
 _MOST_KEPT_RANK = 32
-_MOST_SIZES = 8  # that stay bound
+_MOST_SIZES = 64  # that stay bound
 _MOST_ELEMENTS = (1 << 31) - 1  # of one tensor, for the interpreter
 # A record refuses a view of some of the tokens, and the interpreter a sum over them.
 _BY_TOKEN = ("interpret", "matmul_kernel", "narrow", "widen", "native_dropout")

@@ -8,7 +8,8 @@ mixing       sorting rows by expert and summing them again, with their gradients
 provenance   whether a function that is stood in for is still transformers' own
 tiles        the MLP of a long sequence, a part at a time
 parking      large checkpoints, in host memory
-flash        windows and sinks by PyTorch's fused attention, and soft caps in few passes
+flash        bands and sinks by PyTorch's fused attention, and soft caps in few passes
+bands        a mask with a window, padding or packing, as sequences
 attention    long sequences by blocks of queries, through the model's own function
 masks        their masks, which are made a block at a time
 recurrent    puts the next three in place of transformers' reference functions, packing included

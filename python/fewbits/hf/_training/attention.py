@@ -1,12 +1,13 @@
 """Attention by blocks of queries, so that training makes no tokens x tokens matrix.
 
 Each block is a call of the model's own function, with its sinks or its soft cap, on just the keys
-that the mask lets it see. The backward pass computes it again. Soft caps, and on a GPU windows
-and sinks, take faster functions instead.
+that the mask lets it see. The backward pass computes it again. Soft caps, and on a GPU windows,
+padding, packing and sinks, take faster functions instead.
 """
 
 from __future__ import annotations
 
+import contextlib
 import dis
 import functools
 import inspect
@@ -21,6 +22,7 @@ from torch.nn import functional
 from transformers.integrations import sdpa_attention
 
 from fewbits import _patches
+from fewbits.hf._generation.doors import without_cudnn
 from fewbits.hf._inspection import package_of
 from fewbits.hf._training import flash, masks
 from fewbits.hf._training.formulas import autocast_as, gradients, own_graph, with_parameters
@@ -37,9 +39,11 @@ _BLIND_TO_POSITIONS = {
     *("repeat_kv", "num_key_value_groups", "head_dim", "sinks"),
 }
 _OF_SINKS = {"sinks", "sigmoid", "logsumexp", "max", "cat"}
+_FEWEST_FOR_CUDNN, _MOST_SHAPES = 256, 4
 
 Attend = Callable[..., Tensor]  # takes the mask, q, k, v and parameters; gives queries along dim 2
 
+_with_cudnn: dict[tuple[int, int], set[torch.Size]] = {}
 _signature_of = functools.lru_cache(64)(inspect.signature)
 
 
@@ -54,8 +58,20 @@ def install(model: Any) -> None:
 
 
 def _shares_keys(own: Any, mask: Any, *rest: Any, **named: Any) -> Any:
-    """Under a mask, transformers would copy the keys for each head. A window needs no copy."""
+    """Under a mask, transformers would copy the keys for each head. A band needs no copy."""
     return type(mask) is LazyMask or own(mask, *rest, **named)
+
+
+def choosing_kernels(q: object) -> contextlib.AbstractContextManager[None]:
+    """cuDNN takes 90 ms to set up for each new shape, so only the first few get it. The answer
+    for a shape never changes, since a layer must be recomputed as it ran."""
+    if type(q) is not Tensor or not q.is_cuda or q.ndim != 4:
+        return contextlib.nullcontext()
+    _, heads, tokens, size = q.shape
+    known = _with_cudnn.setdefault((heads, size), set())
+    if tokens >= _FEWEST_FOR_CUDNN and len(known) < _MOST_SHAPES:
+        known.add(q.shape)
+    return contextlib.nullcontext() if q.shape in known else without_cudnn(tokens)
 
 
 def _is_blind(function: Any) -> bool:
@@ -109,15 +125,15 @@ def _cast(*qkv: Tensor) -> list[Tensor]:
     return [x if dtype in (None, x.dtype) else x.to(dtype) for x in qkv]
 
 
-def _in_window(mask: Any, qkv: Sequence[Tensor], sinks: Any, scale: Any) -> Tensor | None:
+def _in_band(mask: Any, qkv: Sequence[Tensor], sinks: Any, scale: Any) -> Tensor | None:
     q, k, v = _cast(*qkv) if qkv[0].is_cuda else qkv
-    if not flash.serves(q, k, v) or not mask.parts.window:
+    if not flash.serves(q, k, v) or not (band := mask.parts.band) or band.batch != len(q):
         return None
-    return flash.in_window(q, k, v, sinks, mask.parts.window, scale)
+    return flash.in_band(q, k, v, sinks, band, scale)
 
 
 def _with_sinks(mask: Any, qkv: Sequence[Tensor], sinks: Tensor, scale: float) -> Tensor:
-    found = _in_window(mask, qkv, sinks, scale)
+    found = _in_band(mask, qkv, sinks, scale)
     if found is None:
         attend = functools.partial(flash.with_sinks, scale)
         found = _Blocks.apply(attend, mask.parts, *_cast(*qkv), sinks)  # type: ignore[no-untyped-call]
@@ -154,7 +170,7 @@ def sdpa(
         return None
     fits = _fits(attn_mask, query, key, value, options.get("dropout_p", 0))
     fits = fits and not options.get("is_causal")
-    found = _in_window(attn_mask, (query, key, value), None, options.get("scale")) if fits else None
+    found = _in_band(attn_mask, (query, key, value), None, options.get("scale")) if fits else None
     if found is not None:
         return found
     if options.pop("enable_gqa", False):  # with a mask, it would rule out the fused kernels

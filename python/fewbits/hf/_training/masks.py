@@ -1,4 +1,4 @@
-"""Attention masks of long sequences, which are made a block of queries at a time.
+"""Attention masks that are made only if they are needed, and then a block of queries at a time.
 
 transformers describes a mask by a function of positions, so any part of it can be made alone.
 """
@@ -18,6 +18,7 @@ from torch.utils import _pytree
 from transformers import masking_utils
 
 from fewbits._arrays.torch_runner import is_observed
+from fewbits.hf._training.bands import Band
 
 # In one block: scores of eager attention, or elements of the mask for SDPA, which makes no scores.
 _BLOCK_ELEMENTS = {"cpu": 2**23, "gpu": 2**27}
@@ -94,14 +95,12 @@ class Parts:
             yield span, part if part.dtype == torch.bool else part == 0
 
     @functools.cached_property
-    def window(self) -> int | None:
-        """How many of the latest keys each query sees, if it sees just those. This and the next
-        wait for the device, once for all the layers."""
-        window, matches = self._options.get("local_size") or self._options["kv_length"], []
-        for span, part in self._visible():
-            band = part.new_ones(part.shape[2:]).tril_(span.start).triu_(span.start - window + 1)
-            matches.append((part == band).all())
-        return window if torch.stack(matches).all() else None
+    def band(self) -> Band | None:
+        """If it is one. This and the next wait for the device, once for all the layers."""
+        options, tokens = self._options, self._options["kv_length"]
+        window = options.get("local_size") or tokens
+        band = Band(options["batch_size"], tokens, window, options.get("device", "cpu"))
+        return band if band.take_in(self._visible()) else None
 
     @functools.cached_property
     def blocks(self) -> list[Block]:
@@ -182,15 +181,19 @@ def _mask(own: Callable[..., Any], is_eager: bool, *arguments: Any, **options: A
     heads = getattr(config, "num_attention_heads", 1) if is_eager else 2
     device = torch.device(options.get("device", "cpu"))
     size = block_queries(max(1, batch * heads * keys), device)
-    has_kernel = model in _served if is_eager else options.get("local_size")
-    is_lazy = queries > size or (has_kernel and device.type == "cuda" and queries == keys > 1)
+    has_kernel = (
+        device.type == "cuda" and queries == keys > 1 and (not is_eager or model in _served)
+    )
+    is_lazy = queries > size or (has_kernel and not torch.cuda.is_current_stream_capturing())
     is_training = torch.is_grad_enabled() or (
         model.training and not torch.is_inference_mode_enabled()
     )
-    if not is_lazy or not is_training or _is_compiled(model):
+    if not is_lazy or not is_training:
         return own(**options)
     if not is_eager and own(**options | _NO_PATTERN) is None:  # SDPA needs no mask for it
         return None
+    if _is_compiled(model):
+        return own(**options)
     if options.get("attention_mask") is not None:  # its owner may edit it before the backward pass
         options["attention_mask"] = options["attention_mask"].clone()
     parts = Parts(own, options, size)

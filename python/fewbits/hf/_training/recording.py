@@ -28,7 +28,7 @@ from fewbits._record.snapshot import Snapshot
 from fewbits._record.tracer import Tracer
 from fewbits.hf._generation import records
 from fewbits.hf._generation.doors import Doors
-from fewbits.hf._training import mixing, recurrent
+from fewbits.hf._training import attention, mixing, recurrent
 from fewbits.hf._training.arguments import ROUTERS, Arguments, Opaque, Path, collected, outcome
 from fewbits.hf._training.formulas import autocast_as, generator_of
 from fewbits.torch import _mixing
@@ -291,7 +291,8 @@ def _real(named: dict[str, Any]) -> dict[str, Any]:
 
 def _attention(recorder: JointRecorder, find: Any, *choice: Any) -> Any:
     def attend(*arguments: Any, **named: Any) -> Any:
-        return find(*choice)(*arguments, **_real(named))
+        with attention.choosing_kernels(next(iter(arguments[1:]), None)):
+            return find(*choice)(*arguments, **_real(named))
 
     return functools.partial(recorder.call, attend)
 
