@@ -1,5 +1,6 @@
 /* GEMV and small GEMM for narrow codes: linear on bytes, with x in 16-bit fixed point. Planes are
- * expanded in registers, and a grid is first widened to nibbles in cache.
+ * expanded in registers. A grid has a kernel for one row on x86, and is otherwise first widened to
+ * nibbles in cache.
  *
  * As in fixed.c, equal parts of the weight are read side by side. A tile is one row of each. */
 #include "cpu/planes.h"
@@ -24,7 +25,7 @@ typedef struct planes_job {
   const fb_planes_kernels* kernels;
   fb_planes_format format;
   int shift;
-  int64_t step_bytes, row_bytes; /* of one packed row of x */
+  int64_t row_bytes;             /* of one packed row of x */
   int64_t loaded_rows;           /* of each stream, whose scales are held at a time */
   int64_t scale_room, code_room; /* for each stream: floats, and bytes */
   char* x;
@@ -36,7 +37,26 @@ typedef struct buffers {
   float scales[]; /* and offsets, of each stream in turn. Then the room for each one's codes */
 } buffers;
 
-static const fb_planes_kernels* kernels_of(int32_t t) {
+/* Whether a flag negates each level of a grid, or in IQ1 shifts them all alike. */
+static bool has_plain_flags(const fb_weight* w) {
+  const fb_grid_type type = fb_grid_type_of(w->format.codes);
+  const float *plain = w->format.levels, *flagged = plain + FB_LEVELS_4BIT / 2;
+  for (int rank = 0; rank < (type.rows_in_word == 2 ? 8 : 3); rank++)
+    if (flagged[rank] !=
+        (type.signs.bits == 1 ? plain[rank] + flagged[0] - plain[0] : -plain[rank]))
+      return false;
+  return true;
+}
+
+static const fb_planes_kernels* kernels_of(const fb_problem* p) {
+  const int32_t t = p->target;
+  const fb_planes_kernels* grids = FB_AVX2_OR(t, &fb_planes_grids_avx2, NULL);
+  /* AVX-512 permutes all but the largest grid's rows in registers, which is slower on the Xeons
+   * that have AMX. */
+  const fb_number codes = p->weight->format.codes;
+  const bool permutes = t == FB_AVX512 && codes != FB_IQ1_S && codes != FB_IQ1_M;
+  if (grids && p->m == 1 && !permutes && fb_is_grid(p->weight) && has_plain_flags(p->weight))
+    return grids;
   const fb_planes_kernels* arm =
       FB_DOTPROD_OR(t, &fb_planes_dotprod, FB_NEON_OR(t, &fb_planes_neon, NULL));
   const fb_planes_kernels* narrower =
@@ -57,13 +77,14 @@ static bool describe(const fb_weight* w, fb_planes_format* f) {
   const float* levels = w->format.levels;
   if (!fb_is_grid(w)) {
     const int bits = fb_is_4bit(w) ? 4 : w->format.bits;
-    *f = (fb_planes_format){bits, is_nested(w, bits), levels[0], levels[1] - levels[0], {0}};
+    *f = (fb_planes_format){bits, is_nested(w, bits), levels[0], levels[1] - levels[0],
+                            {0},  FB_ABSENT,          NULL};
     return w->format.codes == FB_PLANES || (w->format.codes == FB_LOW_NIBBLE_FIRST &&
                                             !w->format.flat && f->is_nested && fb_counts(w));
   }
   const float one = fb_whole_one(w, 63);
   if (one == 0) return false;
-  *f = (fb_planes_format){4, false, levels[0], 1 / one, {0}};
+  *f = (fb_planes_format){4, false, levels[0], 1 / one, {0}, w->format.codes, NULL};
   for (int code = 0; code < FB_LEVELS_4BIT; code++) f->lowest = fminf(f->lowest, levels[code]);
   for (int code = 0; code < FB_LEVELS_4BIT; code++)
     f->bytes[code] = (uint8_t)((levels[code] - f->lowest) * one);
@@ -88,7 +109,7 @@ static void pack_rows(void* argument, int64_t begin, int64_t end, void* scratch)
     const int64_t first = i & -FB_PLANES_ROWS;
     if (!job->kernels->pack(
             &job->format, fb_at(p->x, i * p->inputs, p->dtype), p->inputs, tile_height(p, first),
-            job->x + first * job->row_bytes + (i - first) * job->step_bytes, p->dtype))
+            job->x + first * job->row_bytes + (i - first) * job->kernels->step_bytes, p->dtype))
       job->unsuitable = true;
   }
 }
@@ -111,6 +132,11 @@ static fb_planes_row rows_at(const planes_job* job, int64_t first, int64_t count
   const int64_t size = count * p->inputs;
   float* offsets = scales + job->scale_room;
   fb_planes_row row = {{room, room, room}, {scales, scales}, {offsets, offsets}};
+  if (job->kernels->tabulate) {
+    row.planes[0] = fb_grid_block(w, fb_grid_type_of(w->format.codes), first);
+    row.scales.values = (const uint16_t*)w->parts[FB_SCALES] + first / FB_GRID_BLOCK;
+    return row;
+  }
   if (fb_is_grid(w)) FB_BEST(p->target, fb_widen_codes)(w, first, size, room);
   if (job->format.is_nested) {
     row.scales = row.offsets = stored_numbers(job, FB_SCALES, FB_NESTED_SCALES, first);
@@ -186,38 +212,40 @@ static bool supports(const fb_problem* p) {
   fb_planes_format unused;
   /* On Q4_K's nibbles, fixed.c is faster with more rows or narrower registers. */
   if (!fb_is_narrow(w) && (p->m > FB_FIXED_FEWEST || p->target < FB_AVX512)) return false;
-  return p->product == FB_LINEAR && !p->exact && kernels_of(p->target) &&
+  return p->product == FB_LINEAR && !p->exact && kernels_of(p) &&
          fb_grain_shift(w) >= FB_SHIFT_16 && w->format.gain == 1 && describe(w, &unused);
 }
 
 static double cost(const fb_problem* p) {
-  const fb_planes_kernels* k = kernels_of(p->target);
+  const fb_planes_kernels* k = kernels_of(p);
   const double m = (double)p->m, decodes = (double)fb_ceil_div(p->m, FB_PLANES_ROWS);
   const double widening =
-      fb_is_grid(p->weight) ? MOST_STEP * fb_widening_nanoseconds(p->weight) : 0;
+      fb_is_grid(p->weight) && !k->tabulate ? MOST_STEP * fb_widening_nanoseconds(p->weight) : 0;
   const double each = decodes * (k->decode_nanoseconds + widening) + m * k->row_nanoseconds;
-  const double blocks = (double)fb_round_up(p->inputs, 16 * k->lanes) / MOST_STEP;
+  const double blocks = (double)fb_round_up(p->inputs, k->step) / MOST_STEP;
   return (double)p->outputs * (blocks * each + m * OUTPUT_NANOSECONDS);
 }
 
 static fb_status run(const fb_problem* p) {
-  planes_job job = {.problem = p, .kernels = kernels_of(p->target)};
-  const int64_t step = 16 * job.kernels->lanes, streams = job.kernels->streams;
+  planes_job job = {.problem = p, .kernels = kernels_of(p)};
+  const int64_t step = job.kernels->step, streams = job.kernels->streams;
   describe(p->weight, &job.format);
   job.shift = grain_shift(p->weight, step);
-  job.step_bytes = FB_PLANES_REGISTERS * job.kernels->lanes * (int64_t)sizeof(float);
-  job.row_bytes = fb_ceil_div(p->inputs, step) * job.step_bytes;
+  job.row_bytes = fb_ceil_div(p->inputs, step) * job.kernels->step_bytes;
   const int64_t scales = p->inputs >> job.shift;
-  job.loaded_rows = job.format.is_nested ? 1 : fb_max(1, fb_min(BAND, LOADED_SCALES / scales));
+  const bool is_read_as_stored = job.format.is_nested || job.kernels->tabulate;
+  job.loaded_rows = is_read_as_stored ? 1 : fb_max(1, fb_min(BAND, LOADED_SCALES / scales));
   job.scale_room = fb_round_up(job.loaded_rows * scales + FB_SCALE_SLACK, FB_SCALE_SLACK);
   job.code_room = fb_round_up(job.loaded_rows * p->inputs + MOST_STEP, FB_CACHE_LINE);
   const size_t scratch =
       sizeof(buffers) +
       (size_t)(streams * (2 * job.scale_room * (int64_t)sizeof(float) + job.code_room));
   const int64_t items = fb_max(1, fb_ceil_div(p->outputs / streams, ITEM));
+  const int64_t table_bytes = job.kernels->tabulate ? FB_PLANES_TABLE_BYTES : 0;
   void* x;
-  FB_TRY(fb_allocate_aligned(&x, (size_t)(p->m * job.row_bytes)));
-  job.x = x;
+  FB_TRY(fb_allocate_aligned(&x, (size_t)(table_bytes + p->m * job.row_bytes)));
+  job.format.table = x, job.x = (char*)x + table_bytes;
+  if (table_bytes) job.kernels->tabulate(&job.format, x);
   fb_status status = fb_parallel(p->m, (double)p->inputs * PACK_NANOSECONDS, 0, pack_rows, &job);
   if (status == FB_OK && !job.unsuitable)
     status = fb_parallel(items, cost(p) / (double)items, scratch, multiply_items, &job);

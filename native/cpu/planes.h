@@ -11,10 +11,14 @@
 #include "cpu/narrow.h"
 
 enum {
-  FB_PLANES_REGISTERS = 11, /* per step and row of x */
-  FB_PLANES_STREAMS = 4,    /* the most rows of the weight in a tile */
-  FB_PLANES_ROWS = 16       /* the most rows of x */
+  FB_PLANES_STREAMS = 4,                  /* the most rows of the weight in a tile */
+  FB_PLANES_TABLE_BYTES = 1024 * 16 + 64, /* the most for a grid */
+  FB_PLANES_ROWS = 16                     /* the most rows of x */
 };
+
+/* Outside this range the scale of some elements of x would underflow, or their sum overflow. */
+#define FB_SMALLEST_LANE 0x1p-96f
+#define FB_LARGEST_LANE 0x1p106f
 
 /* A level is lowest + step * byte. */
 typedef struct fb_planes_format {
@@ -22,6 +26,8 @@ typedef struct fb_planes_format {
   bool is_nested; /* as fb_planes_nesting says, so that the kernel reads the stored scales */
   float lowest, step;
   uint8_t bytes[16];
+  fb_number grid;    /* its type, or FB_ABSENT */
+  const char* table; /* from `tabulate` */
 } fb_planes_format;
 
 /* The scales of GGUF's k-quant of each width. A float16 multiplies those of 256 columns, and
@@ -43,7 +49,7 @@ typedef struct fb_planes_numbers {
 
 /* One row of the weight. Its codes and scales are read in whole steps. */
 typedef struct fb_planes_row {
-  const uint8_t* planes[3]; /* of 1, 2 and 4 bits */
+  const uint8_t* planes[3]; /* of 1, 2 and 4 bits. The first may be a grid's blocks */
   fb_planes_numbers scales, offsets;
 } fb_planes_row;
 
@@ -60,15 +66,18 @@ typedef struct fb_planes_tile {
 } fb_planes_tile;
 
 typedef struct fb_planes_kernels {
-  int lanes, streams;
+  int step, step_bytes; /* its columns, and its size in one packed row of x */
+  int streams;
   double decode_nanoseconds, row_nanoseconds; /* of 256 weights: once, and for each row of x */
   /* Rounds one row of a tile of `m`. False if it holds values that fixed point cannot serve. */
   bool (*pack)(const fb_planes_format* format, const void* x, int64_t cols, int m, char* packed,
                fb_dtype dtype);
   void (*multiply)(const fb_planes_tile* tile);
+  /* Null unless it reads a grid's blocks and their float16 scales as they are stored. */
+  void (*tabulate)(const fb_planes_format* format, char* table);
 } fb_planes_kernels;
 
 extern const fb_planes_kernels fb_planes_avx2, fb_planes_avxvnni, fb_planes_avx512, fb_planes_vnni,
-    fb_planes_neon, fb_planes_dotprod;
+    fb_planes_neon, fb_planes_dotprod, fb_planes_grids_avx2;
 
 #endif

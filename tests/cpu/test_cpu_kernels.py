@@ -128,7 +128,17 @@ def test_extreme_codes_and_inputs_do_not_overflow(cpu, format, byte, size):
     planes = {p: np.full_like(q._parts[p], byte) for p in [*q._layout.spec.packing][1:]}
     q = _tensor.from_parts(q._layout, q._parts | planes | {"codes": codes})
     check_products(cpu, np.full((3, size), [[1], [-1], [1e3]], np.float32), q)
-    check_products(cpu, np.full((1, size), 1e35, np.float32), q)
+    for large in 8e31, 1e35:
+        check_products(cpu, np.full((1, size), large, np.float32), q)
+
+
+@pytest.mark.parametrize(
+    "format", ["iq1_s", "iq1_m", "iq2_xxs", "iq2_xs", "iq2_s", "iq3_xxs", "iq3_s"]
+)
+def test_one_row_of_a_grid_at_the_ends_of_its_range(cpu, format):
+    q = format_cases.random_weight(format, (768, 768))
+    for size in 1e-35, 1e-28, 1, 1e31, 1e33:
+        check_products(cpu, reference.varied((1, 768)) * np.float32(size), q)
 
 
 @pytest.mark.parametrize("format", ["gptq", "nvfp4", "q4_k", "q6_k", "q5_0", "iq2_s"])

@@ -16,20 +16,15 @@
 enum {
   LANE = 16, /* columns */
   STEP = LANE * FB_LANES,
+  RUN = 256, /* columns of a k-quant's factor */
   X_ONE = 127 * 256,
   AHEAD = 4096 /* columns of prefetch */
 };
-
-/* Outside this range a lane's scale would underflow, or its sum overflow. */
-#define SMALLEST_LANE 0x1p-96f
-#define LARGEST_LANE 0x1p110f
 
 typedef struct x_step {
   fb_words bytes[8]; /* high, then low */
   fb_vector scales, lowest, sums;
 } x_step;
-
-_Static_assert(sizeof(x_step) == FB_PLANES_REGISTERS * sizeof(fb_vector), "the driver's size");
 
 FB_SPECIALISED bool pack_step(const fb_planes_format* f, const void* x, x_step* out,
                               fb_dtype dtype) {
@@ -44,7 +39,8 @@ FB_SPECIALISED bool pack_step(const fb_planes_format* f, const void* x, x_step* 
   for (int i = 0; i < LANE; i++) top = fb_vmax_magnitude(top, values[i]);
   const fb_mask is_used = fb_vless(fb_vset(0), top);
   const fb_vector safe = fb_vselect(is_used, top, fb_vset(1));
-  if (!(fb_vlargest(top) <= LARGEST_LANE && fb_vlargest(SMALLEST_LANE / safe) <= 1)) return false;
+  if (!(fb_vlargest(top) <= FB_LARGEST_LANE && fb_vlargest(FB_SMALLEST_LANE / safe) <= 1))
+    return false;
 
   const fb_vector large = fb_vset(0x1.8p23f), inverse = (float)X_ONE / safe;
   fb_words total = {0};
@@ -119,7 +115,8 @@ typedef struct shape {
   bool is_last;    /* the step passes the row's end */
 } shape;
 
-/* Each lane's scale or offset. Those past the row's end may be NaN, and become zero. */
+/* Each lane's scale or offset, but for its factor if it is nested. Those past the row's end may be
+ * NaN, and become zero. */
 FB_SPECIALISED fb_vector by_lane(const fb_planes_tile* t, fb_planes_numbers numbers, int64_t col,
                                  shape s) {
   const fb_words columns = fb_vcount_from(0) * LANE;
@@ -131,21 +128,30 @@ FB_SPECIALISED fb_vector by_lane(const fb_planes_tile* t, fb_planes_numbers numb
   }
   const fb_nesting nesting = fb_planes_nesting(s.bits);
   const uint8_t* bytes = (const uint8_t*)numbers.values + (col >> nesting.byte_shift);
-  fb_words small;
-  if (nesting.type == FB_I8) {
-    small = fb_vload_signed(bytes);
-  } else {
-    small = doubled_bytes(bytes);
-    if (nesting.type == FB_U4) small = small >> fb_vcount_from(0) % 2 * 4 & 15;
-  }
-  fb_prefetch(bytes, AHEAD >> nesting.byte_shift);
-  return fb_vfrom_integers(small) * spread_half((uintptr_t)numbers.factors, col >> 8);
+  if (nesting.type == FB_I8) return fb_vfrom_integers(fb_vload_signed(bytes));
+  if (nesting.type == FB_U8) return fb_vfrom_integers(doubled_bytes(bytes));
+  if (FB_LANES > 8)
+    return fb_vfrom_integers(doubled_bytes(bytes) >> fb_vcount_from(0) % 2 * 4 & 15);
+  uint32_t nibbles = 0;
+  memcpy(&nibbles, bytes, FB_LANES / 2);
+  return fb_vfrom_integers(((fb_words){0} + nibbles) >> fb_vcount_from(0) * 4 & 15);
+}
+
+FB_SPECIALISED fb_vector whole_by_lane(const fb_planes_tile* t, fb_planes_numbers numbers,
+                                       int64_t col, shape s) {
+  if (!s.is_nested) return by_lane(t, numbers, col, s);
+  fb_prefetch(numbers.values, (col + AHEAD) >> fb_planes_nesting(s.bits).byte_shift);
+  return by_lane(t, numbers, col, s) * spread_half((uintptr_t)numbers.factors, col >> 8);
+}
+
+/* So many registers' pairs of products fit in 16 bits. */
+FB_SPECIALISED int together(int bits) {
+  return !PAIRS_ARE_NARROW || bits == 7 ? 1 : bits == 6 ? 2 : 4;
 }
 
 /* The streams' chains of sums are interleaved. */
 FB_SPECIALISED void dots(fb_words codes[][4], const x_step* x, fb_vector* out, int bits) {
-  /* So many registers' pairs of products fit in 16 bits. */
-  const int count = !PAIRS_ARE_NARROW || bits == 7 ? 1 : bits == 6 ? 2 : 4;
+  const int count = together(bits);
   fb_words sums[STREAMS] = {0};
   FB_UNROLL
   for (int j = 0; j < 8; j += count) {
@@ -173,8 +179,8 @@ FB_SPECIALISED void add_step(const fb_planes_tile* t, int64_t col, const x_step*
     FB_UNROLL
     for (int j = 0; j < 4; j++)
       if (looks_up) codes[i][j] = look_up(t->format->bytes, codes[i][j]);
-    if (!s.is_one_row) scales[i] = by_lane(t, t->w[i].scales, col, s);
-    if (!s.is_one_row && has_mins) offsets[i] = by_lane(t, t->w[i].offsets, col, s);
+    if (!s.is_one_row) scales[i] = whole_by_lane(t, t->w[i].scales, col, s);
+    if (!s.is_one_row && has_mins) offsets[i] = whole_by_lane(t, t->w[i].offsets, col, s);
   }
   for (int row = 0; row < m; row++) {
     fb_vector found[STREAMS];
@@ -183,18 +189,53 @@ FB_SPECIALISED void add_step(const fb_planes_tile* t, int64_t col, const x_step*
     for (int i = 0; i < STREAMS; i++) {
       fb_vector* sum = &sums[row * STREAMS + i];
       if (s.is_one_row)
-        scales[i] = by_lane(t, t->w[i].scales, col, s); /* late, to save registers */
-      if (s.is_one_row && has_mins) offsets[i] = by_lane(t, t->w[i].offsets, col, s);
+        scales[i] = whole_by_lane(t, t->w[i].scales, col, s); /* late, to save registers */
+      if (s.is_one_row && has_mins) offsets[i] = whole_by_lane(t, t->w[i].offsets, col, s);
       *sum = fb_vfma(found[i], scales[i], has_mins ? fb_vfma(x[row].sums, offsets[i], *sum) : *sum);
     }
   }
   if (s.is_nested || !t->has_offsets) return;
   FB_UNROLL
-  for (int i = 0; i < STREAMS; i++) offsets[i] = by_lane(t, t->w[i].offsets, col, s);
+  for (int i = 0; i < STREAMS; i++) offsets[i] = whole_by_lane(t, t->w[i].offsets, col, s);
   for (int row = 0; row < m; row++) {
     FB_UNROLL
     for (int i = 0; i < STREAMS; i++)
       sums[row * STREAMS + i] = fb_vfma(x[row].sums, offsets[i], sums[row * STREAMS + i]);
+  }
+}
+
+/* One row of x where a run is several steps, which then share the work on its factors. Streams take
+ * turns, for want of registers. */
+FB_SPECIALISED void add_run(const fb_planes_tile* t, int64_t col, const x_step* x, fb_vector* sums,
+                            shape s) {
+  const fb_nesting nesting = fb_planes_nesting(s.bits);
+  const bool has_mins = nesting.type != FB_I8;
+  FB_UNROLL
+  for (int i = 0; i < STREAMS; i++) {
+    const fb_planes_row* w = &t->w[i];
+    fb_vector scaled = fb_vset(0), mins = scaled;
+    FB_UNROLL
+    for (int step = 0; step < RUN / STEP; step++) {
+      fb_words codes[4], halves[2] = {{0}, {0}};
+      const int count = together(s.bits);
+      expand(w, col + step * STEP, codes, s.bits);
+      FB_UNROLL
+      for (int j = 0; j < 8; j += count)
+        halves[j / 4] = add_dots(halves[j / 4], codes + j % 4, x[step].bytes + j, count);
+      const fb_vector dot = fb_vfrom_integers((halves[0] << 8) + halves[1]);
+      const fb_vector found = fb_vfma(dot, x[step].scales, x[step].lowest),
+                      scale = by_lane(t, w->scales, col + step * STEP, s);
+      scaled = step ? fb_vfma(found, scale, scaled) : fb_vmul(found, scale);
+      if (!has_mins) continue;
+      const fb_vector min = by_lane(t, w->offsets, col + step * STEP, s);
+      mins = step ? fb_vfma(x[step].sums, min, mins) : fb_vmul(x[step].sums, min);
+    }
+    fb_prefetch(w->scales.values, (col + AHEAD) >> nesting.byte_shift);
+    if (has_mins) fb_prefetch(w->offsets.values, (col + AHEAD) >> nesting.byte_shift);
+    if (has_mins)
+      sums[i] = fb_vfma(mins, spread_half((uintptr_t)w->offsets.factors, col >> 8), sums[i]);
+    sums[i] = fb_vfma(scaled, spread_half((uintptr_t)w->scales.factors, col >> 8), sums[i]);
+    __asm__ volatile("" : REGISTER(sums[i]));
   }
 }
 
@@ -204,7 +245,10 @@ FB_SPECIALISED void multiply_as(const fb_planes_tile t, int m, fb_vector* sums, 
   const x_step* x = (const x_step*)t.x;
   for (int i = 0; i < m * STREAMS; i++) sums[i] = fb_vset(0);
   int64_t col = 0;
-  for (; col + STEP <= t.cols; col += STEP, x += m) add_step(&t, col, x, m, sums, s);
+  if (STEP < RUN && s.is_nested && s.is_one_row)
+    for (; col < t.cols; col += RUN, x += RUN / STEP) add_run(&t, col, x, sums, s);
+  else
+    for (; col + STEP <= t.cols; col += STEP, x += m) add_step(&t, col, x, m, sums, s);
   if (!s.is_nested && col < t.cols)
     add_step(&t, col, x, m, sums, (shape){s.bits, false, s.is_one_row, true});
   for (int i = 0; i < m * STREAMS; i++) t.sums[i * t.sum_stride] = fb_vsum(sums[i]);
@@ -228,5 +272,5 @@ static void multiply(const fb_planes_tile* tile) {
   variants[tile->format->bits][tile->format->is_nested](tile);
 }
 
-const fb_planes_kernels KERNELS = {FB_LANES,        STREAMS, DECODE_NANOSECONDS,
-                                   ROW_NANOSECONDS, pack,    multiply};
+const fb_planes_kernels KERNELS = {
+    STEP, sizeof(x_step), STREAMS, DECODE_NANOSECONDS, ROW_NANOSECONDS, pack, multiply, NULL};
