@@ -37,6 +37,14 @@ typedef struct buffers {
   float scales[]; /* and offsets, of each stream in turn. Then the room for each one's codes */
 } buffers;
 
+static bool is_nested(const fb_weight* w, int bits) {
+  const fb_format* f = &w->format;
+  const fb_nesting usual = fb_planes_nesting(bits);
+  return bits > 1 && bits < 7 && f->scales == usual.type && w->blocksize == usual.blocksize &&
+         f->nested == FB_F16 && w->blocksize * w->nested_blocksize == RUN && w->cols % RUN == 0 &&
+         !f->nested_divides && !f->zero_points && !f->mins == (usual.type == FB_I8);
+}
+
 /* Whether a flag negates each level of a grid, or in IQ1 shifts them all alike. */
 static bool has_plain_flags(const fb_weight* w) {
   const fb_grid_type type = fb_grid_type_of(w->format.codes);
@@ -48,28 +56,30 @@ static bool has_plain_flags(const fb_weight* w) {
   return true;
 }
 
+/* Null unless these codes have a kernel of their own for one row. */
+static const fb_planes_kernels* for_one_row(int32_t t, const fb_weight* w) {
+  if (fb_is_grid(w)) {
+    /* AVX-512 permutes all but the largest grid's rows in registers, which is slower on the Xeons
+     * that have AMX. */
+    const bool permutes =
+        t == FB_AVX512 && w->format.codes != FB_IQ1_S && w->format.codes != FB_IQ1_M;
+    return permutes || !has_plain_flags(w) ? NULL : FB_AVX2_OR(t, &fb_planes_grids_avx2, NULL);
+  }
+  const int bits = fb_is_4bit(w) ? 4 : w->format.bits;
+  const bool counts = w->format.levels[0] == 0 && w->format.levels[1] == 1;
+  const bool is_q4_or_q5_k = (bits == 4 || bits == 5) && counts && is_nested(w, bits);
+  return t == FB_AVX2 && is_q4_or_q5_k ? FB_AVX2_OR(t, &fb_planes_k_quants_avx2, NULL) : NULL;
+}
+
 static const fb_planes_kernels* kernels_of(const fb_problem* p) {
   const int32_t t = p->target;
-  const fb_planes_kernels* grids = FB_AVX2_OR(t, &fb_planes_grids_avx2, NULL);
-  /* AVX-512 permutes all but the largest grid's rows in registers, which is slower on the Xeons
-   * that have AMX. */
-  const fb_number codes = p->weight->format.codes;
-  const bool permutes = t == FB_AVX512 && codes != FB_IQ1_S && codes != FB_IQ1_M;
-  if (grids && p->m == 1 && !permutes && fb_is_grid(p->weight) && has_plain_flags(p->weight))
-    return grids;
+  const fb_planes_kernels* own = p->m == 1 ? for_one_row(t, p->weight) : NULL;
+  if (own) return own;
   const fb_planes_kernels* arm =
       FB_DOTPROD_OR(t, &fb_planes_dotprod, FB_NEON_OR(t, &fb_planes_neon, NULL));
   const fb_planes_kernels* narrower =
       FB_AVXVNNI_OR(t, &fb_planes_avxvnni, FB_AVX2_OR(t, &fb_planes_avx2, arm));
   return FB_VNNI_OR(t, &fb_planes_vnni, FB_AVX512_OR(t, &fb_planes_avx512, narrower));
-}
-
-static bool is_nested(const fb_weight* w, int bits) {
-  const fb_format* f = &w->format;
-  const fb_nesting usual = fb_planes_nesting(bits);
-  return bits > 1 && bits < 7 && f->scales == usual.type && w->blocksize == usual.blocksize &&
-         f->nested == FB_F16 && w->blocksize * w->nested_blocksize == RUN && w->cols % RUN == 0 &&
-         !f->nested_divides && !f->zero_points && !f->mins == (usual.type == FB_I8);
 }
 
 /* False unless the codes are narrow and their levels fit in 7 bits, or they are Q4_K's. */
@@ -210,8 +220,9 @@ static void multiply_items(void* argument, int64_t begin, int64_t end, void* scr
 static bool supports(const fb_problem* p) {
   const fb_weight* w = p->weight;
   fb_planes_format unused;
-  /* On Q4_K's nibbles, fixed.c is faster with more rows or narrower registers. */
-  if (!fb_is_narrow(w) && (p->m > FB_FIXED_FEWEST || p->target < FB_AVX512)) return false;
+  /* On Q4_K's nibbles, fixed.c is faster with more rows, and on Arm. */
+  const int most_nibble_rows = p->target >= FB_AVX512 ? FB_FIXED_FEWEST : p->target == FB_AVX2;
+  if (!fb_is_narrow(w) && p->m > most_nibble_rows) return false;
   return p->product == FB_LINEAR && !p->exact && kernels_of(p) &&
          fb_grain_shift(w) >= FB_SHIFT_16 && w->format.gain == 1 && describe(w, &unused);
 }

@@ -20,6 +20,10 @@ enum {
 #define FB_SMALLEST_LANE 0x1p-96f
 #define FB_LARGEST_LANE 0x1p106f
 
+FB_INLINE bool fb_lane_fits(float largest) {
+  return largest == 0 || (largest >= FB_SMALLEST_LANE && largest <= FB_LARGEST_LANE);
+}
+
 /* A level is lowest + step * byte. */
 typedef struct fb_planes_format {
   int bits;       /* with 4, a nibble's byte is in `bytes`, unless it is nested */
@@ -78,6 +82,6 @@ typedef struct fb_planes_kernels {
 } fb_planes_kernels;
 
 extern const fb_planes_kernels fb_planes_avx2, fb_planes_avxvnni, fb_planes_avx512, fb_planes_vnni,
-    fb_planes_neon, fb_planes_dotprod, fb_planes_grids_avx2;
+    fb_planes_neon, fb_planes_dotprod, fb_planes_grids_avx2, fb_planes_k_quants_avx2;
 
 #endif

@@ -85,7 +85,7 @@ def test_one_row_takes_the_fixed_point_kernels(cpu, format):
     if cpu.name == "cpu-scalar":
         pytest.skip("they need vector instructions")
     q, x = format_cases.random_weight(format, (512, 512)), reference.gaussian((1, 512))
-    has_planes = format in NARROW or (format == "q4_k" and cpu.name in ("cpu-avx512", "cpu-amx"))
+    has_planes = format in NARROW or (format == "q4_k" and cpu.name != "cpu-neon")
     by_rows = {"planes" if has_planes else "fixed"}
     if cpu.name == "cpu-neon" and format.startswith("iq"):
         by_rows.add("fixed")  # the cheaper one for a grid, on processors without dotprod
@@ -128,14 +128,14 @@ def test_extreme_codes_and_inputs_do_not_overflow(cpu, format, byte, size):
     planes = {p: np.full_like(q._parts[p], byte) for p in [*q._layout.spec.packing][1:]}
     q = _tensor.from_parts(q._layout, q._parts | planes | {"codes": codes})
     check_products(cpu, np.full((3, size), [[1], [-1], [1e3]], np.float32), q)
-    for large in 8e31, 1e35:
+    for large in -1, 8e31, 1e35:
         check_products(cpu, np.full((1, size), large, np.float32), q)
 
 
 @pytest.mark.parametrize(
-    "format", ["iq1_s", "iq1_m", "iq2_xxs", "iq2_xs", "iq2_s", "iq3_xxs", "iq3_s"]
+    "format", ["iq1_s", "iq1_m", "iq2_xxs", "iq2_xs", "iq2_s", "iq3_xxs", "iq3_s", "q4_k", "q5_k"]
 )
-def test_one_row_of_a_grid_at_the_ends_of_its_range(cpu, format):
+def test_one_row_at_the_ends_of_its_range(cpu, format):
     q = format_cases.random_weight(format, (768, 768))
     for size in 1e-35, 1e-28, 1, 1e31, 1e33:
         check_products(cpu, reference.varied((1, 768)) * np.float32(size), q)

@@ -60,7 +60,7 @@ FB_SPECIALISED bool pack_step(const fb_planes_format* f, const void* x, x_step* 
       top = fb_vmax_magnitude(top, values[i]);
     }
     const float largest = fb_vlargest(top), scale = largest / INT16_MAX;
-    if (largest != 0 && !(largest >= FB_SMALLEST_LANE && largest <= FB_LARGEST_LANE)) return false;
+    if (!fb_lane_fits(largest)) return false;
     FB_UNROLL
     for (int i = 0; i < GROUP / FB_LANES; i++) {
       const __m256i n = _mm256_cvtps_epi32(values[i] * (largest != 0 ? INT16_MAX / largest : 0));
