@@ -129,11 +129,21 @@ __global__ __launch_bounds__(kThreads, 2) void dequantize(const FB_IN_PLACE fb_w
 #pragma unroll
       for (int j = 0; j < 4; j++) values[i][j] = FB_MUL(FB_MUL(values[i][j], scales[j]), scale);
     }
+    // A branch and an address for each row would be a ninth of all the instructions.
+    auto store = [&](auto* elements, fb_dtype known) {
+      elements += row * w.cols + col;
 #pragma unroll
-    for (int i = 0; i < 8; i++)
-      if (first + i < section_rows && col < w.cols)
-        store_four(out, dtype, (row + i) * w.cols + col,
-                   {values[i][0], values[i][1], values[i][2], values[i][3]});
+      for (int i = 0; i < 8; i++, elements += w.cols)
+        if (first + i < section_rows)
+          store_four(elements, known, 0, {values[i][0], values[i][1], values[i][2], values[i][3]});
+    };
+    if (col >= w.cols) continue;
+    if (dtype == FB_FLOAT32)
+      store(static_cast<float*>(out), FB_FLOAT32);
+    else if (dtype == FB_FLOAT16)
+      store(static_cast<uint16_t*>(out), FB_FLOAT16);
+    else
+      store(static_cast<uint16_t*>(out), FB_BFLOAT16);
   }
 }
 

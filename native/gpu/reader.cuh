@@ -114,14 +114,25 @@ struct Reader {
 
   // Those as a byte for each code.
   FB_DEVICE uint2 merged(uint3 planes) const {
-    auto four_codes = [&](int half) {
-      const uint32_t two = planes.y >> 8 * half & 255, pairs = (two | two << 12) & 0x000f000f;
-      return (__byte_perm(planes.x, planes.x >> 4, 0x5140 + 0x2222 * half) & 0x0f0f0f0f) |
-             ((pairs | pairs << 6) & 0x03030303) << fb_plane_shift(w.format.bits, 2) |
-             ((planes.z >> 4 * half & 15) * 0x00204081 & 0x01010101)
-                 << fb_plane_shift(w.format.bits, 1);
-    };
-    return {four_codes(0), four_codes(1)};
+    const int bits = w.format.bits;
+    uint2 codes = {};
+    if (bits & 4)
+      codes = {__byte_perm(planes.x, planes.x >> 4, 0x5140) & 0x0f0f0f0f,
+               __byte_perm(planes.x, planes.x >> 4, 0x7362) & 0x0f0f0f0f};
+    if (bits & 2) {
+      auto four = [&](uint32_t byte) {
+        const uint32_t spread = ((byte & 0x33) * 0x1001 | (byte & 0xcc) * 0x40040) & 0x03030303;
+        return spread << fb_plane_shift(bits, 2);
+      };
+      codes.x |= four(planes.y), codes.y |= four(planes.y >> 8);
+    }
+    if (bits & 1) {
+      auto four = [&](uint32_t nibble) {
+        return (nibble * 0x00204081 & 0x01010101) << fb_plane_shift(bits, 1);
+      };
+      codes.x |= four(planes.z & 15), codes.y |= four(planes.z >> 4);
+    }
+    return codes;
   }
 
   FB_DEVICE void look_up(const Tables& tables, uint2 codes, float (&values)[kPiece]) const {
