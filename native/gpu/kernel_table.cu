@@ -105,11 +105,11 @@ struct Dense {
 #ifndef FB_HIP
 
 // LLM.int8's `linear` has kernels of its own, in which a row does not depend on its batch.
-Geometry geometry(const fb_plan* plan) {
+Geometry geometry(const fb_plan* plan, decltype(geometry_of) of = geometry_of) {
   constexpr int64_t kMostRows = 1 << 30;
   const bool is_int8_layer =
       fb_is_llm_int8(plan->weight) && plan->product == FB_LINEAR && !plan->groups;
-  return plan->m >= kMostRows || is_int8_layer ? kNoGeometry : geometry_of(plan->weight);
+  return plan->m >= kMostRows || is_int8_layer ? kNoGeometry : of(plan->weight);
 }
 
 template <int kRows>
@@ -255,24 +255,27 @@ struct MmaRing {
 #if FB_WITH_WGMMA
 template <int kRows, int kOutputs = wgmma_tiles::kSheet>
 struct WgmmaTiles {
+  static Geometry kind(const fb_plan* plan) { return geometry(plan, expanded_geometry_of); }
   static wgmma_tiles::Box box(const fb_plan* plan) {
     using namespace wgmma_tiles;
     if (plan->product == FB_MATMUL) return kOutputs == kSheet ? kTall : kWide;
     return kOutputs == kSheet ? kLinear : kLong;
   }
   static bool supports(const fb_plan* plan) {
-    return may_round_weights(plan) && geometry(plan) != kNoGeometry &&
+    return may_round_weights(plan) && kind(plan) != kNoGeometry &&
            box_outputs(box(plan)) == kOutputs &&
-           wgmma_tiles::has_tile(geometry(plan), kRows, box(plan)) &&
+           wgmma_tiles::has_tile(kind(plan), kRows, box(plan)) &&
            device_of(plan->target).has_wgmma && fb_plan_inputs(plan) % kPiece == 0 &&
            grid_fits(plan, kOutputs, kRows);
   }
   // Clocks that the block geometries add to a stage's decoding. A large tile hides some of them.
   static double scaling(const fb_plan* plan) {
     const fb_format& format = plan->weight->format;
-    if (geometry(plan) == kFlat4) return 0;
-    if (kRows > 128 || box(plan) == wgmma_tiles::kLong) return 250;
-    if (geometry(plan) == kBlock8) return 500;
+    if (kind(plan) == kFlat4) return 0;
+    // The warps that expand planes are slower than those that decode.
+    const double expanding = format.codes != FB_PLANES ? 0 : format.bits == 6 ? 1450 : 2100;
+    if (kRows > 128 || box(plan) == wgmma_tiles::kLong) return 250 + expanding;
+    if (kind(plan) == kBlock8) return 500 + expanding;
     return 200 + (format.nested ? 200 : 0) + (format.mins ? 150 : 0);
   }
   // Of one launch, for this many tiles of outputs.

@@ -23,9 +23,13 @@ class LaneStates {
   }
 
   FB_DEVICE uint32_t at(const uint8_t* ring, int i) const {
+    return ending_with(ring, i) & (FB_STATES - 1);
+  }
+
+  FB_DEVICE uint32_t ending_with(const uint8_t* ring, int i) const {
     auto word = [&](uint32_t byte) { return *reinterpret_cast<const uint32_t*>(ring + byte); };
     const uint64_t window = uint64_t(word(high_[i / kEach])) << 32 | word(low_[i / kEach]);
-    return uint32_t(window >> shifts[i]) & (FB_STATES - 1);
+    return uint32_t(window >> shifts[i]);
   }
 
   uint32_t shifts[8];

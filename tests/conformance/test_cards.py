@@ -112,7 +112,9 @@ def test_narrow_codes_have_kernels_of_their_own(plan, families, card, format):
     if card == "H100":
         assert families(card, 128, format=format, dense=True) == {"wgmma_narrow"}
         assert plan(card, LAYERS[1], 128, format=format).kernel == "wgmma_narrow_128"
-    if format != "trellis_mul1":
+    if card == "H100" and format in ("q3_k", "int3"):
+        assert families(card, 32, format=format, backward=True) <= {"wgmma_tiles", "wgmma_wide"}
+    elif format != "trellis_mul1":
         assert families(card, 32, format=format, backward=True) == {"widened_mma"}
 
 

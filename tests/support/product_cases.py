@@ -160,6 +160,15 @@ def _cases():
     yield Case(70, 200, 320, "float16", bias="float32", activations="fp8")
     yield Case(130, 72, 512, format="q4_k", activations="fp8")
     yield Case(150, 136, 256, format="mxfp4", experts=3, activations="fp8")
+    # Planes that are expanded as they are loaded: long sums, pairs of blocks, and experts.
+    for format, backward in itertools.product(("q6_k", "q5_1", "q3_k"), (False, True)):
+        dtype = pick("bfloat16", "float16")
+        yield Case(
+            70, *((5000, 256) if backward else (136, 5120)), dtype, format, backward=backward
+        )
+        yield Case(300, 200, 768, dtype, format, backward=backward, experts=3)
+    yield Case(1200, 7160, 1024, format="q6_k", bias="bfloat16")
+    yield Case(1200, 840, 7168, "float16", "q6_k", backward=True)
 
 
 CASES = list(_cases())

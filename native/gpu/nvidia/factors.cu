@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "gpu/nvidia/factors.cuh"
+#include "gpu/nvidia/planes.cuh"
 
 namespace fb {
 namespace {
@@ -65,6 +66,7 @@ UnitIndex unit_index(const fb_weight& w, int64_t columns) {
 struct LevelMap {
   int center;
   float unit;
+  int center_byte;
 };
 
 LevelMap level_map(const fb_plan* plan) {
@@ -72,10 +74,15 @@ LevelMap level_map(const fb_plan* plan) {
   if (fb_is_4bit(plan->weight)) {
     float largest = 0;
     for (const float level : f.levels) largest = std::max(largest, std::abs(level - f.center));
-    return {f.center, std::isnormal(largest) ? std::ldexp(1.0f, std::ilogb(largest)) : 1};
+    return {f.center, std::isnormal(largest) ? std::ldexp(1.0f, std::ilogb(largest)) : 1, 0};
+  }
+  const float unit = plan->dtype == FB_BFLOAT16 ? 1.0f : f.codes == FB_E4M3 ? 256.0f : 128.0f;
+  if (f.codes == FB_PLANES) {
+    const Planes planes = planes_of(*plan->weight);
+    return {f.center, unit * planes.step, int(planes.center_byte)};
   }
   const int center = f.codes != FB_U8 ? 0 : f.center > 0 && f.center <= 64 ? f.center : 128;
-  return {center, plan->dtype == FB_BFLOAT16 ? 1.0f : f.codes == FB_E4M3 ? 256.0f : 128.0f};
+  return {center, unit, center};
 }
 
 ByteLevels byte_levels(const fb_plan* plan) {
@@ -86,7 +93,7 @@ ByteLevels byte_levels(const fb_plan* plan) {
                       times * kBoth, top_mask * kBoth, top_flip * kBoth};
   };
   const fb_number codes = plan->weight->format.codes;
-  const uint32_t center = level_map(plan).center;
+  const uint32_t center = level_map(plan).center_byte;
   if (plan->dtype == FB_FLOAT16) {
     constexpr uint32_t k1 = 0x3c00, k1024 = 0x6400, k128th = 0x2000, kMinus8 = 0xc800;
     if (codes == FB_E4M3) return twice(128, 0xbf80, 0, k1, 0, 0);
@@ -98,24 +105,35 @@ ByteLevels byte_levels(const fb_plan* plan) {
   return twice(1, 0x7f, k128, k1, center % 128 ? 0 : 0x80, kMinus128 + center);
 }
 
+bool is_whole_units(const fb_weight* w) {
+  constexpr int64_t kMostCols = 1 << 24, kMostElements = int64_t(kUnit) << 31, kMostRows = 1 << 30;
+  return w->rows && w->cols && w->cols % kUnit == 0 && w->cols < kMostCols && w->rows < kMostRows &&
+         fb_element_count(w) < kMostElements && w->parts[FB_CODES] % 16 == 0;
+}
+
 }  // namespace
 
 Geometry geometry_of(const fb_weight* w) {
-  constexpr int64_t kMostCols = 1 << 24, kMostElements = int64_t(kUnit) << 31, kMostRows = 1 << 30;
-  if (!w->rows || !w->cols || w->cols % kUnit || w->cols >= kMostCols || w->rows >= kMostRows ||
-      fb_element_count(w) >= kMostElements || w->parts[FB_CODES] % 16)
-    return kNoGeometry;
+  if (!is_whole_units(w)) return kNoGeometry;
   if (fb_is_flat_4bit(w) && w->blocksize >= kUnit && w->parts[FB_SCALES] % 4 == 0) return kFlat4;
   if (w->format.codes == FB_LOOKUP || fb_is_trellis(w) || fb_is_narrow(w) || !has_block_factors(*w))
     return kNoGeometry;
   return fb_is_4bit(w) ? kBlock4 : kBlock8;
 }
 
+Geometry expanded_geometry_of(const fb_weight* w) {
+  if (w->format.codes != FB_PLANES) return geometry_of(w);
+  return is_whole_units(w) && is_expandable(planes_of(*w)) && w->format.scales != FB_U4 &&
+                 has_block_factors(*w)
+             ? kBlock8
+             : kNoGeometry;
+}
+
 BlockFormat block_format(const fb_plan* plan) {
   const fb_weight& w = *plan->weight;
   const fb_format& format = w.format;
   BlockFormat f = {};
-  const Geometry geometry = geometry_of(&w);
+  const Geometry geometry = expanded_geometry_of(&w);
   if (geometry == kFlat4) return f;
   const Offsets offsets = format.mins ? kMins : format.zero_points ? kZeroPoints : kNoOffsets;
   const bool is_halved = format.scales == FB_E8M0_HALF;

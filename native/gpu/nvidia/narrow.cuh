@@ -3,6 +3,7 @@
 #pragma once
 
 #include "gpu/kernels.cuh"
+#include "gpu/nvidia/planes.cuh"
 #include "gpu/product.cuh"
 
 namespace fb::narrow {
@@ -34,17 +35,17 @@ __host__ __device__ constexpr float byte_unit(bool is_half) { return is_half ? 5
 enum PlaneKind { kQ2K, kQ3K, kQ4K, kQ5K, kQ6K, kPlain };
 
 struct PlaneCodes {
-  uintptr_t fours, twos, ones;
+  Planes planes;
   uintptr_t scales, offsets, nested_scales, nested_mins;
   PlaneKind kind;
-  int bits;
-  uint32_t row_units, row_blocks;
-  float lowest, step;  // a level is `lowest` plus `step` times its byte
-  float center, center_byte;
-  // Of kPlain.
-  fb_number scale_type;
-  int block_shift;  // from a half of a unit to its block
-  bool has_mins, has_zero_points;
+  uint32_t row_units;
+  float center;
+  // Of kPlain, whose numbers are indexed by block, or by unit if that has two blocks.
+  uint32_t row_indices;
+  int unit_shift;                                    // from a unit of a row to its index
+  int scale_shift, offset_shift;                     // from an index to its first byte
+  uint32_t scale_selectors[2], offset_selectors[2];  // move each half's number to the top of a word
+  bool is_half, has_mins;
 };
 
 // A block of a grid's codes, and its copy in shared memory.

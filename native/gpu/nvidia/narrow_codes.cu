@@ -1,26 +1,12 @@
 // Which weights the narrow kernels take, and the constants with which their decoders read one.
-#include <cmath>
-
 #include "gpu/nvidia/narrow.cuh"
 
 namespace fb::narrow {
 namespace {
 
-int plane_bits(const fb_weight& w) { return w.format.codes == FB_PLANES ? w.format.bits : 4; }
-
-// How far apart two codes' bytes are.
-int byte_step(const fb_weight& w) { return plane_bits(w) & 4 ? 1 : 16; }
-
-float center_byte(const fb_weight& w) {
-  const float* levels = w.format.levels;
-  return (w.format.center - levels[0]) / (levels[1] - levels[0]) * byte_step(w);
-}
-
-bool is_byte(float value) { return value >= 0 && value < 128 && value == std::floor(value); }
-
 PlaneKind kind_of(const fb_weight& w) {
   const fb_format& f = w.format;
-  const int bits = plane_bits(w);
+  const int bits = planes_of(w).bits;
   if (f.nested != FB_F16 || f.nested_divides || f.zero_points || bits < 2 || bits > 6)
     return kPlain;
   const fb_number scales = bits == 2 ? FB_U4 : bits % 3 ? FB_U8 : FB_I8;
@@ -34,7 +20,9 @@ PlaneKind kind_of(const fb_weight& w) {
 bool has_plain_scales(const fb_weight& w) {
   const fb_format& f = w.format;
   const int least = f.scales == FB_F32 ? kUnit : kUnit / 2;
-  return f.scales <= FB_BF16 && f.nested == FB_ABSENT && w.blocksize >= least &&
+  const bool is_words =
+      fb_block_count(&w) * (f.zero_points ? 1 : fb_number_bytes(f.scales)) % 4 == 0;
+  return is_words && f.scales <= FB_BF16 && f.nested == FB_ABSENT && w.blocksize >= least &&
          (w.blocksize >= w.cols || shift_of(w.blocksize) >= 0);
 }
 
@@ -46,12 +34,10 @@ bool takes_planes(const fb_weight& w) {
     for (int code = 0; code < 16; code++)
       if (f.levels[code] != f.levels[0] + code) return false;
   }
-  for (const fb_part part : {FB_CODES, FB_HIGH_CODES, FB_TOP_CODES})
-    if (w.parts[part] % 16) return false;
   for (const fb_part part : {FB_SCALES, FB_MINS, FB_ZERO_POINTS})
     if (w.parts[part] % 4) return false;
   return w.cols % kUnit == 0 && !f.flat && f.block_rows == 1 && f.gain == 1 &&
-         is_byte(center_byte(w)) && (kind_of(w) != kPlain || has_plain_scales(w));
+         is_expandable(planes_of(w)) && (kind_of(w) != kPlain || has_plain_scales(w));
 }
 
 // A byte of the table, and for IQ1 what its flag takes off.
@@ -125,27 +111,33 @@ bool takes_by_row(const fb_weight* w) {
 PlaneCodes plane_codes(const fb_plan* plan) {
   const fb_weight& w = *plan->weight;
   const fb_format& f = w.format;
-  const int bits = plane_bits(w);
-  auto plane = [&](int width) { return w.parts[fb_plane_part(bits, width)]; };
-  return {plane(4),
-          plane(2),
-          plane(1),
+  const bool has_two = w.blocksize == kUnit / 2;
+  const int scale_bytes = fb_number_bytes(f.scales), offset_bytes = f.mins ? scale_bytes : 1;
+  auto selector = [&](int bytes, int half) -> uint32_t {
+    return bytes == 4   ? 0x3210
+           : bytes == 2 ? 0x1044 + 0x2200 * (half && has_two)
+                        : 0x7650 + (half && has_two);
+  };
+  return {planes_of(w),
           w.parts[FB_SCALES],
-          w.parts[f.mins ? FB_MINS : FB_ZERO_POINTS],
+          f.mins          ? w.parts[FB_MINS]
+          : f.zero_points ? w.parts[FB_ZERO_POINTS]
+                          : 0,
           w.parts[FB_NESTED_SCALES],
           w.parts[FB_NESTED_MINS],
           kind_of(w),
-          bits,
           uint32_t(w.cols / kUnit),
-          uint32_t(fb_row_blocks(&w)),
-          f.levels[0],
-          (f.levels[1] - f.levels[0]) / byte_step(w),
           float(f.center),
-          center_byte(w),
-          f.scales,
-          w.blocksize >= w.cols ? 31 : shift_of(w.blocksize / (kUnit / 2)),
-          bool(f.mins),
-          bool(f.zero_points)};
+          uint32_t(fb_row_blocks(&w) >> has_two),
+          has_two                 ? 0
+          : w.blocksize >= w.cols ? 31
+                                  : shift_of(w.blocksize / kUnit),
+          scale_bytes / 2 + has_two,
+          offset_bytes / 2 + has_two,
+          {selector(scale_bytes, 0), selector(scale_bytes, 1)},
+          {selector(offset_bytes, 0), selector(offset_bytes, 1)},
+          f.scales == FB_F16,
+          bool(f.mins)};
 }
 
 GridCodes grid_codes(const fb_plan* plan) {

@@ -22,9 +22,9 @@ struct Narrow {
   // A scheduler's clocks for one step of a warp.
   static double decoding(const fb_weight* w) {
     if (fb_is_trellis(w)) return w->format.tile_words > 32 ? 1200 : 1070;
-    if (fb_is_grid(w)) return 950;
+    if (fb_is_grid(w)) return 880;
     const int bits = fb_is_4bit(w) ? 4 : w->format.bits;
-    return (w->format.nested ? 560 : 800) + (bits & 4 ? 50 : 0) + (bits & 2 ? 80 : 0) +
+    return (w->format.nested ? 560 : 680) + (bits & 4 ? 50 : 0) + (bits & 2 ? 80 : 0) +
            (bits & 1 ? 100 : 0);
   }
   // From the clocks of a block, with any launches before and after it.
@@ -165,7 +165,7 @@ struct Widened {
     plan->workspace_bytes = wide.bytes + inner.workspace_bytes;
     // Idle experts are widened too. Blocks of 16 are slower than the other row estimates.
     const double weights = double(fb_element_count(plan->weight));
-    return kLaunch + overlapped(memory_time(plan, 1.6 * weights), pass_time(plan, 0.19)) +
+    return kLaunch + overlapped(memory_time(plan, 1.6 * weights), pass_time(plan, 0.13)) +
            1.08 * inner.microseconds;
   }
 };

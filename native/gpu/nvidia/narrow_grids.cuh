@@ -114,13 +114,17 @@ class GridDecoder {
     float scales[2];
   };
 
+  // Copies that do not overlap put the first or last four of eight at the tops of bytes 3 to 0.
+  static FB_DEVICE uint32_t reversed_signs(uint32_t signs, bool last) {
+    return signs * (last ? 0x08040201 : 0x80402010);
+  }
+
   // Word i of its bytes, none of them zero, with those negated that the signs mark.
   static FB_DEVICE uint32_t with_signs(const Expanded& e, int i) {
-    // Copies that do not overlap put a sign at the top of each byte.
     const uint32_t bytes = e.bytes[i], signs = e.signs[i / 2];
     const uint32_t mask =
         fb_grid_type_of(kKnown).signs.bits == 8
-            ? permute_bytes(signs * (i % 2 ? 0x08040201 : 0x80402010), 0, 0x89ab)
+            ? permute_bytes(reversed_signs(signs, i % 2), 0, 0x89ab)
             : permute_bytes(i % 2 ? signs * 0x20408 + (e.counts[i / 2] << 31) : signs * 0x10204080,
                             0, 0xba98);
     if (kKnown == FB_IQ3_S) return bytes ^ (mask & 0xf0f0f0f0);  // odd multiples of 8
@@ -159,10 +163,10 @@ class GridDecoder {
       const uint32_t both = pack_pair<T>(e.scales[0] * unit, e.scales[1] * unit);
 #pragma unroll
       for (int pair = 0; pair < 16; pair++) {
-        const uint32_t two = __byte_perm(e.bytes[pair / 2], 0, pair % 2 ? 0x4342 : 0x4140);
-        const uint32_t signs = e.signs[pair / 4] * (0x40008000u >> pair % 4 * 2) & 0x80008000;
+        const uint32_t signs = reversed_signs(e.signs[pair / 4], pair / 2 % 2) & 0x80808080;
+        const uint32_t two = __byte_perm(e.bytes[pair / 2], signs, pair % 2 ? 0x4352 : 0x6170);
         operand(w, row, pair) =
-            multiply_pairs<T>(level(two ^ signs), __byte_perm(both, 0, pair < 8 ? 0x1010 : 0x3232));
+            multiply_pairs<T>(level(two), __byte_perm(both, 0, pair < 8 ? 0x1010 : 0x3232));
       }
     }
   }
@@ -213,7 +217,7 @@ class GridDecoder {
           type.rows_in_word == 1 ? look_up<uint2>(row_at(quad, i)) : uint2{four(0), four(1)};
       uint32_t signs = item(block, type.signs, quad, i);
       e.counts[i] = type.signs.bits == 7 ? __popc(signs) : 0;
-      if (!kKnown) signs += e.counts[i] << 7;  // for `decode`, where higher bits do no harm
+      if (!kKnown) signs |= e.counts[i] << 7 & 128;  // for `decode`
       if (type.signs.bits == 1)
         eight.x -= signs * c_.lowering, eight.y -= signs * c_.lowering, signs = 0;
       e.bytes[2 * i] = eight.x, e.bytes[2 * i + 1] = eight.y, e.signs[i] = signs;

@@ -1,8 +1,5 @@
 // The decoder of codes in planes, and of Q4_K's nibbles, which are one plane of 4. A lane
 // loads its own unit of each part straight into registers.
-//
-// Each plane's fields go to fixed bits of a byte: 0 to 3, 4 and 5, and 6, or 4 if that is free. The
-// even columns of eight share a word, as do the odd ones, so one prmt makes a pair.
 #pragma once
 
 #include "gpu/nvidia/factors.cuh"
@@ -18,10 +15,6 @@ struct UnitAt {
 };
 
 // These bring 256 bytes to L2, since a step takes only a few of a row's from the smaller parts.
-FB_DEVICE void load(uint32_t& to, const uint8_t* from) {
-  asm volatile("ld.global.L2::256B.u8 %0, [%1];" : "=r"(to) : "l"(from));
-}
-
 FB_DEVICE void load(uint32_t& to, const uint16_t* from) {
   asm volatile("ld.global.L2::256B.u16 %0, [%1];" : "=r"(to) : "l"(from));
 }
@@ -87,36 +80,33 @@ struct NestedScales {
   }
 };
 
-// Any other's. A unit has one block, or two, which are then read together.
+// Any other's. Each part is read as the aligned word that holds the unit's numbers: loads of
+// several sizes to one register would each wait for the one before, even if that was not made.
 struct PlainScales {
   static constexpr bool kHasMins = true;
   static constexpr int kBlockCells = 2;
-  uint32_t scales, offsets;
+  uint32_t scales, offsets, index;
 
   template <class Read>
   FB_DEVICE void fetch(const PlaneCodes& c, UnitAt unit, Read read) {
-    const uint32_t block =
-        c.block_shift ? unit.row * c.row_blocks + (2 * unit.within >> c.block_shift) : unit.index;
-    auto floats = [&](uint32_t& to, uintptr_t part) {
-      if (!c.block_shift || c.scale_type == FB_F32)
-        read.template at<uint32_t>(to, part, block);
-      else
-        read.template at<uint16_t>(to, part, block);
-    };
-    floats(scales, c.scales);
-    if (c.has_mins) floats(offsets, c.offsets);
-    if (c.has_zero_points && c.block_shift) read.template at<uint8_t>(offsets, c.offsets, block);
-    if (c.has_zero_points && !c.block_shift) read.template at<uint16_t>(offsets, c.offsets, block);
+    index = unit.row * c.row_indices + (unit.within >> c.unit_shift);
+    read.template at<uint32_t>(scales, c.scales, index << c.scale_shift >> 2);
+    if (c.offsets) read.template at<uint32_t>(offsets, c.offsets, index << c.offset_shift >> 2);
   }
 
   FB_DEVICE float2 at(const PlaneCodes& c, int cell) const {
-    const int block = c.block_shift ? 0 : cell / 2;
-    auto number = [&](uint32_t word) {
-      const uint32_t top = c.scale_type == FB_F32 ? word : word >> 16 * block << 16;
-      return c.scale_type == FB_F16 ? half_to_float(word >> 16 * block) : __uint_as_float(top);
+    auto aligned = [&](uint32_t word, int shift) {
+      return __funnelshift_r(word, 0, index << (shift + 3));
     };
-    const float scale = number(scales);
-    return {scale, c.has_mins ? number(offsets) : -scale * float(int8_t(offsets >> 8 * block))};
+    auto number = [&](uint32_t word, uint32_t selector) {
+      const uint32_t top = permute_bytes(word, 0, selector);
+      return c.is_half ? half_to_float(top >> 16) : __uint_as_float(top);
+    };
+    const float scale = number(aligned(scales, c.scale_shift), c.scale_selectors[cell / 2]);
+    const uint32_t word = aligned(offsets, c.offset_shift), selector = c.offset_selectors[cell / 2];
+    const float zero_point =
+        __uint_as_float(permute_bytes(word ^ 0x8080, 0x4b000000, selector)) - (0x1p23f + 128);
+    return {scale, c.has_mins ? number(word, selector) : -scale * zero_point};
   }
 };
 
@@ -140,10 +130,10 @@ class PlaneDecoder {
 
   template <class T, class Consume>
   FB_DEVICE void decode(Consume consume) const {
-    const ByteLevel<T> level(c_.center_byte);
+    const ByteLevel<T> level(c_.planes.center_byte);
     auto cell = [&](int row, int index) {
       const float2 f = taken_[row].scales.at(c_, index);
-      return pack_pair<T>(f.x * (c_.step * ByteLevel<T>::kByteUnit),
+      return pack_pair<T>(f.x * (c_.planes.step * ByteLevel<T>::kByteUnit),
                           Scales::kHasMins ? fmaf(f.x, c_.center, f.y) : 0);
     };
 #pragma unroll
@@ -183,7 +173,8 @@ class PlaneDecoder {
 #pragma unroll
         for (int row = 0; row < 2; row++) {
           const float2 f = taken_[row].scales.at(c_, cell);
-          sums[row] = fmaf(f.x, fmaf(dots[row], x_.scale * c_.step, sum * c_.lowest), sums[row]);
+          sums[row] = fmaf(f.x, fmaf(dots[row], x_.scale * c_.planes.step, sum * c_.planes.lowest),
+                           sums[row]);
           if (Scales::kHasMins) sums[row] = fmaf(f.y, sum, sums[row]);
         }
       }
@@ -207,7 +198,7 @@ class PlaneDecoder {
     Scales scales;
   };
 
-  FB_DEVICE bool has(int width) const { return (kBits ? kBits : c_.bits) & width; }
+  FB_DEVICE int bits() const { return kBits ? kBits : c_.planes.bits; }
 
   template <class Read>
   FB_DEVICE void read_step(int output, int step, Read read) {
@@ -218,36 +209,18 @@ class PlaneDecoder {
           seat_.expert * seat_.n + min(output + seat_.lane / 4 + 8 * i, seat_.n - 1);
       const uint32_t index = row * c_.row_units + within;
       coming_[i] = {};  // or what is not loaded would have to be kept
-      if (has(4)) read.template at<Fours>(coming_[i].fours, c_.fours, index);
-      if (has(2)) read.template at<Twos>(coming_[i].twos, c_.twos, index);
-      if (has(1)) read.template at<Ones>(coming_[i].ones, c_.ones, index);
+      if (bits() & 4) read.template at<Fours>(coming_[i].fours, c_.planes.fours, index);
+      if (bits() & 2) read.template at<Twos>(coming_[i].twos, c_.planes.twos, index);
+      if (bits() & 1) read.template at<Ones>(coming_[i].ones, c_.planes.ones, index);
       coming_[i].scales.fetch(c_, {index, row, within}, read);
     }
   }
 
   FB_DEVICE void expand(int half, uint32_t (&bytes)[2][8]) const {
-    if (has(4))
-#pragma unroll
-      for (int i = 0; i < 16; i++)
-        bytes[i / 8][i % 8] =
-            taken_[i / 8].fours.words[4 * half + i % 8 / 2] >> i % 2 * 4 & 0x0f0f0f0f;
-    if (has(2))
-#pragma unroll
-      for (int i = 0; i < 16; i++) {
-        const uint32_t word = taken_[i / 8].twos.words[2 * half + i % 8 / 4];
-        const uint32_t pairs = __byte_perm(word, word >> 4, i % 4 / 2 ? 0x7362 : 0x5140);
-        bytes[i / 8][i % 8] |= pairs * (i % 2 ? 4 : 16) & 0x30303030;
-      }
-    if (has(1)) {
-      const int shift = has(2) ? 6 : 4;
-      constexpr uint32_t kSpread = 0x41041;  // takes bit 2i of a byte to byte i
-#pragma unroll
-      for (int i = 0; i < 16; i++) {
-        const uint32_t alternate = taken_[i / 8].ones.words[half] >> i % 2 & 0x55555555;
-        bytes[i / 8][i % 8] |= __byte_perm(alternate, 0, 0x4440 + i % 8 / 2) * (kSpread << shift) &
-                               0x01010101u << shift;
-      }
-    }
+    expand_planes(
+        bits(), [&](int row, int i) { return taken_[row].fours.words[4 * half + i]; },
+        [&](int row, int i) { return taken_[row].twos.words[2 * half + i]; },
+        [&](int row) { return taken_[row].ones.words[half]; }, bytes);
   }
 
   const PlaneCodes& c_;

@@ -18,6 +18,9 @@ class TrellisDecoder {
         buffers_(seat),
         states_(seat.lane, codes.tile_pieces * 4) {
     pin(states_.shifts);
+#pragma unroll
+    for (int i = 0; i < 8; i++)
+      raisers_[i] = 1 << (FB_STATE_BITS + states_.shifts[last_with(i)] - states_.shifts[i]);
   }
 
   FB_DEVICE void prefetch(int output, int step) const { copy(output, step, prefetch_piece); }
@@ -42,10 +45,17 @@ class TrellisDecoder {
   // mul1's levels are left unrounded, so mma can add a hash's bytes. Lanes 4g get the sums.
   FB_DEVICE void dot(const FixedTiles& step, float (&sums)[2]) {
     int c[2][4] = {};
+    pin(raisers_);
 #pragma unroll
     for (int tile = 0; tile < kTiles; tile++) {
       auto hashed = [&](int i) {
-        return states_.at(buffers_.codes() + tile * kPitch, i) * FB_MUL1_FACTOR;
+        // Shifts and masks share a pipe, so half of the states are moved by multiplying.
+        const uint8_t* ring = buffers_.codes() + tile * kPitch;
+        const uint32_t state =
+            i % kTogether < 2 && i != last_with(i)
+                ? states_.ending_with(ring, last_with(i)) * raisers_[i] >> FB_STATE_BITS
+                : states_.at(ring, i);
+        return state * FB_MUL1_FACTOR;
       };
       const uint4 x = step.tiles[tile][lane_ % 8];
       mma_bytes<false>(c[0], {hashed(0), hashed(4), hashed(1), hashed(5)}, x.x, x.y);
@@ -63,6 +73,12 @@ class TrellisDecoder {
  private:
   static constexpr int kTiles = kStep / FB_TILE;
   static constexpr int kPitch = kShort ? TrellisCodes::kShortPitch : TrellisCodes::kLongPitch;
+
+  static constexpr int kTogether = kShort ? 4 : 3;  // states that fit a word
+
+  static FB_DEVICE int last_with(int i) {
+    return min(i / kTogether * kTogether + kTogether - 1, 7);
+  }
 
   template <class Move>
   FB_DEVICE void copy(int output, int step, Move move) const {
@@ -107,6 +123,7 @@ class TrellisDecoder {
   const uint32_t lane_, first_tile_;
   Buffers buffers_;
   LaneStates<kShort ? 1 : 3> states_;
+  uint32_t raisers_[8];  // take a state to the top of the word that ends with `last_with` it
 };
 
 template <class Use>

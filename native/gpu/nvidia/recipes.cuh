@@ -85,7 +85,7 @@ __host__ __device__ constexpr Recipe recipe_of(fb_number scales, int unit_blocks
 // The loader has a branch for each of these in which the constants are known. That takes a third of
 // the instructions. Any other recipe is read from the kernel's arguments.
 __host__ __device__ constexpr int usual_recipes(Geometry geometry) {
-  return geometry == kBlock4 ? 7 : 3;
+  return geometry == kBlock4 ? 9 : 3;
 }
 
 __host__ __device__ constexpr Recipe usual_recipe(Geometry geometry, int index) {
@@ -98,6 +98,8 @@ __host__ __device__ constexpr Recipe usual_recipe(Geometry geometry, int index) 
   if (index == 3) return recipe_of(FB_F16, 1);                       // the same, symmetric
   if (index == 4) return recipe_of(FB_E8M0, 2);                      // MXFP4
   if (index == 5) return recipe_of(FB_E4M3, 4, kNoOffsets, FB_F32);  // NVFP4
+  if (index == 6) return recipe_of(FB_F16, 2, kMins);                // Q4_1
+  if (index == 7) return recipe_of(FB_I8, 2, kNoOffsets, FB_F16);    // IQ4_XS
   return recipe_of(FB_U8, 2, kMins, FB_F16);                         // Q4_K
 }
 

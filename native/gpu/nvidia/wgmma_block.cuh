@@ -2,13 +2,15 @@
 #pragma once
 
 #include "common/layers.h"
+#include "gpu/nvidia/planes.cuh"
 #include "gpu/nvidia/wgmma_stage.cuh"
 #include "gpu/tiling.cuh"
 
 namespace fb::wgmma_tiles {
 
 constexpr int kMostStages = 3;
-constexpr int kLineBytes = kUnit * 2;  // of x
+constexpr int kLineBytes = kUnit * 2;                // of x
+constexpr int kPlaneThreads = kMostStages * kLanes;  // which load codes in planes together
 
 // Deeper rings would take room from L1, which limits how many rows' scales can be on their way.
 constexpr int input_stages(Geometry geometry, int rows, Box box) {
@@ -79,6 +81,7 @@ struct alignas(kMapAlignment) Arguments {
   bool whole_runs;  // each row of a box has its scales in one aligned run
   BlockFormat format;
   BlockParts parts;
+  Planes planes;            // in place of `codes`
   fb_thin_product adapter;  // of rank 0 if there is none
 };
 

@@ -15,6 +15,7 @@
 #include "gpu/nvidia/wgmma_factors.cuh"
 #include "gpu/nvidia/wgmma_flat.cuh"
 #include "gpu/nvidia/wgmma_loaders.cuh"
+#include "gpu/nvidia/wgmma_planes.cuh"
 
 namespace fb::wgmma_tiles {
 namespace {
@@ -26,6 +27,11 @@ using Decoder = std::conditional_t<
     kGeometry == kFlat4, FlatDecoder<T, kRows, kBox>,
     std::conditional_t<is_transposed(kBox), ColumnDecoder<T, kGeometry, kRows, kBox>,
                        RowDecoder<T, kGeometry, kRows, kBox>>>;
+
+template <Geometry kGeometry>
+FB_DEVICE bool has_planes(const Arguments& a) {
+  return kGeometry == kBlock8 && a.planes.bits;
+}
 
 template <class T, Geometry kGeometry, int kRows, Box kBox>
 FB_DEVICE void consume(float (&sums)[sheets(kBox)][kRows / 2],
@@ -81,7 +87,8 @@ FB_DEVICE void consume(float (&sums)[sheets(kBox)][kRows / 2],
       if (!part && (stage || turn)) free_input(step - kJump);
     }
     if (stage + kStages < work.stages)
-      arrive_threads(kFirstStageBarrier + at, Memory::kConsumers + kLanes);
+      arrive_threads(kFirstStageBarrier + at,
+                     Memory::kConsumers + (has_planes<kGeometry>(a) ? kPlaneThreads : kLanes));
     if (++at == kStages) at = 0, parity ^= 1;
   }
 drain:
@@ -131,8 +138,10 @@ __global__ __launch_bounds__(Shared<kGeometry, kRows, kBox>::kThreads,
     // Lanes would take turns at this, so it is spread over the warps.
     if (!lane) {
       if (warp < Memory::kStages)
-        barrier_init(shared_address(&shared.weights_full[warp]),
-                     kGeometry == kFlat4 ? 1 + kLanes : 1);
+        barrier_init(shared_address(&shared.weights_full[warp]), kGeometry == kFlat4 ? 1 + kLanes
+                                                                 : has_planes<kGeometry>(a)
+                                                                     ? kPlaneThreads
+                                                                     : 1);
       if (warp < Memory::kInputStages) {
         barrier_init(shared_address(&shared.inputs_full[warp]), 1);
         barrier_init(shared_address(&shared.inputs_empty[warp]), kTeamWarps<kBox> << paired);
@@ -146,7 +155,8 @@ __global__ __launch_bounds__(Shared<kGeometry, kRows, kBox>::kThreads,
   } else if (warp == kConsumerWarps + 1 && !a.p.groups) {
     // Memory works on the first stage while the kernel ahead finishes.
     const int2 corner = work.corner<kBox>(0);
-    if (!lane) prefetch_box(&a.codes, corner.x, corner.y / (kUnit / kUnitBytes<kGeometry>));
+    if (!lane && !has_planes<kGeometry>(a))
+      prefetch_box(&a.codes, corner.x, corner.y / (kUnit / kUnitBytes<kGeometry>));
 #pragma unroll
     for (int i = 0; i < kBoxRows<kBox>; i += kLanes) {
       const uint32_t row = min(corner.x + i + lane, int(a.p.n) - 1);
@@ -169,6 +179,8 @@ __global__ __launch_bounds__(Shared<kGeometry, kRows, kBox>::kThreads,
     const int loader = warp - kConsumerWarps - 1;
     if (loader < 0) {
       if (!lane) load_inputs(shared, a, work);
+    } else if (has_planes<kGeometry>(a)) {
+      if constexpr (kGeometry == kBlock8) load_planes(shared, a, work);
     } else if constexpr (kGeometry != kFlat4) {
       load_codes(shared, a, work, loader);
     } else if (a.whole_runs) {
@@ -218,10 +230,12 @@ fb_status start(const fb_context* context, const fb_plan* plan, const fb_operand
                      weight.parts[FB_SCALES] % 16 == 0,
                  block_format(plan),
                  block_parts(plan),
+                 weight.format.codes == FB_PLANES ? planes_of(weight) : Planes{},
                  adapter};
-  FB_TRY(make_tensor_map(&a.codes, reinterpret_cast<const void*>(weight.parts[FB_CODES]),
-                         weight.rows, weight.cols / kUnit * kUnitBytes<kGeometry>, kBoxRows<kBox>,
-                         kCopyBytes<kGeometry, kBox>));
+  if (!a.planes.bits)
+    FB_TRY(make_tensor_map(&a.codes, reinterpret_cast<const void*>(weight.parts[FB_CODES]),
+                           weight.rows, weight.cols / kUnit * kUnitBytes<kGeometry>, kBoxRows<kBox>,
+                           kCopyBytes<kGeometry, kBox>));
   FB_TRY(make_tensor_map(&a.inputs, a.p.x, a.p.m, a.p.inputs * 2, kRows, kLineBytes));
   auto launch_tiles = [&](int first, int end, int cluster) {
     a.paired = cluster == 1 && plan->tuning[kPaired];

@@ -6,7 +6,7 @@
 namespace fb::wgmma_tiles {
 
 fb_status run(const fb_context* context, const fb_plan* plan, const fb_operands* operands) {
-  const Geometry geometry = geometry_of(plan->weight);
+  const Geometry geometry = expanded_geometry_of(plan->weight);
   if (geometry == kFlat4) return start<kFlat4>(context, plan, operands);
   return (geometry == kBlock4 ? run_block4 : run_block8)(context, plan, operands);
 }
@@ -14,7 +14,8 @@ fb_status run(const fb_context* context, const fb_plan* plan, const fb_operands*
 bool takes_adapter(const fb_plan* plan, const fb_thin_product& adapter) {
   const char* name = fb_kernel_name(plan->kernel);
   return strstr(name, "wgmma_") == name && !strstr(name, "narrow") &&
-         may_adapt(geometry_of(plan->weight), plan->tuning[kTileRows]) && adapter.rank % 4 == 0 &&
+         may_adapt(expanded_geometry_of(plan->weight), plan->tuning[kTileRows]) &&
+         adapter.rank % 4 == 0 &&
          (adapter.factor.element == FB_FLOAT32 || adapter.factor.element == plan->dtype);
 }
 
