@@ -312,12 +312,17 @@ def test_recurrent_state_is_carried_between_turns(torch, pairs, torch_device, na
     assert_same(*results)
 
 
-@pytest.mark.parametrize("name", ["mistral", "qwen3.5-moe", "gemma4", "glm-flash", "gpt-oss"])
+@pytest.mark.parametrize(
+    "name", ["mistral", "qwen3.5-moe", "gemma4", "glm-flash", "gpt-oss", "qwen3-moe"]
+)
 def test_prompts_of_any_length_share_a_record(transformers, torch_device, name):
     from fewbits.hf import explain
     from fewbits.hf._generation import records
 
-    fast, plain = generation.pair(name, torch_device, skip=["self_attn"] * (name == "gemma4"))
+    floats = {"gemma4": ["self_attn"], "qwen3-moe": ["experts"]}.get(name, [])
+    fast, plain = generation.pair(name, torch_device, skip=floats)
+    if "experts" in floats:  # on a GPU, transformers' default divides by the number of tokens
+        fast.set_experts_implementation("grouped_mm")
     for length in (40, 5, 64, 131, 11, 12, 13, 33):
         compare(fast, plain, prompt(torch_device, 1, length), steps=3)
     assert "transformers read the prompt" not in explain(fast)

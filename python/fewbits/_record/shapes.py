@@ -22,7 +22,19 @@ _FOREIGN = "hands a tensor to code outside PyTorch"
 _ESCAPES = ("data_ptr", "numpy", "__array__", "__dlpack__", "untyped_storage", "storage")
 _HOST_READS = ("tolist", "__repr__", "__format__", "__reduce_ex__")
 # These may have no tokens in their result, though their arguments have.
-_REDUCTIONS = ("sum", "mean", "all", "any", "max", "min", "amax", "amin", "index", "gather")
+_REDUCTIONS = {
+    "sum",
+    "mean",
+    "all",
+    "any",
+    "max",
+    "min",
+    "amax",
+    "amin",
+    "index",
+    "gather",
+    "histc",
+}
 _TO_THE_END = 1 << 62
 
 
