@@ -3,6 +3,7 @@
 import copy
 import gc
 import io
+import itertools
 import threading
 import time
 import types
@@ -274,6 +275,28 @@ def test_running_out_of_memory_falls_back(warm, torch_device, monkeypatch):
         patch.setattr(Step, "__init__", fail)
         compare(*warm, prompt(torch_device, 3), f"{OWN}: memory ran out", do_sample=True)
     compare(*warm, prompt(torch_device, 3))
+
+
+def test_a_step_that_runs_out_halfway_is_not_taken_again(torch, torch_device, monkeypatch):
+    """Its recurrent layers have had the token already."""
+    from fewbits._record.replay import Replay
+    from fewbits.hf._generation.step import Step
+
+    def fail(stream):
+        raise torch.OutOfMemoryError
+
+    def third_fails(step, tokens):
+        if next(runs) == 2:
+            step.replay._calls.append(fail)
+        return own(step, tokens)
+
+    own, runs = Step.run, itertools.count()
+    monkeypatch.setattr(Step, "run", third_fails)
+    monkeypatch.setattr(Replay, "capture", lambda _: None)
+    fast, plain = generation.pair("qwen3.5", torch_device)
+    with pytest.raises(torch.OutOfMemoryError):
+        compare(fast, plain, prompt(torch_device))
+    compare(fast, plain, prompt(torch_device))
 
 
 def test_a_fault_in_planning_costs_only_speed(warm, torch_device, monkeypatch):

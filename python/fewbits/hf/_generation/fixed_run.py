@@ -30,7 +30,7 @@ class FixedStep:
         }
         self.replay = Replay(record.schedule, now.device, self.inputs | self.states)
         self.changes_model = changes_model(record)
-        self.has_run = self.tried_capture = False
+        self.has_run = self.is_halfway = self.tried_capture = False
 
 
 class FixedRun:
@@ -60,8 +60,9 @@ class FixedRun:
         for at, tensor in arguments.tensors.items():
             step.inputs[at].copy_(tensor)
         capture_if_due(step)
+        step.is_halfway = True
         step.replay.run()
-        step.has_run = True
+        step.has_run, step.is_halfway = True, False
         return step.replay.outputs[0]
 
     def confirm(self) -> None:

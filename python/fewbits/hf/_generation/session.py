@@ -147,7 +147,9 @@ class Session:
         try:
             return self._run.replay(ids)
         except (Unsupported, BackendError, *OUT_OF_MEMORY) as error:
-            if isinstance(error, BackendError) and self._run.step.has_run:
+            failed = self._run.step
+            is_spoilt = failed.is_halfway and failed.states  # some have had the token already
+            if failed.has_run and (is_spoilt or isinstance(error, BackendError)):
                 raise
             record, reason = (
                 self._run.record,
@@ -306,7 +308,11 @@ class Session:
             self.arguments()
         self._unapplied, self.was_captured = 0, run.step.replay.graph is not None
         self._synchronize()
-        if run.step.has_run and run.step.state_bytes <= _MOST_KEPT_STATE:
+        if (
+            run.step.has_run
+            and not run.step.is_halfway
+            and run.step.state_bytes <= _MOST_KEPT_STATE
+        ):
             run.record.idle.append(run.step)
 
     def _synchronize(self) -> None:

@@ -266,7 +266,7 @@ class Step:
         self.replay.last = functools.partial(counters.add_, self._increments)
         self.verifiers: dict[int, Any] = {}  # by their rows
         self.changes_model = changes_model(record)
-        self.has_run = self.tried_capture = False
+        self.has_run = self.is_halfway = self.tried_capture = False
         self.stream: torch.cuda.Stream | None = None  # on which it may still be running
 
     def skip(self, steps: int, states: Sequence[Tensor]) -> None:
@@ -295,8 +295,9 @@ class Step:
     def run(self, tokens: Tensor) -> Tensor:
         """Logits of shape (batch, vocabulary), which the next run overwrites."""
         torch.add(tokens, 0, out=self.inputs["input_ids"])  # a kernel starts sooner than a copy
+        self.is_halfway = True
         self.replay.run()
-        self.has_run = True
+        self.has_run, self.is_halfway = True, False
         return self.replay.outputs[0]
 
 
