@@ -299,6 +299,28 @@ def test_a_step_that_runs_out_halfway_is_not_taken_again(torch, torch_device, mo
     compare(fast, plain, prompt(torch_device))
 
 
+def test_a_static_cache_that_is_half_updated_is_not_used(torch, torch_device, monkeypatch):
+    from fewbits.hf._generation import kv_cache
+
+    def fail(*arguments):
+        del layers[-1].update
+        raise torch.OutOfMemoryError
+
+    def last_layer_fails_once(loan, steps):
+        if loan.length == 20 and not layers:
+            layers.extend(loan._layers)
+            layers[-1].update = fail
+        count(loan, steps)
+
+    count, layers = kv_cache.Loan.count, []
+    monkeypatch.setattr(kv_cache.Loan, "count", last_layer_fails_once)
+    monkeypatch.setattr(kv_cache, "_LEAST_ROOM", 4)
+    arguments = *generation.pair("mistral", torch_device), prompt(torch_device, length=14)
+    with pytest.raises(torch.OutOfMemoryError):
+        compare(*arguments, cache_implementation="static", disable_compile=True)
+    compare(*arguments, cache_implementation="static", disable_compile=True)
+
+
 def test_a_fault_in_planning_costs_only_speed(warm, torch_device, monkeypatch):
     monkeypatch.setattr("fewbits._record.schedule.lower", None)
     compare(*warm, prompt(torch_device, 3), f"{OWN}: the model does something that fewbits did")

@@ -47,6 +47,10 @@ class FixedRun:
         self.step.twin.load(now.cache, self._length)
         self.shown: list[Any] = []
 
+    @property
+    def is_spoilt(self) -> bool:
+        return self.step.is_halfway
+
     def replay(self, ids: Tensor) -> Tensor | None:
         """None if its cache is full."""
         step, given = self.step, self._arguments() | {"input_ids": ids}

@@ -156,6 +156,7 @@ class Loan:
         self._given = self._shown = length  # what the cache itself has, of keys and of states
         self._buffers: list[tuple[Tensor, Tensor, int]] = []  # and their first position
         self._end = length  # of the room
+        self.is_halfway = False  # through giving keys to the cache
         # For beams: the buffers that are alike as one tensor, with their first position.
         self._slabs: list[tuple[Tensor, int]] | None = None
 
@@ -230,7 +231,7 @@ class Loan:
         self.length, self._expected = self.length + steps, self._expected - steps
 
     def _give_keys(self) -> None:
-        steps = self.length - self._given
+        steps, self.is_halfway = self.length - self._given, True
         for layer, (keys, values, first) in zip(
             self._layers if steps else (), self._buffers, strict=False
         ):
@@ -245,7 +246,7 @@ class Loan:
         for layer in self._cache.layers if steps else ():
             if COUNTER in vars(layer) and layer.conv_states[0] is not None:
                 vars(layer)[COUNTER].add_(steps)
-        self._given = self.length
+        self._given, self.is_halfway = self.length, False
 
     def show(self) -> None:
         """Brings the cache up to date. If it has states, every step must be confirmed."""

@@ -100,6 +100,11 @@ class Run:
         self.verifier: Verifier | None = None
         self._rows = self._lag = 0
 
+    @property
+    def is_spoilt(self) -> bool:
+        """After an error: whether only some layers have had the last tokens."""
+        return self.loan.is_halfway or (self.step.is_halfway and bool(self.step.states))
+
     def replay(self, ids: Tensor) -> Tensor | None:
         """None if the record does not hold for this step."""
         if not self.record.free.admits(self.loan.length + 1) or not self._passes():

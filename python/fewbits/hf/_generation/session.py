@@ -142,14 +142,12 @@ class Session:
 
     def replay(self, ids: Tensor) -> Tensor | None:
         """The next logits, if the step that has the cache can give them. It awaits `confirm`."""
-        if self._run is None:
+        if self._run is None or self._observations < 0:
             return None
         try:
             return self._run.replay(ids)
         except (Unsupported, BackendError, *OUT_OF_MEMORY) as error:
-            failed = self._run.step
-            is_spoilt = failed.is_halfway and failed.states  # some have had the token already
-            if failed.has_run and (is_spoilt or isinstance(error, BackendError)):
+            if self._run.step.has_run and (self._run.is_spoilt or isinstance(error, BackendError)):
                 raise
             record, reason = (
                 self._run.record,
