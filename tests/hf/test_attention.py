@@ -81,6 +81,13 @@ def test_checkpoints_in_host_memory(on_gpu, tuned, masks, error, monkeypatch):
     assert (max(masks), max(rows)) == ((4, 19), 5)
 
 
+def test_layers_that_share_keys_get_no_whole_mask(tuned, masks, error):
+    for model in (models := tuned("gemma4")):
+        training.settle_scores(model)
+    assert_alike(error, *map(step, models))
+    assert max(masks) == (4, 19)
+
+
 def test_sdpa_still_gets_no_mask_where_it_needs_none(tuned, masks):
     step(tuned()[0], attention_mask=None)
     assert not masks

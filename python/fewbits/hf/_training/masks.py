@@ -126,6 +126,8 @@ class LazyMask(Later):
                 return found
         if func == Tensor.requires_grad.__get__:  # type: ignore[attr-defined]
             return False
+        if func is Tensor.__getitem__ and type(args[0]) is cls and _takes_all(*args):
+            return args[0]
         return super().__torch_function__(func, types, args, kwargs)
 
     @classmethod
@@ -134,6 +136,14 @@ class LazyMask(Later):
         if func in (Tensor.detach, torch.ops.aten.detach.default):
             return _lazy(args[0].parts, args[0].shape, args[0])
         return super().__torch_dispatch__(func, types, args, kwargs)
+
+
+def _takes_all(mask: Tensor, index: Any) -> bool:
+    """As Gemma 4's cut does, before the layers that share keys."""
+    if type(index) is not tuple or len(index) > mask.ndim:
+        return False
+    pairs = zip(index, mask.shape, strict=False)
+    return all(type(each) is slice and each.indices(n) == (0, n, 1) for each, n in pairs)
 
 
 def _lazy(parts: Parts, shape: Any, like: Tensor) -> LazyMask:
