@@ -1,5 +1,7 @@
 """A long sequence tiles its MLPs, and keeps its checkpoints in host memory."""
 
+import gc
+
 import pytest
 import training
 from training import assert_alike, step
@@ -80,6 +82,7 @@ def test_checkpoints_wait_in_host_memory(on_gpu, torch, tuned, compare, monkeypa
     for most in (2**30, 2**30, 0):
         monkeypatch.setattr(parking, "_most_bytes", lambda most=most: most)
         loss = models[0](**inputs).loss
+        gc.collect()  # or an earlier test's model may go between two readings
         held.append(torch.cuda.memory_allocated())
         loss.backward()
     assert held[2] - held[1] >= 2 * 1024 * 128 * 4  # of the first three, one may be an embedding
