@@ -269,3 +269,26 @@ def test_the_gradients_of_a_gate_and_a_norm(bench, shape, reads_more):
     unit = x * factor
     expected = factor * (gradient - unit * (gradient * unit).mean(1, keepdims=True))
     bench.assert_close(out, expected + (gradient + unit) * reads_more)
+
+
+@pytest.mark.parametrize("shape", [(700, 24, 128), (1, 690, 3088)], ids=str)
+@pytest.mark.parametrize("is_wide", [False, True])
+def test_large_modulated_norms_and_rope(bench, shape, is_wide):
+    """On a GPU, these have straight-line code."""
+    x, y, kept, normed, turned = (f(*shape) for f in [bench.normal] * 2 + [bench.blank] * 3)
+    dtype = {"dtype": FLOAT32} if is_wide else {}
+    terms = [bench.normal(shape[0], 1, shape[2], **dtype) for _ in range(3)]
+    u, v, w = (bench.strided(each, lambda t: np.broadcast_to(t, shape)) for each in terms)
+    first = [op("load", bench.strided(x)), op("mul", u), op("add", bench.strided(y))]
+    first += [op("store", bench.strided(kept)), op("center"), op("norm", constant=0.1)]
+    first += [op("mul", v, constant=1), op("add", w), op("store", bench.strided(normed))]
+    second = [op("load", bench.strided(x)), op("norm", constant=0.1), op("mul", u)]
+    second += [op("store", "slot", index=7), op("turn"), op("mul", v), op("store", "slot", index=6)]
+    second += [op("load", "slot", index=7), op("mul", w), op("add", "slot", index=6)]
+    run(bench, (shape, first), (shape, [*second, op("store", bench.strided(turned))]))
+    x, y, u, v, w = (np.float64(bench.get(each)) for each in (x, y, *terms))
+    bench.assert_close(kept, z := x * u + y)
+    bench.assert_close(normed, rms_norm(z - z.mean(-1, keepdims=True), v + 1, 0.1) + w)
+    z = rms_norm(x, u, 0.1)
+    pairs = np.stack([-z[..., 1::2], z[..., ::2]], -1).reshape(shape)
+    bench.assert_close(turned, z * w + pairs * v)

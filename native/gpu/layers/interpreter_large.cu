@@ -31,6 +31,7 @@ struct Step {
 struct Code {
   Deal deal;
   int count;
+  uint32_t used;    // a bit for each step of the usual sequence
   uint64_t firsts;  // a bit for the first load of each array
   Step steps[FB_MOST_INSTRUCTIONS];
 };
@@ -57,8 +58,8 @@ struct alignas(16) Values {
   }
 };
 
-FB_DEVICE void fetch(const Step& step, const char* from, Values& b) {
-  switch (step.source) {
+FB_DEVICE void fetch(const Step& step, int source, const char* from, Values& b) {
+  switch (source) {
     case FB_BFLOAT16:
       return b.load<BFloat>(from, step.half);
     case FB_FLOAT16:
@@ -74,7 +75,7 @@ FB_DEVICE void fetch(const Step& step, const char* from, Values& b) {
 #pragma unroll
         for (int w = 0; w < 4; w++)
           b.all()[4 * i + w] =
-              __uint_as_float(step.source == kOdds ? words[w] & 0xffff0000u : words[w] << 16);
+              __uint_as_float(source == kOdds ? words[w] & 0xffff0000u : words[w] << 16);
       }
       return;
     case kBroadcast:
@@ -89,6 +90,17 @@ FB_DEVICE void fetch(const Step& step, const char* from, Values& b) {
   }
 }
 
+// Norms, residuals, modulation and RoPE are all this sequence, with some steps left out. It has a
+// kernel of straight-line code, for operands in bfloat16 and float32.
+constexpr int kUsualSteps = 11, kUsualSines = 8;  // the cosines follow
+FB_INLINE constexpr int usual_opcode(int step) {
+  constexpr int kOpcodes[kUsualSteps] = {FB_OP_LOAD,   FB_OP_MUL,  FB_OP_ADD,  FB_OP_STORE,
+                                         FB_OP_CENTER, FB_OP_NORM, FB_OP_MUL,  FB_OP_ADD,
+                                         FB_OP_MUL,    FB_OP_MUL,  FB_OP_STORE};
+  return kOpcodes[step];
+}
+
+template <bool kIsUsual>
 __global__ __launch_bounds__(kThreads, 2) void run_large(const FB_IN_PLACE Code code) {
   __shared__ float partial[2][kLanes];
   let_next_kernel_start();
@@ -103,70 +115,77 @@ __global__ __launch_bounds__(kThreads, 2) void run_large(const FB_IN_PLACE Code 
     return at<char>(step.address, offset);
   };
   await_inputs();
+  // Straight-line code is a quarter faster without this.
 #pragma unroll 1
-  for (uint64_t left = code.firsts; left; left &= left - 1) {
+  for (uint64_t left = kIsUsual ? 0 : code.firsts; left; left &= left - 1) {
     const Step& step = code.steps[__ffsll(static_cast<long long>(left)) - 1];
     prefetch_l2(place(step)), prefetch_l2(place(step) + step.half);
   }
 
-  Values slots[FB_MOST_SLOTS], a = {};
+  Values slots[kIsUsual ? 1 : FB_MOST_SLOTS], a = {};
   int reductions = 0;
-#pragma unroll 1
-  for (int i = 0; i < code.count; i++) {
+  constexpr int kUnroll = kIsUsual ? kUsualSteps : 1;
+#pragma unroll kUnroll
+  for (int i = 0; i < (kIsUsual ? kUsualSteps : code.count); i++) {
     const Step& step = code.steps[i];
-    if (step.opcode == FB_OP_TURN) {
+    if (kIsUsual && (i == kUsualSines + 1 || !(code.used >> i & 1))) continue;
+    const int opcode = kIsUsual ? usual_opcode(i) : step.opcode;
+    const int function = !kIsUsual ? step.function : i == kUsualSines ? kSines : FB_IDENTITY;
+    const int source = !kIsUsual || step.source == FB_FLOAT32 ? step.source : FB_BFLOAT16;
+    if (opcode == FB_OP_TURN) {
       turn_pairs(a.all());
-    } else if (step.opcode >= FB_OP_SUM) {
-      reduce(step.opcode, step.constant, code.deal.row_threads, 2 * code.deal.shape[3],
+    } else if (opcode >= FB_OP_SUM) {
+      reduce(opcode, step.constant, code.deal.row_threads, 2 * code.deal.shape[3],
              seat.count ? kWidth : 0, a.all(), partial[reductions++ % 2]);
-    } else if (step.function == kNormSlope) {
+    } else if (function == kNormSlope) {
       Values x;
-      fetch(step, place(step), x);
+      fetch(step, source, place(step), x);
       through_norm(a.all(), x.all(), step.constant, seat.count, code.deal.row_threads,
                    2 * code.deal.shape[3], partial[reductions % 2], partial[1 - reductions % 2]);
-    } else if (step.function == kSines) {
+    } else if (function == kSines) {
       Values sines, cosines, turned = a;
-      fetch(step, place(step), sines);
-      fetch((&step)[1], place((&step)[1]), cosines);
+      fetch(step, source, place(step), sines);
+      fetch((&step)[1], kIsUsual ? source : (&step)[1].source, place((&step)[1]), cosines);
       turn_pairs(turned.all());
 #pragma unroll
       for (int e = 0; e < kWidth; e++)
         a.all()[e] =
             FB_ADD(FB_MUL(a.all()[e], cosines.all()[e]), FB_MUL(turned.all()[e], sines.all()[e]));
-      i++;
-    } else if (step.opcode != FB_OP_STORE) {
+      i += !kIsUsual;
+    } else if (opcode != FB_OP_STORE) {
       Values b;
-      if (step.source < kConstant)
-        fetch(step, place(step), b);
-      else if (step.source == kSlot)
+      if (source < kConstant)
+        fetch(step, source, place(step), b);
+      else if (source == kSlot)
         b = slots[step.index];
-      else if (step.source == kConstant)
+      else if (source == kConstant)
         b.fill(step.constant);
       else
         b = a;
-      if (step.constant != 0 && step.source != kConstant)
+      if (step.constant != 0 && source != kConstant)
 #pragma unroll
         for (float& value : b.all()) value += step.constant;
-      if (step.function == FB_RSQRT)
+      if (function == FB_RSQRT)
 #pragma unroll
         for (float& value : b.all()) value = rsqrtf(value);
-      else if (step.function == kSiluSlope)
+      else if (function == kSiluSlope)
         apply_silu_slope(b.all());
-      else if (step.function)
-        apply_sigmoidal(step.function, b.all());
-      combine(step.opcode, a.all(), b.all());
-    } else if (step.source == kSlot) {
+      else if (function)
+        apply_sigmoidal(function, b.all());
+      combine(opcode, a.all(), b.all());
+    } else if (source == kSlot) {
       slots[step.index] = a;
     } else if (seat.count) {
-      if (step.source == FB_BFLOAT16) a.store<BFloat>(place(step), step.half);
-      if (step.source == FB_FLOAT16) a.store<Half>(place(step), step.half);
-      if (step.source == FB_FLOAT32) a.store<float>(place(step), step.half);
-      if (step.source == kBroadcast && !index[3])
+      if (source == FB_BFLOAT16) a.store<BFloat>(place(step), step.half);
+      if (source == FB_FLOAT16) a.store<Half>(place(step), step.half);
+      if (source == FB_FLOAT32) a.store<float>(place(step), step.half);
+      if (source == kBroadcast && !index[3])
         store_any(place(step), fb_dtype(step.index), 0, a.halves[0][0]);
     }
-    if (code.steps[i].rounding == FB_BFLOAT16)
+    const int rounding = (&step)[function == kSines].rounding;
+    if (rounding == FB_BFLOAT16)
       round_vector<BFloat>(a.all());
-    else if (code.steps[i].rounding == FB_FLOAT16)
+    else if (!kIsUsual && rounding == FB_FLOAT16)
       round_vector<Half>(a.all());
   }
 }
@@ -213,6 +232,26 @@ void simplify(Code& code) {
   }
 }
 
+// Moves each step to its place in the usual sequence, if all have one.
+bool make_usual(Code& code) {
+  Code usual = {};
+  usual.deal = code.deal;
+  for (int i = 0, to = 0; i < code.count; i++, to++) {
+    const Step& step = code.steps[i];
+    const bool is_sines = step.function == kSines, is_cosines = to == kUsualSines + 1;
+    while (to < kUsualSteps && !is_cosines &&
+           (usual_opcode(to) != step.opcode || is_sines != (to == kUsualSines) ||
+            to == kUsualSines + 1))
+      to++;
+    if (to == kUsualSteps || (step.function && !is_sines) || step.rounding == FB_FLOAT16 ||
+        (step.opcode <= FB_OP_STORE && step.source != FB_BFLOAT16 && step.source != FB_FLOAT32) ||
+        (is_cosines && step.source != code.steps[i - 1].source))
+      return false;
+    usual.steps[to] = step, usual.used |= 1u << to;
+  }
+  return code = usual, true;
+}
+
 }  // namespace
 
 bool start_large(const fb_context* context, const fb_program& program, const fb_instruction* given,
@@ -236,7 +275,9 @@ bool start_large(const fb_context* context, const fb_program& program, const fb_
   const bool takes_rows = fb_takes_rows(given, program.count);
   const unsigned block = block_for(half, takes_rows, kVector);
   code.deal = Deal(half, takes_rows, kVector, block);
-  *status = start_early<run_large>(context, code.deal.blocks(block), block, 0, code);
+  const auto start =
+      make_usual(code) ? start_early<run_large<true>, Code> : start_early<run_large<false>, Code>;
+  *status = start(context, code.deal.blocks(block), block, 0, code);
   return true;
 }
 
