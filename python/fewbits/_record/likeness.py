@@ -12,7 +12,7 @@ import operator
 import threading
 import types
 import weakref
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
@@ -22,13 +22,14 @@ from fewbits._record.graph import Buffer, Kind, Node, Unsupported, View, view_of
 from fewbits._record.lengths import FreeSize
 from fewbits._record.relocatable import Sized, for_pytorch
 from fewbits._record.schedule import Schedule
-from fewbits._record.snapshot import SCALARS
+from fewbits._record.snapshot import IDLE, SCALARS
 from fewbits.torch._guard import Guard
 
 _SEQUENCES = (list, tuple, set, frozenset, collections.deque)
 _CODE = (type, types.FunctionType, types.BuiltinFunctionType, types.ModuleType)
 _PLAIN = frozenset((bool, int, float, str, type(None)))  # the commonest scalars
 _TABLES = frozenset((dict, collections.OrderedDict, set))
+_UNREAD = frozenset(IDLE)
 _MOST_THREADS = 8  # for which launches stay bound
 
 
@@ -76,27 +77,30 @@ class Likeness:
     def _add(self, value: Any) -> None:
         key, kind = self._key, type(value)
         key.append(kind)
-        if kind is Guard:
-            return
-        if isinstance(value, SCALARS):
-            key.append(value)
-        elif kind is tuple:  # whose identity nothing can come of
+        if kind is tuple:  # whose identity nothing can come of
             self._add_each(value)
-        elif id(value) in self._seen:
-            key.append(-1 - self._seen[id(value)][0])
-        else:
-            self._seen[id(value)] = len(self._seen), value
-            self._add_new(value)
+        elif seen := self._seen.get(identity := id(value)):
+            key.append(-1 - seen[0])
+        elif (adder := _adder_of(kind)) is None:
+            key.append(value)
+        elif kind is not Guard:
+            self._seen[identity] = len(self._seen), value
+            adder(self, value)
 
     def _add_each(self, values: Any) -> None:
-        self._key.append(len(values))
+        key = self._key
+        key.append(len(values))
         for each in values:
-            self._add(each)
+            if (kind := type(each)) in _PLAIN:
+                key += kind, each
+            else:
+                self._add(each)
 
-    def _add_new(self, value: Any) -> None:
-        if isinstance(value, Tensor):
-            self._add_tensor(value)
-        elif isinstance(value, types.MethodType):
+    def _add_module(self, module: nn.Module) -> None:
+        self._add_object(module, _UNREAD)
+
+    def _add_other(self, value: Any) -> None:
+        if isinstance(value, types.MethodType):
             self._add_each((value.__func__, value.__self__))
         elif isinstance(value, functools.partial):
             self._add_each((value.func, value.args, value.keywords))
@@ -131,6 +135,19 @@ class Likeness:
         self._key += tensor.storage_offset(), address % 16, first
         self.tensors.append(tensor)
         self._add_items(vars(tensor))
+
+
+@functools.lru_cache(1024)
+def _adder_of(kind: type) -> Callable[[Likeness, Any], None] | None:
+    """None for scalars. Every call of a block walks it anew, so each type is sorted only once."""
+    if issubclass(kind, SCALARS):
+        return None
+    if issubclass(kind, Tensor):
+        return Likeness._add_tensor
+    if kind is dict:
+        return Likeness._add_items
+    is_module = issubclass(kind, nn.Module) and not issubclass(kind, (dict, *_SEQUENCES))
+    return Likeness._add_module if is_module else Likeness._add_other
 
 
 class SharedSchedule:

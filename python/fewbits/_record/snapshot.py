@@ -42,8 +42,8 @@ _INERT = (
     *(numpy.ufunc, slice, types.GenericAlias, types.UnionType),
 )
 _STRUCTURE = ("_modules", "_forward_hooks", "_forward_pre_hooks", "forward", "training")
-_IDLE = [name for name in vars(nn.Module()) if "hooks" in name and name not in _STRUCTURE]
-_IDLE.append("_non_persistent_buffers_set")
+IDLE = [name for name in vars(nn.Module()) if "hooks" in name and name not in _STRUCTURE]
+IDLE.append("_non_persistent_buffers_set")
 _MOST_ITEMS = 4096  # of a container or an array whose contents are compared
 _MOST_LEVELS = 12
 _ABSENT = "absent"
@@ -272,7 +272,7 @@ class _Walk:
             self._watch(value, self._names, False)
         else:
             own = dict(vars(value))
-            self.idle.update(id(own.pop(name)) for name in _IDLE if name in own)
+            self.idle.update(id(own.pop(name)) for name in IDLE if name in own)
             self._into._whole.append(value)
             self._visit_all(own.values(), is_foreign and not isinstance(value, nn.Module))
         self.visit(kind, is_foreign)
