@@ -5,6 +5,9 @@ import importlib
 import importlib.util
 import os
 
+# NumPy's threads spin after each of the references' small products, and starve the rest.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+
 import pytest
 from fewbits import _loader
 from places import BACKEND_PLACES, GPU_PLACES, PLACES

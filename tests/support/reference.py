@@ -126,6 +126,7 @@ def in_fp8(x, span=None, powers_of_two=False):
     return (codes.astype(np.float32) * scales).reshape(x.shape)
 
 
+@functools.cache
 def hadamard(size):
     return np.array([[(-1.0) ** (i & j).bit_count() for j in range(size)] for i in range(size)])
 
