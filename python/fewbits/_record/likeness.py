@@ -81,7 +81,7 @@ class Likeness:
             self._add_each(value)
         elif seen := self._seen.get(identity := id(value)):
             key.append(-1 - seen[0])
-        elif (adder := _adder_of(kind)) is None:
+        elif (adder := _adder_of(kind)) is None:  # type: ignore[arg-type]
             key.append(value)
         elif kind is not Guard:
             self._seen[identity] = len(self._seen), value
