@@ -273,7 +273,7 @@ struct WgmmaTiles {
     const fb_format& format = plan->weight->format;
     if (kind(plan) == kFlat4) return 0;
     // The warps that expand planes are slower than those that decode.
-    const double expanding = format.codes != FB_PLANES ? 0 : format.bits == 6 ? 1450 : 2100;
+    const double expanding = format.codes != FB_PLANES ? 0 : format.bits == 6 ? 1350 : 2100;
     if (kRows > 128 || box(plan) == wgmma_tiles::kLong) return 250 + expanding;
     if (kind(plan) == kBlock8) return 500 + expanding;
     return 200 + (format.nested ? 200 : 0) + (format.mins ? 150 : 0);
@@ -296,7 +296,8 @@ struct WgmmaTiles {
                               : box(plan) == kLong ? 10 * cluster - 12
                                                    : 4 + 2 * cluster;
     const double adding = cluster > 1 ? 1000 + row_adding * fb_min(plan->m, kRows) : 0;
-    const double clocks = 1750 + 19 * width * kRows + adding + stages * stage_clocks;
+    const double starting = plan->weight->format.codes == FB_PLANES ? 3250 : 1750;
+    const double clocks = starting + 19 * width * kRows + adding + stages * stage_clocks;
     // Busy processors share L2 and a power limit.
     const int64_t blocks = tiles * busy_slots(plan, kRows) * cluster * splits;
     const double crowding =
