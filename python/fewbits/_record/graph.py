@@ -5,6 +5,7 @@ from __future__ import annotations
 import enum
 import functools
 import math
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -15,6 +16,7 @@ Ints = tuple[int, ...]
 
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 
+buffer_of, _kind_of = operator.attrgetter("buffer"), operator.attrgetter("kind")
 
 UNFORESEEN = "does something that fewbits did not foresee"
 
@@ -153,11 +155,15 @@ def mapped(change: Callable[[Any], Any], kind: Any, tree: Any) -> Any:
 
 
 def leaves(kind: Any, tree: Any) -> Iterator[Any]:
-    if isinstance(tree, kind):
-        yield tree
-    elif isinstance(tree, (list, tuple, dict)):
-        for item in tree.values() if isinstance(tree, dict) else tree:
-            yield from leaves(kind, item)
+    """Not a generator, since each of its resumptions would call the tracer."""
+    found, left = [], [tree]
+    while left:
+        item = left.pop()
+        if isinstance(item, kind):
+            found.append(item)
+        elif isinstance(item, (list, tuple, dict)):
+            left += item.values() if isinstance(item, dict) else item
+    return reversed(found)
 
 
 class Node:
@@ -196,13 +202,14 @@ class Node:
 
 def needed(nodes: Sequence[Any], outputs: Sequence[View], effects: bool = True) -> list[Any]:
     """Those that the outputs depend on, and with `effects` those that change what outlasts them."""
-    live, kept = {view.buffer for view in outputs}, []
+    live, kept = {*map(buffer_of, outputs)}, []
     for node in reversed(nodes):
-        written = [view.buffer for view in node.writes]
-        lasts = not written or any(buffer.kind is not Kind.TEMPORARY for buffer in written)
-        if (effects and lasts) or not live.isdisjoint(written):
+        written = [*map(buffer_of, node.writes)]
+        if not live.isdisjoint(written) or (
+            effects and {*map(_kind_of, written)} != {Kind.TEMPORARY}
+        ):
             kept.append(node)
-            live.update(view.buffer for view in node.reads)
+            live.update(map(buffer_of, node.reads))
     return kept[::-1]
 
 

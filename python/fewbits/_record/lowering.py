@@ -238,4 +238,4 @@ class _Lowering:
 
 
 def _rank(view: View) -> int:
-    return sum(size != 1 for size in view.shape)
+    return len(view.shape) - view.shape.count(1)

@@ -10,7 +10,7 @@ import torch
 
 from fewbits._record import calls, patterns, rounding, routing
 from fewbits._record.fuse import Fuser
-from fewbits._record.graph import Buffer, Kind, Node, View, mapped, needed
+from fewbits._record.graph import Buffer, Kind, Node, View, buffer_of, mapped, needed
 from fewbits._record.launches import Launch, Torch
 from fewbits._record.lengths import FreeSize
 from fewbits._record.lowering import lower
@@ -85,7 +85,7 @@ def _live(steps: Sequence[Any], outputs: Sequence[View]) -> list[Any]:
         for view in step.writes + step.reads:
             view.buffer.readers = []
     for step in [*kept, Node(None, outputs, {}, [])]:
-        for buffer in {view.buffer for view in step.reads}:
+        for buffer in {*map(buffer_of, step.reads)}:
             buffer.readers.append(step)
     return kept
 
@@ -95,7 +95,7 @@ def _without_copies(nodes: list[Node], outputs: Sequence[View]) -> list[Node]:
     changed = collections.Counter(view.buffer for node in nodes for view in node.changes)
     touches = collections.defaultdict(list)
     for node in nodes:
-        for buffer in {view.buffer for view in node.reads + node.writes}:
+        for buffer in {*map(buffer_of, node.reads + node.writes)}:
             touches[buffer].append(node)
     renamed: dict[Buffer, Buffer] = {}
     dropped = set()
@@ -126,7 +126,7 @@ def _without_copies(nodes: list[Node], outputs: Sequence[View]) -> list[Node]:
         return view._replace(buffer=renamed.get(view.buffer, view.buffer))
 
     def renewed(node: Node) -> Node:
-        if not any(view.buffer in renamed for view in node.reads + node.writes):
+        if renamed.keys().isdisjoint(map(buffer_of, node.reads + node.writes)):
             return node
         parts = node.arguments, node.named, node.results, node.changes
         return Node(node.function, *mapped(rename, View, parts))
@@ -146,7 +146,7 @@ def _match(nodes: list[Node], free: FreeSize, device: torch.device) -> list[Any]
                 patterns.fold_norm(step)
                 patterns.fold_cat(step)
                 patterns.fold_turn(step, free)
-                is_fixed = not any(changes[view.buffer] for view in step.reads)
+                is_fixed = not any(map(changes.get, map(buffer_of, step.reads)))
                 if (
                     is_fixed
                     and step.out.buffer.kind is Kind.TEMPORARY
@@ -154,7 +154,7 @@ def _match(nodes: list[Node], free: FreeSize, device: torch.device) -> list[Any]
                 ):
                     step.out.buffer.producer = step
             steps.append(step if type(step) is Pointwise else preparer.prepare(step))
-        changes.subtract(view.buffer for view in node.changes)
+        changes.subtract(map(buffer_of, node.changes))
 
     preparer = calls.Preparer(free, device, emit)
     for node in nodes:

@@ -47,7 +47,7 @@ class Tracer:
         self.foreign: set[types.CodeType] = set()
         self.effect: str | None = None
         self.on_foreign: Callable[[], object] = lambda: None
-        self._dull: set[types.CodeType] = set()
+        self._dull: dict[int, types.CodeType] = {}  # by id, since hashing code reads all of it
 
     def is_foreign(self, names: dict[str, Any]) -> bool:
         package = package_of(names)
@@ -70,7 +70,7 @@ class Tracer:
 
     def _called(self, frame: Any, event: str, _: Any) -> None:
         code = frame.f_code
-        if code in self._dull and not self.foreign:
+        if id(code) in self._dull and not self.foreign:
             return
         names = frame.f_globals
         package = package_of(names)
@@ -82,7 +82,7 @@ class Tracer:
             self.on_foreign()
             sys.setprofile(self._profiled)
             return
-        self._dull.add(code)
+        self._dull[id(code)] = code
         if package in self.known or str(names.get("__name__")).startswith("torch.nn."):
             self.code[code] = names
         elif frame.f_back.f_code in self.foreign and _is_standard(package):
