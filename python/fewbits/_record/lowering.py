@@ -24,6 +24,7 @@ _BINARY = {
     "minimum": "min",
 }
 _UNARY = ("sigmoid", "silu", "tanh", "exp", "log", "sqrt", "rsqrt", "sin", "cos", "abs")
+_MOST_TERMS, _MOST_PRODUCTS = 16, 1 << 18  # of a matmul that is faster as a sum
 
 
 class _Leave(Exception):
@@ -175,6 +176,24 @@ class _Lowering:
         self.emit("amax" if name == "amax" else "sum", [x], out.laid(x.shape, (*strides, 0)), scale)
 
     of_mean = of_amax = of_sum
+
+    def of_bmm(self, a: View) -> None:
+        """Such as Mamba-1's, which then joins the update of its state."""
+        b, shape = self.node.arguments[1], (*self.out.shape, a.shape[2])
+        size = math.prod(shape)
+        if not 1 < shape[-1] <= _MOST_TERMS or size > _MOST_PRODUCTS or self.free.divides(size):
+            raise _Leave
+        a = a.laid(shape, (*a.strides[:2], 0, a.strides[2]))
+        b = b.laid(shape, (b.strides[0], 0, b.strides[2], b.strides[1]))
+        self.emit(
+            "sum", [self.emit("mul", [a, b])], self.out.laid(shape, (*self.out.strides, 0)), 1
+        )
+
+    def of_repeat(self, x: View) -> None:
+        pairs = zip(x.shape[::-1], self.out.shape[::-1], strict=False)
+        if any(own not in (1, size) for own, size in pairs):
+            raise _Leave
+        self.emit("copy", [x], self.out)
 
     def of_softmax(self, x: View) -> None:
         order = self.rows(x, self.node.arguments[1])
