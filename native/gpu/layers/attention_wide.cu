@@ -74,26 +74,41 @@ __global__ __launch_bounds__(kThreads, 1) void attend_wide(const FB_IN_PLACE fb_
     Stored<T> rows[kCount][2][kEach];
     float scales[kCount][2];
     bool seen[kCount];
-    auto fetch = [&](auto is_plain) {
+    // No load is used before the last is on its way.
+    auto fetch = [&](auto load) {
 #pragma unroll
       for (int u = 0; u < kCount; u++) {
         const int position = min(first + u, end - 1);
-        scales[u][kKeys] = scales[u][kValues] = 1;
+        const int row = !line.pages         ? position
+                        : position < length ? int(line.pages[position])
+                                            : line.new_row;
 #pragma unroll
         for (int i = 0; i < 2 * kEach; i++) {
           const int side = i / kEach, piece = i % kEach * kLanes + lane;
           Stored<T>& loaded = rows[u][side][i % kEach] = {};
-          if (piece >= pieces[side]) continue;
-          if constexpr (decltype(is_plain)::value)
-            loaded =
-                (position == length ? fresh[side] : at<Stored<T>>(line.row(side, position)))[piece];
-          else
-            loaded = line.template load<false>(side, position, piece, scales[u][side]);
+          if (!(i % kEach)) scales[u][side] = 1;
+          if (piece < pieces[side])
+            load(loaded, scales[u][side], line.row(side, row), position, side, piece);
         }
         seen[u] = first + u < end && (position == length || line.load_mask(position));
       }
     };
-    line.is_plain() ? fetch(std::true_type{}) : fetch(std::false_type{});
+    if (line.is_quantized) {
+      fetch([&](Stored<T>& to, float& scale, char* row, int, int side, int piece) {
+        const Codes codes = *at<Codes>(row, piece);
+        to.words[0].x = codes.words[0], to.words[0].y = codes.words[1];
+        scale = line.scale_of(side, row);
+      });
+#pragma unroll
+      for (int i = 0; i < kCount * 2 * kEach; i++) {
+        Stored<T>& each = rows[i / (2 * kEach)][i / kEach % 2][i % kEach];
+        each = Codes{{each.words[0].x, each.words[0].y}}.times<T>(1);
+      }
+    } else {
+      fetch([&](Stored<T>& to, float&, char* row, int position, int side, int piece) {
+        to = (position == length && !line.pages ? fresh[side] : at<Stored<T>>(row))[piece];
+      });
+    }
     float scores[kCount][kWideHeads] = {}, wide[kVector];
 #pragma unroll
     for (int u = 0; u < kCount; u++)
