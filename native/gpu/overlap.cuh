@@ -21,6 +21,14 @@ FB_DEVICE void prefetch_l1(const void*) {}
 FB_DEVICE void await_inputs() { wait_for_previous_kernel(); }
 #endif
 
+// Asks L2 for adjacent bytes in one request, on the GPUs whose kernels start early.
+FB_DEVICE void prefetch_run([[maybe_unused]] const void* first, [[maybe_unused]] int bytes) {
+#if !defined(FB_HIP) && __CUDA_ARCH__ >= 900 && __CUDACC_VER_MAJOR__ >= 12
+  if (bytes >= 16)
+    prefetch_l2(reinterpret_cast<const void*>(uintptr_t(first) & ~uintptr_t(15)), bytes & ~15);
+#endif
+}
+
 template <auto kKernel, class... Arguments>
 fb_status start_early(const fb_context* context, dim3 grid, dim3 block, int shared_bytes,
                       const Arguments&... arguments) {

@@ -57,6 +57,11 @@ FB_DEVICE T shuffle(T value, int lane) {
   return __shfl(value, lane & (kLanes - 1), kLanes);
 }
 
+template <class Vector>
+FB_DEVICE void store_whole(Vector* global, Vector value) {
+  *global = value;
+}
+
 FB_DEVICE float quick_exp2(float value) { return exp2f(value); }
 
 FB_DEVICE float half_to_float(uint16_t bits) { return __half2float(__ushort_as_half(bits)); }
@@ -88,6 +93,12 @@ FB_DEVICE T shuffle_xor(T value, int mask) {
 template <class T>
 FB_DEVICE T shuffle(T value, int lane) {
   return __shfl_sync(~0u, value, lane);
+}
+
+// nvcc splits a plain store of floats that a loop carries into one for each, four times as slow.
+template <class Vector>
+FB_DEVICE void store_whole(Vector* global, Vector value) {
+  __stwb(global, value);
 }
 
 // One instruction, since it leaves out subnormal results.

@@ -43,7 +43,13 @@ def test_convolve(bench, tokens, channels, taps, kept, is_plain):
 
 @pytest.mark.parametrize(
     ("tokens", "heads", "key_heads", "key_size", "value_size"),
-    [(1, 4, 2, 128, 128), (37, 3, 1, 16, 40), (5, 2, 2, 256, 7), (49, 2, 1, 72, 64)],
+    [
+        *(
+            (1, *sizes)
+            for sizes in [(4, 2, 128, 128), (3, 1, 256, 40), (2, 2, 72, 8), (2, 1, 136, 7)]
+        ),
+        *[(37, 3, 1, 16, 40), (5, 2, 2, 256, 7), (49, 2, 1, 72, 64)],
+    ],
 )
 @pytest.mark.parametrize("rule", ["delta", "delta from zeros", "mamba", "mamba in its dtype"])
 def test_recur(bench, tokens, heads, key_heads, key_size, value_size, rule):

@@ -1,10 +1,10 @@
-// The short convolution and the recurrence of linear attention, for a decode step or a prompt.
+// The short convolution and the recurrence of linear attention, for any number of tokens.
 //
 // The columns of a head's state never meet, so a block takes 32 of them and keeps them in registers
 // from token to token: a lane has two columns and an eighth of the rows. One round of shuffles
 // gives the old state's answers to both k and q, from which the output follows without the new
 // state. Tokens are staged in shared memory 16 at a time, normalised and with their gates.
-#include "gpu/layers/layers.cuh"
+#include "gpu/layers/recurrent.cuh"
 
 namespace fb::layers {
 namespace {
@@ -70,48 +70,6 @@ constexpr int kColumns = 32;  // of the state, to a block
 constexpr int kSlices = 8;    // of its rows
 constexpr int kChunk = kThreads / kSlices;
 
-// One of the numbers of a token's gates, between its load and its use. Each lane of a team takes
-// another, and reads it in halves whatever its type, so that no load waits for another.
-class GateInput {
- public:
-  enum { kStep, kStepBias, kRate, kBeta, kSkip, kCount };
-
-  FB_DEVICE GateInput(const fb_recurrence& r, int which) : otherwise_(which == kRate) {
-    const fb_strided& array = which == kStep       ? r.step
-                              : which == kStepBias ? r.step_bias
-                              : which == kRate     ? r.rate
-                              : which == kBeta     ? r.beta
-                                                   : r.skip;
-    const int halves = array.element == FB_FLOAT32 ? 2 : 1;
-    first_ =
-        at<uint16_t>(array.address, halves * fb_offset_of(&array, 0, blockIdx.z, 0, blockIdx.y));
-    step_ = halves * array.strides[2], element_ = array.address ? array.element : -1;
-    if (element_ >= 0) prefetch_l2(first_);
-  }
-
-  FB_DEVICE void fetch(int token) {
-    const uint16_t* from = first_ + int64_t(token) * step_;
-    if (element_ >= 0) low_ = from[0], high_ = from[element_ == FB_FLOAT32];
-  }
-
-  // The whole warp calls this together.
-  FB_DEVICE void share(float (&all)[kCount]) const {
-    const float mine = element_ < 0 ? otherwise_
-                       : element_ == FB_FLOAT16
-                           ? half_to_float(low_)
-                           : __uint_as_float(high_ << 16 | (element_ == FB_FLOAT32 ? low_ : 0));
-#pragma unroll
-    for (int i = 0; i < kCount; i++)
-      all[i] = shuffle(mine, threadIdx.x % kLanes / kSlices * kSlices + i);
-  }
-
- private:
-  const uint16_t* first_;
-  int step_, element_;
-  float otherwise_;
-  uint32_t low_ = 0, high_ = 0;
-};
-
 // A lane's rows of its two columns, in the ways that the two usual layouts are fastest.
 template <bool kStore, int kRows>
 FB_DEVICE void move_state(const fb_recurrence& r, const fb_strided& array, int sequence, int row,
@@ -126,7 +84,7 @@ FB_DEVICE void move_state(const fb_recurrence& r, const fb_strided& array, int s
 #pragma unroll
     for (int i = 0; i < kRows; i++) {
       float2* pair = at<float2>(at<float>(array.address, first + i * down));
-      if (kStore && i < rows) *pair = {state[i][0], state[i][1]};
+      if (kStore && i < rows) store_whole(pair, float2{state[i][0], state[i][1]});
       const float2 two = !kStore && i < rows ? *pair : float2{};
       if (!kStore) state[i][0] = two.x, state[i][1] = two.y;
     }
@@ -142,7 +100,11 @@ FB_DEVICE void move_state(const fb_recurrence& r, const fb_strided& array, int s
 #pragma unroll
     for (int i = 0; i < kVector; i++) eight[i] = kStore ? state[top + i][side] : 0;
     if (exists && in_vectors) {
-      if (kStore) store_any_vector(array.address, dtype, offset, eight);
+#pragma unroll
+      for (int i = 0; kStore && dtype == FB_FLOAT32 && i < kVector; i += 4)
+        store_whole(at<float4>(at<float>(array.address, offset + i)),
+                    float4{eight[i], eight[i + 1], eight[i + 2], eight[i + 3]});
+      if (kStore && dtype != FB_FLOAT32) store_any_vector(array.address, dtype, offset, eight);
       if (!kStore) load_any_vector(array.address, dtype, offset, eight);
     } else if (exists) {
 #pragma unroll
@@ -182,10 +144,8 @@ FB_DEVICE void stage(const fb_recurrence& r, int token, GateInput& input, Token<
     v[i] = *at<T>(r.v.address, fb_offset_of(&r.v, blockIdx.z, token, blockIdx.y, column));
   }
   input.fetch(token);
-  float in[GateInput::kCount];
-  input.share(in);
-  const fb_gates gates = fb_gates_of(&r, in[GateInput::kStep] + in[GateInput::kStepBias],
-                                     in[GateInput::kRate], in[GateInput::kBeta]);
+  float skip;
+  const fb_gates gates = input.share(r, skip);
   float kk = 0, qq = 0, kq = 0;
 #pragma unroll
   for (int i = 0; i < kRows; i++) {
@@ -205,8 +165,7 @@ FB_DEVICE void stage(const fb_recurrence& r, int token, GateInput& input, Token<
   }
 #pragma unroll
   for (int i = 0; i < kColumns / kSlices; i++) to.v[i * kSlices + slice] = to_float(v[i]);
-  if (!slice)
-    to.gates = gates, to.overlap = kq * k_factor * q_factor, to.skip = in[GateInput::kSkip];
+  if (!slice) to.gates = gates, to.overlap = kq * k_factor * q_factor, to.skip = skip;
 }
 
 template <class T, int kRows>
@@ -216,13 +175,8 @@ __global__ __launch_bounds__(kThreads) void recur_columns(const FB_IN_PLACE fb_r
   const int own = threadIdx.x / kLanes * 8 + lane % 4 * 2, column = blockIdx.x * kColumns + own;
   let_next_kernel_start();
   const fb_strided& before = r.first_state;
-  if (before.address && column < r.value_size)
-    for (int i = lane % 4; i < min(kRows, r.key_size - row);
-         i += before.strides[2] == 1 ? kRows : 4)
-      prefetch_l2(
-          at<char>(before.address, fb_offset_of(&before, blockIdx.z, blockIdx.y, row + i, column) *
-                                       fb_element_bytes(before.element)));
-  GateInput input(r, lane % kSlices);
+  prefetch_state(r);
+  GateInput input(r);
   await_inputs();
 
   float state[kRows][2] = {};
@@ -298,6 +252,7 @@ fb_status recur(const fb_context* context, const fb_recurrence* given) {
   for (const fb_strided* array : {&r->q, &r->k})
     lengths |= array->strides[0] | array->strides[1] | array->strides[2] | (array->strides[3] != 1);
   FB_TRY(require_vectors("recur", lengths, r->q.address | r->k.address));
+  if (fb_status status; given->tokens == 1 && start_steps(context, *r, &status)) return status;
   const dim3 grid(unsigned(fb_ceil_div(r->value_size, kColumns)), r->heads, r->batch);
   return with_dtype(fb_dtype(r->v.element), [&](auto element) {
     using T = decltype(element);
