@@ -91,6 +91,8 @@ bool fb_backend_rotates(const fb_kernel* row);
 
 /* The table, in sections: each is an array ending in a row with no name. A null ends the list. */
 extern const fb_kernel* const fb_kernel_sections[];
+/* By a plan's `kernel`. Null if there is none. */
+const fb_kernel* fb_kernel_at(int32_t index);
 
 /* Rows of one expert, or of the whole weight. */
 FB_INLINE int64_t fb_plan_n(const fb_plan* plan) {

@@ -8,7 +8,7 @@
 #include "common/hadamard.h"
 #include "common/permute.h"
 
-static const fb_kernel* kernel_at(int32_t index) {
+const fb_kernel* fb_kernel_at(int32_t index) {
   for (const fb_kernel* const* section = fb_kernel_sections; *section; section++)
     for (const fb_kernel* row = *section; row->name; row++)
       if (index-- == 0) return row;
@@ -16,7 +16,7 @@ static const fb_kernel* kernel_at(int32_t index) {
 }
 
 const char* fb_kernel_name(int32_t kernel) {
-  const fb_kernel* row = kernel_at(kernel);
+  const fb_kernel* row = fb_kernel_at(kernel);
   return row ? row->name : NULL;
 }
 
@@ -26,7 +26,7 @@ static bool is_empty(const fb_plan* plan) { return !plan->m || !fb_plan_outputs(
 static fb_status check_activations(const fb_context* context, const fb_plan* plan) {
   (void)context;
   const fb_kernel* row;
-  for (int32_t index = 0; (row = kernel_at(index)); index++)
+  for (int32_t index = 0; (row = fb_kernel_at(index)); index++)
     if (row->activations == plan->activations && (is_empty(plan) || row->supports(plan)))
       return FB_OK;
   return fb_fail(FB_UNSUPPORTED, "no kernel takes 8-bit activations of this type");
@@ -47,7 +47,7 @@ static fb_status check_request(const fb_plan* plan) {
              (long long)plan->groups, (long long)plan->weight->rows);
   FB_REQUIRE(!plan->weight->rows || fb_plan_n(plan) == plan->weight->matrix_rows,
              "the weight's matrices are not the product's");
-  FB_REQUIRE(plan->kernel == FB_ANY_KERNEL || kernel_at(plan->kernel), "unknown kernel %d",
+  FB_REQUIRE(plan->kernel == FB_ANY_KERNEL || fb_kernel_at(plan->kernel), "unknown kernel %d",
              plan->kernel);
   FB_REQUIRE((unsigned)plan->sibling_count <= FB_MOST_SIBLINGS, "%d siblings", plan->sibling_count);
   for (int i = 0; i < plan->sibling_count; i++) {
@@ -87,7 +87,7 @@ static fb_status choose(const fb_context* context, fb_plan* plan) {
   const fb_plan request = *plan;
   bool found = false;
   const fb_kernel* row;
-  for (int32_t index = 0; (row = kernel_at(index)); index++) {
+  for (int32_t index = 0; (row = fb_kernel_at(index)); index++) {
     if (request.kernel != FB_ANY_KERNEL && request.kernel != index) continue;
     fb_plan candidate = request;
     if (!row->activations && may_stay_unrounded(&request)) candidate.activations = FB_UNROUNDED;
@@ -197,7 +197,7 @@ fb_status fb_make_plan(fb_plan* plan) {
 fb_status fb_check_operands(const fb_plan* plan, const fb_operands* given) {
   FB_REQUIRE(plan && plan->size == sizeof *plan, "the plan is missing or of another version");
   if (is_empty(plan)) return FB_OK;
-  const fb_kernel* row = kernel_at(plan->kernel);
+  const fb_kernel* row = fb_kernel_at(plan->kernel);
   FB_REQUIRE(row && row->launch, "the plan names no kernel of this library");
   FB_REQUIRE((given->x || !fb_plan_inputs(plan)) && given->y, "multiply: no input or no output");
   FB_REQUIRE(given->workspace || !plan->workspace_bytes, "multiply: no workspace");
@@ -213,7 +213,7 @@ fb_status fb_multiply(const fb_plan* plan, uintptr_t x, uintptr_t bias, uintptr_
                                 (void*)y, (void*)workspace};
   FB_TRY(fb_check_operands(plan, &operands));
   if (is_empty(plan)) return FB_OK;
-  const fb_kernel* row = kernel_at(plan->kernel);
+  const fb_kernel* row = fb_kernel_at(plan->kernel);
   if (fb_is_trellis(plan->weight) && !fb_backend_rotates(row))
     FB_RETURN_ON_TARGET(plan->target, stream, fb_launch_rotated(context, row, plan, &operands));
   FB_RETURN_ON_TARGET(plan->target, stream,

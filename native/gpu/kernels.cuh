@@ -1,6 +1,7 @@
 // The product kernels as the kernel table sees them: their geometry and their launchers.
 #pragma once
 
+#include "fewbits_layers.h"
 #include "gpu/device.cuh"
 
 namespace fb {
@@ -79,6 +80,10 @@ constexpr int shared_bytes(Geometry geometry, int warps, int splits, int outputs
 Launcher run;  // tiles of 8 or 16 rows
 // Whether one instance of the kernel serves the weight and its siblings.
 bool joins(const fb_plan* plan);
+// Whether the plan is this kernel's, and the programs are a gate that it can run.
+bool takes_result(const fb_plan* plan, const fb_programs& programs, const void* x);
+fb_status multiply_result(const fb_context* context, const fb_plan* plan,
+                          const fb_programs& programs, bool keeps_x, const fb_operands* operands);
 }  // namespace mma_rows
 
 namespace mma_columns {

@@ -97,7 +97,7 @@ typedef struct fb_program {
 } fb_program;
 
 /* They run side by side, so none may touch what another writes. A program may store where it has
- * loaded from with the same strides. */
+ * loaded from with the same strides, and loads nothing that it has stored. */
 typedef struct fb_programs {
   int32_t count;
   fb_program programs[FB_MOST_PROGRAMS];
@@ -106,8 +106,9 @@ typedef struct fb_programs {
 
 fb_status fb_interpret(const fb_programs* programs, int32_t target, uintptr_t stream);
 
-/* fb_interpret, and then fb_multiply of an x that the programs store. A product that rounds x may
- * run them in its prologue. Unless `keeps_x`, x is then left unwritten. */
+/* fb_interpret, and then fb_multiply of an x that the programs store. A product of one row, or one
+ * that rounds x, may run them in its prologue. So they touch no y, and unless `keeps_x`, x may be
+ * left unwritten. */
 fb_status fb_multiply_result(const fb_plan* plan, const fb_programs* programs, int32_t keeps_x,
                              uintptr_t x, uintptr_t bias, uintptr_t offsets, uintptr_t y,
                              uintptr_t workspace, uintptr_t stream);

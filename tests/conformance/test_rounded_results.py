@@ -1,4 +1,4 @@
-"""Products that round an x which programs make, and siblings that share that rounding."""
+"""Products that run the programs which make their x, and siblings that share its rounding."""
 
 import format_cases
 import numpy as np
@@ -17,22 +17,23 @@ every_scheme = pytest.mark.parametrize(("kind", "format"), SCHEMES)
 
 
 class Layer:
-    def __init__(self, bench, kind, format, shape, seed=0):
-        if not bench.place.rounds_to(kind):
+    def __init__(self, bench, kind, format, shape, seed=0, rows=ROWS):
+        if kind and not bench.place.rounds_to(kind):
             pytest.skip(f"this device lacks {kind}")
         stored = format_cases.random_weight(format, shape, seed=seed).to_dict("w")
         self.bench, self.q = bench, bench.place.hold(stored)
         addresses = {name: bench.at(part) for name, part in self.q._parts.items()}
         self.weight = Weight(bench.backend, self.q._layout, addresses, self.q)
         self.request = Request(
-            False, ROWS, 0, bench.dtype, bench.dtype, False, 0, False, None, kind
+            False, rows, 0, bench.dtype, bench.dtype, False, 0, False, None, kind
         )
-        self.bias, self.y = bench.normal(shape[0]), bench.blank(ROWS, shape[0])
+        self.bias, self.y = bench.normal(shape[0]), bench.blank(rows, shape[0])
 
     def run(self, x, siblings=(), programs=None, keeps_x=True, adapters=()):
         bench = self.bench
         others = [Sibling(each.weight, bench.at(each.bias), bench.at(each.y)) for each in siblings]
         plan, backend = Plan(self.weight, self.request, others), bench.backend
+        self.kernel = plan.kernel
         workspace = bench.put(np.full(plan.workspace_bytes + 1, 255), np.uint8)
         operands = bench.at(x), bench.at(self.bias), 0, bench.at(self.y), bench.at(workspace), 0
         if programs:
@@ -138,3 +139,22 @@ def test_adapters_are_added_or_refused(bench, kind, format, sizes):
         for layer, y in zip(layers, expected, strict=True):
             found = bench.place.get(layer.y)
             assert reference.relative_error(found, y) < 2 * reference.TOLERANCE[bench.dtype.name]
+
+
+@pytest.mark.parametrize("format", ["nf4", "mxfp4", "q8_0"])
+@pytest.mark.parametrize(("outputs", "cols"), [(300, 14336), (4300, 1344), (16, 64)])
+@pytest.mark.parametrize("names", ["identity silu", "sigmoid identity", "gelu_tanh", "silu silu"])
+def test_one_row_that_a_gate_makes(bench, format, outputs, cols, names):
+    """On a GPU each warp makes its own columns, unless both operands have a function."""
+    layer, x = Layer(bench, None, format, (outputs, cols), rows=1), bench.blank(cols)
+    pairs = zip(("load", "mul"), names.split(), strict=False)
+    code = [op(name, bench.strided(bench.normal(cols)), function) for name, function in pairs]
+    programs = programs_of(((cols,), [*code, op("store", bench.strided(x))]))
+    without_x = layer.run(x, programs=programs, keeps_x=False)
+    is_fused = layer.kernel == "mma_rows_8" and names != "silu silu"
+    assert np.isnan(bench.get(x)).all() == is_fused
+    reference.assert_same_bits(layer.run(x, programs=programs), without_x)
+    kept = bench.get(x)
+    bench.run("interpret", **programs)
+    np.testing.assert_array_equal(bench.get(x), kept)
+    reference.assert_same_bits(layer.run(x), without_x)

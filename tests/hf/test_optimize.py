@@ -551,12 +551,22 @@ for config in (T.BitsAndBytesConfig(load_in_4bit=True), None):
 
 
 def test_an_activation_with_no_gate_is_one_load(hf, torch_device):
-    """A GPU runs that as straight-line code."""
+    """A GPU runs that within the product after it."""
     import every_architecture
     from fewbits.hf._generation import records
 
     model = every_architecture.quantized(every_architecture.make("starcoder2"), torch_device)
     generation.run(hf.optimize(model), every_architecture.prompt(torch_device, 1, 7, 0))
     launches = records.of(model).steps.latest().schedule.launches
-    programs = [program for launch in launches for program in getattr(launch, "programs", ())]
-    assert ["gelu_tanh", "identity"] in [[each.function for each in p.code] for p in programs]
+    sources = [each for each in launches if getattr(each, "source", None) and not each.keeps_x]
+    codes = [each.source.programs[0].code for each in sources]
+    assert ["gelu_tanh", "identity"] in [[each.function for each in code] for code in codes]
+
+
+@pytest.mark.parametrize("kind", ["falcon_mamba", "gemma3n_text"])
+def test_small_matmuls_and_repeats_are_interpreted(hf, torch_device, kind):
+    import every_architecture
+
+    model = every_architecture.quantized(every_architecture.make(kind), torch_device)
+    generation.run(hf.optimize(model), every_architecture.prompt(torch_device, 1, 7, 0))
+    assert {"bmm", "repeat"}.isdisjoint(generation.launches_of(model))

@@ -7,6 +7,7 @@
 // is repacked. In kFlat4 the float32 scale multiplies a block's partial sum, never a rounded
 // weight. Other blocks may be narrower than one mma, so their weights are scaled before it.
 #include "gpu/nvidia/launch.cuh"
+#include "gpu/nvidia/mma_gate.cuh"
 #include "gpu/nvidia/mma_stream.cuh"
 #include "gpu/tiling.cuh"
 
@@ -23,6 +24,8 @@ struct Siblings {
   Arguments each[1 + FB_MOST_SIBLINGS];
   uint32_t first_block[1 + FB_MOST_SIBLINGS];
   BlockFormat format;  // one for all, so that its constants need no registers
+  Gate gate;
+  int gate_place;  // in shared memory, of a vector for each thread
 };
 
 #if __CUDA_ARCH__ >= 800
@@ -180,7 +183,7 @@ FB_DEVICE void add_up(const Arguments& a, const float4* partials, int pair_shift
 
 #endif
 
-template <class T, Geometry kGeometry, int kRows, bool kNested, bool kGrouped>
+template <class T, Geometry kGeometry, int kRows, bool kNested, bool kGrouped, bool kGated>
 __global__ __launch_bounds__(kMostWarps* kLanes,
                              1) void multiply(const __grid_constant__ Siblings all) {
 #if __CUDA_ARCH__ >= 800
@@ -238,6 +241,8 @@ __global__ __launch_bounds__(kMostWarps* kLanes,
     if (kNested) stream.fetch_nested(next, lane);
     if (kHasCells) stream.start_factors(all.format, next, lane);
     stream.copy(next, lane, coming);
+    GateOperands<T> operands;
+    if (kGated) operands.fetch(all.gate, next.unit, stream.units);
     if (kNested && threadIdx.x < FB_TABLE_LEVELS) nested_table[threadIdx.x] = level;
     __syncthreads();  // publishes the tables, and frees the last tile's partial sums
 
@@ -255,6 +260,9 @@ __global__ __launch_bounds__(kMostWarps* kLanes,
         const int count = r * 8 + g < tile.slot.count ? stream.units - unit : 0;
         const uint4* first =
             reinterpret_cast<const uint4*>(my_x + (r * 8 * a.row_units + unit) * kUnit);
+        if constexpr (kGated)
+          first = t + operands.apply(all.gate, reinterpret_cast<uint4*>(memory + all.gate_place),
+                                     a.p.x, unit, unit + a.splits * kUnits, stream.units);
 #pragma unroll
         for (int i = 0; i < 2 * kUnits; i++) x[r][i] = i / 2 < count ? first[4 * i] : uint4{};
       }
@@ -318,12 +326,23 @@ Arguments arguments_of(const fb_plan* plan, const fb_operands* operands) {
           0};
 }
 
-template <Geometry kGeometry, int kRows, bool kNested, bool kGrouped>
-fb_status start(const fb_context* context, const fb_plan* plan, const fb_operands* operands) {
+int shared_bytes_of(const fb_plan* plan, bool is_gated) {
+  const int warps = plan->tuning[kWarps];
+  return shared_bytes(geometry_of(plan->weight), warps, plan->tuning[kSplits],
+                      plan->tuning[kTileOutputs], row_pairs(plan->m, plan->tuning[kTileRows])) +
+         is_gated * warps * kLanes * sizeof(uint4);
+}
+
+template <Geometry kGeometry, int kRows, bool kNested, bool kGrouped, bool kGated>
+fb_status start(const fb_context* context, const fb_plan* plan, const fb_operands* operands,
+                Gate gate) {
   const int outputs = plan->tuning[kTileOutputs], warps = plan->tuning[kWarps];
   const Arguments first = arguments_of(plan, operands);
-  Siblings all = {
-      {first, first, first, first}, {0, UINT32_MAX, UINT32_MAX, UINT32_MAX}, block_format(plan)};
+  Siblings all = {{first, first, first, first},
+                  {0, UINT32_MAX, UINT32_MAX, UINT32_MAX},
+                  block_format(plan),
+                  gate,
+                  shared_bytes_of(plan, false)};
   int64_t tiles = first.slots * fb_ceil_div(first.p.n, kGrouped ? kOutputStep : outputs);
   for (int i = 0; i < plan->sibling_count; i++) {
     const fb_plan alone = fb_sibling_plan(plan, i);
@@ -335,23 +354,24 @@ fb_status start(const fb_context* context, const fb_plan* plan, const fb_operand
     tiles += first.slots * fb_ceil_div(alone.weight->rows, outputs);
   }
   return with_16bit_dtype(plan->dtype, [&](auto element) {
-    return launch_overlapped<multiply<decltype(element), kGeometry, kRows, kNested, kGrouped>>(
+    return launch_overlapped<
+        multiply<decltype(element), kGeometry, kRows, kNested, kGrouped, kGated>>(
         context, kGrouped ? striding_grid(context, tiles, 1) : unsigned(tiles), warps * kLanes,
-        shared_bytes(kGeometry, warps, first.splits, outputs, row_pairs(plan->m, kRows)), 1, all);
+        shared_bytes_of(plan, kGated), 1, all);
   });
 }
 
-template <int kRows, bool kGrouped>
-Launcher* instance_for(const fb_weight* weight) {
+template <int kRows, bool kGrouped, bool kGated = false>
+auto instance_for(const fb_weight* weight) {
   const Geometry geometry = geometry_of(weight);
-  if (geometry == kBlock4) return start<kBlock4, kRows, false, kGrouped>;
-  if (geometry == kBlock8) return start<kBlock8, kRows, false, kGrouped>;
-  return weight->nested_blocksize ? start<kFlat4, kRows, true, kGrouped>
-                                  : start<kFlat4, kRows, false, kGrouped>;
+  if (geometry == kBlock4) return start<kBlock4, kRows, false, kGrouped, kGated>;
+  if (geometry == kBlock8) return start<kBlock8, kRows, false, kGrouped, kGated>;
+  return weight->nested_blocksize ? start<kFlat4, kRows, true, kGrouped, kGated>
+                                  : start<kFlat4, kRows, false, kGrouped, kGated>;
 }
 
 template <int kRows>
-Launcher* instance_for(const fb_plan* plan) {
+auto instance_for(const fb_plan* plan) {
   return plan->groups ? instance_for<kRows, true>(plan->weight)
                       : instance_for<kRows, false>(plan->weight);
 }
@@ -359,9 +379,23 @@ Launcher* instance_for(const fb_plan* plan) {
 }  // namespace
 
 fb_status run(const fb_context* context, const fb_plan* plan, const fb_operands* operands) {
-  Launcher* instance =
+  const auto instance =
       plan->tuning[kTileRows] == 8 ? instance_for<8>(plan) : instance_for<16>(plan);
-  return instance(context, plan, operands);
+  return instance(context, plan, operands, {});
+}
+
+bool takes_result(const fb_plan* plan, const fb_programs& programs, const void* x) {
+  return fb_kernel_at(plan->kernel)->launch == run && plan->m == 1 && !plan->groups &&
+         plan->tuning[kTileRows] == 8 && !plan->weight->format.permuted &&
+         shared_bytes_of(plan, true) <= device_of(plan->target).shared_bytes &&
+         gate_of(plan, programs, x).argument;
+}
+
+fb_status multiply_result(const fb_context* context, const fb_plan* plan,
+                          const fb_programs& programs, bool keeps_x, const fb_operands* operands) {
+  Gate gate = gate_of(plan, programs, operands->x);
+  gate.keeps_x = keeps_x;
+  return instance_for<8, false, true>(plan->weight)(context, plan, operands, gate);
 }
 
 bool joins(const fb_plan* plan) {

@@ -146,6 +146,12 @@ struct Stream {
 #pragma unroll 1
       for (int row = warp; row < min(rows, a.row_jump); row += blockDim.x / kLanes)
         prefetch_l2(a.codes + (first_unit + row * a.row_units) * kUnitPieces, bytes);
+    constexpr int kSectorScales = 8;
+    if constexpr (kGeometry == kFlat4 && !kNested)
+#pragma unroll 1
+      for (int unit = threadIdx.x * kSectorScales; unit < min(rows, a.row_jump) * a.row_units;
+           unit += blockDim.x * kSectorScales)
+        prefetch_l2(a.scales.plain() + ((first_unit + unit) >> a.unit_shift));
 #endif
   }
 };

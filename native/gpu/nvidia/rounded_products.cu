@@ -335,14 +335,17 @@ bool fb::share_rounding(const fb_plan* plan) {
 
 bool fb_backend_takes_result(const fb_plan* plan, const fb_programs* programs,
                              const fb_operands* operands) {
-  return plan->activations && fb_plan_outputs(plan) && !plan->threshold &&
-         !plan->weight->format.permuted &&
+  if (!fb_plan_outputs(plan)) return false;
+  if (!plan->activations) return fb::mma_rows::takes_result(plan, *programs, operands->x);
+  return !plan->threshold && !plan->weight->format.permuted &&
          can_round_result(fb::Product(plan, operands), {programs, true});
 }
 
 fb_status fb_backend_multiply_result(const fb_context* context, const fb_plan* plan,
                                      const fb_programs* programs, bool keeps_x,
                                      const fb_operands* operands) {
+  if (!plan->activations)
+    return fb::mma_rows::multiply_result(context, plan, *programs, keeps_x, operands);
   const Result result = {programs, keeps_x};
   return multiply(context, plan, operands, plan->activations, &result);
 }

@@ -129,11 +129,6 @@ class Plan:
         return kernel_names(self.backend)[self.struct.kernel] if self.struct.kernel >= 0 else None
 
     @property
-    def rounds(self) -> bool:
-        """Whether x has rows enough for the activations that were asked for."""
-        return bool(self.struct.activations)
-
-    @property
     def microseconds(self) -> float:
         """A rough estimate, for comparing plans."""
         return float(self.struct.microseconds)

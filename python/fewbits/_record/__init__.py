@@ -23,7 +23,7 @@ calls       gives each other node its launch, or leaves it to PyTorch
 masked      attention to a cache of fixed size, under any mask
 fuse        what remains between two calls, as programs for the interpreter
 schedule    puts launches in order, joins siblings, and shares memory out
-rounding    joins the rounding of x to 8 bits to the norm or gate before it
+sources     joins the norm or gate that makes x to a product of one row, or one that rounds x
 sequence    makes a step for a batch serve consecutive tokens of one sequence
 launches    the kinds of launch
 replay      binds a schedule to memory and runs it, on a GPU as a CUDA graph

@@ -16,6 +16,7 @@ from fewbits._calls.products import Plan, Request, Sibling, UnsupportedError
 from fewbits._calls.weights import Weight, dequantize
 from fewbits._dtypes import named as dtype_named
 from fewbits._formats.layout import Layout
+from fewbits._ops.forcing import Forcing
 from fewbits._record.graph import Node, View, leaves, mapped
 from fewbits._record.lengths import Affine
 from fewbits.torch._fetching import stack_at
@@ -200,18 +201,28 @@ class Products(Siblings):
         """Of products that round x: one for each node, or one for all."""
         return [plan for plan, _ in _cheapest(binding, self.nodes)]
 
-    def bind(self, binding: Binding) -> list[Call]:
-        calls: list[Call] = []
-        for plan, node in _cheapest(binding, self.nodes):
+    def bind(
+        self, binding: Binding, source: Programs | None = None, keeps_x: bool = True
+    ) -> list[Call]:
+        """The `source` makes x, and the first product runs it."""
+        calls: list[Any] = source.bind(binding) if source else []
+        planned = _cheapest(binding, self.nodes)
+        if Forcing.current:
+            Forcing.current.plans += [plan for plan, _ in planned]
+        for plan, node in planned:
             x, _, _, bias, offsets = node.arguments[:5]
             if plan.use_dense or stack_at((*plan.weight.addresses.values(),), node.arguments[2]):
                 calls += Torch(node).bind(binding)
                 continue
+            multiply, first = plan.by_address(), (plan.struct,)
+            if source and node is planned[0][1]:
+                multiply = binding.backend.lib.fb_multiply_result
+                first += calls.pop().args[0], keeps_x or len(planned) > 1
             addresses = (
                 *map(binding.address, (x, bias, offsets, node.results[0])),
                 binding.workspace(plan.workspace_bytes),
             )
-            calls.append(functools.partial(plan.by_address(), plan.struct, *addresses))
+            calls.append(functools.partial(multiply, *first, *addresses))
             binding.plans.append(plan)
         return calls
 

@@ -26,9 +26,9 @@ from fewbits._record.graph import Buffer, Ints, Kind, Node, View, leaves, mapped
 from fewbits._record.launches import Launch, Products, Program, Programs, request_of
 from fewbits._record.lengths import Affine, FreeSize
 from fewbits._record.replay import Binding, stream_of
-from fewbits._record.rounding import Rounded, widenings_of
 from fewbits._record.schedule import Schedule
 from fewbits._record.snapshot import Snapshot
+from fewbits._record.sources import WithSource, widenings_of
 from fewbits.torch import _fetching, _operators
 
 
@@ -212,8 +212,8 @@ class Sized(Binding):
             if type(launch) is Programs:
                 parts.append(self._programs(_overlaid(launch)))
                 continue
-            if type(launch) is Rounded:
-                parts += self._rounded(launch, launches[index + 1 :], waiting)
+            if type(launch) is WithSource:
+                parts += self._with_source(launch, launches[index + 1 :], waiting)
                 continue
             native, is_product = [], type(launch) is Products
             for node in _nodes_of(launch):
@@ -245,7 +245,7 @@ class Sized(Binding):
             Bound(call, [self.field(each.array, "address", v) for each, v in pairs if v])
         )
 
-    def _rounded(self, launch: Rounded, later: Sequence[Any], waiting: Any) -> list[Part]:
+    def _with_source(self, launch: WithSource, later: Sequence[Any], waiting: Any) -> list[Part]:
         source = [self._programs(launch.source)] if launch.source else []
         widenings = widenings_of(launch, later)
         are_served = widenings and all(thin.serves(self, each) for each in widenings)

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from fewbits._record import calls, patterns, rounding, routing
+from fewbits._record import calls, patterns, routing, sources
 from fewbits._record.fuse import Fuser
 from fewbits._record.graph import Buffer, Kind, Node, View, buffer_of, mapped, needed
 from fewbits._record.launches import Launch, Torch
@@ -57,7 +57,8 @@ class Schedule:
         for step in steps:  # the graph is no longer needed
             for view in step.writes + step.reads:
                 view.buffer.producer, view.buffer.readers = None, []
-        return cls(rounding.fold_sources(_join(needed(launches, outputs)), outputs), outputs, free)
+        launches = _join(needed(launches, outputs))
+        return cls(sources.fold_sources(launches, outputs, not free.is_prime), outputs, free)
 
     def _share_memory(self) -> None:
         """Layers are alike, so a place that is free is soon wanted again at just its size."""

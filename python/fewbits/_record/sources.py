@@ -1,4 +1,4 @@
-"""Products that round x to 8 bits. Siblings share that, and the norm or gate before does it."""
+"""Products that run the norm or gate before them: those of one row, and those that round x."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from fewbits._record.replay import Binding
 
 
-class Rounded(Launch):
+class WithSource(Launch):
     """Products, after the programs that make their x, if those can wait for them."""
 
     def __init__(self, products: Products, source: Programs | None, keeps_x: bool) -> None:
@@ -37,22 +37,7 @@ class Rounded(Launch):
         self.writes = own + products.writes
 
     def bind(self, binding: Binding) -> list[Call]:
-        plans = self.products.plans(binding)
-        if self.source is None or not all(plan.rounds for plan in plans):
-            return [
-                *(self.source.bind(binding) if self.source else ()),
-                *self.products.bind(binding),
-            ]
-        binding.plans += plans
-        calls = self._calls(plans, binding)
-        return [
-            functools.partial(
-                call,
-                *map(binding.address, _operands(node)),
-                binding.workspace(plan.workspace_bytes),
-            )
-            for call, plan, node in zip(calls, plans, self.products.nodes, strict=False)
-        ]
+        return self.products.bind(binding, self.source, self.keeps_x)
 
     def _calls(self, plans: Sequence[Plan], binding: Binding) -> list[functools.partial[int]]:
         """Each takes the arguments of fb_multiply that follow the plan."""
@@ -134,7 +119,7 @@ def _run(call: Callable[..., int], given: Any, _held: Plan, stream: int) -> int:
     return call(*given, stream)
 
 
-def widenings_of(launch: Rounded, later: Iterable[Launch]) -> list[Node]:
+def widenings_of(launch: WithSource, later: Iterable[Launch]) -> list[Node]:
     """A later launch's, which add to each of its results, if only thin products lie between."""
     results = [(y.buffer, y.dtype, y.shape[-1]) for y in launch.products.writes]
     for each in itertools.takewhile(lambda each: type(each) is thin.Thin, later):
@@ -145,9 +130,9 @@ def widenings_of(launch: Rounded, later: Iterable[Launch]) -> list[Node]:
     return []
 
 
-def fold_sources(launches: list[Launch], outputs: Sequence[View]) -> list[Launch]:
-    """Gives each such product the programs that make its x."""
-    if not any(map(_rounds, launches)):
+def fold_sources(launches: list[Launch], outputs: Sequence[View], is_step: bool) -> list[Launch]:
+    """Gives each such product the programs that make its x. Only a step has one row."""
+    if not (is_step or any(map(_rounds, launches))):
         return launches
     readers = collections.Counter(b for each in launches for b in _buffers(each.reads))
     writers = collections.Counter(b for each in launches for b in _buffers(each.writes))
@@ -158,7 +143,11 @@ def fold_sources(launches: list[Launch], outputs: Sequence[View]) -> list[Launch
             x = launch.nodes[0].arguments[0].buffer  # type: ignore[attr-defined]
             is_simple = x.kind is Kind.TEMPORARY and writers[x] == 1
             source = _take_source(folded, x) if is_simple else None
-            launch = Rounded(launch, source, readers[x] > 1)  # type: ignore[arg-type]
+            launch = WithSource(launch, source, readers[x] > 1)  # type: ignore[arg-type]
+        elif is_step and folded and _makes_row(folded[-1], launch):
+            x = launch.reads[0].buffer
+            keeps_x = x.kind is not Kind.TEMPORARY or readers[x] > 1
+            launch = WithSource(launch, folded.pop(), keeps_x)  # type: ignore[arg-type]
         folded.append(launch)
     return folded
 
@@ -168,6 +157,15 @@ def _rounds(launch: Launch) -> bool:
         return False
     _, _, _, _, offsets, _, _, _, *rounding = launch.nodes[0].arguments
     return offsets is None and any(rounding[:1])
+
+
+def _makes_row(source: Launch, launch: Launch) -> bool:
+    if type(source) is not Programs or type(launch) is not Products:
+        return False
+    x, _, _, _, offsets = launch.nodes[0].arguments[:5]
+    if offsets or x.numel != x.shape[-1] or x.buffer not in _buffers(source.writes):
+        return False
+    return len({Layout.from_text(node.arguments[2]).spec for node in launch.nodes}) == 1
 
 
 def _buffers(views: Sequence[View]) -> set[Buffer]:
