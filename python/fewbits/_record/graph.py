@@ -156,7 +156,8 @@ def mapped(change: Callable[[Any], Any], kind: Any, tree: Any) -> Any:
 
 def leaves(kind: Any, tree: Any) -> Iterator[Any]:
     """Not a generator, since each of its resumptions would call the tracer."""
-    found, left = [], [tree]
+    found: list[Any] = []
+    left = [tree]
     while left:
         item = left.pop()
         if isinstance(item, kind):

@@ -214,10 +214,10 @@ class Products(Siblings):
             if plan.use_dense or stack_at((*plan.weight.addresses.values(),), node.arguments[2]):
                 calls += Torch(node).bind(binding)
                 continue
-            multiply, first = plan.by_address(), (plan.struct,)
+            multiply, first = plan.by_address(), [plan.struct]
             if source and node is planned[0][1]:
                 multiply = binding.backend.lib.fb_multiply_result
-                first += calls.pop().args[0], keeps_x or len(planned) > 1
+                first += [calls.pop().args[0], keeps_x or len(planned) > 1]
             addresses = (
                 *map(binding.address, (x, bias, offsets, node.results[0])),
                 binding.workspace(plan.workspace_bytes),
