@@ -164,7 +164,7 @@ def leaves(kind: Any, tree: Any) -> Iterator[Any]:
             found.append(item)
         elif isinstance(item, (list, tuple, dict)):
             left += item.values() if isinstance(item, dict) else item
-    return reversed(found)
+    return iter(found[::-1])
 
 
 class Node:
