@@ -292,3 +292,17 @@ def test_large_modulated_norms_and_rope(bench, shape, is_wide):
     z = rms_norm(x, u, 0.1)
     pairs = np.stack([-z[..., 1::2], z[..., ::2]], -1).reshape(shape)
     bench.assert_close(turned, z * w + pairs * v)
+
+
+def test_a_large_norm_runs_as_straight_line_code(backend, need):
+    if not backend.backend.startswith("cuda"):
+        pytest.skip("PyTorch's profiler names only CUDA's kernels")
+    if not need("torch").cuda.is_available():
+        pytest.skip("this PyTorch lacks CUDA")
+    bench, profiler, shape = Bench(backend, "bfloat16"), need("torch").profiler, (2048, 1024)
+    x, out = bench.normal(*shape), bench.blank(*shape)
+    code = [op("load", bench.strided(x)), op("norm"), op("store", bench.strided(out))]
+    with profiler.profile(activities=[profiler.ProfilerActivity.CUDA]) as profile:
+        run(bench, (shape, code))
+        bench.assert_close(out, rms_norm(bench.get(x), 1, 0))
+    assert any("run_large<true>" in event.name for event in profile.events())
