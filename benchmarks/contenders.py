@@ -24,6 +24,17 @@ SHAPES = {
     | {"hidden_size": 2048, "shared_intermediate_size": 8192, "vocab_size": 100352}
     | {"num_hidden_layers": 40, "num_local_experts": 0, "mamba_n_heads": 64, "mamba_d_state": 128}
     | {"layer_types": (["mamba"] * 5 + ["attention"] + ["mamba"] * 4) * 4},
+    "qwen2": {"hidden_size": 2048, "intermediate_size": 11008, "num_hidden_layers": 36}  # 3B
+    | {"num_attention_heads": 16, "num_key_value_heads": 2},
+    "falcon_h1": {"hidden_size": 2560, "intermediate_size": 6144, "vocab_size": 65536}  # 3B
+    | {"num_attention_heads": 10, "num_key_value_heads": 2, "head_dim": 128}
+    | {"mamba_d_ssm": 4096, "mamba_n_heads": 32, "mamba_d_head": 128, "mamba_d_state": 256},
+    "jamba": {"hidden_size": 2560, "intermediate_size": 8192, "num_hidden_layers": 28}  # 3B
+    | {"num_attention_heads": 20, "num_key_value_heads": 1}
+    | {"num_experts": 1, "num_experts_per_tok": 1, "attn_layer_period": 7, "attn_layer_offset": 3},
+    "falcon_mamba": {"hidden_size": 4096, "intermediate_size": 8192, "num_hidden_layers": 64}  # 7B
+    | {"vocab_size": 65024, "time_step_rank": 256},
+    "gemma3n_text": {},  # E4B
     "whisper": {"d_model": 1280}  # large
     | {
         f"{side}_{name}": size for side in ("encoder", "decoder") for name, size in _WHISPER.items()
@@ -41,7 +52,7 @@ def load(kind, contender, options, placing=None, **format):
     import transformers
 
     shape = SHAPES.get(kind, {}) | (TINY if options.tiny else {}) | {"pad_token_id": 0}
-    if options.tiny and kind == "gemma4_text":
+    if options.tiny and kind in ("gemma4_text", "gemma3n_text"):
         shape |= {"num_kv_shared_layers": 0, "vocab_size_per_layer_input": 1024}
     if options.tiny and "layer_types" in shape:
         shape |= {"layer_types": shape["layer_types"][2:6]}
