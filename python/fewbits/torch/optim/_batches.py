@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fewbits._arrays.torch_runner import SURE_ADDRESS
+from fewbits._arrays.torch_runner import SURE_ADDRESS, has_memory
 from fewbits.optim._engine import Column, Team
 from fewbits.torch.optim import _sharding
 from fewbits.torch.optim._layout import Entry, Part
@@ -93,8 +93,8 @@ class Plan:
         if last and last.addresses == addresses and last.dtypes == params.dtypes:
             return last  # they often come back there, even after zero_grad
         is_plain = (
-            min(addresses) >= SURE_ADDRESS
-            and set(map(type, grads)) == {Tensor}
+            set(map(type, grads)) == {Tensor}
+            and (min(addresses) >= SURE_ADDRESS or all(map(has_memory, grads)))
             and set(map(Tensor.get_device, grads)) == {self._ordinal}
             and not any(map(Tensor.is_neg, grads))
         )
