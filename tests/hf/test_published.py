@@ -119,7 +119,9 @@ def check(hf, torch, transformers, tokens, error, tmp_path):
         assert main(["dequantize", str(tmp_path / "saved"), str(tmp_path / "decoded")]) == 0
         decoded = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "decoded")
         assert torch.equal(decoded(tokens).logits, reference(tokens).logits)
-        assert torch.equal(again.dequantize().cpu()(tokens).logits, reference(tokens).logits)
+        # It stays optimized, and so keeps fewbits' convolution.
+        floats = again.dequantize().cpu()
+        assert torch.equal(floats(tokens).logits, hf.optimize(decoded)(tokens).logits)
 
     return check
 
