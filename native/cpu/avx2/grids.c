@@ -229,10 +229,11 @@ FB_SPECIALISED fb_vector spread(fb_vector four, int i) {
 FB_SPECIALISED fb_vector block_sum(const char* table, const uint8_t* block, const unpacked* u,
                                    const x_step* x, fb_grid_type type) {
   const int each = 1 << type.scale_shift >> 3; /* registers under a scale */
+  const int count = REGISTERS / each;
   fb_vector two[2] = {fb_vset(0), fb_vset(0)};
   if (is_shifted(type)) two[0] = offsets_of(block, u->scales, x, type);
   FB_UNROLL
-  for (int scale = 0; scale < REGISTERS / each; scale++) {
+  for (int scale = 0; scale < count; scale++) {
     __m256i sum = _mm256_setzero_si256();
     FB_UNROLL
     for (int i = scale * each; i < (scale + 1) * each; i++)
