@@ -22,12 +22,11 @@ from fewbits._record.graph import Buffer, Kind, Node, Unsupported, View, view_of
 from fewbits._record.lengths import FreeSize
 from fewbits._record.relocatable import Sized, for_pytorch
 from fewbits._record.schedule import Schedule
-from fewbits._record.snapshot import IDLE, SCALARS
+from fewbits._record.snapshot import IDLE, PLAIN, SCALARS
 from fewbits.torch._guard import Guard
 
 _SEQUENCES = (list, tuple, set, frozenset, collections.deque)
 _CODE = (type, types.FunctionType, types.BuiltinFunctionType, types.ModuleType)
-_PLAIN = frozenset((bool, int, float, str, type(None)))  # the commonest scalars
 _TABLES = frozenset((dict, collections.OrderedDict, set))
 _UNREAD = frozenset(IDLE)
 _MOST_THREADS = 8  # for which launches stay bound
@@ -66,7 +65,7 @@ class Likeness:
             kind = type(value)
             if type(name) is not str:
                 self._add_each((name, value))
-            elif kind in _PLAIN:
+            elif kind in PLAIN:
                 key += name, kind, value
             elif kind in _TABLES and not value:  # as most of a module's are
                 key += name, kind, 0
@@ -91,7 +90,7 @@ class Likeness:
         key = self._key
         key.append(len(values))
         for each in values:
-            if (kind := type(each)) in _PLAIN:
+            if (kind := type(each)) in PLAIN:
                 key += kind, each
             else:
                 self._add(each)

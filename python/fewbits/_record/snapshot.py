@@ -25,7 +25,8 @@ from fewbits._record.tracer import Tracer, package_of
 
 SCALARS = (bool, int, float, complex, str, bytes, type(None), range, enum.Enum, numpy.generic)
 SCALARS += (torch.dtype, torch.device, torch.layout, torch.memory_format, type(...))  # type: ignore[assignment]
-_PLAIN, _TABLES = {bool, int, float, str, type(None)}, {dict, collections.OrderedDict}
+PLAIN = frozenset((bool, int, float, str, type(None)))  # the commonest scalars
+_TABLES = {dict, collections.OrderedDict}
 _SIZED = (dict, list, tuple, set, frozenset, collections.deque)
 _WRAPPERS = (
     functools.partial,
@@ -246,7 +247,7 @@ class _Walk:
     def _visit_all(self, values: Any, is_foreign: bool) -> None:
         for value in [*values]:
             kind = type(value)  # most values are these, and a call costs more than the test
-            if kind not in _PLAIN and (kind not in _TABLES or value):
+            if kind not in PLAIN and (kind not in _TABLES or value):
                 self.visit(value, is_foreign)
 
     def _visit_function(self, function: types.FunctionType) -> None:
