@@ -55,7 +55,8 @@ FB_INLINE uint16_t fb_to_float16(float value) {
 
 FB_INLINE float fb_load(const void* array, int64_t index, fb_dtype dtype) {
   if (dtype == FB_FLOAT32) return ((const float*)array)[index];
-  const uint16_t bits = ((const uint16_t*)array)[index];
+  uint16_t bits; /* a weight's part may lie at any address */
+  FB_READ(uint16_t, bits, array, index);
   return dtype == FB_FLOAT16 ? fb_from_float16(bits) : fb_from_bfloat16(bits);
 }
 

@@ -26,11 +26,13 @@ enum {
 
 /* What kernels are compiled for: the codes, and how many of them share a scale. With 16, the first
  * two lanes of a unit hold its first half, and the other two its second. Counting nibbles
- * are their own levels, which saves a set with slow look-ups half of its decoding. */
+ * are their own levels, which saves a set with slow look-ups half of its decoding. The levels of
+ * small ones fit in a byte, and need one look-up. */
 #define FB_GEOMETRIES(X) \
   X(FB_NIBBLES_64)       \
   X(FB_NIBBLES_32)       \
-  X(FB_NIBBLES_16) X(FB_SIGNED_32) X(FB_SIGNED_16) X(FB_UNSIGNED_32) X(FB_COUNTING_32)
+  X(FB_NIBBLES_16)       \
+  X(FB_SIGNED_32) X(FB_SIGNED_16) X(FB_UNSIGNED_32) X(FB_COUNTING_32) X(FB_SMALL_32)
 
 #define FB_ENUMERATE(name) name,
 typedef enum fb_geometry { FB_GEOMETRIES(FB_ENUMERATE) FB_NO_GEOMETRY } fb_geometry;

@@ -54,8 +54,9 @@ bool fb_counts(const fb_weight* w) {
 void fb_describe_fixed(int32_t target, const fb_fixed_kernels* kernels, const fb_weight* w,
                        fb_fixed_format* f) {
   fb_geometry geometry = fb_geometry_of(w);
-  if (geometry == FB_NIBBLES_32 && kernels->multiply[FB_COUNTING_32] && fb_counts(w))
-    geometry = FB_COUNTING_32;
+  if (geometry == FB_NIBBLES_32 && kernels->multiply[FB_SMALL_32] && !fb_code_book_of(w) &&
+      fb_whole_one(w, INT8_MAX) != 0)
+    geometry = fb_counts(w) ? FB_COUNTING_32 : FB_SMALL_32;
   const bool nibbles = !fb_has_bytes(geometry);
   const float one = nibbles && geometry != FB_COUNTING_32 ? fixed_one(w) : 1;
   *f = (fb_fixed_format){.weight = w,

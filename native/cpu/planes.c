@@ -2,7 +2,7 @@
  * expanded in registers. A grid has a kernel for one row on x86, and is otherwise first widened to
  * nibbles in cache.
  *
- * As in fixed.c, equal parts of the weight are read side by side. A tile is one row of each. */
+ * As in fixed.c, equal parts of the weight are read side by side. A tile has rows of each. */
 #include "cpu/planes.h"
 
 #include <stdatomic.h>
@@ -56,24 +56,30 @@ static bool has_plain_flags(const fb_weight* w) {
   return true;
 }
 
-/* Null unless these codes have a kernel of their own for one row. */
-static const fb_planes_kernels* for_one_row(int32_t t, const fb_weight* w) {
+/* Null unless these codes have a kernel of their own. */
+static const fb_planes_kernels* own_kernels(int32_t t, const fb_weight* w, int64_t m) {
   if (fb_is_grid(w)) {
     /* AVX-512 permutes all but the largest grid's rows in registers, which is slower on the Xeons
      * that have AMX. */
     const bool permutes =
         t == FB_AVX512 && w->format.codes != FB_IQ1_S && w->format.codes != FB_IQ1_M;
-    return permutes || !has_plain_flags(w) ? NULL : FB_AVX2_OR(t, &fb_planes_grids_avx2, NULL);
+    return m > 1 || permutes || !has_plain_flags(w) ? NULL
+                                                    : FB_AVX2_OR(t, &fb_planes_grids_avx2, NULL);
   }
   const int bits = fb_is_4bit(w) ? 4 : w->format.bits;
   const bool counts = w->format.levels[0] == 0 && w->format.levels[1] == 1;
-  const bool is_q4_or_q5_k = (bits == 4 || bits == 5) && counts && is_nested(w, bits);
-  return t == FB_AVX2 && is_q4_or_q5_k ? FB_AVX2_OR(t, &fb_planes_k_quants_avx2, NULL) : NULL;
+  const bool is_k_quant = m == 1 && counts && is_nested(w, bits);
+  const bool is_ternary = w->blocksize == RUN && w->format.scales == FB_F16 && !w->format.nested &&
+                          w->cols % RUN == 0 && !fb_has_offsets(w);
+  if (t != FB_AVX2) return NULL;
+  if (bits == 2 && (is_k_quant || is_ternary)) return FB_AVX2_OR(t, &fb_planes_two_bits_avx2, NULL);
+  return is_k_quant && (bits == 4 || bits == 5) ? FB_AVX2_OR(t, &fb_planes_k_quants_avx2, NULL)
+                                                : NULL;
 }
 
 static const fb_planes_kernels* kernels_of(const fb_problem* p) {
   const int32_t t = p->target;
-  const fb_planes_kernels* own = p->m == 1 ? for_one_row(t, p->weight) : NULL;
+  const fb_planes_kernels* own = own_kernels(t, p->weight, p->m);
   if (own) return own;
   const fb_planes_kernels* arm =
       FB_DOTPROD_OR(t, &fb_planes_dotprod, FB_NEON_OR(t, &fb_planes_neon, NULL));
@@ -124,33 +130,38 @@ static void pack_rows(void* argument, int64_t begin, int64_t end, void* scratch)
   }
 }
 
-static fb_planes_numbers stored_numbers(const planes_job* job, fb_part part, fb_part nested_part,
-                                        int64_t first) {
-  const uintptr_t* parts = job->problem->weight->parts;
-  const int shift = fb_planes_nesting(job->format.bits).byte_shift;
-  const char* factors = (const char*)parts[nested_part] + first / RUN * 2;
-  fb_prefetch(factors, 2 * FB_CACHE_LINE);
-  return (fb_planes_numbers){(const char*)parts[part] + (first >> shift), factors};
+/* Widens the float16 numbers that each serve a run, and fetches the next ones. */
+static void load_factors(const fb_problem* p, fb_part part, int64_t first, int64_t size,
+                         float* out) {
+  const char* halves = (const char*)p->weight->parts[part] + first / RUN * 2;
+  for (int64_t at = 0; at <= size / RUN * 2; at += FB_CACHE_LINE)
+    fb_prefetch(halves, size / RUN * 2 + at);
+  fb_floats_of(p->target)->widen(halves, out, size / RUN, FB_FLOAT16);
 }
 
 /* Readies `count` rows from element `first` on. A step that would read past the weight's end gets
  * a copy of their codes. */
-static fb_planes_row rows_at(const planes_job* job, int64_t first, int64_t count, float* scales,
-                             uint8_t* room) {
+static fb_planes_rows rows_at(const planes_job* job, int64_t first, int64_t count, float* scales,
+                              uint8_t* room) {
   const fb_problem* p = job->problem;
   const fb_weight* w = p->weight;
   const int64_t size = count * p->inputs;
   float* offsets = scales + job->scale_room;
-  fb_planes_row row = {{room, room, room}, {scales, scales}, {offsets, offsets}};
+  fb_planes_rows row = {{room, room, room}, {scales, scales}, {offsets, offsets}};
   if (job->kernels->tabulate) {
     row.planes[0] = fb_grid_block(w, fb_grid_type_of(w->format.codes), first);
-    row.scales.values = (const uint16_t*)w->parts[FB_SCALES] + first / FB_GRID_BLOCK;
+    load_factors(p, FB_SCALES, first, size, scales);
     return row;
   }
   if (fb_is_grid(w)) FB_BEST(p->target, fb_widen_codes)(w, first, size, room);
   if (job->format.is_nested) {
-    row.scales = row.offsets = stored_numbers(job, FB_SCALES, FB_NESTED_SCALES, first);
-    if (w->format.mins) row.offsets = stored_numbers(job, FB_MINS, FB_NESTED_MINS, first);
+    const int64_t byte = first >> fb_planes_nesting(job->format.bits).byte_shift;
+    row.scales.values = (const char*)w->parts[FB_SCALES] + byte;
+    load_factors(p, FB_NESTED_SCALES, first, size, scales);
+    if (w->format.mins) {
+      row.offsets.values = (const char*)w->parts[FB_MINS] + byte;
+      load_factors(p, FB_NESTED_MINS, first, size, offsets);
+    }
   } else {
     fb_load_scales(p->target, w,
                    &(fb_scale_request){first >> job->shift, size >> job->shift, job->shift, true,
@@ -168,13 +179,6 @@ static fb_planes_row rows_at(const planes_job* job, int64_t first, int64_t count
   return row;
 }
 
-static void next_row(const planes_job* job, fb_planes_row* row) {
-  const int64_t cols = job->problem->inputs;
-  for (int width = 1; width <= 4; width *= 2) row->planes[width / 2] += cols * width / 8;
-  row->scales.values = (const float*)row->scales.values + (cols >> job->shift);
-  row->offsets.values = (const float*)row->offsets.values + (cols >> job->shift);
-}
-
 /* `rows` rows from `row` on for the first stream. Each next stream's are `spacing` further. */
 static void multiply_band(const planes_job* job, int64_t row, int64_t rows, int64_t spacing,
                           buffers* b) {
@@ -189,15 +193,11 @@ static void multiply_band(const planes_job* job, int64_t row, int64_t rows, int6
   for (int64_t first = 0; first < p->m; first += FB_PLANES_ROWS) {
     tile.m = tile_height(p, first);
     tile.x = job->x + first * job->row_bytes;
-    for (int64_t done = 0, left = 0; done < rows; done++, left--) {
-      const bool loads = !left;
-      if (loads) left = fb_min(job->loaded_rows, rows - done);
+    for (int64_t done = 0; done < rows; done += tile.rows) {
+      tile.rows = fb_min(job->loaded_rows, rows - done);
       for (int s = 0; s < streams; s++)
-        if (loads)
-          tile.w[s] = rows_at(job, p->first + (row + s * spacing + done) * p->inputs, left,
-                              b->scales + 2 * s * job->scale_room, room + s * job->code_room);
-        else
-          next_row(job, &tile.w[s]);
+        tile.w[s] = rows_at(job, p->first + (row + s * spacing + done) * p->inputs, tile.rows,
+                            b->scales + 2 * s * job->scale_room, room + s * job->code_room);
       tile.sums = b->sums + done;
       job->kernels->multiply(&tile);
     }
@@ -243,11 +243,12 @@ static fb_status run(const fb_problem* p) {
   describe(p->weight, &job.format);
   job.shift = grain_shift(p->weight, step);
   job.row_bytes = fb_ceil_div(p->inputs, step) * job.kernels->step_bytes;
-  const int64_t scales = p->inputs >> job.shift;
   const bool is_read_as_stored = job.format.is_nested || job.kernels->tabulate;
-  job.loaded_rows = is_read_as_stored ? 1 : fb_max(1, fb_min(BAND, LOADED_SCALES / scales));
+  const int64_t scales = is_read_as_stored ? p->inputs / RUN : p->inputs >> job.shift;
+  job.loaded_rows = fb_max(1, fb_min(BAND, LOADED_SCALES / scales));
   job.scale_room = fb_round_up(job.loaded_rows * scales + FB_SCALE_SLACK, FB_SCALE_SLACK);
-  job.code_room = fb_round_up(job.loaded_rows * p->inputs + MOST_STEP, FB_CACHE_LINE);
+  job.code_room =
+      is_read_as_stored ? 0 : fb_round_up(job.loaded_rows * p->inputs + MOST_STEP, FB_CACHE_LINE);
   const size_t scratch =
       sizeof(buffers) +
       (size_t)(streams * (2 * job.scale_room * (int64_t)sizeof(float) + job.code_room));

@@ -11,7 +11,7 @@
 #include "cpu/narrow.h"
 
 enum {
-  FB_PLANES_STREAMS = 4,                  /* the most rows of the weight in a tile */
+  FB_PLANES_STREAMS = 4,                  /* the most parts of the weight in a tile */
   FB_PLANES_TABLE_BYTES = 1024 * 16 + 64, /* the most for a grid */
   FB_PLANES_ROWS = 16                     /* the most rows of x */
 };
@@ -46,26 +46,28 @@ FB_SPECIALISED fb_nesting fb_planes_nesting(int bits) {
   return bits % 3 ? (fb_nesting){FB_U8, 32, FB_SHIFT_32} : (fb_nesting){FB_I8, 16, FB_SHIFT_16};
 }
 
-/* Floats from the loader of scales.h, or if nested the stored numbers and their factors. */
+/* Floats from the loader of scales.h, or if nested the stored numbers and their factors. A grid
+ * that is read as it is stored has only the factors. */
 typedef struct fb_planes_numbers {
-  const void *values, *factors;
+  const void* values;
+  const float* factors;
 } fb_planes_numbers;
 
-/* One row of the weight. Its codes and scales are read in whole steps. */
-typedef struct fb_planes_row {
+/* Consecutive rows of the weight. Their codes and scales are read in whole steps. */
+typedef struct fb_planes_rows {
   const uint8_t* planes[3]; /* of 1, 2 and 4 bits. The first may be a grid's blocks */
   fb_planes_numbers scales, offsets;
-} fb_planes_row;
+} fb_planes_rows;
 
 typedef struct fb_planes_tile {
   const fb_planes_format* format;
-  fb_planes_row w[FB_PLANES_STREAMS];
-  int64_t cols;
+  fb_planes_rows w[FB_PLANES_STREAMS];
+  int64_t rows, cols;
   int shift; /* of a scale's grain */
   bool has_offsets;
   const char* x;
   int m;
-  float* sums; /* row i of x and stream s go to sums[(i * streams + s) * sum_stride] */
+  float* sums; /* row i of x and stream s start at sums[(i * streams + s) * sum_stride] */
   int64_t sum_stride;
 } fb_planes_tile;
 
@@ -77,11 +79,12 @@ typedef struct fb_planes_kernels {
   bool (*pack)(const fb_planes_format* format, const void* x, int64_t cols, int m, char* packed,
                fb_dtype dtype);
   void (*multiply)(const fb_planes_tile* tile);
-  /* Null unless it reads a grid's blocks and their float16 scales as they are stored. */
+  /* Null unless it reads a grid's blocks as they are stored. */
   void (*tabulate)(const fb_planes_format* format, char* table);
 } fb_planes_kernels;
 
 extern const fb_planes_kernels fb_planes_avx2, fb_planes_avxvnni, fb_planes_avx512, fb_planes_vnni,
-    fb_planes_neon, fb_planes_dotprod, fb_planes_grids_avx2, fb_planes_k_quants_avx2;
+    fb_planes_neon, fb_planes_dotprod, fb_planes_grids_avx2, fb_planes_k_quants_avx2,
+    fb_planes_two_bits_avx2;
 
 #endif

@@ -45,10 +45,10 @@ FB_SPECIALISED tables make_tables(const fb_fixed_format* f, fb_geometry g) {
   return (tables){both_halves(f->level_bytes[0]), both_halves(f->level_bytes[1]), g};
 }
 
-/* For two scales to a unit, its even groups of four elements go first. A word of counting nibbles
- * gives its first pair to registers 0 and 2, and its second to the others. */
+/* For two scales to a unit, its even groups of four elements go first. A word of counting or small
+ * nibbles gives its first pair to registers 0 and 2, and its second to the others. */
 FB_SPECIALISED int source_of(fb_geometry g, int i) {
-  if (g == FB_COUNTING_32) return i % 16 / 2 * 4 + i / 16 * 2 + i % 2;
+  if (g >= FB_COUNTING_32) return i % 16 / 2 * 4 + i / 16 * 2 + i % 2;
   return fb_has_halves(g) ? i % 16 / 4 * 8 + i / 16 * 4 + i % 4 : i;
 }
 
@@ -87,6 +87,11 @@ FB_SPECIALISED void decode_nibbles(const tables* t, const uint8_t* codes, int un
     const __m256i index =
         _mm256_and_si256(odd ? bytes : _mm256_srli_epi16(bytes, 4), _mm256_set1_epi8(15));
     const __m256i low = _mm256_shuffle_epi8(t->low, index);
+    if (t->geometry == FB_SMALL_32) {
+      levels[2 * odd] = _mm256_maddubs_epi16(_mm256_set1_epi16(1), low);
+      levels[2 * odd + 1] = _mm256_srai_epi16(low, 8);
+      continue;
+    }
     const __m256i high = _mm256_shuffle_epi8(t->high, index);
     levels[2 * odd] = _mm256_unpacklo_epi8(low, high);
     levels[2 * odd + 1] = _mm256_unpackhi_epi8(low, high);

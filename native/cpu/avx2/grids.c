@@ -247,27 +247,29 @@ FB_SPECIALISED fb_vector block_sum(const char* table, const uint8_t* block, cons
 /* Blocks are unpacked early, so that no load waits for the store before it. */
 FB_SPECIALISED void multiply_as(const fb_planes_tile* t, fb_grid_type type) {
   const uint8_t* blocks = t->w[0].planes[0];
-  const uintptr_t factors = (uintptr_t)t->w[0].scales.values;
+  const float* factors = t->w[0].scales.factors;
   const char* table = t->format->table;
   const x_step* x = (const x_step*)t->x;
   fb_vector sum = fb_vset(0);
   unpacked ring[2 * LAG];
-  fb_prefetch((const void*)factors, 2 * FB_CACHE_LINE);
-  for (size_t at = 0, count = (size_t)t->cols / FB_GRID_BLOCK; at < count + LAG; at++) {
+  const size_t each = (size_t)t->cols / FB_GRID_BLOCK, count = each * (size_t)t->rows;
+  float* out = t->sums;
+  for (size_t at = 0, place = 0; at < count + LAG; at++) {
     if (at < count) {
       const uint8_t* block = blocks + at * (size_t)type.bytes;
       unpacked* u = &ring[at % (2 * LAG)];
       for (int i = 0; i < type.bytes; i += FB_CACHE_LINE) fb_prefetch(block, AHEAD + i);
       number_rows(block, u->rows, type);
       if (!is_shifted(type)) spread_signs(block, u->signs, type);
-      spread_scales(block, spread_half(factors, (int64_t)at), u->scales, type);
+      spread_scales(block, fb_vset(factors[at]), u->scales, type);
     }
     if (at < LAG) continue;
     const size_t now = at - LAG;
-    sum +=
-        block_sum(table, blocks + now * (size_t)type.bytes, &ring[now % (2 * LAG)], x + now, type);
+    sum += block_sum(table, blocks + now * (size_t)type.bytes, &ring[now % (2 * LAG)], x + place,
+                     type);
+    if (++place < each) continue;
+    *out++ = fb_vsum(sum), sum = fb_vset(0), place = 0;
   }
-  *t->sums = fb_vsum(sum);
 }
 
 static void multiply(const fb_planes_tile* tile) {

@@ -1,55 +1,29 @@
 /* The kernel of planes.h for one row of x and Q4_K or Q5_K, whose blocks have 32 columns.
  *
- * A lane has a whole block and a step all eight of a run, which halves the work on sums and scales.
- * Byte i of a lane of register j is its column 8i + j. The lanes have the even blocks first. */
-#include "cpu/avx2/words.h"
-#include "cpu/planes.h"
+ * A lane has a whole block. Byte i of a lane of register j is its column 8i + j. The lanes have the
+ * even blocks first. */
+#include "cpu/avx2/runs.h"
 
-#include "cpu/generic/numbers.h"
-
-enum { BLOCK = 32, STEP = BLOCK * FB_LANES, REGISTERS = 8, X_ONE = 127 * 256, AHEAD = 8192 };
+enum { BLOCK = 32 };
 
 typedef struct x_step {
-  fb_vector high[REGISTERS], low[REGISTERS]; /* signed bytes */
-  fb_vector scales, sums;
+  x_bytes bytes;
+  fb_vector sums;
 } x_step;
 
 static const fb_words BLOCK_OF_LANE = {0, 2, 4, 6, 1, 3, 5, 7};
 
-/* Each 16 bytes, as four rows of four. */
-FB_SPECIALISED __m256i transposed(__m256i bytes) {
-  const __m128i order = _mm_setr_epi32(0x0c080400, 0x0d090501, 0x0e0a0602, 0x0f0b0703);
-  return _mm256_shuffle_epi8(bytes, _mm256_broadcastsi128_si256(order));
-}
-
-FB_SPECIALISED fb_vector as_bytes(const __m256i n[4]) {
-  return (fb_vector)transposed(
-      _mm256_packs_epi16(_mm256_packs_epi32(n[0], n[1]), _mm256_packs_epi32(n[2], n[3])));
-}
-
 FB_SPECIALISED bool pack_as(const void* x, int64_t cols, x_step* out, fb_dtype dtype) {
   for (int64_t col = 0; col < cols; col += STEP, out++) {
     for (int lane = 0; lane < FB_LANES; lane++) {
-      fb_vector values[4], top = fb_vset(0), sum = fb_vset(0);
+      fb_vector values[4], sum;
       FB_UNROLL
-      for (int i = 0; i < 4; i++) {
+      for (int i = 0; i < 4; i++)
         values[i] = fb_vload(x, col + BLOCK_OF_LANE[lane] * BLOCK + i * FB_LANES, dtype);
-        top = fb_vmax_magnitude(top, values[i]);
-      }
-      const float largest = fb_vlargest(top);
-      if (!fb_lane_fits(largest)) return false;
-      __m256i high[4], low[4];
-      FB_UNROLL
-      for (int i = 0; i < 4; i++) {
-        const __m256i n = _mm256_cvtps_epi32(values[i] * (largest != 0 ? X_ONE / largest : 0));
-        high[i] = _mm256_srai_epi32(_mm256_add_epi32(n, _mm256_set1_epi32(128)), 8);
-        low[i] = _mm256_sub_epi32(n, _mm256_slli_epi32(high[i], 8));
-        sum += _mm256_cvtepi32_ps(n);
-      }
-      out->high[lane] = as_bytes(high), out->low[lane] = as_bytes(low);
-      out->scales[lane] = largest / X_ONE, out->sums[lane] = fb_vsum(sum) * out->scales[lane];
+      if (!round_lane(values, lane, &out->bytes, &sum)) return false;
+      out->sums[lane] = fb_vsum(sum);
     }
-    fb_vtranspose(out->high), fb_vtranspose(out->low);
+    transpose_lanes(&out->bytes);
   }
   return true;
 }
@@ -84,12 +58,12 @@ FB_SPECIALISED fb_vector by_lane(fb_planes_numbers numbers, int64_t step) {
   return _mm256_cvtepi32_ps(_mm256_shuffle_epi8(eight, (__m256i)(BLOCK_OF_LANE | 0x80808000)));
 }
 
-FB_SPECIALISED void multiply_as(const fb_planes_tile* t, bool has_ones) {
+FB_SPECIALISED float multiply_row(const fb_planes_tile* t, int64_t row, bool has_ones) {
   const int together = has_ones ? 4 : 8; /* registers whose pairs of products fit in 16 bits */
-  const fb_planes_row w = t->w[0];
+  const fb_planes_rows w = t->w[0];
   const x_step* x = (const x_step*)t->x;
   fb_vector scaled = fb_vset(0), mins = fb_vset(0);
-  for (int64_t step = 0, count = t->cols / STEP; step < count; step++, x++) {
+  for (int64_t count = t->cols / STEP, step = row * count; count; count--, step++, x++) {
     const uint8_t *nibbles = w.planes[2] + step * (STEP / 2),
                   *bits = w.planes[0] + step * (STEP / 8);
     fb_words fours[4], ones = {0}, dots = {0};
@@ -107,27 +81,23 @@ FB_SPECIALISED void multiply_as(const fb_planes_tile* t, bool has_ones) {
       for (int j = first; j < first + together; j++) {
         const fb_words fifths = (j < 4 ? ones << (4 - j) : ones >> (j - 4)) & 0x10101010;
         const __m256i codes = (__m256i)((fours[j / 2] >> j % 2 * 4 & 0x0f0f0f0f) | fifths);
-        high = _mm256_add_epi16(high, _mm256_maddubs_epi16(codes, (__m256i)x->high[j]));
-        low = _mm256_add_epi16(low, _mm256_maddubs_epi16(codes, (__m256i)x->low[j]));
+        high = _mm256_add_epi16(high, _mm256_maddubs_epi16(codes, (__m256i)x->bytes.high[j]));
+        low = _mm256_add_epi16(low, _mm256_maddubs_epi16(codes, (__m256i)x->bytes.low[j]));
         __asm__("" : "+x"(high), "+x"(low)); /* or one sum goes first, and the codes are spilled */
       }
-      dots += (fb_words)_mm256_madd_epi16(high, _mm256_set1_epi16(256)) +
-              (fb_words)_mm256_madd_epi16(low, _mm256_set1_epi16(1));
+      dots += whole_dots(high, low);
     }
-    const fb_vector scales =
-        by_lane(w.scales, step) * spread_half((uintptr_t)w.scales.factors, step);
-    scaled = fb_vfma(fb_vfrom_integers(dots) * x->scales, scales, scaled);
-    mins = fb_vfma(by_lane(w.offsets, step) * spread_half((uintptr_t)w.offsets.factors, step),
-                   x->sums, mins);
+    const fb_vector scales = by_lane(w.scales, step) * fb_vset(w.scales.factors[step]);
+    scaled = fb_vfma(fb_vfrom_integers(dots) * x->bytes.scales, scales, scaled);
+    mins = fb_vfma(by_lane(w.offsets, step) * fb_vset(w.offsets.factors[step]), x->sums, mins);
   }
-  *t->sums = fb_vsum(scaled + mins);
+  return fb_vsum(scaled + mins);
 }
 
 static void multiply(const fb_planes_tile* tile) {
-  if (tile->format->bits == 5)
-    multiply_as(tile, true);
-  else
-    multiply_as(tile, false);
+  for (int64_t row = 0; row < tile->rows; row++)
+    tile->sums[row] =
+        tile->format->bits == 5 ? multiply_row(tile, row, true) : multiply_row(tile, row, false);
 }
 
 const fb_planes_kernels fb_planes_k_quants_avx2 = {STEP, sizeof(x_step), 1,        3,

@@ -11,8 +11,6 @@
  */
 #include "cpu/planes.h"
 
-#include "cpu/generic/numbers.h"
-
 enum {
   LANE = 16, /* columns */
   STEP = LANE * FB_LANES,
@@ -87,7 +85,7 @@ FB_SPECIALISED fb_words with_field(fb_words codes, fb_words bytes, int from, int
   return codes | (moved & 0x01010101u * ((1u << width) - 1) << to);
 }
 
-FB_SPECIALISED void expand(const fb_planes_row* w, int64_t col, fb_words codes[4], int bits) {
+FB_SPECIALISED void expand(const fb_planes_rows* w, int64_t col, fb_words codes[4], int bits) {
   fb_words ones = {0}, twos = {0}, fours[2] = {{0}, {0}};
   if (bits & 1) ones = load_halved(w->planes[0] + (col >> 3));
   if (bits & 2) memcpy(&twos, w->planes[1] + (col >> 2), sizeof twos);
@@ -112,7 +110,7 @@ typedef struct shape {
   int bits;
   bool is_nested;  /* as fb_planes_nesting says */
   bool is_one_row; /* of x */
-  bool is_last;    /* the step passes the row's end */
+  int64_t end;     /* of the row, if the step passes it; else 0 */
 } shape;
 
 /* Each lane's scale or offset, but for its factor if it is nested. Those past the row's end may be
@@ -123,8 +121,8 @@ FB_SPECIALISED fb_vector by_lane(const fb_planes_tile* t, fb_planes_numbers numb
   if (!s.is_nested) {
     const fb_vector found =
         pick_floats((const float*)numbers.values + (col >> t->shift), columns >> t->shift);
-    const fb_words end = (fb_words){0} + (uint32_t)(t->cols - col);
-    return s.is_last ? fb_vselect(fb_vbelow(columns, end), found, fb_vset(0)) : found;
+    const fb_words end = (fb_words){0} + (uint32_t)(s.end - col);
+    return s.end ? fb_vselect(fb_vbelow(columns, end), found, fb_vset(0)) : found;
   }
   const fb_nesting nesting = fb_planes_nesting(s.bits);
   const uint8_t* bytes = (const uint8_t*)numbers.values + (col >> nesting.byte_shift);
@@ -141,7 +139,7 @@ FB_SPECIALISED fb_vector whole_by_lane(const fb_planes_tile* t, fb_planes_number
                                        int64_t col, shape s) {
   if (!s.is_nested) return by_lane(t, numbers, col, s);
   fb_prefetch(numbers.values, (col + AHEAD) >> fb_planes_nesting(s.bits).byte_shift);
-  return by_lane(t, numbers, col, s) * spread_half((uintptr_t)numbers.factors, col >> 8);
+  return by_lane(t, numbers, col, s) * fb_vset(numbers.factors[col >> 8]);
 }
 
 /* So many registers' pairs of products fit in 16 bits. */
@@ -212,7 +210,7 @@ FB_SPECIALISED void add_run(const fb_planes_tile* t, int64_t col, const x_step* 
   const bool has_mins = nesting.type != FB_I8;
   FB_UNROLL
   for (int i = 0; i < STREAMS; i++) {
-    const fb_planes_row* w = &t->w[i];
+    const fb_planes_rows* w = &t->w[i];
     fb_vector scaled = fb_vset(0), mins = scaled;
     FB_UNROLL
     for (int step = 0; step < RUN / STEP; step++) {
@@ -232,37 +230,39 @@ FB_SPECIALISED void add_run(const fb_planes_tile* t, int64_t col, const x_step* 
     }
     fb_prefetch(w->scales.values, (col + AHEAD) >> nesting.byte_shift);
     if (has_mins) fb_prefetch(w->offsets.values, (col + AHEAD) >> nesting.byte_shift);
-    if (has_mins)
-      sums[i] = fb_vfma(mins, spread_half((uintptr_t)w->offsets.factors, col >> 8), sums[i]);
-    sums[i] = fb_vfma(scaled, spread_half((uintptr_t)w->scales.factors, col >> 8), sums[i]);
+    if (has_mins) sums[i] = fb_vfma(mins, fb_vset(w->offsets.factors[col >> 8]), sums[i]);
+    sums[i] = fb_vfma(scaled, fb_vset(w->scales.factors[col >> 8]), sums[i]);
     __asm__ volatile("" : REGISTER(sums[i]));
   }
 }
 
 /* With one row of x the sums are registers. With more they stay in memory, so any number share a
- * decode. */
+ * decode. Columns count on from row to row. */
 FB_SPECIALISED void multiply_as(const fb_planes_tile t, int m, fb_vector* sums, shape s) {
-  const x_step* x = (const x_step*)t.x;
-  for (int i = 0; i < m * STREAMS; i++) sums[i] = fb_vset(0);
-  int64_t col = 0;
-  if (STEP < RUN && s.is_nested && s.is_one_row)
-    for (; col < t.cols; col += RUN, x += RUN / STEP) add_run(&t, col, x, sums, s);
-  else
-    for (; col + STEP <= t.cols; col += STEP, x += m) add_step(&t, col, x, m, sums, s);
-  if (!s.is_nested && col < t.cols)
-    add_step(&t, col, x, m, sums, (shape){s.bits, false, s.is_one_row, true});
-  for (int i = 0; i < m * STREAMS; i++) t.sums[i * t.sum_stride] = fb_vsum(sums[i]);
+  for (int64_t row = 0; row < t.rows; row++) {
+    const x_step* x = (const x_step*)t.x;
+    int64_t col = row * t.cols;
+    const int64_t end = col + t.cols;
+    for (int i = 0; i < m * STREAMS; i++) sums[i] = fb_vset(0);
+    if (STEP < RUN && s.is_nested && s.is_one_row)
+      for (; col < end; col += RUN, x += RUN / STEP) add_run(&t, col, x, sums, s);
+    else
+      for (; col + STEP <= end; col += STEP, x += m) add_step(&t, col, x, m, sums, s);
+    if (!s.is_nested && col < end)
+      add_step(&t, col, x, m, sums, (shape){s.bits, false, s.is_one_row, end});
+    for (int i = 0; i < m * STREAMS; i++) t.sums[i * t.sum_stride + row] = fb_vsum(sums[i]);
+  }
 }
 
 #define VARIANTS(X) \
   X(1, 0) X(2, 0) X(3, 0) X(4, 0) X(5, 0) X(6, 0) X(7, 0) X(2, 1) X(3, 1) X(4, 1) X(5, 1) X(6, 1)
-#define DEFINE_MULTIPLY(bits, is_nested)                                         \
-  static void multiply_##bits##is_nested(const fb_planes_tile* tile) {           \
-    fb_vector one[STREAMS], many[FB_PLANES_ROWS * STREAMS];                      \
-    if (tile->m == 1)                                                            \
-      multiply_as(*tile, 1, one, (shape){bits, is_nested, true, false});         \
-    else                                                                         \
-      multiply_as(*tile, tile->m, many, (shape){bits, is_nested, false, false}); \
+#define DEFINE_MULTIPLY(bits, is_nested)                                     \
+  static void multiply_##bits##is_nested(const fb_planes_tile* tile) {       \
+    fb_vector one[STREAMS], many[FB_PLANES_ROWS * STREAMS];                  \
+    if (tile->m == 1)                                                        \
+      multiply_as(*tile, 1, one, (shape){bits, is_nested, true, 0});         \
+    else                                                                     \
+      multiply_as(*tile, tile->m, many, (shape){bits, is_nested, false, 0}); \
   }
 VARIANTS(DEFINE_MULTIPLY)
 
