@@ -29,6 +29,7 @@ typedef struct fixed_job {
   int64_t units, step_units, step_bytes, row_bytes; /* the last two of one packed row of x */
   int64_t scales, sum_stride;                       /* of one row */
   int64_t loaded_rows; /* of each stream, whose scales are held at a time */
+  int64_t items;
   int streams;
   char* x;
   float* x_sums;
@@ -65,12 +66,12 @@ typedef struct band {
   int64_t row, rows, spacing;
 } band;
 
-static fb_fixed_tile tile_at(const fixed_job* job, band at, buffers* b) {
+FB_SPECIALISED fb_fixed_tile tile_at(const fixed_job* job, band at, buffers* b) {
   const fb_problem* p = job->problem;
   fb_fixed_rows w[FB_FIXED_STREAMS];
-  /* On a Xeon, a burst of prefetches for plain scales holds up the streams of codes. */
+  /* On a Xeon or a Zen 3, a burst of prefetches for plain scales holds up the streams of codes. */
   const bool prefetch =
-      job->format.scales_are_ready && (p->m > FB_FIXED_FEWEST || fb_cpu_core() != FB_INTEL);
+      job->format.scales_are_ready && (p->m > FB_FIXED_FEWEST || fb_cpu_core() == FB_OTHER_CORE);
   const int64_t size = at.rows * p->inputs,
                 room = job->streams * at.rows * job->scales + FB_SCALE_SLACK;
   /* With fewer byte codes in flight, Zen 4 is a tenth faster, and Zen 5 a quarter slower. */
@@ -102,7 +103,7 @@ static fb_fixed_tile tile_at(const fixed_job* job, band at, buffers* b) {
 }
 
 /* A short band reduces the stale registers between its parts too, and leaves those sums unread. */
-static void finish_tile(const fixed_job* job, int64_t first, band at, buffers* b) {
+FB_SPECIALISED void finish_tile(const fixed_job* job, int64_t first, band at, buffers* b) {
   const int m = tile_height(job->problem, first);
   const int height = FB_FIXED_BAND / job->streams;
   job->kernels->reduce(b->partial, m * FB_FIXED_BAND, b->sums);
@@ -113,7 +114,7 @@ static void finish_tile(const fixed_job* job, int64_t first, band at, buffers* b
 }
 
 /* For the fewest rows of x. */
-static void stream_band(const fixed_job* job, band at, buffers* b) {
+FB_SPECIALISED void stream_band(const fixed_job* job, band at, buffers* b) {
   for (int64_t done = 0; done < at.rows; done += job->loaded_rows) {
     const band part = {at.row + done, fb_min(job->loaded_rows, at.rows - done), at.spacing};
     fb_fixed_tile tile = tile_at(job, part, b);
@@ -124,7 +125,7 @@ static void stream_band(const fixed_job* job, band at, buffers* b) {
 }
 
 /* For more. */
-static void cut_band(const fixed_job* job, band at, buffers* b) {
+FB_SPECIALISED void cut_band(const fixed_job* job, band at, buffers* b) {
   const fb_fixed_tile whole = tile_at(job, at, b);
   const fb_geometry g = job->format.geometry;
   for (int64_t first = 0; first < job->problem->m; first += FB_FIXED_ROWS) {
@@ -152,22 +153,33 @@ static void cut_band(const fixed_job* job, band at, buffers* b) {
   }
 }
 
-static void multiply_band(const fixed_job* job, band at, buffers* b) {
-  (job->problem->m <= FB_FIXED_FEWEST ? stream_band : cut_band)(job, at, b);
+/* A struct that is passed in memory would wait for the stores that made it. */
+static void multiply_band(const fixed_job* job, int64_t row, int64_t rows, int64_t spacing,
+                          buffers* b) {
+  const band at = {row, rows, spacing};
+  if (job->problem->m <= FB_FIXED_FEWEST)
+    stream_band(job, at, b);
+  else
+    cut_band(job, at, b);
 }
 
 static int64_t item_rows(const fixed_job* job) { return LEAST_BAND / job->streams; }
 
-static void multiply_items(void* argument, int64_t begin, int64_t end, void* scratch) {
-  const fixed_job* job = argument;
+static void multiply_own(const fixed_job* job, int64_t begin, int64_t end, void* scratch) {
   const fb_problem* p = job->problem;
   const int64_t spacing = p->outputs / job->streams, height = FB_FIXED_BAND / job->streams;
   const int64_t last = fb_min(spacing, end * item_rows(job));
   for (int64_t row = begin * item_rows(job); row < last; row += height)
-    multiply_band(job, (band){row, fb_min(height, last - row), spacing}, scratch);
+    multiply_band(job, row, fb_min(height, last - row), spacing, scratch);
   /* The rows left over go to every stream at once. */
   if (!begin && p->outputs % job->streams)
-    multiply_band(job, (band){job->streams * spacing, p->outputs % job->streams, 0}, scratch);
+    multiply_band(job, job->streams * spacing, p->outputs % job->streams, 0, scratch);
+}
+
+/* The items of siblings follow one another, as their jobs do. */
+static void multiply_items(void* argument, int64_t begin, int64_t end, void* scratch) {
+  for (const fixed_job* job = argument; end > 0; begin -= job->items, end -= job->items, job++)
+    if (begin < job->items) multiply_own(job, fb_max(begin, 0), fb_min(end, job->items), scratch);
 }
 
 static bool supports(const fb_problem* p) {
@@ -212,16 +224,23 @@ static fb_status run(const fb_problem* p) {
   job.x = x;
   job.x_sums = (float*)(job.x + p->m * job.row_bytes);
   fb_status status = fb_parallel(p->m, (double)job.units * PACK_NANOSECONDS, 0, pack_rows, &job);
-  const int64_t items = fb_max(1, fb_ceil_div(p->outputs / job.streams, item_rows(&job)));
+  fixed_job jobs[1 + FB_MOST_SIBLINGS], *next = jobs;
+  int64_t items = 0;
+  double nanoseconds = 0;
+  for (const fb_problem* each = p; each; each = each->next, next++) {
+    *next = job, next->problem = each, next->format.weight = each->weight;
+    items += next->items = fb_max(1, fb_ceil_div(each->outputs / job.streams, item_rows(&job)));
+    nanoseconds += cost_with(each, job.kernels, job.format.geometry);
+  }
+  const int64_t held_rows = p->next ? job.loaded_rows : fb_min(job.loaded_rows, p->outputs);
   const size_t scales =
-      (size_t)(job.streams * fb_min(job.loaded_rows, p->outputs) * job.scales + FB_SCALE_SLACK) *
-      2 * sizeof(float);
+      (size_t)(job.streams * held_rows * job.scales + FB_SCALE_SLACK) * 2 * sizeof(float);
   const size_t codes = fb_is_narrow(p->weight)
                            ? (size_t)(FB_FIXED_BAND * fb_code_bytes(job.format.geometry, job.units))
                            : 0;
   if (status == FB_OK && !job.unsuitable)
-    status = fb_parallel(items, cost_with(p, job.kernels, job.format.geometry) / (double)items,
-                         sizeof(buffers) + scales + codes, multiply_items, &job);
+    status = fb_parallel(items, nanoseconds / (double)items, sizeof(buffers) + scales + codes,
+                         multiply_items, jobs);
   fb_free_aligned(x);
   return job.unsuitable ? fb_multiply_in_float32(p) : status;
 }

@@ -8,6 +8,8 @@
 #include "cpu/formats.h"
 #include "cpu/int8.h"
 
+enum { LAUNCH_NANOSECONDS = 3000 }; /* to round x, and to gather the threads */
+
 /* Such a product rounds x unasked, or else takes int8_few. */
 static bool is_llm_int8(const fb_plan* plan) {
   return fb_is_llm_int8(plan->weight) && plan->product == FB_LINEAR && !plan->exact &&
@@ -43,7 +45,13 @@ static double estimate(const fb_multiplier* multiplier, const fb_plan* plan) {
   fb_problem p = problem_of(plan);
   const int64_t pieces = fb_max(fb_min(plan->groups, p.m), fb_ceil_div(p.m, FB_MAX_BATCH));
   p.m = fb_ceil_div(p.m, pieces);
-  return (double)pieces * multiplier->cost(&p) / 1000;
+  double nanoseconds = (double)pieces * multiplier->cost(&p);
+  for (int i = 0; i < plan->sibling_count; i++) {
+    const fb_plan alone = fb_sibling_plan(plan, i);
+    p = problem_of(&alone);
+    nanoseconds += multiplier->cost(&p) - LAUNCH_NANOSECONDS;
+  }
+  return nanoseconds / 1000;
 }
 
 /* Rows that no weight contributes to. */
@@ -82,25 +90,35 @@ static fb_status run_groups(const fb_multiplier* multiplier, fb_problem* p, int6
   return FB_OK;
 }
 
+/* `wide` gets what the caller frees. */
+static fb_status set_bias(fb_problem* p, const void* bias, fb_dtype dtype, void** wide) {
+  p->bias = bias;
+  if (!bias || dtype == FB_FLOAT32) return FB_OK;
+  FB_TRY(fb_allocate_aligned(wide, (size_t)p->outputs * sizeof(float)));
+  fb_floats_of(p->target)->widen(bias, *wide, p->outputs, dtype);
+  p->bias = *wide;
+  return FB_OK;
+}
+
 static fb_status launch(const fb_multiplier* multiplier, const fb_plan* plan,
                         const fb_operands* operands) {
-  fb_problem p = problem_of(plan);
-  p.x = operands->x;
-  p.y = operands->y;
-  void* wide_bias = NULL;
-  if (operands->bias && plan->bias_dtype != FB_FLOAT32) {
-    FB_TRY(fb_allocate_aligned(&wide_bias, (size_t)p.outputs * sizeof(float)));
-    fb_floats_of(p.target)->widen(operands->bias, wide_bias, p.outputs, plan->bias_dtype);
+  fb_problem all[1 + FB_MOST_SIBLINGS], *p = all;
+  void* wide_biases[1 + FB_MOST_SIBLINGS] = {0};
+  *p = problem_of(plan), p->x = operands->x, p->y = operands->y;
+  fb_status status = set_bias(p, operands->bias, plan->bias_dtype, wide_biases);
+  for (int i = 1; status == FB_OK && i <= plan->sibling_count; i++) {
+    const fb_plan alone = fb_sibling_plan(plan, i - 1);
+    all[i] = problem_of(&alone), all[i].x = p->x, all[i].y = (void*)plan->siblings[i - 1].y;
+    all[i - 1].next = &all[i];
+    status = set_bias(&all[i], (const void*)plan->siblings[i - 1].bias, plan->bias_dtype,
+                      wide_biases + i);
   }
-  p.bias = wide_bias ? wide_bias : operands->bias;
-  fb_status status = FB_OK;
-  if (!p.inputs)
-    fill_with_bias(&p, 0, p.m);
-  else if (plan->groups)
-    status = run_groups(multiplier, &p, plan->groups, operands->offsets);
-  else
-    status = run_rows(multiplier, &p, 0, p.m);
-  fb_free_aligned(wide_bias);
+  if (status == FB_OK && !p->inputs)
+    fill_with_bias(p, 0, p->m);
+  else if (status == FB_OK)
+    status = plan->groups ? run_groups(multiplier, p, plan->groups, operands->offsets)
+                          : run_rows(multiplier, p, 0, p->m);
+  for (int i = 0; i <= plan->sibling_count; i++) fb_free_aligned(wide_biases[i]);
   return status;
 }
 
@@ -126,8 +144,9 @@ const fb_multiplier fb_mixed = {NULL, best_cost, run_best};
 
 fb_status fb_multiply_in_float32(const fb_problem* problem) {
   fb_problem p = *problem;
-  p.exact = true;
-  return run_best(&p);
+  p.exact = true, p.next = NULL;
+  FB_TRY(run_best(&p));
+  return problem->next ? fb_multiply_in_float32(problem->next) : FB_OK;
 }
 
 static bool supports(const fb_multiplier* multiplier, const fb_plan* plan) {
@@ -165,6 +184,11 @@ bool fb_backend_rotates(const fb_kernel* row) {
 }
 
 bool fb_backend_joins(const fb_kernel* row, const fb_plan* plan) {
-  (void)row, (void)plan; /* a call costs too little here to be worth sharing */
-  return false;
+  const fb_weight* w = plan->weight;
+  for (int i = 0; i < plan->sibling_count; i++) {
+    const fb_weight* other = plan->siblings[i].weight;
+    if (other->blocksize != w->blocksize || memcmp(&other->format, &w->format, sizeof w->format))
+      return false;
+  }
+  return row->launch == fixed_launch && !plan->activations && w->cols && plan->m <= FB_MAX_BATCH;
 }

@@ -25,6 +25,7 @@ typedef struct fb_problem {
   bool exact;
   fb_activations activations;
   float threshold, input_scale;
+  const struct fb_problem* next; /* for fb_fixed: a sibling in the same format, or null */
 } fb_problem;
 
 /* `supports`, which is null if always true, and `cost` read none of the problem's addresses. */

@@ -6,6 +6,8 @@ import numpy as np
 import pytest
 import reference
 from fewbits import _tensor
+from fewbits._calls.products import Plan, Request, Sibling
+from fewbits._calls.weights import Weight
 from fewbits._ops.products import UnsupportedError, force_kernel, kernel_names
 
 WIDE_DTYPES = [np.dtype(np.float32), reference.BFLOAT16]
@@ -71,13 +73,14 @@ IN_FIXED_POINT = [
     "mxfp4",
     "nvfp4",
     "q4_0",
+    "iq4_nl",
     "q4_k",
     "wide_q5_k",
     "wide_q6_k",
     "q8_0",
     "w8a8",
 ]
-NARROW = ["q1_0", "q2_k", "q3_k", "q5_1", "q5_k", "q6_k", "int7", "iq1_s", "iq3_xxs"]
+NARROW = ["q1_0", "tq2_0", "q2_k", "q3_k", "q5_1", "q5_k", "q6_k", "int7", "iq1_s", "iq3_xxs"]
 
 
 @pytest.mark.parametrize("format", IN_FIXED_POINT + NARROW)
@@ -119,7 +122,9 @@ def test_every_height_of_tile_over_cuts_and_their_remainders(cpu, format):
                 assert (abs(fb.linear(x[:m], q) - expected[:m]) <= bound[:m]).all(), (cols, m)
 
 
-@pytest.mark.parametrize("format", [*IN_FIXED_POINT, "q5_k", "q6_k", "int7", "iq3_xxs"])
+@pytest.mark.parametrize(
+    "format", [*IN_FIXED_POINT, "tq2_0", "q2_k", "q5_k", "q6_k", "int7", "iq3_xxs"]
+)
 @pytest.mark.parametrize("byte", [0x00, 0x7F, 0x80, 0xFF])
 @pytest.mark.parametrize("size", [256, 768])  # from 512 on, a lane may sum a whole unit
 def test_extreme_codes_and_inputs_do_not_overflow(cpu, format, byte, size):
@@ -133,7 +138,20 @@ def test_extreme_codes_and_inputs_do_not_overflow(cpu, format, byte, size):
 
 
 @pytest.mark.parametrize(
-    "format", ["iq1_s", "iq1_m", "iq2_xxs", "iq2_xs", "iq2_s", "iq3_xxs", "iq3_s", "q4_k", "q5_k"]
+    "format",
+    [
+        "iq1_s",
+        "iq1_m",
+        "iq2_xxs",
+        "iq2_xs",
+        "iq2_s",
+        "iq3_xxs",
+        "iq3_s",
+        "tq2_0",
+        "q2_k",
+        "q4_k",
+        "q5_k",
+    ],
 )
 def test_one_row_at_the_ends_of_its_range(cpu, format):
     q = format_cases.random_weight(format, (768, 768))
@@ -221,3 +239,38 @@ def test_the_callers_flush_to_zero_is_ignored_and_kept(cpu, torch):
         torch.set_flush_denormal(False)
     assert still_flushing
     reference.assert_same_bits(found, expected)
+
+
+@pytest.mark.parametrize("format", ["q2_k", "q3_k", "tq2_0", "iq2_s", "q5_1"])
+@pytest.mark.parametrize("rows", [1, 2, 17])
+def test_planes_over_several_bands(cpu, format, rows):
+    if cpu.name == "cpu-scalar":
+        pytest.skip("they need vector instructions")
+    for shape in (139, 768), (37, 8448):
+        q, x = format_cases.random_weight(format, shape), reference.varied((rows, shape[1]))
+        w = reference.decode(q.to_dict("w"))
+        with force_kernel("planes"):
+            error = abs(fb.linear(x, q) - reference.product(x, w))
+        assert (error <= reference.TOLERANCE["float32"] * reference.product_bound(x, w)).all()
+
+
+@pytest.mark.parametrize("format", ["nf4", "gptq", "iq4_nl"])
+@pytest.mark.parametrize(("rows", "size"), [(1, 1), (5, 1), (2, 1e-35)])
+def test_siblings_share_a_launch_and_keep_their_bits(cpu, format, rows, size):
+    if cpu.name == "cpu-scalar":
+        pytest.skip("the fixed-point kernels need vector instructions")
+    x = reference.gaussian((rows, 512)) * np.float32(size)
+    held = [format_cases.random_weight(format, (n, 512), seed=n) for n in (3, 1030, 1, 77)]
+    biases = [(reference.gaussian((len(q),)) * size).astype(reference.BFLOAT16) for q in held]
+    results = [np.full((rows, len(q)), np.nan, np.float32) for q in held]
+    siblings = []
+    for q, bias, y in zip(held, biases, results, strict=True):
+        addresses = {name: part.ctypes.data for name, part in q._parts.items()}
+        weight = Weight(cpu, q._layout, addresses, q)
+        siblings.append(Sibling(weight, bias.ctypes.data, y.ctypes.data))
+    request = Request(False, rows, 0, x.dtype, reference.BFLOAT16, False, 0.0, False, None)
+    plan = Plan(siblings[0].weight, request, siblings[1:])
+    plan.run(x.ctypes.data, siblings[0].bias, 0, siblings[0].y, 0, 0)
+    for q, bias, y in zip(held, biases, results, strict=True):
+        with force_kernel("fixed"):
+            np.testing.assert_array_equal(y, fb.linear(x, q, bias.astype(np.float32)))
