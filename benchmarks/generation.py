@@ -8,7 +8,8 @@ code, which asks transformers for bitsandbytes; fewbits' is started by `fewbits 
 it uses FewbitsConfig, since bitsandbytes leaves experts as floats. The head stays in bfloat16.
 
 A rate is of decoding alone: 64 x batch / (the time for 72 tokens - the time for 8), each the least
-of a few calls. It needs transformers, peft, bitsandbytes and about 45 GB on the GPU.
+of a few calls. After the longest prompts, whose time varies by more, it is of 512 tokens. It needs
+transformers, peft, bitsandbytes and about 45 GB on the GPU.
 """
 
 import concurrent.futures
@@ -138,9 +139,11 @@ def measure(model, case, options):
     if on_gpu:
         torch.cuda.reset_peak_memory_stats()
     first = seconds(SHORT)
-    long, short = (min(seconds(n) for _ in range(options.repeats)) for n in (LONG, SHORT))
+    more_tokens = (LONG - SHORT) * (8 if prompt.shape[1] > 8192 else 1)
+    counts = SHORT + more_tokens, SHORT
+    long, short = (min(seconds(n) for _ in range(options.repeats)) for n in counts)
     return {
-        "tokens/s": (LONG - SHORT) * batch * threads / (long - short),
+        "tokens/s": more_tokens * batch * threads / (long - short),
         "first call, s": first,
         "first token, s": min(seconds(1) for _ in range(options.repeats)),
         "8 tokens, s": short,

@@ -31,6 +31,7 @@ ATTENTION = {
     "partial rotation": {"size": 256, "length": 40, "rotary": 64, "norms": True, "batch": 2},
     "half the angles": {"length": 9, "shares_angles": True, "batch": 2},
     "wide heads": {"size": 512, "length": 700, "rotary": 0, "masked": True, "batch": 2},
+    "wide and long": {"size": 512, "length": 9000, "rotary": 0},
     "wide and short": {"size": 512, "length": 0, "rotary": 0, "heads": 6, "sinks": True},
     "wide window": {"size": 40, "length": 300, "rotary": 0, "window": 70, "softcap": 3.0},
     "bias": {"length": 330, "batch": 2, "masked": True, "window": 300, "bias": True},
@@ -192,7 +193,7 @@ def _encoded(values):
         (1, 1900, 0, True, False),
     ],
 )
-@pytest.mark.parametrize(("heads", "size"), [(6, 40), (6, 80), (20, 256)])
+@pytest.mark.parametrize(("heads", "size"), [(6, 40), (6, 80), (8, 128), (20, 256), (10, 512)])
 def test_consecutive_tokens_and_codes(
     bench, tokens, length, window, quantized, latent, heads, size
 ):

@@ -12,6 +12,7 @@ class MultiplyAdds {
  public:
   static constexpr int kHeads = 4;
   static constexpr bool kIsUsual = false;
+  static constexpr int kSharedBytes = 0;
 
   FB_DEVICE MultiplyAdds(const Span<T>& span, int team)
       : team_(team),
@@ -20,6 +21,8 @@ class MultiplyAdds {
         teams_(kThreads / team) {
     fetch(span, span.begin);
   }
+
+  static FB_DEVICE Stored<T> query(const Stored<T>& q, float, int) { return q; }
 
   FB_DEVICE void run(const fb_attention& a, const Span<T>& span, const Fresh<T>& fresh, int heads,
                      float* parts) {
@@ -128,12 +131,16 @@ bool uses_tensor_cores([[maybe_unused]] const fb_context* context,
 #ifdef FB_HIP
   return false;
 #else
-  return a->dtype != FB_FLOAT32 && !a->exact && device_of(context->target).code >= 80;
+  return a->dtype != FB_FLOAT32 && !a->exact && !(a->paged && a->quantized) &&
+         device_of(context->target).code >= 80;
 #endif
 }
 
 Geometry geometry_of(const fb_context* context, const fb_attention* a) {
-  const int heads = uses_tensor_cores(context, a) ? kMostHeads : MultiplyAdds<float>::kHeads;
+  const bool is_fast = uses_tensor_cores(context, a);
+  const int heads = fb_can_prepare(a) ? is_fast ? kMostHeads : MultiplyAdds<float>::kHeads
+                    : is_fast         ? kSlicedHeads
+                                      : kWideHeads;
   return {*a, heads, device_of(context->target).processors};
 }
 
@@ -160,10 +167,11 @@ fb_status attend_workspace(const fb_context* context, const fb_attention* a, int
 fb_status attend(const fb_context* context, const fb_attention* a) {
   FB_TRY(check_request(a));
   const Geometry geometry = geometry_of(context, a);
-  if (!fb_can_prepare(a)) return start_wide(context, *a, geometry);
 #ifndef FB_HIP
-  if (uses_tensor_cores(context, a)) return start_on_tensor_cores(context, *a, geometry);
+  if (uses_tensor_cores(context, a))
+    return (fb_can_prepare(a) ? start_on_tensor_cores : start_sliced)(context, *a, geometry);
 #endif
+  if (!fb_can_prepare(a)) return start_wide(context, *a, geometry);
   return with_dtype(a->dtype, [&](auto element) {
     using T = decltype(element);
     return start_with<T, MultiplyAdds<T>>(context, *a, geometry);

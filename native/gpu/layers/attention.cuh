@@ -20,11 +20,11 @@ namespace fb::layers::attention {
 
 constexpr int kWarps = 8;
 constexpr int kThreads = kWarps * kLanes;
-constexpr int kMostHeads = 8;  // query heads to a block
-constexpr int kMostSplits = 32;
+constexpr int kMostHeads = 8;                    // query heads to a block
+constexpr int kWideHeads = 2, kSlicedHeads = 4;  // likewise, for the engines of attention_wide.cuh
+constexpr int kMostSplits = 32, kMostWideSplits = 64;
 constexpr int kUnsplitPositions = 384;  // up to here, a merge costs more than it saves
 constexpr int kSplitPositions = 128;    // the fewest in a split
-constexpr int kWideHeads = 2;           // likewise, in attention_wide.cu
 constexpr float kLowest = -1e30f;       // finite, so that the difference of two is not NaN
 
 // A part is the softmax of one head over some positions: the sums of weighted values, and after
@@ -43,11 +43,11 @@ struct Geometry {
     const int group = a.heads / a.kv_heads;
     for (team_shift = 0; kVector << team_shift < a.head_size;) team_shift++;
     const bool is_wide = !fb_can_prepare(&a);
-    most_heads = is_wide ? kWideHeads : int(fb_min(most_heads, (kThreads >> team_shift) - 2));
+    if (!is_wide) most_heads = int(fb_min(most_heads, (kThreads >> team_shift) - 2));
     chunks = int(fb_ceil_div(group, most_heads));
-    heads = is_wide ? kWideHeads : int(fb_ceil_div(group, chunks));
+    heads = int(fb_ceil_div(group, chunks));
     units = int64_t(a.batch) * a.kv_heads * chunks;
-    splits = int(fb_max(1, fb_min(kMostSplits, processors / units)));
+    splits = int(fb_max(1, fb_min(is_wide ? kMostWideSplits : kMostSplits, processors / units)));
   }
 
   // The workspace has a counter for each unit, and then the splits' parts.
@@ -80,16 +80,27 @@ struct Span : Line<T> {
 };
 
 // In units of log 2.
+template <int kCount>
+FB_DEVICE void turn_into_scores(const fb_attention& a, float (&dots)[kCount]) {
+#pragma unroll
+  for (int e = 0; e < kCount; e++) dots[e] *= a.scale * kLog2e;
+  if (!a.softcap) return;
+  const float factor = __fdividef(2, a.softcap);
+#pragma unroll
+  for (int e = 0; e < kCount; e++)
+    dots[e] = a.softcap * kLog2e * (1 - __fdividef(2, 1 + quick_exp2(dots[e] * factor)));
+}
+
 FB_DEVICE float score_of(const fb_attention& a, float dot) {
-  const float score = dot * (a.scale * kLog2e);
-  if (!a.softcap) return score;
-  return a.softcap * kLog2e * (1 - __fdividef(2, 1 + quick_exp2(__fdividef(2 * score, a.softcap))));
+  float one[] = {dot};
+  turn_into_scores(a, one);
+  return one[0];
 }
 
 template <class T>
-FB_DEVICE const Stored<T>* head_of(const fb_heads& heads, int head) {
+FB_DEVICE Stored<T>* head_of(const fb_heads& heads, int head) {
   const int64_t first = int64_t(blockIdx.z) * heads.batch_stride + head * heads.head_stride;
-  return at<const Stored<T>>(at<T>(heads.address, first));
+  return at<Stored<T>>(at<T>(heads.address, first));
 }
 
 // A lane's share of one head of q, k or v, between its loads and their use.
@@ -173,9 +184,9 @@ struct Part {
   }
 };
 
-// Merges the warps' parts into `part`, and then the splits'. The whole block calls this, and the
+// Merges the block's kParts into `part`, and then the splits'. The whole block calls this, and the
 // threads that `have_piece` of a head store it.
-template <class T>
+template <class T, int kParts = kWarps>
 FB_DEVICE void finish(const fb_attention& a, const Geometry& geometry, Part part,
                       const float* parts, int splits, bool has_piece, int slot, int head,
                       int piece) {
@@ -184,19 +195,22 @@ FB_DEVICE void finish(const fb_attention& a, const Geometry& geometry, Part part
   const int64_t unit = int64_t(blockIdx.z) * gridDim.y + blockIdx.y;
   float* others = at<float>(a.workspace + geometry.counter_bytes(), unit * gridDim.x * stride);
   const float sink = a.sinks && has_piece ? load_any(at<char>(a.sinks), a.sink_dtype, head) : 0;
-  if (has_piece) part.merge(parts + slot * floats, kWarps, stride, size, piece);
-  if (splits > 1) {
+  // A loop, so that the second merge finds its code fetched.
+#pragma unroll 1
+  for (int count = kParts, rest = splits > 1 ? splits : 0;; count = rest, rest = 0) {
+    if (has_piece) part.merge(parts + slot * floats, count, stride, size, piece);
+    if (!rest) break;
     if (has_piece) part.store(others + blockIdx.x * stride + slot * floats, size, piece);
-    __threadfence();
     __syncthreads();
-    // The counter wraps round to zero, ready for the next call.
-    if (!threadIdx.x)
+    if (!threadIdx.x) {
+      __threadfence();
+      // The counter wraps round to zero, ready for the next call.
       is_last = int(atomicInc(at<unsigned>(a.workspace, unit), splits - 1)) == splits - 1;
+      if (is_last) __threadfence();
+    }
     __syncthreads();
     if (!is_last) return;
-    __threadfence();
-    part = {};
-    if (has_piece) part.merge(others + slot * floats, splits, stride, size, piece);
+    part = {}, parts = others;
   }
   if (!has_piece) return;
   if (a.sinks) part.total += quick_exp2(sink * kLog2e - part.largest);
@@ -207,8 +221,9 @@ FB_DEVICE void finish(const fb_attention& a, const Geometry& geometry, Part part
   store_vector(at<T>(a.out, first + piece * kVector), part.sums);
 }
 
-// An Engine is made from a Span, and starts its first loads then. Its `run` leaves a part for each
-// head at the address that it is given.
+// An Engine is made from a Span, and starts its first loads then. Its `query` is what it keeps of
+// q, and its `run` leaves a part for each head at the address that it is given. Until then,
+// kSharedBytes there are its own.
 template <class T, class Engine>
 __global__ __launch_bounds__(kThreads, 1) void attend_kernel(const FB_IN_PLACE fb_attention a,
                                                              const Geometry geometry) {
@@ -241,7 +256,7 @@ __global__ __launch_bounds__(kThreads, 1) void attend_kernel(const FB_IN_PLACE f
   if (has_piece && !is_q && !blockIdx.x && (!skipped || span.is_quantized))
     mine = span.store(is_v, piece, mine, scale);
   if (span.is_consecutive && geometry.only_appends) return;
-  if (has_piece) fresh[slot][piece] = mine;
+  if (has_piece) fresh[slot][piece] = is_q ? Engine::query(mine, scale, slot) : mine;
   __syncthreads();
 
   engine.run(a, span, fresh, heads,
@@ -266,7 +281,8 @@ __global__ __launch_bounds__(kThreads, 1) void attend_kernel(const FB_IN_PLACE f
 template <class T, class Engine>
 fb_status start_with(const fb_context* context, const fb_attention& a, const Geometry& g) {
   const dim3 grid(g.splits, a.kv_heads * g.chunks, a.batch);
-  const int shared_bytes = kWarps * g.heads * part_floats(a.head_size) * sizeof(float);
+  const int part_bytes = kWarps * g.heads * part_floats(a.head_size) * sizeof(float);
+  const int shared_bytes = int(fb_max(part_bytes, Engine::kSharedBytes));
   if (a.consecutive) {
     Geometry first = g;
     first.only_appends = true;
@@ -276,10 +292,11 @@ fb_status start_with(const fb_context* context, const fb_attention& a, const Geo
   return start_early<attend_kernel<T, Engine>>(context, grid, kThreads, shared_bytes, a, g);
 }
 
-// sm_80, for 16-bit elements and up to kMostHeads.
+fb_status start_wide(const fb_context* context, const fb_attention& a, const Geometry& geometry);
+
+// sm_80, for 16-bit elements, and no pages of codes.
 fb_status start_on_tensor_cores(const fb_context* context, const fb_attention& a,
                                 const Geometry& geometry);
-
-fb_status start_wide(const fb_context* context, const fb_attention& a, const Geometry& geometry);
+fb_status start_sliced(const fb_context* context, const fb_attention& a, const Geometry& geometry);
 
 }  // namespace fb::layers::attention

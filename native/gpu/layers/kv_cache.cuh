@@ -21,7 +21,7 @@ struct Stored {
   FB_DEVICE void widen(float (&values)[kVector], float scale = 1) const {
     load_vector(reinterpret_cast<const T*>(words), values);
 #pragma unroll
-    for (float& value : values) value *= scale;
+    for (int e = 0; e < kVector; e++) values[e] *= scale;
   }
 
   FB_DEVICE uint32_t magnitude() const {
@@ -29,7 +29,7 @@ struct Stored {
     uint32_t largest = 0;
     widen(values);
 #pragma unroll
-    for (float value : values) largest = max(largest, magnitude_bits(value));
+    for (int e = 0; e < kVector; e++) largest = max(largest, magnitude_bits(values[e]));
     return largest;
   }
 };
@@ -46,10 +46,13 @@ struct Codes {
   static FB_DEVICE Codes of(const Stored<T>& stored, float scale) {
     float values[kVector];
     Codes result = {};
-    stored.widen(values);
+    // One step of Newton's rounds each quotient as a division would, unless the scale is tiny.
+    const float lift = scale < 0x1p-64f ? 0x1p64f : 1, inverse = __frcp_rn(scale * lift);
+    stored.widen(values, lift);
 #pragma unroll
     for (int i = 0; i < kVector; i++) {
-      const float code = rintf(__fdiv_rn(values[i], scale));
+      const float guess = values[i] * inverse;
+      const float code = rintf(fmaf(fmaf(-guess, scale * lift, values[i]), inverse, guess));
       result.words[i / 4] |= uint32_t(fabsf(code) <= INT8_MAX ? int(code) & 0xff : 0) << i % 4 * 8;
     }
     return result;
@@ -88,11 +91,11 @@ struct Line {
     int64_t addresses[2], first = kv_head;
     if (is_paged) {
       const fb_kv_pages table = *at<fb_kv_pages>(a.cache);
-      const int32_t* starts = at<int32_t>(table.starts, blockIdx.z);
+      const int32_t* starts = global_at<int32_t>(table.starts, blockIdx.z);
       addresses[kKeys] = table.keys, addresses[kValues] = table.values;
       length = masked = max(starts[1] - starts[0] - 1, 0);
       pages = at<int64_t>(table.rows, starts[0]);
-      new_row = int(*at<int64_t>(table.new_rows, blockIdx.z));
+      new_row = int(*global_at<int64_t>(table.new_rows, blockIdx.z));
     } else {
       const fb_kv_cache table = *at<fb_kv_cache>(a.cache);
       const int token = is_consecutive ? blockIdx.z : 0, sequence = blockIdx.z - token;
@@ -105,7 +108,7 @@ struct Line {
     for (int side = 0; side < 2; side++) {
       const int bytes = pieces[side] * (is_quantized ? sizeof(Codes) : sizeof(Stored<T>)) +
                         (is_quantized ? sizeof(float) : 0);
-      bases[side] = at<char>(addresses[side], first * bytes);
+      bases[side] = global_at<char>(addresses[side], first * bytes);
       strides[side] = is_paged ? bytes * a.kv_heads : bytes;
     }
   }
@@ -136,9 +139,13 @@ struct Line {
   // A piece of the new position. Gives the values that it then stands for.
   FB_DEVICE Stored<T> store(int side, int piece, const Stored<T>& values, float scale) const {
     char* to = side ? row(kValues, new_row) : row(kKeys, new_row);
-    if (!is_quantized) return *at<Stored<T>>(to, piece) = values;
-    const Codes codes = *at<Codes>(to, piece) = Codes::of(values, scale);
-    if (!piece) (side ? scale_of(kValues, to) : scale_of(kKeys, to)) = scale;
+    if (!is_quantized) {
+      *at<Stored<T>>(to, piece) = values;
+      return values;
+    }
+    const Codes codes = Codes::of(values, scale);
+    *at<Codes>(to, piece) = codes;
+    if (!piece) *at<float>(at<Codes>(to, side ? pieces[kValues] : pieces[kKeys])) = scale;
     return codes.times<T>(scale);
   }
 

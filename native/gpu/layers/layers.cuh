@@ -39,6 +39,16 @@ FB_DEVICE T* at(Address address, int64_t index = 0) {
   return reinterpret_cast<T*>(address) + index;
 }
 
+// Of an address that was read from memory, the compiler does not know that it is global.
+template <class T, class Address>
+FB_DEVICE T* global_at(Address address, int64_t index = 0) {
+  T* first = at<T>(address);
+#ifndef FB_HIP
+  __builtin_assume(__isGlobal(first));
+#endif
+  return first + index;
+}
+
 template <class T>
 FB_DEVICE float rounded(float value) {
   return to_float(from_float<T>(value));

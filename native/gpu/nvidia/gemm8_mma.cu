@@ -62,18 +62,7 @@ FB_DEVICE void copy_tile(uint8_t* tile, const int8_t* matrix, int first, int end
 template <class T>
 FB_DEVICE void multiply_block(uint32_t* c, const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
   if constexpr (std::is_same_v<T, int8_t>) {
-#if __CUDA_ARCH__ >= 800
-    asm("mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 "
-        "{%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
-        : "+r"(c[0]), "+r"(c[1]), "+r"(c[2]), "+r"(c[3])
-        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
-#else
-#pragma unroll
-    for (int i = 0; i < 4; i++)
-      asm("mma.sync.aligned.m8n8k16.row.col.s32.s8.s8.s32 {%0,%1}, {%2}, {%3}, {%0,%1};"
-          : "+r"(c[i % 2 * 2]), "+r"(c[i % 2 * 2 + 1])
-          : "r"(a[i]), "r"(i < 2 ? b0 : b1));
-#endif
+    mma_bytes(c, a, b0, b1);
   } else if constexpr (std::is_same_v<T, E4m3>) {
 #if __CUDA_ARCH__ >= 890 && FB_COMPILES_FP8_MMA
     asm("mma.sync.aligned.m16n8k32.row.col.f32.e4m3.e4m3.f32 "

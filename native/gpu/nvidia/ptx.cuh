@@ -158,6 +158,22 @@ FB_DEVICE void mma(float (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t 
 #endif
 }
 
+// c (16 x 8) += a (16 x 32) @ b (32 x 8), in signed bytes.
+FB_DEVICE void mma_bytes(uint32_t* c, const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+#if __CUDA_ARCH__ >= 800
+  asm("mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 "
+      "{%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+      : "+r"(c[0]), "+r"(c[1]), "+r"(c[2]), "+r"(c[3])
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+#else
+#pragma unroll
+  for (int i = 0; i < 4; i++)
+    asm("mma.sync.aligned.m8n8k16.row.col.s32.s8.s8.s32 {%0,%1}, {%2}, {%3}, {%0,%1};"
+        : "+r"(c[i % 2 * 2]), "+r"(c[i % 2 * 2 + 1])
+        : "r"(a[i]), "r"(i < 2 ? b0 : b1));
+#endif
+}
+
 // A kernel started by launch_overlapped may begin before the one ahead of it in the stream has
 // ended. Until this returns it may set up shared memory and prefetch, but not load or store.
 FB_DEVICE void wait_for_previous_kernel() {
