@@ -205,26 +205,43 @@ class Products(Siblings):
         self, binding: Binding, source: Programs | None = None, keeps_x: bool = True
     ) -> list[Call]:
         """The `source` makes x, and the first product runs it."""
-        calls: list[Any] = source.bind(binding) if source else []
         planned = _cheapest(binding, self.nodes)
-        if Forcing.current:
-            Forcing.current.plans += [plan for plan, _ in planned]
-        for plan, node in planned:
-            x, _, _, bias, offsets = node.arguments[:5]
-            if plan.use_dense or stack_at((*plan.weight.addresses.values(),), node.arguments[2]):
+        by_torch = [
+            plan.use_dense or stack_at((*plan.weight.addresses.values(),), node.arguments[2])
+            for plan, node in planned
+        ]
+        calls: list[Any] = source.bind(binding) if source and by_torch[0] else []
+        plans = [plan for plan, _ in planned]
+        multiplies = multiplies_of(plans, binding, None if calls else source, keeps_x)
+        for (plan, node), multiply, is_torch in zip(planned, multiplies, by_torch, strict=True):
+            if is_torch:
                 calls += Torch(node).bind(binding)
                 continue
-            multiply, first = plan.by_address(), [plan.struct]
-            if source and node is planned[0][1]:
-                multiply = binding.backend.lib.fb_multiply_result
-                first += [calls.pop().args[0], keeps_x or len(planned) > 1]
-            addresses = (
-                *map(binding.address, (x, bias, offsets, node.results[0])),
-                binding.workspace(plan.workspace_bytes),
-            )
-            calls.append(functools.partial(multiply, *first, *addresses))
+            addresses = map(binding.address, operands_of(node))
+            workspace = binding.workspace(plan.workspace_bytes)
+            calls.append(functools.partial(multiply, *addresses, workspace))
             binding.plans.append(plan)
         return calls
+
+
+def operands_of(node: Node) -> tuple[View | None, ...]:
+    """The arrays that follow the plan in fb_multiply, but for the workspace."""
+    x, _, _, bias, offsets = node.arguments[:5]
+    return x, bias, offsets, node.results[0]
+
+
+def multiplies_of(
+    plans: Sequence[Plan], binding: Binding, source: Programs | None, keeps_x: bool
+) -> list[functools.partial[int]]:
+    """Each takes the arguments of fb_multiply that follow the plan. The first runs the source."""
+    if Forcing.current:
+        Forcing.current.plans += plans
+    calls = [functools.partial(plan.by_address(), plan.struct) for plan in plans]
+    if source:
+        interpret: Any = source.bind(binding)[0]
+        multiply, keeps_x = binding.backend.lib.fb_multiply_result, keeps_x or len(plans) > 1
+        calls[0] = functools.partial(multiply, plans[0].struct, interpret.args[0], keeps_x)
+    return calls
 
 
 def _cheapest(binding: Binding, nodes: Sequence[Node]) -> list[tuple[Plan, Node]]:

@@ -13,11 +13,18 @@ import torch
 from fewbits._calls.products import Plan
 from fewbits._calls.weights import ALIGNED_ADDRESS
 from fewbits._formats.layout import Layout
-from fewbits._ops.forcing import Forcing
 from fewbits._record import thin
 from fewbits._record.batches import Bound, Field, Part
 from fewbits._record.graph import Buffer, Kind, Node, View
-from fewbits._record.launches import Call, Launch, Products, Program, Programs
+from fewbits._record.launches import (
+    Call,
+    Launch,
+    Products,
+    Program,
+    Programs,
+    multiplies_of,
+    operands_of,
+)
 
 if TYPE_CHECKING:
     from fewbits._record.relocatable import Sized
@@ -39,18 +46,6 @@ class WithSource(Launch):
     def bind(self, binding: Binding) -> list[Call]:
         return self.products.bind(binding, self.source, self.keeps_x)
 
-    def _calls(self, plans: Sequence[Plan], binding: Binding) -> list[functools.partial[int]]:
-        """Each takes the arguments of fb_multiply that follow the plan."""
-        if Forcing.current:
-            Forcing.current.plans += plans
-        calls = [functools.partial(plan.by_address(), plan.struct) for plan in plans]
-        if self.source:
-            interpret: Any = self.source.bind(binding)[0]
-            keeps_x = self.keeps_x or len(plans) > 1
-            multiply = binding.backend.lib.fb_multiply_result
-            calls[0] = functools.partial(multiply, plans[0].struct, interpret.args[0], keeps_x)
-        return calls
-
     def parts(self, sized: Sized, widenings: Sequence[Node] = ()) -> list[Part] | None:
         """For tensors that are new in each call. None if a product needs PyTorch.
 
@@ -63,7 +58,7 @@ class WithSource(Launch):
         plans = self.products.plans(_Aligned(sized))  # type: ignore[arg-type]
         if any(plan.use_dense for plan in plans):
             return None
-        calls = self._calls(plans, sized)
+        calls = multiplies_of(plans, sized, self.source, self.keeps_x)
         for index, (call, plan) in enumerate(zip(calls, plans, strict=True)):
             own = slice(index, index + 1 + len(plan.siblings))
             given = sized.backend.ffi.new("uintptr_t[5]")
@@ -95,14 +90,9 @@ class _Aligned:
         return ALIGNED_ADDRESS if view else 0
 
 
-def _operands(node: Node) -> tuple[View | None, ...]:
-    x, _, _, bias, offsets = node.arguments[:5]
-    return x, bias, offsets, node.results[0]
-
-
 def _fields_of(sized: Sized, plan: Plan, nodes: Sequence[Node], given: Any) -> list[Field]:
     """`given` takes the addresses that follow the plan in fb_multiply."""
-    fields = [sized.field(given, i, view) for i, view in enumerate(_operands(nodes[0])) if view]
+    fields = [sized.field(given, i, view) for i, view in enumerate(operands_of(nodes[0])) if view]
     if plan.workspace_bytes:
         fields.append((given + 4, sized.scratch((plan.workspace_bytes,), (1,), torch.uint8), 0))
     weights = plan.weight, *(each.weight for each in plan.siblings)

@@ -10,6 +10,7 @@ import torch
 from fewbits._record.graph import Unsupported
 from fewbits._record.launches import Torch
 from fewbits._record.snapshot import Snapshot
+from fewbits._record.sources import WithSource
 from fewbits.hf._generation import direct, fixed, records, step
 from fewbits.hf._generation.records import Record
 from fewbits.hf._generation.session import Session, cache_name, check_model, first_arguments
@@ -67,7 +68,9 @@ def predict(model: Any) -> tuple[bool, list[str]]:
             doubt = "its hooks and patches only compute"
         return True, [f"Decoding will run {_RECORD}, if {doubt}."]
     launches = record.schedule.launches
-    lines = [f"Decoding runs {_RECORD}{_where(record)}, in {len(launches)} launches."]
+    # A product may take in its source, but only if that is a gate.
+    count = sum(1 + (type(each) is WithSource and each.source is not None) for each in launches)
+    lines = [f"Decoding runs {_RECORD}{_where(record)}, in at most {count} launches."]
     if left := collections.Counter(each.name for each in launches if isinstance(each, Torch)):
         lines.append(f"Left to PyTorch: {', '.join(f'{n} ({c})' for n, c in left.most_common())}.")
     return True, lines
