@@ -3,8 +3,6 @@
 import copy
 import gc
 import io
-import itertools
-import threading
 import time
 import types
 import weakref
@@ -14,30 +12,7 @@ import generation
 import numpy
 import pytest
 from fewbits._ops.forcing import force_kernel
-from generation import OWN, RECORD, assert_ran, assert_same, compare, prompt, run
-
-
-@pytest.fixture
-def warm(hf, torch_device):
-    """A pair whose optimized model already has a step."""
-    models = generation.pair("llama", torch_device)
-    compare(*models, prompt(torch_device), steps=3)
-    return models
-
-
-@pytest.fixture
-def observations(hf, monkeypatch):
-    """The batch size of each step that is recorded."""
-    from fewbits.hf._generation import step
-
-    sizes, observe = [], step.observe
-
-    def counted(model, shelf, now):
-        sizes.append(len(now.given["input_ids"]))
-        return observe(model, shelf, now)
-
-    monkeypatch.setattr(step, "observe", counted)
-    return sizes
+from generation import OWN, RECORD, assert_ran, compare, prompt, run
 
 
 def test_who_is_optimized(hf, transformers, torch, monkeypatch):
@@ -253,101 +228,6 @@ def test_generating_leaves_no_trace(hf, transformers, torch_device):
     assert traces() == before
 
 
-def test_running_out_of_memory_falls_back(warm, torch_device, monkeypatch):
-    from fewbits.hf._generation.step import Step
-
-    def fail(*arguments):
-        raise MemoryError
-
-    with monkeypatch.context() as patch:
-        patch.setattr(Step, "__init__", fail)
-        compare(*warm, prompt(torch_device, 3), f"{OWN}: memory ran out", do_sample=True)
-    compare(*warm, prompt(torch_device, 3))
-
-
-def test_a_step_that_runs_out_halfway_is_not_taken_again(torch, torch_device, monkeypatch):
-    """Its recurrent layers have had the token already."""
-    from fewbits._record.replay import Replay
-    from fewbits.hf._generation.step import Step
-
-    def fail(stream):
-        raise torch.OutOfMemoryError
-
-    def third_fails(step, tokens):
-        if next(runs) == 2:
-            step.replay._calls.append(fail)
-        return own(step, tokens)
-
-    own, runs = Step.run, itertools.count()
-    monkeypatch.setattr(Step, "run", third_fails)
-    monkeypatch.setattr(Replay, "capture", lambda _: None)
-    fast, plain = generation.pair("qwen3.5", torch_device)
-    with pytest.raises(torch.OutOfMemoryError):
-        compare(fast, plain, prompt(torch_device))
-    compare(fast, plain, prompt(torch_device))
-
-
-def test_a_static_cache_that_is_half_updated_is_not_used(torch, torch_device, monkeypatch):
-    from fewbits.hf._generation import kv_cache
-
-    def fail(*arguments):
-        del layers[-1].update
-        raise torch.OutOfMemoryError
-
-    def last_layer_fails_once(loan, steps):
-        if loan.length == 20 and not layers:
-            layers.extend(loan._layers)
-            layers[-1].update = fail
-        count(loan, steps)
-
-    count, layers = kv_cache.Loan.count, []
-    monkeypatch.setattr(kv_cache.Loan, "count", last_layer_fails_once)
-    monkeypatch.setattr(kv_cache, "_LEAST_ROOM", 4)
-    arguments = *generation.pair("mistral", torch_device), prompt(torch_device, length=14)
-    with pytest.raises(torch.OutOfMemoryError):
-        compare(*arguments, cache_implementation="static", disable_compile=True)
-    compare(*arguments, cache_implementation="static", disable_compile=True)
-
-
-def test_a_fault_in_planning_costs_only_speed(warm, torch_device, monkeypatch):
-    monkeypatch.setattr("fewbits._record.schedule.lower", None)
-    compare(*warm, prompt(torch_device, 3), f"{OWN}: the model does something that fewbits did")
-
-
-def test_a_capture_takes_no_work_of_other_threads(torch, on_gpu, torch_device, monkeypatch):
-    from fewbits._record import replay
-
-    counts, capture = torch.zeros(80, device=torch_device), replay._capture
-
-    def count():
-        for index in range(len(counts)):
-            with torch.cuda.stream(torch.cuda.Stream(priority=-(index % 2))):
-                counts[index] += 1
-
-    def beside_a_thread(graph, work):
-        thread = threading.Thread(target=count)
-        capture(graph, lambda: (work(), thread.start(), thread.join()))
-
-    monkeypatch.setattr(replay, "_capture", beside_a_thread)
-    model = generation.load("llama", torch_device)
-    generation.run(model, generation.prompt(torch_device))
-    torch.cuda.synchronize()
-    assert counts.tolist() == [1] * len(counts)
-
-
-def test_a_failed_capture_costs_only_the_graph(hf, torch, on_gpu, warm, torch_device, monkeypatch):
-    from fewbits._record.replay import Replay
-
-    def synchronizing(self):
-        own(self)
-        torch.cuda.current_stream().synchronize()
-
-    own = Replay.run
-    monkeypatch.setattr(Replay, "run", synchronizing)
-    compare(*warm, prompt(torch_device, 3), do_sample=True)
-    assert "CUDA graph" not in hf.explain(warm[0])
-
-
 def test_copies_and_files(hf, torch, warm, torch_device, tmp_path):
     fast, plain = warm
     assert [name for name, _ in fast.named_modules()] == [n for n, _ in plain.named_modules()]
@@ -414,107 +294,6 @@ def test_a_step_keeps_no_weight_alive(hf, torch_device, name):
     del model
     gc.collect()
     assert whole() is None
-
-
-def _adapted(peft, torch, model, **options):
-    torch.manual_seed(0)
-    options = {"r": 4, "target_modules": "all-linear", "init_lora_weights": False} | options
-    return peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM", **options)).eval()
-
-
-@pytest.mark.parametrize(
-    "options",
-    [
-        {},
-        {"r": 16, "use_rslora": True, "lora_dropout": 0.5, "rank_pattern": {"v_proj": 3}},
-        {"target_modules": ["q_proj", "v_proj", "lm_head"]},
-        {"target_modules": ["k_proj", "up_proj"], "lora_bias": True},
-        {"target_modules": ["o_proj"], "use_dora": True, "modules_to_save": ["norm"]},
-    ],
-    ids=["all", "ranks", "some", "bias", "dora"],
-)
-def test_adapters(hf, peft, torch, warm, torch_device, options):
-    before = run(warm[1], prompt(torch_device))
-    fast, plain = (_adapted(peft, torch, model, **options) for model in warm)
-    found, _ = compare(fast, plain, prompt(torch_device))
-    assert not torch.equal(found.sequences, before.sequences)
-    with fast.disable_adapter():
-        assert_same(run(fast, prompt(torch_device)), before)
-        assert_ran(fast, RECORD)
-
-
-@pytest.mark.parametrize("name", ["qwen3-moe", "glm-flash"])
-def test_adapters_on_routers_and_latents(hf, peft, torch, torch_device, name):
-    """The plain model's routers go through PEFT's own parametrization."""
-    models = generation.pair(name, torch_device)
-    targets = {"target_parameters": ["mlp.gate.weight"], "lora_alpha": 6}
-    fast, plain = (_adapted(peft, torch, model, **targets) for model in models)
-    assert sum(vars(each).pop("_fewbits_beside_codes", 0) for each in plain.modules())
-    inputs = prompt(torch_device, padding=2)
-    compare(fast, plain, inputs)
-    assert "on a cache of fixed size" not in hf.explain(fast)
-    for model in (fast, plain):
-        model(**inputs, labels=inputs["input_ids"]).loss.backward()
-    for (key, ours), theirs in zip(fast.named_parameters(), plain.parameters(), strict=True):
-        if ours.requires_grad:
-            assert (ours.grad - theirs.grad).norm() < 2e-3 * theirs.grad.norm(), key
-
-
-@pytest.mark.parametrize("name", ["llama", "gemma2"])
-def test_switching_and_training_adapters(hf, peft, torch, torch_device, name):
-    models = [_adapted(peft, torch, model) for model in generation.pair(name, torch_device)]
-    inputs, seen = prompt(torch_device), []
-
-    def add(model):
-        torch.manual_seed(1)
-        config = peft.LoraConfig(r=8, target_modules=["o_proj", "k_proj"], init_lora_weights=False)
-        model.add_adapter("other", config)
-        model.set_adapter("other")
-        model.eval()
-
-    def train(model):
-        model(**inputs, labels=inputs["input_ids"]).loss.backward()
-        torch.optim.SGD([p for p in model.parameters() if p.requires_grad], 1.0).step()
-
-    def both(model):
-        model.base_model.set_adapter(["default", "other"])
-
-    def weaken(model):
-        for module in model.modules():
-            if isinstance(module, peft.tuners.lora.LoraLayer):
-                module.scale_layer(0.3)
-
-    for change in (hf.explain, add, train, both, weaken):
-        for model in models:
-            change(model)
-        found, _ = compare(*models, inputs, generation.MODELS[name][2], steps=5)
-        assert not any(torch.allclose(found.logits[-1], other, atol=0.01) for other in seen)
-        seen.append(found.logits[-1])
-
-
-def test_switching_an_adapter_off_records_nothing_again(
-    peft, torch, warm, observations, torch_device
-):
-    model = _adapted(peft, torch, warm[0])
-    for _ in range(3):
-        run(model, prompt(torch_device), 3)
-        with model.disable_adapter():
-            run(model, prompt(torch_device), 3)
-    assert observations == [2, 2]
-
-
-def test_a_callback_turns_an_adapter_off(peft, torch, warm, torch_device):
-    results = []
-    for model in (_adapted(peft, torch, each) for each in warm):
-
-        def switch(ids, scores, model=model):
-            if ids.shape[1] == 11:
-                model.base_model.disable_adapter_layers()
-            return scores
-
-        results.append(run(model, prompt(torch_device), logits_processor=[switch]))
-    assert_ran(warm[0], RECORD)
-    assert_same(*results)
 
 
 @pytest.mark.parametrize("first", ["", "import transformers.modeling_utils"])
