@@ -190,6 +190,9 @@ static fb_status check_recurrence(const fb_recurrence* r) {
              "recur: the step takes only softplus, and beta only the sigmoid");
   FB_REQUIRE(!r->consecutive || (r->tokens == 1 && r->first_state.address == r->last_state.address),
              "recur: consecutive rows have one token each, and one state in place");
+  FB_REQUIRE(!r->selective || (r->rate.address && r->key_heads == 1 && r->value_size == 1 &&
+                               !r->beta.address && !r->normalizes),
+             "recur: a selective scan has rates, one key head and one value, and no beta or norm");
   const int32_t element = r->v.element;
   FB_TRY(check_matrix((fb_dtype)element, r->batch, r->key_size));
   FB_TRY(check_matrix((fb_dtype)element, r->heads, r->value_size));
@@ -197,7 +200,7 @@ static fb_status check_recurrence(const fb_recurrence* r) {
                                 &r->skip, &r->first_state, &r->last_state};
   bool served = r->q.element == element && r->k.element == element && r->out.element == element;
   for (size_t i = 0; i < sizeof others / sizeof *others; i++) served &= holds_floats(others[i]);
-  if (!served || r->key_size > FB_MOST_KEY_SIZE)
+  if (!served || r->key_size > (r->selective ? FB_MOST_SELECTIVE_KEYS : FB_MOST_KEY_SIZE))
     return fb_fail(FB_UNSUPPORTED, "recur: these sizes or dtypes are not served");
   return FB_OK;
 }

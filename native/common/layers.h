@@ -142,9 +142,13 @@ typedef struct fb_gates {
 
 #define FB_UNIT_NORM_EPS 1e-6f
 
+FB_INLINE float fb_step_of(const fb_recurrence* r, float step) {
+  const float dt = r->step_function == FB_SOFTPLUS ? fb_apply(FB_SOFTPLUS, step) : step;
+  return dt < r->least_step ? r->least_step : dt > r->most_step ? r->most_step : dt;
+}
+
 FB_INLINE fb_gates fb_gates_of(const fb_recurrence* r, float step, float rate, float beta) {
-  float dt = r->step_function == FB_SOFTPLUS ? fb_apply(FB_SOFTPLUS, step) : step;
-  dt = dt < r->least_step ? r->least_step : dt > r->most_step ? r->most_step : dt;
+  const float dt = fb_step_of(r, step);
   if (r->beta_function == FB_SIGMOID) beta = fb_apply(FB_SIGMOID, beta);
   fb_gates gates;
   gates.log_decay = dt * (r->rate_is_log ? -expf(rate) : rate);

@@ -76,11 +76,29 @@ static void recur_heads(void* argument, int64_t begin, int64_t end, void* scratc
       fb_layers_of(j->target)->recur(r, item / r->heads + row, item % r->heads, scratch);
 }
 
+enum { SCAN_HEADS = 64 }; /* in one item */
+
+static void scan_bands(void* argument, int64_t begin, int64_t end, void* scratch) {
+  const fb_layer_job* j = argument;
+  const fb_recurrence* r = j->request;
+  const int64_t bands = fb_ceil_div(r->heads, SCAN_HEADS);
+  for (int64_t item = begin; item < end; item++) {
+    const int64_t head = item % bands * SCAN_HEADS, heads = fb_min(SCAN_HEADS, r->heads - head);
+    for (int row = 0; row < (r->consecutive ? r->batch : 1); row++)
+      fb_layers_of(j->target)->scan(r, item / bands + row, head, heads, scratch);
+  }
+}
+
 static fb_status recur(const fb_context* context, const fb_recurrence* r) {
   if (r->beta.address && !r->skip.address && r->tokens >= FB_RULE_CHUNK)
     return fb_cpu_delta_rule(context, &(fb_delta_rule){.recurrence = *r}, false);
   fb_layer_job j = {context->target, r};
   const int rows = r->consecutive ? r->batch : 1; /* to an item */
+  if (r->selective)
+    return fb_parallel(r->batch / rows * fb_ceil_div(r->heads, SCAN_HEADS),
+                       (20.0 + r->key_size) * SCAN_HEADS * rows * r->tokens,
+                       (SCAN_HEADS + 1) * (3 * (size_t)r->key_size + 4) * sizeof(float), scan_bands,
+                       &j);
   return fb_parallel((int64_t)r->batch / rows * r->heads,
                      0.15 * rows * r->key_size * r->value_size * (2.0 + r->tokens),
                      fb_recurrence_scratch(r) * sizeof(float), recur_heads, &j);

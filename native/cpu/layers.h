@@ -48,6 +48,10 @@ typedef struct fb_layer_vectors {
                    float* scratch);
   /* One head of one sequence. Scratch has room for fb_recurrence_scratch floats. */
   void (*recur)(const fb_recurrence* r, int64_t sequence, int64_t head, float* scratch);
+  /* The same for several heads, if it is selective. Scratch has 3 key_size + 4 floats for each, and
+   * 2 key_size more. */
+  void (*scan)(const fb_recurrence* r, int64_t sequence, int64_t head, int64_t heads,
+               float* scratch);
   fb_convolution_kernel *short_convolve, *short_convolve_backward;
   fb_rule_kernel *delta_rule, *delta_rule_backward;
 } fb_layer_vectors;

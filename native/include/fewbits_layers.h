@@ -199,8 +199,9 @@ typedef struct fb_convolution {
 fb_status fb_convolve(const fb_convolution* convolution, int32_t target, uintptr_t stream);
 
 #define FB_MOST_KEY_SIZE 256
+#define FB_MOST_SELECTIVE_KEYS 128
 
-/* The gated delta rule, or Mamba-2's. Each head has a state S of (key_size, value_size), and for
+/* The gated delta rule, or Mamba's. Each head has a state S of (key_size, value_size), and for
  * each token:
  *   dt = clamp(step_function(step + step_bias), least_step, most_step)
  *   S *= exp(dt * rate)
@@ -221,6 +222,9 @@ typedef struct fb_recurrence {
   fb_strided last_state;  /* may be the first */
   /* For one token, and one state in place: each row but the first starts from the row before's. */
   int32_t consecutive;
+  /* Mamba-1: `rate` is (heads, key_size), and each row of S decays by its own. It has one key head
+   * and a value_size of 1, and neither a beta nor norms. */
+  int32_t selective;
 } fb_recurrence;
 
 fb_status fb_recur(const fb_recurrence* recurrence, int32_t target, uintptr_t stream);

@@ -100,6 +100,38 @@ def test_recur(bench, tokens, heads, key_heads, key_size, value_size, rule):
     bench.assert_close(stored, state.reshape(2, heads, -1), lambda x: view(x).reshape(2, heads, -1))
 
 
+@pytest.mark.parametrize(("tokens", "heads", "keys"), [(1, 200, 16), (11, 70, 24), (6, 3, 128)])
+@pytest.mark.parametrize("way", ["from zeros", "in place", "consecutive"])
+def test_selective_scan(bench, tokens, heads, keys, way):
+    batch, tokens = (tokens, 1) if way == "consecutive" else (2, tokens)
+    arrays = {name: bench.normal(batch, tokens, 1, keys) for name in "qk"}
+    arrays |= {"v": bench.normal(batch, tokens, heads, 1), "rate": bench.normal(heads, keys)}
+    arrays |= {"step": bench.normal(batch, tokens, heads), "skip": bench.normal(heads)}
+    arrays["step_bias"] = bench.normal(heads, dtype=FLOAT32)
+    if way == "from zeros":
+        arrays["rate"] = bench.put(-bench.random.random((heads, keys)), FLOAT32)
+    stored = bench.normal(batch, heads, keys, 1, dtype=None if way == "in place" else FLOAT32)
+    given = {name: bench.get(array) for name, array in arrays.items()}
+    states, out = bench.get(stored)[..., 0] * (way != "from zeros"), bench.blank(*given["v"].shape)
+    fields = {name: bench.strided(array) for name, array in arrays.items()}
+    fields |= {"out": bench.strided(out), "last_state": bench.strided(stored), "selective": True}
+    fields |= {"first_state": () if way == "from zeros" else fields["last_state"], "q_scale": 1}
+    fields |= {"batch": batch, "tokens": tokens, "heads": heads, "key_heads": 1, "key_size": keys}
+    fields |= {"value_size": 1, "most_step": np.inf, "rate_is_log": way != "from zeros"}
+    fields |= {"step_function": layers.FUNCTIONS.index("softplus")}
+    bench.run("recur", **fields, consecutive=way == "consecutive")
+
+    rate = given["rate"] if way == "from zeros" else -np.exp(given["rate"])
+    dt, expected = np.logaddexp(0, given["step"] + given["step_bias"]), np.empty_like(given["v"])
+    for b, t in np.ndindex(batch, tokens):
+        before = states[max(b - 1, 0) if way == "consecutive" else b]
+        step, v = dt[b, t, :, None], given["v"][b, t]
+        states[b] = before * np.exp(step * rate) + step * v * given["k"][b, t]
+        expected[b, t] = states[b] @ given["q"][b, t].T + given["skip"][:, None] * v
+    bench.assert_close(out, expected.reshape(batch, -1), lambda x: x.reshape(batch, -1))
+    bench.assert_close(stored, states.reshape(batch, -1), lambda x: x.reshape(batch, -1))
+
+
 def _in_turn(bench, name, rows, state, fields_of):
     """The state after each row, from a call for each."""
     alone, expected = bench.put(bench.get(state)[:1], bench.place.get(state).dtype), []

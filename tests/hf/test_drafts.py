@@ -59,12 +59,13 @@ def _assert_same_cache(torch, found, expected):
 
 
 @pytest.mark.parametrize(
-    "name", ["llama", "gemma2", "gpt-oss", "qwen3.5-moe", "gemma4", "glm-flash", "mamba2", "lfm2"]
+    "name",
+    ["llama", "gemma2", "gpt-oss", "qwen3.5-moe", "gemma4", "glm-flash", "mamba", "mamba2", "lfm2"],
 )
 def test_rejected_tokens_are_rolled_back(hf, torch, transformers, torch_device, name):
     """From keys past a window, and from recurrent states, wherever in a draft they stand."""
     fast, plain = generation.pair(name, torch_device)
-    inputs = prompt(torch_device, 1, padding=2 * (name != "mamba2"))
+    inputs = prompt(torch_device, 1, padding=2 * ("mamba" not in name))
     expected = run(plain, inputs, STEPS, **_forcing(torch))
     with _knowing(transformers, expected.sequences, wrong=(12, 13, 17, 25, 34)):
         found = run(fast, inputs, STEPS, prompt_lookup_num_tokens=7, **_forcing(torch))
@@ -258,7 +259,9 @@ def test_a_draft_layer_drafts_what_transformers_would(hf, with_a_draft_layer, to
 
     options = {"quantization_config": hf.FewbitsConfig(), "device_map": torch_device}
     model, drafts = hf.from_pretrained(with_a_draft_layer, **options), ([], [])
-    text = run(model, inputs := prompt(torch_device, 1), 20, use_mtp=True).sequences[0].tolist()
+    # In a new process the second call records again, and starts its drafts a token later.
+    run(model, inputs := prompt(torch_device, 1), 20, use_mtp=True)
+    text = run(model, inputs, 20, use_mtp=True).sequences[0].tolist()
     for own, seen in zip((DraftLayer.draft, MultiTokenPrediction.draft), drafts, strict=True):
 
         def draft(drafter, ids, tokens, most, own=own, seen=seen):

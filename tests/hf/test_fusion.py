@@ -8,7 +8,9 @@ from generation import prompt, run
 _LAUNCHES = {"llama": 19, "qwen3.5": 27, "qwen3.5-moe": 41, "gemma4": 59, "glm-flash": 40}
 
 
-@pytest.mark.parametrize(("name", "most"), (_LAUNCHES | {"gpt-oss": 29, "mamba2": 17}).items())
+@pytest.mark.parametrize(
+    ("name", "most"), (_LAUNCHES | {"gpt-oss": 29, "mamba2": 17, "mamba": 21}).items()
+)
 def test_layers_are_fused(hf, torch_device, name, most):
     from fewbits.hf._generation import records
 
@@ -33,8 +35,15 @@ def test_an_activation_with_no_gate_is_one_load(hf, torch_device):
     assert ["gelu_tanh", "identity"] in [[each.function for each in code] for code in codes]
 
 
-@pytest.mark.parametrize("kind", ["falcon_mamba", "gemma3n_text"])
-def test_small_matmuls_and_repeats_are_interpreted(hf, torch_device, kind):
+@pytest.mark.parametrize("kind", ["mamba", "falcon_mamba", "jamba"])
+def test_mamba_1_has_its_kernel_for_prompts_and_steps(hf, torch_device, kind):
     model = every_architecture.quantized(every_architecture.make(kind), torch_device)
+    generation.run(hf.optimize(model), every_architecture.prompt(torch_device, 1, 7, 0))
+    assert "recur" in generation.launches_of(model)
+    assert "transformers read the prompt" not in hf.explain(model)
+
+
+def test_small_matmuls_and_repeats_are_interpreted(hf, torch_device):
+    model = every_architecture.quantized(every_architecture.make("gemma3n_text"), torch_device)
     generation.run(hf.optimize(model), every_architecture.prompt(torch_device, 1, 7, 0))
     assert {"bmm", "repeat"}.isdisjoint(generation.launches_of(model))

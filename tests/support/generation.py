@@ -81,6 +81,7 @@ MODELS = {
     "glm-flash": ("glm4_moe_lite", _LATENT | _GROUPS, RECORD),
     "deepseek": ("deepseek_v3", _LATENT | _GROUPS | {"n_group": 4, "topk_group": 2}, RECORD),
     "mamba2": ("mamba2", _MAMBA | {"num_heads": 8, "n_groups": 2}, RECORD),
+    "mamba": ("falcon_mamba", {"state_size": 16, "time_step_rank": 32}, RECORD),
     "lfm2": ("lfm2", {"layer_types": ["conv", "full_attention"]}, RECORD),
     "bloom": ("bloom", {}, OWN),
 }

@@ -189,9 +189,16 @@ static float mean_product(const float* a, const float* b, int64_t count) {
 #include "cpu/generic/layers_delta_rule.h"
 #include "cpu/generic/layers_short_convolution.h"
 
-const fb_layer_vectors FB_NAMED(fb_layers) = {dots,           weigh,
-                                              decode,         maximum,
-                                              exponentials,   interpret,
-                                              convolve,       recur,
-                                              short_convolve, short_convolve_backward,
-                                              delta_rule,     delta_rule_backward};
+const fb_layer_vectors FB_NAMED(fb_layers) = {dots,
+                                              weigh,
+                                              decode,
+                                              maximum,
+                                              exponentials,
+                                              interpret,
+                                              convolve,
+                                              recur,
+                                              scan,
+                                              short_convolve,
+                                              short_convolve_backward,
+                                              delta_rule,
+                                              delta_rule_backward};

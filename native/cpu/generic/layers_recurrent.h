@@ -140,3 +140,48 @@ static void recur(const fb_recurrence* r, int64_t sequence, int64_t head, float*
     for (int64_t row = 0; row < rows; row++)
       write_strided(last, to + row * last->strides[2], last->strides[3], cols, state + row * cols);
 }
+
+/* A token's decays are worked out for all the heads at once. */
+static void scan(const fb_recurrence* r, int64_t sequence, int64_t head, int64_t heads,
+                 float* scratch) {
+  const int64_t keys = r->key_size, size = heads * keys;
+  float* restrict state = scratch, * restrict rates = state + size, * restrict decays = rates + size;
+  float *k = decays + size, *q = k + keys, *steps = q + keys, *biases = steps + heads;
+  float *skips = biases + heads, *v = skips + heads;
+  const fb_strided *first = &r->first_state, *last = &r->last_state;
+  for (int64_t h = 0; h < heads; h++) {
+    read_strided(&r->rate, fb_offset_of(&r->rate, 0, 0, head + h, 0), r->rate.strides[3], keys,
+                 rates + h * keys);
+    if (first->address)
+      read_strided(first, fb_offset_of(first, source_of(sequence, r->consecutive), head + h, 0, 0),
+                   first->strides[2], keys, state + h * keys);
+    biases[h] = element_or(&r->step_bias, 0, 0, head + h, 0);
+    skips[h] = element_or(&r->skip, 0, 0, head + h, 0);
+  }
+  if (!first->address) memset(state, 0, (size_t)size * sizeof(float));
+  if (r->rate_is_log) apply_function(FB_EXP, rates, size);
+  for (int64_t t = 0; t < r->tokens; t++) {
+    read_strided(&r->k, fb_offset_of(&r->k, sequence, t, 0, 0), r->k.strides[3], keys, k);
+    read_strided(&r->q, fb_offset_of(&r->q, sequence, t, 0, 0), r->q.strides[3], keys, q);
+    read_strided(&r->v, fb_offset_of(&r->v, sequence, t, head, 0), r->v.strides[2], heads, v);
+    read_strided(&r->step, fb_offset_of(&r->step, 0, sequence, t, head), r->step.strides[3], heads,
+                 steps);
+    for (int64_t h = 0; h < heads; h++) {
+      steps[h] = fb_step_of(r, steps[h] + biases[h]);
+      const float factor = r->rate_is_log ? -steps[h] : steps[h];
+      for (int64_t i = h * keys; i < (h + 1) * keys; i++) decays[i] = factor * rates[i];
+    }
+    apply_function(FB_EXP, decays, size);
+    for (int64_t h = 0; h < heads; h++) {
+      const float input = steps[h] * v[h];
+      for (int64_t i = 0, at = h * keys; i < keys; i++, at++)
+        state[at] = state[at] * decays[at] + input * k[i];
+      v[h] = r->q_scale * mean_product(state + h * keys, q, keys) * (float)keys + skips[h] * v[h];
+    }
+    write_strided(&r->out, fb_offset_of(&r->out, sequence, t, head, 0), r->out.strides[2], heads,
+                  v);
+  }
+  for (int64_t h = 0; h < heads; h++)
+    write_strided(last, fb_offset_of(last, sequence, head + h, 0, 0), last->strides[2], keys,
+                  state + h * keys);
+}

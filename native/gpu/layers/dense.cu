@@ -132,11 +132,14 @@ __global__ __launch_bounds__(kShallowThreads) void multiply_shallow(const FB_IN_
 fb_status multiply_dense(const fb_context* context, const fb_dense* dense) {
   Arguments a = {*dense, {}, {}};
   int64_t blocks = 0, most_outputs = 0;
+  const int64_t resident = 2 * int64_t(device_of(context->target).processors) * kThreads;
   bool is_shallow = dense->m > kRows;
   for (int i = 0; i < dense->count; i++) {
     const fb_dense_product& p = dense->products[i];
     int& shift = a.team_shift[i];
     while (1 << shift < kThreads && (kVector << shift) < p.k) shift++;
+    // Blocks that wait for a place cost more than a few loads in turn.
+    for (int left = 2; left && shift && p.n << shift > resident; left--) shift--;
     a.in_vectors[i] = p.k % kVector == 0 && (p.x | p.weight) % 16 == 0;
     blocks = fb_max(blocks, fb_ceil_div(p.n << shift, kThreads));
     is_shallow &= a.in_vectors[i] && p.k && p.k <= kShallowDepth && p.n;

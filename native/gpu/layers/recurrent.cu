@@ -252,6 +252,7 @@ fb_status recur(const fb_context* context, const fb_recurrence* given) {
   for (const fb_strided* array : {&r->q, &r->k})
     lengths |= array->strides[0] | array->strides[1] | array->strides[2] | (array->strides[3] != 1);
   FB_TRY(require_vectors("recur", lengths, r->q.address | r->k.address));
+  if (r->selective) return start_selective(context, *r);
   if (fb_status status; given->tokens == 1 && start_steps(context, *r, &status)) return status;
   const dim3 grid(unsigned(fb_ceil_div(r->value_size, kColumns)), r->heads, r->batch);
   return with_dtype(fb_dtype(r->v.element), [&](auto element) {

@@ -17,7 +17,7 @@ KV_PAGES_FIELDS = ("keys", "values", "rows", "starts", "new_rows")  # fb_kv_page
 # These repeat fewbits_layers.h, so that a record can be planned before any library is loaded.
 AXES, INT32, INT64, BYTE = 4, 3, 4, 5
 MOST_PROGRAMS, MOST_INSTRUCTIONS, MOST_SLOTS, MOST_ROW = 12, 64, 8, 8192
-MOST_PREPARED_SIZE, MOST_KEY_SIZE, MOST_TAPS = 256, 256, 4
+MOST_PREPARED_SIZE, MOST_KEY_SIZE, MOST_SELECTIVE_KEYS, MOST_TAPS = 256, 256, 128, 4
 MOST_EXPERTS, MOST_PAIRS, MOST_SIBLINGS, MOST_BANNED = 1024, 1 << 24, 3, 1024
 STATE_INTERVAL, MOST_RANK, MOST_THIN = 256, 64, 8  # of fewbits_training.h
 THIN_KINDS = ("narrow", "widen", "correlate")

@@ -182,11 +182,11 @@ def attention_inputs(q: View, k: View, v: View) -> tuple[list[Heads | None], Rot
 
 
 def _log_of_rate(view: Any, coarse: torch.dtype) -> View | None:
-    """a, if the view is -exp(a) for each head."""
+    """a, if the view is -exp(a)."""
     negated = look(uncast(view, coarse), "mul")
     power = look(negated.operands[0], "exp") if negated and negated.operands[1] == -1 else None
     found = uncast(power.operands[0]) if power else None
-    return found if type(found) is View and _varies_only_by_last(found) else None
+    return found if type(found) is View else None
 
 
 def fold_gates(named: dict[str, Any]) -> None:
@@ -194,11 +194,18 @@ def fold_gates(named: dict[str, Any]) -> None:
     coarse = named["v"].dtype
     if named["rate"] is None:
         for rate, step in _both_ways(look(uncast(named["step"]), "mul")):
-            if type(step) is View and _log_of_rate(rate, coarse):
+            logarithm = _log_of_rate(rate, coarse)
+            if type(step) is View and logarithm and _varies_only_by_last(logarithm):
                 named |= {"rate": rate, "step": step}
                 break
     if logarithm := _log_of_rate(named["rate"], coarse):
         named |= {"rate": logarithm, "rate_is_log": True}
+    named |= {name: uncast(named[name]) for name in ("step_bias", "skip")}
+    # Mamba-1 takes the bias off a quantized layer's result, for the recurrence to add it again.
+    if named["step_bias"] and (less := look(named["step"], "sub")):
+        step, bias = less.operands
+        if type(step) is type(bias) is View and bias.same(named["step_bias"].expand(bias.shape)):
+            named |= {"step": step, "step_bias": None}
     is_bare = named["step_bias"] is None and named["step_function"] == "identity"
     if is_bare and (softplus := look(uncast(named["step"]), "softplus")) and softplus.reads:
         named |= {"step": softplus.reads[0], "step_function": "softplus"}

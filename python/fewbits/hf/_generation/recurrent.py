@@ -5,12 +5,15 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+import torch.nn.functional as F
 from torch import Tensor
 
+from fewbits._calls import layers
 from fewbits._record import operations
 from fewbits._record.recorder import Recorder
 
 _SHORT_NAMES = {"hidden_states": "x", "query": "q", "key": "k", "value": "v"}
+_SHORT_NAMES |= {"delta_bias": "dt_bias", "delta_softplus": "dt_softplus"}
 
 
 def _whole(
@@ -110,14 +113,79 @@ def _scan(
     return out.to(result[0].dtype), state.mT
 
 
+def _selective_serves(x: Tensor, dt: Tensor, A: Tensor, B: Tensor, C: Tensor, **more: Any) -> bool:
+    by_channel = [each for each in (more["D"], more["dt_bias"]) if each is not None]
+    if B.ndim != x.ndim or A.ndim != 2 or any(each.ndim != 1 for each in by_channel):
+        return False
+    keeps_state = more.get("state") is not None or more["return_last_state"]
+    q, k, v = _as_heads(x, B, C)
+    serves = operations.recurrence_serves(q, k, v, dt, A, *by_channel, more.get("state"))
+    return bool(keeps_state) and serves and A.shape[1] <= layers.MOST_SELECTIVE_KEYS
+
+
+def _tokens_first(array: Tensor) -> Tensor:
+    return array.mT if array.ndim == 3 else array[:, None]
+
+
+def _as_heads(x: Tensor, B: Tensor, C: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """q, k and v, with a head for each channel."""
+    return _tokens_first(C)[:, :, None], _tokens_first(B)[:, :, None], _tokens_first(x)[..., None]
+
+
+def _selective(
+    recorder: Recorder,
+    result: Any,
+    x: Tensor,
+    dt: Tensor,
+    A: Tensor,
+    B: Tensor,
+    C: Tensor,
+    **more: Any,
+) -> Any:
+    named: dict[str, Any] = dict(zip("qkv", _as_heads(x, B, C), strict=True))
+    named |= {"step": _tokens_first(dt), "step_bias": more["dt_bias"], "selective": True}
+    named |= {"rate": A, "skip": more["D"]}
+    named["step_function"] = "softplus" if more["dt_softplus"] else "identity"
+    if "state" in more:
+        state = named["first_state"] = more["state"][..., None]
+        out, _ = operations.recur(recorder, result[:, None, :, None], state, in_place=True, **named)
+        return out[:, 0, :, 0]
+    out, state = operations.recur(recorder, result[0].mT[..., None], result[1][..., None], **named)
+    return out[..., 0].mT.to(result[0].dtype), state[..., 0]
+
+
+def _mamba_1(names: str) -> Callable[..., Any]:
+    """Its gate is recorded apart, so that the product which follows may take it in."""
+    ungated = _whole(_selective_serves, _selective, names)
+    place = names.split().index("z")
+
+    def door(recorder: Recorder, plain: Any, *arguments: Any, **named: Any) -> Any:
+        if len(arguments) > place or (z := named.pop("z", None)) is None:
+            return plain(*arguments, **named)
+        result = ungated(recorder, plain, *arguments, **named)
+        if isinstance(result, tuple):
+            return result[0] * F.silu(z), *result[1:]
+        return result * F.silu(z)
+
+    return door
+
+
+_STEP = "state x dt A B C D dt_bias dt_softplus z"
+
+
+def _state_update(recorder: Recorder, plain: Any, state: Tensor, *rest: Any, **named: Any) -> Any:
+    """Both Mambas have this mark, and only the second has heads."""
+    door = _mamba_1(_STEP) if state.ndim == 3 else _whole(_scan_serves, _scan, _STEP)
+    return door(recorder, plain, state, *rest, **named)
+
+
 DOORS: dict[str | None, Callable[..., Any]] = {
     "causal_conv1d_update": _convolution("x conv_state weight bias activation"),
     "causal_conv1d_fn": _convolution("x weight bias activation dilation"),
     "fused_recurrent_gated_delta_rule": _delta_rule("initial_state"),
     "chunk_gated_delta_rule": _delta_rule("chunk_size initial_state"),
-    "selective_state_update": _whole(
-        _scan_serves, _scan, "state x dt A B C D dt_bias dt_softplus z"
-    ),
+    "selective_state_update": _state_update,
+    "selective_scan_fn": _mamba_1("x dt A B C D z dt_bias dt_softplus return_last_state"),
     "mamba_chunk_scan_combined": _whole(
         _scan_serves,
         _scan,
