@@ -13,6 +13,9 @@ namespace fb::layers::attention {
 
 constexpr int kPositions = 16;
 
+template <class Piece>
+constexpr bool kAreCodes = std::is_same_v<Piece, Codes>;
+
 FB_DEVICE int lane_g() { return threadIdx.x % kLanes / 4; }
 FB_DEVICE int lane_t() { return threadIdx.x % 4; }
 
@@ -62,7 +65,7 @@ struct Keys {
 
   // Codes in shared memory lie so in different banks.
   static FB_DEVICE int piece_of(int i) {
-    if (std::is_same_v<Piece, Codes> && kCount >= 4) return i / 4 * 16 + 4 * lane_t() + i % 4;
+    if (kAreCodes<Piece> && kCount >= 4) return i / 4 * 16 + 4 * lane_t() + i % 4;
     return 4 * i + lane_t();
   }
 
@@ -153,7 +156,7 @@ class Softmax {
 #pragma unroll
     for (int e = 0; e < kOwnRows; e++) total_ += weights[e] = quick_exp2(weights[e] - top);
     // A hidden position may hold anything. A scale alone could be too small for float16.
-    if constexpr (kCodes) {
+    if constexpr (kAreCodes<Piece>) {
 #pragma unroll
       for (int n = 0; n < kOwnRows; n++) weights[n] *= seen[n] ? values.scales[n] * INT8_MAX : 0;
     } else if (span.mask) {
@@ -189,14 +192,13 @@ class Softmax {
       float sums[kVector];
 #pragma unroll
       for (int d = 0; d < kVector; d++)
-        sums[d] = sums_[i / 2][d / 2][d % 2 * 2 + i % 2] * (kCodes ? 1.0f / INT8_MAX : 1);
+        sums[d] = sums_[i / 2][d / 2][d % 2 * 2 + i % 2] * (kAreCodes<Piece> ? 1.0f / INT8_MAX : 1);
       if (head < heads && piece * kVector < size)
         store_vector(parts + head * floats + piece * kVector, sums);
     }
   }
 
  private:
-  static constexpr bool kCodes = std::is_same_v<Piece, Codes>;
   static constexpr int kChunks = kSize / 64;
 
   float largest_ = kLowest, total_ = 0;  // of head g; the total is this lane's share

@@ -11,8 +11,6 @@ template <class T, class Piece>
 struct Slices {
   static constexpr int kHeads = kSlicedHeads, kParts = 1;
   static constexpr int kSize = FB_MOST_HEAD_SIZE / kWarps;
-  static constexpr int kTiles = 2;  // in flight
-  static constexpr bool kCodes = std::is_same_v<Piece, Codes>;
   using Side = Keys<T, kSize, Piece>;
 
   struct Tile {
@@ -52,8 +50,8 @@ struct Slices {
       tile.values.load(rows(kValues), first_piece(), span.pieces[kValues] - 1);
 #pragma unroll
     for (int n = 0; n < kOwnRows; n++) {
-      if (kCodes) tile.scales[kKeys][n] = span.scale_of(kKeys, rows(kKeys)(n));
-      if (kCodes) tile.scales[kValues][n] = span.scale_of(kValues, rows(kValues)(n));
+      if (kAreCodes<Piece>) tile.scales[kKeys][n] = span.scale_of(kKeys, rows(kKeys)(n));
+      if (kAreCodes<Piece>) tile.scales[kValues][n] = span.scale_of(kValues, rows(kValues)(n));
     }
     tile.values.load_mask(span, first);
   }
@@ -61,6 +59,7 @@ struct Slices {
   static FB_DEVICE void run(const fb_attention& a, const WideSpan<T>& span, int, float* parts) {
     Softmax<T, kSize, Piece> softmax;
 #if __CUDA_ARCH__ >= 800
+    constexpr int kTiles = 2;  // in flight
     __shared__ float4 shares[kTiles][kWarps][4 * kHeads];
     const int head = span.first_head + min(lane_g(), span.heads - 1);
     const int place = threadIdx.x % (4 * kHeads);
@@ -90,7 +89,7 @@ struct Slices {
           tile.sides[side].multiply([&](int piece) { return q[side][piece]; }, dots);
 #pragma unroll
           for (int n = 0; n < kOwnRows; n++)
-            scores[n] += dots[n / 2][n % 2] * (kCodes ? tile.scales[side][n] : 1);
+            scores[n] += dots[n / 2][n % 2] * (kAreCodes<Piece> ? tile.scales[side][n] : 1);
         }
         if (lane_g() < kHeads)
           shares[i][threadIdx.x / kLanes][place] = {scores[0], scores[1], scores[2], scores[3]};
@@ -102,7 +101,7 @@ struct Slices {
           sum.x += share.x, sum.y += share.y, sum.z += share.z, sum.w += share.w;
         }
 #pragma unroll
-        for (int n = 0; kCodes && n < kOwnRows; n++)
+        for (int n = 0; kAreCodes<Piece> && n < kOwnRows; n++)
           tile.values.scales[n] = a.latent ? tile.scales[kKeys][n] : tile.scales[kValues][n];
         softmax.add(a, span, head, position, {sum.x, sum.y, sum.z, sum.w}, tile.values);
         fetch(a, span, position + kTiles * kPositions, tile);
