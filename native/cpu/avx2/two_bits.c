@@ -12,8 +12,8 @@ typedef struct x_step {
   fb_vector sums[2]; /* that meet Q2_K's mins, or in the first what the lowest level adds */
 } x_step;
 
-/* Q2_K's mins are not shifted down. Lane l of register r has that of block 8 * (l % 2) + 4r + l /
- * 2, and l / 2 nibbles up. */
+/* Q2_K's mins are not shifted down. Lane l of register r has the one that is l / 2 nibbles up:
+ * that of block 8 * (l % 2) + 4r + l / 2. */
 static const fb_words MIN_MASKS = {0xf, 0xf, 0xf0, 0xf0, 0xf00, 0xf00, 0xf000, 0xf000};
 
 FB_SPECIALISED bool pack_as(const fb_planes_format* f, const void* x, int64_t cols, int m,

@@ -96,8 +96,7 @@ class StagedCodes {
     for (int i = 0; i < kTiles; i++) fetch(span, start_of(span) + i * kStride, i);
   }
 
-  // In 16-bit fixed point, as mma's first operand: the high bytes are row g, and the low ones g
-  // + 8.
+  // In 16-bit fixed point, as mma's first operand, whose upper rows get the high bytes.
   static FB_DEVICE Stored<T> query(const Stored<T>& q, float scale, int head) {
     float values[kVector];
     uint32_t words[4] = {};
