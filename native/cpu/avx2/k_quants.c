@@ -76,16 +76,14 @@ FB_SPECIALISED float multiply_row(const fb_planes_tile* t, int64_t row, bool has
     }
     FB_UNROLL
     for (int first = 0; first < REGISTERS; first += together) {
-      __m256i high = _mm256_setzero_si256(), low = high;
+      pairs found = {0};
       FB_UNROLL
       for (int j = first; j < first + together; j++) {
         const fb_words fifths = (j < 4 ? ones << (4 - j) : ones >> (j - 4)) & 0x10101010;
         const __m256i codes = (__m256i)((fours[j / 2] >> j % 2 * 4 & 0x0f0f0f0f) | fifths);
-        high = _mm256_add_epi16(high, _mm256_maddubs_epi16(codes, (__m256i)x->bytes.high[j]));
-        low = _mm256_add_epi16(low, _mm256_maddubs_epi16(codes, (__m256i)x->bytes.low[j]));
-        __asm__("" : "+x"(high), "+x"(low)); /* or one sum goes first, and the codes are spilled */
+        add_pairs(&found, codes, register_of(&x->bytes, j));
       }
-      dots += whole_dots(high, low);
+      dots += whole_dots(found);
     }
     const fb_vector scales = by_lane(w.scales, step) * fb_vset(w.scales.factors[step]);
     scaled = fb_vfma(fb_vfrom_integers(dots) * x->bytes.scales, scales, scaled);

@@ -45,8 +45,22 @@ FB_SPECIALISED bool round_lane(const fb_vector values[4], int lane, x_bytes* out
 
 FB_SPECIALISED void transpose_lanes(x_bytes* x) { fb_vtranspose(x->high), fb_vtranspose(x->low); }
 
-/* From the sums of pairs of products with the high bytes, and with the low. */
-FB_SPECIALISED fb_words whole_dots(__m256i high, __m256i low) {
-  return (fb_words)_mm256_madd_epi16(high, _mm256_set1_epi16(256)) +
-         (fb_words)_mm256_madd_epi16(low, _mm256_set1_epi16(1));
+typedef struct pairs {
+  __m256i high, low;
+} pairs;
+
+FB_SPECIALISED pairs register_of(const x_bytes* x, int j) {
+  return (pairs){(__m256i)x->high[j], (__m256i)x->low[j]};
+}
+
+/* The asm keeps the compiler from taking one sum first, which would spill the codes. */
+FB_SPECIALISED void add_pairs(pairs* sums, __m256i codes, pairs x) {
+  sums->high = _mm256_add_epi16(sums->high, _mm256_maddubs_epi16(codes, x.high));
+  sums->low = _mm256_add_epi16(sums->low, _mm256_maddubs_epi16(codes, x.low));
+  __asm__("" : "+x"(sums->high), "+x"(sums->low));
+}
+
+FB_SPECIALISED fb_words whole_dots(pairs sums) {
+  return (fb_words)_mm256_madd_epi16(sums.high, _mm256_set1_epi16(256)) +
+         (fb_words)_mm256_madd_epi16(sums.low, _mm256_set1_epi16(1));
 }

@@ -52,21 +52,6 @@ FB_SPECIALISED __m256i codes_at(const fb_planes_rows* w, int64_t step, int j) {
   return _mm256_srli_epi16(bytes, j % 4 * 2) & _mm256_set1_epi8(3);
 }
 
-typedef struct pairs {
-  __m256i high, low;
-} pairs;
-
-FB_SPECIALISED pairs register_of(const x_step* x, int j) {
-  return (pairs){(__m256i)x->bytes.high[j], (__m256i)x->bytes.low[j]};
-}
-
-/* The asm keeps the compiler from taking one sum first, which would spill the codes. */
-FB_SPECIALISED void add_pairs(pairs* sums, __m256i codes, pairs x) {
-  sums->high = _mm256_add_epi16(sums->high, _mm256_maddubs_epi16(codes, x.high));
-  sums->low = _mm256_add_epi16(sums->low, _mm256_maddubs_epi16(codes, x.low));
-  __asm__("" : "+x"(sums->high), "+x"(sums->low));
-}
-
 /* One row of x decodes late, to save registers. For more, the streams share each load of x. */
 FB_SPECIALISED void add_ternary(const fb_planes_tile* t, int64_t step, const x_step* x, int m,
                                 fb_vector* sums) {
@@ -85,7 +70,7 @@ FB_SPECIALISED void add_ternary(const fb_planes_tile* t, int64_t step, const x_s
     }
     FB_UNROLL
     for (int j = 0; j < REGISTERS; j++) {
-      pairs loaded = register_of(x, j);
+      pairs loaded = register_of(&x->bytes, j);
       if (m > 1) __asm__ volatile("" : "+x"(loaded.high), "+x"(loaded.low));
       FB_UNROLL
       for (int s = 0; s < STREAMS; s++)
@@ -93,8 +78,7 @@ FB_SPECIALISED void add_ternary(const fb_planes_tile* t, int64_t step, const x_s
     }
     FB_UNROLL
     for (int s = 0; s < STREAMS; s++)
-      sums[s] =
-          fb_vfma(fb_vfrom_integers(whole_dots(found[s].high, found[s].low)), factors[s], sums[s]);
+      sums[s] = fb_vfma(fb_vfrom_integers(whole_dots(found[s])), factors[s], sums[s]);
   }
 }
 
@@ -120,7 +104,7 @@ FB_SPECIALISED fb_vector add_q2_k(const fb_planes_rows* w, int64_t step, const x
     pairs found = {0};
     FB_UNROLL
     for (int j = 4 * h; j < 4 * h + 4; j++)
-      add_pairs(&found, codes_at(w, step, j), register_of(x, j));
+      add_pairs(&found, codes_at(w, step, j), register_of(&x->bytes, j));
     const fb_words byte = (fb_words){0, 8, 1, 9, 2, 10, 3, 11} + 4 * (uint32_t)h;
     const __m256i scale =
         _mm256_shuffle_epi8((__m256i)scales, (__m256i)(byte * 0x10001 | 0x80008000));

@@ -74,6 +74,10 @@ struct Span : Line<T> {
     begin = first + blockIdx.x * share, end = min(begin + share, this->length);
   }
 
+  FB_DEVICE int index_of(int position) const {
+    return this->pages ? int(this->pages[position]) : position;
+  }
+
   FB_DEVICE uint8_t sees(int position) const {
     return position < end ? this->load_mask(position) : 0;
   }

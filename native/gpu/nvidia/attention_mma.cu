@@ -55,19 +55,10 @@ class Floats {
  private:
   static constexpr int kTiles = 256 / kSize;  // in flight
 
-  // Past the end it reads the last position again, which meets weights of zero.
   FB_DEVICE void fetch(const Span<T>& span, int first, int tile) {
     if (first >= span.end) return;
     int rows[kRows];
-#pragma unroll
-    for (int n = 0; n < kRows; n++) rows[n] = min(first + position_of(n), span.end - 1);
-    if (span.pages) {
-#pragma unroll
-      for (int e = 0; e < kRows; e++) rows[e] = int(span.pages[rows[e]]);
-#pragma unroll
-      for (int e = 0; e < kRows; e++)
-        rows[e] = opaque(rows[e]);  // so that only pages wait for these
-    }
+    find_rows(span, first, rows);
     const int last = span.pieces[kKeys] - 1;
     keys_[tile].load([&](int n) { return span.row(kKeys, rows[n]); }, 0, last);
     values_[tile].load([&](int n) { return span.row(kValues, rows[n]); }, 0, last);

@@ -25,6 +25,19 @@ FB_DEVICE int position_of(int n) {
   return n < kOwnRows ? n / 2 * 8 + 2 * lane_t() + n % 2 : 8 * (n - kOwnRows) + lane_g();
 }
 
+// Where those lie in the cache. Past the end it gives the last position, which meets weights of
+// zero.
+template <class Span>
+FB_DEVICE void find_rows(const Span& span, int first, int (&rows)[kRows]) {
+#pragma unroll
+  for (int n = 0; n < kRows; n++) rows[n] = min(first + position_of(n), span.end - 1);
+  if (!span.pages) return;
+#pragma unroll
+  for (int n = 0; n < kRows; n++) rows[n] = span.index_of(rows[n]);
+#pragma unroll
+  for (int n = 0; n < kRows; n++) rows[n] = opaque(rows[n]);  // so that only pages wait for these
+}
+
 // Two codes, from bytes 0 and 2. Each is its low seven bits less its sign bit, and either fits in
 // the mantissa of a number whose last place is 1.
 template <class T>

@@ -29,15 +29,7 @@ struct Slices {
                               Tile& tile) {
     if (first >= span.end) return;
     int indices[kRows];
-#pragma unroll
-    for (int n = 0; n < kRows; n++) indices[n] = min(first + position_of(n), span.end - 1);
-    if (span.pages) {
-#pragma unroll
-      for (int e = 0; e < kRows; e++) indices[e] = span.index_of(indices[e]);
-#pragma unroll
-      for (int e = 0; e < kRows; e++)
-        indices[e] = opaque(indices[e]);  // so that only pages wait for these
-    }
+    find_rows(span, first, indices);
     auto rows = [&](int side) {
       return [&, side](int n) { return span.address_of(side, indices[n]); };
     };

@@ -171,11 +171,12 @@ def _mamba_1(names: str) -> Callable[..., Any]:
 
 
 _STEP = "state x dt A B C D dt_bias dt_softplus z"
+_MAMBA_1_STEP, _MAMBA_2_STEP = _mamba_1(_STEP), _whole(_scan_serves, _scan, _STEP)
 
 
 def _state_update(recorder: Recorder, plain: Any, state: Tensor, *rest: Any, **named: Any) -> Any:
     """Both Mambas have this mark, and only the second has heads."""
-    door = _mamba_1(_STEP) if state.ndim == 3 else _whole(_scan_serves, _scan, _STEP)
+    door = _MAMBA_1_STEP if state.ndim == 3 else _MAMBA_2_STEP
     return door(recorder, plain, state, *rest, **named)
 
 
